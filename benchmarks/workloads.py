@@ -1,0 +1,67 @@
+"""The two workloads, defined once so that both trainers get the same prompts, reward and sizes."""
+
+import json
+import resource
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from rollwright.rewards.gsm8k import gsm8k
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LEARNING_RATE = 1e-6
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts_per_step: int
+    samples_per_prompt: int
+    max_new_tokens: int
+    examples_in_system_message: slice | None = None
+
+    def rows(self, gsm8k_file: Path, steps: int) -> list[dict[str, Any]]:
+        problems = [json.loads(line) for line in gsm8k_file.read_text(encoding="utf-8").splitlines()]
+        system = []
+        if self.examples_in_system_message:
+            examples = [
+                f"{problem['question']}\n{problem['answer'].splitlines()[-1]}"
+                for problem in problems[self.examples_in_system_message]
+            ]
+            system = [{"role": "system", "content": "\n\n".join(examples)}]
+        return [
+            {"prompt": [*system, {"role": "user", "content": problem["question"]}], "label": problem["answer"]}
+            for problem in problems[: steps * self.prompts_per_step]
+        ]
+
+
+WORKLOADS = {
+    "A": Workload(prompts_per_step=8, samples_per_prompt=8, max_new_tokens=128),
+    "B": Workload(
+        prompts_per_step=4, samples_per_prompt=8, max_new_tokens=32, examples_in_system_message=slice(58, 64)
+    ),
+}
+
+
+def reward(response: str, label: str) -> float:
+    """Correctness less a small length cost, so that every group has a gradient and no trainer can skip one."""
+    return gsm8k(response, label)["score"] - len(response) / 10_000
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One trainer's run of one workload, with a list entry for each step."""
+
+    step_seconds: list[float]
+    generate_seconds: list[float]
+    generated_tokens: list[int]
+    peak_bytes: int
+    matmul_flops: float | None = None
+
+    def write(self, path: Path) -> None:
+        path.write_text(json.dumps(asdict(self)))
+
+
+def peak_bytes() -> int:
+    """The largest resident size that this process has had."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

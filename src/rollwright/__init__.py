@@ -1,0 +1,25 @@
+"""Reinforcement-learning post-training for Hugging Face models. The names here are the whole public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rollwright.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from rollwright.api import Result, train
+    from rollwright.config import Config
+
+__all__ = ["Config", "InputError", "Result", "RunError", "train"]
+
+# Loaded on first use, so that reward workers, which import this package, start quickly.
+_HOMES = {"Config": "rollwright.config", "Result": "rollwright.api", "train": "rollwright.api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rollwright' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,5 @@
+"""`python -m rollwright`."""
+
+from rollwright.cli import main
+
+raise SystemExit(main())

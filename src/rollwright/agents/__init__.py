@@ -1,0 +1,1 @@
+"""How one rollout is made."""

@@ -1,0 +1,1 @@
+"""Advantages, losses and mismatch: pure functions with no I/O."""

@@ -1,0 +1,96 @@
+"""`rollwright.train`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollwright import loop
+from rollwright.api.blocking import run_blocking
+from rollwright.api.inputs import Inputs, read_inputs
+from rollwright.config import Config, read_config
+from rollwright.config.identity import default_identity
+from rollwright.config.reading import ConfigSource
+from rollwright.errors import InputError, RunError
+from rollwright.runs.checkpoints import Checkpoint
+from rollwright.runs.files import whole_folder
+from rollwright.runs.folder import RunFolder
+from rollwright.runs.terminal import Terminal
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    metrics: list[dict[str, Any]]
+    """The rows of metrics.jsonl, from step 1 even after a resume."""
+    evaluations: list[dict[str, Any]]
+    """The rows of eval.jsonl."""
+    model_path: Path
+    """A folder for `from_pretrained`."""
+    out: Path
+
+    def __repr__(self) -> str:
+        return f"<Result: {len(self.metrics)} steps, {len(self.evaluations)} evaluations, model in {self.model_path}>"
+
+
+def train(config: ConfigSource = None, *, accept_changes: bool = False, **settings: Any) -> Result:
+    """Train a model, or go on with the run that the `out` folder holds.
+
+    `config` is a TOML file's path, a dict of the same shape, or a `Config`. Keyword arguments override it, or
+    stand in for it: `train(model="...", data=rows, reward=function, steps=20, optim={"lr": 1e-5})`.
+    `accept_changes` resumes a run although settings that shape it have changed.
+
+    Raises `InputError` before any training if something cannot be used, and `RunError` if the run cannot go on.
+    """
+    config = read_config(config, settings)
+    assert config.out is not None
+    folder, terminal = RunFolder(config.out), Terminal(quiet=config.log.quiet)
+    with terminal.showing():
+        inputs = read_inputs(config)
+        with folder.locked():
+            folder.require_same_run(inputs.identity, default_identity(), or_accept=accept_changes)
+            checkpoint = folder.checkpoints.latest()
+            if checkpoint and checkpoint.step > inputs.steps:
+                raise InputError(
+                    f"The run in {folder.path} is at step {checkpoint.step}, past the {inputs.steps} asked for. "
+                    "Raise steps, or choose a new out."
+                )
+            _announce(terminal, config, inputs, checkpoint)
+            try:
+                run_blocking(_train(config, inputs, folder, checkpoint, terminal))
+            except OSError as error:
+                raise RunError(f"{error}. The same command goes on from the last checkpoint.") from error
+            result = Result(
+                list(folder.logs.read("metrics")), list(folder.logs.read("eval")), folder.model, folder.path
+            )
+        terminal.summary(result.evaluations, result.model_path)
+    return result
+
+
+async def _train(
+    config: Config, inputs: Inputs, folder: RunFolder, checkpoint: Checkpoint | None, terminal: Terminal
+) -> None:
+    from rollwright.api.assembly import assemble  # imports torch
+
+    async with assemble(config, inputs, folder, terminal) as parts:
+        if checkpoint is not None:
+            await parts.learner.load(checkpoint.folder)
+            parts.producer.restore(checkpoint.state["producer"])
+        folder.begin(config.model_dump(mode="json"), inputs.identity, checkpoint.step if checkpoint else None)
+        await loop.run(parts, config, checkpoint.step if checkpoint else 0, inputs.steps)
+        with whole_folder(folder.model) as draft:
+            await parts.learner.export(draft)
+            inputs.chat.save(draft)
+
+
+def _announce(terminal: Terminal, config: Config, inputs: Inputs, checkpoint: Checkpoint | None) -> None:
+    train, rollout, updates = inputs.train, config.rollout, config.optim.updates_per_step
+    label = f", label in {train.label_key!r}" if train.label_key else ", no label"
+    held_out = f"; {len(inputs.held_out.prompts):,} held out" if inputs.held_out else ""
+    terminal.say(
+        f"data     {len(train.prompts):,} rows of {train.name} (prompt in {train.prompt_key!r}{label}){held_out}"
+    )
+    terminal.say(
+        f"plan     {inputs.steps:,} steps, each of {rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} "
+        f"samples = {rollout.prompts_per_step * rollout.samples_per_prompt} rollouts of up to "
+        f"{rollout.max_new_tokens} tokens and {updates} update{'s' * (updates > 1)}"
+    )
+    terminal.say(f"out      {config.out}" + (f" (resuming after step {checkpoint.step})" if checkpoint else ""))

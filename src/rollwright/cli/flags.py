@@ -1,0 +1,77 @@
+"""A flag for every key of the config. Values stay text here; the config's schema converts and checks them."""
+
+import argparse
+import json
+import typing
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from rollwright.config.reading import explain_unknown
+from rollwright.config.schema import SHORT_FORMS, Key, keys
+from rollwright.errors import InputError
+
+_PREFIX = "setting:"
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(allow_abbrev=False, **kwargs)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+    def parse_all(self, argv: Sequence[str] | None) -> argparse.Namespace:
+        args, rest = self.parse_known_args(argv)
+        if flags := [word.partition("=")[0] for word in rest if word.startswith("--")]:
+            hint = explain_unknown(flags[0].removeprefix("--").replace("-", "_"))
+            raise InputError(f"There is no flag {flags[0]}.{_as_flags(hint)}")
+        if rest:
+            self.error(f"unexpected argument {rest[0]!r}")
+        return args
+
+
+def add_config_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--accept-changes", action="store_true", help="resume although settings have changed")
+    groups: dict[str, Any] = {}
+    for key in keys():
+        section, _, last = key.name.rpartition(".")
+        if section not in groups:
+            groups[section] = parser.add_argument_group(section or "run")
+        names = [f"--{section}"] if SHORT_FORMS.get(section) == last else []
+        default = "" if key.default in (None, [], {}) else f" Default: {json.dumps(key.default)}."
+        options = {"dest": _PREFIX + key.name, "default": argparse.SUPPRESS, **_shape(key)}
+        groups[section].add_argument(*names, _flag(key.name), help=(key.help + default).replace("%", "%%"), **options)
+        if "_" in key.name:  # as the key is spelled in a config
+            groups[section].add_argument(f"--{key.name}", help=argparse.SUPPRESS, **options)
+
+
+def settings_of(args: argparse.Namespace) -> dict[str, Any]:
+    return {name.removeprefix(_PREFIX): value for name, value in vars(args).items() if name.startswith(_PREFIX)}
+
+
+def _shape(key: Key) -> dict[str, Any]:
+    kind = typing.get_origin(key.field.annotation) or key.field.annotation
+    if kind is bool:
+        return {"nargs": "?", "const": True, "metavar": "true|false"}
+    if kind is tuple:
+        return {"nargs": "*", "metavar": "X"}
+    return {"type": json_object, "metavar": "JSON"} if kind is dict else {"metavar": "X"}
+
+
+def json_object(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not JSON such as '{{\"key\": false}}'") from None
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _as_flags(hint: str) -> str:
+    """Spell the keys in a suggestion as flags."""
+    names = {key.name for key in keys()} | set(SHORT_FORMS)
+    if not hint.endswith("?"):
+        return hint
+    return " ".join(_flag(word) if word.rstrip("?") in names else word for word in hint.split(" "))

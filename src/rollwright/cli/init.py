@@ -1,0 +1,18 @@
+"""Write a starter config, data and reward into a folder."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from rollwright.recipes import RECIPES, write_recipe
+from rollwright.runs.terminal import printable
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", help=f"one of: {', '.join(RECIPES)}")
+    parser.add_argument("folder", metavar="DIR", type=Path)
+
+
+def run(args: argparse.Namespace) -> None:
+    config = write_recipe(args.recipe, args.folder)
+    print(printable(f"Wrote the recipe to {args.folder}. To train it:\n  rollwright train {shlex.quote(str(config))}"))

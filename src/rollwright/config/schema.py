@@ -1,0 +1,101 @@
+"""The config's top level, which gathers each part's section, and the list of all its keys."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
+
+from rollwright.algorithms.config import AlgorithmConfig, GuardConfig
+from rollwright.data.config import DataConfig
+from rollwright.engines.config import EngineConfig
+from rollwright.learner.config import LearnerConfig, OptimConfig
+from rollwright.models.config import ModelConfig
+from rollwright.rewards.config import RewardConfig
+from rollwright.rollout.config import EvalConfig, RolloutConfig
+from rollwright.runs.config import CheckpointConfig, LogConfig
+from rollwright.section import MayChange, Section
+
+SHORT_FORMS = {"model": "name", "data": "path", "reward": "name"}
+"""A section given as a single value sets this key of it."""
+
+
+class Config(Section):
+    """The run."""
+
+    out: Annotated[Path | None, MayChange] = None
+    """The run folder. Unset: `runs/MODEL-DATA`, named after those two."""
+    steps: Annotated[int | None, MayChange] = Field(None, ge=1)
+    """The run's length. A larger value extends a finished run."""
+    epochs: Annotated[float | None, MayChange] = Field(None, gt=0)
+    """The length in passes over the data instead, rounded up to whole steps. With neither set: one pass."""
+    seed: int = 0
+    """Fixes the order of the data and every sample."""
+
+    model: ModelConfig
+    data: DataConfig
+    reward: RewardConfig
+    rollout: RolloutConfig = Field(default_factory=RolloutConfig)
+    algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
+    optim: OptimConfig = Field(default_factory=OptimConfig)
+    eval: EvalConfig = Field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    engine: EngineConfig = Field(default_factory=EngineConfig)
+    learner: LearnerConfig = Field(default_factory=LearnerConfig)
+    guard: GuardConfig = Field(default_factory=GuardConfig)
+    log: LogConfig = Field(default_factory=LogConfig)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("set steps or epochs, not both")
+        if self.optim.updates_per_step > self.rollout.prompts_per_step:
+            raise ValueError(
+                f"optim.updates_per_step is {self.optim.updates_per_step}, but each update needs a group and "
+                f"rollout.prompts_per_step is {self.rollout.prompts_per_step}"
+            )
+        return self
+
+
+def total_steps(config: Config, prompts: int) -> int:
+    return config.steps or math.ceil(round((config.epochs or 1) * prompts / config.rollout.prompts_per_step, 9))
+
+
+@dataclass(frozen=True)
+class Key:
+    """One setting, by its dotted name."""
+
+    name: str
+    field: FieldInfo
+
+    @property
+    def help(self) -> str:
+        return " ".join((self.field.description or "").split())
+
+    @property
+    def may_change(self) -> bool:
+        return MayChange in self.field.metadata
+
+    @property
+    def default(self) -> Any:
+        """As JSON would hold it; None if the key is required."""
+        return (
+            None if self.field.is_required() else to_jsonable_python(self.field.get_default(call_default_factory=True))
+        )
+
+
+def sections() -> dict[str, type[Section]]:
+    annotations = {name: field.annotation for name, field in Config.model_fields.items()}
+    return {name: kind for name, kind in annotations.items() if isinstance(kind, type) and issubclass(kind, Section)}
+
+
+def keys() -> Iterator[Key]:
+    for name, field in Config.model_fields.items():
+        if section := sections().get(name):
+            yield from (Key(f"{name}.{inner}", each) for inner, each in section.model_fields.items())
+        else:
+            yield Key(name, field)

@@ -1,0 +1,1 @@
+"""Samplers behind the Engine protocol."""

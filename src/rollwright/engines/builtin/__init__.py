@@ -1,0 +1,1 @@
+"""The embedded engine: continuous batching on the learner's own weights."""

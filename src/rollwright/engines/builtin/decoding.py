@@ -1,0 +1,79 @@
+"""Attention for one new token of each response, over a prefix that it shares and the tokens that are its own."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rollwright.engines.builtin.cache import Rows
+from rollwright.engines.builtin.job import Job
+
+
+class DecodeAttention:
+    """Serves one forward pass, layer after layer, for every job that has a row in `responses`.
+
+    The queries of all the responses to one prefix are seated side by side, so its keys are read once for them all.
+    """
+
+    def __init__(self, prefixes: Rows[bytes], responses: Rows[Job], device: torch.device) -> None:
+        self._prefixes, self._responses, self._layer = prefixes, responses, 0
+        jobs = responses.owners
+        row_of = {prefix: row for row, prefix in enumerate(prefixes.owners)}
+        seats, occupants = _seat([row_of[job.prefix] for job in jobs], len(row_of))
+        starts, newest = [len(job.request.ids) for job in jobs], [len(job.ids) - 1 for job in jobs]
+        self._prefix_length, self._own_length = max(starts), max(newest) + 1
+        self._occupants = torch.tensor(occupants, device=device)
+        self._rows, self._seats, self._starts, self._newest = torch.tensor(
+            [list(range(len(jobs))), seats, starts, newest], device=device
+        )
+        self._masks: dict[int | None, Tensor] = {}
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        """query [jobs, heads, dim]; key and value [jobs, kv_heads, dim]."""
+        layer, jobs, kv_heads = self._layer, *key.shape[:2]
+        self._layer += 1
+        own_keys, own_values = self._responses.keys[layer], self._responses.values[layer]
+        own_keys[self._rows, :, self._newest] = key
+        own_values[self._rows, :, self._newest] = value
+        own = (slice(jobs), slice(None), slice(self._own_length))
+        shared = (slice(len(self._prefixes.owners)), slice(None), slice(self._prefix_length))
+
+        # Scores are float32 in any compute type, as in the fused kernels that the learner uses.
+        query = (query.float() * scale).reshape(jobs, kv_heads, -1, query.shape[-1])
+        shared_scores = self._per_prefix(query, self._prefixes.keys[layer][shared].float().mT)
+        scores = torch.cat([shared_scores, query @ own_keys[own].float().mT], dim=-1).add_(self._mask(window))
+        on_shared, on_own = scores.softmax(-1).to(value.dtype).split([self._prefix_length, self._own_length], dim=-1)
+        output = self._per_prefix(on_shared, self._prefixes.values[layer][shared]).add_(on_own @ own_values[own])
+        return output.flatten(1, 2)
+
+    def _per_prefix(self, left: Tensor, right: Tensor) -> Tensor:
+        """Multiply `left` [jobs, kv_heads, group, n] by each job's row of `right` [prefixes, kv_heads, n, m]."""
+        (_, kv_heads, group, n), prefixes, m = left.shape, right.shape[0], right.shape[3]
+        seated = left.index_select(0, self._occupants).view(prefixes, -1, kv_heads, group, n).transpose(1, 2)
+        product = seated.flatten(2, 3) @ right
+        product = product.view(prefixes, kv_heads, -1, group, m).transpose(1, 2)
+        return product.flatten(0, 1).index_select(0, self._seats)
+
+    def _mask(self, window: int | None) -> Tensor:
+        """[jobs, 1, 1, prefix_length + own_length]: 0 where the new token may look, else -inf."""
+        if window not in self._masks:
+            starts, newest = self._starts[:, None], self._newest[:, None]
+            in_prefix = torch.arange(self._prefix_length, device=starts.device)
+            in_own = torch.arange(self._own_length, device=starts.device)
+            visible = torch.cat([in_prefix < starts, in_own <= newest], dim=1)
+            if window is not None:
+                visible &= torch.cat([starts + newest - in_prefix, newest - in_own], dim=1) < window
+            self._masks[window] = torch.where(visible, 0.0, -torch.inf)[:, None, None]
+        return self._masks[window]
+
+
+def _seat(prefix_rows: Sequence[int], prefixes: int) -> tuple[list[int], list[int]]:
+    """Each job's seat in a [prefixes, largest group] table, and each seat's job. An empty seat repeats job 0."""
+    width = max(Counter(prefix_rows).values())
+    seats, occupants, taken = [], [0] * (prefixes * width), [0] * prefixes
+    for job, row in enumerate(prefix_rows):
+        seats.append(row * width + taken[row])
+        occupants[seats[-1]] = job
+        taken[row] += 1
+    return seats, occupants

@@ -1,0 +1,142 @@
+"""The built-in engine's async front, and the transport that goes with it."""
+
+import asyncio
+import math
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from rollwright.engines.builtin.job import Decode, Job
+from rollwright.engines.builtin.runner import Runner, make_runner
+from rollwright.engines.builtin.sampler import sample
+from rollwright.engines.builtin.scheduler import Footprint, Scheduler
+from rollwright.engines.config import EngineConfig
+from rollwright.errors import RunError
+from rollwright.models.device import Device
+from rollwright.models.policy import PackedPolicy, Policy
+from rollwright.protocols import LogprobKind, Progress
+from rollwright.types import Generation, Request
+
+
+class BuiltinEngine:
+    """Jobs change on the event loop and only between passes; the runner is touched only on the device's thread."""
+
+    logprob_kind: LogprobKind = "tempered"
+
+    def __init__(
+        self, config: EngineConfig, policy: Policy, device: Device, decode: Decode, progress: Progress
+    ) -> None:
+        self._policy, self._device, self._decode, self._progress = policy, device, decode, progress
+        budget = 0.3 * device.free_bytes() if config.cache_gb is None else config.cache_gb * 1e9
+        self._cache_tokens = _tokens_within(budget, policy)
+        self._scheduler = Scheduler(self._cache_tokens, config.max_running)
+        self._runner: Runner | None = None
+        self._serving: asyncio.Task[None] | None = None
+        self._version = 0
+        self._paused = False
+        self._failure: RunError | None = None
+
+    async def generate(self, request: Request) -> Generation:
+        if self._failure is not None:
+            raise self._failure
+        if not len(request.ids):
+            raise ValueError(f"request {request.id} has no token to continue from")
+        if self._paused or request.sampling.max_new_tokens < 1:
+            return Generation((), (), (), "abort" if self._paused else "length")
+        if (tokens := len(request.ids) + request.sampling.max_new_tokens) > self._cache_tokens:
+            raise RunError(
+                f"One rollout needs a cache of {tokens:,} tokens, and the budget holds {self._cache_tokens:,}. "
+                "Raise engine.cache_gb or lower rollout.max_new_tokens."
+            )
+        job = Job(request, asyncio.get_running_loop().create_future())
+        self._scheduler.add(job)
+        if self._serving is None or self._serving.done():
+            # It starts after the tasks that are ready now, so requests made together run together, on every rerun.
+            self._serving = asyncio.create_task(self._serve())
+        return await job.answer
+
+    async def abort(self, request_id: str) -> None:
+        for job in self._scheduler:
+            if job.request.id == request_id:
+                job.finish("abort")
+
+    async def pause(self) -> None:
+        self._paused = True
+        for job in self._scheduler:
+            job.finish("abort")
+        if self._serving is not None:
+            await asyncio.shield(self._serving)
+
+    async def resume(self) -> None:
+        self._paused = False
+
+    async def sleep(self) -> None:
+        self._runner = None
+
+    async def wake(self) -> None:
+        """The runner is made by the first request that needs it."""
+
+    async def health(self) -> bool:
+        return self._failure is None
+
+    async def close(self) -> None:
+        await self.pause()
+        self._runner = None
+        self._failure = self._failure or RunError("The engine is closed.")
+
+    def adopt(self, version: int) -> None:
+        """The shared weights have changed: forget the cache and the packed copies."""
+        if not self._paused:
+            raise RuntimeError("an engine must be paused while its weights change")
+        self._runner, self._version = None, version
+
+    async def _serve(self) -> None:
+        try:
+            while (batch := self._scheduler.next_batch())[0]:
+                jobs, footprint = batch
+                tokens, logprobs = await self._device.run(partial(self._pass, jobs, footprint))
+                if not all(map(math.isfinite, logprobs)):
+                    raise RunError("The model's logits hold NaN or infinity. After training, try a lower optim.lr.")
+                for job, token, logprob in zip(jobs, tokens, logprobs, strict=True):
+                    if not job.done:
+                        job.append(token, logprob, self._version, self._decode)
+                self._progress.count_tokens(len(jobs))
+        except Exception as error:
+            self._fail(error)
+
+    @torch.inference_mode()
+    def _pass(self, jobs: Sequence[Job], footprint: Footprint) -> tuple[list[int], list[float]]:
+        if self._runner is None:
+            self._runner = make_runner(self._policy, self._cache_tokens)
+        logits = self._runner.logits(jobs, footprint)
+        settings, seeds = [job.request.sampling for job in jobs], [job.request.seed for job in jobs]
+        return sample(logits, settings, seeds, [job.length for job in jobs])
+
+    def _fail(self, error: Exception) -> None:
+        if isinstance(error, RunError):
+            self._failure = error
+        else:
+            self._failure = RunError(f"The engine failed: {type(error).__name__}: {error}")
+            self._failure.__cause__ = error
+        for job in self._scheduler:
+            if not job.done:
+                job.answer.set_exception(self._failure)
+
+
+class SharedWeights:
+    """The transport between a learner and a built-in engine that hold the very same tensors: nothing moves."""
+
+    def __init__(self, engine: BuiltinEngine) -> None:
+        self._engine = engine
+
+    async def publish(self, version: int) -> None:
+        self._engine.adopt(version)
+
+
+def _tokens_within(budget_bytes: float, policy: Policy) -> int:
+    if not isinstance(policy, PackedPolicy):
+        return sys.maxsize  # the size of such a model's own cache is unknown, so max_running alone limits it
+    numbers = sum(layer.heads * (layer.key_dim + layer.value_dim) for layer in policy.layers)
+    return int(budget_bytes // (numbers * policy.model.dtype.itemsize))

@@ -1,0 +1,74 @@
+"""Which requests run in the next pass: first come, first served, under a memory budget."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+from rollwright.engines.builtin.job import Job
+from rollwright.models.packing import shared_length
+
+PREFILL_TOKENS = 4096
+"""New prompt tokens in one pass, unless a single prompt has more. It bounds the pass's activations."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The cache that some jobs need if all of them run to their limit. Holding it, none is ever evicted."""
+
+    prefixes: int = 0
+    prefix_length: int = 0
+    responses: int = 0
+    response_length: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.prefixes * self.prefix_length + self.responses * self.response_length
+
+    def plus(self, job: Job, *, new_prefix: bool) -> "Footprint":
+        return Footprint(
+            self.prefixes + new_prefix,
+            max(self.prefix_length, len(job.request.ids)),
+            self.responses + 1,
+            max(self.response_length, job.request.sampling.max_new_tokens),
+        )
+
+
+class Scheduler:
+    def __init__(self, cache_tokens: int, max_running: int) -> None:
+        self._cache_tokens, self._max_running = cache_tokens, max_running
+        self._waiting: deque[Job] = deque()
+        self._running: list[Job] = []
+
+    def __iter__(self) -> Iterator[Job]:
+        return chain(self._running, self._waiting)
+
+    def add(self, job: Job) -> None:
+        self._waiting.append(job)
+
+    def next_batch(self) -> tuple[list[Job], Footprint]:
+        """Drop the jobs that are done, and give their places to waiting ones."""
+        running = self._running = [job for job in self._running if not job.done]
+        footprint, prefixes = Footprint(), set()
+        for job in running:
+            footprint = footprint.plus(job, new_prefix=job.prefix not in prefixes)
+            prefixes.add(job.prefix)
+
+        prefill, last_prefilled = 0, None
+        while self._waiting and len(running) < self._max_running:
+            job = self._waiting[0]
+            if not job.done:
+                ids, new_prefix = job.request.ids, job.prefix not in prefixes
+                grown = footprint.plus(job, new_prefix=new_prefix)
+                if running and grown.tokens > self._cache_tokens:
+                    break
+                if new_prefix:
+                    prefill += len(ids) - (0 if last_prefilled is None else shared_length(last_prefilled, ids))
+                    if last_prefilled is not None and prefill > PREFILL_TOKENS:
+                        break
+                    last_prefilled = ids
+                footprint = grown
+                prefixes.add(job.prefix)
+                running.append(job)
+            self._waiting.popleft()
+        return list(running), footprint

@@ -1,0 +1,63 @@
+"""What the learner notes while it works through a step, and the report made of it."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rollwright.algorithms.mismatch import measure_mismatch
+from rollwright.models.logprobs import Scores
+from rollwright.types import Mismatch, Segment, Update
+
+
+class Tally:
+    """Tensors stay on the device until a figure is asked for."""
+
+    def __init__(self, version: int) -> None:
+        self._version = version
+        self._segments: list[Segment] = []
+        self._scores: list[Scores] = []
+        self._sums: list[Tensor] = []
+        self.grad_norms: list[float] = []
+
+    def saw(self, segments: Sequence[Segment], scores: Scores) -> None:
+        """Scores under the weights as they were before the step's first update."""
+        self._segments += segments
+        self._scores.append(Scores(scores.logprobs.detach(), scores.entropy))
+
+    def trained(self, loss: Tensor, kl: Tensor, clipped: Tensor) -> None:
+        """One micro-batch's values, each [tokens]."""
+        self._sums.append(torch.stack([loss.detach().sum(), kl.detach().sum(), clipped.float().sum()]))
+
+    def mismatch(self, *, current_only: bool) -> Mismatch | None:
+        if not self._segments:
+            return None
+        learner, sampler = Scores.join(self._scores).logprobs.cpu().numpy(), self._sampled()
+        if current_only:
+            current = np.concatenate([each.versions[each.mask] for each in self._segments]) == self._version
+            learner, sampler = learner[current], sampler[current]
+        return measure_mismatch(learner, sampler)
+
+    def report(self, *, lr: float, trained_tokens: int, computed_tokens: int) -> Update:
+        metrics: dict[str, float] = {
+            "optim/lr": lr,
+            "optim/updates": sum(map(math.isfinite, self.grad_norms)),
+            "tokens/trained": trained_tokens,
+            "tokens/computed": computed_tokens,
+        }
+        if self.grad_norms:
+            metrics["optim/grad_norm"] = sum(self.grad_norms) / len(self.grad_norms)
+        sums = torch.stack(self._sums).sum(0).tolist() if self._sums else [0.0, 0.0, 0.0]
+        for name, total in zip(("loss/policy", "loss/kl", "loss/clipped"), sums, strict=True):
+            metrics[name] = total / max(1, trained_tokens)
+        if self._segments:
+            metrics["policy/entropy"] = float(Scores.join(self._scores).entropy.mean())
+            metrics["policy/logprob"] = float(self._sampled().mean())
+        finite = all(map(math.isfinite, self.grad_norms))
+        return Update(metrics, self.mismatch(current_only=True), self.mismatch(current_only=False), finite)
+
+    def _sampled(self) -> NDArray[np.float32]:
+        return np.concatenate([segment.logprobs[segment.mask] for segment in self._segments])

@@ -1,0 +1,110 @@
+"""The one place that picks the device, and the one thread that computes on it."""
+
+import asyncio
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import psutil
+import torch
+
+from rollwright.errors import InputError, RunError
+from rollwright.models.config import ModelConfig
+from rollwright.models.host_memory import peak_resident_bytes
+
+T = TypeVar("T")
+
+
+class Device:
+    """Runs model work off the event loop, one piece at a time, so that engine and learner can share weights."""
+
+    def __init__(self, config: ModelConfig, timeout: float = 3600.0) -> None:
+        self.torch = _pick_device(config.device)
+        self.dtype = _pick_dtype(config.dtype, self.torch)
+        self._timeout = timeout
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._stuck = False
+
+    def __str__(self) -> str:
+        return f"{self.torch} in {str(self.dtype).removeprefix('torch.')}"
+
+    @property
+    def is_float32(self) -> bool:
+        return self.dtype == torch.float32
+
+    async def run(self, job: Callable[[], T]) -> T:
+        if self._thread is None:
+            # A daemon, unlike an executor's thread, so that a kernel that hangs cannot keep the process alive.
+            self._thread = threading.Thread(target=self._serve, name="rollwright-device", daemon=True)
+            self._thread.start()
+        future: Future[T] = Future()
+        self._jobs.put((job, future))
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(future), self._timeout)
+        except TimeoutError:
+            self._stuck = True
+            raise RunError(
+                f"One pass of the model on {self.torch} took more than {self._timeout:g} s. "
+                "If the device is that slow and not stuck, raise engine.timeout."
+            ) from None
+        except torch.OutOfMemoryError as error:
+            raise RunError(
+                f"{self.torch} ran out of memory. Lower learner.micro_batch_tokens or engine.cache_gb, "
+                "or set learner.recompute; the run can be resumed with those changed."
+            ) from error
+
+    def close(self) -> None:
+        """Let the piece of work in hand finish, and end the thread."""
+        if self._thread is not None:
+            self._jobs.put(None)
+            self._thread.join(0 if self._stuck else self._timeout)
+            self._thread = None
+
+    def free_bytes(self) -> int:
+        if self.torch.type == "cuda":
+            return torch.cuda.mem_get_info(self.torch)[0]
+        return psutil.virtual_memory().available
+
+    def peak_bytes(self) -> int:
+        """The most memory held so far: by tensors on CUDA, else by the whole process."""
+        if self.torch.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.torch)
+        return peak_resident_bytes()
+
+    def _serve(self) -> None:
+        if self.torch.type == "cuda":
+            torch.cuda.set_device(self.torch)
+        while (item := self._jobs.get()) is not None:
+            _complete(*item)
+            del item  # or a job's tensors would live until the next job arrives
+
+
+def _complete(job: Callable[[], T], future: Future[T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(job())
+        except Exception as error:
+            future.set_exception(error)
+
+
+def _pick_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda":
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise InputError(f"model.device is {name!r}, but PyTorch sees {torch.cuda.device_count()} CUDA devices.")
+        return torch.device("cuda", device.index or 0)
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise InputError("model.device is 'mps', but PyTorch sees no such device.")
+    return device
+
+
+def _pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float32
+    return torch.bfloat16 if name == "bfloat16" else torch.float32

@@ -1,0 +1,64 @@
+"""Logprobs of chosen tokens, without ever holding tokens x vocabulary logits."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+CHUNK_BYTES = {"cpu": 24 << 20, "cuda": 512 << 20}
+"""The size of one chunk's logits. On a CPU it should stay in the last-level cache."""
+KEPT_CHUNKS = 10
+"""How many chunks keep their probabilities for the backward pass. Later ones are computed again."""
+
+
+class Scores(NamedTuple):
+    """Both [tokens], in float32. Only the logprobs carry a gradient."""
+
+    logprobs: Tensor
+    entropy: Tensor
+
+    @classmethod
+    def join(cls, parts: Sequence["Scores"]) -> "Scores":
+        return cls(torch.cat([part.logprobs for part in parts]), torch.cat([part.entropy for part in parts]))
+
+
+def score_in_chunks(
+    head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor, temperature: float, vocabulary: int
+) -> Scores:
+    """Score `targets` [tokens] under the logits that `head` makes of `hidden` [tokens, width]."""
+
+    def score(rows: Tensor, ids: Tensor) -> Scores:
+        logits = head(rows).float()
+        return Scores(*_Pick.apply(logits if temperature == 1 else logits / temperature, ids))
+
+    size = max(1, CHUNK_BYTES.get(hidden.device.type, CHUNK_BYTES["cpu"]) // (4 * vocabulary))
+    return Scores.join(
+        [
+            checkpoint(score, rows, ids, use_reentrant=False, preserve_rng_state=False)
+            if index >= KEPT_CHUNKS and torch.is_grad_enabled()
+            else score(rows, ids)
+            for index, (rows, ids) in enumerate(zip(hidden.split(size), targets.split(size), strict=True))
+        ]
+    )
+
+
+class _Pick(torch.autograd.Function):
+    """log_softmax and gather in one, which keeps a single [tokens, vocabulary] tensor and makes it the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        logprobs = logits.log_softmax(-1)
+        picked = logprobs.gather(1, targets[:, None]).squeeze(1)
+        probabilities = logprobs.exp()
+        entropy = -logprobs.mul_(probabilities).nansum(-1)  # 0 x -inf is NaN
+        ctx.save_for_backward(probabilities, targets)
+        ctx.mark_non_differentiable(entropy)
+        return picked, entropy
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        probabilities, targets = ctx.saved_tensors
+        grad = grads[0][:, None]
+        return probabilities.mul_(-grad).scatter_add_(1, targets[:, None], grad), None

@@ -1,0 +1,67 @@
+"""Find the answer in a response."""
+
+import re
+from decimal import Decimal
+
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+# Markdown headings begin with #### too, so it is a mark only on the last line or before a lone number.
+_HASHES = re.compile(r"####[ \t]*(?:(?P<number>[-$]*\d[\d,.]*)[ \t]*$|\s*(?P<last>[^\n#]+)\s*\Z)", re.MULTILINE)
+_PHRASE = re.compile(r"\banswer[*_ ]*(?:is\b[*_ ]*:?|:)[*_\s]*([^\n]+)", re.IGNORECASE)
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
+# A minus sign right after a word or a bracket is a hyphen or a subtraction.
+_NUMBER = re.compile(rf"(?P<minus>(?<![\w)])-)?\$?(?P<top>{_DIGITS})(?:/(?P<bottom>{_DIGITS}))?", re.ASCII)
+_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}")
+
+
+def split_reasoning(response: str, *, opened: bool = False) -> tuple[str, str]:
+    """The reasoning and what follows it. If the reasoning never closed, nothing follows."""
+    reasoning, closed, answer = response.rpartition("</think>")
+    if "<think>" in answer or (opened and not closed):
+        reasoning, answer = response, ""
+    return reasoning.strip().removeprefix("<think>").strip(), answer.strip()
+
+
+def marked_answer(text: str) -> str | None:
+    r"""The content of the last \boxed{} or what follows the last ####, whichever stands later."""
+    marks = [(match.start(), match["number"] or match["last"]) for match in _HASHES.finditer(text)]
+    for match in reversed(list(_BOX.finditer(text))[-8:]):
+        if (content := _until_closed(text, match.end())) is not None:
+            marks.append((match.start(), content))
+            break
+    return max(marks)[1].strip() if marks else None
+
+
+def stated_answer(text: str) -> str | None:
+    """The rest of the sentence after the last "answer is" or "Answer:"."""
+    phrases = _PHRASE.findall(text)
+    return re.split(r"\.\s", phrases[-1])[0].strip(" *_.\t\r") if phrases else None
+
+
+def numbers_in(text: str) -> list[Decimal]:
+    for written, plain in (("\N{MINUS SIGN}", "-"), ("{,}", ","), (",\\!", ","), ("\\,", ""), ("\\$", "$")):
+        text = text.replace(written, plain)
+    numbers = []
+    for match in _NUMBER.finditer(_FRACTION.sub(r"\1/\2", text)):
+        top, bottom = (Decimal((match[part] or "1").replace(",", "")) for part in ("top", "bottom"))
+        value = top if bottom == 1 else top / bottom if bottom else Decimal("NaN")
+        numbers.append(value.copy_negate() if match["minus"] else value)
+    return numbers
+
+
+def label_text(label: object) -> str:
+    """A label's own answer: a worked solution, as GSM8K and MATH publish them, is reduced to its mark."""
+    if isinstance(label, bool) or not isinstance(label, str | int | float):
+        raise ValueError(f"the label must be text or a number, but it is {label!r:.80}")
+    text = label if isinstance(label, str) else format(Decimal(str(label)), "f")
+    if not (answer := marked_answer(text) or text.strip()):
+        raise ValueError("the label is empty")
+    return answer
+
+
+def _until_closed(text: str, start: int) -> str | None:
+    depth = 1
+    for match in re.finditer(r"\\.|[{}]", text[start:]):
+        depth += {"{": 1, "}": -1}.get(match[0], 0)
+        if depth == 0:
+            return text[start : start + match.start()]
+    return None

@@ -1,0 +1,33 @@
+"""The `gsm8k` reward: the answer is one number, compared by its value."""
+
+from decimal import Decimal
+from typing import Any
+
+from rollwright.rewards.answers import label_text, marked_answer, numbers_in, stated_answer
+
+
+def gsm8k(answer: str, label: object, *, strict: bool = False) -> dict[str, Any]:
+    found = _find_number(answer, strict)
+    return {"score": float(found == label_number(label)), "extracted": None if found is None else str(found)}
+
+
+def label_number(label: object) -> Decimal:
+    text = label_text(label)
+    if len(numbers := numbers_in(text)) != 1:
+        raise ValueError(f"the label must be one number, or end with '#### number', but it is {text!r:.80}")
+    return numbers[0]
+
+
+def _find_number(text: str, strict: bool) -> Decimal | None:
+    if (marked := marked_answer(text)) is not None:
+        return _only_number(marked)  # a mark that holds two numbers is a hedge or an unfinished sum
+    if strict:
+        return None
+    if (stated := _only_number(stated_answer(text) or "")) is not None:
+        return stated
+    return next(reversed(numbers_in(text)), None)
+
+
+def _only_number(text: str) -> Decimal | None:
+    numbers = numbers_in(text.rpartition("=")[2])
+    return numbers[0] if len(numbers) == 1 else None

@@ -1,0 +1,66 @@
+"""The `math` reward: the answer is an expression, compared by math-verify. Run it in a worker: it may never return."""
+
+import logging
+import re
+from typing import Any
+
+import sympy
+from math_verify import LatexExtractionConfig, parse, verify
+
+from rollwright.rewards.answers import label_text, marked_answer, numbers_in, stated_answer
+
+# It warns that its own timeouts, which work in a main thread only, are off. The worker's deadline replaces them.
+logging.getLogger("math_verify").setLevel(logging.ERROR)
+
+_CLOCK_TIME = re.compile(r"\d:\d\d(?!\d)")
+_INLINE_MATH = re.compile(r"\$+([^$]+)\$+|\\\((.+?)\\\)")
+
+
+def math(answer: str, label: object, *, strict: bool = False) -> dict[str, Any]:
+    found = marked_answer(answer)
+    if found is None and not strict:
+        found = _unmarked_answer(answer)
+    return {"score": float(found is not None and _equivalent(found, label_text(label))), "extracted": found}
+
+
+def _unmarked_answer(text: str) -> str | None:
+    stated = stated_answer(text) or ""
+    if inline := _INLINE_MATH.search(stated):
+        return inline[1] or inline[2]
+    if stated and (" " not in stated or not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{3}", stated)):  # no prose
+        return stated
+    numbers = numbers_in(stated) if len(numbers_in(stated)) == 1 else numbers_in(text)
+    return format(numbers[-1], "f") if numbers else None
+
+
+def _equivalent(found: str, label: str) -> bool:
+    found, label = _tidy(found), _tidy(label)
+    if found.replace(" ", "") == label.replace(" ", ""):
+        return True
+    if _CLOCK_TIME.search(label):  # read as ratios, 12:00 and 1:00 are the same infinity
+        return False
+    given, wanted = _parse(found), _parse(label)
+    if given is None or wanted is None:
+        return False
+    return bool(verify(wanted, given, timeout_seconds=None)) and not _differ_in_scale(given, wanted)
+
+
+def _tidy(text: str) -> str:
+    text = text.strip(" $*").removesuffix(".")
+    text = re.sub(r"^\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}$", r"\1", text)
+    return re.sub(r"^0+(?=\d+$)", "", text.strip())
+
+
+def _parse(text: str) -> Any:
+    parsed = parse(f"\\boxed{{{text}}}", [LatexExtractionConfig()], fallback_mode="no_fallback", parsing_timeout=None)
+    return parsed[0] if parsed else None
+
+
+def _differ_in_scale(given: Any, wanted: Any) -> bool:
+    """math-verify rounds to fixed places, under which any two tiny numbers are equal."""
+    if not all(isinstance(side, sympy.Expr) and side.is_number for side in (given, wanted)):
+        return False
+    sizes = [abs(side.evalf(30)) for side in (given, wanted)]
+    if not all(size.is_comparable for size in sizes) or max(sizes) > 1e-3:
+        return False
+    return bool(abs((given - wanted).evalf(30)) > 1e-3 * max(sizes))

@@ -1,0 +1,1 @@
+"""From prompts to scored groups: the producer, the ledger and evaluation."""

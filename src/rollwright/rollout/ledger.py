@@ -1,0 +1,38 @@
+"""The account of every group that was drawn."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from rollwright.errors import RunError
+from rollwright.types import Fate, Group
+
+Stage = Literal["completed", "aborted", "running"]
+_ENDS = ("trained", "filtered", "failed", "expired")
+
+
+@dataclass
+class Ledger:
+    """Totals since the run began. Where the other groups are is counted by whoever holds them."""
+
+    totals: dict[str, int]
+
+    @classmethod
+    def empty(cls) -> "Ledger":
+        return cls(dict.fromkeys(("drawn", *_ENDS), 0))
+
+    def draw(self) -> int:
+        """The id of a new group."""
+        self.totals["drawn"] += 1
+        return self.totals["drawn"] - 1
+
+    def end(self, group: Group, fate: Literal["trained", "failed"], reason: str | None = None) -> Fate:
+        self.totals[fate] += 1
+        return Fate(group, fate, reason)
+
+    def balance(self, held: Mapping[Stage, int]) -> dict[str, int]:
+        """Every term of drawn = trained + filtered + failed + expired + completed + aborted + running, checked."""
+        terms = self.totals | {stage: held.get(stage, 0) for stage in get_args(Stage)}
+        if terms["drawn"] != sum(count for name, count in terms.items() if name != "drawn"):
+            raise RunError(f"A group has been lost, which is a bug in Rollwright: {terms}")
+        return terms

@@ -1,0 +1,41 @@
+"""Checkpoints: a folder for each, which appears whole or not at all. What the parts put in it is their own affair."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollwright.runs.files import read_versioned, remove_folder, whole_folder, write_versioned
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    folder: Path
+    state: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    folder: Path
+
+    def latest(self) -> Checkpoint | None:
+        if not (steps := self._steps()):
+            return None
+        folder = self.folder / f"step-{steps[-1]}"
+        return Checkpoint(steps[-1], folder, read_versioned(folder / "state.json")["state"])
+
+    @contextmanager
+    def writing(self, step: int, state: Mapping[str, Any], keep: int) -> Iterator[Path]:
+        """A folder for bulky state. Older checkpoints go only after the new one is whole."""
+        with whole_folder(self.folder / f"step-{step}") as draft:
+            yield draft
+            write_versioned(draft / "state.json", {"step": step, "state": state})
+        for old in self._steps()[:-keep]:
+            remove_folder(self.folder / f"step-{old}")
+
+    def _steps(self) -> list[int]:
+        matches = [re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*")]
+        return sorted(int(match[1]) for match in matches if match)

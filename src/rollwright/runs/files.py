@@ -1,0 +1,100 @@
+"""Writes that a kill or a full disk cannot leave half done, and JSON that any parser reads."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rollwright.errors import InputError
+
+FORMAT_VERSION = 1
+"""Of the run folder and all that is in it."""
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    return json.dumps(_finite(value), indent=indent, default=repr)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN and no infinity, so they are written as null."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {key: _finite(each) for key, each in value.items()}
+    return [_finite(each) for each in value] if isinstance(value, list | tuple) else value
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+        newer = content["format_version"] > FORMAT_VERSION
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged, or was not written by Rollwright ({error!r}).") from error
+    if newer:
+        raise InputError(
+            f"{path} has format {content['format_version']}, and this Rollwright reads up to {FORMAT_VERSION}. "
+            "Upgrade Rollwright to open it."
+        )
+    return content
+
+
+def write_versioned(path: Path, content: Mapping[str, Any]) -> None:
+    write_whole(path, [to_json({"format_version": FORMAT_VERSION, **content}, indent=2)])
+
+
+def write_whole(path: Path, lines: Iterable[str]) -> None:
+    draft = _beside(path, "draft")
+    with draft.open("w", encoding="utf-8") as file:
+        file.writelines(line + "\n" for line in lines)
+    sync(draft)
+    draft.replace(path)
+
+
+@contextmanager
+def whole_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill, which takes the place of `path` only once all of it is on disk."""
+    draft = _beside(path, "draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for each in (*draft.rglob("*"), draft):
+            sync(each)
+        remove_folder(path)
+        draft.rename(path)
+        sync(path.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """Renamed first, so that half a folder never stands under the real name."""
+    if path.exists():
+        doomed = _beside(path, "old")
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(path.rename(doomed))
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Clear away what a killed write left in `folder`."""
+    for path in (*folder.glob(".*.draft"), *folder.glob(".*.old")):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    return path.with_name(f".{path.name}.{suffix}")

@@ -1,0 +1,72 @@
+"""The run folder: who may write to it, and whether it holds this run."""
+
+import json
+import platform
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from rollwright.errors import InputError
+from rollwright.runs.checkpoints import Checkpoints
+from rollwright.runs.files import read_versioned, remove_leftovers, write_versioned
+from rollwright.runs.logs import Logs
+
+_LOCK = ".lock"
+_PACKAGES = ("rollwright", "torch", "transformers", "tokenizers", "numpy")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.logs = Logs(path)
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.model = path / "model"
+        self._record = path / "run.json"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock when its process dies, so a killed run never blocks its own resume."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"out is {self.path}, which is a file. Choose a folder.")
+        lock = FileLock(self.path / _LOCK, timeout=0)
+        try:
+            if self.path.exists() and not self._record.exists() and any(self.path.glob("[!.]*")):
+                raise InputError(f"{self.path} holds files that are not a run's. Choose a new or empty folder as out.")
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"A live run is using {self.path}. Let it end, stop it, or choose another out.") from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another out.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def require_same_run(self, identity: Mapping[str, Any], defaults: Mapping[str, Any], *, or_accept: bool) -> None:
+        """A setting that the stored run does not know is newer than the run, which thus had its default."""
+        if not self._record.exists():
+            return
+        stored = {**defaults, **read_versioned(self._record).get("identity", {})}
+        if not (self.checkpoints.latest() or any(self.logs.read("metrics")) or any(self.logs.read("eval"))):
+            return  # it failed before its first result, so there is nothing to lose
+        changed = [key for key, value in identity.items() if stored.get(key) != value]
+        if changed and not or_accept:
+            lines = [f"  {key}: {json.dumps(stored.get(key))} -> {json.dumps(identity[key])}" for key in changed]
+            raise InputError(
+                "\n".join([f"{self.path} holds a different run:", *lines])
+                + "\nChoose a new out, or pass --accept-changes (in Python, accept_changes=True) to go on from "
+                "that run's last checkpoint with the new settings."
+            )
+
+    def begin(self, config: Mapping[str, Any], identity: Mapping[str, Any], checkpoint_step: int | None) -> None:
+        """The first change to the folder, made once nothing is left that could refuse the run."""
+        for folder in (self.path, self.checkpoints.folder, self.path / "rollouts"):
+            remove_leftovers(folder)
+        self.logs.roll_back(-1 if checkpoint_step is None else checkpoint_step)
+        packages = {"python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES}
+        write_versioned(self._record, {"config": config, "identity": identity, "packages": packages})

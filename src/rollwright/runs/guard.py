@@ -1,0 +1,68 @@
+"""Decide what a step's mismatch means: nothing, a warning, or the end of the run."""
+
+import logging
+
+from rollwright.algorithms.mismatch import exceeds
+from rollwright.errors import RunError
+from rollwright.types import Mismatch, Update
+
+log = logging.getLogger(__name__)
+
+_WARN_KL = 0.005
+_FLOAT32_GAP = 5e-4
+_STRIKES = 3
+_CAUSES = """The likely causes:
+  - the engine serves old or partly updated weights;
+  - the model's output depends on what shares its batch, as with rotary scaling that follows the longest sequence;
+  - rounding, in bfloat16 or at a very low temperature: try model.dtype = "float32".
+If the gap is expected, raise guard.max_mismatch_kl."""
+
+
+class Guard:
+    """The learner skips an update over the limit. This counts such steps, and those with a non-finite gradient."""
+
+    def __init__(self, limit: float, *, float32: bool) -> None:
+        self._limit, self._float32 = limit, float32
+        self._mismatched = self._non_finite = 0
+
+    def check_start(self, probed: Mismatch) -> None:
+        # The probe is only a few tokens, so it stops a run only for a gap that rounding cannot explain.
+        if exceeds(probed, 10 * self._limit):
+            raise RunError(f"Before any training, {self._describe(probed)}.\n{_CAUSES}")
+
+    def check_step(self, step: int, update: Update, mismatch: Mismatch) -> None:
+        self._mismatched = self._mismatched + 1 if exceeds(mismatch, self._limit) else 0
+        self._non_finite = 0 if update.finite else self._non_finite + 1
+        if self._mismatched >= _STRIKES:
+            raise RunError(f"For {_STRIKES} steps in a row, {self._describe(mismatch)}.\n{_CAUSES}")
+        if self._non_finite >= _STRIKES:
+            raise RunError(f"The gradient held NaN or infinity for {_STRIKES} steps in a row. Try a lower optim.lr.")
+
+        if self._mismatched:
+            skipped = "" if update.mismatch is None else " The update was skipped."
+            log.warning("Step %d: %s.%s", step, self._describe(mismatch), skipped)
+        elif exceeds(mismatch, _WARN_KL) or (self._float32 and mismatch.max_abs > _FLOAT32_GAP):
+            gaps = mismatch.k3_kl, mismatch.max_abs
+            log.warning(
+                "Step %d: sampler and learner differ by more than usual (k3 KL %.2g, at most %.2g).", step, *gaps
+            )
+        if self._non_finite:
+            log.warning("Step %d: the gradient held NaN or infinity, so the update was skipped.", step)
+        _check_distribution(step, update)
+
+    def _describe(self, mismatch: Mismatch) -> str:
+        return f"sampler and learner disagree: the k3 KL is {mismatch.k3_kl:.2g}, and the limit {self._limit:g}"
+
+
+def _check_distribution(step: int, update: Update) -> None:
+    """A fair sample's mean logprob is minus the entropy, and top-p and top-k only raise it."""
+    if update.offpolicy is None:
+        return
+    logprob, entropy = update.metrics["policy/logprob"], update.metrics["policy/entropy"]
+    # A logprob's standard deviation is 2 or 3, so the second term is some four standard errors.
+    if logprob + entropy < -(0.3 + 10 / update.offpolicy.tokens**0.5):
+        log.warning(
+            "Step %d: the sampled tokens' mean logprob is %.2f, where the entropy predicts %.2f. "
+            "The engine may be drawing from the wrong distribution.",
+            *(step, logprob, -entropy),
+        )

@@ -1,0 +1,83 @@
+"""The run's JSON Lines files, and their roll-back to a checkpoint."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from rollwright.errors import InputError
+from rollwright.runs.files import sync, to_json, write_whole
+from rollwright.types import Fate, Group, Rollout
+
+Log = Literal["metrics", "eval", "ledger"]
+
+
+@dataclass(frozen=True)
+class Logs:
+    folder: Path
+
+    def append(self, log: Log, rows: Iterable[Mapping[str, Any]]) -> None:
+        with self._path(log).open("a", encoding="utf-8") as file:
+            file.writelines(to_json(row) + "\n" for row in rows)
+
+    def read(self, log: Log) -> Iterator[dict[str, Any]]:
+        """A last line that a kill cut short is left out."""
+        if not (path := self._path(log)).exists():
+            return
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                if line.endswith(b"\n") and line.strip():
+                    try:
+                        yield json.loads(line)
+                    except ValueError as error:
+                        raise InputError(f"{path}, line {number} is damaged. Mend or remove that line.") from error
+
+    def record_fates(self, step: int, fates: Sequence[Fate]) -> None:
+        self.append("ledger", (_ledger_row(step, fate) for fate in fates))
+
+    def record_rollouts(self, kind: Literal["train", "eval"], step: int, groups: Sequence[Group]) -> None:
+        path = self.folder / "rollouts" / f"{kind}_rollout_{step}.jsonl"
+        path.parent.mkdir(exist_ok=True)
+        write_whole(path, (to_json(_rollout_row(group, rollout)) for group in groups for rollout in group.rollouts))
+
+    def flush(self) -> None:
+        """Before a checkpoint, so that a power cut cannot leave it ahead of the rows that lead up to it."""
+        for log in get_args(Log):
+            if self._path(log).exists():
+                sync(self._path(log))
+
+    def roll_back(self, step: int) -> None:
+        """Drop what was recorded after `step`, since it is about to happen again."""
+        for log in get_args(Log):
+            if self._path(log).exists():
+                write_whole(self._path(log), (to_json(row) for row in self.read(log) if row["step"] <= step))
+        for path in self.folder.glob("rollouts/*.jsonl"):
+            if (match := re.fullmatch(r"(?:train|eval)_rollout_(\d+)", path.stem)) and int(match[1]) > step:
+                path.unlink()
+
+    def _path(self, log: Log) -> Path:
+        return self.folder / f"{log}.jsonl"
+
+
+def _ledger_row(step: int, fate: Fate) -> dict[str, Any]:
+    group = fate.group
+    return {"step": step, "group_id": group.id, "prompt_id": group.prompt.id, "fate": fate.name, "reason": fate.reason}
+
+
+def _rollout_row(group: Group, rollout: Rollout) -> dict[str, Any]:
+    reward, segments = rollout.reward, rollout.segments
+    return {
+        "group_id": group.id,
+        "rollout_id": rollout.id,
+        "prompt_id": group.prompt.id,
+        "prompt": group.prompt.content,
+        "label": group.prompt.label,
+        "response": rollout.response,
+        "reward": None if reward is None else {"score": reward.score, **reward.parts},
+        "error": rollout.error,
+        "finish_reason": rollout.finish_reason,
+        "response_ids": [token for segment in segments for token in segment.ids[segment.mask].tolist()],
+        "logprobs": [logprob for segment in segments for logprob in segment.logprobs[segment.mask].tolist()],
+    }

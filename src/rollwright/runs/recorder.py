@@ -1,0 +1,52 @@
+"""Write each result to the run folder, and show it."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from rollwright.runs.config import LogConfig
+from rollwright.runs.logs import Logs
+from rollwright.runs.metrics import Metrics, rollout_metrics
+from rollwright.runs.terminal import Terminal
+from rollwright.types import Group, Harvest
+
+log = logging.getLogger(__name__)
+
+
+def is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+@dataclass(frozen=True)
+class Recorder:
+    config: LogConfig
+    logs: Logs
+    terminal: Terminal
+    total_steps: int
+    peak_bytes: Callable[[], int]
+
+    def step(self, step: int, harvest: Harvest, metrics: Metrics) -> None:
+        groups = [fate.group for fate in harvest.fates]
+        if is_due(step, self.config.rollouts_every):
+            self.logs.record_rollouts("train", step, groups)
+        self.logs.record_fates(step, harvest.fates)
+        self.logs.append("metrics", [metrics | {"memory/peak_bytes": self.peak_bytes()}])
+        self.terminal.step(metrics, self.total_steps)
+        _warn_of_failures(groups)
+
+    def evaluation(self, step: int, dataset: str, groups: Sequence[Group]) -> None:
+        if self.config.rollouts_every:
+            self.logs.record_rollouts("eval", step, groups)
+        row = {"step": step, "dataset": dataset, **rollout_metrics(groups)}
+        self.logs.append("eval", [row])
+        self.terminal.evaluation(row)
+        _warn_of_failures(groups)
+
+
+def _warn_of_failures(groups: Sequence[Group]) -> None:
+    failures = [(group.prompt.id, each.error) for group in groups for each in group.rollouts if each.error]
+    if failures:
+        where, error = failures[0]
+        log.warning(
+            "%d rollouts have no reward and were left out. On %s: %s", len(failures), where, error.split("\n")[-1]
+        )

@@ -1,0 +1,127 @@
+"""What a person sees of a run: a live bar on a terminal, and plain lines anywhere else."""
+
+import logging
+import re
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from rich import progress as bars
+from rich.console import Console
+
+from rollwright.protocols import Progress
+
+_PLAIN_PROGRESS_SECONDS = 30.0
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Show control characters, so that nothing from a data file or a model can drive the terminal."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02d}m" if hours else f"{minutes}m{seconds:02d}s" if minutes else f"{seconds}s"
+
+
+class Terminal(Progress):
+    def __init__(self, *, quiet: bool = False, console: Console | None = None) -> None:
+        self._quiet = quiet
+        self._console = console or Console(force_jupyter=False)
+        self._live = self._console.is_interactive and not quiet
+        columns = bars.TextColumn("{task.description}", markup=False), bars.BarColumn(20), bars.TimeElapsedColumn()
+        self._bar = bars.Progress(*columns, console=self._console, transient=True, refresh_per_second=4)
+        self._task = self._bar.add_task("", visible=False)
+        self._phase, self._unit, self._done, self._total, self._tokens = "", "", 0, 0, 0
+        self._last_line = time.monotonic()
+        self._step_seconds: deque[float] = deque(maxlen=10)
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        """For as long as this lasts, the package's warnings are printed among the run's lines."""
+        logger, handler = logging.getLogger("rollwright"), _Warnings(self)
+        logger.addHandler(handler)
+        try:
+            with self._bar if self._live else nullcontext():
+                yield
+        finally:
+            logger.removeHandler(handler)
+
+    def begin(self, phase: str, total: int, unit: str) -> None:
+        self._phase, self._unit, self._done, self._total, self._tokens = phase, unit, 0, total, 0
+        self._bar.reset(self._task, total=total, visible=True)
+        self._refresh()
+
+    def advance(self, amount: int = 1) -> None:
+        self._done += amount
+        self._refresh()
+
+    def count_tokens(self, generated: int) -> None:
+        self._tokens += generated
+        self._refresh()
+
+    def say(self, text: str, style: str | None = None) -> None:
+        if not self._quiet:
+            self._print(text, style)
+
+    def warn(self, text: str) -> None:
+        self._print(f"warning: {text}", "yellow")
+
+    def step(self, row: Mapping[str, float], total_steps: int) -> None:
+        self._step_seconds.append(row["time/step"])
+        left = fmean(self._step_seconds) * (total_steps - row["step"])
+        self.say(
+            f"step {row['step']:>{len(str(total_steps))}}/{total_steps}  reward {row['reward/mean']:.3f}  "
+            f"length {row['response/mean_length']:.0f}  truncated {row['response/truncated']:.0%}  "
+            f"{row['tokens/per_second']:,.0f} tok/s  {row['time/step']:.1f}s  {duration(left)} left"
+        )
+
+    def evaluation(self, row: Mapping[str, Any]) -> None:
+        self.say(
+            f"held out at step {row['step']}: accuracy {row['accuracy']:.1%}  reward {row['reward/mean']:.3f}  "
+            f"truncated {row['response/truncated']:.0%}  ({row['response/count']} prompts)",
+            "cyan",
+        )
+
+    def summary(self, evaluations: Sequence[Mapping[str, Any]], model: Path) -> None:
+        if evaluations:
+            before, after = evaluations[0], evaluations[-1]
+            self.say(
+                f"Held-out accuracy {before['accuracy']:.1%} -> {after['accuracy']:.1%}, "
+                f"reward {before['reward/mean']:.3f} -> {after['reward/mean']:.3f} "
+                f"(step {before['step']} -> {after['step']})",
+                "bold",
+            )
+        else:
+            self.say("No held-out score: set eval.data or eval.holdout to get one.")
+        self.say(f"The model is in {model}", "bold")
+
+    def _print(self, text: str, style: str | None) -> None:
+        self._bar.update(self._task, visible=False)
+        self._console.print(printable(text), style=style, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._last_line = time.monotonic()
+
+    def _refresh(self) -> None:
+        if not self._total:
+            return
+        text = f"{self._phase}: {self._done:,}/{self._total:,} {self._unit}"
+        text += f", {self._tokens:,} tokens" if self._tokens else ""
+        if self._live:
+            self._bar.update(self._task, description=text, completed=self._done)
+        elif time.monotonic() - self._last_line > _PLAIN_PROGRESS_SECONDS:
+            self.say(f"  {text}")
+
+
+class _Warnings(logging.Handler):
+    def __init__(self, terminal: Terminal) -> None:
+        super().__init__(logging.WARNING)
+        self._terminal = terminal
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._terminal.warn(record.getMessage())

@@ -1,0 +1,211 @@
+"""The data that crosses the borders between parts."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int32]
+Message = Mapping[str, Any]
+FinishReason = Literal["stop", "length", "abort"]
+
+NOT_SAMPLED = -1
+"""The version of a token that the policy did not draw, such as a prompt's."""
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 63-bit seed that depends on its parts alone, so that randomness never follows scheduling."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One data row."""
+
+    id: str
+    """Where the row stands, such as `train.jsonl:12`."""
+    content: str | Sequence[Message]
+    """Text or chat messages, as the data gave them."""
+    label: Any = None
+    columns: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are drawn. A temperature of 0 is greedy; a `top_k` of 0 keeps every token."""
+
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    stop_ids: frozenset[int] = frozenset()
+    stop: tuple[str, ...] = ()
+
+    @property
+    def logprob_temperature(self) -> float:
+        """The temperature at which sampler and learner both state logprobs."""
+        return self.temperature or 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """A call for an engine to continue `ids`."""
+
+    id: str
+    ids: Ids
+    sampling: Sampling
+    seed: int
+    """With a token's position in the sequence, this fixes the random numbers that draw it."""
+
+
+@dataclass(frozen=True)
+class Generation:
+    """An engine's answer: the new tokens, the stop token included, with a logprob and a version for each."""
+
+    ids: Sequence[int]
+    logprobs: Sequence[float]
+    versions: Sequence[int]
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """One unbroken token sequence. Entry i of each array describes token i."""
+
+    ids: Ids
+    mask: NDArray[np.bool_]
+    """True where the token is trained. Never true for token 0, which nothing predicts."""
+    logprobs: NDArray[np.float32]
+    versions: NDArray[np.int32]
+
+    def __post_init__(self) -> None:
+        lengths = [len(self.ids), len(self.mask), len(self.logprobs), len(self.versions)]
+        if len(set(lengths)) > 1:
+            raise ValueError(f"a segment's ids, mask, logprobs and versions must line up; their lengths are {lengths}")
+        if self.mask[:1].any():
+            raise ValueError("a segment's first token has no context, so it cannot be trained")
+
+    @classmethod
+    def of_context(cls, ids: Ids) -> Self:
+        """Tokens that the policy reads and is not trained on."""
+        size = len(ids)
+        return cls(ids, np.zeros(size, np.bool_), np.zeros(size, np.float32), np.full(size, NOT_SAMPLED, np.int32))
+
+    def extended(self, generation: Generation) -> "Segment":
+        return Segment(
+            np.append(self.ids, np.array(generation.ids, np.int32)),
+            np.append(self.mask, np.ones(len(generation.ids), np.bool_)),
+            np.append(self.logprobs, np.array(generation.logprobs, np.float32)),
+            np.append(self.versions, np.array(generation.versions, np.int32)),
+        )
+
+    @property
+    def trained_tokens(self) -> int:
+        return int(self.mask.sum())
+
+
+@dataclass(frozen=True)
+class Reward:
+    score: float
+    parts: Mapping[str, Any] = field(default_factory=dict)
+    """Whatever else the reward function returned."""
+
+    @property
+    def accuracy(self) -> float:
+        """The `accuracy` part if there is one, so that a bonus is not taken for a right answer; else score ≥ 1."""
+        return float(self.parts.get("accuracy", self.score >= 1))
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One attempt at a prompt. Its segments share one reward and one advantage."""
+
+    id: str
+    segments: tuple[Segment, ...]
+    response: str
+    """For rewards and people. It is never tokenized again."""
+    finish_reason: FinishReason
+    starts_in_reasoning: bool = False
+    """The chat template had opened the reasoning, so the response holds only its closing tag."""
+    reward: Reward | None = None
+    error: str | None = None
+    """Why there is no reward."""
+
+    @property
+    def length(self) -> int:
+        return sum(segment.trained_tokens for segment in self.segments)
+
+
+@dataclass(frozen=True)
+class Group:
+    """The rollouts of one prompt."""
+
+    id: int
+    """How many groups were drawn before this one."""
+    prompt: Prompt
+    rollouts: tuple[Rollout, ...]
+
+
+@dataclass(frozen=True)
+class Fate:
+    """How a group met its end."""
+
+    group: Group
+    name: str
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Harvest:
+    """What the producer hands over for one step."""
+
+    fates: Sequence[Fate]
+    """Of every group that ended in this step, the batch's included."""
+    ledger: Mapping[str, int]
+
+    @property
+    def groups(self) -> list[Group]:
+        """The groups to learn from."""
+        return [fate.group for fate in self.fates if fate.name == "trained"]
+
+
+@dataclass(frozen=True)
+class Example:
+    """A segment as the learner sees it, with its rollout's advantage."""
+
+    segment: Segment
+    advantage: float
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What one step learns from. Examples stay in their groups, so that a prompt is computed once."""
+
+    step: int
+    groups: Sequence[Sequence[Example]]
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """How far the learner's logprobs lie from the sampler's, over some tokens. See docs/metrics.md."""
+
+    tokens: int
+    kl: float
+    k3_kl: float
+    max_abs: float
+
+
+@dataclass(frozen=True)
+class Update:
+    """What a learner reports of one step."""
+
+    metrics: Mapping[str, float]
+    mismatch: Mismatch | None
+    """Over current tokens, before the first optimizer update. None if no current token was computed."""
+    offpolicy: Mismatch | None
+    """The same over tokens of any version."""
+    finite: bool = True
+    """False if an optimizer update was dropped because its gradient held a NaN or an infinity."""
