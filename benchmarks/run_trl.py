@@ -1,7 +1,5 @@
 """Time TRL's GRPOTrainer on one workload. compare.py runs this in a process of its own."""
 
-import argparse
-import json
 import tempfile
 import time
 from pathlib import Path
@@ -10,7 +8,9 @@ from typing import Any
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
-from workloads import LEARNING_RATE, MODEL, WORKLOADS, Measurement, peak_bytes, reward
+from workloads import LEARNING_RATE, MODEL, WORKLOADS, Measurement, measure_from_command_line, reward
+
+from rollwright.models.host_memory import peak_resident_bytes
 
 
 class Stopwatch(TrainerCallback):
@@ -60,15 +60,8 @@ def measure(name: str, data: Path, steps: int, settings: dict[str, Any]) -> Meas
         )
         rows = Dataset.from_list(workload.rows(data, steps))
         GRPOTrainer(MODEL, reward_funcs=watch.score, args=config, train_dataset=rows, callbacks=[watch]).train()
-    return Measurement(watch.step_seconds, watch.generate_seconds, watch.generated_tokens, peak_bytes())
+    return Measurement(watch.step_seconds, watch.generate_seconds, watch.generated_tokens, peak_resident_bytes())
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("steps", type=int)
-    parser.add_argument("result", type=Path)
-    parser.add_argument("settings", type=json.loads, help="GRPOConfig arguments, as JSON")
-    args = parser.parse_args()
-    measure(args.workload, args.data, args.steps, args.settings).write(args.result)
+    measure_from_command_line(measure)

@@ -1,8 +1,8 @@
 """The two workloads, defined once so that both trainers get the same prompts, reward and sizes."""
 
+import argparse
 import json
-import resource
-import sys
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -58,10 +58,17 @@ class Measurement:
     peak_bytes: int
     matmul_flops: float | None = None
 
-    def write(self, path: Path) -> None:
-        path.write_text(json.dumps(asdict(self)))
+    @property
+    def seconds_per_token(self) -> float:
+        return sum(self.step_seconds) / sum(self.generated_tokens)
 
 
-def peak_bytes() -> int:
-    """The largest resident size that this process has had."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def measure_from_command_line(measure: Callable[[str, Path, int, dict[str, Any]], Measurement]) -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("steps", type=int)
+    parser.add_argument("result", type=Path)
+    parser.add_argument("settings", type=json.loads, help="the trainer's own settings, as JSON")
+    args = parser.parse_args()
+    args.result.write_text(json.dumps(asdict(measure(args.workload, args.data, args.steps, args.settings))))

@@ -1,0 +1,38 @@
+# Every target sets up what it needs, in .venv. Pass further arguments with ARGS, as in `make demo ARGS="--seed 1"`.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo test smoke gpu lint docs bench
+
+demo: .venv/.base
+	$(BIN)/rollwright demo $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest -m "not smoke and not gpu" $(ARGS)
+
+smoke gpu: .venv/.dev
+	$(BIN)/pytest -m $@ $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: .venv/.base
+	$(BIN)/python scripts/config_reference.py > docs/config.md
+
+bench: .venv/.bench
+	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+.venv/.base: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON.")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@echo "Installing Rollwright and PyTorch into .venv; the first time takes a few minutes."
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: .venv/.base
+	$(INSTALL) --editable '.[$*]'
+	touch $@

@@ -1,0 +1,62 @@
+import pytest
+
+from rollwright import Config, InputError
+from rollwright.config import read_config
+from rollwright.config.schema import total_steps
+
+BASE = {"model": "org/name", "data": "rows.jsonl", "reward": "math"}
+
+
+def test_paths_follow_the_file_and_overrides_the_current_folder(tmp_path, monkeypatch):
+    home = tmp_path / "project"
+    (home / "tiny").mkdir(parents=True)
+    (home / "run.toml").write_text('model = "tiny"\n[data]\npath = "a.jsonl"\n[reward]\nname = "r.py:score"\n')
+    monkeypatch.chdir(tmp_path)
+    config = read_config("project/run.toml", {"eval": {"data": "b.jsonl"}})
+    assert (config.model.name, config.reward.name) == (str(home / "tiny"), f"{home / 'r.py'}:score")
+    assert (config.data.path, config.eval.data) == (home / "a.jsonl", tmp_path / "b.jsonl")
+    assert config.out == home / "runs" / "tiny-a"
+
+
+def test_an_override_replaces_one_key_and_its_rival():
+    config = read_config({**BASE, "steps": 5, "optim": {"lr": 0.1, "eps": 0.5}}, {"epochs": 1.5, "optim.lr": "2e-5"})
+    assert (config.optim.lr, config.optim.eps, config.model.name) == (2e-5, 0.5, "org/name")
+    assert total_steps(config, prompts=20) == 4
+
+
+def test_a_config_object_is_read_back_unchanged():
+    config = read_config(BASE, {"steps": 3})
+    assert isinstance(config, Config)
+    assert read_config(config, {}) == config
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rollout": {"max_new_token": 4}}, "no key 'rollout.max_new_token'. Did you mean rollout.max_new_tokens?"),
+        ({"rolout": {"top_k": 4}}, "Did you mean rollout.top_k?"),
+        ({"lr": 1}, "Did you mean optim.lr?"),
+        ({"optim": {"learning_rate": 1}}, "Did you mean optim.lr?"),
+        ({"step": 1}, "Did you mean steps?"),
+        ({"lora": {}}, "no key 'lora'"),
+        ({"rollout": 8}, "rollout is a section"),
+        ({"steps": 0}, "steps is 0: it should be greater than or equal to 1."),
+        ({"steps": True}, "steps is True"),
+        ({"optim": {"lr": "nan"}}, "optim.lr is 'nan'"),
+        ({"rollout": {"stop": "END"}}, "rollout.stop is 'END': it should be a list."),
+        ({"steps": 1, "epochs": 1}, "set steps or epochs, not both"),
+        ({"eval": {"data": "a", "holdout": 0.1}}, "not both"),
+        ({"optim": {"updates_per_step": 9}}, "each update needs a group"),
+        ({"reward": {}}, "reward.name is not set. Give it in the config, or with --reward."),
+    ],
+)
+def test_a_mistake_is_named_with_its_mend(changes, message):
+    with pytest.raises(InputError) as error:
+        read_config(BASE | changes, {})
+    assert message in str(error.value)
+
+
+def test_bad_toml_names_its_line(tmp_path):
+    (tmp_path / "run.toml").write_text("steps = 1\nseed = \n")
+    with pytest.raises(InputError, match=r"run\.toml is not valid TOML.*line 2"):
+        read_config(tmp_path / "run.toml", {})

@@ -1,0 +1,71 @@
+"""Tiers, async tests and shared fixtures."""
+
+import asyncio
+import inspect
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from rollwright.models.config import ModelConfig
+from rollwright.models.device import Device
+from tests import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if not inspect.iscoroutinefunction(pyfuncitem.obj):
+        return None
+    names = inspect.signature(pyfuncitem.obj).parameters
+    asyncio.run(pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in names}))
+    return True
+
+
+@pytest.fixture
+def device():
+    device = Device(ModelConfig(name="tiny", device="cpu"))
+    yield device
+    device.close()
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("tiny-llama"), tiny.make_model(spread=0.1))
+
+
+def letters(response):
+    return {"score": sum(letter in "aeiou" for letter in response) / 4}
+
+
+@pytest.fixture
+def run_settings(tmp_path, model_folder):
+    """A small whole run, as keyword arguments of `rollwright.train`."""
+    rows = [{"prompt": f"{a}+{b}=?", "label": a + b} for a in range(5) for b in range(2)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return {
+        "out": tmp_path / "run",
+        "steps": 2,
+        "model": {"name": model_folder, "device": "cpu"},
+        "data": tmp_path / "rows.jsonl",
+        "reward": letters,
+        "rollout": {"prompts_per_step": 4, "samples_per_prompt": 4, "max_new_tokens": 6},
+        "optim": {"lr": 1e-3},
+    }
+
+
+@pytest.fixture
+def gsm8k_folder():
+    if not (folder := os.environ.get("ROLLWRIGHT_TEST_DATA")):
+        pytest.skip("ROLLWRIGHT_TEST_DATA is not set to a folder with gsm8k/train.jsonl and gsm8k/test.jsonl")
+    return Path(folder) / "gsm8k"

@@ -1,0 +1,97 @@
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from rollwright import RunError
+from tests import tiny
+
+PROMPT = [0, 5, 6, 7]
+
+
+async def after_some_tokens(engine):
+    """Returns once the requests made before it have been running for three passes."""
+    await engine.generate(tiny.request([9], seed=999, max_new_tokens=3))
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"temperature": 0.6}, {"temperature": 1.5}, {"top_p": 0.8}, {"top_k": 5}, {"temperature": 0}]
+)
+async def test_logprobs_are_over_the_whole_vocabulary_at_the_sampling_temperature(stack, settings):
+    asked = tiny.request(PROMPT, max_new_tokens=12, **settings)
+    generation = await stack.engine.generate(asked)
+    assert (len(generation.ids), set(generation.versions), generation.finish_reason) == (12, {0}, "length")
+    assert tiny.gap(stack.initial, asked, generation) < 1e-4
+
+
+async def test_greedy_takes_the_likeliest_token(stack):
+    ids = list((await stack.engine.generate(tiny.request(PROMPT, temperature=0))).ids)
+    assert ids == tiny.plain_logits(stack.initial, PROMPT + ids).argmax(-1)[len(PROMPT) - 1 : -1].tolist()
+
+
+async def test_the_seed_alone_decides_a_sample_whichever_engine_draws_it(make_stack):
+    first, second = make_stack().engine, make_stack().engine
+    one, other, again = [await e.generate(tiny.request(PROMPT, s)) for e, s in ((first, 1), (second, 2), (second, 1))]
+    assert one.ids == again.ids != other.ids
+
+
+async def test_any_stop_id_ends_a_rollout_and_is_returned(stack):
+    free = (await stack.engine.generate(tiny.request(PROMPT))).ids
+    stopped = await stack.engine.generate(tiny.request(PROMPT, stop_ids=frozenset({free[3], free[6]})))
+    end = min(free.index(free[3]), free.index(free[6]))
+    assert (stopped.ids, stopped.finish_reason, len(stopped.logprobs)) == (free[: end + 1], "stop", end + 1)
+
+
+async def test_a_stop_string_ends_a_rollout_across_tokens(stack):
+    def text(ids):
+        return "".join(tiny.WORDS[token] for token in ids if token < len(tiny.WORDS))
+
+    asked = tiny.request(PROMPT, max_new_tokens=20, temperature=2)
+    free = (await stack.engine.generate(asked)).ids
+    stop = text(free)[4:7]
+    stopped = await stack.engine.generate(replace(asked, sampling=replace(asked.sampling, stop=("#never", stop))))
+    end = next(end for end in range(21) if stop in text(free[:end]))
+    assert (stopped.ids, stopped.finish_reason) == (free[:end], "stop")
+
+
+async def test_an_aborted_request_returns_its_tokens_and_can_go_on_as_if_unbroken(stack):
+    asked = tiny.request(PROMPT, max_new_tokens=60)
+    running = asyncio.create_task(stack.engine.generate(asked))
+    await asyncio.sleep(0)
+    await after_some_tokens(stack.engine)
+    await stack.engine.abort(asked.id)
+    head = await running
+    assert head.finish_reason == "abort"
+    assert 0 < len(head.ids) == len(head.logprobs) == len(head.versions) < 60
+    tail = await stack.engine.generate(tiny.request([*PROMPT, *head.ids], max_new_tokens=60 - len(head.ids)))
+    assert head.ids + tail.ids == (await stack.engine.generate(asked)).ids
+
+
+async def test_a_pause_reaches_running_waiting_and_late_requests(stack):
+    early = asyncio.create_task(after_some_tokens(stack.engine))
+    requests = [tiny.request(PROMPT, seed, 100) for seed in range(40)]
+    tasks = [asyncio.create_task(stack.engine.generate(each)) for each in requests]
+    await early
+    await stack.engine.pause()
+    generations = [*await asyncio.gather(*tasks), await stack.engine.generate(requests[0])]
+    assert {each.finish_reason for each in generations} == {"abort"}
+    assert tiny.gap(stack.initial, requests[0], generations[0]) < 1e-4
+    assert not generations[-1].ids
+    await stack.engine.resume()
+    assert (await stack.engine.generate(tiny.request(PROMPT))).finish_reason == "length"
+
+
+async def test_a_cancelled_call_does_not_disturb_its_neighbours(stack):
+    requests = [tiny.request(PROMPT, seed, 20) for seed in range(2)]
+    doomed, kept = (asyncio.create_task(stack.engine.generate(each)) for each in requests)
+    await after_some_tokens(stack.engine)
+    doomed.cancel()
+    assert tiny.gap(stack.initial, requests[1], await kept) < 1e-4
+
+
+async def test_a_closed_engine_says_so(stack):
+    assert await stack.engine.health()
+    await stack.engine.close()
+    assert not await stack.engine.health()
+    with pytest.raises(RunError):
+        await stack.engine.generate(tiny.request(PROMPT))

@@ -1,0 +1,95 @@
+import json
+
+import pytest
+
+from rollwright import InputError
+from rollwright.data.config import DataConfig
+from rollwright.data.order import PromptOrder, hold_out
+from rollwright.data.prompts import load_prompts
+from rollwright.types import Prompt
+
+CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2+2?"}]
+LINES = '{"question": "Zoë\u2028?", "answer": "007"}\n{"question": "b", "answer": 0}\n'
+
+
+def load(tmp_path, content, **keys):
+    path = tmp_path / "rows.jsonl"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return load_prompts(path, DataConfig(path=path, **keys))
+
+
+@pytest.mark.parametrize(
+    ("row", "keys", "content", "label"),
+    [
+        ({"question": "q", "answer": "a\n#### 4"}, {}, "q", "a\n#### 4"),
+        ({"problem": "q", "solution": "long", "answer": 4}, {}, "q", 4),
+        ({"messages": CHAT, "label": 0}, {}, CHAT, 0),
+        ({"prompt": CHAT, "question": "q", "reward_model": {"ground_truth": "4"}}, {}, CHAT, "4"),
+        ({"Question": "q", "ANSWER": 4}, {}, "q", 4),
+        ({"prompt": "p", "ask": "q", "meta": {"gold": 4}}, {"prompt_key": "ask", "label_key": "meta.gold"}, "q", 4),
+        ("bare text", {}, "bare text", None),
+    ],
+)
+def test_prompt_and_label_are_found(tmp_path, row, keys, content, label):
+    (prompt,) = load(tmp_path, json.dumps(row), **keys).prompts
+    assert (prompt.id, prompt.content, prompt.label) == ("rows.jsonl:1", content, label)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        LINES.encode("utf-8-sig"),
+        LINES.encode("utf-16"),
+        LINES.encode("utf-32"),
+        LINES.replace("\n", "\r\n"),
+        LINES.replace("\n", "\r"),
+        "\n" + LINES.replace("\n", "\n  \n"),
+        LINES.rstrip("\n"),
+    ],
+)
+def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, saved):
+    data = load(tmp_path, saved)
+    assert [(each.content, each.label) for each in data.prompts] == [("Zoë\u2028?", "007"), ("b", 0)]
+    assert data.fingerprint() == load(tmp_path, LINES).fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("content", "keys", "message"),
+    [
+        ("\n", {}, "holds no rows"),
+        (LINES + '{"question": "cut', {}, "line 3 is not valid JSON"),
+        (LINES.encode() + '{"question": "é"}'.encode("latin-1"), {}, "line 3 is not UTF-8"),
+        (LINES + '{"answer": 1}', {}, "rows.jsonl:3 has no column 'question'"),
+        (LINES, {"label_key": "answr"}, "no column 'answr'.*Did you mean answer"),
+        ('{"ask": "q"}', {}, "only 'ask'.*data.prompt_key"),
+        ('{"instruction": "a", "input": "b"}', {}, "both 'instruction' and 'input'"),
+        ('[{"prompt": "q"}]', {}, "is a list"),
+        ('{"prompt": " "}', {}, "is empty"),
+        ('{"prompt": 7}', {}, "must be text"),
+        ('{"prompt": "\\ud800"}', {}, "surrogate"),
+        ('{"prompt": [{"from": "human"}]}', {}, "needs a 'role'"),
+        ('{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', {}, "text only"),
+        (json.dumps({"messages": [*CHAT, {"role": "assistant", "content": "4"}]}), {}, "assistant's turn"),
+    ],
+)
+def test_a_bad_row_is_refused_with_its_place_and_cause(tmp_path, content, keys, message):
+    with pytest.raises(InputError, match=message):
+        load(tmp_path, content, **keys)
+
+
+PROMPTS = [Prompt(str(index), "text") for index in range(20)]
+
+
+def test_each_epoch_draws_every_prompt_once_in_an_order_of_its_own():
+    order = PromptOrder(PROMPTS, seed=0, shuffle=True)
+    first, second = ([order[draw].id for draw in range(start, start + 20)] for start in (0, 20))
+    assert sorted(first) == sorted(second) == sorted(prompt.id for prompt in PROMPTS)
+    assert first != second
+    assert PromptOrder(PROMPTS, seed=0, shuffle=True)[27].id == second[7]
+    assert PromptOrder(PROMPTS, seed=0, shuffle=False)[27].id == "7"
+
+
+def test_held_out_prompts_are_not_trained_on():
+    kept, held = hold_out(PROMPTS, 0.25, seed=0)
+    assert len(held) == 5
+    assert sorted(kept + held, key=lambda prompt: int(prompt.id)) == PROMPTS

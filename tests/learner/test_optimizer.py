@@ -1,0 +1,49 @@
+import pytest
+import torch
+
+from rollwright.learner.config import OptimConfig
+from rollwright.learner.optimizer import Optimizer, learning_rate
+
+
+@pytest.mark.parametrize(
+    ("schedule", "after_warmup"),
+    [("constant", [1, 1, 1, 1]), ("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.853553, 0.5, 0.146447])],
+)
+def test_the_rate_warms_up_and_then_follows_its_schedule(schedule, after_warmup):
+    config = OptimConfig(lr=1, warmup_steps=2, schedule=schedule)
+    assert [learning_rate(config, step, 6) for step in range(1, 7)] == pytest.approx([0.5, 1, *after_warmup], abs=1e-6)
+
+
+def layer_of(dtype):
+    layer = torch.nn.Linear(4, 1, bias=False, dtype=dtype)
+    torch.nn.init.constant_(layer.weight, 0.0625)
+    return layer
+
+
+def test_bfloat16_does_not_swallow_small_updates(tmp_path):
+    low, reference = layer_of(torch.bfloat16), layer_of(torch.float32)
+    optimizer = Optimizer(low, OptimConfig(max_grad_norm=0))
+    adam = torch.optim.AdamW(reference.parameters(), lr=1e-6, weight_decay=0)
+    x = torch.tensor([1.0, -2.0, 0.5, 4.0])
+    for step in range(400):
+        low(x.bfloat16()).sum().backward()
+        optimizer.step(1e-6)
+        reference(x).sum().backward()
+        adam.step()
+        adam.zero_grad()
+        if step == 50:  # while all of the change is still too small for bfloat16, so only the masters hold it
+            assert (low.weight == 0.0625).all()
+            optimizer.save(tmp_path / "state")
+            optimizer = Optimizer(low := layer_of(torch.bfloat16), OptimConfig(max_grad_norm=0))
+            optimizer.load(tmp_path / "state")
+    torch.testing.assert_close(optimizer.masters["weight"], reference.weight.detach(), atol=1e-8, rtol=0)
+    assert torch.equal(low.weight, reference.weight.bfloat16())
+    assert (low.weight != 0.0625).all()
+
+
+def test_micro_batches_of_a_bfloat16_model_are_summed_in_float32():
+    layer = layer_of(torch.bfloat16)
+    optimizer = Optimizer(layer, OptimConfig())
+    for size in (256.0, 0.25, 0.25):
+        layer(torch.full((4,), size, dtype=torch.bfloat16)).sum().backward()
+    assert (optimizer.masters["weight"].grad == 256.5).all()

@@ -1,0 +1,155 @@
+"""The learner against GRPO worked out here, one plain forward at a time."""
+
+import copy
+
+import pytest
+import torch
+
+from rollwright.learner.optimizer import Optimizer
+from rollwright.models.fast_path import choose_policy
+from rollwright.types import Batch, Example
+from tests import tiny
+
+ADVANTAGES = [[1.2, -0.4, 0.0, -0.8], [0.0, 0.0, 0.0, 0.0], [-1.0, 0.5, 0.25, 0.25]]
+
+
+def batch_for(model, advantages=ADVANTAGES, step=1, temperature=1.0, version=0):
+    def example(group, length, advantage):
+        ids = tiny.random_ids(6 + group, 100 + group), tiny.random_ids(length, 7 * length + group)
+        return Example(tiny.segment_of(model, *ids, temperature, version), advantage)
+
+    rows = enumerate(advantages)
+    return Batch(step, [[example(g, *each) for each in zip((1, 3, 17, 40), row, strict=True)] for g, row in rows])
+
+
+def plain_loss(model, groups, reference=None, kl_coef=0.0, temperature=1.0, low=0.2, high=0.2, dual=3.0):
+    losses = []
+    for example in (each for group in groups for each in group):
+        segment, advantage = example.segment, example.advantage
+        logprobs = tiny.plain_logprobs(model, segment, temperature)
+        ratio = (logprobs - torch.tensor(segment.logprobs[segment.mask])).exp()
+        loss = torch.maximum(-advantage * ratio, -advantage * ratio.clamp(1 - low, 1 + high))
+        loss = loss.clamp(max=-dual * advantage) if advantage < 0 else loss
+        if kl_coef:
+            x = logprobs - tiny.plain_logprobs(reference, segment, temperature).detach()
+            loss = loss + kl_coef * ((-x).exp() + x - 1)
+        losses.append(loss)
+    return torch.cat(losses).mean()
+
+
+@pytest.fixture
+def gradients(monkeypatch):
+    """The gradient that each optimizer update was given."""
+    seen, step = [], Optimizer.step
+
+    def spy(self, lr):
+        seen.append({name: master.grad.clone() for name, master in self.masters.items()})
+        return step(self, lr)
+
+    monkeypatch.setattr(Optimizer, "step", spy)
+    return seen
+
+
+@pytest.mark.parametrize("kl_coef", [0.0, 0.3])
+@pytest.mark.parametrize("budget", [1, 30, 80, 10_000])
+@pytest.mark.parametrize("family", [*tiny.FAST, "lfm2"])
+async def test_any_split_gives_the_plain_gradient(family, budget, kl_coef, device, gradients):
+    model = tiny.make_model(family)
+    reference = copy.deepcopy(model)
+    options = {"algorithm": {"kl_coef": kl_coef}, "temperature": 0.8, "micro_batch_tokens": budget}
+    learner = tiny.make_learner(choose_policy(model), device, **options)
+    with torch.no_grad():  # away from the reference, so that the KL has a gradient
+        for weight in model.parameters():
+            weight.mul_(0.95)
+    plain = copy.deepcopy(model)
+    batch = batch_for(plain, temperature=0.8)
+    update = await learner.update(batch)
+
+    loss = plain_loss(plain, batch.groups, reference, kl_coef, 0.8)
+    loss.backward()
+    torch.testing.assert_close(gradients[0], {n: w.grad for n, w in plain.named_parameters()}, atol=2e-5, rtol=1e-4)
+    assert update.metrics["loss/policy"] + kl_coef * update.metrics["loss/kl"] == pytest.approx(loss.item(), abs=1e-5)
+    assert update.mismatch.max_abs < 1e-4
+
+
+async def test_several_updates_follow_adamw_with_clipping_of_ratio_and_gradient(device):
+    model = tiny.make_model("qwen3")
+    plain, batch = copy.deepcopy(model), batch_for(model, [ADVANTAGES[0], ADVANTAGES[2], ADVANTAGES[0]])
+    optim = {
+        "lr": 0.02,
+        "warmup_steps": 2,
+        "updates_per_step": 3,
+        "max_grad_norm": 0.5,
+        "weight_decay": 0.1,
+        "eps": 1e-4,
+    }
+    algorithm = {"clip_low": 0.1, "clip_high": 0.28, "dual_clip": 1.5}
+    update = await tiny.make_learner(choose_policy(model), device, optim=optim, algorithm=algorithm).update(batch)
+
+    decay = [{"params": [weight], "weight_decay": 0.1 * (weight.ndim > 1)} for weight in plain.parameters()]
+    adam = torch.optim.AdamW(decay, lr=0.01, eps=1e-4)
+    for group in batch.groups:
+        plain_loss(plain, [group], low=0.1, high=0.28, dual=1.5).backward()
+        assert torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5) > 0.5
+        adam.step()
+        adam.zero_grad()
+    torch.testing.assert_close(tiny.weights_of(model), tiny.weights_of(plain), atol=5e-5, rtol=0)
+    assert update.metrics["optim/updates"] == 3
+    assert update.metrics["loss/clipped"] > 0.05
+    assert update.mismatch.max_abs < 1e-4, "all of it is measured before the first update"
+
+
+async def test_one_update_reads_each_prompt_once_and_only_the_tokens_that_give_a_gradient(device):
+    policy = choose_policy(tiny.make_model())
+    batch, read, scored = batch_for(tiny.make_model()), [], []
+    policy.model.model.embed_tokens.register_forward_hook(lambda module, args, output: read.append(args[0].numel()))
+    policy.model.lm_head.register_forward_hook(lambda module, args, output: scored.append(len(output)))
+    update = await tiny.make_learner(policy, device).update(batch)
+    # A response's last token is never read. Rollouts without an advantage, and so all of group 1, are left out.
+    assert read == [(6 + 0 + 2 + 39) + (8 + 0 + 2 + 16 + 39)] == [update.metrics["tokens/computed"]]
+    assert scored == [(1 + 3 + 40) + (1 + 3 + 17 + 40)]
+    assert update.metrics["tokens/trained"] == 3 * 61
+
+
+async def test_a_batch_without_any_signal_changes_nothing_and_reports_no_mismatch(device):
+    model = tiny.make_model()
+    before = tiny.weights_of(model)
+    learner = tiny.make_learner(choose_policy(model), device, optim={"lr": 0.1, "weight_decay": 0.1})
+    update = await learner.update(batch_for(model, [ADVANTAGES[1]]))
+    assert (update.mismatch, update.metrics["optim/updates"], update.metrics["tokens/computed"]) == (None, 0, 0)
+    assert tiny.same_weights(before, tiny.weights_of(model))
+
+
+@pytest.mark.parametrize("updates", [1, 3])
+async def test_a_mismatch_over_the_limit_skips_the_update_and_leaves_no_gradient(device, updates):
+    model = tiny.make_model()
+    before, batch = tiny.weights_of(model), batch_for(model)
+    batch.groups[2][3].segment.logprobs[-5:] -= 0.5
+    learner = tiny.make_learner(choose_policy(model), device, optim={"lr": 0.1, "updates_per_step": updates})
+    update = await learner.update(batch)
+    assert update.mismatch.max_abs == pytest.approx(0.5, abs=1e-4)
+    assert tiny.same_weights(before, tiny.weights_of(model))
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+async def test_stale_tokens_count_as_off_policy_and_not_as_mismatch(device):
+    model = tiny.make_model()
+    batch = batch_for(model, step=3, version=2)
+    stale = batch.groups[2][3].segment
+    stale.versions[8:12], stale.logprobs[8:12] = 1, stale.logprobs[8:12] - 0.5
+    update = await tiny.make_learner(choose_policy(model), device).update(batch)
+    assert update.mismatch.tokens == update.offpolicy.tokens - 4
+    assert update.mismatch.max_abs < 1e-4
+    assert update.offpolicy.max_abs == pytest.approx(0.5, abs=1e-4)
+
+
+async def test_a_nan_leaves_weights_and_optimizer_untouched(device, tmp_path):
+    model = tiny.make_model()
+    learner = tiny.make_learner(choose_policy(model), device, optim={"lr": 0.01})
+    await learner.update(batch_for(model))
+    await learner.save(tmp_path)
+    before = (tmp_path / "state.safetensors").read_bytes()
+    update = await learner.update(batch_for(model, [[1.0, float("nan"), 0.0, -1.0]], step=2, version=1))
+    await learner.save(tmp_path)
+    assert not update.finite
+    assert (tmp_path / "state.safetensors").read_bytes() == before

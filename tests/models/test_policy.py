@@ -1,0 +1,130 @@
+"""Packed logprobs and gradients against the plain transformers forward."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from rollwright.models import attention, logprobs, matmul
+from rollwright.models.fast_path import choose_policy
+from rollwright.models.policy import PackedPolicy, PlainPolicy
+from rollwright.models.views import for_learning, for_sampling
+from tests import tiny
+
+
+def segments_for(model):
+    prompt, other = tiny.random_ids(9, 0), tiny.random_ids(2, 1)
+    responses = [tiny.random_ids(size, size) for size in (1, 3, 17)]
+    segments = [tiny.segment_of(model, prompt, response) for response in (*responses, responses[1], responses[2][:6])]
+    turns = tiny.segment_of(model, other, tiny.random_ids(20, 5))
+    turns.mask[8:14] = False  # a tool's output between two turns
+    return [*segments, turns]
+
+
+def check_against_plain(policy, plain, temperature=0.7, tolerance=1e-4):
+    segments = segments_for(plain)
+    expected = torch.cat([tiny.plain_logprobs(plain, segment, temperature) for segment in segments])
+    actual = policy.score(segments, temperature).logprobs
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+    weights = torch.linspace(-1, 2, len(expected), device=expected.device)
+    (expected * weights).mean().backward()
+    (actual * weights).mean().backward()
+    for (name, ours), theirs in zip(policy.model.named_parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=tolerance, rtol=1e-4, msg=name)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("family", tiny.FAST + tiny.SLOW)
+def test_logprobs_and_gradients_equal_the_plain_forwards(family, recompute):
+    model = tiny.make_model(family)
+    policy = for_learning(choose_policy(copy.deepcopy(model)), recompute=recompute)
+    assert isinstance(policy, PackedPolicy if family in tiny.FAST else PlainPolicy)
+    check_against_plain(policy, model)
+
+
+def test_chunks_that_are_computed_again_give_the_same_gradient(monkeypatch):
+    monkeypatch.setitem(logprobs.CHUNK_BYTES, "cpu", 4 * tiny.VOCABULARY * 2)
+    model = tiny.make_model()
+    policy = for_learning(choose_policy(copy.deepcopy(model)), recompute=False)
+    rows = []
+    policy.model.lm_head.register_forward_hook(lambda module, args, output: rows.append(len(output)))
+    check_against_plain(policy, model)
+    assert max(rows) == 2
+    assert len(rows) > logprobs.KEPT_CHUNKS
+
+
+def test_recomputation_keeps_fewer_activations():
+    def kept_numbers(recompute):
+        model, sizes = tiny.make_model(), []
+        policy, segments = for_learning(choose_policy(model), recompute=recompute), segments_for(model)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+            policy.score(segments, 1.0)
+        return sum(sizes)
+
+    assert kept_numbers(True) < kept_numbers(False) / 3
+
+
+def test_entropy_is_that_of_the_tempered_distribution():
+    model = tiny.make_model()
+    segment = tiny.segment_of(model, [3, 4], [5, 6, 7])
+    expected = torch.distributions.Categorical(logits=tiny.plain_logits(model, segment.ids)[1:-1] / 1.5).entropy()
+    torch.testing.assert_close(choose_policy(model).score([segment], 1.5).entropy, expected)
+
+
+@pytest.mark.parametrize(("family", "cause"), [("lfm2", "conv"), ("gemma2", "softcap")])
+def test_the_log_says_why_a_model_is_slow(family, cause, caplog):
+    choose_policy(tiny.make_model(family))
+    assert "slow path" in caplog.text
+    assert cause in caplog.text
+
+
+def test_a_leak_between_neighbours_is_found_by_comparison():
+    model = tiny.make_model()
+    model.model.layers[0].mlp.register_forward_hook(lambda module, args, x: x + x.cumsum(1) * 0.01)
+    assert isinstance(choose_policy(model), PlainPolicy)
+
+
+def test_a_window_that_never_reaches_the_attention_function_is_refused():
+    model = tiny.make_model("gemma3_text", sliding_window=64)
+    model.model.layers[0].self_attn.sliding_window = None
+    assert isinstance(choose_policy(model), PlainPolicy)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+def test_packed_weights_give_the_same_logprobs(family):
+    if not matmul.can_pack(torch.device("cpu"), torch.float32):
+        pytest.skip("this PyTorch has no oneDNN")
+    model = tiny.make_model(family)
+    view, segments = for_sampling(choose_policy(model)), segments_for(model)
+    assert isinstance(view.model.lm_head.forward, matmul.PackedProduct)
+    with torch.no_grad():
+        expected = torch.cat([tiny.plain_logprobs(model, segment) for segment in segments])
+        torch.testing.assert_close(view.score(segments, 1.0).logprobs, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("broken", [None, lambda x, *rest: torch.zeros(1, 2, 4)])
+def test_private_operators_that_are_gone_or_wrong_are_not_used(monkeypatch, broken):
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", broken, raising=False)
+    assert not matmul.can_pack.__wrapped__(torch.device("cpu"), torch.float32)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_the_varlen_call_is_right_for_a_kernel_that_does_what_flash_attention_documents(family, monkeypatch):
+    varlen = pytest.importorskip("torch.nn.attention.varlen")
+
+    def reference(query, key, value, bounds_q, bounds_k, max_q, max_k, *, scale, window_size, enable_gqa):
+        assert (max_q, max_k) == (bounds_q.diff().max(), bounds_k.diff().max())
+        outputs = []
+        sizes_q, sizes_k = bounds_q.diff().tolist(), bounds_k.diff().tolist()
+        for q, k, v in zip(query.split(sizes_q), key.split(sizes_k), value.split(sizes_k), strict=True):
+            behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+            mask = (behind >= -window_size[1]) & ((behind <= window_size[0]) | (window_size[0] < 0))
+            heads = (part.transpose(0, 1) for part in (q, k, v))
+            outputs.append(F.scaled_dot_product_attention(*heads, mask, scale=scale, enable_gqa=enable_gqa))
+        return torch.cat(outputs, 1).transpose(0, 1)
+
+    monkeypatch.setattr(varlen, "varlen_attn", reference)
+    model = tiny.make_model(family)
+    check_against_plain(replace(choose_policy(copy.deepcopy(model)), kernel=attention.VarlenAttention), model)
