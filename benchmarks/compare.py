@@ -6,11 +6,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from workloads import WORKLOADS, Measurement
+
+from rollwright.models.matmul import PackedProduct, has_onednn
 
 # The fastest of the settings that were tried; docs/performance.md lists them.
 TRL_SETTINGS = {
@@ -20,15 +24,19 @@ TRL_SETTINGS = {
 
 
 def matmul_peak() -> float:
-    """The best float32 FLOP/s of several half-second bursts, on shapes that fit the cache and allocate nothing."""
+    """The best float32 FLOP/s of short bursts, by PyTorch's BLAS and by oneDNN, on shapes that fit the cache."""
     rates = []
-    for rows, inner, columns in [(512, 576, 1536), (1024, 1536, 576), (1024, 1024, 1024)] * 4:
-        left, right, out = torch.randn(rows, inner), torch.randn(inner, columns), torch.zeros(rows, columns)
-        began, products = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - began) < 0.5:
-            torch.mm(left, right, out=out)
-            products += 1
-        rates.append(2 * rows * inner * columns * products / elapsed)
+    for rows, inner, columns in [(256, 576, 1536), (1024, 1536, 576), (1024, 1024, 1024)] * 3:
+        left, right, out = torch.randn(rows, inner), torch.randn(columns, inner), torch.zeros(rows, columns)
+        products: list[Callable[[], object]] = [partial(torch.mm, left, right.T, out=out)]
+        if has_onednn(left.device, left.dtype):
+            products.append(partial(PackedProduct(right, None), left))
+        for product in products:
+            began, count = time.perf_counter(), 0
+            while (elapsed := time.perf_counter() - began) < 0.3:
+                product()
+                count += 1
+            rates.append(2 * rows * inner * columns * count / elapsed)
     return max(rates)
 
 

@@ -42,7 +42,7 @@ async def test_logprobs_equal_the_plain_forwards_while_requests_come_and_go(fami
 
 
 async def test_the_portable_matrix_path_agrees_too(device, monkeypatch):
-    monkeypatch.setattr(views, "can_pack", lambda *args: False)
+    monkeypatch.setattr(views, "has_onednn", lambda *args: False)
     model, asked = tiny.make_model(), tiny.request([3, 4, 5])
     assert tiny.gap(model, asked, await tiny.make_engine(choose_policy(model), device).generate(asked)) < 1e-4
 

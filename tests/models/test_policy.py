@@ -94,7 +94,7 @@ def test_a_window_that_never_reaches_the_attention_function_is_refused():
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
 def test_packed_weights_give_the_same_logprobs(family):
-    if not matmul.can_pack(torch.device("cpu"), torch.float32):
+    if not matmul.has_onednn(torch.device("cpu"), torch.float32):
         pytest.skip("this PyTorch has no oneDNN")
     model = tiny.make_model(family)
     view, segments = for_sampling(choose_policy(model)), segments_for(model)
@@ -107,7 +107,7 @@ def test_packed_weights_give_the_same_logprobs(family):
 @pytest.mark.parametrize("broken", [None, lambda x, *rest: torch.zeros(1, 2, 4)])
 def test_private_operators_that_are_gone_or_wrong_are_not_used(monkeypatch, broken):
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", broken, raising=False)
-    assert not matmul.can_pack.__wrapped__(torch.device("cpu"), torch.float32)
+    assert not matmul.has_onednn.__wrapped__(torch.device("cpu"), torch.float32)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])

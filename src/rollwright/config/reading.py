@@ -80,7 +80,7 @@ def _anchor(settings: Flat, home: Path) -> Flat:
         return os.path.normpath(home / Path(path).expanduser())
 
     paths = {key: os.fspath(value) for key, value in settings.items() if isinstance(value, str | os.PathLike) and value}
-    anchored = {key: absolute(paths[key]) for key in ("out", "data.path", "eval.data") if key in paths}
+    anchored: Flat = {key: absolute(paths[key]) for key in ("out", "data.path", "eval.data") if key in paths}
     if "model.name" in paths:
         folder = absolute(paths["model.name"])
         anchored["model.name"] = folder if os.path.isdir(folder) else paths["model.name"]  # noqa: PTH112

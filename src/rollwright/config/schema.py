@@ -29,9 +29,9 @@ class Config(Section):
 
     out: Annotated[Path | None, MayChange] = None
     """The run folder. Unset: `runs/MODEL-DATA`, named after those two."""
-    steps: Annotated[int | None, MayChange] = Field(None, ge=1)
+    steps: Annotated[int | None, MayChange] = Field(default=None, ge=1)
     """The run's length. A larger value extends a finished run."""
-    epochs: Annotated[float | None, MayChange] = Field(None, gt=0)
+    epochs: Annotated[float | None, MayChange] = Field(default=None, gt=0)
     """The length in passes over the data instead, rounded up to whole steps. With neither set: one pass."""
     seed: int = 0
     """Fixes the order of the data and every sample."""

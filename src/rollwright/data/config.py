@@ -38,5 +38,5 @@ class DataConfig(Section):
     """Give plain-text prompts to the model as they are, and not as a user message."""
     shuffle: bool = True
     """Draw the prompts in a new random order in each epoch."""
-    max_prompt_tokens: int | None = Field(None, ge=1)
+    max_prompt_tokens: int | None = Field(default=None, ge=1)
     """Leave out longer prompts, and say how many. Unset: a prompt that fills the model's context is an error."""

@@ -19,7 +19,7 @@ class PromptOrder:
         epoch, place = divmod(draw, len(self._prompts))
         if self._shuffle and epoch != self._epoch:
             self._epoch, self._order = epoch, _permutation(len(self._prompts), self._seed, "epoch", epoch)
-        return self._prompts[self._order[place]]
+        return self._prompts[int(self._order[place])]
 
 
 def hold_out(prompts: Sequence[Prompt], share: float, seed: int) -> tuple[list[Prompt], list[Prompt]]:

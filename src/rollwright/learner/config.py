@@ -12,28 +12,28 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 class OptimConfig(Section):
     """AdamW."""
 
-    lr: float = Field(1e-6, ge=0)
+    lr: float = Field(default=1e-6, ge=0)
     """The learning rate after the warm-up."""
-    warmup_steps: int = Field(0, ge=0)
+    warmup_steps: int = Field(default=0, ge=0)
     """Steps over which the learning rate rises in a line to `lr`."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls towards 0 between the warm-up and the run's last step."""
-    updates_per_step: int = Field(1, ge=1)
+    updates_per_step: int = Field(default=1, ge=1)
     """A step's groups are dealt into so many parts, with one optimizer update for each."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """Decay rates of Adam's two moments."""
-    eps: float = Field(1e-8, gt=0)
+    eps: float = Field(default=1e-8, gt=0)
     """Added to Adam's denominator."""
-    weight_decay: float = Field(0.0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
     """Decoupled weight decay, on matrices only."""
-    max_grad_norm: float = Field(1.0, ge=0)
+    max_grad_norm: float = Field(default=1.0, ge=0)
     """The gradient is scaled down to this norm. 0 turns clipping off."""
 
 
 class LearnerConfig(Section):
     """The learner's use of memory. These settings never change the gradient."""
 
-    micro_batch_tokens: Annotated[int | None, MayChange] = Field(None, ge=1)
+    micro_batch_tokens: Annotated[int | None, MayChange] = Field(default=None, ge=1)
     """Tokens in one forward and backward pass; a longer rollout goes alone. Unset: 1,280 on a CPU, 8,192 on CUDA."""
     recompute: Annotated[bool, MayChange] = False
     """Compute each layer again in the backward pass, which saves most activation memory for a third more time."""

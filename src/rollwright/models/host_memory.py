@@ -1,4 +1,4 @@
-"""The process's own memory: how much it has held, and how the C allocator treats it."""
+"""How much memory the process has held."""
 
 import resource
 import sys

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import logging as transformers_logging
@@ -38,9 +39,10 @@ def load_chat(config: ModelConfig, *, raw: bool = False) -> Chat:
 
 def load_policy(config: ModelConfig, device: Device) -> Policy:
     with _reading(config.name, "weights"):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             config.name, dtype=device.dtype, trust_remote_code=False, output_loading_info=True
         )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"The model {config.name!r} lacks {len(missing)} of its weights, such as {missing[0]}.")
     return choose_policy(model.to(device.torch).eval())

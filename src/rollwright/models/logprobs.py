@@ -31,7 +31,8 @@ def score_in_chunks(
 
     def score(rows: Tensor, ids: Tensor) -> Scores:
         logits = head(rows).float()
-        return Scores(*_Pick.apply(logits if temperature == 1 else logits / temperature, ids))
+        tempered = logits if temperature == 1 else logits / temperature
+        return Scores(*_Pick.apply(tempered, ids))  # type: ignore[no-untyped-call]
 
     size = max(1, CHUNK_BYTES.get(hidden.device.type, CHUNK_BYTES["cpu"]) // (4 * vocabulary))
     return Scores.join(

@@ -8,6 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
+from rollwright.models.recompute import Memo
+
+_BLOCK = 2048
+"""Rows of a weight's gradient that are made at once, so that an output head's needs no copy of its size."""
+
 
 def weight_matrix(module: nn.Module) -> Tensor | None:
     """The [out, in] weight of a module that is a plain affine map. Subclasses may do more, so they get None."""
@@ -24,51 +29,72 @@ class PackedProduct:
         self._bias = None if bias is None else bias.detach()
 
     def __call__(self, x: Tensor) -> Tensor:
-        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
-        return y
+        return _onednn_linear(x, self._weight, self._bias)
 
 
 @functools.cache
-def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
-    """The oneDNN operators are private to PyTorch, so they are used only after they have given a right answer."""
+def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
+    """The oneDNN operators are private to PyTorch, so they are used only after they have given a right answer.
+
+    They are worth it: on AMD processors, the BLAS that PyTorch otherwise uses can run at half their speed.
+    """
     if device.type != "cpu" or dtype != torch.float32:
         return False
     x, weight, bias = torch.arange(6.0).view(1, 2, 3), torch.arange(12.0).view(4, 3), torch.arange(4.0)
     try:
-        return torch.equal(PackedProduct(weight, bias)(x), F.linear(x, weight, bias))
+        answers = PackedProduct(weight, bias)(x), _onednn_linear(x, weight.T.contiguous().T, bias)
+        return all(torch.equal(answer, F.linear(x, weight, bias)) for answer in answers)
     except (AttributeError, RuntimeError, TypeError):
         return False
 
 
-class AccumulatingProduct:
-    """A product whose backward pass adds straight into `weight.grad`.
+class LearningProduct:
+    """A float32 product whose backward pass adds straight into `weight.grad`, through oneDNN where that works.
 
     Autograd would make a tensor of the weight's size and then add it, for every micro-batch and every chunk of
     logits. Hooks on the weight's gradient do not fire, so this is not for sharded or mixed-precision weights.
     """
 
-    def __init__(self, layer: nn.Linear) -> None:
-        self._weight, self._bias = layer.weight, layer.bias
+    def __init__(self, layer: nn.Linear, memo: Memo) -> None:
+        self._weight, self._bias, self._memo = layer.weight, layer.bias, memo
 
     def __call__(self, x: Tensor) -> Tensor:
-        y: Tensor = _Accumulate.apply(x, self._weight, self._bias)
+        y: Tensor = _Accumulate.apply(x, self._weight, self._bias, self._memo)  # type: ignore[no-untyped-call]
         return y
 
 
 class _Accumulate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, memo: Memo) -> Tensor:
         ctx.weight = weight
         ctx.save_for_backward(x)
-        return F.linear(x, weight, bias)
+        return memo.recall(lambda: _linear(x, weight, bias))
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, None, Tensor | None, None]:
         (x,), (grad,), weight = ctx.saved_tensors, grads, ctx.weight
-        for_x, for_weight, for_bias = ctx.needs_input_grad
+        for_x, for_weight, for_bias, _ = ctx.needs_input_grad
         rows, grad_rows = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
-        if for_weight and weight.grad is None:
-            weight.grad = grad_rows.T @ rows
-        elif for_weight:
-            weight.grad.addmm_(grad_rows.T, rows)
-        return grad @ weight if for_x else None, None, grad_rows.sum(0) if for_bias else None
+        if for_weight:
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+            _add_outer_products(weight.grad, grad_rows, rows)
+        return _linear(grad, weight.T, None) if for_x else None, None, grad_rows.sum(0) if for_bias else None, None
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _onednn_linear(x, weight, bias) if has_onednn(x.device, x.dtype) else F.linear(x, weight, bias)
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return y
+
+
+def _add_outer_products(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total [n, m] += left [rows, n] transposed, times right [rows, m]."""
+    if not has_onednn(total.device, total.dtype):
+        total.addmm_(left.T, right)
+        return
+    for block, columns in zip(total.split(_BLOCK), left.split(_BLOCK, dim=1), strict=True):
+        block.add_(_linear(columns.T, right.T, None))

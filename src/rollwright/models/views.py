@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rollwright.models.matmul import AccumulatingProduct, PackedProduct, can_pack, weight_matrix
+from rollwright.models.matmul import LearningProduct, PackedProduct, has_onednn, weight_matrix
 from rollwright.models.policy import Policy
+from rollwright.models.recompute import Memo, recomputed
 
 M = TypeVar("M", bound=nn.Module)
 P = TypeVar("P", bound=Policy)
@@ -26,21 +26,26 @@ def view_of(model: M) -> M:
 def for_sampling(policy: P) -> P:
     """A view for use without gradients. It may copy weights, so it must be dropped when they change."""
     model = view_of(policy.model)
-    if can_pack(model.device, model.dtype):
+    if has_onednn(model.device, model.dtype):
         for module in model.modules():
             if (weight := weight_matrix(module)) is not None:
-                module.forward = PackedProduct(weight, module.bias)
+                _run_with(module, PackedProduct(weight, module.bias))
     return replace(policy, model=model)
 
 
 def for_learning(policy: P, *, recompute: bool) -> P:
     """A view for forward and backward passes. It stays in eval mode: dropout would set it apart from the sampler."""
-    model = view_of(policy.model)
+    model, memo = view_of(policy.model), Memo()
     for module in model.modules():
         if type(module) is nn.Linear and model.dtype == torch.float32:
-            module.forward = AccumulatingProduct(module)
-        elif recompute and isinstance(module, GradientCheckpointingLayer):
-            module.forward = _recomputed(module.forward)
+            _run_with(module, LearningProduct(module, memo))
+    for layer in model.modules():
+        if isinstance(layer, GradientCheckpointingLayer):
+            if recompute:
+                _run_with(layer, recomputed(layer.forward, None))
+            elif model.device.type == "cpu" and _remembers_all_products(layer):
+                # Norms, activations and attention are half of what a layer keeps, and a tenth of a CPU's time.
+                _run_with(layer, recomputed(layer.forward, memo))
     return replace(policy, model=model)
 
 
@@ -49,10 +54,10 @@ def frozen_copy(policy: P) -> P:
     return replace(policy, model=copy.deepcopy(policy.model).requires_grad_(False))
 
 
-def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+def _remembers_all_products(layer: nn.Module) -> bool:
+    holders = [each for each in layer.modules() if any(weight.ndim > 1 for weight in each.parameters(recurse=False))]
+    return all(isinstance(each.forward, LearningProduct) for each in holders)
 
-    return run
+
+def _run_with(module: nn.Module, forward: Callable[..., Any]) -> None:
+    module.forward = forward

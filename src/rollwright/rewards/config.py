@@ -28,7 +28,7 @@ class RewardConfig(Section):
     """`math`, `gsm8k`, `file.py:function` or `package.module:function`. From Python, also the function itself."""
     strict: bool = False
     r"""For the built-ins: only an answer in `\boxed{}` or after `####` counts."""
-    timeout: Annotated[float | None, MayChange] = Field(None, gt=0)
+    timeout: Annotated[float | None, MayChange] = Field(default=None, gt=0)
     """Seconds for one call, not counting its wait for a worker. Unset: 10 for a built-in, 120 for your own."""
-    workers: Annotated[int, MayChange] = Field(2, ge=1)
+    workers: Annotated[int, MayChange] = Field(default=2, ge=1)
     """Calls at once, for a function that is not async."""

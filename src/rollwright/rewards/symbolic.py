@@ -13,6 +13,7 @@ from rollwright.rewards.answers import label_text, marked_answer, numbers_in, st
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 _CLOCK_TIME = re.compile(r"\d:\d\d(?!\d)")
+_SCALES = re.compile(r"\b(?:hundred|thousand|[a-z]+illion|dozen|squared|cubed|factorial)", re.IGNORECASE)
 _INLINE_MATH = re.compile(r"\$+([^$]+)\$+|\\\((.+?)\\\)")
 
 
@@ -48,7 +49,13 @@ def _equivalent(found: str, label: str) -> bool:
 def _tidy(text: str) -> str:
     text = text.strip(" $*").removesuffix(".")
     text = re.sub(r"^\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}$", r"\1", text)
+    text = re.sub(r"^(-?[\d,.]+)(?: +[a-zA-Z]{3,})+$", _without_unit, text)
     return re.sub(r"^0+(?=\d+$)", "", text.strip())
+
+
+def _without_unit(match: re.Match[str]) -> str:
+    """`18 dollars` is 18, but `18 million` is not."""
+    return match[0] if _SCALES.search(match[0]) else match[1]
 
 
 def _parse(text: str) -> Any:

@@ -10,16 +10,16 @@ from rollwright.section import MayChange, Section
 class CheckpointConfig(Section):
     """What a resume starts from. One takes 12 bytes for each weight."""
 
-    every: Annotated[int, MayChange] = Field(10, ge=0)
+    every: Annotated[int, MayChange] = Field(default=10, ge=0)
     """Steps between checkpoints. The last step always has one, and 0 leaves only that."""
-    keep: Annotated[int, MayChange] = Field(2, ge=1)
+    keep: Annotated[int, MayChange] = Field(default=2, ge=1)
     """How many of the newest checkpoints stay on disk."""
 
 
 class LogConfig(Section):
     """What is written down and shown."""
 
-    rollouts_every: Annotated[int, MayChange] = Field(1, ge=0)
+    rollouts_every: Annotated[int, MayChange] = Field(default=1, ge=0)
     """Store the rollouts of each step whose number this divides. 0 stores none."""
     quiet: Annotated[bool, MayChange] = False
     """Print warnings only."""

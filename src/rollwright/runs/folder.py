@@ -3,7 +3,7 @@
 import json
 import platform
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"out is {self.path}, which is a file. Choose a folder.")
         lock = FileLock(self.path / _LOCK, timeout=0)
+        new_folders = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         try:
             if self.path.exists() and not self._record.exists() and any(self.path.glob("[!.]*")):
                 raise InputError(f"{self.path} holds files that are not a run's. Choose a new or empty folder as out.")
@@ -45,6 +46,11 @@ class RunFolder:
         try:
             yield
         finally:
+            if new_folders and not self._record.exists():  # the run was refused, and leaves no trace
+                with suppress(OSError):
+                    (self.path / _LOCK).unlink()
+                    for folder in new_folders:
+                        folder.rmdir()
             lock.release()
 
     def require_same_run(self, identity: Mapping[str, Any], defaults: Mapping[str, Any], *, or_accept: bool) -> None:

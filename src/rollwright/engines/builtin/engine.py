@@ -16,6 +16,7 @@ from rollwright.engines.config import EngineConfig
 from rollwright.errors import RunError
 from rollwright.models.device import Device
 from rollwright.models.policy import PackedPolicy, Policy
+from rollwright.models.views import for_sampling
 from rollwright.protocols import LogprobKind, Progress
 from rollwright.types import Generation, Request
 
@@ -32,6 +33,7 @@ class BuiltinEngine:
         budget = 0.3 * device.free_bytes() if config.cache_gb is None else config.cache_gb * 1e9
         self._cache_tokens = _tokens_within(budget, policy)
         self._scheduler = Scheduler(self._cache_tokens, config.max_running)
+        self._view: Policy | None = None
         self._runner: Runner | None = None
         self._serving: asyncio.Task[None] | None = None
         self._version = 0
@@ -73,24 +75,24 @@ class BuiltinEngine:
         self._paused = False
 
     async def sleep(self) -> None:
-        self._runner = None
+        self._view = None
 
     async def wake(self) -> None:
-        """The runner is made by the first request that needs it."""
+        """The weights are packed by the first request that needs them."""
 
     async def health(self) -> bool:
         return self._failure is None
 
     async def close(self) -> None:
         await self.pause()
-        self._runner = None
+        self._view = None
         self._failure = self._failure or RunError("The engine is closed.")
 
     def adopt(self, version: int) -> None:
-        """The shared weights have changed: forget the cache and the packed copies."""
+        """The shared weights have changed: forget their packed copies. A paused engine holds no cache."""
         if not self._paused:
             raise RuntimeError("an engine must be paused while its weights change")
-        self._runner, self._version = None, version
+        self._view, self._version = None, version
 
     async def _serve(self) -> None:
         try:
@@ -105,11 +107,15 @@ class BuiltinEngine:
                 self._progress.count_tokens(len(jobs))
         except Exception as error:
             self._fail(error)
+        finally:
+            # The cache's shape sways the last bits of a logprob, so a probe or an evaluation must not pass it on.
+            self._runner = None
 
     @torch.inference_mode()
     def _pass(self, jobs: Sequence[Job], footprint: Footprint) -> tuple[list[int], list[float]]:
         if self._runner is None:
-            self._runner = make_runner(self._policy, self._cache_tokens)
+            self._view = self._view or for_sampling(self._policy)
+            self._runner = make_runner(self._view, self._cache_tokens)
         logits = self._runner.logits(jobs, footprint)
         settings, seeds = [job.request.sampling for job in jobs], [job.request.seed for job in jobs]
         return sample(logits, settings, seeds, [job.length for job in jobs])

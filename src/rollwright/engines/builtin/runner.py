@@ -1,4 +1,4 @@
-"""From a batch of jobs to their next logits. A runner owns all that is derived from one version of the weights."""
+"""From a batch of jobs to their next logits. A runner owns the cache."""
 
 import copy
 from collections.abc import Sequence
@@ -14,7 +14,6 @@ from rollwright.engines.builtin.job import Job
 from rollwright.engines.builtin.scheduler import Footprint
 from rollwright.models.packing import pack
 from rollwright.models.policy import PackedPolicy, PlainPolicy, Policy
-from rollwright.models.views import for_sampling
 
 
 class Runner(Protocol):
@@ -23,7 +22,6 @@ class Runner(Protocol):
 
 
 def make_runner(policy: Policy, cache_tokens: int) -> Runner:
-    policy = for_sampling(policy)
     if isinstance(policy, PackedPolicy):
         return PackedRunner(policy, cache_tokens)
     assert isinstance(policy, PlainPolicy)
