@@ -212,7 +212,7 @@ def test_an_engine_that_keeps_old_weights_is_noticed(run_settings, monkeypatch, 
 
     monkeypatch.setattr(BuiltinEngine, "adopt", keep_packed_copies)
     monkeypatch.setattr(BuiltinEngine, "sleep", stay_awake)
-    monkeypatch.setattr("rollwright.engines.builtin.runner.for_sampling", rollwright.models.views.frozen_copy)
+    monkeypatch.setattr("rollwright.engines.builtin.engine.for_sampling", rollwright.models.views.frozen_copy)
     with pytest.raises(rollwright.RunError, match=r"(?s)3 steps in a row.*old or partly updated weights"):
         rollwright.train(run_settings, steps=9, optim={"lr": 0.01})
     assert [row["optim/updates"] for row in rows_of(run_settings["out"] / "metrics.jsonl")] == [1, 0, 0, 0]
@@ -226,7 +226,7 @@ def test_an_engine_with_other_weights_is_noticed_before_any_step(run_settings, m
         return policy
 
     rollwright.train(run_settings)
-    monkeypatch.setattr("rollwright.engines.builtin.runner.for_sampling", with_a_wrong_head)
+    monkeypatch.setattr("rollwright.engines.builtin.engine.for_sampling", with_a_wrong_head)
     for out in (run_settings["out"], run_settings["out"].with_name("new")):  # after a restart, and at the start
         with pytest.raises(rollwright.RunError, match="Before any training"):
             rollwright.train(run_settings, steps=3, out=out)

@@ -3,6 +3,8 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
+from subprocess import DEVNULL, PIPE
 
 import psutil
 import pytest
@@ -78,7 +80,8 @@ def test_a_failed_run_exits_with_1(command, tmp_path, capsys):
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_a_live_run_keeps_its_folder_and_a_stopped_one_leaves_no_lock_or_child(command, tmp_path, capsys, stop, status):
     long_run = [sys.executable, "-m", "rollwright", *command, "--steps", "1000000"]
-    with subprocess.Popen(long_run, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as live:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job is born ignoring it
+    with subprocess.Popen(long_run, stdout=DEVNULL, stderr=PIPE, text=True, preexec_fn=heed) as live:
         try:
             while not list(tmp_path.glob("run/checkpoints/step-*")) and live.poll() is None:
                 time.sleep(0.05)

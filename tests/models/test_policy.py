@@ -55,15 +55,29 @@ def test_chunks_that_are_computed_again_give_the_same_gradient(monkeypatch):
     assert len(rows) > logprobs.KEPT_CHUNKS
 
 
-def test_recomputation_keeps_fewer_activations():
-    def kept_numbers(recompute):
-        model, sizes = tiny.make_model(), []
-        policy, segments = for_learning(choose_policy(model), recompute=recompute), segments_for(model)
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
-            policy.score(segments, 1.0)
-        return sum(sizes)
+def test_recomputation_keeps_fewer_activations_and_repeats_products_only_on_request(monkeypatch):
+    products, linear = [], matmul._linear
+    monkeypatch.setattr(matmul, "_linear", lambda *args: products.append(1) or linear(*args))
 
-    assert kept_numbers(True) < kept_numbers(False) / 3
+    def cost(policy):
+        sizes = []
+        products.clear()
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+            logprobs = policy.score(segments, 1.0).logprobs
+        logprobs.sum().backward()
+        return sum(sizes), len(products)
+
+    model = tiny.make_model()
+    policy, segments = choose_policy(model), segments_for(model)
+    (kept_by_default, by_default), (kept, on_request) = (cost(for_learning(policy, recompute=r)) for r in (False, True))
+    assert max(kept, kept_by_default) < cost(policy)[0] / 3
+    assert on_request - by_default == 2 * 7, "each of the two layers has seven matrices"
+
+
+def test_a_remembered_product_that_its_layer_changes_in_place_gives_the_right_gradient():
+    model = tiny.make_model()
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda module, args, output: output.mul_(2))
+    check_against_plain(for_learning(choose_policy(copy.deepcopy(model)), recompute=False), model)
 
 
 def test_entropy_is_that_of_the_tempered_distribution():

@@ -36,4 +36,5 @@ class LearnerConfig(Section):
     micro_batch_tokens: Annotated[int | None, MayChange] = Field(default=None, ge=1)
     """Tokens in one forward and backward pass; a longer rollout goes alone. Unset: 1,280 on a CPU, 8,192 on CUDA."""
     recompute: Annotated[bool, MayChange] = False
-    """Compute each layer again in the backward pass, which saves most activation memory for a third more time."""
+    """Compute each layer again in the backward pass, which saves most activation memory for a third more time.
+    A CPU always does so for all but the matrix products."""
