@@ -44,6 +44,14 @@ def test_logprobs_and_gradients_equal_the_plain_forwards(family, recompute):
     check_against_plain(policy, model)
 
 
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+def test_either_library_gives_the_gradient(capability, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setattr(matmul, "_BLOCK", 20)
+    model = tiny.make_model("qwen2", pad_token_id=int(tiny.random_ids(9, 0)[0]))
+    check_against_plain(for_learning(choose_policy(copy.deepcopy(model)), recompute=False), model)
+
+
 def test_chunks_that_are_computed_again_give_the_same_gradient(monkeypatch):
     monkeypatch.setitem(logprobs.CHUNK_BYTES, "cpu", 4 * tiny.VOCABULARY * 2)
     model = tiny.make_model()

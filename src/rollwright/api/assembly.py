@@ -31,7 +31,7 @@ async def assemble(config: Config, inputs: Inputs, folder: RunFolder, terminal: 
         device = Device(config.model, config.engine.timeout)
         cleanup.callback(device.close)
         terminal.say(f"model    {config.model.name} on {device}")
-        policy = load_policy(config.model, device)
+        policy = await device.prepare(partial(load_policy, config.model, device))
 
         sampling = config.rollout.sampling(inputs.chat.stop_ids)
         limit = config.guard.limit(float32=device.is_float32)

@@ -77,6 +77,7 @@ class LocalLearner:
 
     async def sleep(self) -> None:
         """Gradients and activations are gone after each update, and the engine uses these very weights."""
+        self._device.tidy()
 
     async def wake(self) -> None:
         pass
@@ -109,6 +110,7 @@ class LocalLearner:
             if plan is plans[0] and exceeds(tally.mismatch(current_only=True), self._settings.max_mismatch_kl):
                 self._optimizer.discard_gradient()
                 return
+            self._device.tidy()  # before the optimizer makes its state
             tally.grad_norms.append(await self._device.run(partial(self._optimizer.step, lr)))
 
     @torch.no_grad()
@@ -133,3 +135,4 @@ class LocalLearner:
         kl = torch.zeros_like(old) if reference is None else k3_kl(scores.logprobs, reference)
         ((loss + algorithm.kl_coef * kl).sum() / denominator).backward()
         tally.trained(loss, kl, clipped)
+        self._device.tidy(more_to_come=True)

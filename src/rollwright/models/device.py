@@ -12,7 +12,7 @@ import torch
 
 from rollwright.errors import InputError, RunError
 from rollwright.models.config import ModelConfig
-from rollwright.models.host_memory import peak_resident_bytes
+from rollwright.models.host_memory import peak_resident_bytes, release_free_memory, trim_heap
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ class Device:
         self._timeout = timeout
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._stuck = False
+        self._abandon = False
 
     def __str__(self) -> str:
         return f"{self.torch} in {str(self.dtype).removeprefix('torch.')}"
@@ -35,17 +35,21 @@ class Device:
     def is_float32(self) -> bool:
         return self.dtype == torch.float32
 
+    async def prepare(self, job: Callable[[], T]) -> T:
+        """For loading, which may download for hours, and which an interrupt need not wait for.
+
+        It belongs on this thread too: once a second thread has computed, OpenMP's workers sleep between operators.
+        """
+        self._abandon = True
+        result = await self._submit(job)
+        self._abandon = False
+        return result
+
     async def run(self, job: Callable[[], T]) -> T:
-        if self._thread is None:
-            # A daemon, unlike an executor's thread, so that a kernel that hangs cannot keep the process alive.
-            self._thread = threading.Thread(target=self._serve, name="rollwright-device", daemon=True)
-            self._thread.start()
-        future: Future[T] = Future()
-        self._jobs.put((job, future))
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(future), self._timeout)
+            return await asyncio.wait_for(self._submit(job), self._timeout)
         except TimeoutError:
-            self._stuck = True
+            self._abandon = True
             raise RunError(
                 f"One pass of the model on {self.torch} took more than {self._timeout:g} s. "
                 "If the device is that slow and not stuck, raise engine.timeout."
@@ -60,8 +64,13 @@ class Device:
         """Let the piece of work in hand finish, and end the thread."""
         if self._thread is not None:
             self._jobs.put(None)
-            self._thread.join(0 if self._stuck else self._timeout)
+            self._thread.join(0 if self._abandon else self._timeout)
             self._thread = None
+
+    def tidy(self, *, more_to_come: bool = False) -> None:
+        """After work that has freed much memory. If more of the same work follows, its slabs are kept."""
+        if self.torch.type == "cpu":
+            (trim_heap if more_to_come else release_free_memory)()
 
     def free_bytes(self) -> int:
         if self.torch.type == "cuda":
@@ -73,6 +82,15 @@ class Device:
         if self.torch.type == "cuda":
             return torch.cuda.max_memory_allocated(self.torch)
         return peak_resident_bytes()
+
+    def _submit(self, job: Callable[[], T]) -> asyncio.Future[T]:
+        if self._thread is None:
+            # A daemon, unlike an executor's thread, so that a kernel that hangs cannot keep the process alive.
+            self._thread = threading.Thread(target=self._serve, name="rollwright-device", daemon=True)
+            self._thread.start()
+        future: Future[T] = Future()
+        self._jobs.put((job, future))
+        return asyncio.wrap_future(future)
 
     def _serve(self) -> None:
         if self.torch.type == "cuda":

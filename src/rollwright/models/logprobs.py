@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from rollwright.models.host_memory import Slabs
+
 CHUNK_BYTES = {"cpu": 24 << 20, "cuda": 512 << 20}
 """The size of one chunk's logits. On a CPU it should stay in the last-level cache."""
 KEPT_CHUNKS = 10
@@ -28,11 +30,12 @@ def score_in_chunks(
     head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor, temperature: float, vocabulary: int
 ) -> Scores:
     """Score `targets` [tokens] under the logits that `head` makes of `hidden` [tokens, width]."""
+    kept = Slabs()
 
     def score(rows: Tensor, ids: Tensor) -> Scores:
         logits = head(rows).float()
         tempered = logits if temperature == 1 else logits / temperature
-        return Scores(*_Pick.apply(tempered, ids))  # type: ignore[no-untyped-call]
+        return Scores(*_Pick.apply(tempered, ids, kept))  # type: ignore[no-untyped-call]
 
     size = max(1, CHUNK_BYTES.get(hidden.device.type, CHUNK_BYTES["cpu"]) // (4 * vocabulary))
     return Scores.join(
@@ -49,17 +52,17 @@ class _Pick(torch.autograd.Function):
     """log_softmax and gather in one, which keeps a single [tokens, vocabulary] tensor and makes it the gradient."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        logprobs = logits.log_softmax(-1)
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, kept: Slabs) -> tuple[Tensor, Tensor]:
+        logprobs = torch.log_softmax(logits, -1, out=Slabs().like(logits))
         picked = logprobs.gather(1, targets[:, None]).squeeze(1)
-        probabilities = logprobs.exp()
+        probabilities = torch.exp(logprobs, out=kept.like(logprobs))
         entropy = -logprobs.mul_(probabilities).nansum(-1)  # 0 x -inf is NaN
         ctx.save_for_backward(probabilities, targets)
         ctx.mark_non_differentiable(entropy)
         return picked, entropy
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         probabilities, targets = ctx.saved_tensors
         grad = grads[0][:, None]
-        return probabilities.mul_(-grad).scatter_add_(1, targets[:, None], grad), None
+        return probabilities.mul_(-grad).scatter_add_(1, targets[:, None], grad), None, None

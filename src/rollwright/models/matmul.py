@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
+from rollwright.models.host_memory import Slabs
 from rollwright.models.recompute import Memo
 
 _BLOCK = 2048
@@ -48,38 +49,66 @@ def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
         return False
 
 
+class Gradients:
+    """Makes the dense gradients that the layers below add to."""
+
+    def __init__(self) -> None:
+        self._slabs = Slabs()
+
+    def of(self, weight: Tensor) -> Tensor:
+        if weight.grad is None:
+            weight.grad = self._slabs.like(weight).zero_()
+        return weight.grad
+
+
+class LearningLookup:
+    """An embedding whose backward pass adds to the rows that were used, and fills no table of the vocabulary's size."""
+
+    def __init__(self, layer: nn.Embedding, gradients: Gradients) -> None:
+        self._weight, self._padding, self._gradients = layer.weight, layer.padding_idx, gradients
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        if torch.is_grad_enabled() and self._weight.requires_grad:
+            self._gradients.of(self._weight)  # a sparse gradient added to a dense one is dense
+        return F.embedding(ids, self._weight, self._padding, sparse=True)
+
+
 class LearningProduct:
-    """A float32 product whose backward pass adds straight into `weight.grad`, through oneDNN where that works.
+    """A float32 product whose backward pass adds straight into `weight.grad`.
 
     Autograd would make a tensor of the weight's size and then add it, for every micro-batch and every chunk of
     logits. Hooks on the weight's gradient do not fire, so this is not for sharded or mixed-precision weights.
     """
 
-    def __init__(self, layer: nn.Linear, memo: Memo) -> None:
-        self._weight, self._bias, self._memo = layer.weight, layer.bias, memo
+    def __init__(self, layer: nn.Linear, memo: Memo, gradients: Gradients) -> None:
+        self._arguments = layer.weight, layer.bias, memo, gradients
 
     def __call__(self, x: Tensor) -> Tensor:
-        y: Tensor = _Accumulate.apply(x, self._weight, self._bias, self._memo)  # type: ignore[no-untyped-call]
+        y: Tensor = _Accumulate.apply(x, *self._arguments)  # type: ignore[no-untyped-call]
         return y
 
 
 class _Accumulate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, memo: Memo) -> Tensor:
-        ctx.weight = weight
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, memo: Memo, gradients: Gradients) -> Tensor:
+        ctx.weight, ctx.gradients = weight, gradients
         ctx.save_for_backward(x)
         return memo.recall(lambda: _linear(x, weight, bias))
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, None, Tensor | None, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (x,), (grad,), weight = ctx.saved_tensors, grads, ctx.weight
-        for_x, for_weight, for_bias, _ = ctx.needs_input_grad
+        for_x, for_weight, for_bias, *_ = ctx.needs_input_grad
         rows, grad_rows = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
-        if for_weight:
-            if weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
-            _add_outer_products(weight.grad, grad_rows, rows)
-        return _linear(grad, weight.T, None) if for_x else None, None, grad_rows.sum(0) if for_bias else None, None
+        # oneDNN must first copy the transposed operands, which pays only where it has wider vectors than the BLAS.
+        onednn = has_onednn(x.device, x.dtype) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        if for_weight and onednn:
+            for block, part in zip(ctx.gradients.of(weight).split(_BLOCK), grad_rows.split(_BLOCK, 1), strict=True):
+                block.add_(_onednn_linear(part.T, rows.T, None))
+        elif for_weight:
+            ctx.gradients.of(weight).addmm_(grad_rows.T, rows)
+        x_grad = (_onednn_linear if onednn else F.linear)(grad, weight.T, None) if for_x else None
+        return x_grad, None, grad_rows.sum(0) if for_bias else None, None, None
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -89,12 +118,3 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     y: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return y
-
-
-def _add_outer_products(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total [n, m] += left [rows, n] transposed, times right [rows, m]."""
-    if not has_onednn(total.device, total.dtype):
-        total.addmm_(left.T, right)
-        return
-    for block, columns in zip(total.split(_BLOCK), left.split(_BLOCK, dim=1), strict=True):
-        block.add_(_linear(columns.T, right.T, None))

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from rollwright.models.host_memory import Slabs
+
 
 class Memo:
     """Carries costly results from a layer's first run to its second, which asks for them in the same order.
@@ -17,26 +19,26 @@ class Memo:
     """
 
     def __init__(self) -> None:
-        self._results: deque[tuple[Tensor, int]] | None = None
+        self._results: deque[Tensor] | None = None
         self._second_run = False
+        self._slabs = Slabs()
 
     def recall(self, compute: Callable[[], Tensor]) -> Tensor:
         if self._results is None:
             return compute()
         if self._second_run:
-            result, version = self._results.popleft()
-            return result if result._version == version else compute()  # the layer went on to change it in place
+            return self._results.popleft()
         result = compute()
-        self._results.append((result.detach(), result._version))
+        self._results.append(self._slabs.like(result).copy_(result))
         return result
 
     def runs(self) -> tuple[Any, Any]:
         """A context for a layer's first run, and one for its second."""
-        results: deque[tuple[Tensor, int]] = deque()
+        results: deque[Tensor] = deque()
         return self._run(results, second=False), self._run(results, second=True)
 
     @contextmanager
-    def _run(self, results: deque[tuple[Tensor, int]], *, second: bool) -> Iterator[None]:
+    def _run(self, results: deque[Tensor], *, second: bool) -> Iterator[None]:
         self._results, self._second_run = results, second
         try:
             yield

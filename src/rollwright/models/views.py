@@ -10,7 +10,14 @@ import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rollwright.models.matmul import LearningProduct, PackedProduct, has_onednn, weight_matrix
+from rollwright.models.matmul import (
+    Gradients,
+    LearningLookup,
+    LearningProduct,
+    PackedProduct,
+    has_onednn,
+    weight_matrix,
+)
 from rollwright.models.policy import Policy
 from rollwright.models.recompute import Memo, recomputed
 
@@ -35,10 +42,12 @@ def for_sampling(policy: P) -> P:
 
 def for_learning(policy: P, *, recompute: bool) -> P:
     """A view for forward and backward passes. It stays in eval mode: dropout would set it apart from the sampler."""
-    model, memo = view_of(policy.model), Memo()
+    model, memo, gradients = view_of(policy.model), Memo(), Gradients()
     for module in model.modules():
         if type(module) is nn.Linear and model.dtype == torch.float32:
-            _run_with(module, LearningProduct(module, memo))
+            _run_with(module, LearningProduct(module, memo, gradients))
+        elif type(module) is nn.Embedding and module.weight.dtype == torch.float32 and module.weight.is_cpu:
+            _run_with(module, LearningLookup(module, gradients))
     for layer in model.modules():
         if isinstance(layer, GradientCheckpointingLayer):
             if recompute:

@@ -76,6 +76,7 @@ class BuiltinEngine:
 
     async def sleep(self) -> None:
         self._view = None
+        self._device.tidy()
 
     async def wake(self) -> None:
         """The weights are packed by the first request that needs them."""
