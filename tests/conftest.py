@@ -1,6 +1,7 @@
 """Tiers, async tests and shared fixtures."""
 
 import asyncio
+import functools
 import inspect
 import json
 import os
@@ -10,6 +11,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from rollwright.learner.local import LocalLearner
 from rollwright.models.config import ModelConfig
 from rollwright.models.device import Device
 from tests import tiny
@@ -65,7 +67,38 @@ def run_settings(tmp_path, model_folder):
 
 
 @pytest.fixture
-def gsm8k_folder():
-    if not (folder := os.environ.get("ROLLWRIGHT_TEST_DATA")):
-        pytest.skip("ROLLWRIGHT_TEST_DATA is not set to a folder with gsm8k/train.jsonl and gsm8k/test.jsonl")
-    return Path(folder) / "gsm8k"
+def real_data():
+    def path(name):
+        if not (folder := os.environ.get("ROLLWRIGHT_TEST_DATA")) or not (Path(folder) / name).exists():
+            pytest.skip(f"ROLLWRIGHT_TEST_DATA is not set to a folder with {name}")
+        return Path(folder) / name
+
+    return path
+
+
+@pytest.fixture
+def gsm8k_folder(real_data):
+    return real_data("gsm8k")
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    """A saved tiny model of a family."""
+    return functools.cache(lambda family: tiny.save_model(tmp_path_factory.mktemp(family), tiny.make_model(family)))
+
+
+def rows_of(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+@pytest.fixture
+def trained_segments(monkeypatch):
+    """Filled with what reaches the learner."""
+    seen, update = [], LocalLearner.update
+
+    async def spy(self, batch):
+        seen.extend(example.segment for group in batch.groups for example in group)
+        return await update(self, batch)
+
+    monkeypatch.setattr(LocalLearner, "update", spy)
+    return seen

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import rollwright
 from rollwright.config import read_config
+from tests import tiny
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
@@ -18,8 +19,9 @@ def test_the_config_reference_is_current():
     assert subprocess.check_output(script) == (ROOT / "docs/config.md").read_bytes(), "run `make docs`"
 
 
-def test_every_metric_is_explained(run_settings):
-    result = rollwright.train(run_settings, eval={"holdout": 0.2})
+def test_every_metric_is_explained(run_settings, tmp_path):
+    model = tiny.save_model(tmp_path / "experts", tiny.make_model("qwen3_moe"))
+    result = rollwright.train(run_settings, model=model, eval={"holdout": 0.2})
     page = (ROOT / "docs/metrics.md").read_text(encoding="utf-8")
     names = {name for row in result.metrics + result.evaluations for name in row}
     assert not {name for name in names if f"`{name}`" not in page}

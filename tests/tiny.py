@@ -1,11 +1,17 @@
 """Tiny random models of the real architectures, and the independent answers that tests compare with."""
 
+import copy
+import io
+import json
+from dataclasses import replace
+
 import numpy as np
 import torch
 import transformers
+from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from rollwright.algorithms.config import AlgorithmConfig
+from rollwright.algorithms.config import AlgorithmConfig, CorrectionConfig
 from rollwright.engines.builtin.engine import BuiltinEngine
 from rollwright.engines.config import EngineConfig
 from rollwright.learner.config import LearnerConfig, OptimConfig
@@ -16,6 +22,8 @@ from rollwright.types import Generation, Request, Sampling, Segment
 WORDS = ["<s>", "</s>", "<end>", *"abcdefghijklmnopqrstuvwxyz0123456789 \n:+=?", "ab"]
 BOS, EOS, END = 0, 1, 2
 VOCABULARY = 56  # more than the tokenizer has, as in most published models
+IMAGE, IMAGE_TWIN = 46, 55
+"""A vision model's placeholder, and an id with its embedding that the plain forward does not take for an image."""
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}a:{{ opening }}{% endif %}"
@@ -29,7 +37,68 @@ _SIZES = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 128,
 }
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "rope_parameters": {**_MROPE, "partial_rotary_factor": 0.5},
+    "rms_norm_eps": 1e-2,  # or the norm of a near-empty state blows rounding up, in the plain forward too
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_TOWER = {
+    "depth": 2,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "patch_size": 4,
+    "out_hidden_size": 32,
+}
+_IDS = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
+
+
+def _qwen_vl(text, **tower):
+    ids = {"image_token_id": IMAGE, "video_token_id": 47, "vision_start_token_id": 48, "vision_end_token_id": 49}
+    text = {**_IDS, **_SIZES, "max_position_embeddings": 256, **text}
+    return {**ids, "text_config": text, "vision_config": {**_TOWER, **tower}, "tie_word_embeddings": False}
+
+
 _CONFIGS = {
+    "qwen3_moe": {**_SIZES, **_EXPERTS, "num_experts": 6, "norm_topk_prob": True, "mlp_only_layers": [0]},
+    "granitemoe": {**_SIZES, "num_local_experts": 6, "num_experts_per_tok": 2, "logits_scaling": 0.8},
+    "deepseek_v3": {
+        **_SIZES,
+        **_EXPERTS,
+        "num_key_value_heads": 4,
+        "num_hidden_layers": 3,
+        "n_routed_experts": 8,
+        "n_group": 4,
+        "topk_group": 2,
+        "first_k_dense_replace": 0,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 8,
+        "qk_nope_head_dim": 8,
+        "qk_rope_head_dim": 4,
+        "v_head_dim": 6,
+    },
+    "qwen3_5": _qwen_vl(_HYBRID, num_position_embeddings=16),
+    "qwen3_5_moe": _qwen_vl(
+        {**_HYBRID, **_EXPERTS, "num_experts": 6, "shared_expert_intermediate_size": 16}, num_position_embeddings=16
+    ),
+    "qwen3_vl": _qwen_vl(
+        {"head_dim": 8, "rope_parameters": _MROPE}, num_position_embeddings=16, deepstack_visual_indexes=[0]
+    ),
+    "qwen2_5_vl": _qwen_vl({"rope_parameters": _MROPE}, window_size=16, fullatt_block_indexes=[1]),
+    "idefics3": {  # SmolVLM
+        "text_config": {**_IDS, **_SIZES, "model_type": "llama", "max_position_embeddings": 256},
+        "vision_config": {**_SIZES, "num_hidden_layers": 1, "image_size": 16, "patch_size": 4},
+        "image_token_id": IMAGE,
+        "pad_token_id": None,
+    },
     "llama": {**_SIZES, "tie_word_embeddings": True, "attention_dropout": 0.5},
     "qwen2": {**_SIZES, "tie_word_embeddings": False},
     "qwen3": {**_SIZES, "head_dim": 16},
@@ -47,6 +116,8 @@ _CONFIGS = {
     "gemma2": {**_SIZES, "head_dim": 8, "attn_logit_softcapping": 2.0, "sliding_window": 5},
 }
 FAST = ["llama", "qwen2", "qwen3", "gemma3_text", "gpt2"]
+EXPERTS = ["qwen3_moe", "granitemoe", "deepseek_v3"]
+VISION = ["qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen2_5_vl", "idefics3"]
 SLOW = ["lfm2", "gemma2"]
 
 
@@ -64,29 +135,67 @@ def make_tokenizer(template=TEMPLATE):
 
 def make_model(family="llama", *, spread=0.25, seed=0, **changes):
     """Every weight is drawn wide, biases and norms too, because a near-uniform model hides most faults."""
-    ids = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(family, **{**ids, **_CONFIGS[family], **changes})
+    sees = family in VISION
+    settings = copy.deepcopy({**({} if sees else _IDS), **_CONFIGS[family], **changes})
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    model = auto.from_config(transformers.AutoConfig.for_model(family, **settings), attn_implementation="eager").eval()
     with torch.no_grad():
         for weight in model.parameters():
             weight.add_(spread * torch.randn_like(weight))
+        if sees:
+            model.get_input_embeddings().weight[IMAGE_TWIN] = model.get_input_embeddings().weight[IMAGE]
     return model
 
 
 def save_model(folder, model=None, tokenizer=None):
-    (model or make_model()).save_pretrained(folder)
+    (model := model or make_model()).save_pretrained(folder)
+    if model.config.model_type in VISION:
+        tokenizer = _save_processor(folder, model.config.model_type)
     (tokenizer or make_tokenizer()).save_pretrained(folder)
     return str(folder)
 
 
-def plain_logits(model, ids):
-    return model(input_ids=torch.tensor(np.asarray(ids), dtype=torch.long, device=model.device)[None]).logits[0].float()
+def _save_processor(folder, family):
+    if family == "idefics3":
+        words, image = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"], "<image>"
+        sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
+        options = {"image_processor_type": "Idefics3ImageProcessor", **sizes}
+        (folder / "processor_config.json").write_text('{"image_seq_len": 4}')
+    else:
+        words = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
+        image = "<|vision_start|><|image_pad|><|vision_end|>"
+        size = {"shortest_edge": 64, "longest_edge": 1024}
+        options = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "size": size}
+    (folder / "preprocessor_config.json").write_text(json.dumps(options))
+    parts = "{% for p in m.content %}{{ '" + image + "' if p.type == 'image' else p.text }}{% endfor %}"
+    tokenizer = make_tokenizer(TEMPLATE.replace("{{ m.content }}", parts))
+    tokenizer.add_tokens(words, special_tokens=True)
+    return tokenizer
+
+
+def picture(seed, height=16, width=24):
+    """A PNG file's bytes."""
+    noise = np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8)
+    Image.fromarray(noise).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def plain_logits(model, ids, pixels=None):
+    ids, inputs = np.array(ids, np.int64), {}
+    if pixels is not None:
+        ids[np.setdiff1d(np.flatnonzero(ids == IMAGE), pixels.places)] = IMAGE_TWIN
+        marks = {name: np.pad(mark, (0, len(ids) - len(mark)))[None] for name, mark in pixels.marks.items()}
+        inputs = {**pixels.inputs, **marks}
+    inputs = {
+        name: torch.tensor(each, device=model.device) for name, each in {**inputs, "input_ids": ids[None]}.items()
+    }
+    return model(**inputs, use_cache=False).logits[0].float()
 
 
 def plain_logprobs(model, segment, temperature=1.0):
     """The trained tokens' logprobs, by transformers' own forward on the segment alone."""
-    logprobs = (plain_logits(model, segment.ids)[:-1] / temperature).log_softmax(-1)
+    logprobs = (plain_logits(model, segment.ids[:-1], segment.pixels) / temperature).log_softmax(-1)
     picked = logprobs[range(len(logprobs)), segment.ids[1:].tolist()]
     return picked[segment.mask[1:].tolist()]
 
@@ -97,7 +206,8 @@ def random_ids(size, seed):
 
 def segment_of(model, prompt, response, temperature=1.0, version=0):
     """As an engine that agrees with `model` would have made it."""
-    context, size = Segment.of_context(np.asarray(prompt, np.int32)), len(response)
+    context = prompt if isinstance(prompt, Segment) else Segment.of_context(np.asarray(prompt, np.int32))
+    size = len(response)
     segment = context.extended(Generation(list(response), [0.0] * size, [version] * size, "length"))
     with torch.no_grad():
         segment.logprobs[segment.mask] = plain_logprobs(model, segment, temperature).cpu().numpy()
@@ -110,7 +220,7 @@ def request(ids, seed=0, max_new_tokens=8, **sampling):
 
 def gap(model, asked, generation):
     """The largest difference between an engine's logprobs and the plain forward's."""
-    segment = Segment.of_context(asked.ids).extended(generation)
+    segment = Segment.of_context(asked.ids, asked.pixels).extended(replace(generation, routes=None))
     with torch.no_grad():
         expected = plain_logprobs(model, segment, asked.sampling.logprob_temperature).cpu().numpy()
     return float(np.abs(expected - generation.logprobs).max())
@@ -124,7 +234,8 @@ def make_engine(policy, device, progress=None, **config):
 
 
 def make_learner(policy, device, *, algorithm=None, optim=None, temperature=1.0, max_mismatch_kl=1e-4, **memory):
-    sections = AlgorithmConfig(**algorithm or {}), OptimConfig(**optim or {}), LearnerConfig(**memory)
+    correction = CorrectionConfig(**memory.pop("correction", {}))
+    sections = AlgorithmConfig(**algorithm or {}), correction, OptimConfig(**optim or {}), LearnerConfig(**memory)
     return LocalLearner(LearnerSettings(*sections, temperature, 10, max_mismatch_kl), policy, device, Progress())
 
 

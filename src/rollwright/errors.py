@@ -1,6 +1,7 @@
 """The two ways in which a run can be refused or end badly."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 
 
@@ -16,3 +17,9 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence to append to an error, naming the known word nearest to a mistyped one; empty if none is near."""
     matches = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def describe_failure(error: BaseException) -> str:
+    """The traceback from a user's function down, without the frame that called it."""
+    inner = error.__traceback__.tb_next if error.__traceback__ else None
+    return "".join(traceback.format_exception(type(error), error, inner)).rstrip()

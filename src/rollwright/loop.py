@@ -4,13 +4,15 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from rollwright.algorithms.advantages import make_batch
-from rollwright.config import Config
 from rollwright.protocols import Engine, Learner, Transport
+from rollwright.rollout.config import RolloutConfig
+from rollwright.rollout.evaluation import Evaluator
 from rollwright.rollout.producer import Producer
-from rollwright.runs.folder import RunFolder
 from rollwright.runs.guard import Guard
 from rollwright.runs.metrics import Stopwatch, step_metrics
-from rollwright.runs.recorder import Recorder, is_due
+from rollwright.runs.recorder import Recorder
+from rollwright.runs.saver import Saver
+from rollwright.runs.stopping import Stop, Stopped
 from rollwright.types import Mismatch
 
 
@@ -22,49 +24,50 @@ class Parts:
     transport: Transport
     guard: Guard
     recorder: Recorder
-    folder: RunFolder
+    evaluator: Evaluator
+    saver: Saver
     probe: Callable[[], Awaitable[Mismatch]]
-    evaluate: Callable[[int], Awaitable[None]]
 
 
-async def run(parts: Parts, config: Config, start: int, last: int) -> None:
-    """Train from the weights of version `start` to those of version `last`."""
+async def run(parts: Parts, config: RolloutConfig, stop: Stop, start: int, last: int) -> None:
+    """Train from the weights of version `start` to those of version `last`. On a stop, save and raise `Stopped`."""
+    version = served = start
     await parts.engine.pause()
-    await _publish(parts, start)
-    parts.guard.check_start(await parts.probe())
-    if start == 0:
-        await parts.evaluate(0)
+    await _hand_over(parts, publish=start)
+    parts.guard.check_start(mismatch := await parts.probe())
+    try:
+        await stop.unless_requested(parts.evaluator.catch_up(start))
+        for step in range(start + 1, last + 1):
+            watch = Stopwatch()
+            with watch.time("rollout"):
+                harvest = await stop.unless_requested(parts.producer.take(version))
+            with watch.time("learn"):
+                await parts.engine.sleep()
+                await parts.learner.wake()
+                update = await parts.learner.update(make_batch(step, harvest.groups, config.max_token_staleness))
+                version = step
+            with watch.time("publish"):
+                if step % config.sync_interval == 0 or parts.evaluator.is_due(step):
+                    served = step
+                await _hand_over(parts, publish=step if served == step else None)
 
-    for step in range(start + 1, last + 1):
-        watch = Stopwatch()
-        with watch.time("rollout"):
-            harvest = await parts.producer.take()
-        with watch.time("learn"):
-            await parts.engine.pause()
-            await parts.engine.sleep()
-            await parts.learner.wake()
-            update = await parts.learner.update(make_batch(step, harvest.groups))
-        with watch.time("publish"):
-            await _publish(parts, step)
-
-        mismatch = update.mismatch or await parts.probe()
-        parts.recorder.step(step, harvest, step_metrics(step, harvest, update, mismatch, watch))
-        parts.guard.check_step(step, update, mismatch)
-        if step == last or is_due(step, config.eval.every):
-            await parts.evaluate(step)
-        if step == last or is_due(step, config.checkpoint.every):
-            await _save(parts, step, config.checkpoint.keep)
+            # An engine that lags cannot be compared with the learner, and has not changed since it last was.
+            mismatch = update.mismatch or (await parts.probe() if served == step else mismatch)
+            parts.recorder.step(step, harvest, step_metrics(step, served, harvest, update, mismatch, watch))
+            parts.guard.check_step(step, update, mismatch)
+            await stop.unless_requested(parts.evaluator.catch_up(step))
+            if step == last or parts.saver.is_due(step):
+                await parts.saver.save(step)
+    except Stopped:
+        await parts.producer.halt()
+        await parts.saver.save(version)
+        raise
 
 
-async def _publish(parts: Parts, version: int) -> None:
-    """Hand the device, and the new weights, to the paused engine."""
+async def _hand_over(parts: Parts, publish: int | None) -> None:
+    """Give the device, and perhaps new weights, to the paused engine."""
     await parts.learner.sleep()
     await parts.engine.wake()
-    await parts.transport.publish(version)
+    if publish is not None:
+        await parts.transport.publish(publish)
     await parts.engine.resume()
-
-
-async def _save(parts: Parts, step: int, keep: int) -> None:
-    parts.folder.logs.flush()
-    with parts.folder.checkpoints.writing(step, {"producer": parts.producer.state()}, keep) as folder:
-        await parts.learner.save(folder)

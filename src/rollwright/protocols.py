@@ -69,9 +69,11 @@ class Transport(Protocol):
 
 
 class Agent(Protocol):
-    """Makes one rollout, not yet scored."""
+    """Makes one rollout, not yet scored. If the engine aborts it, the agent may be handed it again as `so_far`."""
 
-    async def __call__(self, prompt: Prompt, sampling: Sampling, rollout_id: str, seed: int) -> Rollout: ...
+    async def __call__(
+        self, prompt: Prompt, sampling: Sampling, rollout_id: str, seed: int, so_far: Rollout | None = None
+    ) -> Rollout: ...
 
 
 class Scorer(Protocol):

@@ -1,6 +1,9 @@
-"""The base class of every config section."""
+"""The base class of every config section, and the kinds of field that several have."""
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, ValidationInfo, field_validator
 
 
 class Section(BaseModel):
@@ -21,3 +24,20 @@ class Section(BaseModel):
 
 class MayChange:
     """In a field's `Annotated` type: the setting may differ when a run is resumed."""
+
+
+def _read_function(value: object) -> str | Callable[..., Any]:
+    if isinstance(value, str) or callable(value):
+        return value
+    raise ValueError("should be a built-in's name, 'file.py:function' or 'package.module:function'")
+
+
+def _name_of(function: str | Callable[..., Any]) -> str:
+    if isinstance(function, str):
+        return function
+    return f"<function {getattr(function, '__name__', type(function).__name__)}>"
+
+
+Function = Annotated[
+    str | Callable[..., Any], PlainValidator(_read_function), PlainSerializer(_name_of, when_used="json")
+]

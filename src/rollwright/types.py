@@ -2,13 +2,16 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int32]
+Routes = NDArray[np.integer[Any]]
+"""[tokens, routers, top_k]: the experts that each token went through, in the smallest type."""
 Message = Mapping[str, Any]
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -22,6 +25,33 @@ def derive_seed(*parts: int | str) -> int:
 
 
 @dataclass(frozen=True)
+class Picture:
+    """An image file, on disk or in memory."""
+
+    source: Path | bytes = field(repr=False)
+    size: tuple[int, int]
+    """Its height and its width."""
+
+    def read(self) -> bytes:
+        return self.source if isinstance(self.source, bytes) else self.source.read_bytes()
+
+
+@dataclass(frozen=True, eq=False)
+class Pixels:
+    """A prompt's images as the model's processor made them. The rollouts of a group share one."""
+
+    digest: str
+    """Of the files."""
+    files: tuple[bytes, ...] = field(repr=False)
+    inputs: Mapping[str, NDArray[Any]]
+    """For the vision tower, by the names of its arguments."""
+    marks: Mapping[str, NDArray[Any]]
+    """The processor's arrays that have an entry for each token of the prompt."""
+    places: NDArray[np.int64]
+    """The tokens that the images' features stand in for."""
+
+
+@dataclass(frozen=True)
 class Prompt:
     """One data row."""
 
@@ -31,6 +61,9 @@ class Prompt:
     """Text or chat messages, as the data gave them."""
     label: Any = None
     columns: Mapping[str, Any] = field(default_factory=dict)
+    images: tuple[Picture, ...] = ()
+    turns: Sequence[Message] | None = None
+    """Where there are images: the content as messages, with a part `{"type": "image"}` in the place of each."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +92,11 @@ class Request:
     sampling: Sampling
     seed: int
     """With a token's position in the sequence, this fixes the random numbers that draw it."""
+    prompt_length: int | None = None
+    """How many of the ids other requests are likely to begin with too, if not all."""
+    pixels: Pixels | None = None
+    routes: Routes | None = None
+    """Recorded for the first tokens, and to be replayed."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +107,8 @@ class Generation:
     logprobs: Sequence[float]
     versions: Sequence[int]
     finish_reason: FinishReason
+    routes: Routes | None = None
+    """Of the tokens that were read and that the request had none for: all but the last new one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,27 +120,40 @@ class Segment:
     """True where the token is trained. Never true for token 0, which nothing predicts."""
     logprobs: NDArray[np.float32]
     versions: NDArray[np.int32]
+    pixels: Pixels | None = None
+    routes: Routes | None = None
+    """For every token but the last, which was never read."""
 
     def __post_init__(self) -> None:
         lengths = [len(self.ids), len(self.mask), len(self.logprobs), len(self.versions)]
         if len(set(lengths)) > 1:
             raise ValueError(f"a segment's ids, mask, logprobs and versions must line up; their lengths are {lengths}")
+        if self.routes is not None and len(self.routes) != len(self.ids) - 1:
+            raise ValueError(f"a segment of {len(self.ids)} tokens cannot have routes for {len(self.routes)}")
         if self.mask[:1].any():
             raise ValueError("a segment's first token has no context, so it cannot be trained")
 
     @classmethod
-    def of_context(cls, ids: Ids) -> Self:
+    def of_context(cls, ids: Ids, pixels: Pixels | None = None) -> Self:
         """Tokens that the policy reads and is not trained on."""
         size = len(ids)
-        return cls(ids, np.zeros(size, np.bool_), np.zeros(size, np.float32), np.full(size, NOT_SAMPLED, np.int32))
+        versions = np.full(size, NOT_SAMPLED, np.int32)
+        return cls(ids, np.zeros(size, np.bool_), np.zeros(size, np.float32), versions, pixels)
 
     def extended(self, generation: Generation) -> "Segment":
+        routes = [each for each in (self.routes, generation.routes) if each is not None]
         return Segment(
             np.append(self.ids, np.array(generation.ids, np.int32)),
             np.append(self.mask, np.ones(len(generation.ids), np.bool_)),
             np.append(self.logprobs, np.array(generation.logprobs, np.float32)),
             np.append(self.versions, np.array(generation.versions, np.int32)),
+            self.pixels,
+            np.concatenate(routes) if routes else None,
         )
+
+    def since(self, version: int) -> "Segment":
+        """With no loss on tokens that older weights sampled."""
+        return replace(self, mask=self.mask & (self.versions >= version))
 
     @property
     def trained_tokens(self) -> int:
@@ -138,6 +191,13 @@ class Rollout:
     def length(self) -> int:
         return sum(segment.trained_tokens for segment in self.segments)
 
+    def lightened(self) -> "Rollout":
+        """Without the bulk that only the engine and the learner need."""
+        segments = [
+            replace(each, routes=None, pixels=each.pixels and replace(each.pixels, inputs={})) for each in self.segments
+        ]
+        return replace(self, segments=tuple(segments))
+
 
 @dataclass(frozen=True)
 class Group:
@@ -147,6 +207,21 @@ class Group:
     """How many groups were drawn before this one."""
     prompt: Prompt
     rollouts: tuple[Rollout, ...]
+
+    @property
+    def scores(self) -> list[float]:
+        """Of the rollouts that have a reward."""
+        return [rollout.reward.score for rollout in self.rollouts if rollout.reward is not None]
+
+    @property
+    def first_error(self) -> str | None:
+        return next((rollout.error for rollout in self.rollouts if rollout.error is not None), None)
+
+    @property
+    def versions(self) -> NDArray[np.int32]:
+        """Of every sampled token."""
+        versions = [segment.versions[segment.mask] for rollout in self.rollouts for segment in rollout.segments]
+        return np.concatenate([np.empty(0, np.int32), *versions])
 
 
 @dataclass(frozen=True)
@@ -165,6 +240,9 @@ class Harvest:
     fates: Sequence[Fate]
     """Of every group that ended in this step, the batch's included."""
     ledger: Mapping[str, int]
+    generated: int
+    """Tokens sampled since the last harvest, those of unfinished rollouts included."""
+    retries: int = 0
 
     @property
     def groups(self) -> list[Group]:
@@ -196,6 +274,9 @@ class Mismatch:
     kl: float
     k3_kl: float
     max_abs: float
+    mean_abs: float = 0.0
+    sampler_perplexity: float = 1.0
+    learner_perplexity: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -209,3 +290,5 @@ class Update:
     """The same over tokens of any version."""
     finite: bool = True
     """False if an optimizer update was dropped because its gradient held a NaN or an infinity."""
+    reference: Mismatch | None = None
+    """In step 1, between the policy and its reference on the same routes. They must be the same model."""

@@ -127,6 +127,7 @@ def test_changes_can_be_accepted(run_settings):
         ("run.json", "{", "damaged"),
         ("checkpoints/step-2/state.json", '{"format_version": 2}', "has format 2"),
         ("checkpoints/step-2/state.safetensors", "cut", "damaged"),
+        ("checkpoints/step-2/buffer.safetensors", "cut", "damaged"),
     ],
 )
 def test_a_newer_or_damaged_folder_is_refused_untouched(run_settings, file, text, message):

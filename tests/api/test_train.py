@@ -1,7 +1,6 @@
 """Whole runs on a tiny model."""
 
 import json
-from pathlib import Path
 
 import datasets
 import pytest
@@ -11,14 +10,9 @@ import transformers
 import rollwright
 from rollwright.engines.builtin import sampler
 from rollwright.engines.builtin.engine import BuiltinEngine
-from rollwright.learner.local import LocalLearner
 from rollwright.models.chat import Chat
 from tests import tiny
-from tests.conftest import letters
-
-
-def rows_of(path):
-    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+from tests.conftest import letters, rows_of
 
 
 def rollouts_of(result, step=1):
@@ -32,18 +26,6 @@ def model_that_prefers(folder, *tokens):
         model.lm_head.weight[list(tokens), 0] = 0.5
     model.generation_config.eos_token_id = [tiny.EOS, tiny.END]
     return tiny.save_model(folder, model)
-
-
-@pytest.fixture
-def trained_segments(monkeypatch):
-    seen, update = [], LocalLearner.update
-
-    async def spy(self, batch):
-        seen.extend(example.segment for group in batch.groups for example in group)
-        return await update(self, batch)
-
-    monkeypatch.setattr(LocalLearner, "update", spy)
-    return seen
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -194,6 +176,7 @@ def test_failed_rewards_are_counted_and_a_failed_group_is_replaced(run_settings,
     (failed,) = [row for row in rows_of(result.out / "ledger.jsonl") if row["fate"] == "failed"]
     assert (failed["group_id"], failed["reason"].splitlines()[-1]) == (1, "KeyError: 'flaky'")
     assert "6 rollouts have no reward" in capsys.readouterr().out
+    assert (row["response/retries"], len(rows_of(result.out / "rollouts/dropped_rollout_1.jsonl"))) == (6, 4)
 
 
 @pytest.mark.parametrize("evaluation", [{}, {"holdout": 0.2}])

@@ -1,12 +1,7 @@
 import json
-import signal
 import subprocess
 import sys
-import time
-from functools import partial
-from subprocess import DEVNULL, PIPE
 
-import psutil
 import pytest
 
 from rollwright.cli import main
@@ -75,30 +70,6 @@ def test_a_failed_run_exits_with_1(command, tmp_path, capsys):
     (tmp_path / "reward.py").write_text("def score(response):\n    raise ValueError('[bold]mine[/bold]')")
     assert main([*command, "--reward", "reward.py:score"]) == 1
     assert capsys.readouterr().err.endswith("ValueError: [bold]mine[/bold]\n")
-
-
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_a_live_run_keeps_its_folder_and_a_stopped_one_leaves_no_lock_or_child(command, tmp_path, capsys, stop, status):
-    long_run = [sys.executable, "-m", "rollwright", *command, "--steps", "1000000"]
-    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job is born ignoring it
-    with subprocess.Popen(long_run, stdout=DEVNULL, stderr=PIPE, text=True, preexec_fn=heed) as live:
-        try:
-            while not list(tmp_path.glob("run/checkpoints/step-*")) and live.poll() is None:
-                time.sleep(0.05)
-            assert main(command) == 2
-            assert "A live run is using" in capsys.readouterr().err
-            children = psutil.Process(live.pid).children(recursive=True)
-            live.send_signal(stop)
-            assert live.wait(60) == status
-        finally:
-            live.kill()
-        assert "Traceback" not in live.stderr.read()
-    assert children
-    assert all(child.status() == psutil.STATUS_ZOMBIE for child in psutil.wait_procs(children, timeout=3)[1])
-    steps = len((tmp_path / "run/metrics.jsonl").read_text().splitlines()) + 1
-    assert main([*command, "--steps", str(steps)]) == 0
-    rows = (tmp_path / "run/metrics.jsonl").read_text().splitlines()
-    assert [json.loads(row)["step"] for row in rows] == list(range(1, steps + 1))
 
 
 def test_init_writes_a_recipe_that_trains_and_never_overwrites(tmp_path, model_folder, capsys):

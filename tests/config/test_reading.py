@@ -38,7 +38,7 @@ def test_a_config_object_is_read_back_unchanged():
         ({"lr": 1}, "Did you mean optim.lr?"),
         ({"optim": {"learning_rate": 1}}, "Did you mean optim.lr?"),
         ({"step": 1}, "Did you mean steps?"),
-        ({"lora": {}}, "no key 'lora'"),
+        ({"loras": {}}, "no key 'loras'"),
         ({"rollout": 8}, "rollout is a section"),
         ({"steps": 0}, "steps is 0: it should be greater than or equal to 1."),
         ({"steps": True}, "steps is True"),

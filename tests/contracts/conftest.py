@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from rollwright.engines.builtin.engine import SharedWeights
+from rollwright.engines.builtin.transport import CopiedWeights, SharedWeights
 from rollwright.models.fast_path import choose_policy
+from rollwright.models.views import frozen_copy
 from rollwright.protocols import Engine, Learner, Transport
 from tests import tiny
 
@@ -26,7 +27,15 @@ def embedded(model, device):
     return Stack(engine, tiny.make_learner(policy, device, optim={"lr": 0.02}), SharedWeights(engine), initial)
 
 
+def copied(model, device):
+    initial, policy = copy.deepcopy(model), choose_policy(model)
+    engine = tiny.make_engine(served := frozen_copy(policy), device, max_running=4)
+    learner = tiny.make_learner(policy, device, optim={"lr": 0.02})
+    return Stack(engine, learner, CopiedWeights(engine, policy, served, device), initial)
+
+
 STACKS = {
+    "copied-hybrid-experts": lambda device: copied(tiny.make_model("qwen3_5_moe"), device),
     "embedded-tied": lambda device: embedded(tiny.make_model("llama"), device),
     "embedded-untied": lambda device: embedded(tiny.make_model("qwen2"), device),
     "embedded-slow-path": lambda device: embedded(tiny.make_model("lfm2"), device),

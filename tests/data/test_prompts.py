@@ -68,7 +68,7 @@ def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, saved):
         ('{"prompt": 7}', {}, "must be text"),
         ('{"prompt": "\\ud800"}', {}, "surrogate"),
         ('{"prompt": [{"from": "human"}]}', {}, "needs a 'role'"),
-        ('{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', {}, "text only"),
+        ('{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', {}, "1 places for an image"),
         (json.dumps({"messages": [*CHAT, {"role": "assistant", "content": "4"}]}), {}, "assistant's turn"),
     ],
 )

@@ -5,7 +5,7 @@ import torch
 
 from rollwright import RunError
 from rollwright.engines.builtin import scheduler
-from rollwright.engines.builtin.engine import SharedWeights
+from rollwright.engines.builtin.transport import SharedWeights
 from rollwright.models import views
 from rollwright.models.fast_path import choose_policy
 from rollwright.protocols import Progress
@@ -32,7 +32,7 @@ def tokens_per_pass(model):
     return sizes
 
 
-@pytest.mark.parametrize("family", tiny.FAST + tiny.SLOW)
+@pytest.mark.parametrize("family", tiny.FAST + tiny.EXPERTS + tiny.VISION + tiny.SLOW)
 async def test_logprobs_equal_the_plain_forwards_while_requests_come_and_go(family, device):
     model, requests = tiny.make_model(family), mixed_requests()
     generations = await generate_all(tiny.make_engine(choose_policy(model), device, max_running=5), requests)

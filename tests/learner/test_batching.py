@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollwright.learner.batching import plan_updates
+from rollwright.models.context import Context
 from rollwright.models.packing import pack
-from rollwright.models.policy import inputs
 from rollwright.types import Example, Generation, Segment
 from tests import tiny
 
@@ -16,7 +16,7 @@ def group_of(index, lengths):
 
 
 def plan(groups, budget, updates=1):
-    return plan_updates(groups, updates=updates, budget=budget, shares_prefixes=True, skip_zero_advantage=True)
+    return plan_updates(groups, updates=updates, budget=budget, borrowing=1 / 32, skip_zero_advantage=True)
 
 
 @given(
@@ -30,7 +30,7 @@ def test_every_example_is_planned_once_and_within_the_budget(lengths, budget, up
     assert sorted(planned) == sorted(id(example) for group in groups for example in group)
     assert sum(each.denominator for each in plans) == sum(map(sum, lengths))
     for micro in micro_batches:
-        assert micro.tokens == len(pack([inputs(example.segment) for example in micro.examples]).ids)
+        assert micro.tokens == pack([Context.to_score(example.segment).keys for example in micro.examples]).size
         assert micro.tokens <= budget or len(micro.examples) == 1
 
 

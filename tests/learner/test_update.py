@@ -153,3 +153,24 @@ async def test_a_nan_leaves_weights_and_optimizer_untouched(device, tmp_path):
     await learner.save(tmp_path)
     assert not update.finite
     assert (tmp_path / "state.safetensors").read_bytes() == before
+
+
+@pytest.mark.parametrize("budget", [1, 10_000])
+async def test_stale_tokens_are_weighted_by_default_with_their_truncated_ratio(budget, device, gradients):
+    batch = batch_for(tiny.make_model(), step=2)  # sampled by version 0
+    model = tiny.make_model(spread=0.2)
+    plain = copy.deepcopy(model)
+    update = await tiny.make_learner(choose_policy(model), device, micro_batch_tokens=budget).update(batch)
+
+    terms, weights = [], []
+    for example in (each for group in batch.groups for each in group):
+        logprobs = tiny.plain_logprobs(plain, example.segment)
+        weight = (logprobs.detach() - torch.tensor(example.segment.logprobs[example.segment.mask])).exp().clamp(max=2)
+        terms.append(-example.advantage * weight * logprobs)
+        weights += weight.tolist() if example.advantage else []
+    torch.cat(terms).mean().backward()
+    torch.testing.assert_close(gradients[0], {n: w.grad for n, w in plain.named_parameters()}, atol=2e-5, rtol=1e-4)
+    ess = sum(weights) ** 2 / sum(weight**2 for weight in weights) / len(weights)
+    assert update.metrics["correction/ess"] == pytest.approx(ess, abs=1e-4)
+    assert update.metrics["correction/truncated"] == pytest.approx(weights.count(2) / len(weights))
+    assert 2 in weights

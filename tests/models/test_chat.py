@@ -2,7 +2,7 @@ import pytest
 import transformers
 
 from rollwright import InputError
-from rollwright.models.config import ModelConfig
+from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.loading import load_chat, load_policy
 from rollwright.types import Prompt
 from tests import tiny
@@ -63,4 +63,4 @@ def test_missing_weights_are_not_made_up(tmp_path, device):
     model = tiny.make_model("qwen2")
     del model.lm_head
     with pytest.raises(InputError, match=r"lacks 1 of its weights, such as lm_head\.weight"):
-        load_policy(ModelConfig(name=tiny.save_model(tmp_path, model)), device)
+        load_policy(ModelConfig(name=tiny.save_model(tmp_path, model)), LoraConfig(), device, 0, None)

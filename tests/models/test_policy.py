@@ -23,8 +23,8 @@ def segments_for(model):
     return [*segments, turns]
 
 
-def check_against_plain(policy, plain, temperature=0.7, tolerance=1e-4):
-    segments = segments_for(plain)
+def check_against_plain(policy, plain, temperature=0.7, tolerance=1e-4, segments=None):
+    segments = segments or segments_for(plain)
     expected = torch.cat([tiny.plain_logprobs(plain, segment, temperature) for segment in segments])
     actual = policy.score(segments, temperature).logprobs
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
@@ -32,15 +32,15 @@ def check_against_plain(policy, plain, temperature=0.7, tolerance=1e-4):
     (expected * weights).mean().backward()
     (actual * weights).mean().backward()
     for (name, ours), theirs in zip(policy.model.named_parameters(), plain.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad, theirs.grad, atol=tolerance, rtol=1e-4, msg=name)
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=tolerance, rtol=1e-4, msg=lambda m, n=name: n + m)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("family", tiny.FAST + tiny.SLOW)
+@pytest.mark.parametrize("family", tiny.FAST + tiny.EXPERTS + tiny.VISION + tiny.SLOW)
 def test_logprobs_and_gradients_equal_the_plain_forwards(family, recompute):
     model = tiny.make_model(family)
     policy = for_learning(choose_policy(copy.deepcopy(model)), recompute=recompute)
-    assert isinstance(policy, PackedPolicy if family in tiny.FAST else PlainPolicy)
+    assert isinstance(policy, PlainPolicy if family in tiny.SLOW else PackedPolicy)
     check_against_plain(policy, model)
 
 

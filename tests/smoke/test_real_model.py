@@ -1,12 +1,12 @@
-"""SmolLM2-135M-Instruct and distilgpt2, from the hub."""
-
-import json
+"""Small real models, from the hub."""
 
 import huggingface_hub
 import pytest
+import transformers
 
 import rollwright
 from rollwright.cli import main
+from tests.conftest import rows_of
 
 pytestmark = pytest.mark.smoke
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -18,10 +18,6 @@ def require(name):
     except Exception as error:
         pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
     return name
-
-
-def rows_of(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def test_gsm8k_as_published_trains_from_three_flags(gsm8k_folder, tmp_path):
@@ -58,3 +54,34 @@ def test_a_name_that_the_hub_does_not_know_gets_one_message(tmp_path, capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert "Check model.name" in line
     assert not (tmp_path / "run").exists()
+
+
+def test_smolvlm_trains_on_geometry3k(real_data, tmp_path, caplog):
+    name = require("HuggingFaceTB/SmolVLM-256M-Instruct")
+    result = rollwright.train(
+        model={"name": name, "dtype": "float32", "image_kwargs": {"do_image_splitting": False}},
+        data=real_data("geometry3k/train.jsonl"),
+        reward=lambda response: -len(response) / 100,
+        rollout={"prompts_per_step": 2, "samples_per_prompt": 3, "max_new_tokens": 12},
+        steps=1,
+        out=tmp_path,
+    )
+    (row,) = result.metrics
+    assert (row["optim/updates"], row["mismatch/probed"]) == (1, 0)
+    assert row["mismatch/max_abs"] < 5e-4
+    assert "slow path" not in caplog.text
+    assert transformers.AutoProcessor.from_pretrained(result.model_path).chat_template
+
+
+def test_granite_trains_with_routing_replay_and_lora(real_data, tmp_path):
+    result = rollwright.train(
+        model={"name": require("ibm-granite/granite-3.1-1b-a400m-instruct"), "dtype": "float32"},
+        lora={"rank": 8, "export": "adapter"},
+        data=real_data("gsm8k/train.jsonl"),
+        reward=lambda response: -len(response) / 100,
+        rollout={"prompts_per_step": 1, "samples_per_prompt": 4, "max_new_tokens": 12},
+        steps=2,
+        out=tmp_path,
+    )
+    assert all(row["optim/updates"] == 1 and row["routes/differed"] < 0.01 for row in result.metrics)
+    assert max(row["mismatch/max_abs"] for row in result.metrics) < 5e-4

@@ -1,6 +1,5 @@
 """The default agent: one prompt, one response."""
 
-import functools
 from dataclasses import replace
 
 from rollwright.models.chat import Chat
@@ -11,20 +10,32 @@ from rollwright.types import Prompt, Request, Rollout, Sampling, Segment
 class SingleTurn:
     def __init__(self, engine: Engine, chat: Chat) -> None:
         self._engine, self._chat = engine, chat
-        self._encode = functools.lru_cache(maxsize=1)(chat.encode)  # a group's rollouts begin one after another
+        self._last: tuple[Prompt, Segment, bool] | None = None
 
-    async def __call__(self, prompt: Prompt, sampling: Sampling, rollout_id: str, seed: int) -> Rollout:
-        rendered = self._chat.render(prompt)
-        ids = self._encode(rendered)
+    async def __call__(
+        self, prompt: Prompt, sampling: Sampling, rollout_id: str, seed: int, so_far: Rollout | None = None
+    ) -> Rollout:
+        segment, in_reasoning = (so_far.segments[0], so_far.starts_in_reasoning) if so_far else self._open(prompt)
+        budget = sampling.max_new_tokens - segment.trained_tokens
         if self._chat.context is not None:
-            sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, self._chat.context - len(ids)))
-        generation = await self._engine.generate(Request(rollout_id, ids, sampling, seed))
-        # A stop id is trained like any other token, but it is no part of the text.
-        spoken = [token for token in generation.ids if token not in sampling.stop_ids]
-        return Rollout(
-            id=rollout_id,
-            segments=(Segment.of_context(ids).extended(generation),),
-            response=self._chat.decode(spoken),
-            finish_reason=generation.finish_reason,
-            starts_in_reasoning=rendered.rstrip().endswith("<think>"),
+            budget = min(budget, self._chat.context - len(segment.ids))
+        request = Request(
+            rollout_id,
+            segment.ids,
+            replace(sampling, max_new_tokens=budget),
+            seed,
+            prompt_length=len(segment.ids) - segment.trained_tokens,
+            pixels=segment.pixels,
+            routes=segment.routes,
         )
+        generation = await self._engine.generate(request)
+        segment = segment.extended(generation)
+        # A stop id is trained like any other token, but it is no part of the text.
+        spoken = [token for token in segment.ids[segment.mask].tolist() if token not in sampling.stop_ids]
+        return Rollout(rollout_id, (segment,), self._chat.decode(spoken), generation.finish_reason, in_reasoning)
+
+    def _open(self, prompt: Prompt) -> tuple[Segment, bool]:
+        """A group's rollouts begin one after another, so its prompt and images are processed once."""
+        if self._last is None or self._last[0] is not prompt:
+            self._last = prompt, self._chat.read(prompt), self._chat.render(prompt).rstrip().endswith("<think>")
+        return self._last[1:]

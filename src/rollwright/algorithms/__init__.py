@@ -1,1 +1,1 @@
-"""Advantages, losses and mismatch: pure functions with no I/O."""
+"""Advantages, losses, corrections and mismatch: pure functions with no I/O."""

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from rollwright.types import Batch, Example, Group
+from rollwright.types import NOT_SAMPLED, Batch, Example, Group
 
 MIN_SCORED = 2
 """The fewest scored rollouts from which a group's baseline can be made."""
@@ -19,16 +19,17 @@ def grpo(scores: Sequence[float]) -> list[float]:
     return [(score - mean) / (deviation + 1e-6) for score in scores]
 
 
-def make_batch(step: int, groups: Sequence[Group]) -> Batch:
-    return Batch(step, [_examples(group) for group in groups])
+def make_batch(step: int, groups: Sequence[Group], max_token_staleness: int | None = None) -> Batch:
+    oldest = NOT_SAMPLED if max_token_staleness is None else step - 1 - max_token_staleness
+    return Batch(step, [_examples(group, oldest) for group in groups])
 
 
-def _examples(group: Group) -> list[Example]:
+def _examples(group: Group, oldest_version: int) -> list[Example]:
     """A rollout counts once in the baseline however many segments it has, and not at all if it has no reward."""
     scored = [(rollout, rollout.reward.score) for rollout in group.rollouts if rollout.reward is not None]
     advantages = grpo([score for _, score in scored])
     return [
-        Example(segment, advantage)
+        Example(segment.since(oldest_version), advantage)
         for (rollout, _), advantage in zip(scored, advantages, strict=True)
         for segment in rollout.segments
     ]

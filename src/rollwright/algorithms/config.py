@@ -1,4 +1,4 @@
-"""The [algorithm] and [guard] sections."""
+"""The [algorithm], [correction] and [guard] sections."""
 
 from typing import Annotated, Literal
 
@@ -19,7 +19,28 @@ class AlgorithmConfig(Section):
     dual_clip: float = Field(default=3.0, gt=1)
     """Where the advantage is negative, the ratio counts up to this value and no further."""
     kl_coef: float = Field(default=0.0, ge=0)
-    """Weight of the k3 KL to the initial model. Above 0, a frozen copy of that model is kept."""
+    """Weight of the k3 KL to the initial model. Above 0, a frozen copy of that model is kept, except under LoRA."""
+
+
+class CorrectionConfig(Section):
+    """Importance weights on the loss: the learner's probability before the step's updates, over the sampler's."""
+
+    level: Literal["token", "sequence", "geometric", "none"] = "token"
+    """A token's weight is its own ratio, the product over its sequence, that product's geometric mean, or 1."""
+    mode: Literal["truncate", "mask", "both"] = "truncate"
+    """A weight out of bounds is moved to the bound, or set to 0, or each by its own bounds."""
+    truncate_low: float = Field(default=0.0, ge=0, le=1)
+    """A smaller weight is raised to this."""
+    truncate_high: float = Field(default=2.0, ge=1)
+    """A larger weight is lowered to this."""
+    mask_low: float = Field(default=0.5, ge=0, lt=1)
+    """A smaller weight becomes 0."""
+    mask_high: float = Field(default=5.0, gt=1)
+    """A larger weight becomes 0."""
+    veto_low: float = Field(default=0.0, ge=0, lt=1)
+    """A whole sequence gets the weight 0 if any of its tokens has a smaller ratio."""
+    veto_high: float | None = Field(default=None, gt=1)
+    """The same for a larger ratio."""
 
 
 class GuardConfig(Section):

@@ -6,12 +6,12 @@ from torch import Tensor
 from rollwright.algorithms.config import AlgorithmConfig
 
 # Past this, exp() heads for infinity, and a clipped branch's zero gradient times infinity is NaN.
-_MAX_LOG_RATIO = 20.0
+MAX_LOG_RATIO = 20.0
 
 
 def clipped_loss(logprobs: Tensor, old: Tensor, advantages: Tensor, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
     """PPO's clipped surrogate with the dual clip of Ye et al. 2020, and which tokens either clip silenced."""
-    ratio = (logprobs - old).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
+    ratio = (logprobs - old).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
     bounded = torch.where(
         advantages >= 0,
         ratio.clamp(max=1 + config.clip_high),
@@ -22,5 +22,5 @@ def clipped_loss(logprobs: Tensor, old: Tensor, advantages: Tensor, config: Algo
 
 def k3_kl(logprobs: Tensor, reference: Tensor) -> Tensor:
     """An estimate of KL(policy ‖ reference) that is never negative: e^x - x - 1 for x = reference - policy."""
-    log_ratio = (reference - logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+    log_ratio = (reference - logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
     return log_ratio.expm1() - log_ratio

@@ -13,7 +13,9 @@ def measure_mismatch(learner: NDArray[np.float32], sampler: NDArray[np.float32])
     gap = learner.astype(np.float64) - sampler
     with np.errstate(over="ignore", invalid="ignore"):
         k3_kl = (np.expm1(gap) - gap).mean()
-    return Mismatch(tokens=len(gap), kl=float(-gap.mean()), k3_kl=float(k3_kl), max_abs=float(np.abs(gap).max()))
+        perplexities = [float(np.exp(-side.mean(dtype=np.float64))) for side in (sampler, learner)]
+    sizes = np.abs(gap)
+    return Mismatch(len(gap), float(-gap.mean()), float(k3_kl), float(sizes.max()), float(sizes.mean()), *perplexities)
 
 
 def exceeds(mismatch: Mismatch | None, limit: float) -> bool:

@@ -9,17 +9,21 @@ from rollwright.agents.single_turn import SingleTurn
 from rollwright.api.inputs import Inputs
 from rollwright.config import Config
 from rollwright.data.order import PromptOrder
-from rollwright.engines.builtin.engine import BuiltinEngine, SharedWeights
+from rollwright.engines.builtin.engine import BuiltinEngine
+from rollwright.engines.builtin.transport import CopiedWeights, SharedWeights
 from rollwright.learner.local import LearnerSettings, LocalLearner
 from rollwright.loop import Parts
 from rollwright.models.device import Device
 from rollwright.models.loading import load_policy
-from rollwright.rollout.groups import GroupMaker, evaluate
+from rollwright.models.views import frozen_copy
+from rollwright.rollout.evaluation import Evaluator
+from rollwright.rollout.flight import Flight, Recipe
 from rollwright.rollout.probe import probe, require_full_logprobs
 from rollwright.rollout.producer import Producer
 from rollwright.runs.folder import RunFolder
 from rollwright.runs.guard import Guard
 from rollwright.runs.recorder import Recorder
+from rollwright.runs.saver import Saver
 from rollwright.runs.terminal import Terminal
 from rollwright.types import derive_seed
 
@@ -31,37 +35,39 @@ async def assemble(config: Config, inputs: Inputs, folder: RunFolder, terminal: 
         device = Device(config.model, config.engine.timeout)
         cleanup.callback(device.close)
         terminal.say(f"model    {config.model.name} on {device}")
-        policy = await device.prepare(partial(load_policy, config.model, device))
+        with_image = inputs.chat.read_sample_image() if inputs.has_images else None
+        seed = derive_seed(config.seed, "lora")
+        policy = await device.prepare(partial(load_policy, config.model, config.lora, device, seed, with_image))
 
         sampling = config.rollout.sampling(inputs.chat.stop_ids)
         limit = config.guard.limit(float32=device.is_float32)
-        settings = LearnerSettings(
-            config.algorithm, config.optim, config.learner, sampling.logprob_temperature, inputs.steps, limit
-        )
+        sections = config.algorithm, config.correction, config.optim, config.learner
+        settings = LearnerSettings(*sections, sampling.logprob_temperature, inputs.steps, limit)
         learner = LocalLearner(settings, policy, device, terminal)
-        engine = BuiltinEngine(config.engine, policy, device, inputs.chat.decode, terminal)
+        served = policy if config.rollout.sync_interval == 1 else frozen_copy(policy)
+        engine = BuiltinEngine(config.engine, served, device, inputs.chat.decode, terminal)
         cleanup.push_async_callback(engine.close)
         require_full_logprobs(engine.logprob_kind, sampling)
 
-        agent = SingleTurn(engine, inputs.chat)
-        maker = GroupMaker(agent, inputs.scorer, sampling, config.rollout.samples_per_prompt, config.seed, terminal)
+        recipe = Recipe(SingleTurn(engine, inputs.chat), inputs.scorer, sampling, config.seed)
+        flight = Flight(recipe, config.rollout)
+        cleanup.push_async_callback(flight.close)
         order = PromptOrder(inputs.train.prompts, config.seed, shuffle=config.data.shuffle)
+        producer = Producer(config.rollout, order, flight, engine, inputs.filter, terminal)
         recorder = Recorder(config.log, folder.logs, terminal, inputs.steps, device.peak_bytes)
         eval_sampling = replace(sampling, temperature=config.eval.temperature)
-        eval_maker = replace(maker, sampling=eval_sampling, size=1, seed=derive_seed(config.seed, "eval"))
-
-        async def evaluate_held_out(step: int) -> None:
-            if inputs.held_out is not None:
-                recorder.evaluation(step, inputs.held_out.name, await evaluate(eval_maker, inputs.held_out.prompts))
+        eval_recipe = replace(recipe, sampling=eval_sampling, seed=derive_seed(config.seed, "eval"))
 
         yield Parts(
-            producer=Producer(maker, order, config.rollout.prompts_per_step),
+            producer=producer,
             engine=engine,
             learner=learner,
-            transport=SharedWeights(engine),
+            transport=SharedWeights(engine) if served is policy else CopiedWeights(engine, policy, served, device),
             guard=Guard(limit, float32=device.is_float32),
             recorder=recorder,
-            folder=folder,
-            probe=partial(probe, agent, learner, inputs.train.prompts[0], sampling),
-            evaluate=evaluate_held_out,
+            evaluator=Evaluator(
+                inputs.held_out, config.eval.every, Flight(eval_recipe, config.rollout), recorder, terminal
+            ),
+            saver=Saver(config.checkpoint, folder, inputs.identity, learner, producer.save),
+            probe=partial(probe, recipe.agent, learner, inputs.train.prompts[0], sampling),
         )

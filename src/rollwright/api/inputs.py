@@ -12,6 +12,7 @@ from rollwright.data.order import hold_out
 from rollwright.data.prompts import PromptSet, load_prompts
 from rollwright.errors import InputError
 from rollwright.rewards.scorer import RewardScorer
+from rollwright.rollout.filters import Filter, load_filter
 from rollwright.types import Prompt
 
 if TYPE_CHECKING:
@@ -25,16 +26,21 @@ class Inputs:
     train: PromptSet
     held_out: PromptSet | None
     scorer: RewardScorer
+    filter: Filter
     chat: "Chat"
     identity: dict[str, object]
     steps: int
+
+    @property
+    def has_images(self) -> bool:
+        return any(prompt.images for data in (self.train, self.held_out) if data for prompt in data.prompts)
 
 
 def read_inputs(config: Config) -> Inputs:
     sets = {"data.path": load_prompts(config.data.path, config.data)}
     if config.eval.data is not None:
         sets["eval.data"] = load_prompts(config.eval.data, config.data, "eval")
-    scorer = RewardScorer(config.reward)
+    scorer, keep = RewardScorer(config.reward), load_filter(config.rollout.filter)
     for each in sets.values():
         scorer.check(each.prompts)
     run_identity = identity(config, {key: each.fingerprint() for key, each in sets.items()})
@@ -49,7 +55,7 @@ def read_inputs(config: Config) -> Inputs:
     if config.eval.holdout is not None:
         kept, held = hold_out(train.prompts, config.eval.holdout, config.seed)
         train, held_out = replace(train, prompts=kept), replace(train, name="holdout", prompts=held)
-    return Inputs(train, held_out, scorer, chat, run_identity, total_steps(config, len(train.prompts)))
+    return Inputs(train, held_out, scorer, keep, chat, run_identity, total_steps(config, len(train.prompts)))
 
 
 def _that_fit(data: PromptSet, chat: "Chat", max_tokens: int | None) -> Sequence[Prompt]:

@@ -8,12 +8,13 @@ from rollwright import loop
 from rollwright.api.blocking import run_blocking
 from rollwright.api.inputs import Inputs, read_inputs
 from rollwright.config import Config, read_config
-from rollwright.config.identity import default_identity
+from rollwright.config.identity import default_identity, is_same_run
 from rollwright.config.reading import ConfigSource
 from rollwright.errors import InputError, RunError
 from rollwright.runs.checkpoints import Checkpoint
 from rollwright.runs.files import whole_folder
 from rollwright.runs.folder import RunFolder
+from rollwright.runs.stopping import Stop, Stopped
 from rollwright.runs.terminal import Terminal
 
 
@@ -39,6 +40,7 @@ def train(config: ConfigSource = None, *, accept_changes: bool = False, **settin
     `accept_changes` resumes a run although settings that shape it have changed.
 
     Raises `InputError` before any training if something cannot be used, and `RunError` if the run cannot go on.
+    On Ctrl-C, SIGTERM or SIGUSR1 it saves a checkpoint and raises `KeyboardInterrupt`.
     """
     config = read_config(config, settings)
     assert config.out is not None
@@ -55,7 +57,10 @@ def train(config: ConfigSource = None, *, accept_changes: bool = False, **settin
                 )
             _announce(terminal, config, inputs, checkpoint)
             try:
-                run_blocking(_train(config, inputs, folder, checkpoint, terminal))
+                with (stop := Stop()).on_signals():
+                    run_blocking(_train(config, inputs, folder, checkpoint, terminal, stop))
+            except Stopped:
+                raise KeyboardInterrupt from None
             except OSError as error:
                 raise RunError(f"{error}. The same command goes on from the last checkpoint.") from error
             result = Result(
@@ -66,16 +71,17 @@ def train(config: ConfigSource = None, *, accept_changes: bool = False, **settin
 
 
 async def _train(
-    config: Config, inputs: Inputs, folder: RunFolder, checkpoint: Checkpoint | None, terminal: Terminal
+    config: Config, inputs: Inputs, folder: RunFolder, checkpoint: Checkpoint | None, terminal: Terminal, stop: Stop
 ) -> None:
     from rollwright.api.assembly import assemble  # imports torch
 
     async with assemble(config, inputs, folder, terminal) as parts:
         if checkpoint is not None:
             await parts.learner.load(checkpoint.folder)
-            parts.producer.restore(checkpoint.state["producer"])
+            same = is_same_run(checkpoint.state["identity"], inputs.identity)
+            parts.producer.load(checkpoint.folder, same_settings=same)
         folder.begin(config.model_dump(mode="json"), inputs.identity, checkpoint.step if checkpoint else None)
-        await loop.run(parts, config, checkpoint.step if checkpoint else 0, inputs.steps)
+        await loop.run(parts, config.rollout, stop, checkpoint.step if checkpoint else 0, inputs.steps)
         with whole_folder(folder.model) as draft:
             await parts.learner.export(draft)
             inputs.chat.save(draft)
@@ -93,4 +99,9 @@ def _announce(terminal: Terminal, config: Config, inputs: Inputs, checkpoint: Ch
         f"samples = {rollout.prompts_per_step * rollout.samples_per_prompt} rollouts of up to "
         f"{rollout.max_new_tokens} tokens and {updates} update{'s' * (updates > 1)}"
     )
+    if rollout.oversample:
+        terminal.say(
+            f"         {rollout.groups_in_flight} groups in flight, up to {rollout.staleness_limit} versions stale; "
+            f"an interrupted rollout {'goes on' if rollout.partial else 'starts again'}"
+        )
     terminal.say(f"out      {config.out}" + (f" (resuming after step {checkpoint.step})" if checkpoint else ""))

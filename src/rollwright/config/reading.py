@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from rollwright.config.schema import SHORT_FORMS, Config, keys, sections
+from rollwright.config.schema import FUNCTION_KEYS, SHORT_FORMS, Config, keys, sections
 from rollwright.errors import InputError, suggest
 from rollwright.section import Section
 
@@ -18,6 +18,7 @@ ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 Flat = dict[str, Any]
 """Settings by their dotted names."""
 
+_PATHS = ("out", "data.path", "data.media_root", "eval.data")
 _RIVALS = (("steps", "epochs"), ("eval.data", "eval.holdout"))
 
 
@@ -32,7 +33,7 @@ def read_config(source: ConfigSource, overrides: Mapping[str, Any]) -> Config:
     for rivals in _RIVALS:  # --epochs on the command line overrules steps in the file
         if any(key in changes for key in rivals):
             settings = {key: value for key, value in settings.items() if key not in rivals}
-    config = _validate(settings | changes)
+    config = _validate(_with_lora_defaults(settings | changes))
     return config if config.out else config.model_copy(update={"out": home / "runs" / _run_name(config)})
 
 
@@ -63,11 +64,13 @@ def _read_toml(path: Path) -> dict[str, Any]:
 
 def _flatten(settings: Config | Mapping[str, Any]) -> Flat:
     flat: Flat = {}
-    for name, value in dict(settings).items():
+    for name, value in _given(settings).items():
         # A DatasetDict is a Mapping too, and is meant as data.
         if isinstance(value, Section) or (isinstance(value, Mapping) and not hasattr(value, "column_names")):
             if name in sections() or ("." not in name and value):
-                flat |= {f"{name}.{key}": each for key, each in dict(value).items()}
+                flat |= {f"{name}.{key}": each for key, each in _given(value).items()}
+                if name == "lora" and isinstance(value, Mapping) and not value:
+                    flat["lora.alpha"] = None  # the bare heading turns LoRA on
                 continue
         elif name in sections() and name not in SHORT_FORMS:
             raise InputError(f"{name} is a section, so it takes keys and not the value {value!r:.80}.")
@@ -75,17 +78,31 @@ def _flatten(settings: Config | Mapping[str, Any]) -> Flat:
     return flat
 
 
+def _given(settings: Section | Mapping[str, Any]) -> dict[str, Any]:
+    """Without the defaults that a section filled in, since some depend on other settings."""
+    if isinstance(settings, Section):
+        return {name: value for name, value in settings if name in settings.model_fields_set}
+    return dict(settings)
+
+
+def _with_lora_defaults(settings: Flat) -> Flat:
+    if any(name.startswith("lora.") for name in settings) and settings.get("lora.rank", 16) is not None:
+        return {"lora.rank": 16, "optim.lr": 1e-5} | settings
+    return settings
+
+
 def _anchor(settings: Flat, home: Path) -> Flat:
     def absolute(path: str | os.PathLike[str]) -> str:
         return os.path.normpath(home / Path(path).expanduser())
 
     paths = {key: os.fspath(value) for key, value in settings.items() if isinstance(value, str | os.PathLike) and value}
-    anchored: Flat = {key: absolute(paths[key]) for key in ("out", "data.path", "eval.data") if key in paths}
+    anchored: Flat = {key: absolute(paths[key]) for key in _PATHS if key in paths}
     if "model.name" in paths:
         folder = absolute(paths["model.name"])
         anchored["model.name"] = folder if os.path.isdir(folder) else paths["model.name"]  # noqa: PTH112
-    if match := re.fullmatch(r"(.+\.py):(\w+)", paths.get("reward.name", "")):
-        anchored["reward.name"] = f"{absolute(match[1])}:{match[2]}"
+    for key in FUNCTION_KEYS:
+        if match := re.fullmatch(r"(.+\.py):(\w+)", paths.get(key, "")):
+            anchored[key] = f"{absolute(match[1])}:{match[2]}"
     return settings | anchored
 
 

@@ -10,11 +10,11 @@ from pydantic import Field, model_validator
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from rollwright.algorithms.config import AlgorithmConfig, GuardConfig
+from rollwright.algorithms.config import AlgorithmConfig, CorrectionConfig, GuardConfig
 from rollwright.data.config import DataConfig
 from rollwright.engines.config import EngineConfig
 from rollwright.learner.config import LearnerConfig, OptimConfig
-from rollwright.models.config import ModelConfig
+from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.rewards.config import RewardConfig
 from rollwright.rollout.config import EvalConfig, RolloutConfig
 from rollwright.runs.config import CheckpointConfig, LogConfig
@@ -22,6 +22,8 @@ from rollwright.section import MayChange, Section
 
 SHORT_FORMS = {"model": "name", "data": "path", "reward": "name"}
 """A section given as a single value sets this key of it."""
+FUNCTION_KEYS = ("reward.name", "rollout.filter")
+"""These may name a function in a file."""
 
 
 class Config(Section):
@@ -37,10 +39,12 @@ class Config(Section):
     """Fixes the order of the data and every sample."""
 
     model: ModelConfig
+    lora: LoraConfig = Field(default_factory=LoraConfig)
     data: DataConfig
     reward: RewardConfig
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
+    correction: CorrectionConfig = Field(default_factory=CorrectionConfig)
     optim: OptimConfig = Field(default_factory=OptimConfig)
     eval: EvalConfig = Field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainSerializer, PlainValidator
 
-from rollwright.section import Section
+from rollwright.section import MayChange, Section
 
 
 def _read_source(value: object) -> Path | list[Any]:
@@ -34,6 +34,10 @@ class DataConfig(Section):
     """The column with the prompt, as text or chat messages. Unset: found by its name."""
     label_key: str | None = None
     """The column with the label; dots reach into nested objects. Unset: found by its name."""
+    image_key: str | None = None
+    """The column with an image, or a list of them. Unset: `images` or `image`, if there is one. "" uses none."""
+    media_root: Annotated[Path | None, MayChange] = None
+    """The folder that image paths are relative to, and may not leave. Unset: they are relative to the data file."""
     raw: bool = False
     """Give plain-text prompts to the model as they are, and not as a user message."""
     shuffle: bool = True

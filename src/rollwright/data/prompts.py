@@ -3,11 +3,13 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from rollwright.data.config import DataConfig
+from rollwright.data.images import IMAGE_PARTS, image_column, open_image, place_images
 from rollwright.data.jsonl import is_unicode, read_jsonl
 from rollwright.errors import InputError, suggest
 from rollwright.types import Message, Prompt
@@ -30,6 +32,8 @@ class PromptSet:
         digest = hashlib.sha256()
         for prompt in self.prompts:
             digest.update(json.dumps(prompt.columns, default=lambda value: type(value).__name__).encode())
+            for image in prompt.images:
+                digest.update(image.source if isinstance(image.source, bytes) else b"")
         return f"{len(self.prompts)} rows with the hash {digest.hexdigest()[:12]}"
 
 
@@ -56,7 +60,24 @@ def load_prompts(source: Path | Sequence[Any], config: DataConfig, name: str = "
         content = _check_content(_require(row, prompt_key, where), f"{where}: the column {prompt_key!r}")
         label = _require(row, label_key, where) if config.label_key and label_key else _lookup(row, label_key)
         prompts.append(Prompt(where, content, None if label is _ABSENT else label, row))
-    return PromptSet(name, prompts, prompt_key, label_key)
+    if config.image_key:
+        _require(first, config.image_key, rows[0][0])
+    home = source.parent if isinstance(source, Path) else Path.cwd()
+    return PromptSet(name, _with_images(prompts, config, home), prompt_key, label_key)
+
+
+def _with_images(prompts: list[Prompt], config: DataConfig, home: Path) -> list[Prompt]:
+    def opened(index: int) -> Prompt:
+        prompt, (turns, sources) = prompts[index], placed[index]
+        return replace(prompt, turns=turns, images=tuple(open_image(each, config, home, prompt.id) for each in sources))
+
+    placed = {}
+    for index, prompt in enumerate(prompts):
+        if (found := place_images(prompt.content, image_column(prompt.columns, config.image_key), prompt.id))[1]:
+            placed[index] = found
+    with ThreadPoolExecutor() as pool:  # Pillow decodes outside the interpreter's lock
+        changed = dict(zip(placed, pool.map(opened, placed), strict=True))
+    return [changed.get(index, prompt) for index, prompt in enumerate(prompts)]
 
 
 def _as_row(value: Any, where: str) -> Mapping[str, Any]:
@@ -114,8 +135,10 @@ def _message_text(message: Any, what: str) -> str:
         content = message.get("content")
         if isinstance(content, str) or (content is None and message.get("tool_calls")):
             return content or ""
-        if isinstance(content, list) and all(
-            isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-        ):
-            return "".join(part["text"] for part in content)
-    raise InputError(f"{what} holds {message!r:.80}. A message needs a 'role', and a 'content' that is text only.")
+        if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
+            texts = [part.get("text") for part in content if part.get("type") not in IMAGE_PARTS]
+            if all(isinstance(text, str) for text in texts):
+                return "".join(texts)
+    raise InputError(
+        f"{what} holds {message!r:.80}. A message needs a 'role', and a 'content' of text and images only."
+    )

@@ -3,12 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from rollwright.models.packing import shared_length, tree_order
-from rollwright.models.policy import inputs
-from rollwright.types import Example, Ids
+from rollwright.models.context import Context
+from rollwright.models.packing import Keys, shared_length, tree_order
+from rollwright.models.policy import PackedPolicy, Policy
+from rollwright.types import Example
 
-_BORROWED_PER_TOKEN = 32
-"""A borrowed prefix token costs only a copy of its keys and values: about this many take the memory of a new one."""
+
+def borrowing_cost(policy: Policy) -> float | None:
+    """The memory of a token that is borrowed from a shared prefix, as a share of a new one's. None: none can be.
+
+    Attention needs only a copy of its keys and values, but a recurrent layer reads it again.
+    """
+    return (1 / 2 if policy.hybrid else 1 / 32) if isinstance(policy, PackedPolicy) else None
 
 
 @dataclass
@@ -27,7 +33,12 @@ class UpdatePlan:
 
 
 def plan_updates(
-    groups: Sequence[Sequence[Example]], *, updates: int, budget: int, shares_prefixes: bool, skip_zero_advantage: bool
+    groups: Sequence[Sequence[Example]],
+    *,
+    updates: int,
+    budget: int,
+    borrowing: float | None,
+    skip_zero_advantage: bool,
 ) -> list[UpdatePlan]:
     plans = []
     for update in range(updates):
@@ -37,21 +48,21 @@ def plan_updates(
             [each for each in group if each.segment.trained_tokens and (each.advantage or not skip_zero_advantage)]
             for group in part
         ]
-        plans.append(UpdatePlan(fill_micro_batches(useful, budget, shares_prefixes), denominator))
+        plans.append(UpdatePlan(fill_micro_batches(useful, budget, borrowing), denominator))
     return plans
 
 
-def fill_micro_batches(groups: Sequence[Sequence[Example]], budget: int, shares_prefixes: bool) -> list[MicroBatch]:
+def fill_micro_batches(groups: Sequence[Sequence[Example]], budget: int, borrowing: float | None) -> list[MicroBatch]:
     """Fill micro-batches in turn. A group is split only if it alone is over the budget."""
     batches = [MicroBatch()]
 
-    def cost(previous: Ids | None, ids: Ids) -> tuple[int, float]:
-        borrowed = shared_length(previous, ids) if shares_prefixes and previous is not None else 0
-        return len(ids) - borrowed, len(ids) - borrowed + borrowed / _BORROWED_PER_TOKEN
+    def cost(previous: Keys | None, ids: Keys) -> tuple[int, float]:
+        borrowed = shared_length(previous, ids) if borrowing is not None and previous is not None else 0
+        return len(ids) - borrowed, len(ids) - borrowed + borrowed * (borrowing or 0)
 
-    last: Ids | None = None
+    last: Keys | None = None
     for group in groups:
-        sequences = [inputs(example.segment) for example in group]
+        sequences = [Context.to_score(example.segment).keys for example in group]
         order = tree_order(sequences)
         ordered = [sequences[index] for index in order]
         if batches[-1].cost + sum(cost(*pair)[1] for pair in zip([last, *ordered], ordered, strict=False)) > budget:

@@ -13,7 +13,7 @@ class OptimConfig(Section):
     """AdamW."""
 
     lr: float = Field(default=1e-6, ge=0)
-    """The learning rate after the warm-up."""
+    """The learning rate after the warm-up. With LoRA the default is 1e-5."""
     warmup_steps: int = Field(default=0, ge=0)
     """Steps over which the learning rate rises in a line to `lr`."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"

@@ -1,7 +1,7 @@
 """The learner on one device."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -10,18 +10,19 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from rollwright.algorithms.config import AlgorithmConfig
+from rollwright.algorithms.config import AlgorithmConfig, CorrectionConfig
+from rollwright.algorithms.correction import correct
 from rollwright.algorithms.losses import clipped_loss, k3_kl
-from rollwright.algorithms.mismatch import exceeds
+from rollwright.algorithms.mismatch import exceeds, measure_mismatch
 from rollwright.errors import InputError
-from rollwright.learner.batching import MicroBatch, UpdatePlan, fill_micro_batches, plan_updates
+from rollwright.learner.batching import MicroBatch, UpdatePlan, borrowing_cost, fill_micro_batches, plan_updates
 from rollwright.learner.config import LearnerConfig, OptimConfig
 from rollwright.learner.optimizer import Optimizer, learning_rate
 from rollwright.learner.tally import Tally
 from rollwright.models.device import Device
 from rollwright.models.loading import export_policy
-from rollwright.models.policy import PackedPolicy, Policy
-from rollwright.models.views import for_learning, frozen_copy
+from rollwright.models.policy import Policy
+from rollwright.models.views import as_reference, for_learning
 from rollwright.protocols import Progress
 from rollwright.types import Batch, Example, Mismatch, Segment, Update
 
@@ -33,6 +34,7 @@ class LearnerSettings:
     """All that a learner is told of the run."""
 
     algorithm: AlgorithmConfig
+    correction: CorrectionConfig
     optim: OptimConfig
     memory: LearnerConfig
     temperature: float
@@ -44,12 +46,12 @@ class LocalLearner:
     def __init__(self, settings: LearnerSettings, policy: Policy, device: Device, progress: Progress) -> None:
         self._settings, self._device, self._progress = settings, device, progress
         self._original = policy
-        # Copied before any checkpoint is loaded, so that a resumed run keeps the initial model as its reference.
-        self._reference = frozen_copy(policy) if settings.algorithm.kl_coef else None
+        # Made before any checkpoint is loaded, so that a resumed run keeps the initial model as its reference.
+        self._reference = as_reference(policy) if settings.algorithm.kl_coef else None
         self._policy = for_learning(policy, recompute=settings.memory.recompute)
         self._optimizer = Optimizer(policy.model, settings.optim)
         self._budget = settings.memory.micro_batch_tokens or (8192 if device.torch.type == "cuda" else 1280)
-        self._shares_prefixes = isinstance(policy, PackedPolicy)
+        self._borrowing = borrowing_cost(policy)
 
     async def update(self, batch: Batch) -> Update:
         settings, tally = self._settings, Tally(version=batch.step - 1)
@@ -58,18 +60,22 @@ class LocalLearner:
             batch.groups,
             updates=settings.optim.updates_per_step,
             budget=self._budget,
-            shares_prefixes=self._shares_prefixes,
+            borrowing=self._borrowing,
             skip_zero_advantage=self._reference is None,
         )
         computed = sum(micro.tokens for plan in plans for micro in plan.micro_batches)
         self._progress.begin("learning", computed, "tokens")
-        await self._learn([plan for plan in plans if plan.micro_batches], lr, tally)
+        working = [plan for plan in plans if plan.micro_batches]
+        if batch.step == 1 and self._reference is not None and working:
+            first = working[0].micro_batches[0].examples[0].segment
+            tally.reference = await self._device.run(partial(self._compare_with, self._reference, first))
+        await self._learn(working, lr, tally)
         return tally.report(lr=lr, trained_tokens=sum(plan.denominator for plan in plans), computed_tokens=computed)
 
     async def compare(self, segments: Sequence[Segment]) -> Mismatch:
         tally = Tally(version=0)
         examples = [Example(segment, 0.0) for segment in segments if segment.trained_tokens]
-        for micro in fill_micro_batches([examples], self._budget, self._shares_prefixes):
+        for micro in fill_micro_batches([examples], self._budget, self._borrowing):
             await self._device.run(partial(self._old_logprobs, micro, tally))
         if (mismatch := tally.mismatch(current_only=False)) is None:
             raise ValueError("the segments hold no sampled token to compare")
@@ -120,19 +126,30 @@ class LocalLearner:
         tally.saw(segments, scores)
         return scores.logprobs
 
+    @torch.no_grad()
+    def _compare_with(self, reference: Policy, segment: Segment) -> Mismatch | None:
+        """Both replay the segment's routes, or a near tie in a router could pass for a difference in the weights."""
+        sides = [each.score([segment], self._settings.temperature) for each in (self._policy, reference)]
+        return measure_mismatch(*(side.logprobs.cpu().numpy() for side in sides))
+
     def _backward(self, micro: MicroBatch, old: Tensor | None, denominator: int, tally: Tally) -> None:
         algorithm, temperature = self._settings.algorithm, self._settings.temperature
         segments = [example.segment for example in micro.examples]
-        # The reference goes first, while the policy's activations do not yet take up memory.
+        lengths = [segment.trained_tokens for segment in segments]
+        # The reference goes first, while the policy's activations do not yet take up memory. It chooses its own routes.
         with torch.no_grad():
-            reference = self._reference.score(segments, temperature).logprobs if self._reference else None
+            unrouted = [replace(segment, routes=None) for segment in segments]
+            reference = self._reference.score(unrouted, temperature).logprobs if self._reference else None
         scores = self._policy.score(segments, temperature)
         if old is None:
             tally.saw(segments, scores)
             old = scores.logprobs.detach()
-        advantages = np.repeat([each.advantage for each in micro.examples], [each.trained_tokens for each in segments])
-        loss, clipped = clipped_loss(scores.logprobs, old, old.new_tensor(advantages), algorithm)
+        sampled = old.new_tensor(np.concatenate([segment.logprobs[segment.mask] for segment in segments]))
+        correction = correct(old, sampled, lengths, self._settings.correction)
+        advantages = old.new_tensor(np.repeat([each.advantage for each in micro.examples], lengths))
+        loss, clipped = clipped_loss(scores.logprobs, old, advantages, algorithm)
+        loss = loss * correction.weights
         kl = torch.zeros_like(old) if reference is None else k3_kl(scores.logprobs, reference)
         ((loss + algorithm.kl_coef * kl).sum() / denominator).backward()
-        tally.trained(loss, kl, clipped)
+        tally.trained(loss, kl, clipped, correction)
         self._device.tidy(more_to_come=True)

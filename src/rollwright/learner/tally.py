@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rollwright.algorithms.correction import Correction
 from rollwright.algorithms.mismatch import measure_mismatch
 from rollwright.models.logprobs import Scores
 from rollwright.types import Mismatch, Segment, Update
@@ -21,16 +22,19 @@ class Tally:
         self._segments: list[Segment] = []
         self._scores: list[Scores] = []
         self._sums: list[Tensor] = []
+        self._corrections: list[Correction] = []
         self.grad_norms: list[float] = []
+        self.reference: Mismatch | None = None
 
     def saw(self, segments: Sequence[Segment], scores: Scores) -> None:
         """Scores under the weights as they were before the step's first update."""
         self._segments += segments
-        self._scores.append(Scores(scores.logprobs.detach(), scores.entropy))
+        self._scores.append(scores._replace(logprobs=scores.logprobs.detach()))
 
-    def trained(self, loss: Tensor, kl: Tensor, clipped: Tensor) -> None:
+    def trained(self, loss: Tensor, kl: Tensor, clipped: Tensor, correction: Correction) -> None:
         """One micro-batch's values, each [tokens]."""
         self._sums.append(torch.stack([loss.detach().sum(), kl.detach().sum(), clipped.float().sum()]))
+        self._corrections.append(correction)
 
     def mismatch(self, *, current_only: bool) -> Mismatch | None:
         if not self._segments:
@@ -54,10 +58,27 @@ class Tally:
         for name, total in zip(("loss/policy", "loss/kl", "loss/clipped"), sums, strict=True):
             metrics[name] = total / max(1, trained_tokens)
         if self._segments:
-            metrics["policy/entropy"] = float(Scores.join(self._scores).entropy.mean())
+            scores = Scores.join(self._scores)
+            if scores.rerouted is not None:
+                metrics["routes/differed"] = float(scores.rerouted.mean())
+            metrics["policy/entropy"] = float(scores.entropy.mean())
             metrics["policy/logprob"] = float(self._sampled().mean())
         finite = all(map(math.isfinite, self.grad_norms))
-        return Update(metrics, self.mismatch(current_only=True), self.mismatch(current_only=False), finite)
+        mismatches = self.mismatch(current_only=True), self.mismatch(current_only=False)
+        return Update(metrics | self._correction_metrics(), *mismatches, finite, self.reference)
+
+    def _correction_metrics(self) -> dict[str, float]:
+        if not self._corrections:
+            return {}
+        weights, *flags = (torch.cat(column).float().cpu().double() for column in zip(*self._corrections, strict=True))
+        return {
+            "correction/mean_weight": float(weights.mean()),
+            "correction/ess": float((weights.mean() ** 2 / weights.square().mean()).nan_to_num(0)),
+            **{
+                f"correction/{name}": float(each.mean())
+                for name, each in zip(Correction._fields[1:], flags, strict=True)
+            },
+        }
 
     def _sampled(self) -> NDArray[np.float32]:
         return np.concatenate([segment.logprobs[segment.mask] for segment in self._segments])

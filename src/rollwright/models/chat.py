@@ -1,5 +1,6 @@
-"""Between prompts and token ids: the chat template and the tokenizer."""
+"""Between prompts and token ids: the chat template, the tokenizer and the image processor."""
 
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from rollwright.errors import InputError
-from rollwright.types import Ids, Message, Prompt
+from rollwright.models.images import ImageReader, sample_image
+from rollwright.types import Ids, Message, Picture, Prompt, Segment
 
 
 @dataclass(frozen=True)
@@ -21,26 +23,51 @@ class Chat:
     stop_ids: frozenset[int]
     context: int | None
     """The most tokens that the model can hold, if it has a limit."""
+    images: ImageReader | None = None
+    processor_files: Sequence[Path] = ()
 
     def render(self, prompt: Prompt) -> str:
         """The text that the model reads, with one BOS token where the model wants one."""
-        content = prompt.content
+        if prompt.images and self.images is None:
+            raise InputError(
+                f"{prompt.id} has an image, but the model takes none. Choose a vision model, or set "
+                'data.image_key = "" to ignore a column of images.'
+            )
+        content = prompt.turns or prompt.content
         if isinstance(content, str):
-            if self.raw or not self.tokenizer.chat_template:
+            if self.raw or not self._template:
                 return content if content.startswith(self._bos) else self._bos + content
             content = [{"role": "user", "content": content}]
-        if not self.tokenizer.chat_template:
+        if not self._template:
             raise InputError(
-                f"{prompt.id} holds chat messages, but the model has no chat template. "
+                f"{prompt.id} holds chat messages or images, but the model has no chat template. "
                 "Give the prompts as plain text, or choose an instruction-tuned model."
             )
         try:
             text: str = self.tokenizer.apply_chat_template(
-                list(map(_as_text, content)), tokenize=False, add_generation_prompt=True, **self.template_kwargs
+                list(map(_as_text if self.images is None else _as_parts, content)),
+                chat_template=self._template if isinstance(self._template, str) else None,
+                tokenize=False,
+                add_generation_prompt=True,
+                **self.template_kwargs,
             )
         except Exception as error:  # a template can raise anything
             raise InputError(f"{prompt.id}: the model's chat template refuses this prompt: {error}") from error
         return text
+
+    def read(self, prompt: Prompt) -> Segment:
+        """The prompt as the model's context, with its images' tokens and pixels."""
+        rendered = self.render(prompt)
+        if not prompt.images or self.images is None:
+            return Segment.of_context(self.encode(rendered))
+        try:
+            return self.images.encode(rendered, [image.read() for image in prompt.images])
+        except Exception as error:  # from the file system, Pillow or the processor
+            raise InputError(f"{prompt.id}: the model cannot take this row's images: {error!r}") from error
+
+    def read_sample_image(self) -> Segment:
+        turns = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a"}]}]
+        return self.read(Prompt("a test image", turns, images=(Picture(sample_image(), (32, 160)),), turns=turns))
 
     def encode(self, rendered: str) -> Ids:
         return np.array(self.tokenizer.encode(rendered, add_special_tokens=False, verbose=False), np.int32)
@@ -54,14 +81,22 @@ class Chat:
     def length_over(self, prompt: Prompt, limit: int | None) -> int | None:
         """The prompt's length in tokens if that is more than `limit`."""
         rendered = self.render(prompt)
+        sizes = [image.size for image in prompt.images]
+        in_images = self.images.most_tokens(sizes) if sizes and self.images else 0
         # A token covers at least a byte, bar a leading space that some tokenizers add, so most need no tokenizing.
-        if limit is None or 2 * len(rendered.encode()) <= limit:
+        if limit is None or (in_images is not None and 2 * len(rendered.encode()) + in_images <= limit):
             return None
-        length = len(self.encode(rendered))
+        length = len(self.read(prompt).ids)
         return length if length > limit else None
 
     def save(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
+        for file in self.processor_files:
+            shutil.copyfile(file, folder / file.name)
+
+    @cached_property
+    def _template(self) -> Any:
+        return (self.images and self.images.processor.chat_template) or self.tokenizer.chat_template
 
     @cached_property
     def _bos(self) -> str:
@@ -77,4 +112,11 @@ def _as_text(message: Message) -> Message:
     """Most text-only templates would print a list of content parts as Python code."""
     if isinstance(parts := message.get("content"), list):
         return {**message, "content": "".join(part["text"] for part in parts)}
+    return message
+
+
+def _as_parts(message: Message) -> Message:
+    """Some vision templates would drop a content that is plain text."""
+    if isinstance(text := message.get("content"), str):
+        return {**message, "content": [{"type": "text", "text": text}]}
     return message

@@ -1,4 +1,4 @@
-"""The [model] section."""
+"""The [model] and [lora] sections."""
 
 from typing import Annotated, Any, Literal
 
@@ -18,3 +18,25 @@ class ModelConfig(Section):
     """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` is CUDA if there is one, else the CPU."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The compute type. `auto` is bfloat16 on a GPU that has it, else float32. Updates are kept in float32."""
+    image_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Passed to a vision model's image processor, such as `max_pixels` or `do_image_splitting`."""
+    train_vision_tower: bool = False
+    """Train the image encoder too."""
+    train_projector: bool = False
+    """Train the layers between the image encoder and the language model too."""
+    routing_replay: bool = True
+    """For a mixture of experts: record each token's experts when sampling, and use the same when learning (R3)."""
+
+
+class LoraConfig(Section):
+    """Train low-rank adapters and not the weights. Without this section, all weights train."""
+
+    rank: int | None = Field(default=None, ge=1)
+    """16 if the section is there and this is not."""
+    alpha: int | None = Field(default=None, ge=1)
+    """An adapter's output is scaled by alpha / rank. Unset: twice the rank."""
+    targets: tuple[str, ...] = ()
+    """Last names of the linear layers to adapt, such as `q_proj`. Empty: all but the output head. Routers and
+    routed experts are not linear layers, and stay frozen."""
+    export: Annotated[Literal["merged", "adapter"], MayChange] = "merged"
+    """What `model/` holds: the whole model with the adapter added in, or the adapter alone."""

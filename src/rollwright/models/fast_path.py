@@ -9,10 +9,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rollwright.models.attention import IMPLEMENTATION, Kernel, SpanAttention, VarlenAttention
-from rollwright.models.packing import pack
-from rollwright.models.policy import KeyValueShape, PackedPolicy, PlainPolicy, Policy
+from rollwright.models.context import Context
+from rollwright.models.policy import KeyValueShape, PackedPolicy, PlainPolicy, Policy, StateShape
+from rollwright.models.recurrence import RememberingRecurrence, intercept_mixers
+from rollwright.models.routing import intercept_routers
 from rollwright.models.views import view_of
-from rollwright.types import Segment
+from rollwright.models.vision import decoder_of
+from rollwright.types import Generation, Segment
 
 log = logging.getLogger(__name__)
 
@@ -20,44 +23,51 @@ log = logging.getLogger(__name__)
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.15}
 
 
-def choose_policy(model: PreTrainedModel) -> Policy:
+def choose_policy(model: PreTrainedModel, *, replay: bool = True, with_image: Segment | None = None) -> Policy:
+    """`with_image` is a short prompt with an image, for a run that will have some."""
     plain = PlainPolicy(model)
-    segments = _probe_segments(model.config.get_text_config().vocab_size)
+    segments = _probe_segments(model.config.get_text_config().vocab_size, with_image)
     flash = model.device.type == "cuda" and model.dtype == torch.bfloat16
     kernels: list[Kernel] = [VarlenAttention, SpanAttention] if flash else [SpanAttention]
     with torch.no_grad():
         expected = plain.score(segments, 1.0).logprobs
         for kernel in kernels:
             try:
-                return _packed(model, kernel, segments, expected)
+                return _packed(model, kernel, replay, segments, expected)
             except Exception as error:  # whatever the cause, the next path is slower and no less right
                 reason = str(error).partition("\n")[0] or type(error).__name__
                 if kernel is not kernels[-1]:
                     log.warning("FlashAttention cannot serve this model (%s), so SDPA runs span by span.", reason)
-    log.warning("This model takes the slow path, one sequence at a time, because %s.", reason)
+    lost = " and without routing replay" if replay and _has_experts(model) else ""
+    log.warning("This model takes the slow path, one sequence at a time%s, because %s.", lost, reason)
     return plain
 
 
-def _packed(model: PreTrainedModel, kernel: Kernel, segments: list[Segment], expected: Tensor) -> PackedPolicy:
+def _packed(
+    model: PreTrainedModel, kernel: Kernel, replay: bool, segments: list[Segment], expected: Tensor
+) -> PackedPolicy:
     model = view_of(model)
-    model.set_attn_implementation(IMPLEMENTATION)
-    policy = PackedPolicy(model, kernel)
-    layers = _inspect_layers(policy, segments[0])
+    decoder = decoder_of(model)
+    decoder.set_attn_implementation(IMPLEMENTATION)  # a vision tower keeps its own attention
+    policy = PackedPolicy(model, kernel, intercept_mixers(decoder) > 0, intercept_routers(decoder) if replay else None)
+    policy = _inspected(policy, Context(segments[0].ids))
     gap = float((policy.score(segments, 1.0).logprobs - expected).abs().mean())
     if not gap <= _TOLERANCE[model.dtype]:
         raise NotImplementedError(f"packing changes its logprobs by {gap:.2g}")
-    return replace(policy, layers=layers)
+    if replay and policy.routers is None and _has_experts(model):
+        log.warning("This model's routers are of an unknown kind, so their routes are not replayed.")
+    return policy
 
 
-def _inspect_layers(policy: PackedPolicy, segment: Segment) -> list[KeyValueShape]:
+def _inspected(policy: PackedPolicy, context: Context) -> PackedPolicy:
     """Note what each layer caches, and refuse what a comparison over a few tokens could miss."""
     config = policy.model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
-    if others := kinds - {"full_attention", "sliding_attention"}:
+    if others := kinds - {"full_attention", "sliding_attention", *(["linear_attention"] if policy.hybrid else [])}:
         raise NotImplementedError(f"it has layers of the type {', '.join(sorted(others))}")
 
-    tokens = pack([segment.ids])
-    attend = policy.kernel(tokens, policy.model.device)
+    tokens, flat = policy.lay_out([context])
+    attend, recur = policy.kernel(tokens, policy.model.device), RememberingRecurrence(tokens, policy.model.device)
     layers, windows = [], []
 
     def watch(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
@@ -65,17 +75,27 @@ def _inspect_layers(policy: PackedPolicy, segment: Segment) -> list[KeyValueShap
         windows.append(window)
         return attend(query, key, value, scale, window)
 
-    policy.hidden(tokens.ids, tokens.positions, watch)
-    if len(layers) < config.num_hidden_layers:
+    _, routing = policy.hidden(flat, watch, recur)
+    states = [StateShape(state.shape, state.dtype) for state in recur.states[0]]
+    if not layers or len(layers) + len(states) // 2 < config.num_hidden_layers:
         raise NotImplementedError("not all of its layers use transformers' attention interface")
     slides = "sliding_attention" in kinds or (not kinds and getattr(config, "sliding_window", None))
     if slides and not any(windows):
         raise NotImplementedError("its sliding window is known only to its attention mask")
-    return layers
+    routers = policy.routers if routing is not None and routing.is_complete else None
+    return replace(policy, layers=layers, states=states, routers=routers)
 
 
-def _probe_segments(vocabulary: int) -> list[Segment]:
+def _has_experts(model: PreTrainedModel) -> bool:
+    return any(name.endswith(".experts") for name, _ in model.named_modules())
+
+
+def _probe_segments(vocabulary: int, with_image: Segment | None) -> list[Segment]:
     """Two sequences with a shared prefix, and a third that any leak between neighbours would change."""
     first, second, third = np.random.default_rng(0).integers(vocabulary, size=(3, 12), dtype=np.int32)
     second[:5] = first[:5]
-    return [replace(Segment.of_context(ids), mask=np.arange(len(ids)) > 0) for ids in (first, second, third)]
+    segments = [replace(Segment.of_context(ids), mask=np.arange(len(ids)) > 0) for ids in (first, second, third)]
+    if with_image is not None:
+        ids = np.setdiff1d(third, with_image.ids, assume_unique=True).tolist()  # so none is a placeholder
+        segments.append(with_image.extended(Generation(ids, [0.0] * len(ids), [0] * len(ids), "length")))
+    return segments

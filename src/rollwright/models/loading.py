@@ -2,30 +2,58 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+)
 from transformers.utils import logging as transformers_logging
+from transformers.utils.hub import cached_file
 
 from rollwright.errors import InputError
 from rollwright.models.chat import Chat
-from rollwright.models.config import ModelConfig
+from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device
 from rollwright.models.fast_path import choose_policy
+from rollwright.models.images import ImageReader
+from rollwright.models.lora import add_adapter, freeze_all_but
 from rollwright.models.policy import Policy
+from rollwright.models.vision import Part
+from rollwright.types import Segment
+
+# Exported as they came, so that the parts that training does not load, such as video's, are not lost.
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
+_OPTIONAL = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
 
 
 def load_chat(config: ModelConfig, *, raw: bool = False) -> Chat:
     """All of a model but its weights, so that bad input is found before the long download."""
     with _reading(config.name, "config"):
         model_config = AutoConfig.from_pretrained(config.name, trust_remote_code=False)
-    if type(model_config) not in MODEL_FOR_CAUSAL_LM_MAPPING or _is_encoder(model_config.architectures):
+    sees = _takes_images(model_config)
+    if not (sees or type(model_config) in MODEL_FOR_CAUSAL_LM_MAPPING) or _is_encoder(model_config.architectures):
         raise InputError(f"The model {config.name!r} is a {model_config.model_type}, not a causal language model.")
     with _reading(config.name, "tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(config.name, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes an empty one without files
             raise ValueError("there are no tokenizer files")
+    with _reading(config.name, "image processor"):
+        images = ImageReader.load(config.name, model_config, config.image_kwargs) if sees else None
+        files = [cached_file(config.name, name, **_OPTIONAL) for name in _PROCESSOR_FILES if sees]
     text_config = model_config.get_text_config()
     ends = [tokenizer.eos_token_id, getattr(text_config, "eos_token_id", None), _generation_eos(config.name)]
     return Chat(
@@ -34,29 +62,45 @@ def load_chat(config: ModelConfig, *, raw: bool = False) -> Chat:
         raw=raw,
         stop_ids=frozenset(i for ids in ends if ids is not None for i in (ids if isinstance(ids, list) else [ids])),
         context=getattr(text_config, "max_position_embeddings", None),
+        images=images,
+        processor_files=[Path(file) for file in files if file],
     )
 
 
-def load_policy(config: ModelConfig, device: Device) -> Policy:
+def load_policy(config: ModelConfig, lora: LoraConfig, device: Device, seed: int, with_image: Segment | None) -> Policy:
     with _reading(config.name, "weights"):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        sees = _takes_images(AutoConfig.from_pretrained(config.name, trust_remote_code=False))
+        loaded: Any = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
             config.name, dtype=device.dtype, trust_remote_code=False, output_loading_info=True
         )
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"The model {config.name!r} lacks {len(missing)} of its weights, such as {missing[0]}.")
-    return choose_policy(model.to(device.torch).eval())
+    wanted: dict[Part, bool] = {"tower": config.train_vision_tower, "projector": config.train_projector}
+    trained: list[Part] = ["decoder", "head", *(part for part in wanted if wanted[part])]
+    freeze_all_but(model, trained)
+    adapter = None if lora.rank is None else add_adapter(model, lora, trained, seed)
+    policy = choose_policy(model.to(device.torch).eval(), replay=config.routing_replay, with_image=with_image)
+    return replace(policy, adapter=adapter)
 
 
 def export_policy(policy: Policy, folder: Path) -> None:
-    generation = policy.model.generation_config
+    generation = (policy.model if policy.adapter is None else policy.adapter.wrapped).generation_config
     try:
         generation.validate(strict=True)
     except ValueError:
         # Published models often set top_k or a temperature and not do_sample, which loads but cannot be saved.
         generation.do_sample = True
     with _quiet():
-        policy.model.save_pretrained(folder)
+        if policy.adapter is None:
+            policy.model.save_pretrained(folder)
+        else:
+            policy.adapter.export(folder)
+
+
+def _takes_images(config: PreTrainedConfig) -> bool:
+    listed = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return listed and hasattr(config, "vision_config") and not config.is_encoder_decoder
 
 
 def _is_encoder(architectures: list[str] | None) -> bool:
@@ -79,6 +123,8 @@ def _reading(name: str, part: str) -> Iterator[None]:
     try:
         with _quiet():
             yield
+    except InputError:
+        raise
     except Exception as error:  # the hub client, transformers, tokenizers and safetensors each have their own kinds
         cause = " ".join(str(error).split())[:300]
         if part == "config" and isinstance(error, OSError) and not Path(name).exists():

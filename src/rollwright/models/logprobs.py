@@ -16,14 +16,19 @@ KEPT_CHUNKS = 10
 
 
 class Scores(NamedTuple):
-    """Both [tokens], in float32. Only the logprobs carry a gradient."""
+    """In float32. Only the logprobs carry a gradient."""
 
     logprobs: Tensor
+    """[trained tokens], as is the entropy."""
     entropy: Tensor
+    rerouted: Tensor | None = None
+    """[computed tokens]: the share of routers that would not have chosen the experts that were replayed."""
 
     @classmethod
     def join(cls, parts: Sequence["Scores"]) -> "Scores":
-        return cls(torch.cat([part.logprobs for part in parts]), torch.cat([part.entropy for part in parts]))
+        logprobs, entropy = torch.cat([part.logprobs for part in parts]), torch.cat([part.entropy for part in parts])
+        rerouted = [part.rerouted for part in parts if part.rerouted is not None]
+        return cls(logprobs, entropy, torch.cat(rerouted) if rerouted else None)
 
 
 def score_in_chunks(

@@ -93,7 +93,7 @@ class _Accumulate(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, memo: Memo, gradients: Gradients) -> Tensor:
         ctx.weight, ctx.gradients = weight, gradients
         ctx.save_for_backward(x)
-        return memo.recall(lambda: _linear(x, weight, bias))
+        return memo.recall(lambda: _linear(x, weight, bias)).detach()  # a view could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

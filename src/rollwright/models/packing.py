@@ -2,17 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollwright.types import Ids
+Keys = NDArray[np.uint64]
+"""A number for each token, equal in two sequences where the model reads the same."""
 
 
 @dataclass(frozen=True)
 class Span:
     """Consecutive flat tokens that end one sequence. They attend to all of that sequence, causally."""
 
+    owner: int
+    """Which of the packed sequences it ends."""
     size: int
     path: NDArray[np.int64]
     """The flat index of every token of the sequence: first the borrowed prefix, then the span's own."""
@@ -22,41 +26,37 @@ class Span:
 class Pack:
     """A prefix tree, flattened."""
 
-    ids: NDArray[np.int64]
-    positions: NDArray[np.int64]
+    size: int
     spans: Sequence[Span]
     """In flat order, covering every token once."""
     paths: Sequence[NDArray[np.int64]]
     """For each sequence, in the order given, the flat index of each of its tokens."""
 
+    def flatten(self, arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        """From an array [its tokens, ...] for each sequence to one array [flat tokens, ...]."""
+        return np.concatenate([arrays[span.owner][-span.size :] for span in self.spans])
 
-def shared_length(first: Ids, second: Ids) -> int:
+
+def shared_length(first: Keys, second: Keys) -> int:
     size = min(len(first), len(second))
     different = np.flatnonzero(first[:size] != second[:size])
     return int(different[0]) if len(different) else size
 
 
-def tree_order(sequences: Sequence[Ids]) -> list[int]:
+def tree_order(sequences: Sequence[Keys]) -> list[int]:
     """An order in which each sequence shares at least as much with the one before it as with any earlier one."""
     return sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
 
 
-def pack(sequences: Sequence[Ids]) -> Pack:
-    ids, positions, spans, paths = [], [], [], {}
-    previous, path, size = np.empty(0, np.int32), np.empty(0, np.int64), 0
+def pack(sequences: Sequence[Keys]) -> Pack:
+    spans, paths = [], {}
+    previous, path, size = np.empty(0, np.uint64), np.empty(0, np.int64), 0
     for index in tree_order(sequences):
         sequence = sequences[index]
         shared = shared_length(previous, sequence)
         own = len(sequence) - shared
         paths[index] = path = np.concatenate([path[:shared], np.arange(size, size + own)])
         if own:
-            ids.append(sequence[shared:])
-            positions.append(np.arange(shared, len(sequence)))
-            spans.append(Span(own, path))
+            spans.append(Span(index, own, path))
         previous, size = sequence, size + own
-    return Pack(
-        np.concatenate(ids).astype(np.int64),
-        np.concatenate(positions),
-        spans,
-        [paths[index] for index in range(len(sequences))],
-    )
+    return Pack(size, spans, [paths[index] for index in range(len(sequences))])

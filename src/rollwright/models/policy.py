@@ -2,23 +2,30 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from rollwright.models import vision
 from rollwright.models.attention import Attend, Kernel
+from rollwright.models.context import Context
 from rollwright.models.logprobs import Scores, score_in_chunks
-from rollwright.models.packing import pack
-from rollwright.types import Ids, Segment
+from rollwright.models.lora import Adapter
+from rollwright.models.packing import Pack, pack
+from rollwright.models.recurrence import Recur, RowRecurrence
+from rollwright.models.routing import FREE, RouteShape, Routing
+from rollwright.types import Pixels, Segment
 
 
 @dataclass(frozen=True)
 class Policy(ABC):
     model: PreTrainedModel
+    adapter: Adapter | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def score(self, segments: Sequence[Segment], temperature: float) -> Scores:
@@ -38,31 +45,80 @@ class KeyValueShape:
 
 
 @dataclass(frozen=True)
+class StateShape:
+    """A tensor that a recurrent layer keeps for each sequence."""
+
+    size: torch.Size
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Flat:
+    """The tokens of one forward pass."""
+
+    ids: NDArray[Any]
+    positions: NDArray[np.int64]
+    """[tokens], or [axes, tokens]."""
+    routes: NDArray[np.int16] | None = None
+    """[tokens, routers, top_k], to be replayed."""
+    images: Sequence[Pixels] = ()
+    feature_rows: NDArray[np.int64] | None = None
+    """[tokens]: -1, or the row of the images' features that stands in for the token."""
+
+
+@dataclass(frozen=True)
 class PackedPolicy(Policy):
-    """Runs flat tokens, with the attention that the caller brings."""
+    """Runs flat tokens, with the attention and the recurrence that the caller brings."""
 
     kernel: Kernel
+    hybrid: bool = False
+    """Some layers are recurrent."""
+    routers: RouteShape | None = None
+    """Set if routes are recorded and replayed."""
     layers: Sequence[KeyValueShape] = ()
+    states: Sequence[StateShape] = ()
 
     def score(self, segments: Sequence[Segment], temperature: float) -> Scores:
-        tokens = pack([inputs(segment) for segment in segments])
-        hidden = self.hidden(tokens.ids, tokens.positions, self.kernel(tokens, self.model.device))
+        tokens, flat = self.lay_out([Context.to_score(segment) for segment in segments])
+        device = self.model.device
+        hidden, routing = self.hidden(
+            flat, self.kernel(tokens, device), RowRecurrence(tokens, device) if self.hybrid else None
+        )
         rows = [path[_predictors(segment)] for path, segment in zip(tokens.paths, segments, strict=True)]
         targets = np.concatenate([segment.ids[segment.mask] for segment in segments])
         hidden = hidden.index_select(0, self._tensor(np.concatenate(rows)))
         vocabulary = self.model.config.get_text_config().vocab_size
-        return score_in_chunks(self.logits, hidden, self._tensor(targets), temperature, vocabulary)
+        scores = score_in_chunks(self.logits, hidden, self._tensor(targets), temperature, vocabulary)
+        return scores if routing is None or flat.routes is None else scores._replace(rerouted=routing.differed())
 
-    def hidden(self, ids: Any, positions: Any, attend: Attend) -> Tensor:
-        """The last hidden states [tokens, width] of flat `ids` at `positions`, both [tokens]."""
-        output = self.model.base_model(
-            input_ids=self._tensor(ids)[None],
-            position_ids=self._tensor(positions)[None],
-            use_cache=False,
-            attend=attend,
+    def lay_out(self, contexts: Sequence[Context]) -> tuple[Pack, Flat]:
+        tokens = pack([context.keys for context in contexts])
+        positions = tokens.flatten([vision.positions_of(self.model, context).T for context in contexts]).T
+        images, feature_rows = _feature_rows(contexts)
+        return tokens, Flat(
+            tokens.flatten([context.ids for context in contexts]),
+            positions,
+            self._routes(tokens, contexts),
+            images,
+            tokens.flatten(feature_rows) if images else None,
         )
-        hidden: Tensor = output.last_hidden_state.squeeze(0)
-        return hidden
+
+    def hidden(self, flat: Flat, attend: Attend, recur: Recur | None = None) -> tuple[Tensor, Routing | None]:
+        """The last hidden states [tokens, width], and the routes that led to them."""
+        ids, positions = self._tensor(flat.ids), self._tensor(flat.positions).view(-1, len(flat.ids))
+        if flat.feature_rows is None:
+            inputs: dict[str, Any] = {"input_ids": ids[None]}
+        else:
+            inputs = vision.embed(self.model, ids, flat.images, flat.feature_rows)
+        if self.hybrid:
+            inputs["recur"] = recur
+        if self.routers is not None:
+            forced = None if flat.routes is None else torch.from_numpy(flat.routes).to(ids.device)
+            inputs["routing"] = Routing(self.routers, forced)
+        if (axes := vision.position_axes(self.model)) > 1:
+            positions = positions[:, None].expand(axes, 1, -1)
+        output = vision.decoder_of(self.model)(**inputs, position_ids=positions, use_cache=False, attend=attend)
+        return output.last_hidden_state.squeeze(0), inputs.get("routing")
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, width] to [tokens, vocabulary]. The check at load time shows that the model does no more."""
@@ -76,6 +132,15 @@ class PackedPolicy(Policy):
             logits = (logits / cap).tanh() * cap
         return logits
 
+    def _routes(self, tokens: Pack, contexts: Sequence[Context]) -> NDArray[np.int16] | None:
+        if self.routers is None or all(context.routes is None for context in contexts):
+            return None
+        routes = np.full((tokens.size, self.routers.routers, self.routers.top_k), FREE, np.int16)
+        for context, path in zip(contexts, tokens.paths, strict=True):
+            if context.routes is not None:
+                routes[path[: len(context.routes)]] = context.routes
+        return routes
+
 
 @dataclass(frozen=True)
 class PlainPolicy(Policy):
@@ -84,21 +149,32 @@ class PlainPolicy(Policy):
     def score(self, segments: Sequence[Segment], temperature: float) -> Scores:
         parts = []
         for segment in segments:
-            logits = self.model(input_ids=self._tensor(inputs(segment))[None], use_cache=False).logits.squeeze(0)
+            inputs = vision.plain_inputs(self.model, Context.to_score(segment))
+            logits = self.model(**inputs, use_cache=False).logits.squeeze(0)
             logits = logits.index_select(0, self._tensor(_predictors(segment)))
             targets = self._tensor(segment.ids[segment.mask])
             parts.append(score_in_chunks(lambda rows: rows, logits, targets, temperature, logits.shape[1]))
         return Scores.join(parts)
 
-    def extend(self, ids: Ids | Sequence[int], cache: object) -> tuple[Tensor, object]:
-        """Read `ids` after whatever `cache` holds (None at first). Returns the next logits [vocabulary] and a cache."""
-        output = self.model(input_ids=self._tensor(ids)[None], cache=cache, use_cache=True)
+    def extend(self, context: Context, cache: object) -> tuple[Tensor, object]:
+        """The next logits [vocabulary] and a cache. The given one is None, or holds all but the last token."""
+        inputs = vision.plain_inputs(self.model, context, last_only=cache is not None)
+        output = self.model(**inputs, cache=cache, use_cache=True)
         return output.logits[0, -1].clone(), output.cache
 
 
-def inputs(segment: Segment) -> Ids:
-    """The tokens that must be read to score a segment: those before its last trained one."""
-    return segment.ids[: np.flatnonzero(segment.mask)[-1]]
+def _feature_rows(contexts: Sequence[Context]) -> tuple[list[Pixels], list[NDArray[np.int64]]]:
+    """The distinct images, so that each goes through the vision tower once, and each context's rows in them."""
+    images: list[Pixels] = []
+    starts: dict[str, int] = {}
+    rows = [np.full(len(context.ids), -1) for context in contexts]
+    for context, own in zip(contexts, rows, strict=True):
+        if (pixels := context.pixels) is not None:
+            if pixels.digest not in starts:
+                starts[pixels.digest] = sum(len(each.places) for each in images)
+                images.append(pixels)
+            own[pixels.places] = starts[pixels.digest] + np.arange(len(pixels.places))
+    return images, rows
 
 
 def _predictors(segment: Segment) -> Any:

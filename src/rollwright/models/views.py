@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rollwright.models.lora import remove_adapters
 from rollwright.models.matmul import (
     Gradients,
     LearningLookup,
@@ -33,10 +34,9 @@ def view_of(model: M) -> M:
 def for_sampling(policy: P) -> P:
     """A view for use without gradients. It may copy weights, so it must be dropped when they change."""
     model = view_of(policy.model)
-    if has_onednn(model.device, model.dtype):
-        for module in model.modules():
-            if (weight := weight_matrix(module)) is not None:
-                _run_with(module, PackedProduct(weight, module.bias))
+    for module in model.modules():
+        if (weight := weight_matrix(module)) is not None and has_onednn(weight.device, weight.dtype):
+            _run_with(module, PackedProduct(weight, module.bias))
     return replace(policy, model=model)
 
 
@@ -44,7 +44,7 @@ def for_learning(policy: P, *, recompute: bool) -> P:
     """A view for forward and backward passes. It stays in eval mode: dropout would set it apart from the sampler."""
     model, memo, gradients = view_of(policy.model), Memo(), Gradients()
     for module in model.modules():
-        if type(module) is nn.Linear and model.dtype == torch.float32:
+        if type(module) is nn.Linear and module.weight.dtype == torch.float32:
             _run_with(module, LearningProduct(module, memo, gradients))
         elif type(module) is nn.Embedding and module.weight.dtype == torch.float32 and module.weight.is_cpu:
             _run_with(module, LearningLookup(module, gradients))
@@ -59,8 +59,23 @@ def for_learning(policy: P, *, recompute: bool) -> P:
 
 
 def frozen_copy(policy: P) -> P:
-    """The policy as it is now, in weights of its own."""
-    return replace(policy, model=copy.deepcopy(policy.model).requires_grad_(False))
+    """A policy that keeps the present values of the weights that train, and shares the others."""
+    shared = {id(weight): weight for weight in policy.model.parameters() if not weight.requires_grad}
+    return replace(policy, model=copy.deepcopy(policy.model, shared).requires_grad_(False))
+
+
+def as_reference(policy: P) -> P:
+    """The model as it is before any training. Under LoRA that is the base model, and nothing is copied."""
+    model = view_of(policy.model)
+    return replace(policy, model=model) if remove_adapters(model) else frozen_copy(policy)
+
+
+@torch.no_grad()
+def copy_weights(source: Policy, target: Policy) -> None:
+    """Bring a `frozen_copy` up to date."""
+    for new, old in zip(source.model.parameters(), target.model.parameters(), strict=True):
+        if new is not old:
+            old.copy_(new)
 
 
 def _remembers_all_products(layer: nn.Module) -> bool:

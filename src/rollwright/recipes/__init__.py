@@ -1,13 +1,13 @@
-"""Starter projects for `rollwright init`. A recipe is a function that gives file names and their text."""
+"""Starter projects for `rollwright init`. A recipe is a function that gives file names and their content."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from rollwright.errors import InputError, suggest
-from rollwright.recipes import arithmetic
+from rollwright.recipes import arithmetic, geo3k
 
 CONFIG_FILE = "config.toml"
-RECIPES: dict[str, Callable[[], dict[str, str]]] = {"arithmetic": arithmetic.files}
+RECIPES: dict[str, Callable[[], Mapping[str, str | bytes]]] = {"arithmetic": arithmetic.files, "geo3k": geo3k.files}
 
 
 def write_recipe(name: str, folder: Path) -> Path:
@@ -16,11 +16,11 @@ def write_recipe(name: str, folder: Path) -> Path:
         raise InputError(f"There is no recipe {name!r}, only {', '.join(RECIPES)}.{suggest(name, RECIPES)}")
     files = RECIPES[name]()
     if taken := [file for file in files if (folder / file).exists()]:
-        raise InputError(f"{folder} already holds {', '.join(taken)}. Choose another folder.")
+        raise InputError(f"{folder} already holds {', '.join(taken[:3])}. Choose another folder.")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         for file in sorted(files, key=lambda file: file == CONFIG_FILE):  # with a config there, the rest is too
-            (folder / file).write_text(files[file], encoding="utf-8")
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).write_bytes(content.encode() if isinstance(content := files[file], str) else content)
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
     return folder / CONFIG_FILE

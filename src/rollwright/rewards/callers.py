@@ -13,8 +13,8 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from rollwright.errors import RunError
-from rollwright.rewards.function import describe_failure, to_reward
+from rollwright.errors import RunError, describe_failure
+from rollwright.rewards.function import to_reward
 from rollwright.rewards.worker import Assignment, frame
 from rollwright.types import Reward
 

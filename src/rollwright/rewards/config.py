@@ -1,31 +1,17 @@
 """The [reward] section."""
 
-from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import Field, PlainSerializer, PlainValidator
+from pydantic import Field
 
-from rollwright.section import MayChange, Section
-
-
-def _read_reward(value: object) -> str | Callable[..., Any]:
-    if isinstance(value, str) or callable(value):
-        return value
-    raise ValueError("should be a built-in's name, 'file.py:function' or 'package.module:function'")
-
-
-def name_of(reward: str | Callable[..., Any]) -> str:
-    return reward if isinstance(reward, str) else f"<function {getattr(reward, '__name__', type(reward).__name__)}>"
-
-
-Function = Annotated[str | Callable[..., Any], PlainValidator(_read_reward), PlainSerializer(name_of, when_used="json")]
+from rollwright.section import Function, MayChange, Section
 
 
 class RewardConfig(Section):
     """How a response is scored."""
 
     name: Function
-    """`math`, `gsm8k`, `file.py:function` or `package.module:function`. From Python, also the function itself."""
+    """`math`, `gsm8k`, `geo3k`, `file.py:function` or `package.module:function`. From Python, also a callable."""
     strict: bool = False
     r"""For the built-ins: only an answer in `\boxed{}` or after `####` counts."""
     timeout: Annotated[float | None, MayChange] = Field(default=None, gt=0)

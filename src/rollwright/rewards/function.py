@@ -1,19 +1,14 @@
 """A reward function: where it comes from, which arguments it wants, and what it may return."""
 
 import functools
-import importlib
-import importlib.util
 import inspect
 import math
-import sys
-import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from rollwright.errors import InputError, suggest
+from rollwright.plugins import load_plugin
 from rollwright.rewards.answers import label_text, split_reasoning
 from rollwright.rewards.gsm8k import label_number
 from rollwright.types import Prompt, Reward, Rollout
@@ -30,6 +25,7 @@ class Builtin:
 
 
 BUILTINS = {
+    "geo3k": Builtin("rollwright.rewards.geo3k:geo3k", label_text),
     "gsm8k": Builtin("rollwright.rewards.gsm8k:gsm8k", label_number),
     "math": Builtin("rollwright.rewards.symbolic:math", label_text),
 }
@@ -37,41 +33,8 @@ BUILTINS = {
 
 def load_function(name: str, *, strict: bool) -> Callable[..., Any]:
     if name in BUILTINS:
-        grader = load_function(BUILTINS[name].location, strict=False)
-        return lambda answer, label: grader(answer, label, strict=strict)
-    location, colon, attribute = name.rpartition(":")
-    if not colon or not location:
-        raise InputError(
-            f"The reward {name!r} is not a built-in ({', '.join(BUILTINS)}), and not of the form "
-            f"'file.py:function' or 'package.module:function'.{suggest(name, BUILTINS)}"
-        )
-    module = _import(location)
-    function = getattr(module, attribute, None)
-    if not callable(function):
-        names = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise InputError(f"{location} has no function {attribute!r}. It has: {', '.join(names) or 'none'}.")
-    return function  # type: ignore[no-any-return]
-
-
-def _import(location: str) -> ModuleType:
-    path = Path(location)
-    if path.suffix == ".py" and not path.is_file():
-        raise InputError(f"The reward file {path} does not exist.")
-    # At the end of the search path, so that a reward finds its neighbours and they shadow no installed package.
-    if (folder := str(path.parent if path.suffix == ".py" else Path.cwd())) not in sys.path:
-        sys.path.append(folder)
-    try:
-        if path.suffix != ".py":
-            return importlib.import_module(location)
-        spec = importlib.util.spec_from_file_location(f"rollwright_reward_{path.stem}", path)
-        assert spec is not None and spec.loader is not None
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        return module
-    except (Exception, SystemExit) as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == location]
-        where = f"{location}, line {lines[-1]}" if lines else location
-        raise InputError(f"Cannot import the reward from {where}: {type(error).__name__}: {error}") from error
+        return functools.partial(load_plugin(BUILTINS[name].location, "reward", ()), strict=strict)
+    return load_plugin(name, "reward", BUILTINS)
 
 
 class Signature:
@@ -104,7 +67,7 @@ class Signature:
 
     def arguments(self, prompt: Prompt, rollout: Rollout) -> dict[str, Any]:
         reasoning, answer = split_reasoning(rollout.response, opened=rollout.starts_in_reasoning)
-        values = (rollout.response, answer, reasoning, prompt.label, prompt.content, rollout)
+        values = (rollout.response, answer, reasoning, prompt.label, prompt.content, rollout.lightened())
         offered = {**prompt.columns, **dict(zip(ARGUMENTS, values, strict=True))}
         return {name: value for name, value in offered.items() if self._takes_all or name in self._names}
 
@@ -131,9 +94,3 @@ def _plain(value: Any) -> Any:
     if value is None or isinstance(value, int | float | str):
         return value
     return float(value) if hasattr(value, "__float__") else repr(value)
-
-
-def describe_failure(error: BaseException) -> str:
-    """The traceback from the reward function down, without the frame that called it."""
-    inner = error.__traceback__.tb_next if error.__traceback__ else None
-    return "".join(traceback.format_exception(type(error), error, inner)).rstrip()

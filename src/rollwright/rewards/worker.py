@@ -10,7 +10,8 @@ import sys
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from rollwright.rewards.function import BUILTINS, describe_failure, load_function, to_reward
+from rollwright.errors import describe_failure
+from rollwright.rewards.function import BUILTINS, load_function, to_reward
 from rollwright.types import Reward
 
 _BUILTIN_MEMORY_BYTES = 2 << 30

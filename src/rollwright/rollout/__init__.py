@@ -1,1 +1,1 @@
-"""From prompts to scored groups: the producer, the ledger and evaluation."""
+"""From prompts to scored groups: the producer, the buffer, the ledger and evaluation."""

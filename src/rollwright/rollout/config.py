@@ -1,11 +1,12 @@
 """The [rollout] and [eval] sections."""
 
+import math
 from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
 from rollwright.data.config import Source
-from rollwright.section import MayChange, Section
+from rollwright.section import Function, MayChange, Section
 from rollwright.types import Sampling
 
 
@@ -28,6 +29,56 @@ class RolloutConfig(Section):
     """Texts that end a response. The token that completes one is kept and trained."""
     stop_ids: tuple[NonNegativeInt, ...] = ()
     """Token ids that end a response, besides the model's own."""
+    oversample: float = Field(default=0.0, ge=0)
+    """Extra groups in flight, as a share of `prompts_per_step`: 1.0 doubles them. A step ends once enough are
+    complete, and the rest are held over. 0 is synchronous."""
+    partial: bool = False
+    """An interrupted rollout goes on from its last token, and does not start again."""
+    max_staleness: int | None = Field(default=None, ge=0)
+    """A group expires once its oldest token is more versions old than this. Unset: twice `oversample`, rounded up,
+    plus `sync_interval` - 1."""
+    max_token_staleness: int | None = Field(default=None, ge=0)
+    """Older tokens stay in the context and get no loss. Unset: every token is trained."""
+    tail_batch_size: int | None = Field(default=None, ge=1)
+    """Once so many prompts have expired, a step draws them again and waits for them. Unset: half a step's prompts."""
+    filter: Function | None = None
+    """`dapo` replaces each group whose rewards are all equal. Or your own function, named as a reward is, which
+    takes a group and returns whether to train it."""
+    max_filtered: Annotated[int | None, MayChange] = Field(default=None, ge=1)
+    """The run stops if the filter rejects more groups in one step. Unset: 16 for each of a step's prompts."""
+    sync_interval: int = Field(default=1, ge=1)
+    """Steps between publications of the weights to the engine. An evaluation publishes them too."""
+    retries: Annotated[int, MayChange] = Field(default=1, ge=0)
+    """Further tries for a rollout whose generation or reward fails."""
+    timeout: Annotated[float, MayChange] = Field(default=14400.0, gt=0)
+    """Seconds for one try at generating a rollout, its wait for the engine included."""
+
+    @model_validator(mode="after")
+    def _fresh_tokens_can_be_trained(self) -> Self:
+        for name in ("max_staleness", "max_token_staleness"):
+            if (limit := getattr(self, name)) is not None and limit < self.sync_interval - 1:
+                raise ValueError(
+                    f"rollout.sync_interval is {self.sync_interval}, so even new tokens can be "
+                    f"{self.sync_interval - 1} versions old, but rollout.{name} is {limit}"
+                )
+        return self
+
+    @property
+    def groups_in_flight(self) -> int:
+        return self.prompts_per_step + math.ceil(round(self.oversample * self.prompts_per_step, 9))
+
+    @property
+    def staleness_limit(self) -> int:
+        usual = math.ceil(2 * self.oversample) + self.sync_interval - 1
+        return usual if self.max_staleness is None else self.max_staleness
+
+    @property
+    def tail_trigger(self) -> int:
+        return self.tail_batch_size or math.ceil(self.prompts_per_step / 2)
+
+    @property
+    def filter_budget(self) -> int:
+        return self.max_filtered or 16 * self.prompts_per_step
 
     def sampling(self, model_stop_ids: frozenset[int]) -> Sampling:
         stop_ids = model_stop_ids.union(self.stop_ids)

@@ -8,7 +8,7 @@ from rollwright.errors import RunError
 from rollwright.types import Fate, Group
 
 Stage = Literal["completed", "aborted", "running"]
-_ENDS = ("trained", "filtered", "failed", "expired")
+End = Literal["trained", "filtered", "failed", "expired"]
 
 
 @dataclass
@@ -19,14 +19,14 @@ class Ledger:
 
     @classmethod
     def empty(cls) -> "Ledger":
-        return cls(dict.fromkeys(("drawn", *_ENDS), 0))
+        return cls(dict.fromkeys(("drawn", *get_args(End)), 0))
 
     def draw(self) -> int:
         """The id of a new group."""
         self.totals["drawn"] += 1
         return self.totals["drawn"] - 1
 
-    def end(self, group: Group, fate: Literal["trained", "failed"], reason: str | None = None) -> Fate:
+    def end(self, group: Group, fate: End, reason: str | None = None) -> Fate:
         self.totals[fate] += 1
         return Fate(group, fate, reason)
 

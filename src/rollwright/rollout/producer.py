@@ -1,47 +1,159 @@
-"""Draw prompts until a step's batch is full."""
+"""Keep groups in flight until a step's batch is complete, and hold the rest over for the next step."""
 
-from collections.abc import Mapping
+import copy
+from collections import Counter
+from pathlib import Path
 
 from rollwright.algorithms.advantages import MIN_SCORED
 from rollwright.data.order import PromptOrder
-from rollwright.errors import RunError
-from rollwright.rollout.groups import GroupMaker, first_error
-from rollwright.rollout.ledger import Ledger
-from rollwright.types import Fate, Harvest
+from rollwright.errors import RunError, describe_failure
+from rollwright.protocols import Engine, Progress
+from rollwright.rollout.buffer import Buffer, Draft
+from rollwright.rollout.config import RolloutConfig
+from rollwright.rollout.filters import Filter, describe_rejected
+from rollwright.rollout.flight import Flight
+from rollwright.rollout.ledger import Stage
+from rollwright.rollout.storage import read_buffer, write_buffer
+from rollwright.types import Harvest
 
 _MIN_FAILURE_BUDGET = 4
 
 
 class Producer:
-    """Synchronous: when `take` returns, nothing is in flight and nothing is left over."""
+    """Without over-sampling it is synchronous: when `take` returns, nothing is in flight and nothing is left over."""
 
-    def __init__(self, maker: GroupMaker, order: PromptOrder, groups_per_step: int) -> None:
-        self._maker, self._order, self._groups_per_step = maker, order, groups_per_step
-        self._ledger = Ledger.empty()
+    def __init__(
+        self,
+        config: RolloutConfig,
+        order: PromptOrder,
+        flight: Flight,
+        engine: Engine,
+        keep: Filter,
+        progress: Progress,
+    ) -> None:
+        self._config, self._order, self._flight, self._engine = config, order, flight, engine
+        self._keep, self._progress = keep, progress
+        self._buffer = Buffer()
+        self._before_step: Buffer | None = None
 
-    async def take(self) -> Harvest:
-        fates: list[Fate] = []
-        missing = self._groups_per_step
-        # Failed groups are replaced in rounds, so that what is drawn does not depend on which finished first.
-        while missing:
-            draws = [self._ledger.draw() for _ in range(missing)]
-            for group in await self._maker.make([(draw, self._order[draw]) for draw in draws], "generating"):
-                if sum(rollout.reward is not None for rollout in group.rollouts) >= MIN_SCORED:
-                    fates.append(self._ledger.end(group, "trained"))
-                    missing -= 1
-                else:
-                    fates.append(self._ledger.end(group, "failed", first_error(group)))
-            failed = [fate for fate in fates if fate.name == "failed"]
-            if len(failed) >= max(self._groups_per_step, _MIN_FAILURE_BUDGET):
-                raise RunError(
-                    f"{len(failed)} of the {len(fates)} groups drawn for this step had too few scored rollouts. "
-                    f"On {failed[0].group.prompt.id}:\n{failed[0].reason}"
-                )
-        return Harvest(fates, self._ledger.balance(held={}))
+    async def take(self, version: int) -> Harvest:
+        """A batch for the weights of `version`. On return the engine is paused; rewards may still be running."""
+        self._before_step = None if self._config.oversample else copy.deepcopy(self._buffer)
+        self._progress.begin("generating", self._config.prompts_per_step, "groups")
+        self._progress.advance(len(self._buffer.having("completed")))
+        self._expire(version)
+        self._judge()
+        self._draw_tail()
+        if not self._is_ready():
+            self._flight.paused = False
+            for draft in sorted(self._buffer.having(None), key=lambda draft: draft.priority(version)):
+                self._flight.launch(draft)
+        while not self._is_ready():
+            self._check_budgets()
+            self._top_up()
+            await self._flight.landing()
+            self._judge()
+        await self._pause()
+        self._judge()
+        self._before_step = None
+        return self._harvest(version)
 
-    def state(self) -> dict[str, int]:
-        """The count of draws is also the place in the data."""
-        return dict(self._ledger.totals)
+    async def halt(self) -> None:
+        """Stop all work, keeping what it has made. A synchronous step is dropped, so that a resume repeats its bits."""
+        await self._pause()
+        await self._flight.close()
+        self._buffer = self._before_step or self._buffer
 
-    def restore(self, state: Mapping[str, int]) -> None:
-        self._ledger = Ledger(dict(state))
+    def save(self, folder: Path) -> None:
+        """A group in flight is stored as it stands, and so counts as aborted."""
+        write_buffer(folder, self._buffer)
+
+    def load(self, folder: Path, *, same_settings: bool) -> None:
+        self._buffer = read_buffer(folder, self._order)
+        for draft in [] if same_settings else self._buffer.having(None, "completed"):
+            self._buffer.expire(draft, "the run was resumed with other settings")
+
+    async def _pause(self) -> None:
+        self._flight.paused = True
+        await self._engine.pause()
+        await self._flight.collect()
+
+    def _expire(self, version: int) -> None:
+        limit, token_limit = self._config.staleness_limit, self._config.max_token_staleness
+        for draft in self._buffer.having(None, "completed"):
+            if draft.tail or not len(versions := draft.group.versions):
+                continue
+            if (staleness := version - versions.min()) > limit:
+                self._buffer.expire(draft, f"its staleness is {staleness}, and rollout.max_staleness {limit}")
+                self._flight.cancel(draft)
+            elif token_limit is not None and not draft.unsettled and version - versions.max() > token_limit:
+                self._buffer.expire(draft, "all its tokens are past rollout.max_token_staleness")
+
+    def _judge(self) -> None:
+        for draft in self._buffer.having(None):
+            if draft in self._flight or draft.unsettled:
+                continue
+            if len((group := draft.group).scores) < MIN_SCORED:
+                draft.verdict, draft.reason = "failed", group.first_error
+                continue
+            try:
+                draft.verdict = "completed" if self._keep(group) else "filtered"
+            except Exception as error:
+                raise RunError(f"rollout.filter failed on {draft.prompt.id}:\n{describe_failure(error)}") from error
+            if draft.verdict == "filtered":
+                draft.reason = f"rollout.filter rejected the scores {group.scores}"
+            self._progress.advance(draft.verdict == "completed")
+
+    def _draw_tail(self) -> None:
+        config, buffer = self._config, self._buffer
+        if len(buffer.expired) >= config.tail_trigger and not self._tail():
+            for _ in range(min(len(buffer.expired), config.prompts_per_step)):
+                buffer.draw(self._order, config.samples_per_prompt, tail=True)
+
+    def _tail(self) -> list[Draft]:
+        return [draft for draft in self._buffer.having(None, "completed") if draft.tail]
+
+    def _is_ready(self) -> bool:
+        enough = len(self._buffer.having("completed")) >= self._config.prompts_per_step
+        return enough and all(draft.verdict for draft in self._tail())
+
+    def _top_up(self) -> None:
+        # A synchronous run replaces groups in rounds, so that what shares a batch does not depend on timing.
+        if not self._config.oversample and len(self._flight):
+            return
+        wanted = self._config.prompts_per_step if self._tail() else self._config.groups_in_flight
+        for _ in range(wanted - len(self._buffer.having(None, "completed"))):
+            self._flight.launch(self._buffer.draw(self._order, self._config.samples_per_prompt))
+
+    def _check_budgets(self) -> None:
+        failed, filtered = self._buffer.having("failed"), self._buffer.having("filtered")
+        if len(failed) >= max(self._config.groups_in_flight, _MIN_FAILURE_BUDGET):
+            raise RunError(
+                f"{len(failed)} of the {len(self._buffer.drafts)} groups drawn for this step had too few scored "
+                f"rollouts. On {failed[0].prompt.id}:\n{failed[0].reason}"
+            )
+        if len(filtered) > self._config.filter_budget:
+            raise RunError(
+                f"rollout.filter rejected {len(filtered)} groups in one step and kept "
+                f"{len(self._buffer.having('completed'))}. Of the rejected, "
+                f"{describe_rejected([draft.group for draft in filtered])}. Check the reward and "
+                "rollout.max_new_tokens, choose prompts that the model sometimes solves, or raise rollout.max_filtered."
+            )
+
+    def _harvest(self, version: int) -> Harvest:
+        buffer, flight = self._buffer, self._flight
+        completed = sorted(buffer.having("completed"), key=lambda draft: draft.priority(version))
+        ended = {*completed[: self._config.prompts_per_step], *buffer.having("filtered", "failed", "expired")}
+        fates = [
+            buffer.ledger.end(draft.group, "trained" if draft.verdict == "completed" else draft.verdict, draft.reason)
+            for draft in buffer.drafts
+            if draft in ended and draft.verdict is not None
+        ]
+        buffer.drafts = [draft for draft in buffer.drafts if draft not in ended]
+        held = Counter(map(self._stage, buffer.drafts))
+        harvest = Harvest(fates, buffer.ledger.balance(held), flight.generated, flight.retries)
+        flight.generated = flight.retries = 0
+        return harvest
+
+    def _stage(self, draft: Draft) -> Stage:
+        return "completed" if draft.verdict else "running" if draft in self._flight else "aborted"

@@ -8,10 +8,12 @@ from rollwright.section import MayChange, Section
 
 
 class CheckpointConfig(Section):
-    """What a resume starts from. One takes 12 bytes for each weight."""
+    """What a resume starts from. One takes 12 bytes for each weight that trains, and the buffer."""
 
     every: Annotated[int, MayChange] = Field(default=10, ge=0)
     """Steps between checkpoints. The last step always has one, and 0 leaves only that."""
+    every_minutes: Annotated[float, MayChange] = Field(default=30.0, ge=0)
+    """Also save after the first step that ends so long after the last checkpoint. 0 never does."""
     keep: Annotated[int, MayChange] = Field(default=2, ge=1)
     """How many of the newest checkpoints stay on disk."""
 

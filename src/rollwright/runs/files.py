@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,7 +17,11 @@ FORMAT_VERSION = 1
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    return json.dumps(_finite(value), indent=indent, default=repr)
+    return json.dumps(_finite(value), indent=indent, default=_describe)
+
+
+def _describe(value: object) -> str:
+    return f"<{len(value)} bytes>" if isinstance(value, bytes) else re.sub(r" at 0x\w+>$", ">", repr(value))
 
 
 def _finite(value: Any) -> Any:
@@ -47,9 +52,15 @@ def write_versioned(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def write_whole(path: Path, lines: Iterable[str]) -> None:
-    draft = _beside(path, "draft")
-    with draft.open("w", encoding="utf-8") as file:
+    with whole_file(path) as draft, draft.open("w", encoding="utf-8") as file:
         file.writelines(line + "\n" for line in lines)
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """A path to write to, which takes the place of `path` only once all of it is on disk."""
+    draft = _beside(path, "draft")
+    yield draft
     sync(draft)
     draft.replace(path)
 

@@ -71,7 +71,7 @@ class RunFolder:
 
     def begin(self, config: Mapping[str, Any], identity: Mapping[str, Any], checkpoint_step: int | None) -> None:
         """The first change to the folder, made once nothing is left that could refuse the run."""
-        for folder in (self.path, self.checkpoints.folder, self.path / "rollouts"):
+        for folder in (self.path, self.checkpoints.folder, self.path / "rollouts", self.path / "rollouts/images"):
             remove_leftovers(folder)
         self.logs.roll_back(-1 if checkpoint_step is None else checkpoint_step)
         packages = {"python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES}

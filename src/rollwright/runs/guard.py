@@ -31,6 +31,11 @@ class Guard:
             raise RunError(f"Before any training, {self._describe(probed)}.\n{_CAUSES}")
 
     def check_step(self, step: int, update: Update, mismatch: Mismatch) -> None:
+        if update.reference is not None and exceeds(update.reference, self._limit):
+            raise RunError(
+                f"Before any update, the policy and its reference differ by a k3 KL of {update.reference.k3_kl:.2g}. "
+                "They should be the same model, so the KL term would be wrong."
+            )
         self._mismatched = self._mismatched + 1 if exceeds(mismatch, self._limit) else 0
         self._non_finite = 0 if update.finite else self._non_finite + 1
         if self._mismatched >= _STRIKES:
@@ -56,8 +61,8 @@ class Guard:
 
 def _check_distribution(step: int, update: Update) -> None:
     """A fair sample's mean logprob is minus the entropy, and top-p and top-k only raise it."""
-    if update.offpolicy is None:
-        return
+    if update.offpolicy is None or update.mismatch is None or update.mismatch.tokens < update.offpolicy.tokens:
+        return  # stale tokens came from another distribution than the one whose entropy is known
     logprob, entropy = update.metrics["policy/logprob"], update.metrics["policy/entropy"]
     # A logprob's standard deviation is 2 or 3, so the second term is some four standard errors.
     if logprob + entropy < -(0.3 + 10 / update.offpolicy.tokens**0.5):

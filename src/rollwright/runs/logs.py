@@ -1,5 +1,7 @@
 """The run's JSON Lines files, and their roll-back to a checkpoint."""
 
+import hashlib
+import io
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,8 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from PIL import Image
+
 from rollwright.errors import InputError
-from rollwright.runs.files import sync, to_json, write_whole
+from rollwright.runs.files import sync, to_json, whole_file, write_whole
 from rollwright.types import Fate, Group, Rollout
 
 Log = Literal["metrics", "eval", "ledger"]
@@ -37,10 +41,15 @@ class Logs:
     def record_fates(self, step: int, fates: Sequence[Fate]) -> None:
         self.append("ledger", (_ledger_row(step, fate) for fate in fates))
 
-    def record_rollouts(self, kind: Literal["train", "eval"], step: int, groups: Sequence[Group]) -> None:
+    def record_rollouts(self, kind: Literal["train", "dropped", "eval"], step: int, groups: Sequence[Group]) -> None:
         path = self.folder / "rollouts" / f"{kind}_rollout_{step}.jsonl"
         path.parent.mkdir(exist_ok=True)
-        write_whole(path, (to_json(_rollout_row(group, rollout)) for group in groups for rollout in group.rollouts))
+        rows = (
+            _rollout_row(group, rollout) | {"images": self._store_images(rollout)}
+            for group in groups
+            for rollout in group.rollouts
+        )
+        write_whole(path, map(to_json, rows))
 
     def flush(self) -> None:
         """Before a checkpoint, so that a power cut cannot leave it ahead of the rows that lead up to it."""
@@ -54,8 +63,20 @@ class Logs:
             if self._path(log).exists():
                 write_whole(self._path(log), (to_json(row) for row in self.read(log) if row["step"] <= step))
         for path in self.folder.glob("rollouts/*.jsonl"):
-            if (match := re.fullmatch(r"(?:train|eval)_rollout_(\d+)", path.stem)) and int(match[1]) > step:
+            if (match := re.fullmatch(r"(?:train|dropped|eval)_rollout_(\d+)", path.stem)) and int(match[1]) > step:
                 path.unlink()
+
+    def _store_images(self, rollout: Rollout) -> list[str]:
+        """Each file is named by its content, and so is stored once for the whole run."""
+        names = []
+        for file in (file for segment in rollout.segments if segment.pixels for file in segment.pixels.files):
+            kind = (Image.open(io.BytesIO(file)).format or "image").lower()
+            names.append(f"rollouts/images/{hashlib.sha256(file).hexdigest()[:32]}.{kind}")
+            if not (path := self.folder / names[-1]).exists():
+                path.parent.mkdir(exist_ok=True)
+                with whole_file(path) as draft:
+                    draft.write_bytes(file)
+        return names
 
     def _path(self, log: Log) -> Path:
         return self.folder / f"{log}.jsonl"
@@ -80,4 +101,5 @@ def _rollout_row(group: Group, rollout: Rollout) -> dict[str, Any]:
         "finish_reason": rollout.finish_reason,
         "response_ids": [token for segment in segments for token in segment.ids[segment.mask].tolist()],
         "logprobs": [logprob for segment in segments for logprob in segment.logprobs[segment.mask].tolist()],
+        "versions": [version for segment in segments for version in segment.versions[segment.mask].tolist()],
     }

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean, pstdev
 
+import numpy as np
+
 from rollwright.algorithms.advantages import grpo
 from rollwright.types import Group, Harvest, Mismatch, Update
 
@@ -28,22 +30,26 @@ class Stopwatch:
         return {"time/step": time.perf_counter() - self._began, **self._phases}
 
 
-def step_metrics(step: int, harvest: Harvest, update: Update, mismatch: Mismatch, watch: Stopwatch) -> Metrics:
-    drawn, times = [fate.group for fate in harvest.fates], watch.read()
-    generated = sum(rollout.length for group in drawn for rollout in group.rollouts)
-    scores = [[each.reward.score for each in group.rollouts if each.reward is not None] for group in harvest.groups]
+def step_metrics(
+    step: int, served: int, harvest: Harvest, update: Update, mismatch: Mismatch, watch: Stopwatch
+) -> Metrics:
+    """`served` is the version that the engine holds after the step."""
+    times = watch.read()
     return {
         "step": step,
-        **rollout_metrics(drawn),
-        "reward/no_signal": fmean(not any(grpo(group)) for group in scores),
+        **rollout_metrics([fate.group for fate in harvest.fates if fate.name != "expired"]),
+        "reward/no_signal": fmean(not any(grpo(group.scores)) for group in harvest.groups),
+        "response/retries": harvest.retries,
+        **_staleness_metrics(step - 1, harvest.groups),
         **update.metrics,
         **_mismatch_metrics("mismatch", mismatch),
         "mismatch/probed": int(update.mismatch is None),
         **_mismatch_metrics("offpolicy", update.offpolicy),
         "weights/version": step,
+        "weights/engine_version": served,
         **{f"groups/{term}": count for term, count in harvest.ledger.items()},
-        "tokens/generated": generated,
-        "tokens/per_second": generated / times["time/step"],
+        "tokens/generated": harvest.generated,
+        "tokens/per_second": harvest.generated / times["time/step"],
         **times,
     }
 
@@ -67,6 +73,16 @@ def rollout_metrics(groups: Sequence[Group]) -> Metrics:
         "response/mean_length": fmean(rollout.length for rollout in rollouts),
         "response/max_length": max(rollout.length for rollout in rollouts),
         "response/truncated": fmean(rollout.finish_reason == "length" for rollout in rollouts),
+    }
+
+
+def _staleness_metrics(version: int, groups: Sequence[Group]) -> Metrics:
+    staleness = version - np.concatenate([group.versions for group in groups])
+    segments = [segment for group in groups for rollout in group.rollouts for segment in rollout.segments]
+    return {
+        "staleness/mean": float(staleness.sum() / max(1, len(staleness))),
+        "staleness/max": int(staleness.max(initial=0)),
+        "staleness/mixed": fmean(len(np.unique(each.versions[each.mask])) > 1 for each in segments),
     }
 
 

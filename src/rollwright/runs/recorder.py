@@ -28,11 +28,16 @@ class Recorder:
     def step(self, step: int, harvest: Harvest, metrics: Metrics) -> None:
         groups = [fate.group for fate in harvest.fates]
         if is_due(step, self.config.rollouts_every):
-            self.logs.record_rollouts("train", step, groups)
+            self.logs.record_rollouts("train", step, harvest.groups)
+            if dropped := [fate.group for fate in harvest.fates if fate.name != "trained"]:
+                self.logs.record_rollouts("dropped", step, dropped)
         self.logs.record_fates(step, harvest.fates)
         self.logs.append("metrics", [metrics | {"memory/peak_bytes": self.peak_bytes()}])
         self.terminal.step(metrics, self.total_steps)
         _warn_of_failures(groups)
+
+    def has_evaluation(self, step: int) -> bool:
+        return any(row["step"] == step for row in self.logs.read("eval"))
 
     def evaluation(self, step: int, dataset: str, groups: Sequence[Group]) -> None:
         if self.config.rollouts_every:

@@ -59,7 +59,7 @@ class Terminal(Progress):
         self._refresh()
 
     def advance(self, amount: int = 1) -> None:
-        self._done += amount
+        self._done = min(self._total, self._done + amount)
         self._refresh()
 
     def count_tokens(self, generated: int) -> None:

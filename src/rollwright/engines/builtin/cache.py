@@ -1,25 +1,30 @@
 """Keys and values, in dense rows that attention reads where they lie."""
 
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import Generic, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from rollwright.models.policy import KeyValueShape
+from rollwright.models.policy import KeyValueShape, StateShape
 
 Owner = TypeVar("Owner", bound=Hashable)
 
 
 class Rows(Generic[Owner]):
-    """For each layer, keys and values of the shape [rows, kv_heads, length, dim].
+    """For each layer, keys and values of the shape [rows, kv_heads, length, dim], or recurrent states [rows, ...].
 
     The rows in use are always the first ones, so a pass reads a slice and gathers nothing. Unused places hold
     zeros or old values, never uninitialised memory, where a NaN would get past the mask as 0 x NaN.
     """
 
-    def __init__(self, layers: Sequence[KeyValueShape], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, layers: Sequence[KeyValueShape], states: Sequence[StateShape], dtype: torch.dtype, device: torch.device
+    ) -> None:
         self.owners: list[Owner] = []
+        self.states = [torch.zeros(0, *state.size, dtype=state.dtype, device=device) for state in states]
         self.keys = [torch.zeros(0, layer.heads, 0, layer.key_dim, dtype=dtype, device=device) for layer in layers]
         self.values = [torch.zeros(0, layer.heads, 0, layer.value_dim, dtype=dtype, device=device) for layer in layers]
 
@@ -29,21 +34,35 @@ class Rows(Generic[Owner]):
         holes = sorted(set(range(len(kept))).difference(kept))
         for hole, row in zip(holes, kept[len(kept) - len(holes) :], strict=True):
             self.owners[hole] = self.owners[row]
-            for tensor in (*self.keys, *self.values):
+            for tensor in (*self.keys, *self.values, *self.states):
                 tensor[hole] = tensor[row]
         del self.owners[len(kept) :]
+
+    def writer(self, paths: Mapping[int, NDArray[np.int64]]) -> Callable[[Tensor, Tensor], None]:
+        """To be called with each layer's flat keys and values in turn. Each given row begins with those on its path."""
+        triples = [(row, place, source) for row, path in paths.items() for place, source in enumerate(path.tolist())]
+        rows, places, sources = torch.tensor(triples, dtype=torch.int64, device=self.keys[0].device).view(-1, 3).T
+        layers = zip(self.keys, self.values, strict=True)
+
+        def write(key: Tensor, value: Tensor) -> None:
+            keys, values = next(layers)
+            keys[rows, :, places], values[rows, :, places] = key[sources], value[sources]
+
+        return write
 
     def resize(self, rows: int, length: int) -> None:
         """One tensor at a time, so that the old and the new cache never both exist whole."""
         for tensors in (self.keys, self.values):
             for layer, old in enumerate(tensors):
                 tensors[layer] = _resized(old, rows, length, len(self.owners))
+        for index, old in enumerate(self.states):
+            self.states[index] = _resized(old, rows, old.shape[2], len(self.owners))
 
 
 def _resized(old: Tensor, rows: int, length: int, used: int) -> Tensor:
     if (old.shape[0], old.shape[2]) == (rows, length):
         return old
-    new = old.new_zeros(rows, old.shape[1], length, old.shape[3])
+    new = old.new_zeros(rows, old.shape[1], length, *old.shape[3:])
     shared = min(length, old.shape[2])
     new[:used, :, :shared] = old[:used, :, :shared]
     return new

@@ -21,7 +21,7 @@ class DecodeAttention:
         jobs = responses.owners
         row_of = {prefix: row for row, prefix in enumerate(prefixes.owners)}
         seats, occupants = _seat([row_of[job.prefix] for job in jobs], len(row_of))
-        starts, newest = [len(job.request.ids) for job in jobs], [len(job.ids) - 1 for job in jobs]
+        starts, newest = [job.start for job in jobs], [job.length - 1 - job.start for job in jobs]
         self._prefix_length, self._own_length = max(starts), max(newest) + 1
         self._occupants = torch.tensor(occupants, device=device)
         self._rows, self._seats, self._starts, self._newest = torch.tensor(

@@ -1,4 +1,4 @@
-"""The built-in engine's async front, and the transport that goes with it."""
+"""The built-in engine's async front."""
 
 import asyncio
 import math
@@ -11,14 +11,14 @@ import torch
 from rollwright.engines.builtin.job import Decode, Job
 from rollwright.engines.builtin.runner import Runner, make_runner
 from rollwright.engines.builtin.sampler import sample
-from rollwright.engines.builtin.scheduler import Footprint, Scheduler
+from rollwright.engines.builtin.scheduler import Budget, Footprint, Scheduler
 from rollwright.engines.config import EngineConfig
 from rollwright.errors import RunError
 from rollwright.models.device import Device
 from rollwright.models.policy import PackedPolicy, Policy
 from rollwright.models.views import for_sampling
 from rollwright.protocols import LogprobKind, Progress
-from rollwright.types import Generation, Request
+from rollwright.types import Generation, Request, Routes
 
 
 class BuiltinEngine:
@@ -31,8 +31,8 @@ class BuiltinEngine:
     ) -> None:
         self._policy, self._device, self._decode, self._progress = policy, device, decode, progress
         budget = 0.3 * device.free_bytes() if config.cache_gb is None else config.cache_gb * 1e9
-        self._cache_tokens = _tokens_within(budget, policy)
-        self._scheduler = Scheduler(self._cache_tokens, config.max_running)
+        self._budget = _in_tokens(budget, policy)
+        self._scheduler = Scheduler(self._budget, config.max_running)
         self._view: Policy | None = None
         self._runner: Runner | None = None
         self._serving: asyncio.Task[None] | None = None
@@ -47,12 +47,12 @@ class BuiltinEngine:
             raise ValueError(f"request {request.id} has no token to continue from")
         if self._paused or request.sampling.max_new_tokens < 1:
             return Generation((), (), (), "abort" if self._paused else "length")
-        if (tokens := len(request.ids) + request.sampling.max_new_tokens) > self._cache_tokens:
-            raise RunError(
-                f"One rollout needs a cache of {tokens:,} tokens, and the budget holds {self._cache_tokens:,}. "
-                "Raise engine.cache_gb or lower rollout.max_new_tokens."
-            )
         job = Job(request, asyncio.get_running_loop().create_future())
+        if not self._budget.holds(alone := Footprint().plus(job, new_prefix=True)):
+            raise RunError(
+                f"One rollout needs a cache of {alone.tokens(self._budget.state_tokens):,} tokens, and the budget "
+                f"holds {self._budget.tokens:,}. Raise engine.cache_gb or lower rollout.max_new_tokens."
+            )
         self._scheduler.add(job)
         if self._serving is None or self._serving.done():
             # It starts after the tasks that are ready now, so requests made together run together, on every rerun.
@@ -90,7 +90,7 @@ class BuiltinEngine:
         self._failure = self._failure or RunError("The engine is closed.")
 
     def adopt(self, version: int) -> None:
-        """The shared weights have changed: forget their packed copies. A paused engine holds no cache."""
+        """The weights have changed: forget their packed copies. A paused engine holds no cache."""
         if not self._paused:
             raise RuntimeError("an engine must be paused while its weights change")
         self._view, self._version = None, version
@@ -99,12 +99,12 @@ class BuiltinEngine:
         try:
             while (batch := self._scheduler.next_batch())[0]:
                 jobs, footprint = batch
-                tokens, logprobs = await self._device.run(partial(self._pass, jobs, footprint))
+                tokens, logprobs, routes = await self._device.run(partial(self._pass, jobs, footprint))
                 if not all(map(math.isfinite, logprobs)):
                     raise RunError("The model's logits hold NaN or infinity. After training, try a lower optim.lr.")
-                for job, token, logprob in zip(jobs, tokens, logprobs, strict=True):
+                for job, token, logprob, read in zip(jobs, tokens, logprobs, routes, strict=True):
                     if not job.done:
-                        job.append(token, logprob, self._version, self._decode)
+                        job.append(token, logprob, self._version, read, self._decode)
                 self._progress.count_tokens(len(jobs))
         except Exception as error:
             self._fail(error)
@@ -113,13 +113,13 @@ class BuiltinEngine:
             self._runner = None
 
     @torch.inference_mode()
-    def _pass(self, jobs: Sequence[Job], footprint: Footprint) -> tuple[list[int], list[float]]:
+    def _pass(self, jobs: Sequence[Job], footprint: Footprint) -> tuple[list[int], list[float], list[Routes | None]]:
         if self._runner is None:
             self._view = self._view or for_sampling(self._policy)
-            self._runner = make_runner(self._view, self._cache_tokens)
-        logits = self._runner.logits(jobs, footprint)
+            self._runner = make_runner(self._view, self._budget)
+        logits, routes = self._runner.logits(jobs, footprint)
         settings, seeds = [job.request.sampling for job in jobs], [job.request.seed for job in jobs]
-        return sample(logits, settings, seeds, [job.length for job in jobs])
+        return *sample(logits, settings, seeds, [job.length for job in jobs]), routes
 
     def _fail(self, error: Exception) -> None:
         if isinstance(error, RunError):
@@ -132,18 +132,11 @@ class BuiltinEngine:
                 job.answer.set_exception(self._failure)
 
 
-class SharedWeights:
-    """The transport between a learner and a built-in engine that hold the very same tensors: nothing moves."""
-
-    def __init__(self, engine: BuiltinEngine) -> None:
-        self._engine = engine
-
-    async def publish(self, version: int) -> None:
-        self._engine.adopt(version)
-
-
-def _tokens_within(budget_bytes: float, policy: Policy) -> int:
+def _in_tokens(budget_bytes: float, policy: Policy) -> Budget:
     if not isinstance(policy, PackedPolicy):
-        return sys.maxsize  # the size of such a model's own cache is unknown, so max_running alone limits it
-    numbers = sum(layer.heads * (layer.key_dim + layer.value_dim) for layer in policy.layers)
-    return int(budget_bytes // (numbers * policy.model.dtype.itemsize))
+        return Budget(sys.maxsize)  # the size of such a model's own cache is unknown, so max_running alone limits it
+    token = (
+        sum(layer.heads * (layer.key_dim + layer.value_dim) for layer in policy.layers) * policy.model.dtype.itemsize
+    )
+    state = sum(each.size.numel() * each.dtype.itemsize for each in policy.states)
+    return Budget(int(budget_bytes // token), math.ceil(state / token))

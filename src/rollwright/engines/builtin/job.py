@@ -5,7 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from rollwright.types import FinishReason, Generation, Request
+import numpy as np
+
+from rollwright.models.context import Context
+from rollwright.types import FinishReason, Generation, Request, Routes
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -17,11 +20,30 @@ class Job:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    routes: list[Routes] = field(default_factory=list)
+
+    @cached_property
+    def context(self) -> Context:
+        return Context(self.request.ids, self.request.pixels, self.request.routes)
+
+    @cached_property
+    def start(self) -> int:
+        """Where the prefix that it may share ends, and its own tokens begin."""
+        return self.request.prompt_length or len(self.request.ids)
 
     @cached_property
     def prefix(self) -> bytes:
-        """Equal for requests that begin from the same tokens."""
-        return self.request.ids.tobytes()
+        """Equal for requests whose prompts are the same in tokens, images and routes."""
+        return self.context.keys[: self.start].tobytes()
+
+    @cached_property
+    def opening(self) -> bytes:
+        """The same for all that the request holds. It differs from the prefix in a rollout that goes on."""
+        return self.context.keys.tobytes()
+
+    @property
+    def most_own_tokens(self) -> int:
+        return len(self.request.ids) - self.start + self.request.sampling.max_new_tokens
 
     @property
     def length(self) -> int:
@@ -32,7 +54,10 @@ class Job:
         """Finished, aborted, or cancelled by its caller."""
         return self.answer.done()
 
-    def append(self, token: int, logprob: float, version: int, decode: Decode) -> None:
+    def append(self, token: int, logprob: float, version: int, routes: Routes | None, decode: Decode) -> None:
+        """`routes` are of the tokens that were read to draw this one."""
+        if routes is not None:
+            self.routes.append(routes)
         self.ids.append(token)
         self.logprobs.append(logprob)
         self.versions.append(version)
@@ -44,11 +69,13 @@ class Job:
 
     def finish(self, reason: FinishReason) -> None:
         if not self.done:
-            self.answer.set_result(Generation(tuple(self.ids), tuple(self.logprobs), tuple(self.versions), reason))
+            tokens = tuple(self.ids), tuple(self.logprobs), tuple(self.versions)
+            self.answer.set_result(Generation(*tokens, reason, np.concatenate(self.routes) if self.routes else None))
 
     def _reached_stop_string(self, decode: Decode) -> bool:
         if not (stops := self.request.sampling.stop):
             return False
         # A token is at least a byte. The spare tokens absorb what decoding does to the start of a text.
-        tail = decode(self.ids[-max(len(stop.encode()) for stop in stops) - 4 :])
+        reach = max(len(stop.encode()) for stop in stops) + 4
+        tail = decode([*self.request.ids[self.start :][-reach:].tolist(), *self.ids[-reach:]][-reach:])
         return any(stop in tail for stop in stops)

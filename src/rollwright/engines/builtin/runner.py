@@ -2,89 +2,124 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rollwright.engines.builtin.cache import Rows
 from rollwright.engines.builtin.decoding import DecodeAttention
 from rollwright.engines.builtin.job import Job
-from rollwright.engines.builtin.scheduler import Footprint
-from rollwright.models.packing import pack
-from rollwright.models.policy import PackedPolicy, PlainPolicy, Policy
+from rollwright.engines.builtin.scheduler import Budget, Footprint
+from rollwright.models.context import Context
+from rollwright.models.policy import Flat, PackedPolicy, PlainPolicy, Policy
+from rollwright.models.recurrence import RememberingRecurrence, SteppingRecurrence
+from rollwright.types import Routes
 
 
 class Runner(Protocol):
-    def logits(self, jobs: Sequence[Job], footprint: Footprint) -> Tensor:
-        """[jobs, vocabulary]. A job is either new, or was in the last call and has gained one token since."""
+    def logits(self, jobs: Sequence[Job], footprint: Footprint) -> tuple[Tensor, list[Routes | None]]:
+        """[jobs, vocabulary], and the new routes of what each job read to get them.
+
+        A job is either new, or was in the last call and has gained one token since.
+        """
 
 
-def make_runner(policy: Policy, cache_tokens: int) -> Runner:
+def make_runner(policy: Policy, budget: Budget) -> Runner:
     if isinstance(policy, PackedPolicy):
-        return PackedRunner(policy, cache_tokens)
+        return PackedRunner(policy, budget)
     assert isinstance(policy, PlainPolicy)
     return PlainRunner(policy)
 
 
-class PackedRunner:
-    def __init__(self, policy: PackedPolicy, cache_tokens: int) -> None:
-        self._policy, self._cache_tokens, self._device = policy, cache_tokens, policy.model.device
-        self._prefixes: Rows[bytes] = Rows(policy.layers, policy.model.dtype, self._device)
-        self._responses: Rows[Job] = Rows(policy.layers, policy.model.dtype, self._device)
-        self._held = Footprint()
-        self._last_hidden: dict[bytes, Tensor] = {}
-        """For each cached prefix, the state that gives any response to it its first token."""
+@dataclass(frozen=True)
+class _Reading:
+    """Where the model stands once it has read some tokens."""
 
-    def logits(self, jobs: Sequence[Job], footprint: Footprint) -> Tensor:
-        by_prefix = {job.prefix: job for job in jobs}
+    hidden: Tensor
+    routes: Routes | None
+    next_position: int
+    states: Sequence[Tensor] = ()
+
+
+class PackedRunner:
+    def __init__(self, policy: PackedPolicy, budget: Budget) -> None:
+        self._policy, self._budget, self._device = policy, budget, policy.model.device
+        self._prefixes: Rows[bytes] = Rows(policy.layers, (), policy.model.dtype, self._device)
+        self._responses: Rows[Job] = Rows(policy.layers, policy.states, policy.model.dtype, self._device)
+        self._held = Footprint()
+        self._openings: dict[bytes, _Reading] = {}
+        """For cached prefixes, what gives any further response to them its first token."""
+        self._positions: dict[Job, int] = {}
+
+    def logits(self, jobs: Sequence[Job], footprint: Footprint) -> tuple[Tensor, list[Routes | None]]:
+        prefixes = {job.prefix for job in jobs}
         self._responses.keep(set(jobs))
-        self._prefixes.keep(by_prefix)
-        self._last_hidden = {prefix: self._last_hidden[prefix] for prefix in self._prefixes.owners}
+        self._prefixes.keep(prefixes)
+        self._openings = {key: reading for key, reading in self._openings.items() if key in prefixes}
         self._reserve(footprint)
 
-        decoded = self._decode() if self._responses.owners else {}
-        if unread := [job for prefix, job in by_prefix.items() if prefix not in self._last_hidden]:
-            self._prefill(unread)
-        self._responses.owners += [job for job in jobs if job not in decoded]
-        hidden = [decoded[job] if job in decoded else self._last_hidden[job.prefix] for job in jobs]
-        return self._policy.logits(torch.stack(hidden))
+        readings = self._decode() if self._responses.owners else {}
+        readings |= self._admit([job for job in jobs if job not in readings])
+        self._positions = {job: reading.next_position for job, reading in readings.items()}
+        hidden = torch.stack([readings[job].hidden for job in jobs])
+        return self._policy.logits(hidden), [readings[job].routes for job in jobs]
 
     def _reserve(self, needed: Footprint) -> None:
         """Grow the cache to hold `needed`. It shrinks only where growing alone would pass the budget."""
         grown = Footprint(*map(max, astuple(self._held), astuple(needed)))
         if grown != self._held:
-            self._held = held = grown if grown.tokens <= self._cache_tokens else needed
+            self._held = held = grown if self._budget.holds(grown) else needed
             self._prefixes.resize(held.prefixes, held.prefix_length)
             self._responses.resize(held.responses, held.response_length)
 
-    def _decode(self) -> dict[Job, Tensor]:
+    def _decode(self) -> dict[Job, _Reading]:
         jobs = self._responses.owners
+        flat = Flat(np.array([job.ids[-1] for job in jobs]), np.array([self._positions[job] for job in jobs]))
         attend = DecodeAttention(self._prefixes, self._responses, self._device)
-        hidden = self._policy.hidden([job.ids[-1] for job in jobs], [job.length - 1 for job in jobs], attend)
-        return dict(zip(jobs, hidden, strict=True))
+        hidden, routing = self._policy.hidden(flat, attend, SteppingRecurrence(self._responses.states))
+        routes = [None] * len(jobs) if routing is None else routing.used()[:, None]
+        rows = zip(jobs, hidden, routes, strict=True)
+        return {job: _Reading(state, route, self._positions[job] + 1) for job, state, route in rows}
 
-    def _prefill(self, jobs: Sequence[Job]) -> None:
-        """Read new prefixes as one pack, so that even a system message that they share is computed once."""
-        tokens = pack([job.request.ids for job in jobs])
-        attend = self._policy.kernel(tokens, self._device)
-        first = len(self._prefixes.owners)
-        lengths = torch.tensor([len(path) for path in tokens.paths])
-        rows = torch.arange(first, first + len(jobs)).repeat_interleave(lengths).to(self._device)
-        places = torch.cat([torch.arange(len(path)) for path in tokens.paths]).to(self._device)
-        sources = torch.cat([torch.from_numpy(path) for path in tokens.paths]).to(self._device)
-        layers = zip(self._prefixes.keys, self._prefixes.values, strict=True)
+    def _admit(self, jobs: Sequence[Job]) -> dict[Job, _Reading]:
+        """Give each new job a row, and read what no earlier job has read for it."""
+        rows = {job: row for row, job in enumerate(jobs, len(self._responses.owners))}
+        self._responses.owners += jobs
+        fresh = {job.opening: job for job in jobs if job.opening == job.prefix and job.opening not in self._openings}
+        if unread := [*fresh.values(), *(job for job in jobs if job.opening != job.prefix)]:
+            self._prefill(unread, rows)
+        for job, row in rows.items():
+            for stored, state in zip(self._responses.states, self._openings[job.opening].states, strict=True):
+                stored[row] = state
+        return {job: self._openings[job.opening] for job in jobs}
+
+    def _prefill(self, jobs: Sequence[Job], rows: dict[Job, int]) -> None:
+        """As one pack, so that a prompt, and even a system message that prompts share, is computed once."""
+        tokens, flat = self._policy.lay_out([job.context for job in jobs])
+        prefix_paths, own_paths = {}, {}
+        for job, path in zip(jobs, tokens.paths, strict=True):
+            own_paths[rows[job]] = path[job.start :]
+            if job.prefix not in self._prefixes.owners:
+                prefix_paths[len(self._prefixes.owners)] = path[: job.start]
+                self._prefixes.owners.append(job.prefix)
+        stores = self._prefixes.writer(prefix_paths), self._responses.writer(own_paths)
+        attend, recur = self._policy.kernel(tokens, self._device), RememberingRecurrence(tokens, self._device)
 
         def attend_and_store(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-            keys, values = next(layers)
-            keys[rows, :, places], values[rows, :, places] = key[sources], value[sources]
+            for store in stores:
+                store(key, value)
             return attend(query, key, value, scale, window)
 
-        hidden = self._policy.hidden(tokens.ids, tokens.positions, attend_and_store)
-        for job, path in zip(jobs, tokens.paths, strict=True):
-            self._prefixes.owners.append(job.prefix)
-            self._last_hidden[job.prefix] = hidden[path[-1]].clone()
+        hidden, routing = self._policy.hidden(flat, attend_and_store, recur)
+        used = None if routing is None else routing.used()
+        for job, path, states in zip(jobs, tokens.paths, recur.states, strict=True):
+            replayed = 0 if job.request.routes is None else len(job.request.routes)
+            routes = None if used is None else used[path[replayed:]]
+            position = int(flat.positions[:, path].max()) + 1
+            self._openings[job.opening] = _Reading(hidden[path[-1]].clone(), routes, position, states)
 
 
 class PlainRunner:
@@ -94,15 +129,16 @@ class PlainRunner:
         self._policy = policy
         self._caches: dict[Job, object] = {}
 
-    def logits(self, jobs: Sequence[Job], footprint: Footprint) -> Tensor:
+    def logits(self, jobs: Sequence[Job], footprint: Footprint) -> tuple[Tensor, list[Routes | None]]:
         prefilled: dict[bytes, tuple[Tensor, object]] = {}
         states = {}
         for job in jobs:
             if job in self._caches:
-                states[job] = self._policy.extend(job.ids[-1:], self._caches[job])
+                context = Context(np.append(job.request.ids, job.ids), job.request.pixels)
+                states[job] = self._policy.extend(context, self._caches[job])
                 continue
-            if job.prefix not in prefilled:
-                prefilled[job.prefix] = self._policy.extend(job.request.ids, None)
-            states[job] = copy.deepcopy(prefilled[job.prefix])
+            if job.opening not in prefilled:
+                prefilled[job.opening] = self._policy.extend(job.context, None)
+            states[job] = copy.deepcopy(prefilled[job.opening])
         self._caches = {job: cache for job, (_, cache) in states.items()}
-        return torch.stack([logits for logits, _ in states.values()])
+        return torch.stack([logits for logits, _ in states.values()]), [None] * len(jobs)

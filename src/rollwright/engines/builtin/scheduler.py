@@ -21,22 +21,31 @@ class Footprint:
     responses: int = 0
     response_length: int = 0
 
-    @property
-    def tokens(self) -> int:
-        return self.prefixes * self.prefix_length + self.responses * self.response_length
+    def tokens(self, state: int) -> int:
+        """`state` is the size of one sequence's recurrent state, in tokens."""
+        return self.prefixes * (self.prefix_length + state) + self.responses * (self.response_length + state)
 
     def plus(self, job: Job, *, new_prefix: bool) -> "Footprint":
         return Footprint(
             self.prefixes + new_prefix,
-            max(self.prefix_length, len(job.request.ids)),
+            max(self.prefix_length, job.start),
             self.responses + 1,
-            max(self.response_length, job.request.sampling.max_new_tokens),
+            max(self.response_length, job.most_own_tokens),
         )
 
 
+@dataclass(frozen=True)
+class Budget:
+    tokens: int
+    state_tokens: int = 0
+
+    def holds(self, footprint: Footprint) -> bool:
+        return footprint.tokens(self.state_tokens) <= self.tokens
+
+
 class Scheduler:
-    def __init__(self, cache_tokens: int, max_running: int) -> None:
-        self._cache_tokens, self._max_running = cache_tokens, max_running
+    def __init__(self, budget: Budget, max_running: int) -> None:
+        self._budget, self._max_running = budget, max_running
         self._waiting: deque[Job] = deque()
         self._running: list[Job] = []
 
@@ -58,15 +67,15 @@ class Scheduler:
         while self._waiting and len(running) < self._max_running:
             job = self._waiting[0]
             if not job.done:
-                ids, new_prefix = job.request.ids, job.prefix not in prefixes
+                keys, new_prefix = job.context.keys, job.prefix not in prefixes
                 grown = footprint.plus(job, new_prefix=new_prefix)
-                if running and grown.tokens > self._cache_tokens:
+                if running and not self._budget.holds(grown):
                     break
-                if new_prefix:
-                    prefill += len(ids) - (0 if last_prefilled is None else shared_length(last_prefilled, ids))
+                if new_prefix or job.start < len(keys):
+                    prefill += len(keys) - (0 if last_prefilled is None else shared_length(last_prefilled, keys))
                     if last_prefilled is not None and prefill > PREFILL_TOKENS:
                         break
-                    last_prefilled = ids
+                    last_prefilled = keys
                 footprint = grown
                 prefixes.add(job.prefix)
                 running.append(job)

@@ -1,0 +1,48 @@
+"""Importance weights, for tokens that were sampled by other weights or other kernels than the learner's."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rollwright.algorithms.config import CorrectionConfig
+from rollwright.algorithms.losses import MAX_LOG_RATIO
+
+
+class Correction(NamedTuple):
+    """Each [tokens]."""
+
+    weights: Tensor
+    truncated: Tensor
+    masked: Tensor
+    vetoed: Tensor
+
+
+def correct(learner: Tensor, sampler: Tensor, lengths: Sequence[int], config: CorrectionConfig) -> Correction:
+    """From both sides' logprobs [tokens] of consecutive sequences of `lengths`. The learner's are before any update."""
+    gaps = learner - sampler
+    repeats = torch.tensor(lengths, device=gaps.device)
+
+    def over_sequence(values: Tensor) -> Tensor:
+        sums = torch.stack([each.sum() for each in values.split(list(lengths))])
+        return sums.repeat_interleave(repeats, output_size=len(values))
+
+    if config.level == "token":
+        log_ratios = gaps
+    elif config.level == "sequence":
+        log_ratios = over_sequence(gaps)
+    elif config.level == "geometric":
+        log_ratios = over_sequence(gaps) / over_sequence(torch.ones_like(gaps))
+    else:
+        log_ratios = torch.zeros_like(gaps)
+    ratios = log_ratios.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+
+    bounded = ratios if config.mode == "mask" else ratios.clamp(config.truncate_low, config.truncate_high)
+    masked = _outside(ratios, config.mask_low, config.mask_high) & (config.mode != "truncate")
+    vetoed = over_sequence(_outside(gaps.exp(), config.veto_low, config.veto_high)) > 0
+    return Correction(bounded.masked_fill(masked | vetoed, 0), bounded != ratios, masked, vetoed)
+
+
+def _outside(ratios: Tensor, low: float, high: float | None) -> Tensor:
+    return (ratios < low) | (ratios > (high or torch.inf))

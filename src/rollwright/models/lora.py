@@ -1,0 +1,85 @@
+"""Which weights train: all of them or LoRA adapters, with or without the vision part."""
+
+import copy
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from rollwright.errors import InputError
+from rollwright.models.config import LoraConfig
+from rollwright.models.matmul import weight_matrix
+from rollwright.models.vision import Part, parts_of
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """peft's handle on a model to which it has added LoRA layers."""
+
+    wrapped: Any
+    merge: bool
+
+    def export(self, folder: Path) -> None:
+        if not self.merge:
+            self.wrapped.save_pretrained(folder, save_embedding_layers=False)
+            (folder / "README.md").unlink(missing_ok=True)  # an empty form
+            return
+        # Merging writes to the adapted weights, so those alone are copied.
+        adapted = {id(weight) for layer in _lora_layers(self.wrapped).values() for weight in layer.parameters()}
+        shared = {id(weight): weight for weight in self.wrapped.parameters() if id(weight) not in adapted}
+        copy.deepcopy(self.wrapped, shared).merge_and_unload().save_pretrained(folder)
+
+
+def freeze_all_but(model: PreTrainedModel, trained: Collection[Part]) -> None:
+    for module, part in parts_of(model).values():
+        if part not in trained:
+            for weight in module.parameters(recurse=False):
+                weight.requires_grad_(False)
+
+
+def add_adapter(model: PreTrainedModel, config: LoraConfig, trained: Collection[Part], seed: int) -> Adapter:
+    """Adds LoRA layers to the model itself, and freezes all else."""
+    import peft  # seconds of imports, which other runs need not wait for
+
+    assert config.rank is not None
+    # Full names, because peft takes a short one such as up_proj to mean the fused experts too.
+    targets = _targets(model, config.targets, trained)
+    options = peft.LoraConfig(
+        r=config.rank,
+        lora_alpha=config.alpha or 2 * config.rank,
+        target_modules=targets,
+        fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        wrapped: Any = peft.get_peft_model(model, options)
+    wrapped.peft_config["default"].target_modules = set(targets)  # it has shortened them, and would export those
+    return Adapter(wrapped.eval(), config.export == "merged")
+
+
+def remove_adapters(view: nn.Module) -> bool:
+    """Put each base layer back in its LoRA layer's place. Returns whether there was one."""
+    layers = _lora_layers(view)
+    for name, layer in layers.items():
+        view.set_submodule(name, layer.get_base_layer())
+    return bool(layers)
+
+
+def _lora_layers(model: nn.Module) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+
+
+def _targets(model: PreTrainedModel, wanted: Collection[str], trained: Collection[Part]) -> list[str]:
+    names = [
+        name
+        for name, (module, part) in parts_of(model).items()
+        if part in trained and part != "head" and weight_matrix(module) is not None
+    ]
+    kinds = sorted({name.rpartition(".")[2] for name in names})
+    if unknown := [kind for kind in wanted if kind not in kinds]:
+        raise InputError(f"lora.targets has {unknown[0]!r}, but the model's linear layers are {', '.join(kinds)}.")
+    return [name for name in names if not wanted or name.rpartition(".")[2] in wanted]

@@ -1,0 +1,99 @@
+"""How images enter a model: their features, their rotary positions, and which weights are the vision part's."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from rollwright.models.context import Context
+from rollwright.types import Pixels
+
+Part = Literal["decoder", "head", "projector", "tower"]
+
+
+def decoder_of(model: PreTrainedModel) -> Any:
+    """The stack of text layers, without the output head."""
+    return model.get_decoder() if hasattr(model.config, "vision_config") else model.base_model
+
+
+def parts_of(model: PreTrainedModel) -> dict[str, tuple[nn.Module, Part]]:
+    """Every module by its name, with the part of the model that it is in."""
+    decoder, head = set(decoder_of(model).modules()), set(model.get_output_embeddings().modules())
+
+    def part(name: str, module: nn.Module) -> Part:
+        if module in decoder:
+            return "decoder"
+        if module in head or not hasattr(model.config, "vision_config"):
+            return "head"
+        return "projector" if re.search("merger|connector|projector", name) else "tower"
+
+    return {name: (module, part(name, module)) for name, module in model.named_modules()}
+
+
+def position_axes(model: PreTrainedModel) -> int:
+    """3 where a position is a time, a row and a column."""
+    return 3 if hasattr(model.base_model, "get_rope_index") else 1
+
+
+def positions_of(model: PreTrainedModel, context: Context) -> NDArray[np.int64]:
+    """[axes, tokens]. On three axes an image takes fewer positions than tokens, and all that follows moves up."""
+    axes, size, pixels = position_axes(model), len(context.ids), context.pixels
+    if axes == 1 or pixels is None:
+        return np.tile(np.arange(size), (axes, 1))
+    marks = {name: torch.tensor(mark)[None] for name, mark in pixels.marks.items()}
+    known = next(iter(marks.values())).shape[1]
+    ids, grids = torch.tensor(context.ids[:known], dtype=torch.int64), torch.tensor(pixels.inputs["image_grid_thw"])
+    backbone: Any = model.base_model
+    prompt = backbone.get_rope_index(ids[None], image_grid_thw=grids, **marks)[0][:, 0].numpy()
+    return np.concatenate([prompt, np.tile(prompt.max() + 1 + np.arange(size - known), (axes, 1))], axis=1)
+
+
+def embed(model: PreTrainedModel, ids: Tensor, images: Sequence[Pixels], rows: NDArray[np.int64]) -> dict[str, Any]:
+    """The decoder's inputs for flat `ids` [tokens]. `rows` [tokens] is -1, or a row of all the images' features.
+
+    The places are known, and not looked for among the ids, so a placeholder that the model sampled stays a token.
+    """
+    backbone: Any = model.base_model
+    outputs = [backbone.get_image_features(**_tensors(model, each), return_dict=True) for each in images]
+    places, picked = (torch.from_numpy(each).to(ids.device) for each in (np.flatnonzero(rows >= 0), rows[rows >= 0]))
+    embeddings = model.get_input_embeddings()(ids)
+
+    def gather(features: Sequence[Any]) -> Tensor:
+        flat = torch.cat([part.reshape(-1, embeddings.shape[1]) for each in features for part in each])
+        return flat.index_select(0, picked).to(embeddings.dtype)
+
+    inputs: dict[str, Any] = {
+        "inputs_embeds": embeddings.index_copy(0, places, gather([each.pooler_output for each in outputs]))[None]
+    }
+    if getattr(outputs[0], "deepstack_features", None):  # Qwen3-VL also adds features to its first layers' outputs
+        layers = zip(*(each.deepstack_features for each in outputs), strict=True)
+        inputs["deepstack_visual_embeds"] = [gather(layer) for layer in layers]
+        inputs["visual_pos_masks"] = torch.from_numpy(rows >= 0).to(ids.device)[None]
+    return inputs
+
+
+def plain_inputs(model: PreTrainedModel, context: Context, *, last_only: bool = False) -> dict[str, Any]:
+    """Arguments for the model's own forward: of the whole context, or of its last token for use with a cache."""
+    ids, pixels, inputs = context.ids.astype(np.int64), context.pixels, {}
+    if pixels is not None:
+        # That forward wants a feature for every placeholder, so one that the model sampled is read as token 0.
+        ids[np.setdiff1d(np.flatnonzero(ids == ids[pixels.places[0]]), pixels.places)] = 0
+        if not last_only:
+            marks = {name: np.pad(mark, (0, len(ids) - len(mark))) for name, mark in pixels.marks.items()}
+            inputs = _tensors(model, pixels) | {name: _on(model, mark[None]) for name, mark in marks.items()}
+    if last_only and position_axes(model) > 1:  # or the model would go by the last image that it saw, of any rollout
+        inputs["position_ids"] = _on(model, positions_of(model, context)[:, None, -1:])
+    return inputs | {"input_ids": _on(model, ids[None, -1:] if last_only else ids[None])}
+
+
+def _tensors(model: PreTrainedModel, pixels: Pixels) -> dict[str, Tensor]:
+    return {name: _on(model, array) for name, array in pixels.inputs.items()}
+
+
+def _on(model: PreTrainedModel, array: NDArray[Any]) -> Tensor:
+    return torch.tensor(array, device=model.device, dtype=model.dtype if array.dtype.kind == "f" else None)

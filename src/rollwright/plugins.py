@@ -1,0 +1,50 @@
+"""Find a user's function by its name: `file.py:function` or `package.module:function`."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Collection
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rollwright.errors import InputError, suggest
+
+
+def load_plugin(name: str, kind: str, builtins: Collection[str]) -> Callable[..., Any]:
+    """`kind`, such as "reward", and the names of its `builtins` are for error messages."""
+    location, colon, attribute = name.rpartition(":")
+    if not colon or not location:
+        raise InputError(
+            f"The {kind} {name!r} is not a built-in ({', '.join(builtins)}), and not of the form "
+            f"'file.py:function' or 'package.module:function'.{suggest(name, builtins)}"
+        )
+    module = _import(location, kind)
+    function = getattr(module, attribute, None)
+    if not callable(function):
+        names = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise InputError(f"{location} has no function {attribute!r}. It has: {', '.join(names) or 'none'}.")
+    return function  # type: ignore[no-any-return]
+
+
+def _import(location: str, kind: str) -> ModuleType:
+    path = Path(location)
+    if path.suffix == ".py" and not path.is_file():
+        raise InputError(f"The {kind} file {path} does not exist.")
+    # At the end of the search path, so that a plugin finds its neighbours and they shadow no installed package.
+    if (folder := str(path.parent if path.suffix == ".py" else Path.cwd())) not in sys.path:
+        sys.path.append(folder)
+    try:
+        if path.suffix != ".py":
+            return importlib.import_module(location)
+        spec = importlib.util.spec_from_file_location(f"rollwright_{kind}_{path.stem}", path)
+        assert spec is not None and spec.loader is not None
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == location]
+        where = f"{location}, line {lines[-1]}" if lines else location
+        raise InputError(f"Cannot import the {kind} from {where}: {type(error).__name__}: {error}") from error

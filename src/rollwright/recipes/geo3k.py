@@ -1,0 +1,89 @@
+"""Geometry from diagrams, for a vision mixture of experts, with over-sampling and partial rollouts."""
+
+import io
+import json
+import math
+import random
+
+from PIL import Image, ImageDraw
+
+_CONFIG = """\
+out = "run"
+steps = 2
+
+[model]
+name = "Qwen/Qwen3.5-35B-A3B"
+routing_replay = true
+
+# Training all 35 billion weights takes over 600 GB. On one GPU of 141 GB, train adapters instead:
+# [lora]
+# rank = 16
+
+[data]
+# Generated problems. For Geometry3K itself, name its file here and the folder of its images as media_root.
+path = "train.jsonl"
+media_root = "."
+max_prompt_tokens = 4096
+
+[reward]
+name = "geo3k"
+
+[rollout]
+prompts_per_step = 32
+samples_per_prompt = 2
+max_new_tokens = 2048
+oversample = 1.0
+partial = true
+max_staleness = 1
+
+[algorithm]
+clip_high = 0.28
+dual_clip = 10.0
+
+[correction]
+mode = "both"
+truncate_high = 5.0
+veto_high = 20.0
+
+[optim]
+updates_per_step = 8
+"""
+
+_SHAPES = {3: "triangle", 4: "quadrilateral", 5: "pentagon", 6: "hexagon", 7: "heptagon", 8: "octagon"}
+_INSTRUCTION = r"Reason inside <think> and </think>, then give the answer in \boxed{}."
+
+
+def files() -> dict[str, str | bytes]:
+    rng = random.Random(0)
+    made: dict[str, str | bytes] = {"config.toml": _CONFIG}
+    rows = []
+    for index in range(128):
+        # Most shapes are triangles, and a few have many angles to add up: the long tail.
+        (corners,) = rng.choices(list(_SHAPES), [2.0**-sides for sides in _SHAPES])
+        image = f"images/{index}.png"
+        made[image], unknown = _polygon(rng, corners)
+        question = f"The diagram shows the angles of a {_SHAPES[corners]}, in degrees. Find x. {_INSTRUCTION}"
+        content = [{"type": "image_url", "image_url": {"url": image}}, {"type": "text", "text": question}]
+        rows.append(json.dumps({"prompt": [{"role": "user", "content": content}], "label": str(unknown)}) + "\n")
+    return made | {"train.jsonl": "".join(rows)}
+
+
+def _polygon(rng: random.Random, corners: int) -> tuple[bytes, int]:
+    """A polygon inscribed in a circle, with every angle labelled but one. Returns its PNG and that angle."""
+    # Even degrees, so that every angle, which is half of the arc that it faces, is whole.
+    turns = [2 * (180 * corner // corners + rng.randint(-45 // corners, 45 // corners)) for corner in range(corners)]
+    angles = [180 - (turns[(at + 1) % corners] - turns[at - 1]) % 360 // 2 for at in range(corners)]
+    side, unknown = 160 + 24 * corners, rng.randrange(corners)
+
+    def point(turn: int, radius: float) -> tuple[float, float]:
+        return side * (0.5 + radius * math.cos(math.radians(turn))), side * (
+            0.5 + radius * math.sin(math.radians(turn))
+        )
+
+    image = Image.new("L", (side, side), "white")
+    pen = ImageDraw.Draw(image)
+    pen.polygon([point(turn, 0.46) for turn in turns], outline="black", width=2)
+    for corner, (turn, angle) in enumerate(zip(turns, angles, strict=True)):
+        pen.text(point(turn, 0.32), "x" if corner == unknown else str(angle), "black", anchor="mm", font_size=16)
+    image.save(file := io.BytesIO(), "PNG")
+    return file.getvalue(), angles[unknown]

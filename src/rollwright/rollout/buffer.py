@@ -1,0 +1,66 @@
+"""The groups that have been drawn and have not met their end, and the place in the data."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rollwright.data.order import PromptOrder
+from rollwright.rollout.ledger import Ledger
+from rollwright.types import Group, Prompt, Rollout
+
+Verdict = Literal["completed", "filtered", "failed", "expired"]
+
+
+@dataclass(eq=False)
+class Draft:
+    """A group in the making."""
+
+    id: int
+    place: int
+    """Of its prompt, in the order of the data."""
+    prompt: Prompt
+    rollouts: list[Rollout | None]
+    tail: bool = False
+    """Its prompt has expired once. The step waits for it, so it cannot expire again."""
+    verdict: Verdict | None = None
+    reason: str | None = None
+
+    @property
+    def group(self) -> Group:
+        return Group(self.id, self.prompt, tuple(rollout for rollout in self.rollouts if rollout is not None))
+
+    @property
+    def unsettled(self) -> list[int]:
+        """The samples that have neither a reward nor an error."""
+        return [
+            sample
+            for sample, rollout in enumerate(self.rollouts)
+            if rollout is None or (rollout.reward is None and rollout.error is None)
+        ]
+
+    def priority(self, version: int) -> tuple[bool, int, int]:
+        """Sorts the tail batch first, then the stalest, then the first drawn."""
+        return not self.tail, int(self.group.versions.min(initial=version)), self.id
+
+
+@dataclass
+class Buffer:
+    """All that a producer must find again after a resume. It is consistent at every `await`."""
+
+    ledger: Ledger = field(default_factory=Ledger.empty)
+    cursor: int = 0
+    drafts: list[Draft] = field(default_factory=list)
+    expired: list[int] = field(default_factory=list)
+    """The places of the prompts that wait for a tail batch."""
+
+    def draw(self, order: PromptOrder, size: int, *, tail: bool = False) -> Draft:
+        place = self.expired.pop(0) if tail else self.cursor
+        self.cursor += not tail
+        self.drafts.append(Draft(self.ledger.draw(), place, order[place], [None] * size, tail))
+        return self.drafts[-1]
+
+    def expire(self, draft: Draft, reason: str) -> None:
+        draft.verdict, draft.reason = "expired", reason
+        self.expired.append(draft.place)
+
+    def having(self, *verdicts: Verdict | None) -> list[Draft]:
+        return [draft for draft in self.drafts if draft.verdict in verdicts]

@@ -1,0 +1,36 @@
+"""When a checkpoint is due, and what goes into it."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rollwright.protocols import Learner
+from rollwright.runs.config import CheckpointConfig
+from rollwright.runs.folder import RunFolder
+from rollwright.runs.recorder import is_due
+
+
+@dataclass
+class Saver:
+    config: CheckpointConfig
+    folder: RunFolder
+    identity: Mapping[str, Any]
+    learner: Learner
+    save_buffer: Callable[[Path], None]
+    _last_saved: float = field(default_factory=time.monotonic)
+
+    def is_due(self, step: int) -> bool:
+        minutes = (time.monotonic() - self._last_saved) / 60
+        return is_due(step, self.config.every) or 0 < self.config.every_minutes <= minutes
+
+    async def save(self, step: int) -> None:
+        self.folder.logs.flush()
+        if (latest := self.folder.checkpoints.latest()) is not None and latest.step == step:
+            self.save_buffer(latest.folder)  # the weights are there already
+        else:
+            with self.folder.checkpoints.writing(step, {"identity": self.identity}, self.config.keep) as folder:
+                self.save_buffer(folder)
+                await self.learner.save(folder)
+        self._last_saved = time.monotonic()

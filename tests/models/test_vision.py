@@ -1,0 +1,106 @@
+"""Prompts with images, against the plain transformers forward."""
+
+import asyncio
+import copy
+import io
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from rollwright import InputError
+from rollwright.data.config import DataConfig
+from rollwright.data.prompts import load_prompts
+from rollwright.models.config import ModelConfig
+from rollwright.models.fast_path import choose_policy
+from rollwright.models.loading import load_chat
+from rollwright.models.policy import PackedPolicy, PlainPolicy
+from rollwright.models.views import for_learning
+from rollwright.types import Segment
+from tests import tiny
+from tests.models.test_policy import check_against_plain
+
+ROWS = [
+    {"prompt": "no image"},
+    {"prompt": "see <image> here", "images": [tiny.picture(1)]},
+    {"prompt": "see <image> here", "images": [tiny.picture(2)]},  # the same ids, and other pixels
+    {"prompt": "<image> and <image>", "images": [tiny.picture(3, 32, 8), tiny.picture(1)]},
+    {"prompt": "elsewhere, the first <image>", "images": [tiny.picture(1)]},
+]
+
+
+def read(folder, rows=ROWS, **options):
+    chat = load_chat(ModelConfig(name=folder, **options))
+    return chat, [chat.read(prompt) for prompt in load_prompts(rows, DataConfig(path=rows)).prompts]
+
+
+def requests_for(contexts):
+    return [
+        replace(tiny.request(context.ids, 2 * index + sample, 3 + 4 * sample), pixels=context.pixels)
+        for index, context in enumerate(contexts)
+        for sample in range(2)
+    ]
+
+
+@pytest.mark.parametrize("family", tiny.VISION)
+def test_rows_with_no_one_and_two_images_each_match_their_solo_forward(family, folder_of):
+    model, (chat, contexts) = tiny.make_model(family), read(folder_of(family))
+    policy = choose_policy(copy.deepcopy(model), with_image=chat.read_sample_image())
+    assert isinstance(policy, PackedPolicy)
+    assert all(context.ids.tolist().count(tiny.BOS) == 1 for context in contexts)
+    segments = [tiny.segment_of(model, each, tiny.random_ids(size, size)) for each in contexts for size in (1, 5)]
+    check_against_plain(for_learning(policy, recompute=False), model, segments=segments)
+
+
+@pytest.mark.parametrize("family", tiny.VISION)
+async def test_the_engine_matches_it_too_even_with_the_placeholder_as_its_likeliest_token(family, folder_of, device):
+    model, requests = tiny.make_model(family), requests_for(read(folder_of(family))[1])
+    model.lm_head.register_forward_hook(lambda module, args, logits: logits + 5 * (logits.new_ones(56).cumsum(0) == 47))
+    engine = tiny.make_engine(policy := choose_policy(model), device, max_running=5)
+    generations = await asyncio.gather(*map(engine.generate, requests))
+    assert sum(each.ids.count(tiny.IMAGE) for each in generations) > 10
+    assert max(tiny.gap(model, *each) for each in zip(requests, generations, strict=True)) < 1e-4
+    segments = [Segment.of_context(r.ids, r.pixels).extended(g) for r, g in zip(requests, generations, strict=True)]
+    assert (await tiny.make_learner(policy, device).compare(segments)).max_abs < 1e-4
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3"])
+async def test_on_the_slow_path_sampler_and_learner_agree(family, folder_of, device):
+    policy, requests = PlainPolicy(tiny.make_model(family)), requests_for(read(folder_of(family))[1])
+    generations = await asyncio.gather(*map(tiny.make_engine(policy, device).generate, requests))
+    segments = [Segment.of_context(r.ids, r.pixels).extended(g) for r, g in zip(requests, generations, strict=True)]
+    assert (await tiny.make_learner(policy, device).compare(segments)).max_abs < 1e-4
+
+
+async def test_an_image_goes_through_the_tower_once_for_a_group_and_again_after_an_update(folder_of, device):
+    model, (_, contexts) = tiny.make_model("qwen3_5"), read(folder_of("qwen3_5"))
+    policy, passes = choose_policy(model), []
+    policy.model.model.visual.register_forward_hook(lambda *args: passes.append(1))
+    engine, requests = tiny.make_engine(policy, device, max_running=3), requests_for([contexts[1]] * 2)
+    await asyncio.gather(*map(engine.generate, requests))
+    policy.score([tiny.segment_of(model, contexts[1], [token]) for token in (3, 4, 5)], 1.0)
+    assert len(passes) == 2
+
+    await engine.pause()
+    model.model.visual.merger.linear_fc2.weight.data.mul_(-1)
+    engine.adopt(1)
+    await engine.resume()
+    assert tiny.gap(model, requests[0], await engine.generate(requests[0])) < 1e-4
+
+
+def test_lines_on_a_transparent_ground_stay_visible(folder_of):
+    def diagram(mode, ground):
+        (image := Image.new(mode, (16, 16), ground)).paste("black", (4, 4, 8, 8))
+        image.save(file := io.BytesIO(), "PNG")
+        return {"prompt": "x", "image": file.getvalue()}
+
+    clear, white = read(folder_of("qwen3_5"), [diagram("RGBA", (0, 0, 0, 0)), diagram("RGB", "white")])[1]
+    np.testing.assert_array_equal(clear.pixels.inputs["pixel_values"], white.pixels.inputs["pixel_values"])
+
+
+def test_options_reach_the_image_processor_and_a_mistyped_one_is_refused(folder_of):
+    tiled, whole = (read(folder_of("idefics3"), image_kwargs={"do_image_splitting": on})[1][1] for on in (True, False))
+    assert (len(tiled.pixels.places), len(whole.pixels.places)) == (20, 4)
+    with pytest.raises(InputError, match="Did you mean do_image_splitting"):
+        read(folder_of("idefics3"), image_kwargs={"do_image_spliting": False})

@@ -1,0 +1,289 @@
+"""The producer, with the real agent on an engine that makes one token for each request in each turn of the loop."""
+
+import asyncio
+import contextlib
+import random
+import tempfile
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollwright import RunError
+from rollwright.agents.single_turn import SingleTurn
+from rollwright.algorithms.advantages import make_batch
+from rollwright.data.order import PromptOrder
+from rollwright.models.chat import Chat
+from rollwright.models.fast_path import choose_policy
+from rollwright.protocols import Progress
+from rollwright.rollout.config import RolloutConfig
+from rollwright.rollout.filters import load_filter
+from rollwright.rollout.flight import Flight, Recipe
+from rollwright.rollout.producer import Producer
+from rollwright.types import Generation, Prompt, Reward
+from tests import tiny
+
+CHAT = Chat(tiny.make_tokenizer(), {}, False, frozenset({tiny.EOS}), None)
+PROMPTS = [Prompt(f"row:{index}", str(index)) for index in range(10_000)]
+
+
+class Scripted:
+    def __init__(self, length_of, mishap=lambda: None):
+        self.length_of, self.mishap = length_of, mishap
+        self.version, self.paused, self.made = 0, False, 0
+
+    async def generate(self, request):
+        ids, reason, so_far = [], "length", len(request.ids) - request.prompt_length
+        mishap = self.mishap()
+        if mishap == "raise":
+            raise OSError("no luck")
+        while len(ids) < request.sampling.max_new_tokens and reason == "length":
+            await asyncio.sleep(0)
+            if self.paused or (mishap == "abort" and len(ids) == 1):
+                reason = "abort"
+            else:
+                ids.append(3 + (so_far + len(ids)) % 26)  # "abc...", so that a lost or doubled token shows
+                reason = "stop" if so_far + len(ids) >= self.length_of(request) else reason
+        self.made += len(ids)
+        routes = np.zeros((len(ids) + len(request.ids) - 1, 1, 1), np.uint8)[len(request.routes[:]) if so_far else 0 :]
+        return Generation(ids, [-1.0] * len(ids), [self.version] * len(ids), reason, routes if ids else None)
+
+    async def pause(self):
+        self.paused = True
+
+
+def by_group(*lengths, rest=1):
+    return Scripted(lambda request: dict(enumerate(lengths)).get(int(request.id.partition(".")[0]), rest))
+
+
+async def by_sample(prompt, rollout):
+    return replace(rollout, reward=Reward(float(rollout.id[-1])))
+
+
+def make_producer(engine, scorer=by_sample, agent=None, **settings):
+    config = RolloutConfig(**{"prompts_per_step": 2, "samples_per_prompt": 2, "max_new_tokens": 200} | settings)
+    flight = Flight(Recipe(agent or SingleTurn(engine, CHAT), scorer, config.sampling(CHAT.stop_ids), 0), config)
+    return Producer(
+        config, PromptOrder(PROMPTS, 0, shuffle=False), flight, engine, load_filter(config.filter), Progress()
+    )
+
+
+async def take(producer, engine, version):
+    engine.version, engine.paused = version, False
+    return await asyncio.wait_for(producer.take(version), 20)
+
+
+def fates(harvest):
+    return {fate.group.id: fate.name for fate in harvest.fates}
+
+
+@pytest.mark.parametrize("partial", [True, False])
+async def test_leftovers_are_kept_and_an_interrupted_rollout_goes_on_or_starts_again(partial):
+    engine = by_group(40, 10, 10, 10, rest=100)
+    producer = make_producer(engine, oversample=1.0, partial=partial)
+    first = await take(producer, engine, 0)
+    assert fates(first) == {1: "trained", 2: "trained"}
+    assert [first.ledger[term] for term in ("drawn", "completed", "aborted", "running")] == [4, 1, 1, 0]
+    second = await take(producer, engine, 1)
+    assert fates(second) == {0: "trained", 3: "trained"}
+    long = second.groups[0].rollouts[0]
+    assert long.response == ("abcdefghijklmnopqrstuvwxyz" * 2)[:40]
+    assert set(second.groups[0].versions) == ({0, 1} if partial else {1})
+    assert first.generated + second.generated == engine.made
+
+
+async def test_the_stalest_complete_groups_are_taken_first():
+    engine = by_group(5, 5, 5, 30, 5, rest=17)
+    producer = make_producer(engine, prompts_per_step=1, oversample=3.0, partial=True, max_staleness=9)
+    trained = [(await take(producer, engine, version)).groups[0] for version in range(6)]
+    assert [group.id for group in trained[:3]] == [0, 1, 2]
+    assert [group.versions.min() for group in trained] == sorted(group.versions.min() for group in trained)
+
+
+async def test_a_resumed_rollout_gets_no_fresh_budget():
+    engine = by_group(999, rest=2)
+    settings = {"prompts_per_step": 1, "oversample": 1.0, "partial": True, "max_staleness": 99, "max_new_tokens": 16}
+    producer = make_producer(engine, **settings)
+    (group,) = [each for v in range(9) for each in (await take(producer, engine, v)).groups if each.id == 0]
+    assert [(each.length, each.finish_reason) for each in group.rollouts] == [(16, "length")] * 2
+    assert len(set(group.versions)) >= 3
+
+
+async def test_an_expired_prompt_is_drawn_again_in_a_tail_batch_that_the_step_waits_for():
+    engine = Scripted(lambda request: 150 if CHAT.decode(request.ids[:5]).startswith("<s>u:0<") else 2)
+    producer = make_producer(engine, oversample=1.0, partial=True, max_staleness=1, tail_batch_size=1)
+    harvests = [await take(producer, engine, version) for version in range(3)]
+    ended = [
+        (step, fate) for step, each in enumerate(harvests) for fate in each.fates if fate.group.prompt.id == "row:0"
+    ]
+    assert [(step, fate.name) for step, fate in ended] == [(2, "expired"), (2, "trained")]
+    assert "staleness is 2" in ended[0][1].reason
+    assert ended[1][1].group.versions.tolist() == [2] * 300
+
+
+async def test_stale_tokens_can_be_masked_and_a_group_with_no_other_expires():
+    engine = by_group(40, 10, 10, 10, rest=60)
+    producer = make_producer(engine, oversample=1.0, partial=True, max_token_staleness=0)
+    await take(producer, engine, 0)
+    harvest = await take(producer, engine, 1)
+    assert (fates(harvest)[0], fates(harvest)[3]) == ("trained", "expired")
+    segment = make_batch(2, harvest.groups, 0).groups[0][0].segment
+    assert segment.mask.tolist() == (segment.versions == 1).tolist()
+    assert 0 < segment.trained_tokens < 40
+
+
+async def test_dynamic_sampling_replaces_groups_without_signal_and_its_attempts_are_bounded():
+    async def scorer(prompt, rollout):
+        right = int(rollout.id[-1]) if prompt.content in ("1", "4") else int(prompt.content) % 3 == 0
+        return replace(rollout, reward=Reward(float(right)))
+
+    engine = Scripted(lambda request: 9 if request.id.startswith("7.") else 1)
+    producer = make_producer(engine, scorer, filter="dapo", max_filtered=5, max_new_tokens=4)
+    assert fates(await take(producer, engine, 0)) == {n: "trained" if n in (1, 4) else "filtered" for n in range(5)}
+    with pytest.raises(RunError, match=r"rejected 6 groups .* 4 were all wrong, 2 all right, and 1 all truncated"):
+        await take(producer, engine, 1)
+
+
+async def test_a_filter_that_raises_stops_the_run_with_its_traceback():
+    with pytest.raises(RunError, match=r"(?s)rollout\.filter failed on row:0.*ZeroDivisionError"):
+        await take(make_producer(engine := by_group(), filter=lambda group: 1 / 0), engine, 0)
+
+
+async def test_an_agent_that_raises_or_never_returns_is_counted_and_replaced():
+    engine, calls = by_group(), Counter()
+
+    async def agent(prompt, sampling, rollout_id, *rest):
+        calls[rollout_id] += 1
+        if rollout_id == "0.0":
+            await asyncio.Event().wait()
+        if rollout_id == "1.1" or (rollout_id, calls[rollout_id]) == ("2.0", 1):
+            raise KeyError("mine")
+        return await SingleTurn(engine, CHAT)(prompt, sampling, rollout_id, *rest)
+
+    harvest = await take(make_producer(engine, agent=agent, timeout=0.2, retries=2), engine, 0)
+    assert fates(harvest) == {0: "failed", 1: "failed", 2: "trained", 3: "trained"}
+    assert ("rollout.timeout" in harvest.fates[0].reason, "KeyError: 'mine'" in harvest.fates[1].reason) == (True, True)
+    assert (calls["0.0"], calls["1.1"], calls["2.0"], harvest.retries) == (3, 3, 2, 5)
+
+
+async def test_a_dead_engine_ends_the_run_clearly(device):
+    engine = tiny.make_engine(choose_policy(tiny.make_model()), device)
+    await engine.close()
+    with pytest.raises(RunError, match="engine is closed"):
+        await make_producer(engine, oversample=1.0).take(0)
+
+
+async def test_a_pause_does_not_wait_for_a_slow_judge_and_loses_no_token(device):
+    class Count(Progress):
+        tokens = 0
+
+        def count_tokens(self, generated):
+            self.tokens += generated
+
+    verdict, judged = asyncio.Event(), Counter()
+
+    async def judge(prompt, rollout):
+        judged[rollout.id] += 1
+        if prompt.content == "0":
+            await verdict.wait()  # for as long as the step lasts
+        return await by_sample(prompt, rollout)
+
+    engine = tiny.make_engine(choose_policy(tiny.make_model()), device, count := Count(), max_running=4)
+    producer = make_producer(engine, judge, oversample=9.0, partial=True, max_new_tokens=20, max_staleness=99)
+    harvest = await asyncio.wait_for(producer.take(0), 20)
+    assert (harvest.ledger["running"], harvest.ledger["trained"]) == (1, 2)
+    assert harvest.ledger["aborted"] > 10
+    held = sum(rollout.length for draft in producer._buffer.drafts for rollout in draft.group.rollouts)
+    assert held + sum(len(group.versions) for group in harvest.groups) == harvest.generated
+    assert 0 <= count.tokens - harvest.generated <= 4, "only the pass in hand is given up"
+    verdict.set()
+    await engine.resume()
+    assert 0 in fates(await producer.take(1))
+    assert set(judged.values()) == {1}
+    await producer.halt()
+
+
+SETTINGS = st.fixed_dictionaries(
+    {
+        "prompts_per_step": st.integers(1, 4),
+        "samples_per_prompt": st.integers(2, 3),
+        "oversample": st.sampled_from([0, 0.5, 1, 3]),
+        "partial": st.booleans(),
+        "max_staleness": st.integers(0, 2),
+        "max_token_staleness": st.sampled_from([None, 0, 1]),
+        "tail_batch_size": st.sampled_from([None, 1, 5]),
+        "filter": st.sampled_from([None, "dapo"]),
+        "retries": st.integers(0, 2),
+        "max_new_tokens": st.just(25),
+        "max_filtered": st.just(1000),
+    }
+)
+EVENTS = st.lists(st.sampled_from(["step", "step", "step", "save", "crash", "stop", "change"]), min_size=6, max_size=25)
+
+
+@given(SETTINGS, EVENTS, st.integers(0, 999))
+def test_every_group_and_prompt_is_accounted_for_whatever_happens(settings, events, seed):
+    with tempfile.TemporaryDirectory() as folder:
+        asyncio.run(drive(settings, events, random.Random(seed), Path(folder)))
+
+
+async def drive(settings, events, rng, folder):
+    async def scorer(prompt, rollout):
+        for _ in range(rng.choice([0, 0, 3, 40])):
+            await asyncio.sleep(0)
+        return replace(rollout, **{"error": "broke"} if rng.random() < 0.04 else {"reward": Reward(rng.randint(0, 2))})
+
+    def restart(same_settings=True):
+        producer = make_producer(engine, scorer, **settings)
+        producer.load(folder, same_settings=same_settings)
+        return producer, list(saved)
+
+    engine = Scripted(lambda request: 1 + request.seed % 6 * (request.seed % 7))
+    engine.mishap = lambda: rng.choices([None, "raise", "abort"], [30, 1, 2])[0]
+    producer, log, saved = make_producer(engine, scorer, **settings), [], []
+    producer.save(folder)
+    for event in events:
+        if event in ("step", "stop"):
+            task = asyncio.create_task(take(producer, engine, len(log)))
+            for _ in range(rng.randrange(30) if event == "stop" else 0):
+                await asyncio.sleep(0)
+            if event == "stop":
+                task.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                try:
+                    log.append(await task)
+                    check(log, producer._buffer, settings)
+                except RunError as error:
+                    assert "too few scored" in str(error)
+                    event = "crash"
+        if event not in ("step", "save"):
+            await producer.halt()
+        if event in ("save", "stop"):
+            producer.save(folder)
+            saved = list(log)
+        if event not in ("step", "save"):
+            producer, log = restart(same_settings=event != "change")
+    await producer.halt()
+
+
+def check(log, buffer, settings):
+    harvest, ended, version = log[-1], [fate for each in log for fate in each.fates], len(log) - 1
+    terms = harvest.ledger
+    assert Counter(fate.name for fate in ended) == +Counter(
+        {n: terms[n] for n in ("trained", "filtered", "failed", "expired")}
+    )
+    assert terms["completed"] + terms["aborted"] + terms["running"] == len(buffer.drafts)
+    assert sorted([fate.group.id for fate in ended] + [draft.id for draft in buffer.drafts]) == [*range(terms["drawn"])]
+    places = [int(fate.group.prompt.content) for fate in ended if fate.name != "expired"]
+    assert sorted(places + [draft.place for draft in buffer.drafts] + buffer.expired) == [*range(buffer.cursor)]
+    assert len(harvest.groups) == settings["prompts_per_step"]
+    assert settings["oversample"] or not buffer.drafts
+    for group in harvest.groups:
+        assert len(group.rollouts) == settings["samples_per_prompt"]
+        assert version - settings["max_staleness"] <= group.versions.min() <= group.versions.max() <= version
+        assert len(set(group.scores)) > 1 if settings["filter"] else len(group.scores) > 1
+        assert all(each.response == "abcdefghijklmnopqrstuvwxy"[: each.length] for each in group.rollouts)
