@@ -1,5 +1,7 @@
 """Find a user's function by its name: `file.py:function` or `package.module:function`."""
 
+import functools
+import hashlib
 import importlib
 import importlib.util
 import inspect
@@ -7,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable, Collection
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from rollwright.errors import InputError, suggest
@@ -27,6 +29,19 @@ def load_plugin(name: str, kind: str, builtins: Collection[str]) -> Callable[...
         names = [key for key, value in vars(module).items() if inspect.isfunction(value)]
         raise InputError(f"{location} has no function {attribute!r}. It has: {', '.join(names) or 'none'}.")
     return function  # type: ignore[no-any-return]
+
+
+def code_fingerprint(function: Any) -> str:
+    """Changes with a function's own code, and not with its place, its comments or the functions that it calls."""
+    function = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return hashlib.sha256(_spelled(code).encode()).hexdigest()[:12]
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, CodeType):
+        return repr((value.co_code, value.co_names, value.co_varnames, list(map(_spelled, value.co_consts))))
+    return repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
 
 
 def _import(location: str, kind: str) -> ModuleType:

@@ -114,6 +114,28 @@ def test_another_run_is_refused_and_nothing_is_overwritten(run_settings, changes
     assert contents(run_settings["out"]) == before
 
 
+def test_a_finished_run_without_its_checkpoints_is_not_trained_over(run_settings):
+    shutil.rmtree(rollwright.train(run_settings).out / "checkpoints")
+    before = contents(run_settings["out"])
+    with pytest.raises(rollwright.InputError, match="a trained model and no checkpoint"):
+        rollwright.train(run_settings, steps=1, accept_changes=True)
+    assert contents(run_settings["out"]) == before
+
+
+def test_another_lambda_is_another_run_and_the_same_one_is_not(run_settings, capsys):
+    rollwright.train(run_settings, reward=lambda response: response.count("a"))
+    rollwright.train(run_settings, reward=lambda response: response.count("a"))
+    assert "already finished" in capsys.readouterr().out
+    with pytest.raises(rollwright.InputError, match="the reward's code"):
+        rollwright.train(run_settings, reward=lambda response: response.count("b"))
+
+
+def test_the_summary_compares_scores_on_the_same_data_only(run_settings, capsys):
+    rollwright.train(run_settings, eval={"holdout": 0.2})
+    rollwright.train(run_settings, steps=4, eval={"data": ["a"], "every": 1}, accept_changes=True)
+    assert "(step 3 -> 4)" in capsys.readouterr().out
+
+
 def test_changes_can_be_accepted(run_settings):
     rollwright.train(run_settings)
     result = rollwright.train(run_settings, steps=3, optim={"lr": 0.002}, accept_changes=True)

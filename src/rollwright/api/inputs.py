@@ -43,11 +43,14 @@ def read_inputs(config: Config) -> Inputs:
     scorer, keep = RewardScorer(config.reward), load_filter(config.rollout.filter)
     for each in sets.values():
         scorer.check(each.prompts)
-    run_identity = identity(config, {key: each.fingerprint() for key, each in sets.items()})
+    fingerprints = {key: each.fingerprint() for key, each in sets.items()}
+    run_identity = identity(config, fingerprints | {"the reward's code": scorer.fingerprint})
 
     from rollwright.models.loading import load_chat  # seconds of imports, which the errors above need not wait for
 
     chat = load_chat(config.model, raw=config.data.raw)
+    if beyond := [token for token in config.rollout.stop_ids if token >= len(chat.tokenizer)]:
+        raise InputError(f"rollout.stop_ids has {beyond[0]}, but the tokenizer has {len(chat.tokenizer):,} tokens.")
     sets = {
         key: replace(each, prompts=_that_fit(each, chat, config.data.max_prompt_tokens)) for key, each in sets.items()
     }

@@ -10,7 +10,7 @@ from rollwright.api.inputs import Inputs, read_inputs
 from rollwright.config import Config, read_config
 from rollwright.config.identity import default_identity, is_same_run
 from rollwright.config.reading import ConfigSource
-from rollwright.errors import InputError, RunError
+from rollwright.errors import RunError
 from rollwright.runs.checkpoints import Checkpoint
 from rollwright.runs.files import whole_folder
 from rollwright.runs.folder import RunFolder
@@ -46,27 +46,23 @@ def train(config: ConfigSource = None, *, accept_changes: bool = False, **settin
     assert config.out is not None
     folder, terminal = RunFolder(config.out), Terminal(quiet=config.log.quiet)
     with terminal.showing():
+        terminal.begin("reading the data and the model", 0, "")
         inputs = read_inputs(config)
         with folder.locked():
             folder.require_same_run(inputs.identity, default_identity(), or_accept=accept_changes)
-            checkpoint = folder.checkpoints.latest()
-            if checkpoint and checkpoint.step > inputs.steps:
-                raise InputError(
-                    f"The run in {folder.path} is at step {checkpoint.step}, past the {inputs.steps} asked for. "
-                    "Raise steps, or choose a new out."
-                )
+            checkpoint = folder.starting_point(inputs.steps)
             _announce(terminal, config, inputs, checkpoint)
             try:
                 with (stop := Stop()).on_signals():
                     run_blocking(_train(config, inputs, folder, checkpoint, terminal, stop))
-            except Stopped:
-                raise KeyboardInterrupt from None
+            except (Stopped, KeyboardInterrupt):
+                raise KeyboardInterrupt(_way_on(folder)) from None
             except OSError as error:
-                raise RunError(f"{error}. The same command goes on from the last checkpoint.") from error
+                raise RunError(f"{error}. {_way_on(folder)}") from error
             result = Result(
                 list(folder.logs.read("metrics")), list(folder.logs.read("eval")), folder.model, folder.path
             )
-        terminal.summary(result.evaluations, result.model_path)
+        terminal.summary(result.evaluations if inputs.held_out else [], result.model_path)
     return result
 
 
@@ -87,21 +83,35 @@ async def _train(
             inputs.chat.save(draft)
 
 
+def _way_on(folder: RunFolder) -> str:
+    if (checkpoint := folder.checkpoints.latest()) is None:
+        return "There is no checkpoint yet, so the same command starts afresh."
+    return f"The same command goes on from the checkpoint of step {checkpoint.step}."
+
+
 def _announce(terminal: Terminal, config: Config, inputs: Inputs, checkpoint: Checkpoint | None) -> None:
     train, rollout, updates = inputs.train, config.rollout, config.optim.updates_per_step
     label = f", label in {train.label_key!r}" if train.label_key else ", no label"
     held_out = f"; {len(inputs.held_out.prompts):,} held out" if inputs.held_out else ""
+    rows = _count(len(train.prompts), "row")
+    terminal.say(f"data     {rows} of {train.name} (prompt in {train.prompt_key!r}{label}){held_out}")
     terminal.say(
-        f"data     {len(train.prompts):,} rows of {train.name} (prompt in {train.prompt_key!r}{label}){held_out}"
-    )
-    terminal.say(
-        f"plan     {inputs.steps:,} steps, each of {rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} "
-        f"samples = {rollout.prompts_per_step * rollout.samples_per_prompt} rollouts of up to "
-        f"{rollout.max_new_tokens} tokens and {updates} update{'s' * (updates > 1)}"
+        f"plan     {_count(inputs.steps, 'step')}, each of {_count(rollout.prompts_per_step, 'prompt')} x "
+        f"{rollout.samples_per_prompt} samples = {rollout.prompts_per_step * rollout.samples_per_prompt} rollouts of "
+        f"up to {_count(rollout.max_new_tokens, 'token')} and {_count(updates, 'update')}"
     )
     if rollout.oversample:
         terminal.say(
             f"         {rollout.groups_in_flight} groups in flight, up to {rollout.staleness_limit} versions stale; "
             f"an interrupted rollout {'goes on' if rollout.partial else 'starts again'}"
         )
-    terminal.say(f"out      {config.out}" + (f" (resuming after step {checkpoint.step})" if checkpoint else ""))
+    if checkpoint is None:
+        terminal.say(f"out      {config.out}")
+    elif checkpoint.step < inputs.steps:
+        terminal.say(f"out      {config.out} (resuming after step {checkpoint.step})")
+    else:
+        terminal.say(f"out      {config.out} (already finished: raise steps to train further)")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, RunError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
-        print("Interrupted. The same command goes on from the last checkpoint.", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        print(f"Interrupted. {interrupt}".rstrip(), file=sys.stderr)
         return 130
     return 0

@@ -10,7 +10,7 @@ from rollwright.config.schema import FUNCTION_KEYS, Config, keys
 
 
 def identity(config: Config, fingerprints: Mapping[str, str]) -> dict[str, Any]:
-    """Data stands for its content and a reward file for its name, so that a project can be moved."""
+    """Data stands for its content and a reward file for its name and code, so that a project can be moved."""
     stored = config.model_dump(mode="json")
     fixed = {key.name: reduce(getitem, key.name.split("."), stored) for key in keys() if not key.may_change}
     return fixed | {key: Path(str(fixed[key])).name for key in FUNCTION_KEYS if fixed[key]} | dict(fingerprints)

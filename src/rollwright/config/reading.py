@@ -125,6 +125,8 @@ def _explain(error: ErrorDetails) -> str:
     section = name.partition(".")[0]
     if error["type"] == "missing" and section in SHORT_FORMS:
         return f"{name} is not set. Give it in the config, or with --{section}."
+    if error["type"] == "missing":
+        return f"{name} is {error['input']!r:.80}: it needs more values."
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("a valid tuple", "a list")
     if not name or name in sections():
         return f"In the config, {problem}."

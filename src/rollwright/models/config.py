@@ -1,10 +1,17 @@
 """The [model] and [lora] sections."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from rollwright.section import MayChange, Section
+
+
+def _check_device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
+        raise ValueError("should be auto, cpu, cuda, cuda:N or mps")
+    return name
 
 
 class ModelConfig(Section):
@@ -14,7 +21,7 @@ class ModelConfig(Section):
     """A name on the Hugging Face hub, or a folder."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Passed to the chat template, such as `enable_thinking`."""
-    device: Annotated[str, MayChange] = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    device: Annotated[str, AfterValidator(_check_device), MayChange] = "auto"
     """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` is CUDA if there is one, else the CPU."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The compute type. `auto` is bfloat16 on a GPU that has it, else float32. Updates are kept in float32."""

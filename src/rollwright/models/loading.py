@@ -127,6 +127,8 @@ def _reading(name: str, part: str) -> Iterator[None]:
         raise
     except Exception as error:  # the hub client, transformers, tokenizers and safetensors each have their own kinds
         cause = " ".join(str(error).split())[:300]
+        if part == "config" and name.startswith((".", "/", "~")) and not Path(name).exists():
+            raise InputError(f"The model {name!r} is not a folder here. Check model.name.") from error
         if part == "config" and isinstance(error, OSError) and not Path(name).exists():
             raise InputError(
                 f"The model {name!r} is not a folder here, and the Hugging Face hub did not give it. Check model.name, "

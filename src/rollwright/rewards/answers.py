@@ -4,13 +4,18 @@ import re
 from decimal import Decimal
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-# Markdown headings begin with #### too, so it is a mark only on the last line or before a lone number.
-_HASHES = re.compile(r"####[ \t]*(?:(?P<number>[-$]*\d[\d,.]*)[ \t]*$|\s*(?P<last>[^\n#]+)\s*\Z)", re.MULTILINE)
+# Markdown headings begin with #### too, so it is a mark only before a lone quantity, or on the last line.
+_HASHES = re.compile(r"####[ \t]*(?:(?P<number>[-$]*\d[\d,.]*(?: [a-z]+)?)[ \t]*$|\s*(?P<last>[^\n#]+)\s*\Z)", re.MULTILINE)
 _PHRASE = re.compile(r"\banswer[*_ ]*(?:is\b[*_ ]*:?|:)[*_\s]*([^\n]+)", re.IGNORECASE)
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 # A minus sign right after a word or a bracket is a hyphen or a subtraction.
 _NUMBER = re.compile(rf"(?P<minus>(?<![\w)])-)?\$?(?P<top>{_DIGITS})(?:/(?P<bottom>{_DIGITS}))?", re.ASCII)
 _FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}")
+_MIXED_NUMBER = re.compile(r"(?<![\d.])(\d{1,9}) ?\\[dt]?frac\{(\d{1,9})\}\{(\d{1,9})\}")
+_QUANTITY = re.compile(r"[-$]*\d[\d,.]*\** [a-z]+")
+PROSE = re.compile(r"(?<![\\a-zA-Z{])[a-zA-Z]{3}")
+SCALES = re.compile(r"\b(?:hundred|thousand|[a-z]+illion|dozen|squared|cubed|factorial)", re.IGNORECASE)
+"""Words after a number that change its value, as a unit does not."""
 
 
 def split_reasoning(response: str, *, opened: bool = False) -> tuple[str, str]:
@@ -28,18 +33,23 @@ def marked_answer(text: str) -> str | None:
         if (content := _until_closed(text, match.end())) is not None:
             marks.append((match.start(), content))
             break
+    if len(marks) > 1 and text.startswith("####", max(marks)[0]) and not re.search(r"\d", max(marks)[1]):
+        marks.remove(max(marks))  # a closing heading is no second answer
     return max(marks)[1].strip() if marks else None
 
 
 def stated_answer(text: str) -> str | None:
-    """The rest of the sentence after the last "answer is" or "Answer:"."""
-    phrases = _PHRASE.findall(text)
-    return re.split(r"\.\s", phrases[-1])[0].strip(" *_.\t\r") if phrases else None
+    """The rest of the sentence after the last "answer is" or "Answer:", if it is a value and not more working."""
+    if not (phrases := _PHRASE.findall(text)):
+        return None
+    stated: str = re.split(r"\.\s", phrases[-1])[0].strip(" *_.\t\r")
+    return stated if " " not in stated or _QUANTITY.fullmatch(stated) or not PROSE.search(stated) else None
 
 
 def numbers_in(text: str) -> list[Decimal]:
     for written, plain in (("\N{MINUS SIGN}", "-"), ("{,}", ","), (",\\!", ","), ("\\,", ""), ("\\$", "$")):
         text = text.replace(written, plain)
+    text = _MIXED_NUMBER.sub(lambda match: f"{int(match[1]) * int(match[3]) + int(match[2])}/{match[3]}", text)
     numbers = []
     for match in _NUMBER.finditer(_FRACTION.sub(r"\1/\2", text)):
         top, bottom = (Decimal((match[part] or "1").replace(",", "")) for part in ("top", "bottom"))

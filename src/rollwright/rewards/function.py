@@ -56,7 +56,7 @@ class Signature:
             if name == "label" and prompt.label is None:
                 raise InputError(
                     f"The reward needs a label, and {prompt.id} has none. Its columns are "
-                    f"{', '.join(map(repr, prompt.columns))}; name the label's with data.label_key."
+                    f"{', '.join(map(repr, prompt.columns))}. Fill it in, or name its column with data.label_key."
                 )
             if name not in ARGUMENTS and name not in prompt.columns:
                 known = list(dict.fromkeys([*ARGUMENTS, *map(str, prompt.columns)]))

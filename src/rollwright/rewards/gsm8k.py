@@ -1,9 +1,12 @@
 """The `gsm8k` reward: the answer is one number, compared by its value."""
 
+import re
 from decimal import Decimal
 from typing import Any
 
-from rollwright.rewards.answers import label_text, marked_answer, numbers_in, stated_answer
+from rollwright.rewards.answers import SCALES, label_text, marked_answer, numbers_in, stated_answer
+
+_EXPRESSION = re.compile(r"\\(?:sqrt|pi|pm|log|ln|sin|cos|tan)(?![a-z])|[\N{SQUARE ROOT}\N{GREEK SMALL LETTER PI}]")
 
 
 def gsm8k(answer: str, label: object, *, strict: bool = False) -> dict[str, Any]:
@@ -13,7 +16,7 @@ def gsm8k(answer: str, label: object, *, strict: bool = False) -> dict[str, Any]
 
 def label_number(label: object) -> Decimal:
     text = label_text(label)
-    if len(numbers := numbers_in(text)) != 1:
+    if len(numbers := numbers_in(text)) != 1 or _EXPRESSION.search(text):
         raise ValueError(f"the label must be one number, or end with '#### number', but it is {text!r:.80}")
     return numbers[0]
 
@@ -29,5 +32,5 @@ def _find_number(text: str, strict: bool) -> Decimal | None:
 
 
 def _only_number(text: str) -> Decimal | None:
-    numbers = numbers_in(text.rpartition("=")[2])
-    return numbers[0] if len(numbers) == 1 else None
+    numbers = numbers_in(text := text.rpartition("=")[2])
+    return numbers[0] if len(numbers) == 1 and not (_EXPRESSION.search(text) or SCALES.search(text)) else None

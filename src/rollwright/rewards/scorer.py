@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from rollwright.errors import InputError
+from rollwright.plugins import code_fingerprint
 from rollwright.rewards.callers import Caller, InProcess, InWorkers, is_async
 from rollwright.rewards.config import RewardConfig
 from rollwright.rewards.function import BUILTINS, Signature, load_function
@@ -19,6 +20,7 @@ class RewardScorer:
         if config.strict and self._builtin is None:
             raise InputError(f"reward.strict is for the built-in rewards only ({', '.join(BUILTINS)}).")
         function = load_function(name, strict=config.strict) if isinstance(name, str) else name
+        self.fingerprint = "built in" if self._builtin else code_fingerprint(function)
         self._signature = Signature(function)
         self._timeout = config.timeout or (10.0 if self._builtin else 120.0)
         self._call: Caller = (

@@ -7,13 +7,13 @@ from typing import Any
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
-from rollwright.rewards.answers import label_text, marked_answer, numbers_in, stated_answer
+from rollwright.rewards.answers import PROSE, SCALES, label_text, marked_answer, numbers_in, stated_answer
 
 # It warns that its own timeouts, which work in a main thread only, are off. The worker's deadline replaces them.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 _CLOCK_TIME = re.compile(r"\d:\d\d(?!\d)")
-_SCALES = re.compile(r"\b(?:hundred|thousand|[a-z]+illion|dozen|squared|cubed|factorial)", re.IGNORECASE)
+_WORD = re.compile(r"(?=.*[eiou])[a-z]{2,}", re.IGNORECASE)
 _INLINE_MATH = re.compile(r"\$+([^$]+)\$+|\\\((.+?)\\\)")
 
 
@@ -25,12 +25,14 @@ def math(answer: str, label: object, *, strict: bool = False) -> dict[str, Any]:
 
 
 def _unmarked_answer(text: str) -> str | None:
-    stated = stated_answer(text) or ""
-    if inline := _INLINE_MATH.search(stated):
-        return inline[1] or inline[2]
-    if stated and (" " not in stated or not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{3}", stated)):  # no prose
-        return stated
-    numbers = numbers_in(stated) if len(numbers_in(stated)) == 1 else numbers_in(text)
+    """What is stated as the answer; else the last number, with the formula that it is a part of."""
+    if stated := stated_answer(text):
+        return (inline[1] or inline[2]) if (inline := _INLINE_MATH.search(stated)) else stated
+    if formulas := list(_INLINE_MATH.finditer(text)):
+        formula, after = formulas[-1][1] or formulas[-1][2], text[formulas[-1].end() :]
+        if numbers_in(formula) and not numbers_in(after) and not PROSE.search(formula):
+            return formula.rpartition("=")[2]
+    numbers = numbers_in(text)
     return format(numbers[-1], "f") if numbers else None
 
 
@@ -38,6 +40,8 @@ def _equivalent(found: str, label: str) -> bool:
     found, label = _tidy(found), _tidy(label)
     if found.replace(" ", "") == label.replace(" ", ""):
         return True
+    if _WORD.fullmatch(found) and _WORD.fullmatch(label):  # read as products, "no" and "on" are equal
+        return found.lower() == label.lower()
     if _CLOCK_TIME.search(label):  # read as ratios, 12:00 and 1:00 are the same infinity
         return False
     given, wanted = _parse(found), _parse(label)
@@ -55,7 +59,7 @@ def _tidy(text: str) -> str:
 
 def _without_unit(match: re.Match[str]) -> str:
     """`18 dollars` is 18, but `18 million` is not."""
-    return match[0] if _SCALES.search(match[0]) else match[1]
+    return match[0] if SCALES.search(match[0]) else match[1]
 
 
 def _parse(text: str) -> Any:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rollwright.errors import InputError
 from rollwright.runs.files import read_versioned, remove_folder, whole_folder, write_versioned
 
 
@@ -25,7 +26,11 @@ class Checkpoints:
         if not (steps := self._steps()):
             return None
         folder = self.folder / f"step-{steps[-1]}"
-        return Checkpoint(steps[-1], folder, read_versioned(folder / "state.json")["state"])
+        try:
+            return Checkpoint(steps[-1], folder, read_versioned(folder / "state.json")["state"])
+        except InputError as error:
+            older = f" Without {folder.name}, the run would go on from step {steps[-2]}." if len(steps) > 1 else ""
+            raise InputError(f"{error}{older}") from error
 
     @contextmanager
     def writing(self, step: int, state: Mapping[str, Any], keep: int) -> Iterator[Path]:

@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rollwright.errors import InputError
-from rollwright.runs.checkpoints import Checkpoints
+from rollwright.runs.checkpoints import Checkpoint, Checkpoints
 from rollwright.runs.files import read_versioned, remove_leftovers, write_versioned
 from rollwright.runs.logs import Logs
 
@@ -68,6 +68,21 @@ class RunFolder:
                 + "\nChoose a new out, or pass --accept-changes (in Python, accept_changes=True) to go on from "
                 "that run's last checkpoint with the new settings."
             )
+
+    def starting_point(self, steps: int) -> Checkpoint | None:
+        """The checkpoint that a run of so many steps goes on from, or None if it starts afresh."""
+        checkpoint = self.checkpoints.latest()
+        if checkpoint is None and self.model.exists():
+            raise InputError(
+                f"{self.path} holds a trained model and no checkpoint to go on from. Choose a new out; to train that "
+                f"model further, also set model.name to {self.model}."
+            )
+        if checkpoint is not None and checkpoint.step > steps:
+            raise InputError(
+                f"The run in {self.path} is at step {checkpoint.step}, past the {steps} asked for. "
+                "Raise steps, or choose a new out."
+            )
+        return checkpoint
 
     def begin(self, config: Mapping[str, Any], identity: Mapping[str, Any], checkpoint_step: int | None) -> None:
         """The first change to the folder, made once nothing is left that could refuse the run."""

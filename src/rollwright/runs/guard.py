@@ -23,7 +23,7 @@ class Guard:
 
     def __init__(self, limit: float, *, float32: bool) -> None:
         self._limit, self._float32 = limit, float32
-        self._mismatched = self._non_finite = 0
+        self._mismatched = self._non_finite = self._idle = 0
 
     def check_start(self, probed: Mismatch) -> None:
         # The probe is only a few tokens, so it stops a run only for a gap that rounding cannot explain.
@@ -53,6 +53,14 @@ class Guard:
             )
         if self._non_finite:
             log.warning("Step %d: the gradient held NaN or infinity, so the update was skipped.", step)
+        self._idle = self._idle + 1 if update.metrics.get("tokens/computed") == 0 else 0
+        if self._idle == _STRIKES:
+            log.warning(
+                "Nothing has been learned for %d steps, because in every group all rewards were equal. Read the "
+                "responses in the run's rollouts folder, and check the reward, rollout.max_new_tokens and "
+                "rollout.temperature.",
+                _STRIKES,
+            )
         _check_distribution(step, update)
 
     def _describe(self, mismatch: Mismatch) -> str:

@@ -16,6 +16,7 @@ from rich.console import Console
 from rollwright.protocols import Progress
 
 _PLAIN_PROGRESS_SECONDS = 30.0
+_SAME_DATA = ("dataset", "response/count")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -55,7 +56,7 @@ class Terminal(Progress):
 
     def begin(self, phase: str, total: int, unit: str) -> None:
         self._phase, self._unit, self._done, self._total, self._tokens = phase, unit, 0, total, 0
-        self._bar.reset(self._task, total=total, visible=True)
+        self._bar.reset(self._task, total=total, visible=True, description=phase)
         self._refresh()
 
     def advance(self, amount: int = 1) -> None:
@@ -91,10 +92,13 @@ class Terminal(Progress):
 
     def summary(self, evaluations: Sequence[Mapping[str, Any]], model: Path) -> None:
         if evaluations:
-            before, after = evaluations[0], evaluations[-1]
+            after = evaluations[-1]
+            before = next(row for row in evaluations if all(row[key] == after[key] for key in _SAME_DATA))
+            # Under a reward that is no test of right and wrong, the accuracy stands still and says nothing.
+            telling = before["accuracy"] != after["accuracy"] or before["reward/mean"] == after["reward/mean"]
+            accuracy = f"accuracy {before['accuracy']:.1%} -> {after['accuracy']:.1%}, " if telling else ""
             self.say(
-                f"Held-out accuracy {before['accuracy']:.1%} -> {after['accuracy']:.1%}, "
-                f"reward {before['reward/mean']:.3f} -> {after['reward/mean']:.3f} "
+                f"Held-out {accuracy}reward {before['reward/mean']:.3f} -> {after['reward/mean']:.3f} "
                 f"(step {before['step']} -> {after['step']})",
                 "bold",
             )
