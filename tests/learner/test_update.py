@@ -174,3 +174,12 @@ async def test_stale_tokens_are_weighted_by_default_with_their_truncated_ratio(b
     assert update.metrics["correction/ess"] == pytest.approx(ess, abs=1e-4)
     assert update.metrics["correction/truncated"] == pytest.approx(weights.count(2) / len(weights))
     assert 2 in weights
+
+
+async def test_a_mixture_of_experts_gets_the_same_gradient_bit_for_bit_each_time(device, gradients):
+    model = tiny.make_model("granitemoe", num_experts_per_tok=5, hidden_size=128, spread=0.05)
+    model.set_experts_implementation("grouped_mm")
+    learner, batch = tiny.make_learner(choose_policy(model), device, optim={"lr": 0}), batch_for(model)
+    for _ in range(30):
+        await learner.update(batch)
+    assert all(tiny.same_weights(each, gradients[0]) for each in gradients)

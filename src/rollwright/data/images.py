@@ -24,7 +24,8 @@ _MAX_PIXELS = 64_000_000
 def image_column(row: Mapping[str, Any], key: str | None) -> list[Any]:
     """A column that is only guessed must look like images: `image` may as well name a container."""
     value = row.get("images", row.get("image")) if key is None else row.get(key)
-    values = [each for each in (value if isinstance(value, list | tuple) else [value]) if each not in (None, "")]
+    listed = value if isinstance(value, list | tuple) else [value]
+    values = [each for each in listed if (each if isinstance(each, str) else each is not None)]
     guessed_wrong = key is None and "images" not in row and not all(map(_looks_like_image, values))
     return [] if guessed_wrong else values
 
@@ -85,7 +86,7 @@ def _stored(source: Any, config: DataConfig, home: Path) -> Path | bytes:
         )
         return file.getvalue()
     if not isinstance(source, str | os.PathLike):
-        raise ValueError("an image must be a path, a data URL, bytes or a PIL image")
+        raise ValueError("an image must be a path, a data URL, bytes or a PIL image (see data.image_key)")
     text = os.fspath(source)
     if match := re.match(r"data:[^,]*;base64,", text):
         return base64.b64decode(text[match.end() :])

@@ -1,9 +1,11 @@
 """The learner on one device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -150,6 +152,21 @@ class LocalLearner:
         loss, clipped = clipped_loss(scores.logprobs, old, advantages, algorithm)
         loss = loss * correction.weights
         kl = torch.zeros_like(old) if reference is None else k3_kl(scores.logprobs, reference)
-        ((loss + algorithm.kl_coef * kl).sum() / denominator).backward()
+        with _in_fixed_order():
+            ((loss + algorithm.kl_coef * kl).sum() / denominator).backward()
         tally.trained(loss, kl, clipped, correction)
         self._device.tidy(more_to_come=True)
+
+
+@contextmanager
+def _in_fixed_order() -> Iterator[None]:
+    """Otherwise threads add up a token's gradients from its experts in whatever order they finish."""
+    settings: Any = torch.utils.deterministic
+    mode, fills = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode(max(mode, 1))
+    settings.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        settings.fill_uninitialized_memory = fills
