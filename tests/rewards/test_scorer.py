@@ -142,7 +142,8 @@ async def test_an_error_in_the_reward_file_names_its_line(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("label", "message"), [(None, "needs a label"), ("many", "one number"), (r"\sqrt{2}", "one number"), ([4], "text or a number")]
+    ("label", "message"),
+    [(None, "needs a label"), ("many", "one number"), (r"\sqrt{2}", "one number"), ([4], "text or a number")],
 )
 def test_a_label_that_nothing_could_match_names_its_row(label, message):
     with pytest.raises(InputError, match=message) as error:

@@ -155,7 +155,6 @@ class LocalLearner:
         with _in_fixed_order():
             ((loss + algorithm.kl_coef * kl).sum() / denominator).backward()
         tally.trained(loss, kl, clipped, correction)
-        self._device.tidy(more_to_come=True)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import torch
 
 from rollwright.errors import InputError, RunError
 from rollwright.models.config import ModelConfig
-from rollwright.models.host_memory import peak_resident_bytes, release_free_memory, trim_heap
+from rollwright.models.host_memory import peak_resident_bytes, release_free_memory
 
 T = TypeVar("T")
 
@@ -67,10 +67,10 @@ class Device:
             self._thread.join(0 if self._abandon else self._timeout)
             self._thread = None
 
-    def tidy(self, *, more_to_come: bool = False) -> None:
-        """After work that has freed much memory. If more of the same work follows, its slabs are kept."""
+    def tidy(self) -> None:
+        """After a phase of work that has freed much memory."""
         if self.torch.type == "cpu":
-            (trim_heap if more_to_come else release_free_memory)()
+            release_free_memory()
 
     def free_bytes(self) -> int:
         if self.torch.type == "cuda":

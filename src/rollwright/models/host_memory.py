@@ -5,6 +5,7 @@ import math
 import resource
 import sys
 import weakref
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -41,14 +42,20 @@ class Slabs:
     def __init__(self) -> None:
         self._rest: NDArray[np.float32] = np.empty(0, np.float32)
 
-    def like(self, other: Tensor) -> Tensor:
-        """Uninitialised and contiguous."""
-        if not other.is_cpu or other.dtype != torch.float32 or other.nbytes > _SLAB_BYTES:
-            return torch.empty(other.shape, dtype=other.dtype, device=other.device)
-        if (size := other.numel()) > len(self._rest):
+    def like(self, other: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+        """Uninitialised and contiguous, of `other`'s type and device, and by default of its shape."""
+        size = math.prod(shape := other.shape if shape is None else shape)
+        if not other.is_cpu or other.dtype != torch.float32 or 4 * size > _SLAB_BYTES:
+            return other.new_empty(shape)
+        if size > len(self._rest):
             self._rest = _lease()
         room, self._rest = self._rest[:size], self._rest[math.ceil(size / 16) * 16 :]
-        return torch.from_numpy(room.reshape(other.shape))
+        return torch.from_numpy(room.reshape(shape))
+
+
+def scratch(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """Room for a temporary. Only a large one is worth a slab."""
+    return Slabs().like(like, shape) if 4 * math.prod(shape) > _SLAB_BYTES // 4 else like.new_empty(shape)
 
 
 def _lease() -> NDArray[np.float32]:

@@ -9,10 +9,12 @@ from torch.utils.checkpoint import checkpoint
 
 from rollwright.models.host_memory import Slabs
 
-CHUNK_BYTES = {"cpu": 24 << 20, "cuda": 512 << 20}
-"""The size of one chunk's logits. On a CPU it should stay in the last-level cache."""
-KEPT_CHUNKS = 10
+CHUNK_BYTES = {"cpu": 40 << 20, "cuda": 512 << 20}
+"""The size of one chunk's logits."""
+KEPT_CHUNKS = 7
 """How many chunks keep their probabilities for the backward pass. Later ones are computed again."""
+_CACHED_BYTES = 2 << 20
+"""A CPU goes through a chunk in parts of this size, which stay in its cache."""
 
 
 class Scores(NamedTuple):
@@ -58,10 +60,13 @@ class _Pick(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, kept: Slabs) -> tuple[Tensor, Tensor]:
-        logprobs = torch.log_softmax(logits, -1, out=Slabs().like(logits))
-        picked = logprobs.gather(1, targets[:, None]).squeeze(1)
-        probabilities = torch.exp(logprobs, out=kept.like(logprobs))
-        entropy = -logprobs.mul_(probabilities).nansum(-1)  # 0 x -inf is NaN
+        probabilities, parts = kept.like(logits), []
+        size = max(1, _CACHED_BYTES // logits[0].nbytes) if logits.is_cpu else len(logits)
+        for rows, ids, out in zip(logits.split(size), targets.split(size), probabilities.split(size), strict=True):
+            logprobs = rows.log_softmax(-1)
+            picked = logprobs.gather(1, ids[:, None]).squeeze(1)
+            parts.append(Scores(picked, -logprobs.mul_(torch.exp(logprobs, out=out)).nansum(-1)))  # 0 x -inf is NaN
+        picked, entropy, _ = Scores.join(parts)
         ctx.save_for_backward(probabilities, targets)
         ctx.mark_non_differentiable(entropy)
         return picked, entropy

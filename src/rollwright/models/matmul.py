@@ -93,15 +93,14 @@ class _Accumulate(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, memo: Memo, gradients: Gradients) -> Tensor:
         ctx.weight, ctx.gradients = weight, gradients
         ctx.save_for_backward(x)
-        return memo.recall(lambda: _linear(x, weight, bias)).detach()  # a view could not be changed in place
+        return memo.recall(x, (*x.shape[:-1], len(weight)), functools.partial(_linear, x, weight, bias))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (x,), (grad,), weight = ctx.saved_tensors, grads, ctx.weight
         for_x, for_weight, for_bias, *_ = ctx.needs_input_grad
         rows, grad_rows = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
-        # oneDNN must first copy the transposed operands, which pays only where it has wider vectors than the BLAS.
-        onednn = has_onednn(x.device, x.dtype) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        onednn = _onednn_is_wider(x)
         if for_weight and onednn:
             for block, part in zip(ctx.gradients.of(weight).split(_BLOCK), grad_rows.split(_BLOCK, 1), strict=True):
                 block.add_(_onednn_linear(part.T, rows.T, None))
@@ -111,8 +110,19 @@ class _Accumulate(torch.autograd.Function):
         return x_grad, None, grad_rows.sum(0) if for_bias else None, None, None
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return _onednn_linear(x, weight, bias) if has_onednn(x.device, x.dtype) else F.linear(x, weight, bias)
+def _onednn_is_wider(x: Tensor) -> bool:
+    """Unpacked, oneDNN copies operands and results, which pays only where it has wider vectors than the BLAS."""
+    return has_onednn(x.device, x.dtype) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    rows, out = x.reshape(-1, x.shape[-1]), out.view(-1, len(weight))
+    if _onednn_is_wider(x):
+        out.copy_(_onednn_linear(rows, weight, bias))
+    elif bias is None:
+        torch.mm(rows, weight.T, out=out)
+    else:
+        torch.addmm(bias, rows, weight.T, out=out)
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

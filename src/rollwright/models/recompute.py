@@ -1,7 +1,7 @@
 """Trade time for activation memory: run a layer again in the backward pass, whole or all but its matrix products."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from rollwright.models.host_memory import Slabs
+from rollwright.models.host_memory import Slabs, scratch, trim_heap
+
+_RUNS_PER_TRIM = 15
+"""Each run of a layer leaves holes in the heap that are never used again, of about half its products' size."""
 
 
 class Memo:
@@ -19,31 +22,38 @@ class Memo:
     """
 
     def __init__(self) -> None:
-        self._results: deque[Tensor] | None = None
+        self._results: deque[tuple[Tensor, int]] | None = None
         self._second_run = False
-        self._slabs = Slabs()
+        self._slabs, self._runs = Slabs(), 0
 
-    def recall(self, compute: Callable[[], Tensor]) -> Tensor:
-        if self._results is None:
-            return compute()
-        if self._second_run:
-            return self._results.popleft()
-        result = compute()
-        self._results.append(self._slabs.like(result).copy_(result))
-        return result
+    def recall(self, like: Tensor, shape: Sequence[int], fill: Callable[[Tensor], object]) -> Tensor:
+        """A tensor of `shape` that `fill` has written to, now or in the first run."""
+        if self._results is not None and self._second_run:
+            result, version = self._results.popleft()
+            if result._version != version:  # the layer went on to change it in place
+                fill(result)
+        elif self._results is not None:
+            fill(result := self._slabs.like(like, shape))
+            self._results.append((result, result._version))
+        else:
+            fill(result := scratch(like, shape))
+        return result.detach()
 
     def runs(self) -> tuple[Any, Any]:
         """A context for a layer's first run, and one for its second."""
-        results: deque[Tensor] = deque()
+        results: deque[tuple[Tensor, int]] = deque()
         return self._run(results, second=False), self._run(results, second=True)
 
     @contextmanager
-    def _run(self, results: deque[Tensor], *, second: bool) -> Iterator[None]:
+    def _run(self, results: deque[tuple[Tensor, int]], *, second: bool) -> Iterator[None]:
         self._results, self._second_run = results, second
         try:
             yield
         finally:
             self._results = None
+            self._runs += 1
+            if self._runs % _RUNS_PER_TRIM == 0:
+                trim_heap()
 
 
 def recomputed(forward: Callable[..., Any], memo: Memo | None) -> Callable[..., Any]:

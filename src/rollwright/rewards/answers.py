@@ -5,7 +5,9 @@ from decimal import Decimal
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 # Markdown headings begin with #### too, so it is a mark only before a lone quantity, or on the last line.
-_HASHES = re.compile(r"####[ \t]*(?:(?P<number>[-$]*\d[\d,.]*(?: [a-z]+)?)[ \t]*$|\s*(?P<last>[^\n#]+)\s*\Z)", re.MULTILINE)
+_HASHES = re.compile(
+    r"####[ \t]*(?:(?P<number>[-$]*\d[\d,.]*(?: [a-z]+)?)[ \t]*$|\s*(?P<last>[^\n#]+)\s*\Z)", re.MULTILINE
+)
 _PHRASE = re.compile(r"\banswer[*_ ]*(?:is\b[*_ ]*:?|:)[*_\s]*([^\n]+)", re.IGNORECASE)
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 # A minus sign right after a word or a bracket is a hyphen or a subtraction.
