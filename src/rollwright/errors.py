@@ -1,4 +1,4 @@
-"""The two ways in which a run can be refused or end badly."""
+"""The ways in which a run can be refused or end badly."""
 
 import difflib
 import traceback
@@ -11,6 +11,10 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run that had started cannot go on."""
+
+
+class RolloutError(RunError):
+    """No batch or evaluation could be made. The weights are sound, so they can still be saved."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from rollwright.algorithms.advantages import make_batch
+from rollwright.errors import RolloutError
 from rollwright.protocols import Engine, Learner, Transport
 from rollwright.rollout.config import RolloutConfig
 from rollwright.rollout.evaluation import Evaluator
@@ -52,15 +53,17 @@ async def run(parts: Parts, config: RolloutConfig, stop: Stop, start: int, last:
                 await _hand_over(parts, publish=step if served == step else None)
 
             # An engine that lags cannot be compared with the learner, and has not changed since it last was.
-            mismatch = update.mismatch or (await parts.probe() if served == step else mismatch)
+            measured = update.mismatch or (await parts.probe() if served == step else None)
+            mismatch = measured or mismatch
             parts.recorder.step(step, harvest, step_metrics(step, served, harvest, update, mismatch, watch))
-            parts.guard.check_step(step, update, mismatch)
+            parts.guard.check_step(step, update, measured)
             await stop.unless_requested(parts.evaluator.catch_up(step))
             if step == last or parts.saver.is_due(step):
                 await parts.saver.save(step)
-    except Stopped:
+    except (Stopped, RolloutError) as end:
         await parts.producer.halt()
-        await parts.saver.save(version)
+        if version > start or isinstance(end, Stopped):
+            await parts.saver.save(version)
         raise
 
 

@@ -63,7 +63,7 @@ class Prompt:
     columns: Mapping[str, Any] = field(default_factory=dict)
     images: tuple[Picture, ...] = ()
     turns: Sequence[Message] | None = None
-    """Where there are images: the content as messages, with a part `{"type": "image"}` in the place of each."""
+    """The messages to render, where they are not the content itself. Each image is a part `{"type": "image"}`."""
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,8 @@ def test_two_steps_of_geometry_on_a_vision_mixture_of_experts(geometry, tmp_path
         assert abs(row["mismatch/kl"]) < 0.005
         assert row["mismatch/k3_kl"] < 0.005
         assert row["mismatch/max_abs"] < 5e-4 or limit == 2048  # a GPU computes in bfloat16
-        assert (row["mismatch/probed"], row["optim/updates"], row["staleness/max"]) == (0, 8, step - 1)
+        assert (row["mismatch/probed"], row["staleness/max"]) == (0, step - 1)
+        assert row["optim/updates"] == 8 or (limit == 2048 and row["optim/updates"] > 0)  # its lengths may all be equal
         assert {"routes/differed", "reward/parts/format"} < row.keys()
     assert [version for version, _ in published] == [0, 1, 2]
     assert published[0][1] != published[1][1] != published[2][1]
@@ -149,3 +150,20 @@ def test_a_filter_may_come_from_a_file_and_a_checkpoint_from_the_clock(run_setti
     assert {row["label"] % 2 for row in rows_of(result.out / "rollouts/train_rollout_1.jsonl")} == {0}
     assert {row["label"] % 2 for row in rows_of(result.out / "rollouts/dropped_rollout_1.jsonl")} == {1}
     assert sorted(path.name for path in (result.out / "checkpoints").iterdir()) == ["step-1", "step-2"]
+
+
+@pytest.mark.parametrize("oversample", [0, 1])
+def test_when_the_judge_goes_down_the_steps_so_far_are_saved(run_settings, oversample):
+    down = True
+
+    async def judge(rollout):
+        if down and int(rollout.id.partition(".")[0]) >= 12:
+            raise ConnectionError("down")
+        return int(rollout.id[-1])
+
+    settings = run_settings | {"steps": 5, "reward": judge, "checkpoint": {"every": 0}}
+    with pytest.raises(rollwright.RunError, match="ConnectionError: down"):
+        rollwright.train(settings, rollout={"oversample": oversample, "max_staleness": 9})
+    done, down = len(rows_of(settings["out"] / "metrics.jsonl")), False
+    assert (settings["out"] / f"checkpoints/step-{done}").exists()
+    assert len(rollwright.train(settings, rollout={"oversample": oversample, "max_staleness": 9}).metrics) == 5 > done

@@ -6,6 +6,7 @@ import pytest
 
 import rollwright
 from rollwright.runs.recorder import Recorder
+from tests import tiny
 
 
 def contents(folder):
@@ -134,6 +135,15 @@ def test_the_summary_compares_scores_on_the_same_data_only(run_settings, capsys)
     rollwright.train(run_settings, eval={"holdout": 0.2})
     rollwright.train(run_settings, steps=4, eval={"data": ["a"], "every": 1}, accept_changes=True)
     assert "(step 3 -> 4)" in capsys.readouterr().out
+
+
+def test_a_template_that_tells_the_time_gives_a_resumed_run_the_same_prompts(run_settings, tmp_path, trained_segments):
+    tokenizer = tiny.make_tokenizer("{{ strftime_now('%Y') }}")
+    settings = run_settings | {"model": tiny.save_model(tmp_path / "dated", tokenizer=tokenizer)}
+    record = rollwright.train(settings, steps=1).out / "run.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"began": "1999-12-31T23:59:00"}))
+    rollwright.train(settings)
+    assert tokenizer.decode(trained_segments[-1].ids[:4]) == "1999"
 
 
 def test_changes_can_be_accepted(run_settings):

@@ -77,3 +77,14 @@ def test_paths_are_relative_to_the_data_file_or_confined_to_the_media_root(load,
 def test_a_missing_or_corrupt_image_gets_a_message_with_its_row(load, images, message):
     with pytest.raises(InputError, match=f"^data:2.*{message}"):
         load({"prompt": "fine"}, {"prompt": "<image>", "images": images})
+
+
+def test_a_system_prompt_goes_before_each_prompt_that_has_none(load):
+    own = [{"role": "system", "content": "mine"}, {"role": "user", "content": "b"}]
+    rows = {"prompt": "a"}, {"prompt": own}, {"prompt": "Find x.", "image": PNG}
+    system = {"role": "system", "content": "Box it."}
+    assert [prompt.turns or prompt.content for prompt in load(*rows, system_prompt="Box it.")] == [
+        [system, {"role": "user", "content": "a"}],
+        own,
+        [system, *user({"type": "image"}, TEXT)],
+    ]

@@ -113,9 +113,10 @@ async def test_a_resumed_rollout_gets_no_fresh_budget():
     assert len(set(group.versions)) >= 3
 
 
-async def test_an_expired_prompt_is_drawn_again_in_a_tail_batch_that_the_step_waits_for():
+@pytest.mark.parametrize("partial", [True, False])
+async def test_an_expired_prompt_is_drawn_again_in_a_tail_batch_that_the_step_waits_for(partial):
     engine = Scripted(lambda request: 150 if CHAT.decode(request.ids[:5]).startswith("<s>u:0<") else 2)
-    producer = make_producer(engine, oversample=1.0, partial=True, max_staleness=1, tail_batch_size=1)
+    producer = make_producer(engine, oversample=1.0, partial=partial, max_staleness=1, tail_batch_size=1)
     harvests = [await take(producer, engine, version) for version in range(3)]
     ended = [
         (step, fate) for step, each in enumerate(harvests) for fate in each.fates if fate.group.prompt.id == "row:0"
@@ -192,7 +193,7 @@ async def test_a_pause_does_not_wait_for_a_slow_judge_and_loses_no_token(device)
             await verdict.wait()  # for as long as the step lasts
         return await by_sample(prompt, rollout)
 
-    engine = tiny.make_engine(choose_policy(tiny.make_model()), device, count := Count(), max_running=4)
+    engine = tiny.make_engine(choose_policy(tiny.make_model("qwen3_moe")), device, count := Count(), max_running=4)
     producer = make_producer(engine, judge, oversample=9.0, partial=True, max_new_tokens=20, max_staleness=99)
     harvest = await asyncio.wait_for(producer.take(0), 20)
     assert (harvest.ledger["running"], harvest.ledger["trained"]) == (1, 2)
@@ -200,6 +201,7 @@ async def test_a_pause_does_not_wait_for_a_slow_judge_and_loses_no_token(device)
     held = sum(rollout.length for draft in producer._buffer.drafts for rollout in draft.group.rollouts)
     assert held + sum(len(group.versions) for group in harvest.groups) == harvest.generated
     assert 0 <= count.tokens - harvest.generated <= 4, "only the pass in hand is given up"
+    assert all(each.segments[0].routes is not None for d in producer._buffer.drafts for each in d.group.rollouts)
     verdict.set()
     await engine.resume()
     assert 0 in fates(await producer.take(1))
@@ -285,5 +287,8 @@ def check(log, buffer, settings):
     for group in harvest.groups:
         assert len(group.rollouts) == settings["samples_per_prompt"]
         assert version - settings["max_staleness"] <= group.versions.min() <= group.versions.max() <= version
+        assert (
+            settings["max_token_staleness"] is None or version - group.versions.max() <= settings["max_token_staleness"]
+        )
         assert len(set(group.scores)) > 1 if settings["filter"] else len(group.scores) > 1
         assert all(each.response == "abcdefghijklmnopqrstuvwxy"[: each.length] for each in group.rollouts)

@@ -1,6 +1,6 @@
 """`rollwright.train`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,7 @@ def train(config: ConfigSource = None, *, accept_changes: bool = False, **settin
         with folder.locked():
             folder.require_same_run(inputs.identity, default_identity(), or_accept=accept_changes)
             checkpoint = folder.starting_point(inputs.steps)
+            inputs = replace(inputs, chat=replace(inputs.chat, now=folder.began))
             _announce(terminal, config, inputs, checkpoint)
             try:
                 with (stop := Stop()).on_signals():

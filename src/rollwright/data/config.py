@@ -34,6 +34,8 @@ class DataConfig(Section):
     """The column with the prompt, as text or chat messages. Unset: found by its name."""
     label_key: str | None = None
     """The column with the label; dots reach into nested objects. Unset: found by its name."""
+    system_prompt: str | None = None
+    """A system message for each prompt that has none."""
     image_key: str | None = None
     """The column with an image, or a list of them. Unset: `images` or `image`, if there is one. "" uses none."""
     media_root: Annotated[Path | None, MayChange] = None

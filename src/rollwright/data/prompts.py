@@ -63,7 +63,18 @@ def load_prompts(source: Path | Sequence[Any], config: DataConfig, name: str = "
     if config.image_key:
         _require(first, config.image_key, rows[0][0])
     home = source.parent if isinstance(source, Path) else Path.cwd()
-    return PromptSet(name, _with_images(prompts, config, home), prompt_key, label_key)
+    prompts = _with_images(prompts, config, home)
+    if config.system_prompt:
+        prompts = [_with_system_message(prompt, config.system_prompt) for prompt in prompts]
+    return PromptSet(name, prompts, prompt_key, label_key)
+
+
+def _with_system_message(prompt: Prompt, text: str) -> Prompt:
+    content = prompt.turns or prompt.content
+    turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
+    return (
+        prompt if turns[0]["role"] == "system" else replace(prompt, turns=[{"role": "system", "content": text}, *turns])
+    )
 
 
 def _with_images(prompts: list[Prompt], config: DataConfig, home: Path) -> list[Prompt]:

@@ -2,7 +2,8 @@
 
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ class Chat:
     """The most tokens that the model can hold, if it has a limit."""
     images: ImageReader | None = None
     processor_files: Sequence[Path] = ()
+    now: datetime = field(default_factory=datetime.now)
+    """For templates that tell the model the date. It stands still, so that a resumed run reads the same prompts."""
 
     def render(self, prompt: Prompt) -> str:
         """The text that the model reads, with one BOS token where the model wants one."""
@@ -49,7 +52,7 @@ class Chat:
                 chat_template=self._template if isinstance(self._template, str) else None,
                 tokenize=False,
                 add_generation_prompt=True,
-                **self.template_kwargs,
+                **{"strftime_now": self.now.strftime, **self.template_kwargs},
             )
         except Exception as error:  # a template can raise anything
             raise InputError(f"{prompt.id}: the model's chat template refuses this prompt: {error}") from error

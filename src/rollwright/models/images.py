@@ -41,6 +41,7 @@ class ImageReader:
             text=[rendered], images=images, add_special_tokens=False, return_tensors="np", **self.options
         )
         inputs = {name: np.asarray(array) for name, array in made.items() if name != "attention_mask"}
+        inputs |= {name: array.astype(np.bool_) for name, array in inputs.items() if name == "pixel_attention_mask"}
         ids = inputs.pop("input_ids")[0].astype(np.int32)
         marks = {name: inputs.pop(name)[0] for name in _PER_TOKEN if name in inputs}
         digest = hashlib.sha256(b"".join(hashlib.sha256(file).digest() for file in files)).hexdigest()

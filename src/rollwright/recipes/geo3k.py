@@ -24,6 +24,7 @@ routing_replay = true
 path = "train.jsonl"
 media_root = "."
 max_prompt_tokens = 4096
+system_prompt = 'Reason inside <think> and </think>, then give the answer in \\boxed{}.'
 
 [reward]
 name = "geo3k"
@@ -50,7 +51,6 @@ updates_per_step = 8
 """
 
 _SHAPES = {3: "triangle", 4: "quadrilateral", 5: "pentagon", 6: "hexagon", 7: "heptagon", 8: "octagon"}
-_INSTRUCTION = r"Reason inside <think> and </think>, then give the answer in \boxed{}."
 
 
 def files() -> dict[str, str | bytes]:
@@ -62,7 +62,7 @@ def files() -> dict[str, str | bytes]:
         (corners,) = rng.choices(list(_SHAPES), [2.0**-sides for sides in _SHAPES])
         image = f"images/{index}.png"
         made[image], unknown = _polygon(rng, corners)
-        question = f"The diagram shows the angles of a {_SHAPES[corners]}, in degrees. Find x. {_INSTRUCTION}"
+        question = f"The diagram shows the angles of a {_SHAPES[corners]}, in degrees. Find x."
         content = [{"type": "image_url", "image_url": {"url": image}}, {"type": "text", "text": question}]
         rows.append(json.dumps({"prompt": [{"role": "user", "content": content}], "label": str(unknown)}) + "\n")
     return made | {"train.jsonl": "".join(rows)}

@@ -23,6 +23,8 @@ class Draft:
     """Its prompt has expired once. The step waits for it, so it cannot expire again."""
     verdict: Verdict | None = None
     reason: str | None = None
+    restarted_since: int | None = None
+    """The version of the first tokens that were thrown away. Without it, a group that never finishes would not age."""
 
     @property
     def group(self) -> Group:
@@ -37,9 +39,17 @@ class Draft:
             if rollout is None or (rollout.reward is None and rollout.error is None)
         ]
 
+    @property
+    def is_generated(self) -> bool:
+        return all(each is not None and (each.finish_reason != "abort" or each.error) for each in self.rollouts)
+
+    def staleness(self, version: int) -> int:
+        oldest = version if self.restarted_since is None else self.restarted_since
+        return version - int(self.group.versions.min(initial=oldest))
+
     def priority(self, version: int) -> tuple[bool, int, int]:
         """Sorts the tail batch first, then the stalest, then the first drawn."""
-        return not self.tail, int(self.group.versions.min(initial=version)), self.id
+        return not self.tail, -self.staleness(version), self.id
 
 
 @dataclass

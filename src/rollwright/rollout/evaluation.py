@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 
 from rollwright.data.prompts import PromptSet
-from rollwright.errors import RunError
+from rollwright.errors import RolloutError
 from rollwright.protocols import Progress
 from rollwright.rollout.buffer import Draft
 from rollwright.rollout.flight import Flight
 from rollwright.runs.recorder import Recorder, is_due
 
 _IN_FLIGHT = 512
-"""Enough to keep an engine full, without holding the pixels of a whole data set or starting every deadline at once."""
+"""Enough to keep an engine full, without starting every deadline at once."""
+_IN_FLIGHT_WITH_IMAGES = 32
+"""The pixels of one image that is cut into tiles can take 60 MB."""
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,14 @@ class Evaluator:
         drafts = [Draft(place, place, prompt, [None]) for place, prompt in enumerate(self.data.prompts)]
         self.progress.begin("evaluating", len(drafts), "prompts")
         # In rounds, so that what shares a batch does not depend on how fast the reward is.
-        for first in range(0, len(drafts), _IN_FLIGHT):
-            await self._complete(drafts[first : first + _IN_FLIGHT])
+        size = _IN_FLIGHT_WITH_IMAGES if any(prompt.images for prompt in self.data.prompts) else _IN_FLIGHT
+        for first in range(0, len(drafts), size):
+            await self._complete(drafts[first : first + size])
         groups = [draft.group for draft in drafts]
         if not any(group.scores for group in groups):
-            raise RunError(f"No held-out rollout could be scored. On {groups[0].prompt.id}:\n{groups[0].first_error}")
+            raise RolloutError(
+                f"No held-out rollout could be scored. On {groups[0].prompt.id}:\n{groups[0].first_error}"
+            )
         self.recorder.evaluation(step, self.data.name, groups)
 
     async def _complete(self, drafts: list[Draft]) -> None:

@@ -7,7 +7,7 @@ from rollwright.errors import RunError, describe_failure
 from rollwright.protocols import Agent, Scorer
 from rollwright.rollout.buffer import Draft
 from rollwright.rollout.config import RolloutConfig
-from rollwright.types import Rollout, Sampling, derive_seed
+from rollwright.types import Group, Rollout, Sampling, derive_seed
 
 _GRACE_SECONDS = 1.0
 """How long a pause waits for agents to hand in their tokens. One that takes longer stays in flight."""
@@ -107,6 +107,8 @@ class Flight:
                 draft.rollouts[sample] = grown
             elif not self.paused:
                 return "The engine aborted the rollout."
+            elif gained and draft.restarted_since is None:
+                draft.restarted_since = int(Group(draft.id, draft.prompt, (grown,)).versions.min())
         scored = await self._recipe.scorer(draft.prompt, rollout)
         if scored.error is None:
             draft.rollouts[sample] = scored

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from rollwright.algorithms.advantages import MIN_SCORED
 from rollwright.data.order import PromptOrder
-from rollwright.errors import RunError, describe_failure
+from rollwright.errors import RolloutError, describe_failure
 from rollwright.protocols import Engine, Progress
-from rollwright.rollout.buffer import Buffer, Draft
+from rollwright.rollout.buffer import Buffer, Draft, Verdict
 from rollwright.rollout.config import RolloutConfig
 from rollwright.rollout.filters import Filter, describe_rejected
 from rollwright.rollout.flight import Flight
@@ -17,6 +17,7 @@ from rollwright.rollout.storage import read_buffer, write_buffer
 from rollwright.types import Harvest
 
 _MIN_FAILURE_BUDGET = 4
+_REJECTIONS: tuple[Verdict, Verdict] = ("failed", "filtered")
 
 
 class Producer:
@@ -35,6 +36,7 @@ class Producer:
         self._keep, self._progress = keep, progress
         self._buffer = Buffer()
         self._before_step: Buffer | None = None
+        self._judged_before_resume: set[Draft] = set()
 
     async def take(self, version: int) -> Harvest:
         """A batch for the weights of `version`. On return the engine is paused; rewards may still be running."""
@@ -44,13 +46,11 @@ class Producer:
         self._expire(version)
         self._judge()
         self._draw_tail()
-        if not self._is_ready():
-            self._flight.paused = False
-            for draft in sorted(self._buffer.having(None), key=lambda draft: draft.priority(version)):
-                self._flight.launch(draft)
+        self._flight.paused = self._is_ready()
+        held = sorted(self._buffer.having(None), key=lambda draft: draft.priority(version))
         while not self._is_ready():
             self._check_budgets()
-            self._top_up()
+            self._top_up(held)
             await self._flight.landing()
             self._judge()
         await self._pause()
@@ -70,8 +70,10 @@ class Producer:
 
     def load(self, folder: Path, *, same_settings: bool) -> None:
         self._buffer = read_buffer(folder, self._order)
+        self._judged_before_resume = set(self._buffer.having(*_REJECTIONS))
         for draft in [] if same_settings else self._buffer.having(None, "completed"):
             self._buffer.expire(draft, "the run was resumed with other settings")
+            draft.rollouts = []  # they may answer a prompt that is no longer in the data
 
     async def _pause(self) -> None:
         self._flight.paused = True
@@ -81,13 +83,15 @@ class Producer:
     def _expire(self, version: int) -> None:
         limit, token_limit = self._config.staleness_limit, self._config.max_token_staleness
         for draft in self._buffer.having(None, "completed"):
-            if draft.tail or not len(versions := draft.group.versions):
+            if draft.tail:
                 continue
-            if (staleness := version - versions.min()) > limit:
+            newest = draft.group.versions.max(initial=-1) if draft.is_generated else version
+            if (staleness := draft.staleness(version)) > limit:
                 self._buffer.expire(draft, f"its staleness is {staleness}, and rollout.max_staleness {limit}")
-                self._flight.cancel(draft)
-            elif token_limit is not None and not draft.unsettled and version - versions.max() > token_limit:
+            elif token_limit is not None and version - newest > token_limit:
                 self._buffer.expire(draft, "all its tokens are past rollout.max_token_staleness")
+            if draft.verdict == "expired":
+                self._flight.cancel(draft)
 
     def _judge(self) -> None:
         for draft in self._buffer.having(None):
@@ -99,7 +103,7 @@ class Producer:
             try:
                 draft.verdict = "completed" if self._keep(group) else "filtered"
             except Exception as error:
-                raise RunError(f"rollout.filter failed on {draft.prompt.id}:\n{describe_failure(error)}") from error
+                raise RolloutError(f"rollout.filter failed on {draft.prompt.id}:\n{describe_failure(error)}") from error
             if draft.verdict == "filtered":
                 draft.reason = f"rollout.filter rejected the scores {group.scores}"
             self._progress.advance(draft.verdict == "completed")
@@ -117,23 +121,31 @@ class Producer:
         enough = len(self._buffer.having("completed")) >= self._config.prompts_per_step
         return enough and all(draft.verdict for draft in self._tail())
 
-    def _top_up(self) -> None:
+    def _top_up(self, held: list[Draft]) -> None:
+        """Take groups from `held`, which were drawn earlier and have not been launched in this step, then new ones."""
         # A synchronous run replaces groups in rounds, so that what shares a batch does not depend on timing.
         if not self._config.oversample and len(self._flight):
             return
+        held[:] = [draft for draft in held if draft.verdict is None]
         wanted = self._config.prompts_per_step if self._tail() else self._config.groups_in_flight
-        for _ in range(wanted - len(self._buffer.having(None, "completed"))):
-            self._flight.launch(self._buffer.draw(self._order, self._config.samples_per_prompt))
+        active = len(self._buffer.having(None, "completed")) - len(held)
+        for _ in range(max(wanted - active, sum(draft.tail for draft in held))):
+            self._flight.launch(
+                held.pop(0) if held else self._buffer.draw(self._order, self._config.samples_per_prompt)
+            )
 
     def _check_budgets(self) -> None:
-        failed, filtered = self._buffer.having("failed"), self._buffer.having("filtered")
+        failed, filtered = (
+            [draft for draft in self._buffer.having(verdict) if draft not in self._judged_before_resume]
+            for verdict in _REJECTIONS
+        )
         if len(failed) >= max(self._config.groups_in_flight, _MIN_FAILURE_BUDGET):
-            raise RunError(
+            raise RolloutError(
                 f"{len(failed)} of the {len(self._buffer.drafts)} groups drawn for this step had too few scored "
                 f"rollouts. On {failed[0].prompt.id}:\n{failed[0].reason}"
             )
         if len(filtered) > self._config.filter_budget:
-            raise RunError(
+            raise RolloutError(
                 f"rollout.filter rejected {len(filtered)} groups in one step and kept "
                 f"{len(self._buffer.having('completed'))}. Of the rejected, "
                 f"{describe_rejected([draft.group for draft in filtered])}. Check the reward and "

@@ -24,7 +24,8 @@ def write_buffer(folder: Path, buffer: Buffer) -> None:
     """A single file, so that a newer buffer can replace it whole. Images that rollouts share are written once."""
     writer = _Writer()
     drafts = [
-        _fields(draft, "prompt") | {"rollouts": list(map(writer.rollout, draft.rollouts))} for draft in buffer.drafts
+        _fields(draft) | {"prompt": draft.prompt.id, "rollouts": list(map(writer.rollout, draft.rollouts))}
+        for draft in buffer.drafts
     ]
     index = {"totals": buffer.ledger.totals, "cursor": buffer.cursor, "expired": buffer.expired}
     text = json.dumps(index | {"drafts": drafts, "pixels": list(writer.pixels.values())})
@@ -40,10 +41,10 @@ def read_buffer(folder: Path, order: PromptOrder) -> Buffer:
         arrays = load_file(folder / FILE)
         index = json.loads(arrays["index"].tobytes())
         reader = _Reader(arrays, index["pixels"])
-        drafts = [
-            Draft(**each | {"prompt": order[each["place"]], "rollouts": list(map(reader.rollout, each["rollouts"]))})
-            for each in index["drafts"]
-        ]
+        drafts = [Draft(**each) for each in index["drafts"]]
+        for draft, each in zip(drafts, index["drafts"], strict=True):
+            draft.prompt = replace(order[draft.place], id=each["prompt"])
+            draft.rollouts = list(map(reader.rollout, each["rollouts"]))
         return Buffer(Ledger(index["totals"]), index["cursor"], drafts, index["expired"])
     except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{folder / FILE} is damaged ({error!r}).") from error

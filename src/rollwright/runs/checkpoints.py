@@ -41,6 +41,9 @@ class Checkpoints:
         for old in self._steps()[:-keep]:
             remove_folder(self.folder / f"step-{old}")
 
+    def restate(self, checkpoint: Checkpoint, state: Mapping[str, Any]) -> None:
+        write_versioned(checkpoint.folder / "state.json", {"step": checkpoint.step, "state": state})
+
     def _steps(self) -> list[int]:
         matches = [re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*")]
         return sorted(int(match[1]) for match in matches if match)

@@ -4,6 +4,8 @@ import json
 import platform
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import datetime
+from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -84,10 +86,17 @@ class RunFolder:
             )
         return checkpoint
 
+    @cached_property
+    def began(self) -> datetime:
+        """When the run was first started, in local time."""
+        stored = read_versioned(self._record).get("began") if self._record.exists() else None
+        return datetime.fromisoformat(stored) if stored else datetime.now().replace(microsecond=0)
+
     def begin(self, config: Mapping[str, Any], identity: Mapping[str, Any], checkpoint_step: int | None) -> None:
         """The first change to the folder, made once nothing is left that could refuse the run."""
         for folder in (self.path, self.checkpoints.folder, self.path / "rollouts", self.path / "rollouts/images"):
             remove_leftovers(folder)
         self.logs.roll_back(-1 if checkpoint_step is None else checkpoint_step)
         packages = {"python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES}
-        write_versioned(self._record, {"config": config, "identity": identity, "packages": packages})
+        record = {"began": self.began.isoformat(), "config": config, "identity": identity, "packages": packages}
+        write_versioned(self._record, record)

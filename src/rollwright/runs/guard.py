@@ -30,27 +30,18 @@ class Guard:
         if exceeds(probed, 10 * self._limit):
             raise RunError(f"Before any training, {self._describe(probed)}.\n{_CAUSES}")
 
-    def check_step(self, step: int, update: Update, mismatch: Mismatch) -> None:
+    def check_step(self, step: int, update: Update, mismatch: Mismatch | None) -> None:
+        """`mismatch` is None for a step that could measure none."""
         if update.reference is not None and exceeds(update.reference, self._limit):
             raise RunError(
                 f"Before any update, the policy and its reference differ by a k3 KL of {update.reference.k3_kl:.2g}. "
                 "They should be the same model, so the KL term would be wrong."
             )
-        self._mismatched = self._mismatched + 1 if exceeds(mismatch, self._limit) else 0
+        if mismatch is not None:
+            self._check_mismatch(step, mismatch, skipped=update.mismatch is not None)
         self._non_finite = 0 if update.finite else self._non_finite + 1
-        if self._mismatched >= _STRIKES:
-            raise RunError(f"For {_STRIKES} steps in a row, {self._describe(mismatch)}.\n{_CAUSES}")
         if self._non_finite >= _STRIKES:
             raise RunError(f"The gradient held NaN or infinity for {_STRIKES} steps in a row. Try a lower optim.lr.")
-
-        if self._mismatched:
-            skipped = "" if update.mismatch is None else " The update was skipped."
-            log.warning("Step %d: %s.%s", step, self._describe(mismatch), skipped)
-        elif exceeds(mismatch, _WARN_KL) or (self._float32 and mismatch.max_abs > _FLOAT32_GAP):
-            gaps = mismatch.k3_kl, mismatch.max_abs
-            log.warning(
-                "Step %d: sampler and learner differ by more than usual (k3 KL %.2g, at most %.2g).", step, *gaps
-            )
         if self._non_finite:
             log.warning("Step %d: the gradient held NaN or infinity, so the update was skipped.", step)
         self._idle = self._idle + 1 if update.metrics.get("tokens/computed") == 0 else 0
@@ -62,6 +53,18 @@ class Guard:
                 _STRIKES,
             )
         _check_distribution(step, update)
+
+    def _check_mismatch(self, step: int, mismatch: Mismatch, *, skipped: bool) -> None:
+        self._mismatched = self._mismatched + 1 if exceeds(mismatch, self._limit) else 0
+        if self._mismatched >= _STRIKES:
+            raise RunError(f"For {_STRIKES} steps in a row, {self._describe(mismatch)}.\n{_CAUSES}")
+        if self._mismatched:
+            log.warning("Step %d: %s.%s", step, self._describe(mismatch), " The update was skipped." * skipped)
+        elif exceeds(mismatch, _WARN_KL) or (self._float32 and mismatch.max_abs > _FLOAT32_GAP):
+            gaps = mismatch.k3_kl, mismatch.max_abs
+            log.warning(
+                "Step %d: sampler and learner differ by more than usual (k3 KL %.2g, at most %.2g).", step, *gaps
+            )
 
     def _describe(self, mismatch: Mismatch) -> str:
         return f"sampler and learner disagree: the k3 KL is {mismatch.k3_kl:.2g}, and the limit {self._limit:g}"

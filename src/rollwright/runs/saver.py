@@ -29,6 +29,7 @@ class Saver:
         self.folder.logs.flush()
         if (latest := self.folder.checkpoints.latest()) is not None and latest.step == step:
             self.save_buffer(latest.folder)  # the weights are there already
+            self.folder.checkpoints.restate(latest, {"identity": self.identity})
         else:
             with self.folder.checkpoints.writing(step, {"identity": self.identity}, self.config.keep) as folder:
                 self.save_buffer(folder)
