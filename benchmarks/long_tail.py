@@ -5,6 +5,7 @@ import json
 import random
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -13,9 +14,10 @@ from workloads import LEARNING_RATE, MODEL
 
 import rollwright
 from rollwright.agents.single_turn import SingleTurn
+from rollwright.recipes import arithmetic
 from rollwright.types import Prompt, Rollout, Sampling
 
-MEDIAN, SIGMA, LONGEST = 24, 1.2, 512
+MEDIAN, LONGEST = 24, 512
 MODES: dict[str, dict[str, Any]] = {
     "synchronous": {},
     "partial": {"oversample": 1.0, "partial": True, "max_staleness": 8},
@@ -25,26 +27,32 @@ MODES: dict[str, dict[str, Any]] = {
 class WithSetLengths(SingleTurn):
     """Each rollout runs to a log-normal length that its seed fixes, so both modes meet the very same tail."""
 
+    def __init__(self, *parts: Any, sigma: float) -> None:
+        super().__init__(*parts)
+        self._sigma = sigma
+
     async def __call__(
         self, prompt: Prompt, sampling: Sampling, rollout_id: str, seed: int, so_far: Rollout | None = None
     ) -> Rollout:
-        length = min(LONGEST, 1 + int(MEDIAN * random.Random(seed).lognormvariate(0, SIGMA)))
+        length = min(LONGEST, 1 + int(MEDIAN * random.Random(seed).lognormvariate(0, self._sigma)))
         sampling = replace(sampling, max_new_tokens=length, stop_ids=frozenset())
         return await super().__call__(prompt, sampling, rollout_id, seed, so_far)
 
 
-def tokens_per_second(mode: str, rows: list[Any], steps: int) -> float:
-    with tempfile.TemporaryDirectory() as out, patch("rollwright.api.assembly.SingleTurn", WithSetLengths):
+def tokens_per_second(mode: str, rows: list[Any], args: argparse.Namespace) -> float:
+    agent = partial(WithSetLengths, sigma=args.sigma)
+    with tempfile.TemporaryDirectory() as out, patch("rollwright.api.assembly.SingleTurn", agent):
         metrics = rollwright.train(
             out=out,
-            steps=steps,
+            steps=args.warm_up + args.steps,
             model={"name": MODEL, "device": "cpu", "dtype": "float32"},
             data={"path": rows, "shuffle": False},
             reward=lambda rollout: int(rollout.id[-1]),  # no advantage is 0, so no rollout is skipped
-            rollout={"prompts_per_step": 4, "samples_per_prompt": 4, "max_new_tokens": LONGEST} | MODES[mode],
+            rollout={"prompts_per_step": 4, "samples_per_prompt": args.samples, "max_new_tokens": LONGEST}
+            | MODES[mode],
             optim={"lr": LEARNING_RATE},
             log={"quiet": True},
-        ).metrics
+        ).metrics[args.warm_up :]
     column = {name: [row[name] for row in metrics] for name in metrics[-1]}
     trained, seconds = sum(column["tokens/trained"]), sum(column["time/step"])
     print(
@@ -58,12 +66,15 @@ def tokens_per_second(mode: str, rows: list[Any], steps: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="GSM8K's train.jsonl")
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--data", type=Path, help="prompts as JSON Lines; the default is the demo's")
+    parser.add_argument("--samples", type=int, default=2, help="for each prompt")
+    parser.add_argument("--sigma", type=float, default=1.5, help="of the logarithm of a length")
+    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--warm-up", type=int, default=3, help="steps before those, which fill the buffer")
     args = parser.parse_args()
-    rows = [json.loads(line) for line in args.data.read_text(encoding="utf-8").splitlines()]
-    synchronous, partial = (tokens_per_second(mode, rows, args.steps) for mode in MODES)
-    print(f"Over-sampling with partial rollouts trains {partial / synchronous:.2f}x as many tokens a second.")
+    text = args.data.read_text(encoding="utf-8") if args.data else arithmetic.files()["train.jsonl"]
+    slow, fast = (tokens_per_second(mode, list(map(json.loads, text.splitlines())), args) for mode in MODES)
+    print(f"Over-sampling with partial rollouts trains {fast / slow:.2f}x as many tokens a second.")
 
 
 if __name__ == "__main__":

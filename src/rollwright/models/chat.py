@@ -1,5 +1,7 @@
 """Between prompts and token ids: the chat template, the tokenizer and the image processor."""
 
+import json
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +15,8 @@ import numpy as np
 from rollwright.errors import InputError
 from rollwright.models.images import ImageReader, sample_image
 from rollwright.types import Ids, Message, Picture, Prompt, Segment
+
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class Chat:
                 chat_template=self._template if isinstance(self._template, str) else None,
                 tokenize=False,
                 add_generation_prompt=True,
-                **{"strftime_now": self.now.strftime, **self.template_kwargs},
+                **self.template_kwargs,
             )
         except Exception as error:  # a template can raise anything
             raise InputError(f"{prompt.id}: the model's chat template refuses this prompt: {error}") from error
@@ -99,7 +103,11 @@ class Chat:
 
     @cached_property
     def _template(self) -> Any:
-        return (self.images and self.images.processor.chat_template) or self.tokenizer.chat_template
+        template = (self.images and self.images.processor.chat_template) or self.tokenizer.chat_template
+        if not isinstance(template, str):
+            return template
+        # transformers passes no function to a template, so each call of the clock is replaced by its answer.
+        return _CLOCK.sub(lambda call: json.dumps(self.now.strftime(call[2])), template)
 
     @cached_property
     def _bos(self) -> str:

@@ -42,6 +42,7 @@ class Terminal(Progress):
         self._phase, self._unit, self._done, self._total, self._tokens = "", "", 0, 0, 0
         self._last_line = time.monotonic()
         self._step_seconds: deque[float] = deque(maxlen=10)
+        self._step_speeds: deque[float] = deque(maxlen=10)
 
     @contextmanager
     def showing(self) -> Iterator[None]:
@@ -76,11 +77,14 @@ class Terminal(Progress):
 
     def step(self, row: Mapping[str, float], total_steps: int) -> None:
         self._step_seconds.append(row["time/step"])
+        self._step_speeds.append(row["tokens/per_second"])
+        # Over several steps, since one that is served from the buffer generates nothing.
+        speed = fmean(self._step_speeds, self._step_seconds)
         left = fmean(self._step_seconds) * (total_steps - row["step"])
         self.say(
             f"step {row['step']:>{len(str(total_steps))}}/{total_steps}  reward {row['reward/mean']:.3f}  "
             f"length {row['response/mean_length']:.0f}  truncated {row['response/truncated']:.0%}  "
-            f"{row['tokens/per_second']:,.0f} tok/s  {row['time/step']:.1f}s  {duration(left)} left"
+            f"{speed:,.0f} tok/s  {row['time/step']:.1f}s  {duration(left)} left"
         )
 
     def evaluation(self, row: Mapping[str, Any]) -> None:
