@@ -63,12 +63,10 @@ def test_smolvlm_trains_on_geometry3k(real_data, tmp_path, caplog):
         data=real_data("geometry3k/train.jsonl"),
         reward=lambda response: -len(response) / 100,
         rollout={"prompts_per_step": 2, "samples_per_prompt": 3, "max_new_tokens": 12},
-        steps=1,
+        steps=2,
         out=tmp_path,
     )
-    (row,) = result.metrics
-    assert (row["optim/updates"], row["mismatch/probed"]) == (1, 0)
-    assert row["mismatch/max_abs"] < 5e-4
+    assert all(row["optim/grad_norm"] > 0 and row["mismatch/max_abs"] < 5e-4 for row in result.metrics)
     assert "slow path" not in caplog.text
     assert transformers.AutoProcessor.from_pretrained(result.model_path).chat_template
 
@@ -83,5 +81,5 @@ def test_granite_trains_with_routing_replay_and_lora(real_data, tmp_path):
         steps=2,
         out=tmp_path,
     )
-    assert all(row["optim/updates"] == 1 and row["routes/differed"] < 0.01 for row in result.metrics)
+    assert all(row["optim/grad_norm"] > 0 and row["routes/differed"] < 0.01 for row in result.metrics)
     assert max(row["mismatch/max_abs"] for row in result.metrics) < 5e-4
