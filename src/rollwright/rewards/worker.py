@@ -47,8 +47,11 @@ def serve() -> None:
 
     reply: Reward | str | None = None  # the first reply says that the worker is ready
     while True:
-        replies.write(frame(reply))
-        replies.flush()
+        try:
+            replies.write(frame(reply))
+            replies.flush()
+        except BrokenPipeError:
+            os._exit(0)  # the run has been killed, and an orderly exit would only try the pipe again
         if not isinstance(arguments := _read(requests), dict):
             return
         # The parent enforces the deadline. If it has been killed, the alarm ends a call that is stuck in C.
