@@ -9,7 +9,7 @@ demo: .venv/.base
 	$(BIN)/rollwright demo $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -m "not smoke and not gpu" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 -m "not smoke and not gpu" $(ARGS)
 
 smoke gpu: .venv/.dev
 	$(BIN)/pytest -m $@ $(ARGS)

@@ -26,7 +26,7 @@ async def measure(config: ModelConfig, data: Path, prompts: int, samples: int, t
     device, chat = Device(config), load_chat(config)
     policy = load_policy(config, LoraConfig(), device, 0, None)
     agent = SingleTurn(BuiltinEngine(EngineConfig(), policy, device, chat.decode, Progress()), chat)
-    asked = [prompt for prompt in load_prompts(data, DataConfig(path=data)).prompts[:prompts] for _ in range(samples)]
+    asked = [prompt for prompt in load_prompts(DataConfig(path=data))[:prompts] for _ in range(samples)]
     sampling = Sampling(tokens, stop_ids=chat.stop_ids)
     rollouts = await asyncio.gather(*(agent(prompt, sampling, str(seed), seed) for seed, prompt in enumerate(asked)))
     replayed = [rollout.segments[0] for rollout in rollouts]

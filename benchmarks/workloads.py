@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from rollwright.rewards.gsm8k import gsm8k
+from rollwright.rewards.graders.gsm8k import gsm8k
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEARNING_RATE = 1e-6

@@ -14,8 +14,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from rollwright.algorithms.config import AlgorithmConfig, CorrectionConfig
 from rollwright.engines.builtin.engine import BuiltinEngine
 from rollwright.engines.config import EngineConfig
-from rollwright.learner.config import LearnerConfig, OptimConfig
-from rollwright.learner.local import LearnerSettings, LocalLearner
+from rollwright.learner.config import LearnerConfig, LearnerSettings, OptimConfig
+from rollwright.learner.local import LocalLearner
 from rollwright.protocols import Progress
 from rollwright.types import Generation, Request, Sampling, Segment
 
@@ -233,10 +233,14 @@ def make_engine(policy, device, progress=None, **config):
     return BuiltinEngine(EngineConfig(**config), policy, device, decode, progress or Progress())
 
 
-def make_learner(policy, device, *, algorithm=None, optim=None, temperature=1.0, max_mismatch_kl=1e-4, **memory):
+def learner_settings(*, algorithm=None, optim=None, temperature=1.0, max_mismatch_kl=1e-4, **memory):
     correction = CorrectionConfig(**memory.pop("correction", {}))
     sections = AlgorithmConfig(**algorithm or {}), correction, OptimConfig(**optim or {}), LearnerConfig(**memory)
-    return LocalLearner(LearnerSettings(*sections, temperature, 10, max_mismatch_kl), policy, device, Progress())
+    return LearnerSettings(*sections, temperature, 10, max_mismatch_kl, 50)
+
+
+def make_learner(policy, device, *, teacher=None, **settings):
+    return LocalLearner(learner_settings(**settings), policy, device, Progress(), teacher)
 
 
 def weights_of(model):

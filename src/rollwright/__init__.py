@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from rollwright.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from rollwright.api import Result, train
+    from rollwright.api import Result, evaluate, train
     from rollwright.config import Config
 
-__all__ = ["Config", "InputError", "Result", "RunError", "train"]
+__all__ = ["Config", "InputError", "Result", "RunError", "evaluate", "train"]
 
 # Loaded on first use, so that reward workers, which import this package, start quickly.
-_HOMES = {"Config": "rollwright.config", "Result": "rollwright.api", "train": "rollwright.api"}
+_HOMES = {"Config": "rollwright.config"} | dict.fromkeys(("Result", "evaluate", "train"), "rollwright.api")
 
 
 def __getattr__(name: str) -> Any:

@@ -24,6 +24,10 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def describe_failure(error: BaseException) -> str:
-    """The traceback from a user's function down, without the frame that called it."""
-    inner = error.__traceback__.tb_next if error.__traceback__ else None
+    """The traceback from a user's function down, without the frames that called it."""
+    inner = error.__traceback__
+    while inner is not None and inner.tb_frame.f_globals.get("__name__", "").split(".")[0] in ("rollwright", "asyncio"):
+        inner = inner.tb_next
+    if inner is None and error.__traceback__ is not None:  # none of it is the user's
+        inner = error.__traceback__.tb_next
     return "".join(traceback.format_exception(type(error), error, inner)).rstrip()

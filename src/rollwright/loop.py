@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from rollwright.algorithms.advantages import make_batch
+from rollwright.algorithms.batch import BatchMaker
 from rollwright.errors import RolloutError
 from rollwright.protocols import Engine, Learner, Transport
 from rollwright.rollout.config import RolloutConfig
@@ -20,6 +20,7 @@ from rollwright.types import Mismatch
 @dataclass(frozen=True)
 class Parts:
     producer: Producer
+    make_batch: BatchMaker
     engine: Engine
     learner: Learner
     transport: Transport
@@ -45,7 +46,7 @@ async def run(parts: Parts, config: RolloutConfig, stop: Stop, start: int, last:
             with watch.time("learn"):
                 await parts.engine.sleep()
                 await parts.learner.wake()
-                update = await parts.learner.update(make_batch(step, harvest.groups, config.max_token_staleness))
+                update = await parts.learner.update(parts.make_batch(step, harvest.groups))
                 version = step
             with watch.time("publish"):
                 if step % config.sync_interval == 0 or parts.evaluator.is_due(step):

@@ -1,4 +1,4 @@
-"""Find a user's function by its name: `file.py:function` or `package.module:function`."""
+"""Find a user's function by its name, `file.py:function` or `package.module:function`, and see what it takes."""
 
 import functools
 import hashlib
@@ -7,7 +7,7 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -31,11 +31,63 @@ def load_plugin(name: str, kind: str, builtins: Collection[str]) -> Callable[...
     return function  # type: ignore[no-any-return]
 
 
+def choose_function(
+    choice: str | Callable[..., Any], kind: str, builtins: Mapping[str, Callable[..., Any]]
+) -> Callable[..., Any]:
+    return (builtins.get(choice) or load_plugin(choice, kind, builtins)) if isinstance(choice, str) else choice
+
+
+class Parameters:
+    """What a function asks for."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        listed = inspect.signature(function).parameters.values()
+        bound = function.keywords if isinstance(function, functools.partial) else {}
+        self.named = {
+            each.name: each
+            for each in listed
+            if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) and each.name not in bound
+        }
+        self.required = [name for name, each in self.named.items() if each.default is each.empty]
+        self.takes_all = any(each.kind is each.VAR_KEYWORD for each in listed)
+        self._bound = set(bound)
+
+    def require_keywords(self, kind: str) -> None:
+        if unnamed := [name for name, each in self.named.items() if each.kind is each.POSITIONAL_ONLY]:
+            raise InputError(f"The {kind}'s arguments are passed by name, and {unnamed[0]!r} is positional-only.")
+
+    def pick(self, offered: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in offered.items()
+            if name in self.named or (self.takes_all and name not in self._bound)
+        }
+
+
+class ByName:
+    """Calls a function with those of the offered arguments that it names. One that names others is refused."""
+
+    def __init__(self, function: Callable[..., Any], kind: str, offered: Collection[str]) -> None:
+        self.function, self._parameters = function, Parameters(function)
+        self._parameters.require_keywords(kind)
+        if unknown := [name for name in self._parameters.required if name not in offered]:
+            raise InputError(
+                f"The {kind} has an argument {unknown[0]!r}. It can ask for: {', '.join(offered)}."
+                + suggest(unknown[0], offered)
+            )
+
+    def __call__(self, **offered: Any) -> Any:
+        return self.function(**self._parameters.pick(offered))
+
+
 def code_fingerprint(function: Any) -> str:
     """Changes with a function's own code, and not with its place, its comments or the functions that it calls."""
+    return hashlib.sha256(_spelled(code_of(function)).encode()).hexdigest()[:12]
+
+
+def code_of(function: Any) -> CodeType | None:
     function = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
-    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    return hashlib.sha256(_spelled(code).encode()).hexdigest()[:12]
+    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
 
 
 def _spelled(value: object) -> str:

@@ -77,9 +77,12 @@ class Agent(Protocol):
 
 
 class Scorer(Protocol):
-    """Gives a rollout its reward, or the reason why it has none."""
+    """Gives each rollout its reward, or the reason why it has none."""
 
-    async def __call__(self, prompt: Prompt, rollout: Rollout) -> Rollout: ...
+    def takes_group(self, prompt: Prompt) -> bool:
+        """Whether it must be given all of this prompt's rollouts at once."""
+
+    async def __call__(self, prompt: Prompt, rollouts: Sequence[Rollout]) -> list[Rollout]: ...
 
 
 class Progress:

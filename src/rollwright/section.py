@@ -1,6 +1,6 @@
 """The base class of every config section, and the kinds of field that several have."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, ValidationInfo, field_validator
@@ -20,6 +20,13 @@ class Section(BaseModel):
         if isinstance(value, bool) and cls.model_fields[info.field_name or ""].annotation is not bool:
             raise ValueError("should not be true or false")
         return value
+
+
+def given(settings: Section | Mapping[str, Any]) -> dict[str, Any]:
+    """Without the defaults that a section filled in, since some depend on other settings."""
+    if isinstance(settings, Section):
+        return {name: value for name, value in settings if name in settings.model_fields_set}
+    return dict(settings)
 
 
 class MayChange:

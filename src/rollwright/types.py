@@ -13,6 +13,7 @@ Ids = NDArray[np.int32]
 Routes = NDArray[np.integer[Any]]
 """[tokens, routers, top_k]: the experts that each token went through, in the smallest type."""
 Message = Mapping[str, Any]
+Content = str | Sequence[Message]
 FinishReason = Literal["stop", "length", "abort"]
 
 NOT_SAMPLED = -1
@@ -57,13 +58,15 @@ class Prompt:
 
     id: str
     """Where the row stands, such as `train.jsonl:12`."""
-    content: str | Sequence[Message]
+    content: Content
     """Text or chat messages, as the data gave them."""
     label: Any = None
     columns: Mapping[str, Any] = field(default_factory=dict)
     images: tuple[Picture, ...] = ()
-    turns: Sequence[Message] | None = None
-    """The messages to render, where they are not the content itself. Each image is a part `{"type": "image"}`."""
+    turns: Content | None = None
+    """What to render, where that is not the content itself. Each image is a part `{"type": "image"}`."""
+    source: str | None = None
+    """The name under which its metrics are also kept apart."""
 
 
 @dataclass(frozen=True)
@@ -186,10 +189,16 @@ class Rollout:
     reward: Reward | None = None
     error: str | None = None
     """Why there is no reward."""
+    max_length: int | None = None
+    """The most tokens that it was allowed."""
 
     @property
     def length(self) -> int:
         return sum(segment.trained_tokens for segment in self.segments)
+
+    @property
+    def response_ids(self) -> list[int]:
+        return [token for segment in self.segments for token in segment.ids[segment.mask].tolist()]
 
     def lightened(self) -> "Rollout":
         """Without the bulk that only the engine and the learner need."""
@@ -212,6 +221,13 @@ class Group:
     def scores(self) -> list[float]:
         """Of the rollouts that have a reward."""
         return [rollout.reward.score for rollout in self.rollouts if rollout.reward is not None]
+
+    @property
+    def accuracies(self) -> list[float]:
+        return [rollout.reward.accuracy for rollout in self.rollouts if rollout.reward is not None]
+
+    def lightened(self) -> "Group":
+        return replace(self, rollouts=tuple(rollout.lightened() for rollout in self.rollouts))
 
     @property
     def first_error(self) -> str | None:
@@ -243,6 +259,8 @@ class Harvest:
     generated: int
     """Tokens sampled since the last harvest, those of unfinished rollouts included."""
     retries: int = 0
+    skipped: int = 0
+    """Prompts passed over since the run began."""
 
     @property
     def groups(self) -> list[Group]:
@@ -250,12 +268,14 @@ class Harvest:
         return [fate.group for fate in self.fates if fate.name == "trained"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Example:
     """A segment as the learner sees it, with its rollout's advantage."""
 
     segment: Segment
     advantage: float
+    rollout: str | None = None
+    """The id that it shares with the rollout's other segments."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from PIL import Image
 import rollwright
 from rollwright.cli import main
 from rollwright.engines.builtin.transport import CopiedWeights, SharedWeights
-from rollwright.rewards.geo3k import geo3k
+from rollwright.rewards.graders.published import geo3k
 from tests import tiny
 from tests.conftest import rows_of
 

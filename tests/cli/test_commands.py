@@ -26,7 +26,7 @@ def test_flags_suffice_and_the_output_is_plain_lines(command, tmp_path, capsys):
         False,
     )
     output = capsys.readouterr()
-    assert "2 steps, each of 2 prompts x 2 samples = 4 rollouts of up to 4 tokens and 1 update" in output.out
+    assert "2 steps of grpo, each of 2 prompts x 2 samples = 4 rollouts of up to 4 tokens and 1 update" in output.out
     assert "step 2/2  reward 0.000  length" in output.out
     assert output.out.endswith(
         f"Held-out accuracy 0.0% -> 0.0%, reward 0.000 -> 0.000 (step 0 -> 2)\nThe model is in {tmp_path}/run/model\n"
@@ -50,7 +50,7 @@ def test_flags_suffice_and_the_output_is_plain_lines(command, tmp_path, capsys):
         (["--model", "."], "Cannot load the config"),
         (["--model.device", "cuda:99"], "cuda:99"),
         (["--model.device", "gpu"], "it should be auto, cpu, cuda"),
-        (["--optim.betas", "0.9"], "it needs more values"),
+        (["--optim.betas", "0.9"], "optim.betas[1] is not set"),
         (["--rollout.stop-ids", "9999"], "the tokenizer has 46 tokens"),
         (["--rollout.filter", "dapi"], "Did you mean dapo?"),
         (["--out", "."], "holds files that are not a run's"),

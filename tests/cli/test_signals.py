@@ -76,7 +76,7 @@ def finish_and_audit(command, out):
     metrics, ledger = rows_of(out / "metrics.jsonl"), rows_of(out / "ledger.jsonl")
     assert [row["step"] for row in metrics] == list(range(1, steps + 1))
     assert [row["step"] for row in rows_of(out / "eval.jsonl")] == [*range(0, steps, 4), steps]
-    buffer = read_buffer(out / f"checkpoints/step-{steps}", PromptOrder([Prompt("row", "text")], 0, shuffle=False))
+    buffer = read_buffer(out / f"checkpoints/step-{steps}", PromptOrder([[Prompt("row", "text")]], 0, shuffle=False))
     groups = [row["group_id"] for row in ledger] + [draft.id for draft in buffer.drafts]
     assert sorted(groups) == list(range(metrics[-1]["groups/drawn"]))
     lines = [int(row["prompt_id"].partition(":")[2]) - 1 for row in ledger if row["fate"] != "expired"]

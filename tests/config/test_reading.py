@@ -34,7 +34,7 @@ def test_a_config_object_is_read_back_unchanged():
     ("changes", "message"),
     [
         ({"rollout": {"max_new_token": 4}}, "no key 'rollout.max_new_token'. Did you mean rollout.max_new_tokens?"),
-        ({"rolout": {"top_k": 4}}, "Did you mean rollout.top_k?"),
+        ({"rolout": {"top_k": 4}}, "Did you mean rollout.top_k or eval.top_k?"),
         ({"lr": 1}, "Did you mean optim.lr?"),
         ({"optim": {"learning_rate": 1}}, "Did you mean optim.lr?"),
         ({"step": 1}, "Did you mean steps?"),

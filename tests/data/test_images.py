@@ -23,7 +23,7 @@ def user(*parts):
 def load(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.png").write_bytes(PNG)
-    return lambda *rows, **settings: load_prompts(rows, DataConfig(path=[], **settings)).prompts
+    return lambda *rows, **settings: load_prompts(DataConfig(path=rows, **settings))
 
 
 @pytest.mark.parametrize(
@@ -32,6 +32,8 @@ def load(tmp_path, monkeypatch):
         {"prompt": "<image>Find x.", "images": ["a.png"]},
         {"prompt": "Find x.", "image": "a.png"},
         {"prompt": "Find x.", "image": PNG},
+        {"prompt": "Find x.", "Image": ".\\a.png "},
+        {"prompt": "Find x.", "image_path": URL.rstrip("=")},
         {"prompt": "Find x.", "image": Image.open(io.BytesIO(PNG))},
         {"prompt": [{"role": "user", "content": "<image>Find x."}], "images": [{"bytes": PNG, "path": None}]},
         {"prompt": user({"type": "image"}, TEXT), "images": [URL]},
@@ -57,7 +59,7 @@ def test_text_that_only_resembles_an_image_stays_text(load):
 def test_paths_are_relative_to_the_data_file_or_confined_to_the_media_root(load, tmp_path):
     (folder := tmp_path / "data").mkdir()
     (folder / "rows.jsonl").write_text(json.dumps({"prompt": "x", "image": "../a.png"}))
-    assert load_prompts(folder / "rows.jsonl", DataConfig(path=[])).prompts[0].images[0].read() == PNG
+    assert load_prompts(DataConfig(path=folder / "rows.jsonl"))[0].images[0].read() == PNG
     with pytest.raises(InputError, match=r"data:1.*outside data\.media_root"):
         load({"prompt": "x", "image": "../a.png"}, media_root=folder)
 
@@ -70,6 +72,8 @@ def test_paths_are_relative_to_the_data_file_or_confined_to_the_media_root(load,
         ([PNG[:200]], "truncated"),
         (["data:image/png;base64,A"], "cannot read"),
         (["https://example.invalid/a.png"], "not fetched"),
+        ([URL.partition(",")[2]], "If it is base64"),
+        ([bytes(64_000_001)], "the limit is 64,000,000"),
         ([7], "must be a path"),
         (["a.png", "a.png"], "1 places for an image in its prompt, and 2 images"),
     ],
@@ -77,6 +81,15 @@ def test_paths_are_relative_to_the_data_file_or_confined_to_the_media_root(load,
 def test_a_missing_or_corrupt_image_gets_a_message_with_its_row(load, images, message):
     with pytest.raises(InputError, match=f"^data:2.*{message}"):
         load({"prompt": "fine"}, {"prompt": "<image>", "images": images})
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [({"prompt": "x", "image": "a"}, "no such file"), ({"prompt": "<image>", "image": None}, "and no image")],
+)
+def test_once_a_column_has_held_an_image_no_row_loses_its_own_in_silence(load, row, message):
+    with pytest.raises(InputError, match=f"^data:2.*{message}"):
+        load({"prompt": "fine", "image": "a.png"}, row)
 
 
 def test_a_system_prompt_goes_before_each_prompt_that_has_none(load):

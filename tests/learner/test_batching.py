@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollwright.learner.batching import plan_updates
+from rollwright.learner.batching import Layout, plan_updates
 from rollwright.models.context import Context
 from rollwright.models.packing import pack
 from rollwright.types import Example, Generation, Segment
@@ -16,7 +16,7 @@ def group_of(index, lengths):
 
 
 def plan(groups, budget, updates=1):
-    return plan_updates(groups, updates=updates, budget=budget, borrowing=1 / 32, skip_zero_advantage=True)
+    return plan_updates(groups, tiny.learner_settings(optim={"updates_per_step": updates}), Layout(budget, 1 / 32))
 
 
 @given(
@@ -25,10 +25,10 @@ def plan(groups, budget, updates=1):
 def test_every_example_is_planned_once_and_within_the_budget(lengths, budget, updates):
     groups = [group_of(*each) for each in enumerate(lengths)]
     plans = plan(groups, budget, updates)
-    micro_batches = [micro for each in plans for micro in each.micro_batches]
+    micro_batches = [micro for each in plans for micro in each]
     planned = [id(example) for micro in micro_batches for example in micro.examples]
     assert sorted(planned) == sorted(id(example) for group in groups for example in group)
-    assert sum(each.denominator for each in plans) == sum(map(sum, lengths))
+    assert sum(each[0].update_tokens for each in plans if each) == sum(map(sum, lengths))
     for micro in micro_batches:
         assert micro.tokens == pack([Context.to_score(example.segment).keys for example in micro.examples]).size
         assert micro.tokens <= budget or len(micro.examples) == 1
@@ -36,4 +36,4 @@ def test_every_example_is_planned_once_and_within_the_budget(lengths, budget, up
 
 def test_a_group_that_fits_is_never_split():
     (only,) = plan([group_of(index, [11, 11]) for index in range(3)], budget=55)
-    assert [len(micro.examples) for micro in only.micro_batches] == [2, 2, 2]
+    assert [len(micro.examples) for micro in only] == [2, 2, 2]

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from rollwright.learner.config import OptimConfig
-from rollwright.learner.optimizer import Optimizer, learning_rate
+from rollwright.learner.optimizer import Optimizer
+from rollwright.learner.optimizer import schedule as schedule_of
 
 
 @pytest.mark.parametrize(
@@ -11,7 +12,7 @@ from rollwright.learner.optimizer import Optimizer, learning_rate
 )
 def test_the_rate_warms_up_and_then_follows_its_schedule(schedule, after_warmup):
     config = OptimConfig(lr=1, warmup_steps=2, schedule=schedule)
-    assert [learning_rate(config, step, 6) for step in range(1, 7)] == pytest.approx([0.5, 1, *after_warmup], abs=1e-6)
+    assert [schedule_of(config, step, 6) for step in range(1, 7)] == pytest.approx([0.5, 1, *after_warmup], abs=1e-6)
 
 
 def layer_of(dtype):
@@ -27,7 +28,7 @@ def test_bfloat16_does_not_swallow_small_updates(tmp_path):
     x = torch.tensor([1.0, -2.0, 0.5, 4.0])
     for step in range(400):
         low(x.bfloat16()).sum().backward()
-        optimizer.step(1e-6)
+        optimizer.step(1)
         reference(x).sum().backward()
         adam.step()
         adam.zero_grad()

@@ -1,6 +1,7 @@
 """The learner against GRPO worked out here, one plain forward at a time."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -176,7 +177,9 @@ async def test_stale_tokens_are_weighted_by_default_with_their_truncated_ratio(b
     assert 2 in weights
 
 
-async def test_a_mixture_of_experts_gets_the_same_gradient_bit_for_bit_each_time(device, gradients):
+async def test_a_mixture_of_experts_gets_the_same_gradient_bit_for_bit_each_time(device, gradients, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    await device.run(lambda: torch.set_num_threads(2))
     model = tiny.make_model("granitemoe", num_experts_per_tok=5, hidden_size=128, spread=0.05)
     model.set_experts_implementation("grouped_mm")
     learner, batch = tiny.make_learner(choose_policy(model), device, optim={"lr": 0}), batch_for(model)

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import io
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from rollwright.data.config import DataConfig
 from rollwright.data.prompts import load_prompts
 from rollwright.models.config import ModelConfig
 from rollwright.models.fast_path import choose_policy
+from rollwright.models.images import _upright_rgb
 from rollwright.models.loading import load_chat
 from rollwright.models.policy import PackedPolicy, PlainPolicy
 from rollwright.models.views import for_learning
@@ -32,7 +34,7 @@ ROWS = [
 
 def read(folder, rows=ROWS, **options):
     chat = load_chat(ModelConfig(name=folder, **options))
-    return chat, [chat.read(prompt) for prompt in load_prompts(rows, DataConfig(path=rows)).prompts]
+    return chat, [chat.read(prompt) for prompt in load_prompts(DataConfig(path=rows))]
 
 
 def requests_for(contexts):
@@ -104,3 +106,27 @@ def test_options_reach_the_image_processor_and_a_mistyped_one_is_refused(folder_
     assert (len(tiled.pixels.places), len(whole.pixels.places)) == (20, 4)
     with pytest.raises(InputError, match="Did you mean do_image_splitting"):
         read(folder_of("idefics3"), image_kwargs={"do_image_spliting": False})
+
+
+def test_deep_pixels_are_scaled_and_damaged_exif_is_passed_over():
+    def read(image, **options):
+        image.save(file := io.BytesIO(), **options)
+        return np.asarray(_upright_rgb(file.getvalue()))[0, :, 0].tolist()
+
+    assert read(Image.fromarray(np.uint16([[0, 32896, 65535]])), format="PNG") == [0, 128, 255]
+    assert read(Image.fromarray(np.float32([[0, 0.2, 1]])), format="TIFF") == [0, 51, 255]
+    assert read(Image.fromarray(np.uint8([[0, 9, 255]])), format="PNG", exif=b"Exif\0\0damaged!") == [0, 9, 255]
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "idefics3"])
+def test_the_export_sees_images_as_training_did(family, folder_of, tmp_path):
+    options = (
+        {"do_image_splitting": False} if family == "idefics3" else {"size": {"shortest_edge": 16, "longest_edge": 256}}
+    )
+    trained = load_chat(ModelConfig(name=folder_of(family), image_kwargs=options))
+    shutil.copy(f"{folder_of(family)}/config.json", tmp_path)
+    trained.save(tmp_path)
+    lengths = [
+        len(load_chat(ModelConfig(name=str(each))).read_sample_image().ids) for each in (tmp_path, folder_of(family))
+    ]
+    assert len(trained.read_sample_image().ids) == lengths[0] != lengths[1]

@@ -18,7 +18,7 @@ CASES = [
 async def test_accuracy_and_format_are_reported_apart():
     scorer = RewardScorer(RewardConfig(name="geo3k", workers=1))
     for response, opened, label, accuracy, form in CASES:
-        reward = (await scorer(Prompt("row", "q", label), Rollout("0.0", (), response, "stop", opened))).reward
+        reward = (await scorer(Prompt("row", "q", label), [Rollout("0.0", (), response, "stop", opened)]))[0].reward
         expected = (pytest.approx(0.9 * accuracy + 0.1 * form), accuracy, form)
         assert (reward.score, reward.accuracy, reward.parts["format"]) == expected, response
-    await scorer.close()
+    await scorer.aclose()

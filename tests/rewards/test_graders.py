@@ -1,11 +1,13 @@
-import json
 from itertools import pairwise
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from rollwright.rewards.answers import split_reasoning
-from rollwright.rewards.gsm8k import gsm8k
-from rollwright.rewards.symbolic import math
+from rollwright.rewards.graders.answers import split_reasoning
+from rollwright.rewards.graders.gsm8k import gsm8k
+from rollwright.rewards.graders.symbolic import math
+from tests.conftest import rows_of
 
 BOTH = [
     ("So 9 * 2 = 18.\n#### 18", "She sells 9 eggs.\n#### 18", 1),
@@ -107,9 +109,45 @@ def test_the_answer_is_what_follows_closed_reasoning(response, opened, parts):
     assert split_reasoning(response, opened=opened) == parts
 
 
+@pytest.mark.parametrize(("grader", "files"), [(gsm8k, ["train", "test"]), (math, ["test"])])
+def test_gsm8ks_own_solutions_are_right_and_their_neighbours_wrong(grader, files, gsm8k_folder):
+    solutions = [row["answer"] for name in files for row in rows_of(gsm8k_folder / f"{name}.jsonl")]
+    for solution, neighbour in pairwise([*solutions, solutions[0]]):
+        own, other = (int(each.split("####")[1].replace(",", "")) for each in (solution, neighbour))
+        assert [grader(solution, label)["score"] for label in (solution, own, own + 1)] == [1, 1, 0]
+        assert grader(solution, neighbour)["score"] == (own == other)
+
+
+DRESSES = [
+    "Final Answer: **{}**",
+    r"\boxed{{{0}}}, so \boxed{{{0}}}",
+    r"\boxed{{\text{{{}}}}}",
+    "#### {}.",
+    "#### {}.0",
+]
+
+
 @pytest.mark.parametrize("grader", [gsm8k, math])
-def test_gsm8ks_own_solutions_are_right_and_their_neighbours_wrong(grader, gsm8k_folder):
-    solutions = [json.loads(line)["answer"] for line in (gsm8k_folder / "test.jsonl").read_text().splitlines()][:300]
-    for solution, neighbour in pairwise(solutions):
-        assert grader(solution, solution, strict=True)["score"] == 1
-        assert grader(neighbour, solution)["score"] == (neighbour.split("####")[1] == solution.split("####")[1])
+@given(st.integers(-(10**7), 10**7), st.sampled_from(DRESSES), st.sampled_from(["d", ",d", "09d"]))
+def test_any_number_is_right_in_any_dress_and_its_neighbours_are_wrong(grader, number, dress, form):
+    response = "After 3 steps: " + dress.format(format(number, form))
+    assert grader(response, number)["score"] == grader(response, str(number))["score"] == 1
+    assert not any(
+        grader(response, other)["score"] for other in {number + 1, number + 0.5, -number, 10 * number} - {number}
+    )
+
+
+@given(st.integers(1, 200), st.integers(1, 11))
+def test_values_that_are_merely_close_or_alike_are_wrong(n, hour):
+    pairs = [
+        (f"1/2^{{{n + 1}}}", f"1/2^{{{n}}}"),
+        (f"2^{{{n}}}+1", f"2^{{{n}}}"),
+        (f"n={n + 1},{n + 2}", f"n={n},{n + 1}"),
+        (f"{n}, {n + 1}", f"{n}"),
+        (f"\\pm {n}", f"{n}"),
+        (f"{hour + 1}:00", f"{hour}:00"),
+        (f"[0, {n})", f"[0, {n}]"),
+        (f"{n}.5", f"{n}"),
+    ]
+    for one, other in pairs:
+        assert math(f"\\boxed{{{one}}}", other)["score"] == math(f"\\boxed{{{other}}}", one)["score"] == 0, (one, other)

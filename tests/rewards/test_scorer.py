@@ -17,11 +17,11 @@ PROMPT = Prompt("rows:3", "2+2?", "4", {"prompt": "2+2?", "answer": "a column", 
 
 async def score(reward, *responses, **config):
     scorer = RewardScorer(RewardConfig(name=reward, **config))
-    scorer.check([PROMPT])
+    scorer.check(PROMPT)
     try:
-        return await asyncio.gather(*(scorer(PROMPT, Rollout("0", (), each, "stop")) for each in responses))
+        return await scorer(PROMPT, [Rollout("0", (), each, "stop") for each in responses])
     finally:
-        await scorer.close()
+        await scorer.aclose()
 
 
 def reward_file(folder, source):
@@ -147,5 +147,5 @@ async def test_an_error_in_the_reward_file_names_its_line(tmp_path):
 )
 def test_a_label_that_nothing_could_match_names_its_row(label, message):
     with pytest.raises(InputError, match=message) as error:
-        RewardScorer(RewardConfig(name="gsm8k")).check([Prompt("rows:9", "?", label)])
+        RewardScorer(RewardConfig(name="gsm8k")).check(Prompt("rows:9", "?", label))
     assert "rows:9" in str(error.value)

@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from rollwright import RunError
 from rollwright.agents.single_turn import SingleTurn
-from rollwright.algorithms.advantages import make_batch
+from rollwright.algorithms.batch import BatchMaker
+from rollwright.algorithms.config import AlgorithmConfig
 from rollwright.data.order import PromptOrder
 from rollwright.models.chat import Chat
 from rollwright.models.fast_path import choose_policy
@@ -64,11 +65,24 @@ async def by_sample(prompt, rollout):
     return replace(rollout, reward=Reward(float(rollout.id[-1])))
 
 
-def make_producer(engine, scorer=by_sample, agent=None, **settings):
+class Scoring:
+    def __init__(self, score_one, by_group):
+        self.score_one, self.by_group, self.calls = score_one, by_group, []
+
+    def takes_group(self, prompt):
+        return self.by_group
+
+    async def __call__(self, prompt, rollouts):
+        self.calls.append([each.id for each in rollouts])
+        return [await self.score_one(prompt, each) for each in rollouts]
+
+
+def make_producer(engine, scorer=by_sample, agent=None, by_group=False, **settings):
+    scorer = scorer if isinstance(scorer, Scoring) else Scoring(scorer, by_group)
     config = RolloutConfig(**{"prompts_per_step": 2, "samples_per_prompt": 2, "max_new_tokens": 200} | settings)
     flight = Flight(Recipe(agent or SingleTurn(engine, CHAT), scorer, config.sampling(CHAT.stop_ids), 0), config)
     return Producer(
-        config, PromptOrder(PROMPTS, 0, shuffle=False), flight, engine, load_filter(config.filter), Progress()
+        config, PromptOrder([PROMPTS], 0, shuffle=False), flight, engine, load_filter(config.filter), Progress()
     )
 
 
@@ -132,7 +146,7 @@ async def test_stale_tokens_can_be_masked_and_a_group_with_no_other_expires():
     await take(producer, engine, 0)
     harvest = await take(producer, engine, 1)
     assert (fates(harvest)[0], fates(harvest)[3]) == ("trained", "expired")
-    segment = make_batch(2, harvest.groups, 0).groups[0][0].segment
+    segment = BatchMaker(AlgorithmConfig(), 0)(2, harvest.groups).groups[0][0].segment
     assert segment.mask.tolist() == (segment.versions == 1).tolist()
     assert 0 < segment.trained_tokens < 40
 
@@ -209,12 +223,34 @@ async def test_a_pause_does_not_wait_for_a_slow_judge_and_loses_no_token(device)
     await producer.halt()
 
 
+async def test_a_group_reward_sees_each_whole_group_once_though_its_rollouts_end_in_different_steps():
+    engine = Scripted(lambda request: {"0.1": 25}.get(request.id, 10))
+    scorer = Scoring(by_sample, by_group=True)
+    producer = make_producer(engine, scorer, oversample=1.0, partial=True, max_staleness=9)
+    trained = [group.id for version in range(4) for group in (await take(producer, engine, version)).groups]
+    assert 0 in trained[2:]
+    assert all(scorer.calls.count([f"{group}.0", f"{group}.1"]) == 1 for group in trained)
+    assert {len(call) for call in scorer.calls} == {2}
+
+
+async def test_a_run_stops_when_most_rewards_fail_though_each_batch_can_be_filled():
+    async def scorer(prompt, rollout):
+        return await by_sample(prompt, rollout) if rollout.id[-1] in "01" else replace(rollout, error="my traceback")
+
+    producer = make_producer(engine := by_group(), scorer, samples_per_prompt=5)
+    await take(producer, engine, 0)
+    await take(producer, engine, 1)
+    with pytest.raises(RunError, match=r"(?s)18 of the last 30 rollouts.*my traceback"):
+        await take(producer, engine, 2)
+
+
 SETTINGS = st.fixed_dictionaries(
     {
         "prompts_per_step": st.integers(1, 4),
         "samples_per_prompt": st.integers(2, 3),
         "oversample": st.sampled_from([0, 0.5, 1, 3]),
         "partial": st.booleans(),
+        "by_group": st.booleans(),
         "max_staleness": st.integers(0, 2),
         "max_token_staleness": st.sampled_from([None, 0, 1]),
         "tail_batch_size": st.sampled_from([None, 1, 5]),
@@ -260,7 +296,7 @@ async def drive(settings, events, rng, folder):
                     log.append(await task)
                     check(log, producer._buffer, settings)
                 except RunError as error:
-                    assert "too few scored" in str(error)
+                    assert "too few scored" in str(error) or "have no reward" in str(error)
                     event = "crash"
         if event not in ("step", "save"):
             await producer.halt()

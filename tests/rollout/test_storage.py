@@ -14,7 +14,7 @@ def test_unfinished_rollouts_come_back_with_their_routes_and_one_copy_of_their_i
     routes = np.arange(16, dtype=np.uint8).reshape(4, 2, 2)
     generation = Generation([8, 9], [-0.1, -2.5], [0, 1], "abort", routes)
     segment = Segment.of_context(np.int32([5, 6, 7]), pixels).extended(generation)
-    order, buffer = PromptOrder([Prompt("a", "a"), Prompt("b", "b")], 0, shuffle=False), Buffer(cursor=1, expired=[0])
+    order, buffer = PromptOrder([[Prompt("a", "a"), Prompt("b", "b")]], 0, shuffle=False), Buffer(cursor=1, expired=[0])
     unfinished = Rollout("0.0", (segment,), "h\ud800", "abort", True)
     scored = replace(unfinished, id="0.1", finish_reason="stop", reward=Reward(0.5, {"parts": [1, None]}))
     buffer.draw(order, 3).rollouts[:2] = unfinished, scored

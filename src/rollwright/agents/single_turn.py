@@ -32,7 +32,8 @@ class SingleTurn:
         segment = segment.extended(generation)
         # A stop id is trained like any other token, but it is no part of the text.
         spoken = [token for token in segment.ids[segment.mask].tolist() if token not in sampling.stop_ids]
-        return Rollout(rollout_id, (segment,), self._chat.decode(spoken), generation.finish_reason, in_reasoning)
+        text, reason = self._chat.decode(spoken), generation.finish_reason
+        return Rollout(rollout_id, (segment,), text, reason, in_reasoning, max_length=sampling.max_new_tokens)
 
     def _open(self, prompt: Prompt) -> tuple[Segment, bool]:
         """A group's rollouts begin one after another, so its prompt and images are processed once."""

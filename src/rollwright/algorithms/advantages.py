@@ -1,35 +1,77 @@
-"""From a group's rewards to what the learner is given."""
+"""Advantage estimators: from one group's rewards to a number for each rollout.
+
+Each names the arguments that it wants of `scores`, `accuracies`, `lengths` and `config`, as a user's own does.
+"""
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from rollwright.types import NOT_SAMPLED, Batch, Example, Group
+from rollwright.algorithms.config import AlgorithmConfig
 
-MIN_SCORED = 2
-"""The fewest scored rollouts from which a group's baseline can be made."""
+
+def all_equal(scores: Sequence[float]) -> bool:
+    """Scores that differ by rounding alone, such as 0.1 + 0.2 and 0.3, say nothing about which rollout is better."""
+    return math.isclose(min(scores), max(scores), rel_tol=1e-12, abs_tol=1e-12)
 
 
 def grpo(scores: Sequence[float]) -> list[float]:
     """(score - mean) / sample standard deviation (Shao et al. 2024, arXiv:2402.03300)."""
-    # Scores that differ by rounding alone, such as 0.1 + 0.2 and 0.3, say nothing about which rollout is better.
-    if math.isclose(min(scores), max(scores), rel_tol=1e-12, abs_tol=1e-12):
-        return [0.0] * len(scores)
-    mean, deviation = statistics.mean(scores), statistics.stdev(scores)
-    return [(score - mean) / (deviation + 1e-6) for score in scores]
+    deviation = 0.0 if all_equal(scores) else statistics.stdev(scores)
+    return [centred / (deviation + 1e-6) for centred in dr_grpo(scores)]
 
 
-def make_batch(step: int, groups: Sequence[Group], max_token_staleness: int | None = None) -> Batch:
-    oldest = NOT_SAMPLED if max_token_staleness is None else step - 1 - max_token_staleness
-    return Batch(step, [_examples(group, oldest) for group in groups])
+def dr_grpo(scores: Sequence[float]) -> list[float]:
+    """score - mean (Liu et al. 2025, arXiv:2503.20783)."""
+    return _less(scores, statistics.mean(scores))
 
 
-def _examples(group: Group, oldest_version: int) -> list[Example]:
-    """A rollout counts once in the baseline however many segments it has, and not at all if it has no reward."""
-    scored = [(rollout, rollout.reward.score) for rollout in group.rollouts if rollout.reward is not None]
-    advantages = grpo([score for _, score in scored])
-    return [
-        Example(segment.since(oldest_version), advantage)
-        for (rollout, _), advantage in zip(scored, advantages, strict=True)
-        for segment in rollout.segments
-    ]
+def rloo(scores: Sequence[float]) -> list[float]:
+    """score - the mean of the others (Ahmadian et al. 2024, arXiv:2402.14740)."""
+    return [centred * len(scores) / (len(scores) - 1) for centred in dr_grpo(scores)]
+
+
+def opo(scores: Sequence[float], lengths: Sequence[int]) -> list[float]:
+    """score - the mean weighted by length (Hao et al. 2025, arXiv:2505.23585)."""
+    return _less(scores, statistics.fmean(scores, [max(1, length) for length in lengths]))
+
+
+def pass_at_k(accuracies: Sequence[float], config: AlgorithmConfig) -> list[float]:
+    """The mean standardised reward of the k-subsets that hold a rollout (Chen et al. 2025, arXiv:2508.10751).
+
+    A subset's reward is 1 if any of its members is right.
+    """
+    right = [accuracy >= 1 for accuracy in accuracies]
+    size, k = len(right), config.pass_k
+    passing = chance_to_pass(size, sum(right), k)
+    if passing in (0, 1):
+        return [0.0] * size
+    deviation = math.sqrt(passing * (1 - passing))
+    with_a_wrong_one = chance_to_pass(size - 1, sum(right), k - 1)
+    return [((1 if each else with_a_wrong_one) - passing) / deviation for each in right]
+
+
+def chance_to_pass(size: int, right: int, k: int) -> float:
+    """That k rollouts, drawn without replacement from a group, hold a right one."""
+    return 1 - math.comb(size - right, k) / math.comb(size, k)
+
+
+def outcome(scores: Sequence[float]) -> list[float]:
+    """No baseline yet: the learner spreads the score over the tokens. See credit.py."""
+    return list(scores)
+
+
+def _less(scores: Sequence[float], baseline: float) -> list[float]:
+    return [0.0] * len(scores) if all_equal(scores) else [score - baseline for score in scores]
+
+
+BUILTINS: dict[str, Callable[..., list[float]]] = {
+    "grpo": grpo,
+    "dr_grpo": dr_grpo,
+    "rloo": rloo,
+    "opo": opo,
+    "pass_at_k": pass_at_k,
+    "reinforce_pp": outcome,
+    "gae": outcome,
+    "none": lambda scores: [0.0] * len(scores),
+}

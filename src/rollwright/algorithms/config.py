@@ -1,25 +1,89 @@
 """The [algorithm], [correction] and [guard] sections."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, model_validator
 
-from rollwright.section import MayChange, Section
+from rollwright.algorithms.presets import PRESETS
+from rollwright.section import Function, MayChange, Section
+
+Normalization = Literal["token", "rollout", "constant", "sign"]
+KlEstimator = Literal["k1", "k2", "k3"]
+_BUILTIN_LOSSES = ("clipped", "gspo", "cispo", "oreal")
+
+
+def _check_preset(name: str) -> str:
+    if name not in PRESETS:
+        raise ValueError(f"should be one of {', '.join(PRESETS)}")
+    return name
 
 
 class AlgorithmConfig(Section):
-    """The objective. The loss is a mean over all the response tokens of an update."""
+    """The objective. The defaults are those of the preset `grpo`."""
 
-    preset: Literal["grpo"] = "grpo"
-    """A rollout's advantage is its reward less its group's mean, over the group's standard deviation."""
-    clip_low: float = Field(default=0.2, ge=0, lt=1)
+    preset: Annotated[str, AfterValidator(_check_preset)] = "grpo"
+    """Sets other keys' defaults: `grpo`, `dapo`, `dr_grpo`, `rloo`, `opo`, `pass_at_k`, `reinforce_pp`, `ppo`,
+    `gspo`, `cispo`, `oreal` or `distill`."""
+    advantage: Function = "grpo"
+    """`grpo`, `dr_grpo`, `rloo`, `opo`, `pass_at_k`, `reinforce_pp`, `gae`, `none`, or your own function."""
+    loss: Function = "clipped"
+    """`clipped`, `gspo`, `cispo`, `oreal`, or your own function."""
+    normalize: Normalization = "token"
+    """The loss is a mean over an update's tokens, a mean of its rollouts' means, a sum over rollouts x
+    `rollout.max_new_tokens`, or one mean over the tokens of each sign of advantage."""
+    clip_low: float = Field(default=0.2, ge=0, le=1)
     """The probability ratio is clipped below at 1 - clip_low."""
     clip_high: float = Field(default=0.2, ge=0)
-    """The probability ratio is clipped above at 1 + clip_high. DAPO uses 0.28."""
+    """The probability ratio is clipped above at 1 + clip_high."""
     dual_clip: float = Field(default=3.0, gt=1)
     """Where the advantage is negative, the ratio counts up to this value and no further."""
     kl_coef: float = Field(default=0.0, ge=0)
-    """Weight of the k3 KL to the initial model. Above 0, a frozen copy of that model is kept, except under LoRA."""
+    """Weight of the KL to the initial model: in the reward for `reinforce_pp` and `gae`, else in the loss.
+    Above 0, a frozen copy of that model is kept, except under LoRA."""
+    kl_estimator: KlEstimator = "k3"
+    """With x = logprob - the reference's: x, x²/2, or exp(-x) + x - 1."""
+    entropy_coef: float = Field(default=0.0, ge=0)
+    """Weight of a bonus for the policy's entropy."""
+    pass_k: int = Field(default=4, ge=1)
+    """The k of `pass_at_k`."""
+    gamma: float = Field(default=1.0, gt=0, le=1)
+    """The discount per token, for `reinforce_pp` and `gae`."""
+    gae_lambda: float = Field(default=1.0, ge=0, le=1)
+    """Below 1, `gae` trusts the value head more and the final score less."""
+    value_coef: float = Field(default=0.5, ge=0)
+    """Weight of the value head's loss."""
+    value_clip: float = Field(default=0.2, gt=0)
+    """How far a value may usefully move within a step."""
+    teacher: str | None = Field(default=None, min_length=1)
+    """A model with the policy's vocabulary, by hub name or folder, for on-policy distillation."""
+    teacher_coef: float = Field(default=1.0, gt=0)
+    """Each token's advantage gains this times (the teacher's logprob - the policy's)."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.advantage == "none" and self.teacher is None and self.loss in _BUILTIN_LOSSES:
+            raise ValueError("algorithm.advantage is 'none', so there is nothing to learn without algorithm.teacher")
+        if self.normalize == "sign" and (self.credits_tokens or self.teacher):
+            raise ValueError("algorithm.normalize = 'sign' needs one advantage for a whole rollout, not for each token")
+        return self
+
+    @property
+    def credits_tokens(self) -> bool:
+        """The learner turns a rollout's score into an advantage for each token."""
+        return self.advantage in ("reinforce_pp", "gae")
+
+    @property
+    def min_scored(self) -> int:
+        """The fewest scored rollouts from which a group's advantages can be made."""
+        if self.advantage == "pass_at_k":
+            return self.pass_k + 1
+        return 2 if self.advantage in ("grpo", "dr_grpo", "rloo", "opo") else 1
+
+    @property
+    def needs_advantage(self) -> bool:
+        """A rollout whose advantage is 0 gives no gradient, and need not be computed."""
+        other_terms = self.kl_coef or self.entropy_coef or self.teacher or self.credits_tokens
+        return not other_terms and self.loss in _BUILTIN_LOSSES
 
 
 class CorrectionConfig(Section):
@@ -41,6 +105,14 @@ class CorrectionConfig(Section):
     """A whole sequence gets the weight 0 if any of its tokens has a smaller ratio."""
     veto_high: float | None = Field(default=None, gt=1)
     """The same for a larger ratio."""
+
+    @model_validator(mode="after")
+    def _bounds_are_used(self) -> Self:
+        unused = {"truncate": "mask_", "mask": "truncate_"}.get(self.mode)
+        for name, field in type(self).model_fields.items():
+            if unused and name.startswith(unused) and getattr(self, name) != field.default:
+                raise ValueError(f"correction.{name} does nothing while correction.mode is {self.mode!r}")
+        return self
 
 
 class GuardConfig(Section):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rollwright.algorithms.config import CorrectionConfig
-from rollwright.algorithms.losses import MAX_LOG_RATIO
+from rollwright.algorithms.losses import MAX_LOG_RATIO, over_sequence
 
 
 class Correction(NamedTuple):
@@ -22,25 +22,19 @@ class Correction(NamedTuple):
 def correct(learner: Tensor, sampler: Tensor, lengths: Sequence[int], config: CorrectionConfig) -> Correction:
     """From both sides' logprobs [tokens] of consecutive sequences of `lengths`. The learner's are before any update."""
     gaps = learner - sampler
-    repeats = torch.tensor(lengths, device=gaps.device)
-
-    def over_sequence(values: Tensor) -> Tensor:
-        sums = torch.stack([each.sum() for each in values.split(list(lengths))])
-        return sums.repeat_interleave(repeats, output_size=len(values))
-
     if config.level == "token":
         log_ratios = gaps
     elif config.level == "sequence":
-        log_ratios = over_sequence(gaps)
+        log_ratios = over_sequence(gaps, lengths)
     elif config.level == "geometric":
-        log_ratios = over_sequence(gaps) / over_sequence(torch.ones_like(gaps))
+        log_ratios = over_sequence(gaps, lengths) / over_sequence(torch.ones_like(gaps), lengths)
     else:
         log_ratios = torch.zeros_like(gaps)
     ratios = log_ratios.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
 
     bounded = ratios if config.mode == "mask" else ratios.clamp(config.truncate_low, config.truncate_high)
     masked = _outside(ratios, config.mask_low, config.mask_high) & (config.mode != "truncate")
-    vetoed = over_sequence(_outside(gaps.exp(), config.veto_low, config.veto_high)) > 0
+    vetoed = over_sequence(_outside(gaps.exp(), config.veto_low, config.veto_high), lengths) > 0
     return Correction(bounded.masked_fill(masked | vetoed, 0), bounded != ratios, masked, vetoed)
 
 

@@ -1,26 +1,93 @@
-"""Losses per token. Every tensor here has the shape [tokens]; the caller sums and divides."""
+"""Losses per token. Every tensor here has the shape [tokens]; the caller weights and sums them.
+
+A policy loss names the arguments that it wants of `ARGUMENTS`, as a user's own does. Beside the loss it may return
+which tokens it clipped.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rollwright.algorithms.config import AlgorithmConfig
+from rollwright.algorithms.config import AlgorithmConfig, KlEstimator
+from rollwright.plugins import ByName, choose_function
+
+ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "entropy", "lengths", "config")
 
 # Past this, exp() heads for infinity, and a clipped branch's zero gradient times infinity is NaN.
 MAX_LOG_RATIO = 20.0
 
+Loss = tuple[Tensor, Tensor]
 
-def clipped_loss(logprobs: Tensor, old: Tensor, advantages: Tensor, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
-    """PPO's clipped surrogate with the dual clip of Ye et al. 2020, and which tokens either clip silenced."""
-    ratio = (logprobs - old).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+
+def clipped(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: AlgorithmConfig) -> Loss:
+    """PPO's surrogate (Schulman et al. 2017, arXiv:1707.06347) with the dual clip of Ye et al. 2020."""
+    return _surrogate(_exp(logprobs - old_logprobs), advantages, config)
+
+
+def gspo(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, lengths: Sequence[int], config: AlgorithmConfig
+) -> Loss:
+    """The surrogate of a sequence's geometric mean ratio (Zheng et al. 2025, arXiv:2507.18071).
+
+    This is the paper's token form, which has the same gradient and allows an advantage for each token.
+    """
+    mean = over_sequence((logprobs - old_logprobs).detach(), lengths) / over_sequence(
+        torch.ones_like(logprobs), lengths
+    )
+    return _surrogate(_exp(mean + (logprobs - logprobs.detach())), advantages, config)
+
+
+def cispo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: AlgorithmConfig) -> Loss:
+    """The ratio is clipped as a weight, so every token keeps a gradient (MiniMax 2025, arXiv:2506.13585)."""
+    ratio = _exp(logprobs - old_logprobs).detach()
+    weight = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
+    return -weight * advantages * logprobs, weight != ratio
+
+
+def oreal(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: AlgorithmConfig) -> Loss:
+    """The surrogate, and cross-entropy on the better rollouts (Lyu et al. 2025, arXiv:2502.06781).
+
+    As in XTuner, there is no token-level reward model.
+    """
+    loss, was_clipped = clipped(logprobs, old_logprobs, advantages, config)
+    return loss - logprobs * (advantages > 0), was_clipped
+
+
+BUILTINS: dict[str, Callable[..., Any]] = {"clipped": clipped, "gspo": gspo, "cispo": cispo, "oreal": oreal}
+
+
+def load_loss(config: AlgorithmConfig) -> ByName:
+    return ByName(choose_function(config.loss, "loss", BUILTINS), "loss", ARGUMENTS)
+
+
+def kl(logprobs: Tensor, reference: Tensor, estimator: KlEstimator) -> Tensor:
+    """Schulman's estimates of KL(policy ‖ reference), from tokens that the policy drew."""
+    gap = (logprobs - reference).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    return gap if estimator == "k1" else gap.square() / 2 if estimator == "k2" else (-gap).expm1() + gap
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    """Half the squared error. A value gains nothing by moving further than `clip` within a step."""
+    held = old_values + (values - old_values).clamp(-clip, clip)
+    return torch.maximum((values - returns).square(), (held - returns).square()) / 2
+
+
+def over_sequence(values: Tensor, lengths: Sequence[int]) -> Tensor:
+    """For each token, the sum over its sequence."""
+    sums = torch.stack([each.sum() for each in values.split(list(lengths))])
+    return sums.repeat_interleave(torch.tensor(lengths, device=values.device), output_size=len(values))
+
+
+def _exp(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+
+
+def _surrogate(ratio: Tensor, advantages: Tensor, config: AlgorithmConfig) -> Loss:
     bounded = torch.where(
         advantages >= 0,
         ratio.clamp(max=1 + config.clip_high),
         ratio.clamp(min=1 - config.clip_low, max=config.dual_clip),
     )
     return -advantages * bounded, bounded != ratio
-
-
-def k3_kl(logprobs: Tensor, reference: Tensor) -> Tensor:
-    """An estimate of KL(policy ‖ reference) that is never negative: e^x - x - 1 for x = reference - policy."""
-    log_ratio = (reference - logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
-    return log_ratio.expm1() - log_ratio

@@ -1,5 +1,6 @@
-"""The Python entry point: build the parts from a config, and run the loop."""
+"""The Python entry points: build the parts from a config, and run them."""
 
+from rollwright.api.evaluating import evaluate
 from rollwright.api.training import Result, train
 
-__all__ = ["Result", "train"]
+__all__ = ["Result", "evaluate", "train"]

@@ -1,19 +1,25 @@
 """Read and check all that the user brought, short of the model's weights."""
 
+import gc
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from rollwright.algorithms.batch import BatchMaker
+from rollwright.api.sources import MEASURED_AT_START, HeldOut, LengthLimit, held_out_sets, training_sets
 from rollwright.config import Config
 from rollwright.config.identity import identity
 from rollwright.config.schema import total_steps
-from rollwright.data.order import hold_out
-from rollwright.data.prompts import PromptSet, load_prompts
+from rollwright.data.order import PromptOrder, hold_out
+from rollwright.data.prompts import PromptSet
 from rollwright.errors import InputError
+from rollwright.plugins import code_fingerprint
 from rollwright.rewards.scorer import RewardScorer
+from rollwright.rollout.config import EvalSet
 from rollwright.rollout.filters import Filter, load_filter
-from rollwright.types import Prompt
+from rollwright.runs.terminal import counted
 
 if TYPE_CHECKING:
     from rollwright.models.chat import Chat
@@ -23,60 +29,106 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Inputs:
-    train: PromptSet
-    held_out: PromptSet | None
+    config: Config
+    train: list[PromptSet]
+    held_out: list[HeldOut]
     scorer: RewardScorer
     filter: Filter
+    make_batch: BatchMaker
     chat: "Chat"
     identity: dict[str, object]
-    steps: int
+
+    @property
+    def steps(self) -> int:
+        return total_steps(self.config, sum(map(len, self.train)))
 
     @property
     def has_images(self) -> bool:
-        return any(prompt.images for data in (self.train, self.held_out) if data for prompt in data.prompts)
+        return any(each.has_images for each in (*self.train, *(each.prompts for each in self.held_out)))
+
+    def order(self) -> PromptOrder:
+        data = self.config.data
+        weights = [source.weight for source in data.sources if source.weight is not None]
+        objection = LengthLimit(self.chat, data.max_prompt_tokens).objection
+        return PromptOrder(self.train, self.config.seed, shuffle=data.shuffle, weights=weights, objection=objection)
+
+    def describe(self) -> Iterator[str]:
+        for each in self.train:
+            yield f"data     {each.describe()}"
+        for held in self.held_out:
+            yield f"held out {held.prompts.describe()}"
+        for line in self.scorer.describe():
+            yield f"reward   {line}"
+        rollout, updates = self.config.rollout, self.config.optim.updates_per_step
+        yield (
+            f"plan     {counted(self.steps, 'step')} of {self.config.algorithm.preset}, each of "
+            f"{counted(rollout.prompts_per_step, 'prompt')} x {counted(rollout.samples_per_prompt, 'sample')} = "
+            f"{counted(rollout.prompts_per_step * rollout.samples_per_prompt, 'rollout')} of up to "
+            f"{counted(rollout.max_new_tokens, 'token')} and {counted(updates, 'update')}"
+        )
+        if rollout.oversample:
+            yield (
+                f"         {rollout.groups_in_flight} groups in flight, up to {rollout.staleness_limit} versions "
+                f"stale; an interrupted rollout {'goes on' if rollout.partial else 'starts again'}"
+            )
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Imports and rows make millions of objects and no cycles, and searching them costs seconds of the start."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def read_inputs(config: Config) -> Inputs:
-    sets = {"data.path": load_prompts(config.data.path, config.data)}
-    if config.eval.data is not None:
-        sets["eval.data"] = load_prompts(config.eval.data, config.data, "eval")
     scorer, keep = RewardScorer(config.reward), load_filter(config.rollout.filter)
-    for each in sets.values():
-        scorer.check(each.prompts)
-    fingerprints = {key: each.fingerprint() for key, each in sets.items()}
-    run_identity = identity(config, fingerprints | {"the reward's code": scorer.fingerprint})
+    make_batch = BatchMaker(config.algorithm, config.rollout.max_token_staleness)
+    train, held_out = training_sets(config.data, scorer.check), held_out_sets(config, scorer.check)
+    for source in scorer.unused_sources():
+        log.warning("reward.by_source has %r, but no row has that source.", source)
 
-    from rollwright.models.loading import load_chat  # seconds of imports, which the errors above need not wait for
+    from rollwright.algorithms.losses import load_loss  # seconds of imports, which the errors above need not wait for
+    from rollwright.models.loading import check_teacher
+
+    own = {"filter": keep, "advantage": make_batch.function, "loss": load_loss(config.algorithm).function}
+    fingerprints = {
+        "data.path": ", ".join(each.fingerprint for each in train),
+        "eval.data": ", ".join(each.prompts.fingerprint for each in held_out),
+        "the reward's code": scorer.fingerprint,
+        **{f"the {kind}'s code": code_fingerprint(function) for kind, function in own.items() if _is_users(function)},
+    }
+    chat = read_chat(config)
+    limit = LengthLimit(chat, config.data.max_prompt_tokens)
+    train = [limit.apply(each, MEASURED_AT_START) for each in train]
+    if config.eval.holdout is not None:
+        names = [f"{each.name} holdout" if config.data.sources else "holdout" for each in train]
+        pairs = [
+            hold_out(each, config.eval.holdout, config.seed, name) for each, name in zip(train, names, strict=True)
+        ]
+        train, held_out = [kept for kept, _ in pairs], [HeldOut(held, EvalSet(path=[])) for _, held in pairs]
+    held_out = [replace(each, prompts=limit.apply(each.prompts)) for each in held_out]
+
+    inputs = Inputs(config, train, held_out, scorer, keep, make_batch, chat, identity(config, fingerprints))
+    scorer.total_steps = inputs.steps
+    if config.algorithm.teacher is not None:
+        check_teacher(config.algorithm.teacher, config.model, chat, with_images=inputs.has_images)
+    return inputs
+
+
+def read_chat(config: Config) -> "Chat":
+    from rollwright.models.loading import load_chat
 
     chat = load_chat(config.model, raw=config.data.raw)
     if beyond := [token for token in config.rollout.stop_ids if token >= len(chat.tokenizer)]:
         raise InputError(f"rollout.stop_ids has {beyond[0]}, but the tokenizer has {len(chat.tokenizer):,} tokens.")
-    sets = {
-        key: replace(each, prompts=_that_fit(each, chat, config.data.max_prompt_tokens)) for key, each in sets.items()
-    }
-    train, held_out = sets["data.path"], sets.get("eval.data")
-    if config.eval.holdout is not None:
-        kept, held = hold_out(train.prompts, config.eval.holdout, config.seed)
-        train, held_out = replace(train, prompts=kept), replace(train, name="holdout", prompts=held)
-    return Inputs(train, held_out, scorer, keep, chat, run_identity, total_steps(config, len(train.prompts)))
+    return chat
 
 
-def _that_fit(data: PromptSet, chat: "Chat", max_tokens: int | None) -> Sequence[Prompt]:
-    """A prompt is never cut. It is refused, or left out and counted if the user set a limit."""
-    room = None if chat.context is None else chat.context - 1
-    limit = min((each for each in (room, max_tokens) if each is not None), default=None)
-    lengths = {prompt.id: length for prompt in data.prompts if (length := chat.length_over(prompt, limit))}
-    if not lengths:
-        return data.prompts
-    where, length = next(iter(lengths.items()))
-    if max_tokens is None:
-        others = f" So do {len(lengths) - 1} more." if len(lengths) > 1 else ""
-        raise InputError(
-            f"The prompt at {where} has {length:,} tokens, and leaves no room for a response in the model's context "
-            f"of {chat.context:,}.{others} Shorten it, or set data.max_prompt_tokens to leave long prompts out."
-        )
-    if len(lengths) == len(data.prompts):
-        raise InputError(f"Every prompt in {data.name} has more than {limit:,} tokens (data.max_prompt_tokens).")
-    counts = len(lengths), len(data.prompts)
-    log.warning("Left out %d of %d prompts for having more than %d tokens. The first is %s.", *counts, limit, where)
-    return [prompt for prompt in data.prompts if prompt.id not in lengths]
+def _is_users(function: Callable[..., Any]) -> bool:
+    return not str(getattr(function, "__module__", "")).startswith("rollwright.")

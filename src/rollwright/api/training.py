@@ -52,7 +52,7 @@ def train(config: ConfigSource = None, *, accept_changes: bool = False, **settin
             folder.require_same_run(inputs.identity, default_identity(), or_accept=accept_changes)
             checkpoint = folder.starting_point(inputs.steps)
             inputs = replace(inputs, chat=replace(inputs.chat, now=folder.began))
-            _announce(terminal, config, inputs, checkpoint)
+            _announce(terminal, inputs, checkpoint)
             try:
                 with (stop := Stop()).on_signals():
                     run_blocking(_train(config, inputs, folder, checkpoint, terminal, stop))
@@ -72,7 +72,7 @@ async def _train(
 ) -> None:
     from rollwright.api.assembly import assemble  # imports torch
 
-    async with assemble(config, inputs, folder, terminal) as parts:
+    async with assemble(inputs, folder, terminal) as parts:
         if checkpoint is not None:
             await parts.learner.load(checkpoint.folder)
             same = is_same_run(checkpoint.state["identity"], inputs.identity)
@@ -90,29 +90,12 @@ def _way_on(folder: RunFolder) -> str:
     return f"The same command goes on from the checkpoint of step {checkpoint.step}."
 
 
-def _announce(terminal: Terminal, config: Config, inputs: Inputs, checkpoint: Checkpoint | None) -> None:
-    train, rollout, updates = inputs.train, config.rollout, config.optim.updates_per_step
-    label = f", label in {train.label_key!r}" if train.label_key else ", no label"
-    held_out = f"; {len(inputs.held_out.prompts):,} held out" if inputs.held_out else ""
-    rows = _count(len(train.prompts), "row")
-    terminal.say(f"data     {rows} of {train.name} (prompt in {train.prompt_key!r}{label}){held_out}")
-    terminal.say(
-        f"plan     {_count(inputs.steps, 'step')}, each of {_count(rollout.prompts_per_step, 'prompt')} x "
-        f"{rollout.samples_per_prompt} samples = {rollout.prompts_per_step * rollout.samples_per_prompt} rollouts of "
-        f"up to {_count(rollout.max_new_tokens, 'token')} and {_count(updates, 'update')}"
-    )
-    if rollout.oversample:
-        terminal.say(
-            f"         {rollout.groups_in_flight} groups in flight, up to {rollout.staleness_limit} versions stale; "
-            f"an interrupted rollout {'goes on' if rollout.partial else 'starts again'}"
-        )
+def _announce(terminal: Terminal, inputs: Inputs, checkpoint: Checkpoint | None) -> None:
+    for line in inputs.describe():
+        terminal.say(line)
     if checkpoint is None:
-        terminal.say(f"out      {config.out}")
+        terminal.say(f"out      {inputs.config.out}")
     elif checkpoint.step < inputs.steps:
-        terminal.say(f"out      {config.out} (resuming after step {checkpoint.step})")
+        terminal.say(f"out      {inputs.config.out} (resuming after step {checkpoint.step})")
     else:
-        terminal.say(f"out      {config.out} (already finished: raise steps to train further)")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+        terminal.say(f"out      {inputs.config.out} (already finished: raise steps to train further)")

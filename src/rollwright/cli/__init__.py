@@ -1,15 +1,16 @@
 """The `rollwright` command: one module for each subcommand, and the exit status."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from rollwright.cli import demo, init, train
+from rollwright.cli import check, data, demo, evaluate, init, score, train
 from rollwright.cli.flags import Parser
 from rollwright.errors import InputError, RunError
 from rollwright.runs.terminal import printable
 
-_COMMANDS = {"train": train, "init": init, "demo": demo}
+_COMMANDS = {"train": train, "init": init, "demo": demo, "check": check, "eval": evaluate, "data": data, "score": score}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,4 +28,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as interrupt:
         print(f"Interrupted. {interrupt}".rstrip(), file=sys.stderr)
         return 130
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0

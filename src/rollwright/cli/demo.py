@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from rollwright.api import train
-from rollwright.cli.flags import add_config_flags, settings_of
+from rollwright.cli.flags import add_config_flags, add_resume_flag, settings_of
 from rollwright.recipes import CONFIG_FILE, write_recipe
 
 _FOLDER = Path("rollwright-demo")
@@ -12,6 +12,7 @@ _FOLDER = Path("rollwright-demo")
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.usage = "rollwright demo [--SECTION.KEY X ...]"
+    add_resume_flag(parser)
     add_config_flags(parser)
 
 

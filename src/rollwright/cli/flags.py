@@ -3,12 +3,13 @@
 import argparse
 import json
 import typing
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NoReturn
 
 from rollwright.config.reading import explain_unknown
 from rollwright.config.schema import SHORT_FORMS, Key, keys
 from rollwright.errors import InputError
+from rollwright.section import Section
 
 _PREFIX = "setting:"
 
@@ -30,10 +31,21 @@ class Parser(argparse.ArgumentParser):
         return args
 
 
-def add_config_flags(parser: argparse.ArgumentParser) -> None:
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.usage = f"{parser.prog} [CONFIG] [--model X] [--data X] [--reward X] [--SECTION.KEY X ...]"
+    parser.add_argument("config", nargs="?", metavar="CONFIG", help="a TOML file, which flags override")
+    add_config_flags(parser)
+
+
+def add_resume_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--accept-changes", action="store_true", help="resume although settings have changed")
+
+
+def add_config_flags(parser: argparse.ArgumentParser, only: Container[str] | None = None) -> None:
     groups: dict[str, Any] = {}
     for key in keys():
+        if only is not None and key.name not in only:
+            continue
         section, _, last = key.name.rpartition(".")
         if section not in groups:
             groups[section] = parser.add_argument_group(section or "run")
@@ -54,7 +66,11 @@ def _shape(key: Key) -> dict[str, Any]:
     if kind is bool:
         return {"nargs": "?", "const": True, "metavar": "true|false"}
     if kind is tuple:
-        return {"nargs": "*", "metavar": "X"}
+        item = typing.get_args(key.field.annotation)[0]
+        is_table = isinstance(item, type) and issubclass(item, Section)
+        return (
+            {"nargs": "*", "metavar": "X|JSON", "type": name_or_table} if is_table else {"nargs": "*", "metavar": "X"}
+        )
     return {"type": json_object, "metavar": "JSON"} if kind is dict else {"metavar": "X"}
 
 
@@ -63,6 +79,10 @@ def json_object(text: str) -> Any:
         return json.loads(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not JSON such as '{{\"key\": false}}'") from None
+
+
+def name_or_table(text: str) -> Any:
+    return json_object(text) if text.lstrip().startswith("{") else text
 
 
 def _flag(name: str) -> str:

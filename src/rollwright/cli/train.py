@@ -3,13 +3,12 @@
 import argparse
 
 from rollwright.api import train
-from rollwright.cli.flags import add_config_flags, settings_of
+from rollwright.cli.flags import add_config, add_resume_flag, settings_of
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "rollwright train [CONFIG] [--model X] [--data X] [--reward X] [--SECTION.KEY X ...]"
-    parser.add_argument("config", nargs="?", metavar="CONFIG", help="a TOML file, which flags override")
-    add_config_flags(parser)
+    add_resume_flag(parser)
+    add_config(parser)
 
 
 def run(args: argparse.Namespace) -> None:

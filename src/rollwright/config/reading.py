@@ -5,21 +5,34 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from rollwright.config.schema import FUNCTION_KEYS, SHORT_FORMS, Config, keys, sections
+from rollwright.algorithms.presets import PRESETS
+from rollwright.config.paths import anchor
+from rollwright.config.schema import SHORT_FORMS, Config, keys, sections
 from rollwright.errors import InputError, suggest
-from rollwright.section import Section
+from rollwright.section import Section, given
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 Flat = dict[str, Any]
 """Settings by their dotted names."""
 
-_PATHS = ("out", "data.path", "data.media_root", "eval.data")
-_RIVALS = (("steps", "epochs"), ("eval.data", "eval.holdout"))
+S = TypeVar("S", bound=Section)
+
+_RIVALS = (
+    ("steps", "epochs"),
+    ("data.path", "data.sources"),
+    ("reward.name", "reward.parts"),
+    ("eval.data", "eval.sets", "eval.holdout"),
+)
+_REQUIRED = (
+    ("model.name",),
+    ("data.path", "data.sources"),
+    ("reward.name", "reward.parts", "reward.by_source", "algorithm.teacher"),
+)
 
 
 def read_config(source: ConfigSource, overrides: Mapping[str, Any]) -> Config:
@@ -29,12 +42,26 @@ def read_config(source: ConfigSource, overrides: Mapping[str, Any]) -> Config:
         home, source = Path(source).expanduser().absolute().parent, _read_toml(Path(source).expanduser())
     elif not isinstance(source, Config | Mapping | None):
         raise InputError(f"A config must be a TOML file's path, a dict or a Config, not a {type(source).__name__}.")
-    settings, changes = _anchor(_flatten(source or {}), home), _anchor(_flatten(overrides), Path.cwd())
+    settings, changes = _anchor(flatten(source or {}), home), _anchor(flatten(overrides), Path.cwd())
     for rivals in _RIVALS:  # --epochs on the command line overrules steps in the file
         if any(key in changes for key in rivals):
             settings = {key: value for key, value in settings.items() if key not in rivals}
-    config = _validate(_with_lora_defaults(settings | changes))
+    config = _validate(_with_defaults(settings | changes))
     return config if config.out else config.model_copy(update={"out": home / "runs" / _run_name(config)})
+
+
+def read_section(kind: type[S], settings: Flat) -> S:
+    """For a command that needs no whole config. The settings of other sections are passed over."""
+    (section,) = (name for name, each in sections().items() if each is kind)
+    own = {
+        key.removeprefix(f"{section}."): value
+        for key, value in _anchor(settings, Path.cwd()).items()
+        if key.startswith(f"{section}.")
+    }
+    try:
+        return kind.model_validate(own)
+    except ValidationError as error:
+        raise InputError("\n".join(_explain(each, section) for each in error.errors())) from None
 
 
 def explain_unknown(name: str) -> str:
@@ -62,48 +89,33 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
 
 
-def _flatten(settings: Config | Mapping[str, Any]) -> Flat:
+def flatten(settings: Config | Mapping[str, Any]) -> Flat:
     flat: Flat = {}
-    for name, value in _given(settings).items():
+    for name, value in given(settings).items():
         # A DatasetDict is a Mapping too, and is meant as data.
         if isinstance(value, Section) or (isinstance(value, Mapping) and not hasattr(value, "column_names")):
             if name in sections() or ("." not in name and value):
-                flat |= {f"{name}.{key}": each for key, each in _given(value).items()}
+                flat |= {f"{name}.{key}": each for key, each in given(value).items()}
                 if name == "lora" and isinstance(value, Mapping) and not value:
                     flat["lora.alpha"] = None  # the bare heading turns LoRA on
                 continue
+        elif name == "reward" and isinstance(value, list | tuple):
+            name = "reward.parts"
         elif name in sections() and name not in SHORT_FORMS:
             raise InputError(f"{name} is a section, so it takes keys and not the value {value!r:.80}.")
         flat[f"{name}.{SHORT_FORMS[name]}" if name in SHORT_FORMS else name] = value
     return flat
 
 
-def _given(settings: Section | Mapping[str, Any]) -> dict[str, Any]:
-    """Without the defaults that a section filled in, since some depend on other settings."""
-    if isinstance(settings, Section):
-        return {name: value for name, value in settings if name in settings.model_fields_set}
-    return dict(settings)
-
-
-def _with_lora_defaults(settings: Flat) -> Flat:
+def _with_defaults(settings: Flat) -> Flat:
+    """Those that depend on other settings."""
     if any(name.startswith("lora.") for name in settings) and settings.get("lora.rank", 16) is not None:
-        return {"lora.rank": 16, "optim.lr": 1e-5} | settings
-    return settings
+        settings = {"lora.rank": 16, "optim.lr": 1e-5} | settings
+    return PRESETS.get(str(settings.get("algorithm.preset")), {}) | settings
 
 
 def _anchor(settings: Flat, home: Path) -> Flat:
-    def absolute(path: str | os.PathLike[str]) -> str:
-        return os.path.normpath(home / Path(path).expanduser())
-
-    paths = {key: os.fspath(value) for key, value in settings.items() if isinstance(value, str | os.PathLike) and value}
-    anchored: Flat = {key: absolute(paths[key]) for key in _PATHS if key in paths}
-    if "model.name" in paths:
-        folder = absolute(paths["model.name"])
-        anchored["model.name"] = folder if os.path.isdir(folder) else paths["model.name"]  # noqa: PTH112
-    for key in FUNCTION_KEYS:
-        if match := re.fullmatch(r"(.+\.py):(\w+)", paths.get(key, "")):
-            anchored[key] = f"{absolute(match[1])}:{match[2]}"
-    return settings | anchored
+    return {key: anchor(key, value, home) for key, value in settings.items()}
 
 
 def _validate(settings: Flat) -> Config:
@@ -114,19 +126,31 @@ def _validate(settings: Flat) -> Config:
     for name, value in settings.items():
         section, _, key = name.rpartition(".")
         (nested[section] if section else nested)[key] = value
+    problems = [
+        f"{ways[0]} is not set. Give it in the config, or with --{ways[0].partition('.')[0]}."
+        for ways in _REQUIRED
+        if all(settings.get(key) is None or (key != ways[0] and not settings[key]) for key in ways)
+    ]
     try:
-        return Config.model_validate(nested)
+        config = Config.model_validate(nested)
     except ValidationError as error:
-        raise InputError("\n".join(map(_explain, error.errors()))) from None
+        problems += [
+            _explain(each) for each in error.errors() if each["loc"] != ("model", "name") or each["type"] != "missing"
+        ]
+    if problems:
+        raise InputError("\n".join(problems))
+    return config
 
 
-def _explain(error: ErrorDetails) -> str:
-    name = ".".join(part for part in error["loc"] if isinstance(part, str))
-    section = name.partition(".")[0]
-    if error["type"] == "missing" and section in SHORT_FORMS:
-        return f"{name} is not set. Give it in the config, or with --{section}."
+def _explain(error: ErrorDetails, section: str = "") -> str:
+    name = (section + "".join(f".{part}" if isinstance(part, str) else f"[{part}]" for part in error["loc"])).lstrip(
+        "."
+    )
+    if error["type"] == "extra_forbidden":
+        hint = " A source's reward goes in reward.by_source, under the source's name." * name.endswith(".reward")
+        return f"The config has no key {name!r}.{hint}"
     if error["type"] == "missing":
-        return f"{name} is {error['input']!r:.80}: it needs more values."
+        return f"{name} is not set."
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("a valid tuple", "a list")
     if not name or name in sections():
         return f"In the config, {problem}."
@@ -134,5 +158,8 @@ def _explain(error: ErrorDetails) -> str:
 
 
 def _run_name(config: Config) -> str:
-    data = config.data.path.stem if isinstance(config.data.path, Path) else "data"
-    return f"{Path(config.model.name).name}-{data}"
+    source = config.data.path
+    data = (
+        re.split("[/:]", source)[-1] if isinstance(source, str) else source.stem if isinstance(source, Path) else "data"
+    )
+    return f"{Path(config.model.name).name}-{data.replace('*', '')}"

@@ -22,8 +22,6 @@ from rollwright.section import MayChange, Section
 
 SHORT_FORMS = {"model": "name", "data": "path", "reward": "name"}
 """A section given as a single value sets this key of it."""
-FUNCTION_KEYS = ("reward.name", "rollout.filter")
-"""These may name a function in a file."""
 
 
 class Config(Section):
@@ -41,7 +39,7 @@ class Config(Section):
     model: ModelConfig
     lora: LoraConfig = Field(default_factory=LoraConfig)
     data: DataConfig
-    reward: RewardConfig
+    reward: RewardConfig = Field(default_factory=RewardConfig)
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
     correction: CorrectionConfig = Field(default_factory=CorrectionConfig)
@@ -61,6 +59,12 @@ class Config(Section):
             raise ValueError(
                 f"optim.updates_per_step is {self.optim.updates_per_step}, but each update needs a group and "
                 f"rollout.prompts_per_step is {self.rollout.prompts_per_step}"
+            )
+        if self.rollout.samples_per_prompt < (fewest := self.algorithm.min_scored):
+            raise ValueError(
+                f"rollout.samples_per_prompt is {self.rollout.samples_per_prompt}, but the advantage "
+                f"{self.algorithm.advantage!r} compares at least {fewest}"
+                + (" (one more than algorithm.pass_k)" if self.algorithm.advantage == "pass_at_k" else "")
             )
         return self
 

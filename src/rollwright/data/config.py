@@ -1,48 +1,103 @@
 """The [data] section."""
 
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field, PlainSerializer, PlainValidator
+from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
 from rollwright.section import MayChange, Section
 
+GYM_PREFIX = "reasoning-gym:"
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+_FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|txt|parquet|gz|xlsx?)", re.IGNORECASE)
 
-def _read_source(value: object) -> Path | list[Any]:
+
+def is_named(source: str, home: Path) -> bool:
+    """Whether this is a reasoning-gym task or a hub data set, and not a path from `home`."""
+    if source.startswith(GYM_PREFIX):
+        return True
+    return bool(_HUB_NAME.fullmatch(source)) and not (_FILE_NAME.fullmatch(source) or (home / source).exists())
+
+
+def _read_source(value: Any) -> Any:
     if isinstance(value, str | os.PathLike):
-        return Path(value)
+        return value if isinstance(value, str) and is_named(value, Path.cwd()) else Path(value)
+    if hasattr(value, "iterrows"):  # a DataFrame iterates over its column names
+        return value.astype(object).where(value.notna(), None).to_dict("records")
     if isinstance(value, Iterable) and not isinstance(value, Mapping | bytes):
-        return list(value)
+        return value if hasattr(value, "column_names") and hasattr(value, "__len__") else list(value)
     raise ValueError("should be a file's path, or from Python a list of rows or one split of a Dataset")
 
 
-def _name_source(source: Path | list[Any]) -> str:
-    return str(source) if isinstance(source, Path) else f"<{len(source)} rows from Python>"
+def _name_source(source: Path | str | Sequence[Any]) -> str:
+    return str(source) if isinstance(source, Path | str) else f"<{len(source)} rows from Python>"
 
 
-Source = Annotated[Path | list[Any], PlainValidator(_read_source), PlainSerializer(_name_source, when_used="json")]
+Source = Annotated[
+    Path | str | Sequence[Any], PlainValidator(_read_source), PlainSerializer(_name_source, when_used="json")
+]
 
 
-class DataConfig(Section):
-    """The training prompts."""
+class Reading(Section):
+    """Where rows are, and how they become prompts."""
 
-    path: Source
-    """A JSON Lines file. From Python, also a list of rows or a `Dataset`."""
+    path: Source | None = None
+    """A JSON Lines, JSON, CSV, TSV or Parquet file, a pattern with `*`, a hub data set such as `openai/gsm8k`, or
+    `reasoning-gym:TASK`. From Python, also a list of rows, a `Dataset` or a `DataFrame`."""
+    subset: str | None = None
+    """Of a hub data set that has several."""
+    split: str | None = None
+    """Of a hub data set. Unset: `train`, and for evaluation `test` or else `validation`."""
+    task_options: dict[str, Any] = Field(default_factory=dict)
+    """For a reasoning-gym task: `size`, `seed`, and its own settings."""
     prompt_key: str | None = None
     """The column with the prompt, as text or chat messages. Unset: found by its name."""
     label_key: str | None = None
     """The column with the label; dots reach into nested objects. Unset: found by its name."""
     system_prompt: str | None = None
     """A system message for each prompt that has none."""
+    template: str | None = None
+    """The user's message, in which `{{prompt}}` stands for the prompt's text and `{{NAME}}` for a column."""
     image_key: str | None = None
     """The column with an image, or a list of them. Unset: `images` or `image`, if there is one. "" uses none."""
     media_root: Annotated[Path | None, MayChange] = None
     """The folder that image paths are relative to, and may not leave. Unset: they are relative to the data file."""
+
+    def over(self, defaults: "Reading") -> Self:
+        """With the other's value for each key that this one does not set."""
+        inherited = Reading.model_fields.keys() - self.model_fields_set
+        return self.model_copy(update={name: getattr(defaults, name) for name in inherited})
+
+
+class NamedReading(Reading):
+    path: Source
+    name: str | None = Field(default=None, min_length=1)
+
+
+class WeightedReading(NamedReading):
+    weight: float | None = Field(default=None, gt=0)
+
+
+class DataConfig(Reading):
+    """The training prompts."""
+
+    sources: tuple[WeightedReading, ...] = ()
+    """Instead of `path`: several tables, each with a `path`, and perhaps a `name`, a `weight` and its own values of
+    the keys above."""
     raw: bool = False
     """Give plain-text prompts to the model as they are, and not as a user message."""
     shuffle: bool = True
     """Draw the prompts in a new random order in each epoch."""
     max_prompt_tokens: int | None = Field(default=None, ge=1)
     """Leave out longer prompts, and say how many. Unset: a prompt that fills the model's context is an error."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.path is not None and self.sources:
+            raise ValueError("set data.path or data.sources, not both")
+        if len({source.weight is None for source in self.sources}) > 1:
+            raise ValueError("give every one of data.sources a weight, or none")
+        return self

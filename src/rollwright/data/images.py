@@ -2,37 +2,61 @@
 
 import base64
 import io
+import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from PIL import Image, UnidentifiedImageError
 
-from rollwright.data.config import DataConfig
+from rollwright.data.columns import spelled
+from rollwright.data.config import Reading
 from rollwright.errors import InputError
-from rollwright.types import Message, Picture
+from rollwright.types import Content, Message, Picture
+
+log = logging.getLogger(__name__)
 
 IMAGE_PARTS = ("image", "image_url", "input_image")
 
+_COLUMNS = ("images", "image", "image_path", "image_url")
 _PLACEHOLDER = re.compile("<image>|<IMG_CONTEXT>")
-_IMAGE_NAME = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IGNORECASE)
+_IMAGE_NAME = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?|avif)\s*$", re.IGNORECASE)
 _MAX_PIXELS = 64_000_000
+_MAX_BYTES = 64_000_000
 
 
-def image_column(row: Mapping[str, Any], key: str | None) -> list[Any]:
-    """A column that is only guessed must look like images: `image` may as well name a container."""
-    value = row.get("images", row.get("image")) if key is None else row.get(key)
-    listed = value if isinstance(value, list | tuple) else [value]
-    values = [each for each in listed if (each if isinstance(each, str) else each is not None)]
-    guessed_wrong = key is None and "images" not in row and not all(map(_looks_like_image, values))
-    return [] if guessed_wrong else values
+class ImageColumn:
+    """A column that is only guessed must look like images in its first value: `image` may as well name a container."""
+
+    def __init__(self, first: Mapping[str, Any], key: str | None) -> None:
+        self._is_sure = key is not None
+        self._names = [spelled(first, name) for name in (_COLUMNS if key is None else [key] * bool(key))]
+        self._may_warn = key is None
+
+    def read(self, row: Mapping[str, Any], content: Content, where: str) -> list[Any]:
+        for name in self._names:
+            if (value := row.get(name)) is None:
+                continue
+            listed = value if isinstance(value, list | tuple) else [value]
+            if values := [each for each in listed if (each if isinstance(each, str) else each is not None)]:
+                if not (self._is_sure or name.lower() == "images" or all(map(_looks_like_image, values))):
+                    self._names = [each for each in self._names if each != name]
+                    continue
+                self._is_sure = True
+                return values
+        if self._names and _has_only_marks(content):
+            if self._is_sure:
+                raise InputError(f"{where} has a place for an image in its prompt, and no image.")
+            if self._may_warn:
+                log.warning("%s has <image> in its prompt, and no image. If there are any, set data.image_key.", where)
+                self._may_warn = False
+        return []
 
 
-def place_images(
-    content: str | Sequence[Message], column: Sequence[Any], where: str
-) -> tuple[list[Message], list[Any]]:
+def place_images(content: Content, column: Sequence[Any], where: str) -> tuple[list[Message], list[Any]]:
     """The content as messages with a bare part for each image, and the images in that order."""
     messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
     parts = [_parts(message.get("content")) for message in messages]
@@ -54,7 +78,7 @@ def place_images(
     return turns, [next(spare) if source is None else source for source in own]
 
 
-def open_image(source: Any, config: DataConfig, home: Path, where: str) -> Picture:
+def open_image(source: Any, config: Reading, home: Path, where: str) -> Picture:
     """The image is decoded once here, so that a bad one is found before any training."""
     name = repr(source if isinstance(source, str) and len(source) < 300 else type(source).__name__)
     try:
@@ -62,6 +86,8 @@ def open_image(source: Any, config: DataConfig, home: Path, where: str) -> Pictu
         name = str(stored) if isinstance(stored, Path) else "that it holds"
         if isinstance(stored, Path) and not stored.is_file():
             raise ValueError("there is no such file. Paths are relative to data.media_root, or else to the data file")
+        if (size := stored.stat().st_size if isinstance(stored, Path) else len(stored)) > _MAX_BYTES:
+            raise ValueError(f"it has {size:,} bytes, and the limit is {_MAX_BYTES:,}")
         with Image.open(stored if isinstance(stored, Path) else io.BytesIO(stored)) as image:
             width, height = image.size
             if width * height > _MAX_PIXELS:
@@ -75,7 +101,7 @@ def open_image(source: Any, config: DataConfig, home: Path, where: str) -> Pictu
     return Picture(stored, (height, width))
 
 
-def _stored(source: Any, config: DataConfig, home: Path) -> Path | bytes:
+def _stored(source: Any, config: Reading, home: Path) -> Path | bytes:
     if isinstance(source, Mapping):  # an image_url, or the image type of the datasets library
         source = source.get("bytes") or source.get("url") or source.get("path")
     if isinstance(source, bytes | bytearray):
@@ -89,13 +115,24 @@ def _stored(source: Any, config: DataConfig, home: Path) -> Path | bytes:
         raise ValueError("an image must be a path, a data URL, bytes or a PIL image (see data.image_key)")
     text = os.fspath(source)
     if match := re.match(r"data:[^,]*;base64,", text):
-        return base64.b64decode(text[match.end() :])
+        return base64.b64decode(text[match.end() :] + "==")  # more padding than is needed does no harm
+    if len(text) > 255 and "." not in text:
+        raise ValueError("it is too long for a path. If it is base64, put data:image/png;base64, before it")
     if re.match(r"https?://", text):
         raise ValueError("images are not fetched from the web. Download it, and give its path")
-    path = Path(os.path.normpath((config.media_root or home) / text.removeprefix("file://")))
+    text = unquote(text.removeprefix("file://")) if text.startswith("file://") else text.strip().replace("\\", "/")
+    path = Path(os.path.normpath((config.media_root or home) / text))
     if config.media_root is not None and not path.is_relative_to(config.media_root):
         raise ValueError(f"it lies outside data.media_root, {config.media_root}")
     return path
+
+
+def _has_only_marks(content: Content) -> bool:
+    """Whether plain text marks a place for an image. Beside a list of parts, the image may stand in those."""
+    if isinstance(content, str):
+        return "<" in content and _PLACEHOLDER.search(content) is not None
+    texts = [message.get("content") or "" for message in content]
+    return all(isinstance(text, str) for text in texts) and _has_only_marks("".join(texts))
 
 
 def _looks_like_image(value: Any) -> bool:

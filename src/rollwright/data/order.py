@@ -1,34 +1,81 @@
 """Which prompt comes when."""
 
-from collections.abc import Sequence
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 
-from rollwright.errors import InputError
+from rollwright.data.prompts import PromptSet
+from rollwright.errors import InputError, RolloutError
 from rollwright.types import Prompt, derive_seed
+
+log = logging.getLogger(__name__)
+
+_MAX_PASSED_OVER = 100_000
 
 
 class PromptOrder:
-    """An endless sequence that depends on the seed alone, so that a count of draws is the whole data cursor."""
+    """An endless sequence that depends on the seed alone, so that a place in it is the whole data cursor.
 
-    def __init__(self, prompts: Sequence[Prompt], seed: int, *, shuffle: bool) -> None:
-        self._prompts, self._seed, self._shuffle = prompts, seed, shuffle
-        self._epoch, self._order = -1, np.arange(len(prompts))
+    The sources take turns by their weights, or else by their sizes. Each goes through epochs of its own.
+    """
 
-    def __getitem__(self, draw: int) -> Prompt:
-        epoch, place = divmod(draw, len(self._prompts))
-        if self._shuffle and epoch != self._epoch:
-            self._epoch, self._order = epoch, _permutation(len(self._prompts), self._seed, "epoch", epoch)
-        return self._prompts[int(self._order[place])]
+    def __init__(
+        self,
+        sources: Sequence[Sequence[Prompt]],
+        seed: int,
+        *,
+        shuffle: bool,
+        weights: Sequence[float] = (),
+        objection: Callable[[Prompt], str | None] = lambda prompt: None,
+    ) -> None:
+        self._sources, self._seed, self._shuffle, self._objection = sources, seed, shuffle, objection
+        exact = [Fraction(str(weight)) for weight in weights or map(len, sources)]
+        self._shares = [weight / sum(exact) for weight in exact]
+        self._epochs: dict[int, tuple[int, np.ndarray]] = {}
+        self._has_warned = False
+
+    def __getitem__(self, place: int) -> Prompt:
+        source, turn = self._turn(place)
+        prompts = self._sources[source]
+        epoch, index = divmod(turn, len(prompts))
+        if not self._shuffle:
+            return prompts[index]
+        if source not in self._epochs or self._epochs[source][0] != epoch:
+            self._epochs[source] = epoch, _permutation(len(prompts), self._seed + source, "epoch", epoch)
+        return prompts[int(self._epochs[source][1][index])]
+
+    def next_usable(self, start: int) -> int:
+        """The first place from `start` on to whose prompt there is no objection."""
+        for place in range(start, start + _MAX_PASSED_OVER):
+            if (objection := self._objection(self[place])) is None:
+                return place
+            if not self._has_warned:
+                log.warning("%s It is left out, and the metric data/skipped counts such prompts.", objection)
+                self._has_warned = True
+        raise RolloutError(f"{_MAX_PASSED_OVER:,} prompts in a row could not be used. {objection}")
+
+    def _turn(self, place: int) -> tuple[int, int]:
+        """Whose turn it is, and how many it has had. A source's turn k falls at the time (k + 1/2) / its share."""
+        half, sources = Fraction(1, 2), range(len(self._shares))
+        had = [math.floor(max(0, place - len(sources)) * share + half) for share in self._shares]
+        while True:
+            source = min(sources, key=lambda each: (had[each] + half) / self._shares[each])
+            if sum(had) == place:
+                return source, had[source]
+            had[source] += 1
 
 
-def hold_out(prompts: Sequence[Prompt], share: float, seed: int) -> tuple[list[Prompt], list[Prompt]]:
+def hold_out(prompts: PromptSet, share: float, seed: int, name: str) -> tuple[PromptSet, PromptSet]:
     """The prompts to train on and those held out, each in file order."""
     count = max(1, round(share * len(prompts)))
     if count >= len(prompts):
         raise InputError(f"eval.holdout = {share} leaves none of the {len(prompts)} prompts to train on.")
-    held = set(_permutation(len(prompts), seed, "holdout")[:count].tolist())
-    return [p for i, p in enumerate(prompts) if i not in held], [p for i, p in enumerate(prompts) if i in held]
+    order = _permutation(len(prompts), seed, "holdout")
+    return prompts.select(np.sort(order[count:])), replace(prompts.select(np.sort(order[:count])), name=name)
 
 
 def _permutation(size: int, *seed: int | str) -> np.ndarray:

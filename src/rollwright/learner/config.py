@@ -1,9 +1,11 @@
 """The [optim] and [learner] sections."""
 
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import Field
 
+from rollwright.algorithms.config import AlgorithmConfig, CorrectionConfig
 from rollwright.section import MayChange, Section
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -14,6 +16,8 @@ class OptimConfig(Section):
 
     lr: float = Field(default=1e-6, ge=0)
     """The learning rate after the warm-up. With LoRA the default is 1e-5."""
+    value_lr: float = Field(default=1e-4, ge=0)
+    """The same for PPO's value head, which starts from nothing."""
     warmup_steps: int = Field(default=0, ge=0)
     """Steps over which the learning rate rises in a line to `lr`."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -38,3 +42,20 @@ class LearnerConfig(Section):
     recompute: Annotated[bool, MayChange] = False
     """Compute each layer again in the backward pass, which saves most activation memory for a third more time.
     A CPU always does so for all but the matrix products."""
+
+    def tokens_on(self, device_type: str) -> int:
+        return self.micro_batch_tokens or (8192 if device_type == "cuda" else 1280)
+
+
+@dataclass(frozen=True)
+class LearnerSettings:
+    """All that a learner is told of the run."""
+
+    algorithm: AlgorithmConfig
+    correction: CorrectionConfig
+    optim: OptimConfig
+    memory: LearnerConfig
+    temperature: float
+    total_steps: int
+    max_mismatch_kl: float
+    max_new_tokens: int

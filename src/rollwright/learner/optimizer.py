@@ -12,43 +12,46 @@ from torch import Tensor, nn
 from rollwright.learner.config import OptimConfig
 
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
+_VALUE_HEAD = "value_head"
 
 
-def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
-    """For a step counted from 1. No step of the run has a rate of 0."""
+def schedule(config: OptimConfig, step: int, total_steps: int) -> float:
+    """The share of the full learning rate, for a step counted from 1. It is 0 in no step of the run."""
     if step <= config.warmup_steps:
-        return config.lr * step / config.warmup_steps
+        return step / config.warmup_steps
     done = (step - 1 - config.warmup_steps) / max(1, total_steps - config.warmup_steps)
     factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return config.lr * factors[config.schedule]
+    return factors[config.schedule]
 
 
 class Optimizer:
     """A float32 weight is its own master. Any other gets a copy, because bfloat16 rounds an update of 1e-6 away."""
 
-    def __init__(self, model: nn.Module, config: OptimConfig) -> None:
+    def __init__(self, model: nn.Module, config: OptimConfig, value_head: nn.Module | None = None) -> None:
         self._config = config
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.masters: dict[str, Tensor] = {name: _master_of(weight) for name, weight in self._weights.items()}
         matrices = [master for master in self.masters.values() if master.ndim > 1]
         vectors = [master for master in self.masters.values() if master.ndim <= 1]
-        self._adam = torch.optim.AdamW(
-            [{"params": matrices, "weight_decay": config.weight_decay}, {"params": vectors, "weight_decay": 0.0}],
-            betas=config.betas,
-            eps=config.eps,
-            fused=True,
-        )
+        head = {} if value_head is None else dict(value_head.named_parameters(_VALUE_HEAD))
+        self.masters |= head
+        groups = [
+            {"params": matrices, "full_lr": config.lr, "weight_decay": config.weight_decay},
+            {"params": vectors, "full_lr": config.lr, "weight_decay": 0.0},
+            {"params": list(head.values()), "full_lr": config.value_lr, "weight_decay": 0.0},
+        ]
+        self._adam = torch.optim.AdamW(groups, betas=config.betas, eps=config.eps, fused=True)
 
     @torch.no_grad()
-    def step(self, lr: float) -> float:
-        """Apply and clear the gradient, and return its norm. If that is not finite, nothing is applied."""
+    def step(self, rate: float) -> float:
+        """Apply the gradient at the schedule's `rate`, clear it, and return its norm. A non-finite one is dropped."""
         masters = list(self.masters.values())
         norm = torch.nn.utils.get_total_norm([master.grad for master in masters if master.grad is not None])
         if norm.isfinite():
             if 0 < self._config.max_grad_norm < norm:
                 torch.nn.utils.clip_grads_with_norm_(masters, self._config.max_grad_norm, norm)
             for group in self._adam.param_groups:
-                group["lr"] = lr
+                group["lr"] = group["full_lr"] * rate
             self._adam.step()
             self._copy_to_weights()
         self.discard_gradient()
@@ -69,6 +72,8 @@ class Optimizer:
         with safe_open(path, "pt") as file:
             stored = set(file.keys())
             for name, master in self.masters.items():
+                if name.startswith(_VALUE_HEAD) and f"weight/{name}" not in stored:
+                    continue  # the run has been changed to PPO
                 master.copy_(file.get_tensor(f"weight/{name}"))
                 if f"step/{name}" in stored:
                     # Copied, because the file is mapped, and a later checkpoint will delete it.

@@ -21,7 +21,8 @@ class Tally:
         self._version = version
         self._segments: list[Segment] = []
         self._scores: list[Scores] = []
-        self._sums: list[Tensor] = []
+        self._losses: list[Tensor] = []
+        self._sums: dict[str, list[Tensor]] = {"loss/kl": [], "loss/clipped": []}
         self._corrections: list[Correction] = []
         self.grad_norms: list[float] = []
         self.reference: Mismatch | None = None
@@ -29,12 +30,18 @@ class Tally:
     def saw(self, segments: Sequence[Segment], scores: Scores) -> None:
         """Scores under the weights as they were before the step's first update."""
         self._segments += segments
-        self._scores.append(scores._replace(logprobs=scores.logprobs.detach()))
+        self._scores.append(Scores(scores.logprobs.detach(), scores.entropy.detach(), scores.rerouted))
 
-    def trained(self, loss: Tensor, kl: Tensor, clipped: Tensor, correction: Correction) -> None:
-        """One micro-batch's values, each [tokens]."""
-        self._sums.append(torch.stack([loss.detach().sum(), kl.detach().sum(), clipped.float().sum()]))
+    def trained(self, loss: Tensor, clipped: Tensor, correction: Correction) -> None:
+        """A micro-batch's share of its update's policy loss, and which of its tokens were clipped or reweighted."""
+        self._losses.append(loss.detach())
+        self.note("loss/clipped", clipped)
         self._corrections.append(correction)
+
+    def note(self, name: str, values: Tensor | None) -> None:
+        """Values [tokens], to be reported as a mean over the step's trained tokens."""
+        if values is not None:
+            self._sums.setdefault(name, []).append(values.detach().float().sum())
 
     def mismatch(self, *, current_only: bool) -> Mismatch | None:
         if not self._segments:
@@ -45,18 +52,17 @@ class Tally:
             learner, sampler = learner[current], sampler[current]
         return measure_mismatch(learner, sampler)
 
-    def report(self, *, lr: float, trained_tokens: int, computed_tokens: int) -> Update:
+    def report(self, *, lr: float, updates: int, trained: int, computed: int) -> Update:
         metrics: dict[str, float] = {
             "optim/lr": lr,
             "optim/updates": sum(map(math.isfinite, self.grad_norms)),
-            "tokens/trained": trained_tokens,
-            "tokens/computed": computed_tokens,
+            "tokens/trained": trained,
+            "tokens/computed": computed,
+            "loss/policy": float(sum(self._losses)) / updates,
+            **{name: float(sum(sums)) / max(1, trained) for name, sums in self._sums.items()},
         }
         if self.grad_norms:
             metrics["optim/grad_norm"] = sum(self.grad_norms) / len(self.grad_norms)
-        sums = torch.stack(self._sums).sum(0).tolist() if self._sums else [0.0, 0.0, 0.0]
-        for name, total in zip(("loss/policy", "loss/kl", "loss/clipped"), sums, strict=True):
-            metrics[name] = total / max(1, trained_tokens)
         if self._segments:
             scores = Scores.join(self._scores)
             if scores.rerouted is not None:

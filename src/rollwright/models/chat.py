@@ -37,8 +37,8 @@ class Chat:
         """The text that the model reads, with one BOS token where the model wants one."""
         if prompt.images and self.images is None:
             raise InputError(
-                f"{prompt.id} has an image, but the model takes none. Choose a vision model, or set "
-                'data.image_key = "" to ignore a column of images.'
+                f"{prompt.id} has an image, but the model takes none. Choose a vision model, or take the images out. "
+                'data.image_key = "" ignores a column of them, though not those that stand in the messages.'
             )
         content = prompt.turns or prompt.content
         if isinstance(content, str):
@@ -100,6 +100,17 @@ class Chat:
         self.tokenizer.save_pretrained(folder)
         for file in self.processor_files:
             shutil.copyfile(file, folder / file.name)
+            if (
+                self.images
+                and self.images.options
+                and file.name in ("preprocessor_config.json", "processor_config.json")
+            ):
+                # The model is to see images as it did in training.
+                stored = json.loads(file.read_text(encoding="utf-8"))
+                (stored if file.name.startswith("pre") else stored.get("image_processor", {})).update(
+                    self.images.options
+                )
+                (folder / file.name).write_text(json.dumps(stored, indent=2), encoding="utf-8")
 
     @cached_property
     def _template(self) -> Any:

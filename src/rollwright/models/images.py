@@ -1,7 +1,9 @@
 """A vision model's processor: from a rendered prompt and its image files to ids and pixels."""
 
+import contextlib
 import hashlib
 import io
+import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -66,7 +68,13 @@ def sample_image() -> bytes:
 
 def _upright_rgb(file: bytes) -> Image.Image:
     """On white, because a diagram is often black lines on a transparent ground, which plain RGB turns all black."""
-    image = ImageOps.exif_transpose(Image.open(io.BytesIO(file)))
+    image: Image.Image = Image.open(io.BytesIO(file))
+    with contextlib.suppress(SyntaxError, ValueError, TypeError, struct.error):  # damaged EXIF beside sound pixels
+        image = ImageOps.exif_transpose(image)
+    if image.mode == "F" or image.mode.startswith("I"):  # more than 8 bits, which Pillow would clip and not scale
+        levels = np.nan_to_num(np.asarray(image, np.float64))
+        low, high = min(0.0, levels.min()), 65535.0 if image.mode.startswith("I;16") else max(1.0, levels.max())
+        image = Image.fromarray(np.rint(255 * (levels - low) / (high - low)).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -25,7 +27,7 @@ from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device
 from rollwright.models.fast_path import choose_policy
 from rollwright.models.images import ImageReader
-from rollwright.models.lora import add_adapter, freeze_all_but
+from rollwright.models.lora import Adapter, add_adapter, freeze_all_but
 from rollwright.models.policy import Policy
 from rollwright.models.vision import Part
 from rollwright.types import Segment
@@ -42,6 +44,11 @@ _OPTIONAL = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_
 
 def load_chat(config: ModelConfig, *, raw: bool = False) -> Chat:
     """All of a model but its weights, so that bad input is found before the long download."""
+    if (Path(config.name) / "adapter_config.json").exists() and not (Path(config.name) / "config.json").exists():
+        raise InputError(
+            f"{config.name} holds an adapter, and not a whole model. Run its training command again with "
+            "--lora.export merged."
+        )
     with _reading(config.name, "config"):
         model_config = AutoConfig.from_pretrained(config.name, trust_remote_code=False)
     sees = _takes_images(model_config)
@@ -76,12 +83,37 @@ def load_policy(config: ModelConfig, lora: LoraConfig, device: Device, seed: int
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"The model {config.name!r} lacks {len(missing)} of its weights, such as {missing[0]}.")
-    wanted: dict[Part, bool] = {"tower": config.train_vision_tower, "projector": config.train_projector}
-    trained: list[Part] = ["decoder", "head", *(part for part in wanted if wanted[part])]
-    freeze_all_but(model, trained)
-    adapter = None if lora.rank is None else add_adapter(model, lora, trained, seed)
+    adapter = _choose_trained(model, config, lora, seed)
     policy = choose_policy(model.to(device.torch).eval(), replay=config.routing_replay, with_image=with_image)
     return replace(policy, adapter=adapter)
+
+
+def load_skeleton(config: ModelConfig, lora: LoraConfig) -> Any:
+    """The model with the shapes of its weights and no values. Only its config is downloaded."""
+    with _reading(config.name, "config"), torch.device("meta"):
+        shape = AutoConfig.from_pretrained(config.name, trust_remote_code=False)
+        kind: Any = AutoModelForImageTextToText if _takes_images(shape) else AutoModelForCausalLM
+        model = kind.from_config(shape)
+        _choose_trained(model, config, lora, 0)
+    return model
+
+
+def load_teacher(name: str, student: ModelConfig, device: Device, with_image: Segment | None) -> Policy:
+    teacher = load_policy(student.model_copy(update={"name": name}), LoraConfig(), device, 0, with_image)
+    teacher.model.requires_grad_(False)
+    return teacher
+
+
+def check_teacher(name: str, student: ModelConfig, chat: Chat, *, with_images: bool) -> None:
+    """It is given the student's ids and pixels, so both must mean the same to it."""
+    own = load_chat(student.model_copy(update={"name": name}))
+    if clash := chat.tokenizer.get_vocab().items() - own.tokenizer.get_vocab().items():
+        raise InputError(
+            f"The teacher {name!r} has another vocabulary than the policy: {len(clash):,} tokens differ, such as "
+            f"{min(clash)[0]!r}. Choose a teacher of the same family."
+        )
+    if with_images and not np.array_equal(own.read_sample_image().ids, chat.read_sample_image().ids):
+        raise InputError(f"The teacher {name!r} reads images in another way than the policy.")
 
 
 def export_policy(policy: Policy, folder: Path) -> None:
@@ -96,6 +128,13 @@ def export_policy(policy: Policy, folder: Path) -> None:
             policy.model.save_pretrained(folder)
         else:
             policy.adapter.export(folder)
+
+
+def _choose_trained(model: Any, config: ModelConfig, lora: LoraConfig, seed: int) -> Adapter | None:
+    wanted: dict[Part, bool] = {"tower": config.train_vision_tower, "projector": config.train_projector}
+    trained: list[Part] = ["decoder", "head", *(part for part in wanted if wanted[part])]
+    freeze_all_but(model, trained)
+    return None if lora.rank is None else add_adapter(model, lora, trained, seed)
 
 
 def _takes_images(config: PreTrainedConfig) -> bool:

@@ -18,19 +18,22 @@ _CACHED_BYTES = 2 << 20
 
 
 class Scores(NamedTuple):
-    """In float32. Only the logprobs carry a gradient."""
+    """In float32."""
 
     logprobs: Tensor
     """[trained tokens], as is the entropy."""
     entropy: Tensor
     rerouted: Tensor | None = None
     """[computed tokens]: the share of routers that would not have chosen the experts that were replayed."""
+    values: Tensor | None = None
+    """[trained tokens]: a value head's estimate, made before each token was drawn."""
 
     @classmethod
     def join(cls, parts: Sequence["Scores"]) -> "Scores":
         logprobs, entropy = torch.cat([part.logprobs for part in parts]), torch.cat([part.entropy for part in parts])
         rerouted = [part.rerouted for part in parts if part.rerouted is not None]
-        return cls(logprobs, entropy, torch.cat(rerouted) if rerouted else None)
+        values = [part.values for part in parts if part.values is not None]
+        return cls(logprobs, entropy, *(torch.cat(each) if each else None for each in (rerouted, values)))
 
 
 def score_in_chunks(
@@ -66,13 +69,18 @@ class _Pick(torch.autograd.Function):
             logprobs = rows.log_softmax(-1)
             picked = logprobs.gather(1, ids[:, None]).squeeze(1)
             parts.append(Scores(picked, -logprobs.mul_(torch.exp(logprobs, out=out)).nansum(-1)))  # 0 x -inf is NaN
-        picked, entropy, _ = Scores.join(parts)
-        ctx.save_for_backward(probabilities, targets)
-        ctx.mark_non_differentiable(entropy)
+        picked, entropy, *_ = Scores.join(parts)
+        ctx.save_for_backward(probabilities, targets, entropy)
+        ctx.set_materialize_grads(False)
         return picked, entropy
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        probabilities, targets = ctx.saved_tensors
-        grad = grads[0][:, None]
-        return probabilities.mul_(-grad).scatter_add_(1, targets[:, None], grad), None, None
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, None, None]:
+        probabilities, targets, entropy = ctx.saved_tensors
+        of_picked, of_entropy = grads
+        grad = (torch.zeros_like(entropy) if of_picked is None else of_picked)[:, None]
+        factor = -grad
+        if of_entropy is not None:  # d entropy / d logit = -p (log p + entropy)
+            logs = probabilities.clamp(min=torch.finfo(probabilities.dtype).tiny).log_()
+            factor = logs.add_(entropy[:, None]).mul_(-of_entropy[:, None]).add_(factor)
+        return probabilities.mul_(factor).scatter_add_(1, targets[:, None], grad), None, None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rollwright.models import vision
@@ -28,7 +28,7 @@ class Policy(ABC):
     adapter: Adapter | None = field(default=None, kw_only=True)
 
     @abstractmethod
-    def score(self, segments: Sequence[Segment], temperature: float) -> Scores:
+    def score(self, segments: Sequence[Segment], temperature: float, value_head: nn.Module | None = None) -> Scores:
         """The logprob of every trained token, segment after segment. Each segment must have one."""
 
     def _tensor(self, indices: Any) -> Tensor:
@@ -78,7 +78,7 @@ class PackedPolicy(Policy):
     layers: Sequence[KeyValueShape] = ()
     states: Sequence[StateShape] = ()
 
-    def score(self, segments: Sequence[Segment], temperature: float) -> Scores:
+    def score(self, segments: Sequence[Segment], temperature: float, value_head: nn.Module | None = None) -> Scores:
         tokens, flat = self.lay_out([Context.to_score(segment) for segment in segments])
         device = self.model.device
         hidden, routing = self.hidden(
@@ -89,6 +89,7 @@ class PackedPolicy(Policy):
         hidden = hidden.index_select(0, self._tensor(np.concatenate(rows)))
         vocabulary = self.model.config.get_text_config().vocab_size
         scores = score_in_chunks(self.logits, hidden, self._tensor(targets), temperature, vocabulary)
+        scores = scores._replace(values=_values(value_head, hidden))
         return scores if routing is None or flat.routes is None else scores._replace(rerouted=routing.differed())
 
     def lay_out(self, contexts: Sequence[Context]) -> tuple[Pack, Flat]:
@@ -146,14 +147,17 @@ class PackedPolicy(Policy):
 class PlainPolicy(Policy):
     """Runs one sequence at a time through the model's own forward: slow, and right for any causal model."""
 
-    def score(self, segments: Sequence[Segment], temperature: float) -> Scores:
+    def score(self, segments: Sequence[Segment], temperature: float, value_head: nn.Module | None = None) -> Scores:
         parts = []
         for segment in segments:
             inputs = vision.plain_inputs(self.model, Context.to_score(segment))
-            logits = self.model(**inputs, use_cache=False).logits.squeeze(0)
-            logits = logits.index_select(0, self._tensor(_predictors(segment)))
-            targets = self._tensor(segment.ids[segment.mask])
-            parts.append(score_in_chunks(lambda rows: rows, logits, targets, temperature, logits.shape[1]))
+            output = self.model(**inputs, use_cache=False, output_hidden_states=value_head is not None)
+            places, targets = self._tensor(_predictors(segment)), self._tensor(segment.ids[segment.mask])
+            logits = output.logits.squeeze(0).index_select(0, places)
+            scores = score_in_chunks(lambda rows: rows, logits, targets, temperature, logits.shape[1])
+            if value_head is not None:
+                scores = scores._replace(values=_values(value_head, output.hidden_states[-1][0, places]))
+            parts.append(scores)
         return Scores.join(parts)
 
     def extend(self, context: Context, cache: object) -> tuple[Tensor, object]:
@@ -175,6 +179,10 @@ def _feature_rows(contexts: Sequence[Context]) -> tuple[list[Pixels], list[NDArr
                 images.append(pixels)
             own[pixels.places] = starts[pixels.digest] + np.arange(len(pixels.places))
     return images, rows
+
+
+def _values(head: nn.Module | None, hidden: Tensor) -> Tensor | None:
+    return None if head is None else head(hidden.float()).squeeze(1)
 
 
 def _predictors(segment: Segment) -> Any:

@@ -23,7 +23,8 @@ samples_per_prompt = 8
 max_new_tokens = 16
 
 [optim]
-lr = 1e-5
+lr = 2e-5
+schedule = "linear"
 
 [eval]
 data = "test.jsonl"

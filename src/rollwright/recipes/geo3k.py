@@ -20,7 +20,7 @@ routing_replay = true
 # rank = 16
 
 [data]
-# Generated problems. For Geometry3K itself, name its file here and the folder of its images as media_root.
+# Generated problems. For Geometry3K itself, name its file here, and as media_root the folder that its paths start from.
 path = "train.jsonl"
 media_root = "."
 max_prompt_tokens = 4096

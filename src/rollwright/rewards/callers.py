@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dis
 import inspect
 import os
 import pickle
@@ -9,22 +10,24 @@ import signal
 import sys
 import threading
 from asyncio.subprocess import PIPE, Process
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from rollwright.errors import RunError, describe_failure
-from rollwright.rewards.function import to_reward
+import psutil
+
+from rollwright.errors import RunError
+from rollwright.plugins import code_of
+from rollwright.rewards.call import Call, Failure, Outcome
 from rollwright.rewards.worker import Assignment, frame
-from rollwright.types import Reward
 
 _START_TIMEOUT = 600.0
-_ASYNC_CALLS = 256
+_MEMORY_CHECK_SECONDS = 0.1
 
 
 class Caller(Protocol):
-    async def __call__(self, arguments: Mapping[str, Any]) -> Reward | str:
-        """The reward, or why there is none. Raises TimeoutError; waiting for a turn does not count towards that."""
+    async def __call__(self, call: Call) -> Outcome:
+        """Waiting for a turn does not count towards the deadline."""
 
     async def close(self) -> None: ...
 
@@ -32,22 +35,37 @@ class Caller(Protocol):
 class InWorkers:
     """For functions known by name. A worker that overruns or dies is replaced."""
 
-    def __init__(self, assignment: Assignment, workers: int) -> None:
-        self._assignment, self._turns = assignment, asyncio.Semaphore(workers)
+    def __init__(self, assignment: Assignment, workers: int, memory_gb: float) -> None:
+        self._assignment, self._turns, self._memory_gb = assignment, asyncio.Semaphore(workers), memory_gb
         self._idle: list[Process] = []
 
-    async def __call__(self, arguments: Mapping[str, Any]) -> Reward | str:
+    async def __call__(self, call: Call) -> Outcome:
+        try:
+            message = frame(call)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            return Failure(f"The row cannot be sent to the reward's process ({error}). Pass the reward as a callable.")
         async with self._turns:
             worker = self._idle.pop() if self._idle else await self._start()
+            watch = asyncio.create_task(self._kill_if_too_large(worker))
             try:
-                reply: Reward | str = await _exchange(worker, dict(arguments), self._assignment.timeout)
-            except (EOFError, ConnectionError):
-                return f"The reward's process died, with exit status {await _stop(worker)}."
-            except BaseException:
+                outcome: Outcome = await _exchange(worker, message, self._assignment.timeout)
+            except BaseException as error:
+                status = await _stop(worker)
+                if isinstance(error, TimeoutError):
+                    return _late(self._assignment.timeout)
+                if not isinstance(error, EOFError | ConnectionError):
+                    raise
+                if watch.done() and watch.result():
+                    text = f"The reward took more than {self._memory_gb:g} GB (reward.memory_gb)."
+                    return Failure(text, ("MemoryError",), is_overrun=True)
+                return Failure(f"The reward's process died, with exit status {status}.")
+            finally:
+                watch.cancel()
+            if watch.done():  # it was killed just after it had answered
                 await _stop(worker)
-                raise
-            self._idle.append(worker)
-            return reply
+            else:
+                self._idle.append(worker)
+            return outcome
 
     async def close(self) -> None:
         while self._idle:
@@ -58,7 +76,7 @@ class InWorkers:
         command = (sys.executable, "-P", "-u", "-c", "from rollwright.rewards.worker import serve; serve()")
         worker = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, start_new_session=True)
         try:
-            await _exchange(worker, self._assignment, _START_TIMEOUT)
+            await _exchange(worker, frame(self._assignment), _START_TIMEOUT)
         except BaseException as error:
             status = await _stop(worker)
             if isinstance(error, EOFError | ConnectionError | TimeoutError):
@@ -66,20 +84,35 @@ class InWorkers:
             raise
         return worker
 
+    async def _kill_if_too_large(self, worker: Process) -> bool:
+        """By resident memory, its children's too. A limit on address space would stop a reward from importing torch."""
+        while worker.returncode is None:
+            await asyncio.sleep(_MEMORY_CHECK_SECONDS)
+            with contextlib.suppress(psutil.Error):
+                root = psutil.Process(worker.pid)
+                if sum(each.memory_info().rss for each in (root, *root.children(True))) > self._memory_gb * 1e9:
+                    _kill(worker)
+                    return True
+        return False
 
-async def _exchange(worker: Process, message: object, timeout: float) -> Any:
+
+async def _exchange(worker: Process, message: bytes, timeout: float) -> Any:
     assert worker.stdin is not None and worker.stdout is not None
     async with asyncio.timeout(timeout):
-        worker.stdin.write(frame(message))
+        worker.stdin.write(message)
         await worker.stdin.drain()
         size = int.from_bytes(await worker.stdout.readexactly(8))
         return pickle.loads(await worker.stdout.readexactly(size))
 
 
-async def _stop(worker: Process) -> int | None:
+def _kill(worker: Process) -> None:
     """End a worker, and whatever the reward started from it."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(worker.pid, signal.SIGKILL)
+
+
+async def _stop(worker: Process) -> int | None:
+    _kill(worker)
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(worker.wait(), 10)
     return worker.returncode
@@ -91,44 +124,52 @@ class InProcess:
     An async function runs on the event loop. Any other runs in a thread, which is abandoned if it overruns.
     """
 
-    def __init__(self, function: Callable[..., Any], timeout: float, workers: int) -> None:
-        self._function, self._timeout = function, timeout
-        self._turns = asyncio.Semaphore(_ASYNC_CALLS if is_async(function) else workers)
+    def __init__(self, function: Callable[..., Any], timeout: float, at_once: int) -> None:
+        self._function, self._timeout, self._turns = function, timeout, asyncio.Semaphore(at_once)
 
-    async def __call__(self, arguments: Mapping[str, Any]) -> Reward | str:
-        async with self._turns, asyncio.timeout(self._timeout):
-            try:
-                result = self._function(**arguments) if is_async(self._function) else await self._in_thread(arguments)
-                return result.text if isinstance(result, _Failure) else to_reward(await _settled(result))
-            except Exception as error:
-                return describe_failure(error)
+    async def __call__(self, call: Call) -> Outcome:
+        try:
+            async with self._turns, asyncio.timeout(self._timeout):
+                return await self._attempt(call)
+        except TimeoutError:
+            return _late(self._timeout)
 
     async def close(self) -> None:
         pass
 
-    async def _in_thread(self, arguments: Mapping[str, Any]) -> object:
+    async def _attempt(self, call: Call) -> Outcome:
+        try:
+            on_loop = is_async(self._function)
+            result = self._function(*call.args, **call.kwargs) if on_loop else await self._in_thread(call)
+            if inspect.isawaitable(result):  # from a lambda or a decorator too
+                result = await result
+        except (Exception, SystemExit) as error:
+            return Failure.of(error)
+        return result if isinstance(result, Failure) else call.read(result)
+
+    async def _in_thread(self, call: Call) -> object:
         future: Future[object] = Future()
         future.set_running_or_notify_cancel()
 
-        def call() -> None:
+        def run() -> None:
             try:
-                future.set_result(self._function(**arguments))
+                future.set_result(self._function(*call.args, **call.kwargs))
             except (Exception, SystemExit) as error:
-                future.set_result(_Failure(describe_failure(error)))
+                future.set_result(Failure.of(error))
 
-        threading.Thread(target=call, name="rollwright-reward", daemon=True).start()
+        threading.Thread(target=run, name="rollwright-reward", daemon=True).start()
         return await asyncio.wrap_future(future)
 
 
-class _Failure:
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-
-async def _settled(result: object) -> object:
-    """A lambda or a decorator may hand back the coroutine of an async function."""
-    return await result if inspect.isawaitable(result) else result
+def _late(timeout: float) -> Failure:
+    return Failure(f"The reward took more than {timeout:g} s (reward.timeout).", ("TimeoutError",), is_overrun=True)
 
 
 def is_async(function: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function), type(function).__call__)))
+
+
+def waits(function: Callable[..., Any]) -> bool:
+    """Whether it is async and awaits something."""
+    code = code_of(function)
+    return is_async(function) and (code is None or any(each.opname == "SEND" for each in dis.get_instructions(code)))

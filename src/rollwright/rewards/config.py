@@ -1,20 +1,74 @@
 """The [reward] section."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from rollwright.section import Function, MayChange, Section
 
+ConventionName = Literal["auto", "rollwright", "group", "trl", "verl", "verl_batch", "slime", "slime_group"]
 
-class RewardConfig(Section):
+
+class Grading(Section):
+    """One reward function. A bare name stands for a table with only that."""
+
+    name: Function | None = None
+    """A built-in such as `math`, or `file.py:function`, or `package.module:function`. From Python, also a callable."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """A built-in's settings, or further keyword arguments for your own function."""
+    strict: bool = False
+    r"""For `math` and its kin: only an answer in `\boxed{}` or after `####` counts."""
+    convention: ConventionName = "auto"
+    """How your function is called. `auto` tells by its arguments."""
+    on_error: dict[str, float] = Field(default_factory=dict)
+    """Scores for exceptions, by their class's name, such as `{JSONDecodeError = 0}`. Any other is a failure."""
+    timeout: Annotated[float | None, MayChange] = Field(default=None, gt=0)
+    """Seconds for one call, not counting its wait for a turn. Unset: 10 for a built-in, 900 for `remote` and
+    `judge`, 120 for your own."""
+    memory_gb: Annotated[float | None, MayChange] = Field(default=None, gt=0)
+    """A worker process that holds more is killed. Unset: 2 for a built-in, 8 for your own."""
+    workers: Annotated[int | None, MayChange] = Field(default=None, ge=1)
+    """Calls at once. Unset: 2, or 64 for an async function."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_name(cls, value: object) -> object:
+        return value if isinstance(value, Mapping | Section) else {"name": value}
+
+
+class Part(Grading):
+    name: Function
+    weight: float = 1.0
+    log_as: str | None = Field(default=None, min_length=1)
+    is_accuracy: bool = False
+
+
+class Sum(Grading):
+    parts: tuple[Part, ...] = ()
+    """Instead of `name`: a weighted sum. Each is a table of the keys above, and perhaps `weight`, `log_as` and
+    `is_accuracy`."""
+
+    @model_validator(mode="after")
+    def _one_or_several(self) -> Self:
+        if self.parts and self.name is not None:
+            raise ValueError("set a reward's name or its parts, not both")
+        return self
+
+    @property
+    def is_set(self) -> bool:
+        return self.name is not None or bool(self.parts)
+
+
+class RewardConfig(Sum):
     """How a response is scored."""
 
-    name: Function
-    """`math`, `gsm8k`, `geo3k`, `file.py:function` or `package.module:function`. From Python, also a callable."""
-    strict: bool = False
-    r"""For the built-ins: only an answer in `\boxed{}` or after `####` counts."""
-    timeout: Annotated[float | None, MayChange] = Field(default=None, gt=0)
-    """Seconds for one call, not counting its wait for a worker. Unset: 10 for a built-in, 120 for your own."""
-    workers: Annotated[int, MayChange] = Field(default=2, ge=1)
-    """Calls at once, for a function that is not async."""
+    by_source: dict[str, Sum] = Field(default_factory=dict)
+    """Another reward for some rows, by the name of their source or by their `data_source` column. Each is a name, or
+    a table of the keys above."""
+
+    @model_validator(mode="after")
+    def _each_source_has_one(self) -> Self:
+        if empty := [source for source, each in self.by_source.items() if not each.is_set]:
+            raise ValueError(f"reward.by_source gives {empty[0]!r} neither a name nor parts")
+        return self

@@ -1,52 +1,128 @@
-"""Give rollouts their rewards."""
+"""Give rollouts their rewards: choose by the row's source, and add up the parts."""
 
-import sys
-from collections.abc import Iterable
+import asyncio
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
-from rollwright.errors import InputError
-from rollwright.plugins import code_fingerprint
-from rollwright.rewards.callers import Caller, InProcess, InWorkers, is_async
-from rollwright.rewards.config import RewardConfig
-from rollwright.rewards.function import BUILTINS, Signature, load_function
-from rollwright.rewards.worker import Assignment
+from rollwright.data.columns import own_source
+from rollwright.errors import InputError, suggest
+from rollwright.rewards.call import Failure
+from rollwright.rewards.config import Grading, Part, RewardConfig, Sum
+from rollwright.rewards.grader import Grader
 from rollwright.types import Prompt, Reward, Rollout
 
 
 class RewardScorer:
+    """With no reward set at all, as in distillation, every score is 0."""
+
     def __init__(self, config: RewardConfig) -> None:
-        name = config.name
-        self._builtin = BUILTINS.get(name) if isinstance(name, str) else None
-        if config.strict and self._builtin is None:
-            raise InputError(f"reward.strict is for the built-in rewards only ({', '.join(BUILTINS)}).")
-        function = load_function(name, strict=config.strict) if isinstance(name, str) else name
-        self.fingerprint = "built in" if self._builtin else code_fingerprint(function)
-        self._signature = Signature(function)
-        self._timeout = config.timeout or (10.0 if self._builtin else 120.0)
-        self._call: Caller = (
-            InWorkers(Assignment(name, config.strict, self._timeout, list(sys.path)), config.workers)
-            if isinstance(name, str) and not is_async(function)
-            else InProcess(function, self._timeout, config.workers)
-        )
+        self._by_source = {source: _Sum(each) for source, each in config.by_source.items()}
+        self._default = _Sum(config) if config.is_set or not config.by_source else None
+        self.sources_seen: set[str | None] = set()
+        self.total_steps = 0
+        """For rewards that change over a run."""
 
-    def check(self, prompts: Iterable[Prompt]) -> None:
+    @property
+    def fingerprint(self) -> str:
+        return " ".join(grader.fingerprint for _, grader in self._graders())
+
+    def describe(self) -> Iterator[str]:
+        for source, grader in self._graders():
+            called = f", called {grader.convention.title}" if grader.convention.title else ""
+            yield f"{grader.name}{called}" + (f", for {source}" if source else "")
+
+    def check(self, prompt: Prompt) -> None:
         """Refuse, before any training, a row that could never be scored."""
-        for prompt in prompts:
-            self._signature.check(prompt)
-            if self._builtin is not None:
-                try:
-                    self._builtin.read_label(prompt.label)
-                except ValueError as error:
-                    raise InputError(f"{prompt.id}: {error}.") from None
+        for grader in self.graders_of(prompt):
+            grader.check(prompt)
 
-    async def __call__(self, prompt: Prompt, rollout: Rollout) -> Rollout:
-        try:
-            result = await self._call(self._signature.arguments(prompt, rollout))
-        except TimeoutError:
-            # A built-in overruns only on what the model wrote, such as a tower of powers, and that is a wrong answer.
-            late = f"The reward took more than {self._timeout:g} s (reward.timeout)."
-            result = Reward(0.0, {"too_costly": True}) if self._builtin else late
-        return replace(rollout, error=result) if isinstance(result, str) else replace(rollout, reward=result)
+    def unused_sources(self) -> list[str]:
+        return [source for source in self._by_source if source not in self.sources_seen]
 
-    async def close(self) -> None:
-        await self._call.close()
+    def graders_of(self, prompt: Prompt) -> Sequence[Grader]:
+        return self._sum_for(prompt).graders
+
+    def takes_group(self, prompt: Prompt) -> bool:
+        return any(grader.convention.takes_group for grader in self.graders_of(prompt))
+
+    async def __call__(self, prompt: Prompt, rollouts: Sequence[Rollout]) -> list[Rollout]:
+        results = await self._sum_for(prompt)(prompt, rollouts, self.total_steps)
+        return [
+            replace(rollout, error=result.text) if isinstance(result, Failure) else replace(rollout, reward=result)
+            for rollout, result in zip(rollouts, results, strict=True)
+        ]
+
+    async def aclose(self) -> None:
+        for _, grader in self._graders():
+            await grader.close()
+
+    def _sum_for(self, prompt: Prompt) -> "_Sum":
+        for source in (prompt.source, own_source(prompt.columns)) if self._by_source else ():
+            if source in self._by_source:
+                self.sources_seen.add(source)
+                return self._by_source[source]
+        if self._default is None:
+            raise InputError(
+                f"{prompt.id} has the source {prompt.source!r}, and reward.by_source has only "
+                f"{', '.join(map(repr, self._by_source))}. Add it, or set reward.name for all other rows."
+                + suggest(prompt.source or "", self._by_source)
+            )
+        return self._default
+
+    def _graders(self) -> list[tuple[str | None, Grader]]:
+        sums = [(None, self._default), *self._by_source.items()]
+        return [(source, grader) for source, each in sums if each is not None for grader in each.graders]
+
+
+class _Sum:
+    def __init__(self, config: Sum) -> None:
+        # What is set beside the parts, such as a timeout, holds for each that does not set its own.
+        shared = {key: getattr(config, key) for key in config.model_fields_set & Grading.model_fields.keys() - {"name"}}
+        self._parts = [
+            part.model_copy(update={key: shared[key] for key in shared.keys() - part.model_fields_set})
+            for part in config.parts
+        ]
+        self.graders = [Grader(config)] if config.name is not None else list(map(Grader, self._parts))
+        names = [part.log_as or grader.name for part, grader in zip(self._parts, self.graders, strict=False)]
+        self._names = [
+            f"{name}_{names[: at + 1].count(name)}" if name in names[:at] else name for at, name in enumerate(names)
+        ]
+
+    async def __call__(self, prompt: Prompt, rollouts: Sequence[Rollout], steps: int) -> list[Reward | Failure]:
+        if not self.graders:
+            return [Reward(0.0)] * len(rollouts)
+        columns = await asyncio.gather(*(_grade(grader, prompt, rollouts, steps) for grader in self.graders))
+        return [self._add(results) for results in zip(*columns, strict=True)]
+
+    def _add(self, results: Sequence[Reward | Failure | None]) -> Reward | Failure:
+        if failures := [each for each in results if isinstance(each, Failure)]:
+            return failures[0]
+        if not (given := {at: each for at, each in enumerate(results) if isinstance(each, Reward)}):
+            return Failure("The reward is None, which says that it does not apply to this response.")
+        if not self._parts:
+            return given[0]
+        parts: dict[str, Any] = {"accuracy": _accuracy([(self._parts[at], each) for at, each in given.items()])}
+        for at, reward in given.items():
+            parts[name := self._names[at]] = reward.score
+            parts |= {f"{name}/{key}": value for key, value in reward.parts.items() if key != "accuracy"}
+        return Reward(sum(self._parts[at].weight * reward.score for at, reward in given.items()), parts)
+
+
+async def _grade(
+    grader: Grader, prompt: Prompt, rollouts: Sequence[Rollout], steps: int
+) -> list[Reward | Failure | None]:
+    calls = [rollouts] if grader.convention.takes_group else [[rollout] for rollout in rollouts]
+    results: list[Reward | Failure | None] = []
+    for call, outcome in zip(
+        calls, await asyncio.gather(*(grader(prompt, each, steps) for each in calls)), strict=True
+    ):
+        results += [outcome] * len(call) if isinstance(outcome, Failure) else outcome
+    return results
+
+
+def _accuracy(given: Sequence[tuple[Part, Reward]]) -> float:
+    """That of the part marked for it, or of the first that has one. Else all must be full, so no bonus can pass."""
+    marked = [reward for part, reward in given if part.is_accuracy]
+    stated = [reward for _, reward in given if "accuracy" in reward.parts and "raised" not in reward.parts]
+    return (marked + stated)[0].accuracy if marked or stated else min(reward.accuracy for _, reward in given)

@@ -1,20 +1,17 @@
 """A process that loads one reward function and answers calls to it, over its standard input and output."""
 
-import contextlib
+import asyncio
+import inspect
 import math
 import os
 import pickle
-import resource
 import signal
 import sys
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from rollwright.errors import describe_failure
-from rollwright.rewards.function import BUILTINS, load_function, to_reward
-from rollwright.types import Reward
-
-_BUILTIN_MEMORY_BYTES = 2 << 30
+from rollwright.rewards.call import Call, Failure, Outcome
+from rollwright.rewards.loading import load_function
 
 
 @dataclass(frozen=True)
@@ -22,7 +19,7 @@ class Assignment:
     """The first message that a worker reads."""
 
     name: str
-    strict: bool
+    options: dict[str, Any]
     timeout: float
     search_path: list[str]
 
@@ -40,26 +37,25 @@ def serve() -> None:
     assignment = _read(requests)
     assert isinstance(assignment, Assignment)
     sys.path[:] = assignment.search_path
-    function = load_function(assignment.name, strict=assignment.strict)
-    if assignment.name in BUILTINS:
-        with contextlib.suppress(ValueError, OSError):  # macOS has no such limit
-            resource.setrlimit(resource.RLIMIT_DATA, (_BUILTIN_MEMORY_BYTES, _BUILTIN_MEMORY_BYTES))
+    function = load_function(assignment.name, assignment.options)
+    runner = asyncio.Runner()
 
-    reply: Reward | str | None = None  # the first reply says that the worker is ready
+    reply: Outcome | None = None  # the first reply says that the worker is ready
     while True:
         try:
             replies.write(frame(reply))
             replies.flush()
         except BrokenPipeError:
             os._exit(0)  # the run has been killed, and an orderly exit would only try the pipe again
-        if not isinstance(arguments := _read(requests), dict):
+        if not isinstance(call := _read(requests), Call):
             return
         # The parent enforces the deadline. If it has been killed, the alarm ends a call that is stuck in C.
         signal.alarm(math.ceil(min(assignment.timeout, 1e6)) + 2)
         try:
-            reply = to_reward(function(**arguments))
+            result = function(*call.args, **call.kwargs)
+            reply = call.read(runner.run(result) if inspect.iscoroutine(result) else result)
         except (Exception, SystemExit) as error:
-            reply = describe_failure(error)
+            reply = Failure.of(error)
         signal.alarm(0)
 
 

@@ -61,10 +61,15 @@ class Buffer:
     drafts: list[Draft] = field(default_factory=list)
     expired: list[int] = field(default_factory=list)
     """The places of the prompts that wait for a tail batch."""
+    skipped: int = 0
+    """Prompts that were passed over because the model cannot take them."""
 
     def draw(self, order: PromptOrder, size: int, *, tail: bool = False) -> Draft:
-        place = self.expired.pop(0) if tail else self.cursor
-        self.cursor += not tail
+        if tail:
+            place = self.expired.pop(0)
+        else:
+            place = order.next_usable(self.cursor)
+            self.skipped, self.cursor = self.skipped + place - self.cursor, place + 1
         self.drafts.append(Draft(self.ledger.draw(), place, order[place], [None] * size, tail))
         return self.drafts[-1]
 

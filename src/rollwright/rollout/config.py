@@ -1,11 +1,11 @@
 """The [rollout] and [eval] sections."""
 
 import math
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from rollwright.data.config import Source
+from rollwright.data.config import NamedReading, Source
 from rollwright.section import Function, MayChange, Section
 from rollwright.types import Sampling
 
@@ -15,7 +15,7 @@ class RolloutConfig(Section):
 
     prompts_per_step: int = Field(default=8, ge=1)
     """Groups in each step."""
-    samples_per_prompt: int = Field(default=8, ge=2)
+    samples_per_prompt: int = Field(default=8, ge=1)
     """Rollouts in each group."""
     max_new_tokens: int = Field(default=512, ge=1)
     """The longest response. The model's context may cut one shorter."""
@@ -42,8 +42,8 @@ class RolloutConfig(Section):
     tail_batch_size: int | None = Field(default=None, ge=1)
     """Once so many prompts have expired, a step draws them again and waits for them. Unset: half a step's prompts."""
     filter: Function | None = None
-    """`dapo` replaces each group whose rewards are all equal. Or your own function, named as a reward is, which
-    takes a group and returns whether to train it."""
+    """`dapo` replaces each group whose rewards are all equal, and `none` keeps all. Or your own function, named as a
+    reward is, which takes a group and returns whether to train it."""
     max_filtered: Annotated[int | None, MayChange] = Field(default=None, ge=1)
     """The run stops if the filter rejects more groups in one step. Unset: 16 for each of a step's prompts."""
     sync_interval: int = Field(default=1, ge=1)
@@ -85,20 +85,41 @@ class RolloutConfig(Section):
         return Sampling(self.max_new_tokens, self.temperature, self.top_p, self.top_k, stop_ids, self.stop)
 
 
-class EvalConfig(Section):
+class EvalSampling(Section):
+    samples: int | None = Field(default=None, ge=1)
+    """Rollouts for each prompt. Above 1, pass@k is reported. Unset: 1."""
+    temperature: float | None = Field(default=None, ge=0)
+    """Unset: 0, which is greedy, or that of `[rollout]` where there are several samples."""
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    """Unset: that of `[rollout]`."""
+    top_k: int | None = Field(default=None, ge=0)
+    """Unset: that of `[rollout]`."""
+    max_new_tokens: int | None = Field(default=None, ge=1)
+    """Unset: that of `[rollout]`."""
+
+    def chosen(self) -> dict[str, Any]:
+        return {name: value for name in EvalSampling.model_fields if (value := getattr(self, name)) is not None}
+
+
+class EvalSet(NamedReading, EvalSampling):
+    pass
+
+
+class EvalConfig(EvalSampling):
     """Scoring on held-out prompts: before the first step, now and then, and after the last."""
 
     data: Source | None = None
-    """A file like the training data's. From Python, also a list of rows or a `Dataset`."""
+    """A source like `data.path`, which is read in the same way."""
+    sets: tuple[EvalSet, ...] = ()
+    """Instead of `data`: several tables, each with a `path`, and perhaps a `name` and its own values of the sampling
+    keys above and of the keys that a source in `data.sources` has."""
     holdout: float | None = Field(default=None, gt=0, lt=1)
-    """Instead of `data`: the share of the training data to set aside."""
+    """Instead of either: the share of the training data to set aside."""
     every: Annotated[int, MayChange] = Field(default=10, ge=0)
     """Steps between evaluations. 0 leaves only the first and the last."""
-    temperature: float = Field(default=0.0, ge=0)
-    """0 is greedy. The other sampling settings are those of `[rollout]`."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if self.data is not None and self.holdout is not None:
-            raise ValueError("set eval.data or eval.holdout, not both")
+        if len(ways := [name for name in ("data", "sets", "holdout") if getattr(self, name) not in (None, ())]) > 1:
+            raise ValueError(f"set eval.{ways[0]} or eval.{ways[1]}, not both")
         return self

@@ -1,5 +1,6 @@
 """Score the policy on held-out prompts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rollwright.data.prompts import PromptSet
@@ -8,49 +9,51 @@ from rollwright.protocols import Progress
 from rollwright.rollout.buffer import Draft
 from rollwright.rollout.flight import Flight
 from rollwright.runs.recorder import Recorder, is_due
+from rollwright.types import Group
 
 _IN_FLIGHT = 512
-"""Enough to keep an engine full, without starting every deadline at once."""
+"""Rollouts: enough to keep an engine full, without starting every deadline at once."""
 _IN_FLIGHT_WITH_IMAGES = 32
 """The pixels of one image that is cut into tiles can take 60 MB."""
 
 
 @dataclass(frozen=True)
-class Evaluator:
-    data: PromptSet | None
-    every: int
+class Exam:
+    """One held-out set, and how its rollouts are made."""
+
+    prompts: PromptSet
+    samples: int
     flight: Flight
-    recorder: Recorder
-    progress: Progress
 
-    def is_due(self, step: int) -> bool:
-        return self.data is not None and (step in (0, self.recorder.total_steps) or is_due(step, self.every))
-
-    async def catch_up(self, step: int) -> None:
-        """Evaluate the weights of version `step`, if that is due and was not done before a resume."""
-        if self.data is None or not self.is_due(step) or self.recorder.has_evaluation(step):
-            return
-        drafts = [Draft(place, place, prompt, [None]) for place, prompt in enumerate(self.data.prompts)]
-        self.progress.begin("evaluating", len(drafts), "prompts")
+    async def sit(self, progress: Progress) -> list[Group]:
+        """One group for each prompt, in their order."""
+        count, groups = len(self.prompts), []
+        progress.begin(f"evaluating {self.prompts.name}", count, "prompts")
         # In rounds, so that what shares a batch does not depend on how fast the reward is.
-        size = _IN_FLIGHT_WITH_IMAGES if any(prompt.images for prompt in self.data.prompts) else _IN_FLIGHT
-        for first in range(0, len(drafts), size):
-            await self._complete(drafts[first : first + size])
-        groups = [draft.group for draft in drafts]
+        size = max(1, min(_IN_FLIGHT // self.samples, _IN_FLIGHT_WITH_IMAGES if self.prompts.has_images else count))
+        for first in range(0, count, size):
+            places = range(first, min(count, first + size))
+            drafts = [Draft(place, place, self.prompts[place], [None] * self.samples) for place in places]
+            await self.flight.complete(drafts, progress)
+            groups += [draft.group.lightened() for draft in drafts]
         if not any(group.scores for group in groups):
             raise RolloutError(
                 f"No held-out rollout could be scored. On {groups[0].prompt.id}:\n{groups[0].first_error}"
             )
-        self.recorder.evaluation(step, self.data.name, groups)
+        return groups
 
-    async def _complete(self, drafts: list[Draft]) -> None:
-        try:
-            for draft in drafts:
-                self.flight.launch(draft)
-            while flying := len(self.flight):
-                await self.flight.landing()
-                self.progress.advance(flying - len(self.flight))
-        finally:
-            await self.flight.close()
-        for draft in drafts:
-            draft.rollouts = [rollout and rollout.lightened() for rollout in draft.rollouts]
+
+@dataclass(frozen=True)
+class Evaluator:
+    exams: Sequence[Exam]
+    every: int
+    recorder: Recorder
+    progress: Progress
+
+    def is_due(self, step: int) -> bool:
+        return bool(self.exams) and (step in (0, self.recorder.total_steps) or is_due(step, self.every))
+
+    async def catch_up(self, step: int) -> None:
+        """Evaluate the weights of version `step`, if that is due and was not done before a resume."""
+        if self.is_due(step) and not self.recorder.has_evaluation(step):
+            self.recorder.evaluation(step, {exam.prompts.name: await exam.sit(self.progress) for exam in self.exams})

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from rollwright.algorithms.advantages import grpo
-from rollwright.plugins import load_plugin
+from rollwright.algorithms.advantages import all_equal
+from rollwright.plugins import choose_function
 from rollwright.types import Group
 
 Filter = Callable[[Group], object]
@@ -11,20 +11,18 @@ Filter = Callable[[Group], object]
 
 def has_signal(group: Group) -> bool:
     """DAPO's dynamic sampling (Yu et al. 2025, arXiv:2503.14476): a group of equal rewards is replaced."""
-    return any(grpo(group.scores))
+    return not all_equal(group.scores)
 
 
-BUILTINS: dict[str, Filter] = {"dapo": has_signal}
+BUILTINS: dict[str, Filter] = {"dapo": has_signal, "none": lambda group: True}
 
 
 def load_filter(name: str | Filter | None) -> Filter:
-    if isinstance(name, str):
-        return BUILTINS.get(name) or load_plugin(name, "filter", BUILTINS)
-    return name or (lambda group: True)
+    return choose_function(name or "none", "filter", BUILTINS)
 
 
 def describe_rejected(groups: Sequence[Group]) -> str:
-    accuracies = [[each.reward.accuracy for each in group.rollouts if each.reward] for group in groups]
+    accuracies = [group.accuracies for group in groups]
     wrong, right = sum(max(each) == 0 for each in accuracies), sum(min(each) == 1 for each in accuracies)
     cut = sum(all(each.finish_reason == "length" for each in group.rollouts) for group in groups)
     return f"{wrong} were all wrong, {right} all right, and {cut} all truncated"

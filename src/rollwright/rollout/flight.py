@@ -1,10 +1,11 @@
 """The rollouts in flight: a task for each, which generates it, scores it and retries it."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rollwright.errors import RunError, describe_failure
-from rollwright.protocols import Agent, Scorer
+from rollwright.protocols import Agent, Progress, Scorer
 from rollwright.rollout.buffer import Draft
 from rollwright.rollout.config import RolloutConfig
 from rollwright.types import Group, Rollout, Sampling, derive_seed
@@ -30,6 +31,7 @@ class Flight:
         self._recipe, self._config = recipe, config
         self._tasks: dict[Draft, dict[int, asyncio.Task[None]]] = {}
         self._generating: set[asyncio.Future[None]] = set()
+        self._scoring: set[Draft] = set()
         self._landed = asyncio.Event()
         self._error: Exception | None = None
         self.paused = False
@@ -47,6 +49,17 @@ class Flight:
         for sample in draft.unsettled:
             if sample not in (tasks := self._tasks.setdefault(draft, {})):
                 tasks[sample] = asyncio.create_task(self._fly(draft, sample))
+
+    async def complete(self, drafts: Sequence[Draft], progress: Progress) -> None:
+        """Launch these groups, and wait until nothing is in flight."""
+        try:
+            for draft in drafts:
+                self.launch(draft)
+            while flying := len(self):
+                await self.landing()
+                progress.advance(flying - len(self))
+        finally:
+            await self.close()
 
     async def landing(self) -> None:
         """Wait until some group has nothing in flight any more."""
@@ -72,13 +85,16 @@ class Flight:
 
     async def _fly(self, draft: Draft, sample: int) -> None:
         try:
-            for retries_left in reversed(range(self._config.retries + 1)):
-                if (error := await self._attempt(draft, sample)) is None:
-                    break
-                self.retries += retries_left > 0
-            else:
-                so_far = draft.rollouts[sample] or Rollout(f"{draft.id}.{sample}", (), "", "abort")
-                draft.rollouts[sample] = replace(so_far, error=error)
+            await self._make(draft, sample)
+            if not self._recipe.scorer.takes_group(draft.prompt):
+                if (made := draft.rollouts[sample]) is not None and made.finish_reason != "abort":
+                    await self._score(draft, [sample])
+            elif draft.is_generated and draft not in self._scoring:  # the last to finish scores them all
+                self._scoring.add(draft)
+                try:
+                    await self._score(draft, draft.unsettled)
+                finally:
+                    self._scoring.remove(draft)
         except Exception as fatal:
             self._error = self._error or fatal
             self._landed.set()
@@ -88,8 +104,26 @@ class Flight:
                 del self._tasks[draft]
                 self._landed.set()
 
+    async def _make(self, draft: Draft, sample: int) -> None:
+        for retries_left in reversed(range(self._config.retries + 1)):
+            if (error := await self._attempt(draft, sample)) is None:
+                return
+            self.retries += retries_left > 0
+        so_far = draft.rollouts[sample] or Rollout(f"{draft.id}.{sample}", (), "", "abort")
+        draft.rollouts[sample] = replace(so_far, error=error)
+
+    async def _score(self, draft: Draft, samples: Sequence[int]) -> None:
+        rollouts = [rollout for sample in samples if (rollout := draft.rollouts[sample]) is not None]
+        for retries_left in reversed(range(self._config.retries + 1)):
+            scored = await self._recipe.scorer(draft.prompt, rollouts) if rollouts else []
+            if all(each.error is None for each in scored):
+                break
+            self.retries += retries_left > 0
+        for sample, rollout in zip(samples, scored, strict=True):
+            draft.rollouts[sample] = rollout
+
     async def _attempt(self, draft: Draft, sample: int) -> str | None:
-        """Take a rollout as far as it can go. Returns what went wrong, if anything did."""
+        """Generate a rollout as far as it can go. Returns what went wrong, if anything did."""
         while (rollout := draft.rollouts[sample]) is None or rollout.finish_reason == "abort":
             if self.paused:
                 return None
@@ -109,10 +143,7 @@ class Flight:
                 return "The engine aborted the rollout."
             elif gained and draft.restarted_since is None:
                 draft.restarted_since = int(Group(draft.id, draft.prompt, (grown,)).versions.min())
-        scored = await self._recipe.scorer(draft.prompt, rollout)
-        if scored.error is None:
-            draft.rollouts[sample] = scored
-        return scored.error
+        return None
 
     async def _generate(self, draft: Draft, sample: int) -> Rollout:
         recipe, returned = self._recipe, asyncio.get_running_loop().create_future()

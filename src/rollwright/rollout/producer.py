@@ -4,12 +4,12 @@ import copy
 from collections import Counter
 from pathlib import Path
 
-from rollwright.algorithms.advantages import MIN_SCORED
 from rollwright.data.order import PromptOrder
 from rollwright.errors import RolloutError, describe_failure
 from rollwright.protocols import Engine, Progress
 from rollwright.rollout.buffer import Buffer, Draft, Verdict
 from rollwright.rollout.config import RolloutConfig
+from rollwright.rollout.failures import FailureWatch
 from rollwright.rollout.filters import Filter, describe_rejected
 from rollwright.rollout.flight import Flight
 from rollwright.rollout.ledger import Stage
@@ -31,9 +31,11 @@ class Producer:
         engine: Engine,
         keep: Filter,
         progress: Progress,
+        min_scored: int = 2,
     ) -> None:
         self._config, self._order, self._flight, self._engine = config, order, flight, engine
-        self._keep, self._progress = keep, progress
+        self._keep, self._progress, self._min_scored = keep, progress, min_scored
+        self._failures = FailureWatch()
         self._buffer = Buffer()
         self._before_step: Buffer | None = None
         self._judged_before_resume: set[Draft] = set()
@@ -55,6 +57,7 @@ class Producer:
             self._judge()
         await self._pause()
         self._judge()
+        self._failures.end_step()
         self._before_step = None
         return self._harvest(version)
 
@@ -97,7 +100,8 @@ class Producer:
         for draft in self._buffer.having(None):
             if draft in self._flight or draft.unsettled:
                 continue
-            if len((group := draft.group).scores) < MIN_SCORED:
+            self._failures.count(group := draft.group)
+            if len(group.scores) < self._min_scored:
                 draft.verdict, draft.reason = "failed", group.first_error
                 continue
             try:
@@ -163,7 +167,7 @@ class Producer:
         ]
         buffer.drafts = [draft for draft in buffer.drafts if draft not in ended]
         held = Counter(map(self._stage, buffer.drafts))
-        harvest = Harvest(fates, buffer.ledger.balance(held), flight.generated, flight.retries)
+        harvest = Harvest(fates, buffer.ledger.balance(held), flight.generated, flight.retries, buffer.skipped)
         flight.generated = flight.retries = 0
         return harvest
 

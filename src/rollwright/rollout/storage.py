@@ -27,7 +27,12 @@ def write_buffer(folder: Path, buffer: Buffer) -> None:
         _fields(draft) | {"prompt": draft.prompt.id, "rollouts": list(map(writer.rollout, draft.rollouts))}
         for draft in buffer.drafts
     ]
-    index = {"totals": buffer.ledger.totals, "cursor": buffer.cursor, "expired": buffer.expired}
+    index = {
+        "totals": buffer.ledger.totals,
+        "cursor": buffer.cursor,
+        "expired": buffer.expired,
+        "skipped": buffer.skipped,
+    }
     text = json.dumps(index | {"drafts": drafts, "pixels": list(writer.pixels.values())})
     with whole_file(folder / FILE) as draft:
         try:
@@ -45,7 +50,7 @@ def read_buffer(folder: Path, order: PromptOrder) -> Buffer:
         for draft, each in zip(drafts, index["drafts"], strict=True):
             draft.prompt = replace(order[draft.place], id=each["prompt"])
             draft.rollouts = list(map(reader.rollout, each["rollouts"]))
-        return Buffer(Ledger(index["totals"]), index["cursor"], drafts, index["expired"])
+        return Buffer(Ledger(index["totals"]), index["cursor"], drafts, index["expired"], index.get("skipped", 0))
     except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{folder / FILE} is damaged ({error!r}).") from error
 

@@ -52,6 +52,12 @@ class Guard:
                 "rollout.temperature.",
                 _STRIKES,
             )
+        if update.metrics.get("correction/masked", 0) + update.metrics.get("correction/vetoed", 0) > 0.9:
+            log.warning(
+                "Step %d: the importance weights of nearly all tokens were 0, so little was learned. Widen the bounds "
+                "under [correction], or lower the staleness.",
+                step,
+            )
         _check_distribution(step, update)
 
     def _check_mismatch(self, step: int, mismatch: Mismatch, *, skipped: bool) -> None:

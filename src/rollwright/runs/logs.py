@@ -16,6 +16,7 @@ from rollwright.runs.files import sync, to_json, whole_file, write_whole
 from rollwright.types import Fate, Group, Rollout
 
 Log = Literal["metrics", "eval", "ledger"]
+Kind = Literal["train", "dropped", "eval"]
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Logs:
 
     def append(self, log: Log, rows: Iterable[Mapping[str, Any]]) -> None:
         with self._path(log).open("a", encoding="utf-8") as file:
-            file.writelines(to_json(row) + "\n" for row in rows)
+            file.write("".join(to_json(row) + "\n" for row in rows))
 
     def read(self, log: Log) -> Iterator[dict[str, Any]]:
         """A last line that a kill cut short is left out."""
@@ -41,12 +42,14 @@ class Logs:
     def record_fates(self, step: int, fates: Sequence[Fate]) -> None:
         self.append("ledger", (_ledger_row(step, fate) for fate in fates))
 
-    def record_rollouts(self, kind: Literal["train", "dropped", "eval"], step: int, groups: Sequence[Group]) -> None:
+    def record_rollouts(self, kind: Kind, step: int, groups: Mapping[str | None, Sequence[Group]]) -> None:
+        """The groups stand under the name of their held-out set, or under None."""
         path = self.folder / "rollouts" / f"{kind}_rollout_{step}.jsonl"
         path.parent.mkdir(exist_ok=True)
         rows = (
-            _rollout_row(group, rollout) | {"images": self._store_images(rollout)}
-            for group in groups
+            rollout_row(group, rollout) | {"images": self._store_images(rollout)} | ({"dataset": name} if name else {})
+            for name, own in groups.items()
+            for group in own
             for rollout in group.rollouts
         )
         write_whole(path, map(to_json, rows))
@@ -87,7 +90,7 @@ def _ledger_row(step: int, fate: Fate) -> dict[str, Any]:
     return {"step": step, "group_id": group.id, "prompt_id": group.prompt.id, "fate": fate.name, "reason": fate.reason}
 
 
-def _rollout_row(group: Group, rollout: Rollout) -> dict[str, Any]:
+def rollout_row(group: Group, rollout: Rollout) -> dict[str, Any]:
     reward, segments = rollout.reward, rollout.segments
     return {
         "group_id": group.id,
@@ -95,11 +98,14 @@ def _rollout_row(group: Group, rollout: Rollout) -> dict[str, Any]:
         "prompt_id": group.prompt.id,
         "prompt": group.prompt.content,
         "label": group.prompt.label,
+        "source": group.prompt.source,
         "response": rollout.response,
+        "starts_in_reasoning": rollout.starts_in_reasoning,
         "reward": None if reward is None else {"score": reward.score, **reward.parts},
         "error": rollout.error,
         "finish_reason": rollout.finish_reason,
-        "response_ids": [token for segment in segments for token in segment.ids[segment.mask].tolist()],
+        "max_length": rollout.max_length,
+        "response_ids": rollout.response_ids,
         "logprobs": [logprob for segment in segments for logprob in segment.logprobs[segment.mask].tolist()],
         "versions": [version for segment in segments for version in segment.versions[segment.mask].tolist()],
     }

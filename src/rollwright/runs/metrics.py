@@ -5,11 +5,11 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from statistics import fmean, pstdev
+from statistics import fmean, pstdev, stdev
 
 import numpy as np
 
-from rollwright.algorithms.advantages import grpo
+from rollwright.algorithms.advantages import all_equal, chance_to_pass
 from rollwright.types import Group, Harvest, Mismatch, Update
 
 Metrics = dict[str, float]
@@ -38,8 +38,9 @@ def step_metrics(
     return {
         "step": step,
         **rollout_metrics([fate.group for fate in harvest.fates if fate.name != "expired"]),
-        "reward/no_signal": fmean(not any(grpo(group.scores)) for group in harvest.groups),
+        "reward/no_signal": fmean(all_equal(group.scores) for group in harvest.groups),
         "response/retries": harvest.retries,
+        "data/skipped": harvest.skipped,
         **_staleness_metrics(step - 1, harvest.groups),
         **update.metrics,
         **_mismatch_metrics("mismatch", mismatch),
@@ -54,7 +55,32 @@ def step_metrics(
     }
 
 
+def evaluation_metrics(groups: Sequence[Group]) -> Metrics:
+    scored, samples = [group.accuracies for group in groups if group.scores], len(groups[0].rollouts)
+    metrics = {"prompts": len(groups), **rollout_metrics(groups)}
+    if len(scored) > 1:
+        metrics["accuracy_stderr"] = stdev(map(fmean, scored)) / math.sqrt(len(scored))
+    for k in sorted({2**power for power in range(samples.bit_length())} | {samples}) if samples > 1 else ():
+        # A failed rollout is neither right nor wrong, so a group that is left with fewer than k cannot tell.
+        if chances := [chance_to_pass(len(each), each.count(1), k) for each in scored if len(each) >= k]:
+            metrics[f"pass@{k}"] = fmean(chances)
+    return metrics
+
+
 def rollout_metrics(groups: Sequence[Group]) -> Metrics:
+    """Over all the groups, and again for each source that has a reward among them."""
+    sources = defaultdict(list)
+    for group in groups:
+        sources[group.prompt.source].append(group)
+    return _rollout_metrics(groups) | {
+        f"source/{source}/{name}": value
+        for source, own in sources.items()
+        if source is not None and any(group.scores for group in own)
+        for name, value in _rollout_metrics(own).items()
+    }
+
+
+def _rollout_metrics(groups: Sequence[Group]) -> Metrics:
     """Rewards are averaged over the rollouts that have one, and there must be some."""
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
@@ -68,6 +94,7 @@ def rollout_metrics(groups: Sequence[Group]) -> Metrics:
         "reward/std": pstdev(reward.score for reward in rewards),
         "accuracy": fmean(reward.accuracy for reward in rewards),
         "reward/failures": len(rollouts) - len(rewards),
+        "reward/raised": sum(any(name.rpartition("/")[2] == "raised" for name in each.parts) for each in rewards),
         **{f"reward/parts/{name}": fmean(values) for name, values in parts.items()},
         "response/count": len(rollouts),
         "response/mean_length": fmean(rollout.length for rollout in rollouts),

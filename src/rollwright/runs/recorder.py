@@ -1,12 +1,12 @@
 """Write each result to the run folder, and show it."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from rollwright.runs.config import LogConfig
 from rollwright.runs.logs import Logs
-from rollwright.runs.metrics import Metrics, rollout_metrics
+from rollwright.runs.metrics import Metrics, evaluation_metrics
 from rollwright.runs.terminal import Terminal
 from rollwright.types import Group, Harvest
 
@@ -28,27 +28,29 @@ class Recorder:
     def step(self, step: int, harvest: Harvest, metrics: Metrics) -> None:
         groups = [fate.group for fate in harvest.fates]
         if is_due(step, self.config.rollouts_every):
-            self.logs.record_rollouts("train", step, harvest.groups)
+            self.logs.record_rollouts("train", step, {None: harvest.groups})
             if dropped := [fate.group for fate in harvest.fates if fate.name != "trained"]:
-                self.logs.record_rollouts("dropped", step, dropped)
+                self.logs.record_rollouts("dropped", step, {None: dropped})
         self.logs.record_fates(step, harvest.fates)
         self.logs.append("metrics", [metrics | {"memory/peak_bytes": self.peak_bytes()}])
         self.terminal.step(metrics, self.total_steps)
-        _warn_of_failures(groups)
+        warn_of_failures(groups)
 
     def has_evaluation(self, step: int) -> bool:
         return any(row["step"] == step for row in self.logs.read("eval"))
 
-    def evaluation(self, step: int, dataset: str, groups: Sequence[Group]) -> None:
+    def evaluation(self, step: int, results: Mapping[str | None, Sequence[Group]]) -> None:
+        """`results` has each held-out set's groups, by its name."""
         if self.config.rollouts_every:
-            self.logs.record_rollouts("eval", step, groups)
-        row = {"step": step, "dataset": dataset, **rollout_metrics(groups)}
-        self.logs.append("eval", [row])
-        self.terminal.evaluation(row)
-        _warn_of_failures(groups)
+            self.logs.record_rollouts("eval", step, results)
+        rows = [{"step": step, "dataset": name, **evaluation_metrics(groups)} for name, groups in results.items()]
+        self.logs.append("eval", rows)
+        for row, groups in zip(rows, results.values(), strict=True):
+            self.terminal.evaluation(row)
+            warn_of_failures(groups)
 
 
-def _warn_of_failures(groups: Sequence[Group]) -> None:
+def warn_of_failures(groups: Sequence[Group]) -> None:
     failures = [(group.prompt.id, each.error) for group in groups for each in group.rollouts if each.error]
     if failures:
         where, error = failures[0]

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
 from rich import progress as bars
 from rich.console import Console
@@ -31,6 +31,10 @@ def duration(seconds: float) -> str:
     return f"{hours}h{minutes:02d}m" if hours else f"{minutes}m{seconds:02d}s" if minutes else f"{seconds}s"
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 class Terminal(Progress):
     def __init__(self, *, quiet: bool = False, console: Console | None = None) -> None:
         self._quiet = quiet
@@ -43,6 +47,11 @@ class Terminal(Progress):
         self._last_line = time.monotonic()
         self._step_seconds: deque[float] = deque(maxlen=10)
         self._step_speeds: deque[float] = deque(maxlen=10)
+
+    @classmethod
+    def for_remarks(cls) -> Self:
+        """Beside a command whose standard output is its result."""
+        return cls(console=Console(stderr=True, force_interactive=False, force_jupyter=False))
 
     @contextmanager
     def showing(self) -> Iterator[None]:
@@ -88,25 +97,28 @@ class Terminal(Progress):
         )
 
     def evaluation(self, row: Mapping[str, Any]) -> None:
+        when = f" at step {row['step']}" if "step" in row else ""
+        spread = f" ±{row['accuracy_stderr']:.1%}" if "accuracy_stderr" in row else ""
+        passes = "".join(f"{name} {value:.1%}  " for name, value in row.items() if name.startswith("pass@"))
         self.say(
-            f"held out at step {row['step']}: accuracy {row['accuracy']:.1%}  reward {row['reward/mean']:.3f}  "
-            f"truncated {row['response/truncated']:.0%}  ({row['response/count']} prompts)",
+            f"{row['dataset']}{when}: accuracy {row['accuracy']:.1%}{spread}  {passes}reward {row['reward/mean']:.3f}  "
+            f"truncated {row['response/truncated']:.0%}  ({counted(row['prompts'], 'prompt')})",
             "cyan",
         )
 
     def summary(self, evaluations: Sequence[Mapping[str, Any]], model: Path) -> None:
-        if evaluations:
-            after = evaluations[-1]
+        last = [row for row in evaluations if row["step"] == evaluations[-1]["step"]]
+        for after in last:
             before = next(row for row in evaluations if all(row[key] == after[key] for key in _SAME_DATA))
             # Under a reward that is no test of right and wrong, the accuracy stands still and says nothing.
             telling = before["accuracy"] != after["accuracy"] or before["reward/mean"] == after["reward/mean"]
             accuracy = f"accuracy {before['accuracy']:.1%} -> {after['accuracy']:.1%}, " if telling else ""
             self.say(
                 f"Held-out {accuracy}reward {before['reward/mean']:.3f} -> {after['reward/mean']:.3f} "
-                f"(step {before['step']} -> {after['step']})",
+                f"(step {before['step']} -> {after['step']})" + f" on {after['dataset']}" * (len(last) > 1),
                 "bold",
             )
-        else:
+        if not last:
             self.say("No held-out score: set eval.data or eval.holdout to get one.")
         self.say(f"The model is in {model}", "bold")
 

@@ -30,6 +30,11 @@ def split_reasoning(response: str, *, opened: bool = False) -> tuple[str, str]:
 
 def marked_answer(text: str) -> str | None:
     r"""The content of the last \boxed{} or what follows the last ####, whichever stands later."""
+    _, hashes, last = text.rpartition("#### ")
+    if hashes and last.isdecimal():  # GSM8K's labels, of which a run may check millions as it starts
+        return last
+    if "####" not in text and "box" not in text:
+        return None
     marks = [(match.start(), match["number"] or match["last"]) for match in _HASHES.finditer(text)]
     for match in reversed(list(_BOX.finditer(text))[-8:]):
         if (content := _until_closed(text, match.end())) is not None:
@@ -38,6 +43,12 @@ def marked_answer(text: str) -> str | None:
     if len(marks) > 1 and text.startswith("####", max(marks)[0]) and not re.search(r"\d", max(marks)[1]):
         marks.remove(max(marks))  # a closing heading is no second answer
     return max(marks)[1].strip() if marks else None
+
+
+def tagged_answer(text: str) -> str | None:
+    """The content of the last <answer></answer>."""
+    _, opened, inside = text.rpartition("</answer>")[0].rpartition("<answer>")
+    return inside.strip() if opened else None
 
 
 def stated_answer(text: str) -> str | None:
@@ -62,10 +73,11 @@ def numbers_in(text: str) -> list[Decimal]:
 
 def label_text(label: object) -> str:
     """A label's own answer: a worked solution, as GSM8K and MATH publish them, is reduced to its mark."""
-    if isinstance(label, bool) or not isinstance(label, str | int | float):
-        raise ValueError(f"the label must be text or a number, but it is {label!r:.80}")
-    text = label if isinstance(label, str) else format(Decimal(str(label)), "f")
-    if not (answer := marked_answer(text) or text.strip()):
+    if not isinstance(label, str):
+        if isinstance(label, bool) or not isinstance(label, int | float) or not Decimal(label).is_finite():
+            raise ValueError(f"the label must be text or a number, but it is {label!r:.80}")
+        return format(Decimal(str(label)), "f")
+    if not (answer := marked_answer(label) or label.strip()):
         raise ValueError("the label is empty")
     return answer
 

@@ -4,18 +4,27 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from rollwright.rewards.answers import SCALES, label_text, marked_answer, numbers_in, stated_answer
+from rollwright.rewards.graders.answers import (
+    SCALES,
+    label_text,
+    marked_answer,
+    numbers_in,
+    stated_answer,
+    tagged_answer,
+)
 
 _EXPRESSION = re.compile(r"\\(?:sqrt|pi|pm|log|ln|sin|cos|tan)(?![a-z])|[\N{SQUARE ROOT}\N{GREEK SMALL LETTER PI}]")
 
 
 def gsm8k(answer: str, label: object, *, strict: bool = False) -> dict[str, Any]:
     found = _find_number(answer, strict)
-    return {"score": float(found == label_number(label)), "extracted": None if found is None else str(found)}
+    right = float(found == label_number(label))
+    return {"score": right, "accuracy": right, "extracted": None if found is None else str(found)}
 
 
 def label_number(label: object) -> Decimal:
-    text = label_text(label)
+    if (text := label_text(label)).isdecimal():
+        return Decimal(text)
     if len(numbers := numbers_in(text)) != 1 or _EXPRESSION.search(text):
         raise ValueError(f"the label must be one number, or end with '#### number', but it is {text!r:.80}")
     return numbers[0]
@@ -26,7 +35,7 @@ def _find_number(text: str, strict: bool) -> Decimal | None:
         return _only_number(marked)  # a mark that holds two numbers is a hedge or an unfinished sum
     if strict:
         return None
-    if (stated := _only_number(stated_answer(text) or "")) is not None:
+    if (stated := _only_number(tagged_answer(text) or stated_answer(text) or "")) is not None:
         return stated
     return next(reversed(numbers_in(text)), None)
 

@@ -7,7 +7,15 @@ from typing import Any
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
-from rollwright.rewards.answers import PROSE, SCALES, label_text, marked_answer, numbers_in, stated_answer
+from rollwright.rewards.graders.answers import (
+    PROSE,
+    SCALES,
+    label_text,
+    marked_answer,
+    numbers_in,
+    stated_answer,
+    tagged_answer,
+)
 
 # It warns that its own timeouts, which work in a main thread only, are off. The worker's deadline replaces them.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
@@ -20,8 +28,9 @@ _INLINE_MATH = re.compile(r"\$+([^$]+)\$+|\\\((.+?)\\\)")
 def math(answer: str, label: object, *, strict: bool = False) -> dict[str, Any]:
     found = marked_answer(answer)
     if found is None and not strict:
-        found = _unmarked_answer(answer)
-    return {"score": float(found is not None and _equivalent(found, label_text(label))), "extracted": found}
+        found = tagged_answer(answer) or _unmarked_answer(answer)
+    right = float(found is not None and equivalent(found, label_text(label)))
+    return {"score": right, "accuracy": right, "extracted": found}
 
 
 def _unmarked_answer(text: str) -> str | None:
@@ -36,7 +45,7 @@ def _unmarked_answer(text: str) -> str | None:
     return format(numbers[-1], "f") if numbers else None
 
 
-def _equivalent(found: str, label: str) -> bool:
+def equivalent(found: str, label: str) -> bool:
     found, label = _tidy(found), _tidy(label)
     if found.replace(" ", "") == label.replace(" ", ""):
         return True

@@ -1,0 +1,48 @@
+"""From scored groups to what the learner is given."""
+
+import math
+from collections.abc import Sequence
+
+from rollwright.algorithms.advantages import BUILTINS
+from rollwright.algorithms.config import AlgorithmConfig
+from rollwright.errors import RunError, describe_failure
+from rollwright.plugins import ByName, choose_function
+from rollwright.types import NOT_SAMPLED, Batch, Example, Group
+
+_ARGUMENTS = ("scores", "accuracies", "lengths", "config")
+
+
+class BatchMaker:
+    def __init__(self, config: AlgorithmConfig, max_token_staleness: int | None = None) -> None:
+        self._config, self._max_token_staleness = config, max_token_staleness
+        self._advantage = ByName(choose_function(config.advantage, "advantage", BUILTINS), "advantage", _ARGUMENTS)
+        self.function = self._advantage.function
+
+    def __call__(self, step: int, groups: Sequence[Group]) -> Batch:
+        oldest = NOT_SAMPLED if self._max_token_staleness is None else step - 1 - self._max_token_staleness
+        return Batch(step, [self._examples(group, oldest) for group in groups])
+
+    def advantages(self, group: Group) -> list[float]:
+        """Of the rollouts that have a reward. Each counts once in the baseline, however many segments it has."""
+        lengths = [rollout.length for rollout in group.rollouts if rollout.reward is not None]
+        try:
+            result = self._advantage(
+                scores=group.scores, accuracies=group.accuracies, lengths=lengths, config=self._config
+            )
+            values = [float(each) for each in result]
+        except Exception as error:
+            raise RunError(f"algorithm.advantage failed on {group.prompt.id}:\n{describe_failure(error)}") from error
+        if len(values) != len(lengths) or not all(map(math.isfinite, values)):
+            raise RunError(
+                f"algorithm.advantage must give a finite number for each of the scores {group.scores} of "
+                f"{group.prompt.id}, but it gave {values}."
+            )
+        return values
+
+    def _examples(self, group: Group, oldest_version: int) -> list[Example]:
+        scored = [rollout for rollout in group.rollouts if rollout.reward is not None]
+        return [
+            Example(segment.since(oldest_version), advantage, rollout.id)
+            for rollout, advantage in zip(scored, self.advantages(group), strict=True)
+            for segment in rollout.segments
+        ]

@@ -1,0 +1,154 @@
+"""Put what a check has found into words. Each function gives lines to show, or advice."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from rollwright.algorithms.advantages import all_equal
+from rollwright.api.check.needs import Need
+from rollwright.api.check.trial import Trial
+from rollwright.config import Config
+from rollwright.types import Group, Rollout
+
+_REMEDIES = {
+    "all cut off": "Raise rollout.max_new_tokens, or ask for brevity in data.system_prompt.",
+    "all the same text": "Raise rollout.temperature.",
+    "no answer found": "Say in data.system_prompt or data.template what form the answer must take.",
+    "all wrong": "Compare the responses with their labels. If they are wrong, try easier prompts or more samples.",
+    "all right": 'Use harder prompts, or rollout.filter = "dapo".',
+    "too few scored": "Mend the reward.",
+}
+_EXCEPTION = re.compile(r'^  File ".*\n(?: .*\n)*(?:\w+\.|<locals>\.)*(\w+)', re.MULTILINE)
+
+
+def excerpt(text: str, size: int) -> str:
+    """Indented. Both ends are kept, since that is where a template and an answer show."""
+    if len(text) > size:
+        text = f"{text[: size // 2]} [... {len(text) - size:,} characters ...] {text[-size // 2 :]}"
+    return "\n".join(f"    | {line}" for line in text.split("\n"))
+
+
+def need_lines(title: str, need: Need) -> Iterator[str]:
+    yield f"  {title}: about {_size(need.total)}, with {_size(need.free)} free on {need.place}"
+    yield "    " + ", ".join(f"{name} {_size(size)}" for name, size in need.items.items() if size)
+
+
+def need_advice(memory: Need, disk: Need) -> Iterator[str]:
+    if memory.total > memory.free:
+        yield (
+            f"The run needs about {_size(memory.total)} of memory, and {_size(memory.free)} is free. Add [lora], set "
+            "learner.recompute, lower learner.micro_batch_tokens, or choose a smaller model."
+        )
+    if disk.total > disk.free:
+        yield (
+            f"The run needs about {_size(disk.total)} of disk, and {_size(disk.free)} is free. Lower checkpoint.keep, "
+            "raise log.rollouts_every, or choose another out."
+        )
+
+
+def sample_lines(trial: Trial) -> Iterator[str]:
+    """The best and the worst of a few groups."""
+    for group in (trial.groups or trial.unfinished)[:3]:
+        scores = " ".join(f"{score:.3g}" for score in group.scores) or "none"
+        yield f"  {group.prompt.id}, label {_short(repr(group.prompt.label))}, scores: {scores}"
+        ranked = sorted(group.rollouts, key=lambda each: -each.reward.score if each.reward else float("inf"))
+        for rollout in ranked[:1] + ranked[1:][-1:]:
+            yield f"    {_verdict(rollout)}"
+            yield excerpt(rollout.response, 400)
+
+
+def count_lines(trial: Trial, config: Config) -> Iterator[str]:
+    rollouts = _rollouts(trial.groups)
+    if rewards := [each.reward for each in rollouts if each.reward]:
+        mean, accuracy = fmean(each.score for each in rewards), fmean(each.accuracy for each in rewards)
+        yield f"  reward {mean:.3f}, accuracy {accuracy:.0%}"
+    if rollouts:
+        causes = _causes(trial.groups, config)
+        why = ": " + ", ".join(f"{count} {cause}" for cause, count in causes.most_common()) if causes else ""
+        yield f"  {causes.total()} of {len(trial.groups)} groups have no signal{why}"
+        yield (
+            f"  {_cut_off(rollouts)} of {len(rollouts)} responses were cut off; the mean length is "
+            f"{fmean(each.length for each in rollouts):.0f} tokens, and the limit {config.rollout.max_new_tokens}"
+        )
+        yield f"  {len(rollouts) - len(rewards)} of {len(rollouts)} rewards failed"
+    if rest := _rollouts(trial.unfinished):
+        yield (
+            f"  {len(rest)} more responses are not counted: time ran out at up to {max(each.length for each in rest)} "
+            "tokens. They may yet be cut off, or give their groups a signal."
+        )
+
+
+def trial_advice(trial: Trial, config: Config) -> Iterator[str]:
+    rollouts, causes = _rollouts(trial.groups), _causes(trial.groups, config)
+    if not trial.groups:
+        yield "No group was finished in time. Raise --seconds, or lower rollout.max_new_tokens."
+    if causes.total() * 2 > len(trial.groups):
+        cause = causes.most_common(1)[0][0]
+        yield f"Most groups have no signal, and so teach nothing ({cause}). {_REMEDIES[cause]}"
+    if _cut_off(rollouts) * 2 > len(rollouts):
+        yield f"Most responses are cut off at rollout.max_new_tokens = {config.rollout.max_new_tokens}."
+    errors = [each.error for each in _rollouts(trial.groups + trial.unfinished) if each.error]
+    if errors:
+        yield f"The reward failed on {len(errors)} responses:\n{errors[0]}{_mapping(errors + trial.on_malformed)}"
+    elif mapping := _mapping(trial.on_malformed):
+        yield f"The reward raises on an empty or malformed response:\n{trial.on_malformed[0]}{mapping}"
+
+
+def _mapping(errors: Sequence[str]) -> str:
+    names = dict.fromkeys(found[-1] for error in errors if (found := _EXCEPTION.findall(error)))
+    if not (table := ", ".join(f"{name} = 0" for name in names if name != "ConnectionError")):
+        return ""
+    return (
+        "\nA response whose reward fails is left out, so the model never learns to avoid it. If the fault is the "
+        f"response's, give it a score, under [reward]: on_error = {{ {table} }}"
+    )
+
+
+def _causes(groups: Sequence[Group], config: Config) -> Counter[str]:
+    """Why groups have no signal. With a baseline from outside the group, or a teacher, equal rewards still teach."""
+    algorithm = config.algorithm
+    compares = not (algorithm.credits_tokens or algorithm.teacher)
+    return Counter(
+        "too few scored" if len(group.scores) < algorithm.min_scored else _cause(group)
+        for group in groups
+        if len(group.scores) < algorithm.min_scored or (compares and all_equal(group.scores))
+    )
+
+
+def _cause(group: Group) -> str:
+    if min(group.accuracies) == 1:
+        return "all right"
+    if len({each.response for each in group.rollouts}) == 1:
+        return "all the same text"
+    if _cut_off(group.rollouts) == len(group.rollouts):
+        return "all cut off"
+    return "no answer found" if all(_extracted(each) == [None] for each in group.rollouts) else "all wrong"
+
+
+def _verdict(rollout: Rollout) -> str:
+    ending = {"stop": "", "length": ", cut off", "abort": ", unfinished"}[rollout.finish_reason]
+    score = f"score {rollout.reward.score:.3g}" if rollout.reward else "no score"
+    found = "".join(f", extracted {_short(repr(each))}" for each in _extracted(rollout))
+    return f"{score}{found}, {rollout.length} tokens{ending}"
+
+
+def _extracted(rollout: Rollout) -> list[object]:
+    parts = rollout.reward.parts if rollout.reward else {}
+    return [value for name, value in parts.items() if name.rpartition("/")[2] in ("extracted", "pred")][:1]
+
+
+def _rollouts(groups: Sequence[Group]) -> list[Rollout]:
+    return [rollout for group in groups for rollout in group.rollouts]
+
+
+def _cut_off(rollouts: Sequence[Rollout]) -> int:
+    return sum(each.finish_reason == "length" for each in rollouts)
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= 70 else f"{text[:20]}...{text[-45:]}"
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{max(1, count / 1e6):.0f} MB"

@@ -1,0 +1,79 @@
+"""Sample and score a few groups, for as long as there is time."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+from rollwright.api.assembly import engine_alone, training_recipe
+from rollwright.api.inputs import Inputs
+from rollwright.rollout.buffer import Buffer, Draft
+from rollwright.rollout.flight import Flight
+from rollwright.runs.terminal import Terminal
+from rollwright.types import Group
+
+_ROUNDS = (4, 12, 16)
+_MALFORMED = ("", 'I am not sure: {"a": \\boxed{')
+_GRACE_SECONDS = 15.0
+
+
+@dataclass(frozen=True)
+class Trial:
+    groups: list[Group]
+    """With the rollouts that were finished, where at least half were."""
+    unfinished: list[Group]
+    """With the other rollouts."""
+    on_malformed: list[str]
+    """What the reward said of responses that were made up to be of no use."""
+
+
+async def try_out(inputs: Inputs, terminal: Terminal, seconds: float) -> Trial:
+    """These are the first groups that training would draw."""
+    config, order, buffer = inputs.config, inputs.order(), Buffer()
+    async with (
+        aclosing(inputs.scorer),
+        engine_alone(config, inputs.chat, terminal, with_images=inputs.has_images) as engine,
+    ):
+        recipe = training_recipe(config, engine, inputs.chat, inputs.scorer)
+        flight = Flight(recipe, config.rollout.model_copy(update={"partial": True, "retries": 0}))
+        began = time.monotonic()
+        for most in _ROUNDS:
+            spent, done = time.monotonic() - began, len(buffer.drafts)
+            # A larger round is cheaper for each group, by about half.
+            affordable = int(2 * done * (seconds / spent - 1)) if done else most
+            size = min(most, affordable, sum(map(len, inputs.train)) - done)
+            if size < 1:
+                break
+            drafts = [buffer.draw(order, config.rollout.samples_per_prompt) for _ in range(size)]
+            terminal.begin("sampling", size, "groups")
+            work = asyncio.create_task(flight.complete(drafts, terminal))
+            if not (await asyncio.wait([work], timeout=seconds - spent))[0]:
+                flight.paused = True
+                await engine.pause()
+                await asyncio.wait([work], timeout=_GRACE_SECONDS)
+                work.cancel()
+                await asyncio.wait([work])
+                break
+            work.result()
+        errors = await _try_malformed(inputs, buffer.drafts)
+    finished, unfinished = [], []
+    for draft in buffer.drafts:
+        counts = 2 * len(draft.unsettled) <= len(draft.rollouts)
+        done = tuple(each for each in draft.group.rollouts if counts and (each.reward or each.error))
+        rest = tuple(each for each in draft.group.rollouts if not (counts and (each.reward or each.error)))
+        finished += [replace(draft.group, rollouts=done)] if done else []
+        unfinished += [replace(draft.group, rollouts=rest)] if rest else []
+    return Trial(finished, unfinished, errors)
+
+
+async def _try_malformed(inputs: Inputs, drafts: Sequence[Draft]) -> list[str]:
+    """Sooner or later a model writes such a thing, though none of the few samples may have."""
+    examples = {draft.prompt.source: draft.group for draft in drafts if draft.group.rollouts}
+    errors = []
+    for group in examples.values():
+        graders = inputs.scorer.graders_of(group.prompt)
+        if any(each.is_own for each in graders) and not any(each.is_remote for each in graders):
+            made_up = [replace(group.rollouts[0], response=text, reward=None, error=None) for text in _MALFORMED]
+            errors += [each.error for each in await inputs.scorer(group.prompt, made_up) if each.error]
+    return errors

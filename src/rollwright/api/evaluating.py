@@ -1,0 +1,97 @@
+"""`rollwright.evaluate`."""
+
+import os
+from contextlib import aclosing
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rollwright.api.blocking import run_blocking
+from rollwright.api.inputs import read_chat, read_inputs
+from rollwright.api.sources import HeldOut, LengthLimit, held_out_sets, training_sets
+from rollwright.config import Config, read_config
+from rollwright.config.reading import ConfigSource, flatten
+from rollwright.errors import InputError, RunError
+from rollwright.rewards.scorer import RewardScorer
+from rollwright.rollout.config import EvalSet
+from rollwright.runs.files import to_json, write_whole
+from rollwright.runs.logs import rollout_row
+from rollwright.runs.metrics import evaluation_metrics
+from rollwright.runs.recorder import warn_of_failures
+from rollwright.runs.terminal import Terminal
+from rollwright.types import Group
+
+if TYPE_CHECKING:
+    from rollwright.models.chat import Chat
+
+
+def evaluate(
+    config: ConfigSource = None, *, save: str | os.PathLike[str] | None = None, **settings: Any
+) -> list[dict[str, Any]]:
+    """Score a model, and return a row like those of eval.jsonl for each data set.
+
+    The arguments are those of `train`. It scores the config's held-out data; if there is none, or if `data` is
+    given here, it scores that. `save` names a new JSON Lines file for every rollout.
+    """
+    given = flatten(settings).keys()
+    config = read_config(config, settings)
+    if save is not None and (Path(save).exists() or not os.access(Path(save).parent, os.W_OK)):
+        raise InputError(f"Cannot save to {save}: it exists already, or its folder cannot be written to.")
+    terminal = Terminal(quiet=config.log.quiet)
+    with terminal.showing():
+        names_data = bool(given & {"data.path", "data.sources"}) and not given & {
+            "eval.data",
+            "eval.sets",
+            "eval.holdout",
+        }
+        sets, scorer, chat = _read(config, prefer_data=names_data)
+        for line in [f"data     {each.prompts.describe()}" for each in sets] + [
+            f"reward   {each}" for each in scorer.describe()
+        ]:
+            terminal.say(line)
+        if config.out is not None and (trained := config.out / "model").is_dir() and str(trained) != config.model.name:
+            terminal.say(f"This scores model.name. For the trained model, pass --model {trained}")
+        results = run_blocking(_sit(config, sets, scorer, chat, terminal))
+    if save is not None:
+        _save(Path(save), results)
+    return [{"dataset": name, **evaluation_metrics(groups)} for name, groups in results.items()]
+
+
+def _read(config: Config, *, prefer_data: bool) -> tuple[list[HeldOut], RewardScorer, "Chat"]:
+    if config.eval.holdout is not None and not prefer_data:  # the very rows that training sets aside
+        inputs = read_inputs(config)
+        return inputs.held_out, inputs.scorer, inputs.chat
+    scorer = RewardScorer(config.reward)
+    sets = [] if prefer_data else held_out_sets(config, scorer.check)
+    sets = sets or [HeldOut(each, EvalSet(path=[])) for each in training_sets(config.data, scorer.check, held_out=True)]
+    chat = read_chat(config)
+    limit = LengthLimit(chat, config.data.max_prompt_tokens)
+    return [replace(each, prompts=limit.apply(each.prompts)) for each in sets], scorer, chat
+
+
+async def _sit(
+    config: Config, sets: list[HeldOut], scorer: RewardScorer, chat: "Chat", terminal: Terminal
+) -> dict[str, list[Group]]:
+    from rollwright.api.assembly import engine_alone, make_exam, training_recipe  # imports torch
+
+    results, with_images = {}, any(each.prompts.has_images for each in sets)
+    async with aclosing(scorer), engine_alone(config, chat, terminal, with_images=with_images) as engine:
+        for each in sets:
+            exam = make_exam(config, training_recipe(config, engine, chat, scorer), each)
+            results[name := each.prompts.name] = groups = await exam.sit(terminal)
+            terminal.evaluation({"dataset": name, **evaluation_metrics(groups)})
+            warn_of_failures(groups)
+    return results
+
+
+def _save(path: Path, results: dict[str, list[Group]]) -> None:
+    rows = (
+        {"dataset": name, **rollout_row(group, rollout)}
+        for name, groups in results.items()
+        for group in groups
+        for rollout in group.rollouts
+    )
+    try:
+        write_whole(path, map(to_json, rows))
+    except OSError as error:
+        raise RunError(f"Cannot save to {path}: {error.strerror}.") from error

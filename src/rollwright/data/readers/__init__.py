@@ -1,0 +1,60 @@
+"""From a source of any kind to its rows, one at a time."""
+
+import glob
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from rollwright.data.config import GYM_PREFIX, Reading
+from rollwright.data.readers import arrow, gym
+from rollwright.data.readers.json_rows import read_array, read_lines
+from rollwright.data.readers.tables import read_table
+from rollwright.data.readers.text import open_text
+from rollwright.errors import InputError, suggest
+
+Rows = Iterator[tuple[str, Any]]
+"""Each with its place, such as `train.jsonl:12`. That is its line, or its number where there are no lines."""
+
+
+def source_name(source: object, fallback: str) -> str:
+    return source.name if isinstance(source, Path) else source if isinstance(source, str) else fallback
+
+
+def read_rows(config: Reading, name: str, *, held_out: bool = False) -> Rows:
+    source = config.path
+    if isinstance(source, Path) and not source.is_dir():
+        files = {path: name if path == source else path.name for path in _matching(source)}
+        return chain.from_iterable(_placed(each, _file(path, config)) for path, each in files.items())
+    if isinstance(source, str) and source.startswith(GYM_PREFIX):
+        rows = gym.generate(source.removeprefix(GYM_PREFIX), config.task_options, held_out=held_out)
+    elif isinstance(source, Path | str):
+        rows = arrow.dataset_rows(arrow.open_dataset(source, config, held_out=held_out))
+    else:
+        rows = arrow.dataset_rows(source) if hasattr(source, "column_names") else iter(source or ())
+    return _placed(name, enumerate(rows, 1))
+
+
+def _placed(name: str, numbered: Iterator[tuple[int, Any]]) -> Rows:
+    return ((f"{name}:{number}", row) for number, row in numbered)
+
+
+def _matching(path: Path) -> list[Path]:
+    if path.exists():
+        return [path]
+    if "*" in str(path) and (matches := sorted(glob.glob(glob.escape(str(path)).replace("[*]", "*")))):  # noqa: PTH207
+        return list(map(Path, matches))
+    neighbours = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
+    raise InputError(f"The data file {path} does not exist.{suggest(path.name, neighbours)}")
+
+
+def _file(path: Path, config: Reading) -> Iterator[tuple[int, Any]]:
+    kind = Path(path.name.lower().removesuffix(".gz")).suffix
+    if arrow.is_parquet(path):
+        yield from enumerate(arrow.parquet_rows(path), 1)
+        return
+    with open_text(path) as text:
+        if kind in (".csv", ".tsv") or (kind not in (".json", ".jsonl") and text.first not in ("{", "[", '"')):
+            yield from read_table(text, "\t" if kind == ".tsv" else ",", config)
+        else:
+            yield from read_array(text) if text.first == "[" else read_lines(text)

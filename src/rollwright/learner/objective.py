@@ -1,0 +1,162 @@
+"""A micro-batch's loss, from the policy and the models beside it: the reference, the teacher and the value head."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rollwright.algorithms import losses
+from rollwright.algorithms.correction import correct
+from rollwright.algorithms.credit import gae, whitened
+from rollwright.algorithms.mismatch import measure_mismatch
+from rollwright.errors import RunError, describe_failure
+from rollwright.learner.batching import MicroBatch
+from rollwright.learner.config import LearnerSettings
+from rollwright.learner.tally import Tally
+from rollwright.models.logprobs import Scores
+from rollwright.models.policy import Policy
+from rollwright.models.views import as_reference, for_learning
+from rollwright.types import Mismatch, Segment
+
+
+@dataclass
+class Prior:
+    """What is known of a micro-batch from before the step's first update. Each is [trained tokens]."""
+
+    logprobs: Tensor
+    values: Tensor | None = None
+    kl: Tensor | None = None
+    """To the reference, where that is a penalty in the reward."""
+    advantages: Tensor | None = None
+    """Where they differ from token to token."""
+    returns: Tensor | None = None
+
+
+class Objective:
+    def __init__(self, settings: LearnerSettings, policy: Policy, teacher: Policy | None) -> None:
+        self._settings, self._algorithm, self._teacher = settings, settings.algorithm, teacher
+        # Made before any checkpoint is loaded, so that a resumed run keeps the initial model as its reference.
+        self._reference = as_reference(policy) if self._algorithm.kl_coef else None
+        self._policy = for_learning(policy, recompute=settings.memory.recompute)
+        self._loss = losses.load_loss(self._algorithm)
+        self.value_head = _value_head(policy) if self._algorithm.advantage == "gae" else None
+
+    @torch.no_grad()
+    def compare_with_reference(self, segment: Segment) -> Mismatch | None:
+        """Both replay the segment's routes, or a near tie in a router could pass for a difference in the weights."""
+        if self._reference is None:
+            return None
+        sides = [each.score([segment], self._settings.temperature) for each in (self._policy, self._reference)]
+        return measure_mismatch(*(side.logprobs.cpu().numpy() for side in sides))
+
+    @torch.no_grad()
+    def survey(self, micro: MicroBatch, tally: Tally) -> Prior:
+        scores = self._score(micro)
+        tally.saw(micro.segments, scores)
+        reference = self._opinion(self._reference, micro) if self._algorithm.credits_tokens else None
+        return Prior(scores.logprobs, scores.values, self._kl(scores.logprobs, reference))
+
+    def credit_tokens(self, surveyed: Sequence[tuple[MicroBatch, Prior]]) -> None:
+        """Fill in the advantages and the returns. They are whitened together, so this takes the whole step."""
+        algorithm, advantages = self._algorithm, []
+        smoothing = 1.0 if self.value_head is None else algorithm.gae_lambda
+        for micro, prior in surveyed:
+            zeros = torch.zeros_like(prior.logprobs)
+            values, kl = (zeros if each is None else each for each in (prior.values, prior.kl))
+            columns = (each.cpu().split(micro.lengths) for each in (algorithm.kl_coef * kl, values))
+            parts = [
+                gae(example.advantage, penalties.numpy(), own_values.numpy(), algorithm.gamma, smoothing)
+                for example, penalties, own_values in zip(micro.examples, *columns, strict=True)
+            ]
+            advantages.append(np.concatenate(parts))
+            prior.returns = values + zeros.new_tensor(advantages[-1])
+        for (_, prior), each in zip(surveyed, whitened(advantages), strict=True):
+            prior.advantages = prior.logprobs.new_tensor(each)
+
+    def loss(self, micro: MicroBatch, prior: Prior | None, tally: Tally) -> Tensor:
+        """The micro-batch's share of its update's loss. Without a prior, the weights are those the step began with."""
+        algorithm = self._algorithm
+        # The other models go first, while the policy's activations do not yet take up memory.
+        reference = None if algorithm.credits_tokens else self._opinion(self._reference, micro)
+        teacher = self._opinion(self._teacher, micro)
+        scores = self._score(micro)
+        if prior is None:
+            tally.saw(micro.segments, scores)
+            prior = Prior(scores.logprobs.detach())
+        old = prior.logprobs
+
+        def per_token(values: Sequence[float]) -> Tensor:
+            return old.new_tensor(np.repeat(values, micro.lengths))
+
+        advantages = prior.advantages
+        if advantages is None:
+            advantages = per_token([example.advantage for example in micro.examples])
+        if teacher is not None:
+            advantages = advantages - algorithm.teacher_coef * (old - teacher)
+            tally.note("loss/teacher_kl", old - teacher)
+        sampled = old.new_tensor(np.concatenate([each.logprobs[each.mask] for each in micro.segments]))
+        correction = correct(old, sampled, micro.lengths, self._settings.correction)
+        policy_loss, clipped = self._policy_loss(scores, old, advantages, micro.lengths)
+        policy_loss = (policy_loss * correction.weights / per_token(micro.denominators)).sum()
+        tally.trained(policy_loss, clipped, correction)
+
+        others = self._other_terms(scores, prior, reference, tally)
+        # Under "sign" each sign has a mean of its own, which would count these terms two or three times.
+        shares = micro.update_tokens if algorithm.normalize == "sign" else per_token(micro.denominators)
+        return policy_loss + (others / shares).sum()
+
+    def _other_terms(self, scores: Scores, prior: Prior, reference: Tensor | None, tally: Tally) -> Tensor:
+        algorithm, total = self._algorithm, torch.zeros_like(prior.logprobs)
+        if (kl := self._kl(scores.logprobs, reference)) is not None:
+            total = total + algorithm.kl_coef * kl
+        tally.note("loss/kl", prior.kl if kl is None else kl)
+        if algorithm.entropy_coef:
+            total = total - algorithm.entropy_coef * scores.entropy
+        if scores.values is not None:
+            assert prior.values is not None and prior.returns is not None
+            error = losses.value_loss(scores.values, prior.values, prior.returns, algorithm.value_clip)
+            total = total + algorithm.value_coef * error
+            tally.note("loss/value", error)
+            tally.note("policy/value", prior.values)
+        return total
+
+    def _policy_loss(self, scores: Scores, old: Tensor, advantages: Tensor, lengths: list[int]) -> losses.Loss:
+        given = {"logprobs": scores.logprobs, "old_logprobs": old, "advantages": advantages, "entropy": scores.entropy}
+        try:
+            result = self._loss(**given, lengths=lengths, config=self._algorithm)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise RunError(f"algorithm.loss failed:\n{describe_failure(error)}") from error
+        loss, clipped = result if isinstance(result, tuple) else (result, torch.zeros_like(old))
+        if not isinstance(loss, Tensor) or loss.shape != old.shape or not loss.requires_grad:
+            raise RunError(
+                f"algorithm.loss must give a tensor with a gradient and an entry for each of the {len(old)} tokens, "
+                f"not yet summed, but it gave {loss!r:.120}."
+            )
+        return loss, clipped
+
+    def _score(self, micro: MicroBatch) -> Scores:
+        return self._policy.score(micro.segments, self._settings.temperature, self.value_head)
+
+    def _kl(self, logprobs: Tensor, reference: Tensor | None) -> Tensor | None:
+        return None if reference is None else losses.kl(logprobs, reference, self._algorithm.kl_estimator)
+
+    @torch.no_grad()
+    def _opinion(self, model: Policy | None, micro: MicroBatch) -> Tensor | None:
+        """Another model's logprobs of the same tokens. It chooses its own routes."""
+        if model is None:
+            return None
+        unrouted = [replace(segment, routes=None) for segment in micro.segments]
+        return model.score(unrouted, self._settings.temperature).logprobs
+
+
+def _value_head(policy: Policy) -> nn.Module:
+    """It starts at 0, so that no noise reaches the policy before it has learned something."""
+    width = policy.model.get_output_embeddings().weight.shape[1]
+    head: nn.Module = nn.utils.skip_init(nn.Linear, width, 1, device=policy.model.device)
+    for weight in head.parameters():
+        nn.init.zeros_(weight)
+    return head

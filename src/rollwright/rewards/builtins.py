@@ -1,0 +1,43 @@
+"""The built-in rewards: where each is, and what it needs of a row. They are imported only when they are used."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from rollwright.rewards.graders.answers import label_text
+from rollwright.rewards.graders.choice import label_letter
+from rollwright.rewards.graders.gsm8k import label_number
+from rollwright.rewards.graders.text import accepted_texts
+from rollwright.types import Prompt
+
+
+@dataclass(frozen=True)
+class Builtin:
+    location: str
+    """A function, or a class of settings whose instances are functions and may have a `check` of their own."""
+    check: Callable[[Prompt], object] = lambda prompt: None
+    """Raises ValueError for a row that no response could match."""
+    is_remote: bool = False
+    wrong: float = 0.0
+    """The score of a wrong answer."""
+
+
+def _of_label(read: Callable[[Any], object]) -> Callable[[Prompt], object]:
+    return lambda prompt: read(prompt.label)
+
+
+BUILTINS = {
+    "math": Builtin("symbolic:math", _of_label(label_text)),
+    "gsm8k": Builtin("gsm8k:gsm8k", _of_label(label_number)),
+    "dapo": Builtin("published:Dapo", _of_label(label_text), wrong=-1.0),
+    "deepscaler": Builtin("published:Deepscaler"),
+    "geo3k": Builtin("published:geo3k", _of_label(label_text)),
+    "gpqa": Builtin("choice:gpqa", lambda prompt: label_letter(prompt.label, prompt.columns)),
+    "f1": Builtin("text:f1", _of_label(accepted_texts)),
+    "exact": Builtin("text:exact", _of_label(accepted_texts)),
+    "regex": Builtin("structured:Regex"),
+    "json": Builtin("structured:Json"),
+    "reasoning_gym": Builtin("gym:reasoning_gym"),
+    "remote": Builtin("remote:Remote", is_remote=True),
+    "judge": Builtin("remote:Judge", is_remote=True),
+}

@@ -1,0 +1,97 @@
+"""One call of a reward function: what goes in, and what may come out. It can be sent to another process."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollwright.errors import describe_failure
+from rollwright.types import Reward
+
+
+@dataclass(frozen=True)
+class Failure:
+    text: str
+    kinds: tuple[str, ...] = ()
+    """The names of the exception's class and its bases, if the function raised."""
+    is_overrun: bool = False
+    """It was stopped for its time or its memory."""
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        return cls(describe_failure(error), tuple(kind.__name__ for kind in type(error).__mro__))
+
+
+Outcome = list[Reward | None] | Failure
+"""A reward for each rollout of the call. None says that the function does not apply to it."""
+
+
+class Notes:
+    """What a TRL reward logs through its callbacks becomes parts of the rewards."""
+
+    def __init__(self, size: int) -> None:
+        self.parts: list[dict[str, Any]] = [{} for _ in range(size)]
+
+    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        for parts, value in zip(self.parts, values, strict=False):
+            parts[column] = value
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.log_extra(name, [value] * len(self.parts))
+
+
+@dataclass(frozen=True)
+class Call:
+    kwargs: Mapping[str, Any]
+    args: Sequence[Any] = ()
+    size: int | None = None
+    """How many results it must return. None: one, and not in a list."""
+    score_key: str = "score"
+    notes: Notes = field(default_factory=lambda: Notes(0))
+
+    def read(self, result: Any) -> Outcome:
+        try:
+            if self.size is None:
+                return [_to_reward(result, self.score_key, {})]
+            results = result.tolist() if hasattr(result, "tolist") else result
+            if not isinstance(results, list | tuple) or len(results) != self.size:
+                raise ValueError(
+                    f"a reward for {self.size} responses must be a list of as many, but is {result!r:.200}"
+                )
+            noted = self.notes.parts or [{}] * self.size
+            return [
+                None if each is None else _to_reward(each, self.score_key, parts)
+                for each, parts in zip(results, noted, strict=True)
+            ]
+        except (ValueError, TypeError, OverflowError, RecursionError) as error:
+            return Failure(f"The result is no reward: {error}.")
+
+
+def _to_reward(result: object, score_key: str, noted: Mapping[str, Any]) -> Reward:
+    """Its parts are reduced to what JSON can hold."""
+    parts = {**noted, **(result if isinstance(result, Mapping) else {score_key: result})}
+    score = _plain(parts.pop(score_key, None))
+    if not isinstance(score, int | float) or not math.isfinite(score):
+        raise ValueError(f"it must be a finite number, or a dict with one as {score_key!r}, but it is {result!r:.200}")
+    parts = {str(name): _plain(value) for name, value in parts.items() if name != "score"}
+    if "accuracy" not in parts and _is_share(parts.get("acc")):  # as verl, slime and XTuner name it
+        parts["accuracy"] = parts.pop("acc")
+    if not _is_share(accuracy := parts.get("accuracy", 0)):
+        raise ValueError(f"its 'accuracy' must be a number from 0 to 1, but it is {accuracy!r:.200}")
+    return Reward(float(score), parts)
+
+
+def _is_share(value: object) -> bool:
+    return isinstance(value, int | float) and 0 <= value <= 1
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's and PyTorch's scalars and arrays
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if value is None or isinstance(value, int | float | str):
+        return value
+    return float(value) if hasattr(value, "__float__") else repr(value)

@@ -1,0 +1,132 @@
+"""The ways in which reward functions are called: Rollwright's own, and those of TRL, verl and slime."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from rollwright.plugins import Parameters
+from rollwright.rewards.call import Call, Notes
+from rollwright.rewards.graders.answers import split_reasoning
+from rollwright.rewards.slime import Sample
+from rollwright.types import Prompt, Rollout
+
+
+@dataclass(frozen=True)
+class Asked:
+    """All that a call is made from."""
+
+    prompt: Prompt
+    rollouts: Sequence[Rollout]
+    parameters: Parameters
+    options: Mapping[str, Any]
+    total_steps: int
+
+    def by_name(self, offered: Mapping[str, Any], **rest: Any) -> Call:
+        return Call({**self.parameters.pick(offered), **self.options}, **rest)
+
+
+@dataclass(frozen=True)
+class Convention:
+    title: str
+    make_call: Callable[[Asked], Call]
+    arguments: tuple[str, ...]
+    """What it offers by name, besides the row's columns if `offers_columns`."""
+    takes_group: bool = False
+    offers_columns: bool = False
+
+
+def _own(asked: Asked) -> Call:
+    return asked.by_name(_of_row(asked.prompt) | _of_rollout(asked.rollouts[0]))
+
+
+def _own_group(asked: Asked) -> Call:
+    return asked.by_name(_of_row(asked.prompt) | _plural(map(_of_rollout, asked.rollouts)), size=len(asked.rollouts))
+
+
+def _trl(asked: Asked) -> Call:
+    prompt, rollouts, notes = asked.prompt, asked.rollouts, Notes(size := len(asked.rollouts))
+    wants = asked.parameters.named.get("completions")
+    # Plain text is a chat here too, so a function that says it takes messages gets them.
+    is_chat = not isinstance(prompt.content, str) or (wants is not None and "dict" in str(wants.annotation).lower())
+    content = [{"role": "user", "content": prompt.content}] if is_chat and isinstance(prompt.content, str) else None
+    step = max((int(segment.versions.max()) for each in rollouts for segment in each.segments), default=0)
+    offered = {name: [value] * size for name, value in prompt.columns.items() if name != "prompt"} | {
+        "prompts": [content or prompt.content] * size,
+        "completions": [
+            [{"role": "assistant", "content": each.response}] if is_chat else each.response for each in rollouts
+        ],
+        "completion_ids": [each.response_ids for each in rollouts],
+        "trainer_state": SimpleNamespace(global_step=max(0, step), max_steps=asked.total_steps),
+        "log_extra": notes.log_extra,
+        "log_metric": notes.log_metric,
+    }
+    return asked.by_name(offered, size=size, notes=notes)
+
+
+def _verl(asked: Asked) -> Call:
+    return asked.by_name(_as_verl(asked.prompt, asked.rollouts[0]))
+
+
+def _verl_batch(asked: Asked) -> Call:
+    return asked.by_name(_plural(_as_verl(asked.prompt, each) for each in asked.rollouts), size=len(asked.rollouts))
+
+
+def _slime(asked: Asked, *, group: bool = False) -> Call:
+    args = SimpleNamespace(
+        **{"reward_key": None, "rollout_max_response_len": asked.rollouts[0].max_length, **asked.options}
+    )
+    samples = [Sample.of(asked.prompt, rollout) for rollout in asked.rollouts]
+    return Call(
+        {}, (args, samples if group else samples[0]), len(samples) if group else None, args.reward_key or "score"
+    )
+
+
+def _of_row(prompt: Prompt) -> dict[str, Any]:
+    return {"extra_info": {}, **prompt.columns, "label": prompt.label, "prompt": prompt.content}
+
+
+def _of_rollout(rollout: Rollout) -> dict[str, Any]:
+    reasoning, answer = split_reasoning(rollout.response, opened=rollout.starts_in_reasoning)
+    return {"response": rollout.response, "answer": answer, "reasoning": reasoning, "rollout": rollout.lightened()}
+
+
+def _as_verl(prompt: Prompt, rollout: Rollout) -> dict[str, Any]:
+    extra = prompt.columns.get("extra_info")
+    return {
+        "data_source": prompt.columns.get("data_source", prompt.source),
+        "solution_str": rollout.response,
+        "ground_truth": prompt.label,
+        "extra_info": {**(extra if isinstance(extra, Mapping) else {}), "num_turns": 2, "rollout_reward_scores": {}},
+    }
+
+
+def _plural(singles: Any) -> dict[str, list[Any]]:
+    rows = list(singles)
+    return {f"{name}s": [row[name] for row in rows] for name in rows[0]}
+
+
+_OF_ROW = ("label", "prompt", "extra_info")
+_OF_GROUP = ("responses", "answers", "reasonings", "rollouts")
+_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+CONVENTIONS = {
+    "rollwright": Convention("", _own, ("response", "answer", "reasoning", "rollout", *_OF_ROW), offers_columns=True),
+    "group": Convention("with a whole group", _own_group, (*_OF_GROUP, *_OF_ROW), True, offers_columns=True),
+    "trl": Convention("as TRL does", _trl, _TRL, takes_group=True, offers_columns=True),
+    "verl": Convention("as verl does", _verl, _VERL),
+    "verl_batch": Convention("as verl's batch manager does", _verl_batch, tuple(f"{each}s" for each in _VERL), True),
+    "slime": Convention("as slime does", _slime, ()),
+    "slime_group": Convention("as slime does with a group", lambda asked: _slime(asked, group=True), (), True),
+}
+
+
+def infer_convention(parameters: Parameters) -> str:
+    names = list(parameters.named)
+    if {"response", "answer", "reasoning", "rollout"}.intersection(names) and "completions" not in names:
+        return "rollwright"
+    if len(names) > 1 and (names[0].lstrip("_") == "args" or names[1] in ("sample", "samples")):
+        return "slime_group" if names[1] == "samples" else "slime"
+    telling = {"trl": _TRL[:3], "verl": ("solution_str",), "verl_batch": ("solution_strs",), "group": _OF_GROUP}
+    return next((name for name, signs in telling.items() if set(signs).intersection(names)), "rollwright")

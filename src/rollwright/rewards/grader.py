@@ -1,0 +1,98 @@
+"""One reward function, ready to be called."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rollwright.errors import InputError, suggest
+from rollwright.plugins import Parameters, code_fingerprint
+from rollwright.rewards.builtins import BUILTINS
+from rollwright.rewards.call import Failure, Outcome
+from rollwright.rewards.callers import Caller, InProcess, InWorkers, is_async, waits
+from rollwright.rewards.config import Grading
+from rollwright.rewards.conventions import CONVENTIONS, Asked, infer_convention
+from rollwright.rewards.loading import load_function
+from rollwright.rewards.worker import Assignment
+from rollwright.types import Prompt, Reward, Rollout
+
+
+class Grader:
+    def __init__(self, config: Grading) -> None:
+        name = config.name
+        assert name is not None
+        self._config = config
+        self._builtin = builtin = BUILTINS.get(name) if isinstance(name, str) else None
+        options = config.options | ({"strict": True} if config.strict else {})
+        function = load_function(name, options) if isinstance(name, str) else name
+        self.name = name.rpartition(":")[2] if isinstance(name, str) else _name_of(name)
+        self.fingerprint = "built in" if builtin else code_fingerprint(function)
+        self.is_own, self.is_remote = builtin is None, builtin is not None and builtin.is_remote
+
+        self._parameters, self._options = Parameters(function), {} if builtin else options
+        inferred = config.convention == "auto"
+        self.convention = CONVENTIONS[infer_convention(self._parameters) if inferred else config.convention]
+        self._check_signature()
+        self._check_row = getattr(function, "check", builtin.check) if builtin else None
+        self._call = self._caller(function, options)
+
+    def check(self, prompt: Prompt) -> None:
+        """Refuse, before any training, a row that could never be scored."""
+        if prompt.label is None and "label" in self._parameters.required:
+            raise InputError(
+                f"The reward needs a label, and {prompt.id} has none. Its columns are "
+                f"{', '.join(map(repr, prompt.columns))}. Fill it in, or name its column with data.label_key."
+            )
+        for name in self._columns:
+            if name not in prompt.columns:
+                known = list(dict.fromkeys([*self.convention.arguments, *map(str, prompt.columns)]))
+                raise InputError(
+                    f"The reward has an argument {name!r}, and {prompt.id} has no such column. It can ask for: "
+                    f"{', '.join(known)}.{suggest(name, known)}"
+                )
+        try:
+            if self._check_row is not None:
+                self._check_row(prompt)
+        except ValueError as error:
+            raise InputError(f"{prompt.id}: {str(error).removesuffix('.')}.") from None
+
+    async def __call__(self, prompt: Prompt, rollouts: Sequence[Rollout], total_steps: int) -> Outcome:
+        asked = Asked(prompt, rollouts, self._parameters, self._options, total_steps)
+        outcome = await self._call(self.convention.make_call(asked))
+        if not isinstance(outcome, Failure):
+            return outcome
+        scores = [self._config.on_error[kind] for kind in outcome.kinds if kind in self._config.on_error]
+        # A local built-in overruns only on what the model wrote, such as a tower of powers: a wrong answer.
+        if outcome.is_overrun and self._builtin is not None and not self.is_remote:
+            scores.append(self._builtin.wrong)
+        return [Reward(scores[0], {"accuracy": 0.0, "raised": outcome.kinds[0]})] * len(rollouts) if scores else outcome
+
+    async def close(self) -> None:
+        await self._call.close()
+
+    def _check_signature(self) -> None:
+        parameters, convention = self._parameters, self.convention
+        self._columns: list[str] = []
+        if not convention.arguments:  # slime's are positional, and its options go into `args`
+            return
+        parameters.require_keywords("reward")
+        if unknown := [name for name in self._options if name not in parameters.named and not parameters.takes_all]:
+            raise InputError(f"The reward {self.name!r} has no argument {unknown[0]!r}, which its settings give it.")
+        self._columns = [name for name in parameters.required if name not in (*convention.arguments, *self._options)]
+        if self._columns and not convention.offers_columns:
+            raise InputError(
+                f"The reward {self.name!r} is called {convention.title}, with {', '.join(convention.arguments)}. "
+                f"Give its argument {self._columns[0]!r} in reward.options, or set reward.convention."
+            )
+
+    def _caller(self, function: Callable[..., Any], options: dict[str, Any]) -> Caller:
+        config = self._config
+        timeout = config.timeout or (120.0 if self.is_own else 900.0 if self.is_remote else 10.0)
+        # slime makes every reward async. One that never awaits would hold up the event loop, where none can stop it.
+        if not isinstance(config.name, str) or waits(function):
+            return InProcess(function, timeout, config.workers or (64 if is_async(function) else 2))
+        assignment = Assignment(config.name, options, timeout, list(sys.path))
+        return InWorkers(assignment, config.workers or 2, config.memory_gb or (8.0 if self.is_own else 2.0))
+
+
+def _name_of(function: Any) -> str:
+    return str(getattr(getattr(function, "func", function), "__name__", type(function).__name__)).strip("<>")

@@ -1,0 +1,23 @@
+"""The `reasoning_gym` reward: each task's own grader."""
+
+import functools
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from rollwright.data.readers.gym import make_task
+from rollwright.rewards.graders.answers import marked_answer, tagged_answer
+
+
+def reasoning_gym(
+    answer: str, label: object, question: str, metadata: Mapping[str, Any], task_options: object = None
+) -> dict[str, Any]:
+    found = tagged_answer(answer) or marked_answer(answer) or answer.strip()
+    task = _task(metadata["source_dataset"], json.dumps(task_options or {}))
+    score = task.score_answer(found, {"question": question, "answer": label, "metadata": metadata})
+    return {"score": score, "accuracy": float(score >= 1), "extracted": found}
+
+
+@functools.cache
+def _task(name: str, options: str) -> Any:
+    return make_task(name, json.loads(options))

@@ -1,0 +1,60 @@
+"""The rewards of published recipes, each built on `math`."""
+
+import re
+from typing import Any
+
+from pydantic import Field
+
+from rollwright.rewards.graders.answers import label_text, marked_answer
+from rollwright.rewards.graders.symbolic import equivalent, math
+from rollwright.section import Section
+from rollwright.types import Prompt, Rollout
+
+_ANSWER_LINE = re.compile(r"\banswer[*_ ]*:[*_\s]*([^\n]+)", re.IGNORECASE)
+
+
+def geo3k(answer: str, label: object, rollout: Rollout, *, strict: bool = False) -> dict[str, Any]:
+    """Mostly for the right answer, and a little for reasoning first and then boxing it."""
+    graded = math(answer, label, strict=strict)
+    opened = rollout.starts_in_reasoning or rollout.response.lstrip().startswith("<think>")
+    # The answer is empty unless the reasoning was closed.
+    formatted = float(opened and "\\boxed" in answer and marked_answer(answer) is not None)
+    return graded | {"score": 0.9 * graded["accuracy"] + 0.1 * formatted, "format": formatted}
+
+
+class Dapo(Section):
+    """1 or -1 for the last `Answer:` line, less a penalty for nearing the length limit (arXiv:2503.14476)."""
+
+    strict: bool = False
+    overlong_buffer: int | None = Field(default=None, ge=0)
+    overlong_penalty: float = Field(default=1.0, ge=0)
+
+    def __call__(self, answer: str, label: object, rollout: Rollout) -> dict[str, Any]:
+        found = marked_answer(answer)
+        if not self.strict and (lines := list(_ANSWER_LINE.finditer(answer))):
+            found = marked_answer(answer[lines[-1].start() :]) or lines[-1][1].strip(" *_\r")
+        right = found is not None and equivalent(found, label_text(label))
+        overlong = self._overlong(rollout)
+        return {"score": 2 * right - 1 + overlong, "accuracy": float(right), "overlong": overlong, "extracted": found}
+
+    def _overlong(self, rollout: Rollout) -> float:
+        """Falls in a line over the last tokens. DAPO's buffer is a fifth of its limit."""
+        limit = rollout.max_length or 0
+        buffer = min(limit, limit // 5 if self.overlong_buffer is None else self.overlong_buffer)
+        return min(0.0, self.overlong_penalty * (limit - buffer - rollout.length) / buffer) if buffer else 0.0
+
+
+class Deepscaler(Section):
+    """1 for a boxed answer after closed reasoning that equals the label, or any of a list of labels."""
+
+    def __call__(self, response: str, answer: str, label: object) -> dict[str, Any]:
+        final = answer if "</think>" in response else answer.partition("###Response")[2]
+        return max((math(final, each, strict=True) for each in _listed(label)), key=lambda graded: graded["score"])
+
+    def check(self, prompt: Prompt) -> None:
+        for each in _listed(prompt.label):
+            label_text(each)
+
+
+def _listed(label: object) -> list[object]:
+    return list(label) if isinstance(label, list | tuple) and label else [label]

@@ -1,0 +1,57 @@
+"""The `exact` and `f1` rewards, for short answers in words. A label may be a list of answers that are all right."""
+
+import re
+import unicodedata
+from collections import Counter
+from decimal import Decimal
+from typing import Any
+
+from rollwright.rewards.graders.answers import tagged_answer
+
+# A number keeps its sign and its point, or 2.5 would pass for -25.
+_WORD = re.compile(r"(?<!\w)-?\d+(?:[.,:/]\d+)*(?!\w)|[\u3040-\u30ff\u3400-\u9fff]|[^\W_\u3040-\u30ff\u3400-\u9fff]+")
+_ARTICLES = ("a", "an", "the")
+_VERDICTS = (["yes"], ["no"], ["noanswer"])
+
+
+def exact(answer: str, label: object, *, ignore_case: bool = False) -> dict[str, Any]:
+    """But for white space at the ends."""
+    found = _short(answer)
+    fold = str.casefold if ignore_case else str
+    right = float(any(fold(_composed(found)) == fold(_composed(each)) for each in accepted_texts(label)))
+    return {"score": right, "accuracy": right, "extracted": found}
+
+
+def f1(answer: str, label: object) -> dict[str, Any]:
+    """Of the words in common, without letter case, punctuation and English articles, as SQuAD and HotpotQA score."""
+    found = _short(answer)
+    score = max(_overlap(_words(found), _words(each)) for each in accepted_texts(label))
+    return {"score": score, "accuracy": float(score == 1), "extracted": found}
+
+
+def accepted_texts(label: object) -> list[str]:
+    if isinstance(label, dict):  # SQuAD's layout, and that of verl's search data
+        label = label.get("text", label.get("target", label))
+    listed = list(label) if isinstance(label, list | tuple) else [label]
+    if not listed or not all(isinstance(each, str | int | float) and str(each).strip() for each in listed):
+        raise ValueError(f"the label must be text, a number or a list of those, but it is {label!r:.80}")
+    return [format(Decimal(str(each)).normalize(), "f") if isinstance(each, float) else str(each) for each in listed]
+
+
+def _short(answer: str) -> str:
+    return answer.strip() if (tagged := tagged_answer(answer)) is None else tagged
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def _words(text: str) -> list[str]:
+    words = _WORD.findall(re.sub("['\N{RIGHT SINGLE QUOTATION MARK}]", "", _composed(text).casefold()))
+    return [word for word in words if word not in _ARTICLES] or words or text.split()
+
+
+def _overlap(given: list[str], wanted: list[str]) -> float:
+    if given in _VERDICTS or wanted in _VERDICTS:
+        return float(given == wanted)
+    return 2 * (Counter(given) & Counter(wanted)).total() / (len(given) + len(wanted))
