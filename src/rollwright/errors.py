@@ -17,6 +17,14 @@ class RolloutError(RunError):
     """No batch or evaluation could be made. The weights are sound, so they can still be saved."""
 
 
+class EngineDown(RunError):
+    """One engine of a pool is dead, hung or out of reach. The others can take its work."""
+
+
+class LearnerDown(RunError):
+    """A rank of the learner has died. The run can go on from its last checkpoint."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence to append to an error, naming the known word nearest to a mistyped one; empty if none is near."""
     matches = difflib.get_close_matches(word, list(known), n=1)

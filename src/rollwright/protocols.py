@@ -1,10 +1,13 @@
 """What the loop asks of the parts. tests/contracts holds every implementation to these promises."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from rollwright.types import Batch, Generation, Mismatch, Prompt, Request, Rollout, Sampling, Segment, Update
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 LogprobKind = Literal["raw", "tempered", "processed"]
 """What an engine's logprobs are: before the temperature, after it, or after top-p and top-k as well."""
@@ -38,6 +41,57 @@ class Engine(Protocol):
     async def close(self) -> None: ...
 
 
+class Replica(Engine, Protocol):
+    """One engine of a pool, in a process of its own. Whatever it cannot do for being down raises `EngineDown`.
+
+    It need not know its version, which the pool stamps on its tokens.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    async def start(self, weights: Path | None = None) -> None:
+        """Launch it on a model folder, or on the run's model, or wait for one that is attached. It is then paused."""
+
+    async def kill(self) -> None:
+        """End its processes, even frozen ones. It may then be started again."""
+
+    async def load(self, weights: Path) -> None:
+        """While paused, take the weights of a model folder, and drop every cache."""
+
+    async def counters(self) -> Mapping[str, float]:
+        """Totals since its start: with speculative decoding, `drafted` and `accepted` tokens, and `passes`."""
+
+
+class Host(Protocol):
+    """Where one server runs: this machine, or a place with its own GPUs on a cluster."""
+
+    async def endpoint(self) -> tuple[str, int]:
+        """The address to listen on, which is loopback unless other nodes must reach it, and a free port."""
+
+    async def spawn(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
+        """The process and its descendants do not outlive the run, however that ends."""
+
+    async def is_running(self) -> bool: ...
+
+    async def kill(self) -> None: ...
+
+
+class WeightSink(Protocol):
+    """Where weights go. It is pickled and sent to every rank of the learner, which then calls it on its own thread."""
+
+    @property
+    def key(self) -> str:
+        """A rank keeps the sink that it was last given for as long as the key is the same, with its connections."""
+
+    @property
+    def checkpoint_layout(self) -> bool:
+        """Names and shapes are those of the model's checkpoint, and not those of transformers' modules."""
+
+    def write(self, rank: int, buckets: Iterator[Mapping[str, "Tensor"]]) -> None:
+        """Every rank is given every bucket, whole and on its device, and must go through them all."""
+
+
 class Learner(Protocol):
     """Owns the weights and the optimizer, on however many ranks."""
 
@@ -56,6 +110,12 @@ class Learner(Protocol):
         """Write all that `load` needs to go on exactly."""
 
     async def load(self, folder: Path) -> None: ...
+
+    async def send_weights(self, sink: WeightSink) -> None:
+        """All of them, in the compute type, with any adapter merged in and a tied output head under its own name."""
+
+    async def nudge(self) -> None:
+        """Change every matrix, to test a transport. A second call restores them exactly."""
 
     async def export(self, folder: Path) -> None:
         """Write the model so that `from_pretrained` loads it."""
