@@ -1,17 +1,49 @@
 """The [engine] section."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, model_validator
 
 from rollwright.section import MayChange, Section
+
+TOKEN_VARIABLE = "ROLLWRIGHT_ENGINE_TOKEN"
+_FOR_LAUNCHING = ("python", "options", "prefill", "decode")
+_FOR_SERVERS = (*_FOR_LAUNCHING, "urls", "tp", "ep")
+
+
+def _check_url(url: str) -> str:
+    if not re.fullmatch(r"https?://[^/@?#\s]+(/[^?#\s]*)?", url):
+        raise ValueError(f"should be like http://host:8000, with any token in {TOKEN_VARIABLE}")
+    return url.rstrip("/")
 
 
 class EngineConfig(Section):
     """The sampler."""
 
-    kind: Annotated[Literal["builtin"], MayChange] = "builtin"
-    """The built-in engine runs in the trainer's process, on the learner's weights."""
+    kind: Annotated[Literal["builtin", "vllm", "sglang", "lmdeploy"], MayChange] = "builtin"
+    """The built-in engine runs in the trainer's process, on the learner's weights. The others are
+    [servers](engines.md), which the run launches."""
+    urls: Annotated[tuple[Annotated[str, AfterValidator(_check_url)], ...], MayChange] = ()
+    """Servers that are already running, to use and not to launch. Their token is read from
+    `ROLLWRIGHT_ENGINE_TOKEN`."""
+    python: Annotated[str | None, MayChange] = Field(default=None, min_length=1)
+    """The interpreter of the environment that holds the server. Unset: the run's own."""
+    tp: Annotated[int, MayChange] = Field(default=1, ge=1)
+    """GPUs that a server splits each layer over."""
+    ep: Annotated[int, MayChange] = Field(default=1, ge=1)
+    """GPUs that a server spreads the experts over: 1, or a multiple of `tp`."""
+    prefill: Annotated[int, MayChange] = Field(default=0, ge=0)
+    """With `decode`: each engine is so many servers that only read prompts, behind the engine's own router."""
+    decode: Annotated[int, MayChange] = Field(default=0, ge=0)
+    """With `prefill`: and so many that only generate."""
+    deterministic: Annotated[bool, MayChange] = False
+    """Turn on a server's batch-invariant kernels and seed each request, so that a rerun samples the same tokens.
+    The built-in engine always does."""
+    options: Annotated[dict[str, Any], MayChange] = Field(default_factory=dict)
+    """The server's own flags, without the dashes, such as `{"gpu_memory_utilization": 0.6}`."""
+    start_timeout: Annotated[float, MayChange] = Field(default=1800.0, gt=0)
+    """Seconds that a server has to start, or to load weights."""
     cache_gb: Annotated[float | None, MayChange] = Field(default=None, gt=0)
     """Memory for keys and values, in GB. Unset: 30% of what is free once the model is loaded."""
     max_running: Annotated[int, MayChange] = Field(default=256, ge=1)
@@ -31,3 +63,32 @@ class EngineConfig(Section):
     """After so many misses in a row it leaves the pool, and is started again."""
     max_restarts: Annotated[int, MayChange] = Field(default=5, ge=0)
     """Of all engines together. One more failure stops the run."""
+
+    @property
+    def server_gpus(self) -> int:
+        return max(self.tp, self.ep)
+
+    @property
+    def gpus(self) -> int:
+        """For one replica."""
+        return self.server_gpus * (self.prefill + self.decode or 1)
+
+    @model_validator(mode="after")
+    def _supported(self) -> Self:
+        fields = type(self).model_fields
+        chosen = [
+            key for key in _FOR_SERVERS if getattr(self, key) != fields[key].get_default(call_default_factory=True)
+        ]
+        if self.kind == "builtin" and chosen:
+            raise ValueError(f"engine.{chosen[0]} is for a server, so set engine.kind to vllm, sglang or lmdeploy")
+        if self.urls and (idle := [key for key in chosen if key in _FOR_LAUNCHING]):
+            raise ValueError(
+                f"engine.{idle[0]} is for launching a server, and those of engine.urls are running already"
+            )
+        if len(set(self.urls)) < len(self.urls):
+            raise ValueError("engine.urls names a server twice")
+        if self.ep > 1 and self.ep % self.tp:
+            raise ValueError(f"engine.ep is {self.ep}, but must be 1 or a multiple of engine.tp, which is {self.tp}")
+        if bool(self.prefill) != bool(self.decode):
+            raise ValueError("set both engine.prefill and engine.decode, or neither")
+        return self

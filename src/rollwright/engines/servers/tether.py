@@ -1,0 +1,48 @@
+"""Run a command, and end it and all its descendants when it exits or the given parent does.
+
+Run by its path as `tether.py PARENT COMMAND...`, at the head of a new process group.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def kill_descendants(root: psutil.Process) -> list[psutil.Process]:
+    """With SIGKILL, which a frozen process obeys too. A server has nothing to save."""
+    killed: list[psutil.Process] = []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while fresh := [each for each in root.children(recursive=True) if each not in killed]:
+            for each in fresh:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    each.kill()
+            killed += fresh
+    return killed
+
+
+def main(parent: int, command: list[str]) -> int:
+    if sys.platform == "linux":  # so that a worker whose own parent has died is still a descendant
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        child = subprocess.Popen(command)
+        while os.getppid() == parent and child.poll() is None:
+            time.sleep(0.1)
+        return child.returncode or 0
+    except OSError as error:
+        print(f"Cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        return 127
+    finally:
+        psutil.wait_procs(kill_descendants(psutil.Process()), timeout=5)
+
+
+if __name__ == "__main__":
+    sys.exit(main(int(sys.argv[1]), sys.argv[2:]))
