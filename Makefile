@@ -3,15 +3,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test smoke gpu lint docs bench
+.PHONY: demo test smoke cluster gpu lint docs bench
 
 demo: .venv/.base
 	$(BIN)/rollwright demo $(ARGS)
 
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 -m "not smoke and not gpu" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 -m "not (smoke or cluster or gpu)" $(ARGS)
 
-smoke gpu: .venv/.dev
+smoke cluster gpu: .venv/.dev
 	$(BIN)/pytest -m $@ $(ARGS)
 
 lint: .venv/.dev

@@ -10,7 +10,7 @@ from rollwright.rollout.config import RolloutConfig
 from rollwright.rollout.evaluation import Evaluator
 from rollwright.rollout.producer import Producer
 from rollwright.runs.guard import Guard
-from rollwright.runs.metrics import Stopwatch, step_metrics
+from rollwright.runs.metrics import Metrics, Stopwatch, step_metrics
 from rollwright.runs.recorder import Recorder
 from rollwright.runs.saver import Saver
 from rollwright.runs.stopping import Stop, Stopped
@@ -29,6 +29,7 @@ class Parts:
     evaluator: Evaluator
     saver: Saver
     probe: Callable[[], Awaitable[Mismatch]]
+    gauges: Callable[[], Awaitable[Metrics]]
 
 
 async def run(parts: Parts, config: RolloutConfig, stop: Stop, start: int, last: int) -> None:
@@ -44,9 +45,9 @@ async def run(parts: Parts, config: RolloutConfig, stop: Stop, start: int, last:
             with watch.time("rollout"):
                 harvest = await stop.unless_requested(parts.producer.take(version))
             with watch.time("learn"):
-                await parts.engine.sleep()
-                await parts.learner.wake()
-                update = await parts.learner.update(parts.make_batch(step, harvest.groups))
+                async with parts.producer.meanwhile(step if step < last else None):
+                    await parts.learner.wake()
+                    update = await parts.learner.update(parts.make_batch(step, harvest.groups))
                 version = step
             with watch.time("publish"):
                 if step % config.sync_interval == 0 or parts.evaluator.is_due(step):
@@ -56,7 +57,8 @@ async def run(parts: Parts, config: RolloutConfig, stop: Stop, start: int, last:
             # An engine that lags cannot be compared with the learner, and has not changed since it last was.
             measured = update.mismatch or (await parts.probe() if served == step else None)
             mismatch = measured or mismatch
-            parts.recorder.step(step, harvest, step_metrics(step, served, harvest, update, mismatch, watch))
+            metrics = step_metrics(step, served, harvest, update, mismatch, watch) | await parts.gauges()
+            parts.recorder.step(step, harvest, metrics)
             parts.guard.check_step(step, update, measured)
             await stop.unless_requested(parts.evaluator.catch_up(step))
             if step == last or parts.saver.is_due(step):

@@ -95,6 +95,10 @@ class WeightSink(Protocol):
 class Learner(Protocol):
     """Owns the weights and the optimizer, on however many ranks."""
 
+    @property
+    def version(self) -> int | None:
+        """The step of the last batch, if it has had one."""
+
     async def update(self, batch: Batch) -> Update:
         """Learn from a batch. Afterwards the weights are version `batch.step`, even if they did not change."""
 

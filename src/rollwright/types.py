@@ -100,6 +100,8 @@ class Request:
     pixels: Pixels | None = None
     routes: Routes | None = None
     """Recorded for the first tokens, and to be replayed."""
+    kin: str | None = None
+    """Names its group or conversation, whose requests are best served by one engine."""
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,8 @@ def test_gae_is_the_discounted_sum_of_temporal_differences(gamma, smoothing):
 
 
 def test_whitening_makes_no_signal_of_rounding():
-    assert not np.concatenate(whitened([np.float32([0.35] * 3), np.nextafter(np.float32([0.35]), 1)])).any()
+    nearly_equal = [np.float32([0.35] * 3), np.nextafter(np.float32([0.35]), 1)]
+    assert not np.concatenate(whitened(nearly_equal, among=nearly_equal)).any()
 
 
 @pytest.mark.parametrize(

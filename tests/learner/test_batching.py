@@ -2,10 +2,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollwright.learner.batching import Layout, plan_updates
+from rollwright.learner.batching import Layout, plan_work
 from rollwright.models.context import Context
 from rollwright.models.packing import pack
-from rollwright.types import Example, Generation, Segment
+from rollwright.types import Batch, Example, Generation, Segment
 from tests import tiny
 
 
@@ -16,7 +16,8 @@ def group_of(index, lengths):
 
 
 def plan(groups, budget, updates=1):
-    return plan_updates(groups, tiny.learner_settings(optim={"updates_per_step": updates}), Layout(budget, 1 / 32))
+    settings = tiny.learner_settings(optim={"updates_per_step": updates})
+    return plan_work(Batch(1, groups), settings, Layout(budget, 1 / 32), shares=1)[0].plans
 
 
 @given(
@@ -37,3 +38,16 @@ def test_every_example_is_planned_once_and_within_the_budget(lengths, budget, up
 def test_a_group_that_fits_is_never_split():
     (only,) = plan([group_of(index, [11, 11]) for index in range(3)], budget=55)
     assert [len(micro.examples) for micro in only] == [2, 2, 2]
+
+
+@given(st.lists(st.integers(1, 60), min_size=1, max_size=24), st.integers(2, 4))
+def test_ranks_get_equal_numbers_of_micro_batches_and_like_loads(lengths, shares):
+    groups = [group_of(index, [length]) for index, length in enumerate(lengths)]
+    works = plan_work(Batch(1, groups), tiny.learner_settings(), Layout(80, 1 / 32, parity=20), shares)
+    hands = [work.plans[0] for work in works]
+    assert len({len(hand) for hand in hands}) == 1
+    real = [micro for hand in hands for micro in hand if not micro.is_filler]
+    assert sorted(id(each) for micro in real for each in micro.examples) == sorted(id(group[0]) for group in groups)
+    loads = [sum(micro.flops for micro in hand) for hand in hands]
+    assert max(loads) - min(loads) <= max(micro.flops for micro in real) + 1e-6
+    assert len(real) > 1 or len(groups) == 1, "no rank does it all while others wait"

@@ -34,9 +34,9 @@ def test_bfloat16_does_not_swallow_small_updates(tmp_path):
         adam.zero_grad()
         if step == 50:  # while all of the change is still too small for bfloat16, so only the masters hold it
             assert (low.weight == 0.0625).all()
-            optimizer.save(tmp_path / "state")
+            optimizer.save(tmp_path)
             optimizer = Optimizer(low := layer_of(torch.bfloat16), OptimConfig(max_grad_norm=0))
-            optimizer.load(tmp_path / "state")
+            optimizer.load(tmp_path)
     torch.testing.assert_close(optimizer.masters["weight"], reference.weight.detach(), atol=1e-8, rtol=0)
     assert torch.equal(low.weight, reference.weight.bfloat16())
     assert (low.weight != 0.0625).all()

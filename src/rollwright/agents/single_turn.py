@@ -27,6 +27,7 @@ class SingleTurn:
             prompt_length=len(segment.ids) - segment.trained_tokens,
             pixels=segment.pixels,
             routes=segment.routes,
+            kin=rollout_id.partition(".")[0],
         )
         generation = await self._engine.generate(request)
         segment = segment.extended(generation)

@@ -22,9 +22,9 @@ def gae(score: float, penalties: Floats, values: Floats, gamma: float, smoothing
     return np.array(advantages[::-1], np.float32)
 
 
-def whitened(advantages: Sequence[Floats]) -> list[Floats]:
-    """With a mean of 0 and a standard deviation of 1 over all the step's tokens."""
-    joined = np.concatenate(advantages).astype(np.float64)
+def whitened(advantages: Sequence[Floats], among: Sequence[Floats]) -> list[Floats]:
+    """Shifted and scaled so that those `among` which they are have a mean of 0 and a standard deviation of 1."""
+    joined = np.concatenate(among).astype(np.float64)
     mean, deviation = joined.mean(), joined.std()
     if deviation <= 1e-6 * max(1.0, abs(mean)):  # float32's rounding, which must not be blown up into a signal
         return [np.zeros_like(each) for each in advantages]

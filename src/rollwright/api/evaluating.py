@@ -1,7 +1,7 @@
 """`rollwright.evaluate`."""
 
 import os
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -72,10 +72,12 @@ def _read(config: Config, *, prefer_data: bool) -> tuple[list[HeldOut], RewardSc
 async def _sit(
     config: Config, sets: list[HeldOut], scorer: RewardScorer, chat: "Chat", terminal: Terminal
 ) -> dict[str, list[Group]]:
-    from rollwright.api.assembly import engine_alone, make_exam, training_recipe  # imports torch
+    from rollwright.api.assembly import make_exam, training_recipe  # imports torch
+    from rollwright.api.deployment import engine_alone
 
     results, with_images = {}, any(each.prompts.has_images for each in sets)
-    async with aclosing(scorer), engine_alone(config, chat, terminal, with_images=with_images) as engine:
+    async with aclosing(scorer), AsyncExitStack() as cleanup:
+        engine = await engine_alone(config, chat, terminal, cleanup, with_images=with_images)
         for each in sets:
             exam = make_exam(config, training_recipe(config, engine, chat, scorer), each)
             results[name := each.prompts.name] = groups = await exam.sit(terminal)

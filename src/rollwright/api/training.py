@@ -7,10 +7,10 @@ from typing import Any
 from rollwright import loop
 from rollwright.api.blocking import run_blocking
 from rollwright.api.inputs import Inputs, read_inputs
-from rollwright.config import Config, read_config
+from rollwright.config import read_config
 from rollwright.config.identity import default_identity, is_same_run
 from rollwright.config.reading import ConfigSource
-from rollwright.errors import RunError
+from rollwright.errors import LearnerDown, RunError
 from rollwright.runs.checkpoints import Checkpoint
 from rollwright.runs.files import whole_folder
 from rollwright.runs.folder import RunFolder
@@ -55,7 +55,7 @@ def train(config: ConfigSource = None, *, accept_changes: bool = False, **settin
             _announce(terminal, inputs, checkpoint)
             try:
                 with (stop := Stop()).on_signals():
-                    run_blocking(_train(config, inputs, folder, checkpoint, terminal, stop))
+                    run_blocking(_train_with_restarts(inputs, folder, terminal, stop))
             except (Stopped, KeyboardInterrupt):
                 raise KeyboardInterrupt(_way_on(folder)) from None
             except OSError as error:
@@ -67,11 +67,24 @@ def train(config: ConfigSource = None, *, accept_changes: bool = False, **settin
     return result
 
 
-async def _train(
-    config: Config, inputs: Inputs, folder: RunFolder, checkpoint: Checkpoint | None, terminal: Terminal, stop: Stop
-) -> None:
+async def _train_with_restarts(inputs: Inputs, folder: RunFolder, terminal: Terminal, stop: Stop) -> None:
+    """A restart is a resume, so the buffer, the ledger and the logs go back to the checkpoint with the weights."""
+    restarts = 0
+    while True:
+        try:
+            return await _train(inputs, folder, terminal, stop)
+        except LearnerDown as error:
+            if restarts >= inputs.config.cluster.max_restarts:
+                spent = f"The run has had its {restarts} restarts (cluster.max_restarts)."
+                raise RunError(f"{error} {spent} {_way_on(folder)}") from error
+            restarts += 1
+            terminal.warn(f"{error} Starting again from the last checkpoint.")
+
+
+async def _train(inputs: Inputs, folder: RunFolder, terminal: Terminal, stop: Stop) -> None:
     from rollwright.api.assembly import assemble  # imports torch
 
+    config, checkpoint = inputs.config, folder.checkpoints.latest()
     async with assemble(inputs, folder, terminal) as parts:
         if checkpoint is not None:
             await parts.learner.load(checkpoint.folder)

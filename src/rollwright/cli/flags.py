@@ -63,7 +63,7 @@ def settings_of(args: argparse.Namespace) -> dict[str, Any]:
 
 def _shape(key: Key) -> dict[str, Any]:
     kind = typing.get_origin(key.field.annotation) or key.field.annotation
-    if kind is bool:
+    if key.field.annotation in (bool, bool | None):
         return {"nargs": "?", "const": True, "metavar": "true|false"}
     if kind is tuple:
         item = typing.get_args(key.field.annotation)[0]

@@ -14,5 +14,6 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = write_recipe(args.recipe, args.folder)
-    print(printable(f"Wrote the recipe to {args.folder}. To train it:\n  rollwright train {shlex.quote(str(config))}"))
+    written = shlex.quote(str(write_recipe(args.recipe, args.folder)))
+    command = f"sbatch {written} config.toml" if args.recipe == "slurm" else f"rollwright train {written}"
+    print(printable(f"Wrote the recipe to {args.folder}. To train it:\n  {command}"))

@@ -96,8 +96,8 @@ def flatten(settings: Config | Mapping[str, Any]) -> Flat:
         if isinstance(value, Section) or (isinstance(value, Mapping) and not hasattr(value, "column_names")):
             if name in sections() or ("." not in name and value):
                 flat |= {f"{name}.{key}": each for key, each in given(value).items()}
-                if name == "lora" and isinstance(value, Mapping) and not value:
-                    flat["lora.alpha"] = None  # the bare heading turns LoRA on
+                if name in ("lora", "cluster") and isinstance(value, Mapping) and not value:
+                    flat["lora.alpha" if name == "lora" else "cluster.address"] = None  # the bare heading turns it on
                 continue
         elif name == "reward" and isinstance(value, list | tuple):
             name = "reward.parts"
@@ -111,6 +111,8 @@ def _with_defaults(settings: Flat) -> Flat:
     """Those that depend on other settings."""
     if any(name.startswith("lora.") for name in settings) and settings.get("lora.rank", 16) is not None:
         settings = {"lora.rank": 16, "optim.lr": 1e-5} | settings
+    if any(name.startswith("cluster.") for name in settings):
+        settings = {"cluster.learners": 1} | settings
     return PRESETS.get(str(settings.get("algorithm.preset")), {}) | settings
 
 

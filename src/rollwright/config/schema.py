@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from rollwright.algorithms.config import AlgorithmConfig, CorrectionConfig, GuardConfig
+from rollwright.cluster.config import ClusterConfig
 from rollwright.data.config import DataConfig
 from rollwright.engines.config import EngineConfig
 from rollwright.learner.config import LearnerConfig, OptimConfig
@@ -48,8 +49,21 @@ class Config(Section):
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     engine: EngineConfig = Field(default_factory=EngineConfig)
     learner: LearnerConfig = Field(default_factory=LearnerConfig)
+    cluster: ClusterConfig = Field(default_factory=ClusterConfig)
     guard: GuardConfig = Field(default_factory=GuardConfig)
     log: LogConfig = Field(default_factory=LogConfig)
+
+    @property
+    def is_colocated(self) -> bool:
+        """Whether engines and learner take turns on the same devices."""
+        return self.cluster.colocate and not self.engine.urls
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether the next batch is generated while this one is learned, which makes it one version stale."""
+        limits = self.rollout.max_staleness, self.rollout.max_token_staleness
+        is_allowed = all(limit is None or limit >= self.rollout.sync_interval for limit in limits)
+        return self.cluster.learners is not None and not self.is_colocated and is_allowed
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -60,6 +74,10 @@ class Config(Section):
                 f"optim.updates_per_step is {self.optim.updates_per_step}, but each update needs a group and "
                 f"rollout.prompts_per_step is {self.rollout.prompts_per_step}"
             )
+        if self.cluster.learners is not None and self.model.device not in ("auto", "cpu", "cuda"):
+            raise ValueError(f"model.device is {self.model.device!r}, but on a cluster it must be auto, cpu or cuda")
+        if self.rollout.sync_interval > 1 and self.engine.kind != "builtin" and self.is_colocated:
+            raise ValueError("a colocated server drops its weights as it sleeps, so rollout.sync_interval must be 1")
         if self.rollout.samples_per_prompt < (fewest := self.algorithm.min_scored):
             raise ValueError(
                 f"rollout.samples_per_prompt is {self.rollout.samples_per_prompt}, but the advantage "

@@ -1,22 +1,18 @@
-"""Cut a batch into optimizer updates, and those into micro-batches."""
+"""Cut a batch into optimizer updates, those into micro-batches, and deal those out to the ranks."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
 
 from rollwright.algorithms.normalization import denominators
 from rollwright.learner.config import LearnerSettings
 from rollwright.models.context import Context
 from rollwright.models.packing import Keys, shared_length, tree_order
 from rollwright.models.policy import PackedPolicy, Policy
-from rollwright.types import Example, Segment
-
-
-def borrowing_cost(policy: Policy) -> float | None:
-    """The memory of a token that is borrowed from a shared prefix, as a share of a new one's. None: none can be.
-
-    Attention needs only a copy of its keys and values, but a recurrent layer reads it again.
-    """
-    return (1 / 2 if policy.hybrid else 1 / 32) if isinstance(policy, PackedPolicy) else None
+from rollwright.types import Batch, Example, Generation, Segment
 
 
 @dataclass(frozen=True)
@@ -24,6 +20,16 @@ class Layout:
     budget: int
     """Of one micro-batch, in tokens."""
     borrowing: float | None
+    """The memory of a token that is borrowed from a shared prefix, as a share of a new one's. None: none can be."""
+    parity: float = math.inf
+    """The length of context at which a token's attention costs as many FLOPs as its matrix products."""
+
+    @classmethod
+    def of(cls, policy: Policy, budget: int) -> Self:
+        # Attention needs only a copy of a borrowed token's keys and values, but a recurrent layer reads it again.
+        borrowing = (1 / 2 if policy.hybrid else 1 / 32) if isinstance(policy, PackedPolicy) else None
+        # A usual layer's products take 24 x width² FLOPs for a token, and its attention 4 x width for each pair.
+        return cls(budget, borrowing, 6 * policy.model.get_output_embeddings().weight.shape[1])
 
 
 @dataclass(eq=False)
@@ -32,10 +38,15 @@ class MicroBatch:
     tokens: int = 0
     """How many tokens pass through the model. Prefixes shared by chance between groups can make it fewer."""
     cost: float = 0.0
+    """Its memory, in tokens."""
+    flops: float = 0.0
+    """In those of a token with no context."""
     denominators: Sequence[int] = ()
     """Of each example's loss."""
     update_tokens: int = 0
     """All the trained tokens of the update, counted before any is skipped or split off."""
+    is_filler: bool = False
+    """It counts for nothing, and is there so that a rank joins the others' collectives."""
 
     @property
     def segments(self) -> list[Segment]:
@@ -49,13 +60,29 @@ class MicroBatch:
 UpdatePlan = Sequence[MicroBatch]
 
 
-def plan_updates(groups: Sequence[Sequence[Example]], settings: LearnerSettings, layout: Layout) -> list[UpdatePlan]:
-    count = settings.optim.updates_per_step
+@dataclass(frozen=True)
+class Work:
+    """One share of a step. Every share has as many updates as the others, with as many micro-batches in each."""
+
+    step: int
+    plans: Sequence[UpdatePlan]
+    """Without the updates that have nothing to compute."""
+    trained: int
+    """Tokens of the whole step, as are those computed."""
+    computed: int
+
+
+def plan_work(batch: Batch, settings: LearnerSettings, layout: Layout, shares: int) -> list[Work]:
+    groups, count = batch.groups, settings.optim.updates_per_step
     parts = (groups[index * len(groups) // count : (index + 1) * len(groups) // count] for index in range(count))
-    return [_plan(part, settings, layout) for part in parts]
+    plans = [plan for part in parts if (plan := _plan(part, settings, layout, shares))]
+    trained = sum(example.segment.trained_tokens for group in groups for example in group)
+    computed = sum(micro.tokens for plan in plans for micro in plan)
+    dealt = [_deal(plan, shares) if shares > 1 else [plan] for plan in plans]
+    return [Work(batch.step, [each[share] for each in dealt], trained, computed) for share in range(shares)]
 
 
-def _plan(groups: Sequence[Sequence[Example]], settings: LearnerSettings, layout: Layout) -> UpdatePlan:
+def _plan(groups: Sequence[Sequence[Example]], settings: LearnerSettings, layout: Layout, shares: int) -> UpdatePlan:
     algorithm, examples = settings.algorithm, [example for group in groups for example in group]
     of = dict(zip(examples, denominators(examples, algorithm.normalize, settings.max_new_tokens), strict=True))
     total = sum(example.segment.trained_tokens for example in examples)
@@ -63,10 +90,35 @@ def _plan(groups: Sequence[Sequence[Example]], settings: LearnerSettings, layout
         [each for each in group if each.segment.trained_tokens and (each.advantage or not algorithm.needs_advantage)]
         for group in groups
     ]
+    batches = fill_micro_batches(useful, layout)
+    if len(batches) % shares:  # smaller ones, so that the last round leaves fewer ranks idle
+        wanted = shares * math.ceil(len(batches) / shares)
+        budget = math.ceil(1.1 * sum(micro.cost for micro in batches) / wanted)
+        smaller = fill_micro_batches(useful, replace(layout, budget=min(layout.budget, budget)))
+        batches = min(batches, smaller, key=lambda each: _duration(each, shares))
     return [
-        replace(micro, denominators=[of[example] for example in micro.examples], update_tokens=total)
-        for micro in fill_micro_batches(useful, layout)
+        replace(micro, denominators=[of[each] for each in micro.examples], update_tokens=total) for micro in batches
     ]
+
+
+def _duration(batches: Sequence[MicroBatch], shares: int) -> float:
+    """Ranks wait for each other in every layer, so a round takes as long as its heaviest micro-batch."""
+    return sum(sorted((micro.flops for micro in batches), reverse=True)[::shares])
+
+
+def _deal(plan: UpdatePlan, shares: int) -> list[UpdatePlan]:
+    """Micro-batches of like weight run together. The heaviest of a round goes to the rank that has had least."""
+    hands: list[list[MicroBatch]] = [[] for _ in range(shares)]
+    waiting = sorted(plan, key=lambda micro: micro.flops)
+    while waiting:
+        for hand in sorted(hands, key=lambda hand: sum(micro.flops for micro in hand)):
+            hand.append(waiting.pop() if waiting else _filler())
+    return list(hands)
+
+
+def _filler() -> MicroBatch:
+    segment = Segment.of_context(np.zeros(1, np.int32)).extended(Generation([0], [0.0], [0], "length"))
+    return MicroBatch([Example(segment, 0.0)], denominators=[1], update_tokens=1, is_filler=True)
 
 
 def fill_micro_batches(groups: Sequence[Sequence[Example]], layout: Layout) -> list[MicroBatch]:
@@ -93,5 +145,6 @@ def fill_micro_batches(groups: Sequence[Sequence[Example]], layout: Layout) -> l
             batches[-1].examples.append(group[index])
             batches[-1].tokens += tokens
             batches[-1].cost += added
+            batches[-1].flops += tokens * (1 + (len(ids) - tokens / 2) / layout.parity)
             last = ids
     return [batch for batch in batches if batch.examples]

@@ -1,7 +1,8 @@
 """A micro-batch's loss, from the policy and the models beside it: the reference, the teacher and the value head."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +18,10 @@ from rollwright.learner.config import LearnerSettings
 from rollwright.learner.tally import Tally
 from rollwright.models.logprobs import Scores
 from rollwright.models.policy import Policy
-from rollwright.models.views import as_reference, for_learning
 from rollwright.types import Mismatch, Segment
+
+Gather = Callable[[Any], list[Any]]
+"""From this rank's value to those of all the shares of the batch."""
 
 
 @dataclass
@@ -35,11 +38,11 @@ class Prior:
 
 
 class Objective:
-    def __init__(self, settings: LearnerSettings, policy: Policy, teacher: Policy | None) -> None:
-        self._settings, self._algorithm, self._teacher = settings, settings.algorithm, teacher
-        # Made before any checkpoint is loaded, so that a resumed run keeps the initial model as its reference.
-        self._reference = as_reference(policy) if self._algorithm.kl_coef else None
-        self._policy = for_learning(policy, recompute=settings.memory.recompute)
+    def __init__(
+        self, settings: LearnerSettings, policy: Policy, reference: Policy | None, teacher: Policy | None
+    ) -> None:
+        self._settings, self._algorithm = settings, settings.algorithm
+        self._policy, self._reference, self._teacher = policy, reference, teacher
         self._loss = losses.load_loss(self._algorithm)
         self.value_head = _value_head(policy) if self._algorithm.advantage == "gae" else None
 
@@ -58,7 +61,7 @@ class Objective:
         reference = self._opinion(self._reference, micro) if self._algorithm.credits_tokens else None
         return Prior(scores.logprobs, scores.values, self._kl(scores.logprobs, reference))
 
-    def credit_tokens(self, surveyed: Sequence[tuple[MicroBatch, Prior]]) -> None:
+    def credit_tokens(self, surveyed: Sequence[tuple[MicroBatch, Prior]], gather: Gather) -> None:
         """Fill in the advantages and the returns. They are whitened together, so this takes the whole step."""
         algorithm, advantages = self._algorithm, []
         smoothing = 1.0 if self.value_head is None else algorithm.gae_lambda
@@ -72,7 +75,9 @@ class Objective:
             ]
             advantages.append(np.concatenate(parts))
             prior.returns = values + zeros.new_tensor(advantages[-1])
-        for (_, prior), each in zip(surveyed, whitened(advantages), strict=True):
+        own = [each for (micro, _), each in zip(surveyed, advantages, strict=True) if not micro.is_filler]
+        everyones = [each for share in gather(own) for each in share]
+        for (_, prior), each in zip(surveyed, whitened(advantages, among=everyones), strict=True):
             prior.advantages = prior.logprobs.new_tensor(each)
 
     def loss(self, micro: MicroBatch, prior: Prior | None, tally: Tally) -> Tensor:

@@ -1,14 +1,16 @@
 """AdamW on float32 master weights, with its schedule and its saved state."""
 
 import math
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from rollwright.errors import InputError
 from rollwright.learner.config import OptimConfig
 
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
@@ -29,27 +31,28 @@ class Optimizer:
 
     def __init__(self, model: nn.Module, config: OptimConfig, value_head: nn.Module | None = None) -> None:
         self._config = config
-        self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self.masters: dict[str, Tensor] = {name: _master_of(weight) for name, weight in self._weights.items()}
-        matrices = [master for master in self.masters.values() if master.ndim > 1]
-        vectors = [master for master in self.masters.values() if master.ndim <= 1]
         head = {} if value_head is None else dict(value_head.named_parameters(_VALUE_HEAD))
-        self.masters |= head
+        self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad} | head
+        self.masters = {name: self._master_of(weight) for name, weight in self._weights.items()}
+        own = [master for name, master in self.masters.items() if name not in head]
         groups = [
-            {"params": matrices, "full_lr": config.lr, "weight_decay": config.weight_decay},
-            {"params": vectors, "full_lr": config.lr, "weight_decay": 0.0},
-            {"params": list(head.values()), "full_lr": config.value_lr, "weight_decay": 0.0},
+            {"params": [each for each in own if each.ndim > 1], "full_lr": config.lr},
+            {"params": [each for each in own if each.ndim <= 1], "full_lr": config.lr, "weight_decay": 0.0},
+            {"params": [self.masters[name] for name in head], "full_lr": config.value_lr, "weight_decay": 0.0},
         ]
-        self._adam = torch.optim.AdamW(groups, betas=config.betas, eps=config.eps, fused=True)
+        self._adam = torch.optim.AdamW(
+            groups, betas=config.betas, eps=config.eps, weight_decay=config.weight_decay, fused=True
+        )
+
+    def collect(self) -> None:
+        """After each backward pass. Here the gradients have reached the masters already."""
 
     @torch.no_grad()
     def step(self, rate: float) -> float:
         """Apply the gradient at the schedule's `rate`, clear it, and return its norm. A non-finite one is dropped."""
-        masters = list(self.masters.values())
-        norm = torch.nn.utils.get_total_norm([master.grad for master in masters if master.grad is not None])
-        if norm.isfinite():
+        if (norm := self._norm()).isfinite():
             if 0 < self._config.max_grad_norm < norm:
-                torch.nn.utils.clip_grads_with_norm_(masters, self._config.max_grad_norm, norm)
+                torch.nn.utils.clip_grads_with_norm_(self.masters.values(), self._config.max_grad_norm, norm)
             for group in self._adam.param_groups:
                 group["lr"] = group["full_lr"] * rate
             self._adam.step()
@@ -60,40 +63,60 @@ class Optimizer:
     def discard_gradient(self) -> None:
         self._adam.zero_grad()
 
-    def save(self, path: Path) -> None:
+    def save(self, folder: Path) -> None:
+        try:
+            save_file(self._state(), folder / "state.safetensors")
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+
+    @torch.no_grad()
+    def load(self, folder: Path) -> None:
+        """From the files of any number of ranks."""
+        self._adam.state.clear()
+        try:
+            with ExitStack() as stack:
+                files = [stack.enter_context(safe_open(path, "pt")) for path in folder.glob("state*.safetensors")]
+                holders = {key: file for file in files for key in file.keys()}  # noqa: SIM118
+                for name, master in self.masters.items():
+                    if name.startswith(_VALUE_HEAD) and f"weight/{name}" not in holders:
+                        continue  # the run has been changed to PPO
+                    has_moments = any(f"{kind}/{name}" in holders for kind in _MOMENTS)
+                    stored = {
+                        kind: self._part_of(name, holders[f"{kind}/{name}"].get_tensor(f"{kind}/{name}"))
+                        for kind in ("weight", *_MOMENTS * has_moments)
+                    }
+                    master.copy_(stored.pop("weight"))
+                    # Copied, because the file is mapped, and a later checkpoint will delete it.
+                    self._adam.state[master] = {
+                        kind: each.to(master.device, copy=True) for kind, each in stored.items()
+                    }
+        except (SafetensorError, OSError, RuntimeError, KeyError) as error:
+            raise InputError(f"{folder}/state*.safetensors is damaged, or is of another model: {error!r}") from error
+        self._copy_to_weights()
+
+    def _state(self) -> dict[str, Tensor]:
         tensors = {f"weight/{name}": master.detach().contiguous() for name, master in self.masters.items()}
         for name, master in self.masters.items():
             tensors |= {f"{kind}/{name}": moment for kind, moment in self._adam.state.get(master, {}).items()}
-        save_file(tensors, path)
+        return tensors
 
-    @torch.no_grad()
-    def load(self, path: Path) -> None:
-        self._adam.state.clear()
-        with safe_open(path, "pt") as file:
-            stored = set(file.keys())
-            for name, master in self.masters.items():
-                if name.startswith(_VALUE_HEAD) and f"weight/{name}" not in stored:
-                    continue  # the run has been changed to PPO
-                master.copy_(file.get_tensor(f"weight/{name}"))
-                if f"step/{name}" in stored:
-                    # Copied, because the file is mapped, and a later checkpoint will delete it.
-                    self._adam.state[master] = {
-                        kind: file.get_tensor(f"{kind}/{name}").to(master.device, copy=True) for kind in _MOMENTS
-                    }
-        self._copy_to_weights()
+    def _master_of(self, weight: Tensor) -> Tensor:
+        if weight.dtype == torch.float32:
+            return weight
+        master = weight.detach().float()
+        weight.register_post_accumulate_grad_hook(partial(_move_gradient, master))
+        return master
+
+    def _part_of(self, name: str, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def _norm(self) -> Tensor:
+        return torch.nn.utils.get_total_norm([each.grad for each in self.masters.values() if each.grad is not None])
 
     def _copy_to_weights(self) -> None:
         for name, weight in self._weights.items():
             if weight is not self.masters[name]:
                 weight.copy_(self.masters[name])
-
-
-def _master_of(weight: Tensor) -> Tensor:
-    if weight.dtype == torch.float32:
-        return weight
-    master = weight.detach().float()
-    weight.register_post_accumulate_grad_hook(partial(_move_gradient, master))
-    return master
 
 
 def _move_gradient(master: Tensor, weight: Tensor) -> None:

@@ -1,6 +1,7 @@
 """The [model] and [lora] sections."""
 
 import re
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
@@ -47,3 +48,18 @@ class LoraConfig(Section):
     routed experts are not linear layers, and stay frozen."""
     export: Annotated[Literal["merged", "adapter"], MayChange] = "merged"
     """What `model/` holds: the whole model with the adapter added in, or the adapter alone."""
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    """How a model is split over the learner's ranks."""
+
+    ranks: int = 1
+    tp: int = 1
+    ep: int = 1
+    cp: int = 1
+
+    @property
+    def shares(self) -> int:
+        """Of the batch. The ranks of a tensor or context group work on the same."""
+        return self.ranks // (self.tp * self.cp)

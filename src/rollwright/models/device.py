@@ -29,7 +29,11 @@ class Device:
         self._abandon = False
 
     def __str__(self) -> str:
-        return f"{self.torch} in {str(self.dtype).removeprefix('torch.')}"
+        return f"{self.torch} in {self.dtype_name}"
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
 
     @property
     def is_float32(self) -> bool:
@@ -67,10 +71,12 @@ class Device:
             self._thread.join(0 if self._abandon else self._timeout)
             self._thread = None
 
-    def tidy(self) -> None:
-        """After a phase of work that has freed much memory."""
+    def tidy(self, *, for_others: bool = False) -> None:
+        """After a phase of work that has freed much memory. Another process can have CUDA's only if it is given up."""
         if self.torch.type == "cpu":
             release_free_memory()
+        elif self.torch.type == "cuda" and for_others:
+            torch.cuda.empty_cache()
 
     def free_bytes(self) -> int:
         if self.torch.type == "cuda":

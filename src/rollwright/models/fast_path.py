@@ -26,14 +26,13 @@ _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.15}
 def choose_policy(model: PreTrainedModel, *, replay: bool = True, with_image: Segment | None = None) -> Policy:
     """`with_image` is a short prompt with an image, for a run that will have some."""
     plain = PlainPolicy(model)
-    segments = _probe_segments(model.config.get_text_config().vocab_size, with_image)
-    flash = model.device.type == "cuda" and model.dtype == torch.bfloat16
-    kernels: list[Kernel] = [VarlenAttention, SpanAttention] if flash else [SpanAttention]
+    segments = probe_segments(model.config.get_text_config().vocab_size, with_image)
+    kernels = kernels_for(model)
     with torch.no_grad():
         expected = plain.score(segments, 1.0).logprobs
         for kernel in kernels:
             try:
-                return _packed(model, kernel, replay, segments, expected)
+                return packed_in_place(view_of(model), kernel, replay, segments, expected)
             except Exception as error:  # whatever the cause, the next path is slower and no less right
                 reason = str(error).partition("\n")[0] or type(error).__name__
                 if kernel is not kernels[-1]:
@@ -43,10 +42,15 @@ def choose_policy(model: PreTrainedModel, *, replay: bool = True, with_image: Se
     return plain
 
 
-def _packed(
+def kernels_for(model: PreTrainedModel) -> list[Kernel]:
+    """The fastest first."""
+    flash = model.device.type == "cuda" and model.dtype == torch.bfloat16
+    return [VarlenAttention, SpanAttention] if flash else [SpanAttention]
+
+
+def packed_in_place(
     model: PreTrainedModel, kernel: Kernel, replay: bool, segments: list[Segment], expected: Tensor
 ) -> PackedPolicy:
-    model = view_of(model)
     decoder = decoder_of(model)
     decoder.set_attn_implementation(IMPLEMENTATION)  # a vision tower keeps its own attention
     policy = PackedPolicy(model, kernel, intercept_mixers(decoder) > 0, intercept_routers(decoder) if replay else None)
@@ -90,7 +94,7 @@ def _has_experts(model: PreTrainedModel) -> bool:
     return any(name.endswith(".experts") for name, _ in model.named_modules())
 
 
-def _probe_segments(vocabulary: int, with_image: Segment | None) -> list[Segment]:
+def probe_segments(vocabulary: int, with_image: Segment | None) -> list[Segment]:
     """Two sequences with a shared prefix, and a third that any leak between neighbours would change."""
     first, second, third = np.random.default_rng(0).integers(vocabulary, size=(3, 12), dtype=np.int32)
     second[:5] = first[:5]

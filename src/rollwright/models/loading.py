@@ -1,5 +1,6 @@
 """Read a model from the hub or a folder, and write it back."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -75,17 +76,25 @@ def load_chat(config: ModelConfig, *, raw: bool = False) -> Chat:
 
 
 def load_policy(config: ModelConfig, lora: LoraConfig, device: Device, seed: int, with_image: Segment | None) -> Policy:
-    with _reading(config.name, "weights"):
-        sees = _takes_images(AutoConfig.from_pretrained(config.name, trust_remote_code=False))
-        loaded: Any = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
-            config.name, dtype=device.dtype, trust_remote_code=False, output_loading_info=True
-        )
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"The model {config.name!r} lacks {len(missing)} of its weights, such as {missing[0]}.")
-    adapter = _choose_trained(model, config, lora, seed)
+    model, adapter = load_model(config, lora, device, seed, model_class(config.name))
     policy = choose_policy(model.to(device.torch).eval(), replay=config.routing_replay, with_image=with_image)
     return replace(policy, adapter=adapter)
+
+
+def load_model(
+    config: ModelConfig, lora: LoraConfig, device: Device, seed: int, kind: Any, **options: Any
+) -> tuple[Any, Adapter | None]:
+    with _reading(config.name, "weights"):
+        model, report = kind.from_pretrained(config.name, dtype=device.dtype, output_loading_info=True, **options)
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"The model {config.name!r} lacks {len(missing)} of its weights, such as {missing[0]}.")
+    return model, _choose_trained(model, config, lora, seed)
+
+
+def model_class(name: str) -> Any:
+    with _reading(name, "config"):
+        shape = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    return (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if _takes_images(shape) else MODEL_FOR_CAUSAL_LM_MAPPING)[type(shape)]
 
 
 def load_skeleton(config: ModelConfig, lora: LoraConfig) -> Any:
@@ -128,6 +137,18 @@ def export_policy(policy: Policy, folder: Path) -> None:
             policy.model.save_pretrained(folder)
         else:
             policy.adapter.export(folder)
+
+
+def export_description(name: str, dtype: str, folder: Path) -> None:
+    """The config files, for weights that are written apart."""
+    with _quiet():
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        for each in (config, *(getattr(config, key) for key in config.sub_configs)):
+            if each is not None:
+                each.dtype = dtype
+        config.save_pretrained(folder)
+        if (file := cached_file(name, "generation_config.json", **_OPTIONAL)) is not None:
+            shutil.copyfile(file, folder / "generation_config.json")
 
 
 def _choose_trained(model: Any, config: ModelConfig, lora: LoraConfig, seed: int) -> Adapter | None:

@@ -1,13 +1,15 @@
 """Which weights train: all of them or LoRA adapters, with or without the vision part."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from rollwright.errors import InputError
@@ -29,7 +31,7 @@ class Adapter:
             (folder / "README.md").unlink(missing_ok=True)  # an empty form
             return
         # Merging writes to the adapted weights, so those alone are copied.
-        adapted = {id(weight) for layer in _lora_layers(self.wrapped).values() for weight in layer.parameters()}
+        adapted = {id(weight) for layer in lora_layers(self.wrapped).values() for weight in layer.parameters()}
         shared = {id(weight): weight for weight in self.wrapped.parameters() if id(weight) not in adapted}
         copy.deepcopy(self.wrapped, shared).merge_and_unload().save_pretrained(folder)
 
@@ -54,7 +56,7 @@ def add_adapter(model: PreTrainedModel, config: LoraConfig, trained: Collection[
         target_modules=targets,
         fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
     )
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), _seemingly_whole([model.get_submodule(name) for name in targets]):
         torch.default_generator.manual_seed(seed)
         wrapped: Any = peft.get_peft_model(model, options)
     wrapped.peft_config["default"].target_modules = set(targets)  # it has shortened them, and would export those
@@ -63,14 +65,27 @@ def add_adapter(model: PreTrainedModel, config: LoraConfig, trained: Collection[
 
 def remove_adapters(view: nn.Module) -> bool:
     """Put each base layer back in its LoRA layer's place. Returns whether there was one."""
-    layers = _lora_layers(view)
+    layers = lora_layers(view)
     for name, layer in layers.items():
         view.set_submodule(name, layer.get_base_layer())
     return bool(layers)
 
 
-def _lora_layers(model: nn.Module) -> dict[str, Any]:
+def lora_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+
+
+@contextmanager
+def _seemingly_whole(layers: Sequence[Any]) -> Iterator[None]:
+    """peft would size an adapter by this rank's part of a sharded weight. Every rank is to have the whole adapter."""
+    sharded = {layer: layer.weight for layer in layers if isinstance(layer.weight, DTensor)}
+    for layer, weight in sharded.items():
+        layer.weight = nn.Parameter(torch.zeros(1, dtype=weight.dtype, device=weight.device).expand(weight.shape))
+    try:
+        yield
+    finally:
+        for layer, weight in sharded.items():
+            layer.weight = weight.requires_grad_(False)
 
 
 def _targets(model: PreTrainedModel, wanted: Collection[str], trained: Collection[Part]) -> list[str]:

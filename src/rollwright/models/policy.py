@@ -84,13 +84,25 @@ class PackedPolicy(Policy):
         hidden, routing = self.hidden(
             flat, self.kernel(tokens, device), RowRecurrence(tokens, device) if self.hybrid else None
         )
-        rows = [path[_predictors(segment)] for path, segment in zip(tokens.paths, segments, strict=True)]
-        targets = np.concatenate([segment.ids[segment.mask] for segment in segments])
-        hidden = hidden.index_select(0, self._tensor(np.concatenate(rows)))
-        vocabulary = self.model.config.get_text_config().vocab_size
-        scores = score_in_chunks(self.logits, hidden, self._tensor(targets), temperature, vocabulary)
-        scores = scores._replace(values=_values(value_head, hidden))
+        scores = self.read_out(hidden, *self.predictions(tokens, segments), temperature, value_head)
         return scores if routing is None or flat.routes is None else scores._replace(rerouted=routing.differed())
+
+    def predictions(self, tokens: Pack, segments: Sequence[Segment]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """For each trained token, the flat token that predicts it, and its id."""
+        rows = [path[_predictors(segment)] for path, segment in zip(tokens.paths, segments, strict=True)]
+        return np.concatenate(rows), np.concatenate([segment.ids[segment.mask] for segment in segments])
+
+    def read_out(
+        self,
+        hidden: Tensor,
+        rows: NDArray[Any],
+        targets: NDArray[Any],
+        temperature: float,
+        value_head: nn.Module | None,
+    ) -> Scores:
+        hidden, vocabulary = hidden.index_select(0, self._tensor(rows)), self.model.config.get_text_config().vocab_size
+        scores = score_in_chunks(self.logits, hidden, self._tensor(targets), temperature, vocabulary)
+        return scores._replace(values=_values(value_head, hidden))
 
     def lay_out(self, contexts: Sequence[Context]) -> tuple[Pack, Flat]:
         tokens = pack([context.keys for context in contexts])

@@ -4,14 +4,18 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from rollwright.errors import InputError, suggest
-from rollwright.recipes import arithmetic, geo3k
+from rollwright.recipes import arithmetic, geo3k, slurm
 
 CONFIG_FILE = "config.toml"
-RECIPES: dict[str, Callable[[], Mapping[str, str | bytes]]] = {"arithmetic": arithmetic.files, "geo3k": geo3k.files}
+RECIPES: dict[str, Callable[[], Mapping[str, str | bytes]]] = {
+    "arithmetic": arithmetic.files,
+    "geo3k": geo3k.files,
+    "slurm": slurm.files,
+}
 
 
 def write_recipe(name: str, folder: Path) -> Path:
-    """Returns the config's path. No file is overwritten."""
+    """Returns the path of its config, or else of its only file. No file is overwritten."""
     if name not in RECIPES:
         raise InputError(f"There is no recipe {name!r}, only {', '.join(RECIPES)}.{suggest(name, RECIPES)}")
     files = RECIPES[name]()
@@ -23,4 +27,4 @@ def write_recipe(name: str, folder: Path) -> Path:
             (folder / file).write_bytes(content.encode() if isinstance(content := files[file], str) else content)
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
-    return folder / CONFIG_FILE
+    return folder / (CONFIG_FILE if CONFIG_FILE in files else next(iter(files)))

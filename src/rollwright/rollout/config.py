@@ -36,7 +36,7 @@ class RolloutConfig(Section):
     """An interrupted rollout goes on from its last token, and does not start again."""
     max_staleness: int | None = Field(default=None, ge=0)
     """A group expires once its oldest token is more versions old than this. Unset: twice `oversample`, rounded up,
-    plus `sync_interval` - 1."""
+    plus `sync_interval` - 1, plus 1 where generation overlaps learning."""
     max_token_staleness: int | None = Field(default=None, ge=0)
     """Older tokens stay in the context and get no loss. Unset: every token is trained."""
     tail_batch_size: int | None = Field(default=None, ge=1)
@@ -79,6 +79,11 @@ class RolloutConfig(Section):
     @property
     def filter_budget(self) -> int:
         return self.max_filtered or 16 * self.prompts_per_step
+
+    def overlapped(self) -> Self:
+        """Every publication then interrupts rollouts, and every batch was begun one version earlier."""
+        limit = self.staleness_limit + (self.max_staleness is None)
+        return self.model_copy(update={"partial": True, "max_staleness": limit})
 
     def sampling(self, model_stop_ids: frozenset[int]) -> Sampling:
         stop_ids = model_stop_ids.union(self.stop_ids)

@@ -65,6 +65,10 @@ class Flight:
         """Wait until some group has nothing in flight any more."""
         await self._landed.wait()
         self._landed.clear()
+        self.check()
+
+    def check(self) -> None:
+        """Raise what no retry could mend, such as the engine's end."""
         if self._error is not None:
             raise self._error
 

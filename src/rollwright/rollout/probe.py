@@ -1,5 +1,7 @@
 """A short test of whether the engine serves the learner's weights."""
 
+import asyncio
+import math
 from dataclasses import replace
 
 from rollwright.errors import InputError
@@ -9,10 +11,12 @@ from rollwright.types import Mismatch, Prompt, Sampling
 _TOKENS = 8
 
 
-async def probe(agent: Agent, learner: Learner, prompt: Prompt, sampling: Sampling) -> Mismatch:
+async def probe(agent: Agent, learner: Learner, prompt: Prompt, sampling: Sampling, engines: int = 1) -> Mismatch:
+    """The worst of so many rollouts, which a pool sends to as many engines."""
     short = replace(sampling, max_new_tokens=min(_TOKENS, sampling.max_new_tokens), stop_ids=frozenset(), stop=())
-    rollout = await agent(prompt, short, "probe", 0)
-    return await learner.compare(rollout.segments)
+    rollouts = await asyncio.gather(*(agent(prompt, short, f"probe-{index}", index) for index in range(engines)))
+    mismatches = [await learner.compare(rollout.segments) for rollout in rollouts]
+    return max(mismatches, key=lambda each: math.inf if math.isnan(each.k3_kl) else each.k3_kl)
 
 
 def require_full_logprobs(kind: LogprobKind, sampling: Sampling) -> None:

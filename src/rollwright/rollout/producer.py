@@ -1,7 +1,10 @@
 """Keep groups in flight until a step's batch is complete, and hold the rest over for the next step."""
 
+import asyncio
 import copy
 from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from rollwright.data.order import PromptOrder
@@ -32,34 +35,45 @@ class Producer:
         keep: Filter,
         progress: Progress,
         min_scored: int = 2,
+        *,
+        overlaps: bool = False,
     ) -> None:
         self._config, self._order, self._flight, self._engine = config, order, flight, engine
         self._keep, self._progress, self._min_scored = keep, progress, min_scored
         self._failures = FailureWatch()
+        self._overlaps, self._is_synchronous = overlaps, not (config.oversample or overlaps)
         self._buffer = Buffer()
         self._before_step: Buffer | None = None
         self._judged_before_resume: set[Draft] = set()
 
     async def take(self, version: int) -> Harvest:
         """A batch for the weights of `version`. On return the engine is paused; rewards may still be running."""
-        self._before_step = None if self._config.oversample else copy.deepcopy(self._buffer)
+        self._before_step = copy.deepcopy(self._buffer) if self._is_synchronous else None
         self._progress.begin("generating", self._config.prompts_per_step, "groups")
         self._progress.advance(len(self._buffer.having("completed")))
-        self._expire(version)
-        self._judge()
-        self._draw_tail()
-        self._flight.paused = self._is_ready()
-        held = sorted(self._buffer.having(None), key=lambda draft: draft.priority(version))
-        while not self._is_ready():
-            self._check_budgets()
-            self._top_up(held)
-            await self._flight.landing()
-            self._judge()
+        await self._fill(version)
         await self._pause()
         self._judge()
         self._failures.end_step()
         self._before_step = None
         return self._harvest(version)
+
+    @asynccontextmanager
+    async def meanwhile(self, version: int | None) -> AsyncIterator[None]:
+        """While the learner makes `version`, work on the batch for it. If there is to be none, or the engine shares
+        the learner's devices, let that sleep. Afterwards it is paused."""
+        if version is None or not self._overlaps:
+            await self._engine.sleep()
+            yield
+            return
+        await self._engine.resume()
+        filling = asyncio.create_task(self._fill(version))
+        try:
+            yield
+        finally:
+            filling.cancel()
+            await asyncio.gather(filling, return_exceptions=True)  # whatever it met, the next `take` meets again
+        await self._pause()
 
     async def halt(self) -> None:
         """Stop all work, keeping what it has made. A synchronous step is dropped, so that a resume repeats its bits."""
@@ -77,6 +91,19 @@ class Producer:
         for draft in [] if same_settings else self._buffer.having(None, "completed"):
             self._buffer.expire(draft, "the run was resumed with other settings")
             draft.rollouts = []  # they may answer a prompt that is no longer in the data
+
+    async def _fill(self, version: int) -> None:
+        self._flight.check()
+        self._expire(version)
+        self._judge()
+        self._draw_tail()
+        self._flight.paused = self._is_ready()
+        held = sorted(self._buffer.having(None), key=lambda draft: draft.priority(version))
+        while not self._is_ready():
+            self._check_budgets()
+            self._top_up(held)
+            await self._flight.landing()
+            self._judge()
 
     async def _pause(self) -> None:
         self._flight.paused = True
@@ -128,7 +155,7 @@ class Producer:
     def _top_up(self, held: list[Draft]) -> None:
         """Take groups from `held`, which were drawn earlier and have not been launched in this step, then new ones."""
         # A synchronous run replaces groups in rounds, so that what shares a batch does not depend on timing.
-        if not self._config.oversample and len(self._flight):
+        if self._is_synchronous and len(self._flight):
             return
         held[:] = [draft for draft in held if draft.verdict is None]
         wanted = self._config.prompts_per_step if self._tail() else self._config.groups_in_flight

@@ -2,22 +2,20 @@
 
 import json
 import platform
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from rollwright.errors import InputError
+from rollwright.runs import lock
 from rollwright.runs.checkpoints import Checkpoint, Checkpoints
 from rollwright.runs.files import read_versioned, remove_leftovers, write_versioned
 from rollwright.runs.logs import Logs
 
-_LOCK = ".lock"
 _PACKAGES = ("rollwright", "torch", "transformers", "tokenizers", "numpy")
 
 
@@ -27,33 +25,35 @@ class RunFolder:
         self.logs = Logs(path)
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.model = path / "model"
+        self.child_logs = path / "logs"
+        self.published = path / ".weights"
         self._record = path / "run.json"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops the lock when its process dies, so a killed run never blocks its own resume."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"out is {self.path}, which is a file. Choose a folder.")
-        lock = FileLock(self.path / _LOCK, timeout=0)
         new_folders = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        try:
-            if self.path.exists() and not self._record.exists() and any(self.path.glob("[!.]*")):
-                raise InputError(f"{self.path} holds files that are not a run's. Choose a new or empty folder as out.")
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"A live run is using {self.path}. Let it end, stop it, or choose another out.") from None
-        except OSError as error:
-            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another out.") from error
-        try:
+        with ExitStack() as held:
+            held.callback(self._leave_no_trace, new_folders)
+            try:
+                # Engines that failed to start leave their logs before there is a record.
+                if not self._record.exists() and set(self.path.glob("[!.]*")) - {self.child_logs}:
+                    raise InputError(
+                        f"{self.path} holds files that are not a run's. Choose a new or empty folder as out."
+                    )
+                self.path.mkdir(parents=True, exist_ok=True)
+                held.enter_context(lock.holding(self.path))
+            except OSError as error:
+                raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another out.") from error
             yield
-        finally:
-            if new_folders and not self._record.exists():  # the run was refused, and leaves no trace
-                with suppress(OSError):
-                    (self.path / _LOCK).unlink()
-                    for folder in new_folders:
-                        folder.rmdir()
-            lock.release()
+
+    def _leave_no_trace(self, new_folders: Sequence[Path]) -> None:
+        if new_folders and not self._record.exists():  # the run was refused
+            with suppress(OSError):
+                (self.path / lock.FILES[0]).unlink(missing_ok=True)
+                for folder in new_folders:
+                    folder.rmdir()
 
     def require_same_run(self, identity: Mapping[str, Any], defaults: Mapping[str, Any], *, or_accept: bool) -> None:
         """A setting that the stored run does not know is newer than the run, which thus had its default."""

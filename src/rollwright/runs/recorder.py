@@ -1,7 +1,7 @@
 """Write each result to the run folder, and show it."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rollwright.runs.config import LogConfig
@@ -23,7 +23,6 @@ class Recorder:
     logs: Logs
     terminal: Terminal
     total_steps: int
-    peak_bytes: Callable[[], int]
 
     def step(self, step: int, harvest: Harvest, metrics: Metrics) -> None:
         groups = [fate.group for fate in harvest.fates]
@@ -32,7 +31,7 @@ class Recorder:
             if dropped := [fate.group for fate in harvest.fates if fate.name != "trained"]:
                 self.logs.record_rollouts("dropped", step, {None: dropped})
         self.logs.record_fates(step, harvest.fates)
-        self.logs.append("metrics", [metrics | {"memory/peak_bytes": self.peak_bytes()}])
+        self.logs.append("metrics", [metrics])
         self.terminal.step(metrics, self.total_steps)
         warn_of_failures(groups)
 

@@ -3,10 +3,11 @@
 import asyncio
 import time
 from collections.abc import Sequence
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, replace
 
-from rollwright.api.assembly import engine_alone, training_recipe
+from rollwright.api.assembly import training_recipe
+from rollwright.api.deployment import engine_alone
 from rollwright.api.inputs import Inputs
 from rollwright.rollout.buffer import Buffer, Draft
 from rollwright.rollout.flight import Flight
@@ -31,10 +32,8 @@ class Trial:
 async def try_out(inputs: Inputs, terminal: Terminal, seconds: float) -> Trial:
     """These are the first groups that training would draw."""
     config, order, buffer = inputs.config, inputs.order(), Buffer()
-    async with (
-        aclosing(inputs.scorer),
-        engine_alone(config, inputs.chat, terminal, with_images=inputs.has_images) as engine,
-    ):
+    async with aclosing(inputs.scorer), AsyncExitStack() as cleanup:
+        engine = await engine_alone(config, inputs.chat, terminal, cleanup, with_images=inputs.has_images)
         recipe = training_recipe(config, engine, inputs.chat, inputs.scorer)
         flight = Flight(recipe, config.rollout.model_copy(update={"partial": True, "retries": 0}))
         began = time.monotonic()
@@ -60,9 +59,9 @@ async def try_out(inputs: Inputs, terminal: Terminal, seconds: float) -> Trial:
     finished, unfinished = [], []
     for draft in buffer.drafts:
         counts = 2 * len(draft.unsettled) <= len(draft.rollouts)
-        done = tuple(each for each in draft.group.rollouts if counts and (each.reward or each.error))
+        ended = tuple(each for each in draft.group.rollouts if counts and (each.reward or each.error))
         rest = tuple(each for each in draft.group.rollouts if not (counts and (each.reward or each.error)))
-        finished += [replace(draft.group, rollouts=done)] if done else []
+        finished += [replace(draft.group, rollouts=ended)] if ended else []
         unfinished += [replace(draft.group, rollouts=rest)] if rest else []
     return Trial(finished, unfinished, errors)
 

@@ -1,0 +1,154 @@
+"""Put the learner and the engines where the config says: in this process, in servers beside it, or on a cluster."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from rollwright.api.inputs import Inputs
+from rollwright.config import Config
+from rollwright.engines.builtin.engine import BuiltinEngine
+from rollwright.engines.builtin.transport import CopiedWeights, SharedWeights
+from rollwright.engines.pool import Pool
+from rollwright.engines.publisher import Publisher, Streamer
+from rollwright.engines.servers import ServerSpec, make_replica, stream_sink
+from rollwright.engines.servers.host import LocalHost
+from rollwright.learner.config import LearnerSettings
+from rollwright.learner.local import LocalLearner
+from rollwright.learner.sharded import Blueprint, build_learner
+from rollwright.models.chat import Chat
+from rollwright.models.config import LoraConfig, ModelConfig
+from rollwright.models.device import Device
+from rollwright.models.loading import export_description, load_policy
+from rollwright.models.routing import RouteShape
+from rollwright.models.views import frozen_copy
+from rollwright.protocols import Engine, Host, Learner, Replica, Scorer, Transport
+from rollwright.runs.folder import RunFolder
+from rollwright.runs.terminal import Terminal
+from rollwright.types import derive_seed
+
+
+@dataclass(frozen=True)
+class Deployment:
+    learner: Learner
+    engine: Engine
+    transport: Transport
+    scorer: Scorer
+    is_float32: bool
+    peak_bytes: Callable[[], Awaitable[int]]
+
+    async def gauges(self) -> dict[str, float]:
+        of_pool = await self.engine.metrics() if isinstance(self.engine, Pool) else {}
+        return of_pool | {"memory/peak_bytes": await self.peak_bytes()}
+
+
+async def deploy(inputs: Inputs, folder: RunFolder, terminal: Terminal, cleanup: AsyncExitStack) -> Deployment:
+    config = inputs.config
+    if config.cluster.learners is not None:
+        from rollwright.api.on_cluster import deploy_on_cluster
+
+        return await deploy_on_cluster(inputs, folder, terminal, cleanup)
+
+    device = open_device(config, terminal, cleanup)
+    plan = blueprint(inputs, pinned(config.model, device))
+    learner: LocalLearner = await device.prepare(partial(build_learner, plan, device, terminal))
+
+    async def peak_bytes() -> int:
+        return device.peak_bytes()
+
+    engine: Engine
+    transport: Transport
+    if config.engine.kind == "builtin":
+        policy = learner.policy
+        served = policy if config.rollout.sync_interval == 1 else frozen_copy(policy)
+        engine = builtin = BuiltinEngine(config.engine, served, device, inputs.chat.decode, terminal)
+        cleanup.push_async_callback(engine.close)
+        transport = SharedWeights(builtin) if served is policy else CopiedWeights(builtin, policy, served, device)
+    else:
+        colocated = not config.engine.urls
+        spec = server_spec(config, inputs.chat, plan.model, learner.routers, folder.child_logs, terminal, colocated)
+        replicas, streamer = servers(config, spec, [LocalHost() for _ in config.engine.urls or [None]])
+        engine = pool = await start_pool(config, replicas, terminal, cleanup, sleeps=colocated)
+        transport = publisher(inputs, plan.model, pool, learner, streamer, folder, cleanup)
+    return Deployment(learner, engine, transport, inputs.scorer, device.is_float32, peak_bytes)
+
+
+async def engine_alone(
+    config: Config, chat: Chat, terminal: Terminal, cleanup: AsyncExitStack, *, with_images: bool
+) -> Engine:
+    """The built-in engine on the model as it is, in this process and with no learner."""
+    device = open_device(config, terminal, cleanup)
+    with_image = chat.read_sample_image() if with_images else None
+    policy = await device.prepare(partial(load_policy, config.model, LoraConfig(), device, 0, with_image))
+    engine = BuiltinEngine(config.engine, policy, device, chat.decode, terminal)
+    cleanup.push_async_callback(engine.close)
+    return engine
+
+
+def open_device(config: Config, terminal: Terminal, cleanup: AsyncExitStack) -> Device:
+    device = Device(config.model, config.engine.timeout)
+    cleanup.callback(device.close)
+    terminal.say(f"model    {config.model.name} on {device}")
+    return device
+
+
+def pinned(model: ModelConfig, device: Device) -> ModelConfig:
+    return model.model_copy(update={"device": str(device.torch), "dtype": device.dtype_name})
+
+
+def blueprint(inputs: Inputs, model: ModelConfig) -> Blueprint:
+    """`model` names its device and its type."""
+    config, sampling = inputs.config, inputs.config.rollout.sampling(inputs.chat.stop_ids)
+    limit = config.guard.limit(float32=model.dtype == "float32")
+    sections = config.algorithm, config.correction, config.optim, config.learner
+    settings = LearnerSettings(*sections, sampling.logprob_temperature, inputs.steps, limit, sampling.max_new_tokens)
+    with_image = inputs.chat.read_sample_image() if inputs.has_images else None
+    seed = derive_seed(config.seed, "lora")
+    return Blueprint(settings, model, config.lora, seed, with_image, config.cluster.sizes, config.cluster.offloads)
+
+
+def server_spec(
+    config: Config,
+    chat: Chat,
+    model: ModelConfig,
+    routes: RouteShape | None,
+    logs: Path,
+    terminal: Terminal,
+    colocated: bool,
+) -> ServerSpec:
+    sampling, device = config.rollout.sampling(chat.stop_ids), model.device.partition(":")[0]
+    return ServerSpec(model.name, model.dtype, device, chat, sampling, logs, routes, colocated, config.seed, terminal)
+
+
+def servers(config: Config, spec: ServerSpec, hosts: Sequence[Host]) -> tuple[list[Replica], Streamer]:
+    replicas = [make_replica(config.engine, spec, index, host) for index, host in enumerate(hosts)]
+    return replicas, partial(stream_sink, config.engine, spec)
+
+
+async def start_pool(
+    config: Config, replicas: Sequence[Replica], terminal: Terminal, cleanup: AsyncExitStack, *, sleeps: bool
+) -> Pool:
+    pool = Pool(config.engine, replicas, sleeps=sleeps)
+    cleanup.push_async_callback(pool.close)
+    terminal.begin("starting the engines", 0, "")
+    await pool.start()
+    return pool
+
+
+def publisher(
+    inputs: Inputs,
+    model: ModelConfig,
+    pool: Pool,
+    learner: Learner,
+    streamer: Streamer,
+    folder: RunFolder,
+    cleanup: AsyncExitStack,
+) -> Publisher:
+    def describe(files: Path) -> None:
+        export_description(model.name, model.dtype, files)
+        inputs.chat.save(files)
+
+    made = Publisher(pool, learner, folder.published, describe, streamer)
+    cleanup.callback(made.close)
+    return made

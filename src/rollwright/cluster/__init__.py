@@ -1,0 +1,1 @@
+"""Learners, engines and rewards as actors. The only code that imports Ray."""

@@ -1,0 +1,85 @@
+"""A process on the cluster that holds one object, whose async methods can be called from here."""
+
+import asyncio
+import io
+import logging
+import os
+import pkgutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from rollwright.cluster.placement import Place
+from rollwright.errors import RunError
+
+
+class Actor:
+    def __init__(self, name: str, place: Place | None, logs: Path, down: type[RunError]) -> None:
+        """Without a place it goes to any node. `down` is raised once the process is gone."""
+        self.name, self._down, self._log = name, down, logs / f"{name}.log"
+        variables = {}
+        if place is not None:  # set here and not by Ray, which cannot give two processes the very same GPU
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(filter(None, place.gpus))
+            variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(place.threads))
+        holder: Any = ray.remote(_Holder)
+        strategy = "SPREAD" if place is None else place.strategy
+        self.handle = holder.options(num_cpus=0, max_concurrency=100_000, scheduling_strategy=strategy).remote(
+            self._log, Path.cwd(), variables
+        )
+
+    async def build(self, factory: Any, *args: Any) -> None:
+        await self._settle(self.handle.build.remote(f"{factory.__module__}:{factory.__qualname__}", *args))
+
+    async def call(self, method: str, *args: Any) -> Any:
+        return await self._settle(self.handle.call.remote(method, *args))
+
+    async def ping(self) -> None:
+        await self._settle(self.handle.ping.remote())
+
+    def kill(self) -> None:
+        ray.kill(self.handle)
+
+    async def _settle(self, result: Any) -> Any:
+        try:
+            return await result
+        except asyncio.CancelledError:
+            if ray.is_initialized():
+                ray.cancel(result)
+            raise
+        except RayTaskError as error:
+            cause: BaseException = error.cause
+            raise cause from RunError(f"In {self.name}:\n{error.traceback_str}")
+        except RayError as error:
+            raise self._down(f"{self.name} has died. Its log is {self._log}.") from error
+
+
+class _Holder:
+    """It is made before torch is imported, so the variables that it sets still count."""
+
+    def __init__(self, log: Path, home: Path, variables: dict[str, str]) -> None:
+        os.environ.update(variables)
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("ab") as file:
+            os.dup2(file.fileno(), 1)
+            os.dup2(file.fileno(), 2)
+        sys.stdout, sys.stderr = (
+            io.TextIOWrapper(io.FileIO(number, "a", closefd=False), errors="replace", write_through=True)
+            for number in (1, 2)
+        )
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
+        if home.is_dir():
+            os.chdir(home)
+        print(f"Process {os.getpid()} on node {ray.get_runtime_context().get_node_id()}")
+        self._held: Any = None
+
+    async def build(self, factory: str, *args: Any) -> None:
+        self._held = pkgutil.resolve_name(factory)(*args)
+
+    async def call(self, method: str, *args: Any) -> Any:
+        return await getattr(self._held, method)(*args)
+
+    async def ping(self) -> None:
+        pass

@@ -1,0 +1,154 @@
+"""The learner as a rank in each of several actors."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
+
+from rollwright.cluster.actors import Actor
+from rollwright.cluster.placement import Place
+from rollwright.cluster.rendezvous import join_store, open_store
+from rollwright.errors import InputError, LearnerDown, RunError
+from rollwright.learner.batching import Layout, plan_work
+from rollwright.learner.sharded import Blueprint, build_learner
+from rollwright.models.device import Device
+from rollwright.models.routing import RouteShape
+from rollwright.protocols import Progress, WeightSink
+from rollwright.types import Batch, Mismatch, Segment, Update
+
+_PING_SECONDS = 5.0
+_GRACE_SECONDS = 3.0
+
+
+class ClusterLearner:
+    def __init__(
+        self, plan: Blueprint, places: Sequence[Place], logs: Path, progress: Progress, silence: float
+    ) -> None:
+        """A rank that does not answer for `silence` seconds counts as dead."""
+        self._plan, self._progress, self._address, self._silence = plan, progress, places[0].address, silence
+        self._ranks = [Actor(f"learner-{rank}", place, logs, LearnerDown) for rank, place in enumerate(places)]
+        self._turn = asyncio.Lock()  # every rank must get the collectives in the same order
+        self._layout = Layout(1, None)
+        self.routers: RouteShape | None = None
+        self.version: int | None = None
+
+    async def start(self, timeout: float) -> None:
+        """`timeout` is for one pass of the model."""
+        await asyncio.gather(*(rank.build(_Rank, self._plan, timeout) for rank in self._ranks))
+        port = await self._ranks[0].call("open", self._address)
+        joined = await self._each("join", [(rank, self._address, port) for rank in range(len(self._ranks))])
+        self._layout, self.routers = joined[0]
+
+    async def update(self, batch: Batch) -> Update:
+        sizes = self._plan.sizes
+        works = plan_work(batch, self._plan.settings, self._layout, sizes.shares)
+        self._progress.begin("learning", 0, "")
+        updates = await self._each("work", [(works[rank // (sizes.tp * sizes.cp)],) for rank in range(sizes.ranks)])
+        self.version = batch.step
+        update: Update = updates[0]
+        return update
+
+    async def compare(self, segments: Sequence[Segment]) -> Mismatch:
+        mismatch: Mismatch = (await self._all("compare", segments))[0]
+        return mismatch
+
+    async def sleep(self) -> None:
+        await self._all("sleep")
+
+    async def wake(self) -> None:
+        await self._all("wake")
+
+    async def save(self, folder: Path) -> None:
+        await self._all("save", folder)
+
+    async def load(self, folder: Path) -> None:
+        await self._all("load", folder)
+
+    async def send_weights(self, sink: WeightSink) -> None:
+        await self._all("send_weights", sink, to_the_end=True)
+
+    async def nudge(self) -> None:
+        await self._all("nudge")
+
+    async def export(self, folder: Path) -> None:
+        await self._all("export", folder)
+
+    async def peak_bytes(self) -> int:
+        return int(max(await self._all("peak_bytes")))
+
+    def close(self) -> None:
+        for rank in self._ranks:
+            rank.kill()
+
+    async def _all(self, method: str, *args: Any, to_the_end: bool = False) -> list[Any]:
+        return await self._each(method, [args] * len(self._ranks), to_the_end=to_the_end)
+
+    async def _each(self, method: str, arguments: Sequence[Sequence[Any]], *, to_the_end: bool = False) -> list[Any]:
+        """When one rank raises, the others wait for it in a collective, unless the method goes `to_the_end` anyway."""
+        until = asyncio.ALL_COMPLETED if to_the_end else asyncio.FIRST_EXCEPTION
+        async with self._turn:
+            pairs = zip(self._ranks, arguments, strict=True)
+            calls = [asyncio.create_task(rank.call(method, *args)) for rank, args in pairs]
+            try:
+                while True:
+                    done, pending = await asyncio.wait(calls, timeout=_PING_SECONDS, return_when=until)
+                    errors = [error for call in calls if call in done and (error := call.exception())]
+                    if not (errors or pending):
+                        return [call.result() for call in calls]
+                    if errors and not isinstance(errors[0], InputError | RunError | OSError):
+                        await asyncio.sleep(_GRACE_SECONDS)  # a rank's death first shows as a broken collective
+                    await self._require_alive()
+                    if errors and not (to_the_end and pending):
+                        raise errors[0]
+            finally:
+                for call in calls:
+                    call.cancel()
+                await asyncio.gather(*calls, return_exceptions=True)
+
+    async def _require_alive(self) -> None:
+        for rank in self._ranks:
+            try:
+                await asyncio.wait_for(rank.ping(), self._silence)
+            except TimeoutError:
+                raise LearnerDown(f"{rank.name} has not answered for {self._silence:g} s (cluster.timeout).") from None
+
+
+class _Rank:
+    """In the actor. Whatever it does not define is the learner's."""
+
+    def __init__(self, plan: Blueprint, timeout: float) -> None:
+        self._plan, self._timeout, self._device = plan, timeout, Device(plan.model, timeout)
+        self._store: TCPStore | None = None
+        self._learner: Any = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._learner, name)
+
+    async def open(self, address: str) -> int:
+        self._store = open_store(address, self._timeout)
+        return int(self._store.port)
+
+    async def join(self, rank: int, address: str, port: int) -> tuple[Layout, RouteShape | None]:
+        await self._device.prepare(partial(self._join, rank, address, port))
+        return self._learner.layout, self._learner.routers
+
+    async def peak_bytes(self) -> int:
+        return self._device.peak_bytes()
+
+    def _join(self, rank: int, address: str, port: int) -> None:
+        if (ranks := self._plan.sizes.ranks) > 1:
+            os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_RANK="0")  # it sees only its own GPU
+            dist.init_process_group(
+                "nccl" if self._device.torch.type == "cuda" else "gloo",
+                store=self._store or join_store(address, port, self._timeout),
+                rank=rank,
+                world_size=ranks,
+                timeout=timedelta(seconds=self._timeout),
+            )
+        self._learner = build_learner(self._plan, self._device, Progress())

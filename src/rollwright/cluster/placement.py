@@ -1,0 +1,88 @@
+"""Reserve the run's GPUs, and say which process gets which."""
+
+import asyncio
+import os
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ray
+from ray.util.placement_group import placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from rollwright.cluster.config import ClusterConfig
+from rollwright.errors import InputError
+
+
+@dataclass(frozen=True)
+class Place:
+    strategy: Any
+    node: str
+    address: str
+    """That other nodes reach it at."""
+    gpus: tuple[str, ...]
+    """As in CUDA_VISIBLE_DEVICES. Without GPUs, each is empty and a CPU stands for it."""
+    threads: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    learners: list[Place]
+    engines: list[Place]
+    device: str
+    has_bfloat16: bool
+
+    @property
+    def nodes(self) -> int:
+        return len({place.node for place in (*self.learners, *self.engines)})
+
+
+def bundle_sizes(config: ClusterConfig, engines: int, engine_gpus: int) -> list[int]:
+    """An engine's GPUs are on one node. Colocated, the learner takes those first."""
+    own = config.sizes.ranks - (engines * engine_gpus if config.colocate else 0)
+    return [engine_gpus] * engines + [1] * max(0, own)
+
+
+async def reserve(config: ClusterConfig, engines: int, engine_gpus: int, device: str) -> Placement:
+    """The reservation ends with the connection to Ray."""
+    on_gpus = "GPU" in ray.cluster_resources() if device == "auto" else device == "cuda"
+    sizes, resource = bundle_sizes(config, engines, engine_gpus), "GPU" if on_gpus else "CPU"
+    needs = f"The run needs {sum(sizes)} {resource}s" + f", {engine_gpus} on one node for each engine" * (
+        engine_gpus > 1
+    )
+    if config.address is None and sum(sizes) > (present := ray.cluster_resources().get(resource, 0)):
+        raise InputError(f"{needs}, and this machine has {present:g}. Lower cluster.learners or cluster.engines.")
+    group = placement_group([{resource: size} for size in sizes], "PACK")
+    try:
+        await asyncio.wait_for(group.ready(), config.timeout)
+    except TimeoutError:
+        free = ray.available_resources().get(resource, 0)
+        raise InputError(f"{needs}, and after {config.timeout:g} s (cluster.timeout) {free:g} are free.") from None
+
+    strategies = [PlacementGroupSchedulingStrategy(group, index) for index in range(len(sizes))]
+    look: Any = ray.remote(_look_around)
+    found = await asyncio.gather(
+        *(
+            look.options(num_cpus=0, num_gpus=size * on_gpus, scheduling_strategy=strategy).remote(on_gpus)
+            for size, strategy in zip(sizes, strategies, strict=True)
+        )
+    )
+    crowd = Counter(node for node, *_ in found)
+    bundles = [
+        Place(strategy, node, address, gpus or ("",) * size, max(1, cores // crowd[node]))
+        for strategy, size, (node, address, gpus, cores, _) in zip(strategies, sizes, found, strict=True)
+    ]
+    slots = [replace(bundle, gpus=(gpu,)) for bundle in bundles for gpu in bundle.gpus]
+    learners = slots[: config.sizes.ranks] if config.colocate else slots[-config.sizes.ranks :]
+    learners.sort(key=lambda place: (place.node, place.gpus))  # so that a tensor group is on one node
+    return Placement(learners, bundles[:engines], "cuda" if on_gpus else "cpu", all(each for *_, each in found))
+
+
+def _look_around(on_gpus: bool) -> tuple[str, str, tuple[str, ...], int, bool]:
+    has_bfloat16 = False
+    if on_gpus:
+        import torch
+
+        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    node, gpus = ray.get_runtime_context().get_node_id(), tuple(map(str, ray.get_gpu_ids()))
+    return node, ray.util.get_node_ip_address(), gpus, os.cpu_count() or 1, has_bfloat16

@@ -1,0 +1,88 @@
+"""One rank of a learner that has several. Every method is a collective."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from rollwright.learner.batching import Layout
+from rollwright.learner.config import LearnerSettings
+from rollwright.learner.local import LocalLearner
+from rollwright.learner.objective import Objective
+from rollwright.learner.ranks import Ranks
+from rollwright.learner.sharded_optimizer import ShardedOptimizer
+from rollwright.learner.stepper import Stepper
+from rollwright.models import weights
+from rollwright.models.config import LoraConfig, ModelConfig, Parallelism
+from rollwright.models.device import Device
+from rollwright.models.loading import export_description, load_policy, load_teacher
+from rollwright.models.sharding import load_sharded, recompute_layers
+from rollwright.protocols import Progress
+from rollwright.types import Segment
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that a process needs to build its rank."""
+
+    settings: LearnerSettings
+    model: ModelConfig
+    lora: LoraConfig
+    seed: int
+    with_image: Segment | None
+    sizes: Parallelism = field(default_factory=Parallelism)
+    offload: bool = False
+
+
+def build_learner(plan: Blueprint, device: Device, progress: Progress) -> LocalLearner:
+    """On the device's thread. With several ranks, their process group must be there."""
+    if plan.sizes.ranks > 1:
+        return ShardedLearner(plan, device)
+    policy = load_policy(plan.model, plan.lora, device, plan.seed, plan.with_image)
+    name = plan.settings.algorithm.teacher
+    teacher = None if name is None else load_teacher(name, plan.model, device, plan.with_image)
+    return LocalLearner(plan.settings, policy, device, progress, teacher)
+
+
+class ShardedLearner(LocalLearner):
+    def __init__(self, plan: Blueprint, device: Device) -> None:
+        settings, algorithm, sizes = plan.settings, plan.settings.algorithm, plan.sizes
+        self._plan, self._ranks = plan, Ranks.form(sizes)
+        load = partial(
+            load_sharded, device=device, context_group=self._ranks.context, seed=plan.seed, with_image=plan.with_image
+        )
+        policy = load(plan.model, plan.lora, sizes=sizes)
+        reference = teacher = None
+        if algorithm.kl_coef and policy.adapter is not None:
+            reference = replace(policy, adapted=False)
+        elif algorithm.kl_coef:
+            reference = load(plan.model, plan.lora, sizes=sizes, frozen=True)
+        if algorithm.teacher is not None:  # it may have no experts, or another number
+            model = plan.model.model_copy(update={"name": algorithm.teacher})
+            teacher = load(model, LoraConfig(), sizes=replace(sizes, ep=1), frozen=True)
+        if settings.memory.recompute:
+            recompute_layers(policy)
+
+        objective = Objective(settings, policy, reference, teacher)
+        home = torch.device("cpu") if plan.offload else device.torch
+        optimizer = ShardedOptimizer(policy.model, settings.optim, objective.value_head, self._ranks, home)
+        layout = Layout.of(policy, settings.memory.tokens_on(device.torch.type) * sizes.cp)
+        stepper = Stepper(settings, objective, optimizer, layout, device, Progress(), self._ranks.gather)
+        self._take_up(stepper, policy, self._ranks.rank)
+
+    async def export(self, folder: Path) -> None:
+        await self._device.run(partial(self._export, folder))
+
+    @torch.no_grad()
+    def _export(self, folder: Path) -> None:
+        adapter, rank = self.policy.adapter, self._ranks.rank
+        if adapter is None or adapter.merge:
+            stream = weights.buckets(self.policy.model, checkpoint_layout=True, tied_head=False)
+            weights.FolderSink(folder).write(rank, stream)
+            if rank == 0:
+                export_description(self._plan.model.name, self._device.dtype_name, folder)
+        elif rank == 0:  # every rank has the whole adapter
+            adapter.export(folder)
+        dist.barrier()

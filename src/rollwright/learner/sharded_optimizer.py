@@ -1,0 +1,97 @@
+"""AdamW on one rank's part of each weight."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from rollwright.learner.config import OptimConfig
+from rollwright.learner.optimizer import Optimizer
+from rollwright.learner.ranks import Ranks
+from rollwright.models.weights import local, whole, write_tensors
+
+_FILE_BYTES = 2 << 30
+
+
+class ShardedOptimizer(Optimizer):
+    """Masters, gradients and moments are plain tensors, on the device or offloaded to the CPU.
+
+    A checkpoint holds whole tensors, which the ranks take turns to write. So any number of ranks can read it.
+    """
+
+    def __init__(
+        self, model: nn.Module, config: OptimConfig, value_head: nn.Module | None, ranks: Ranks, home: torch.device
+    ) -> None:
+        self._ranks, self._home, self._is_fsdp = ranks, home, isinstance(model, FSDPModule)
+        super().__init__(model, config, value_head)
+
+    @torch.no_grad()
+    def collect(self) -> None:
+        """The weights keep no gradient, which transformers' tensor parallelism would sum over the ranks again."""
+        for name, weight in self._weights.items():
+            if (grad := weight.grad) is not None:
+                if isinstance(grad, DTensor) and isinstance(weight, DTensor) and grad.placements != weight.placements:
+                    grad = grad.redistribute(placements=weight.placements)
+                # FSDP takes the mean, and the losses are shares of one sum.
+                factor = self._ranks.summing.size() if self._is_fsdp and isinstance(weight, DTensor) else 1
+                self._gradient(name).add_(local(grad).to(self._home), alpha=factor)
+                weight.grad = None
+
+    def whole(self, name: str, part: Tensor) -> Tensor:
+        """A collective: of this rank's part of a weight's master, moment or gradient."""
+        if not isinstance(weight := self._weights[name], DTensor):
+            return part
+        layout: dict[str, Any] = {"shape": weight.shape, "stride": weight.stride()}
+        return whole(DTensor.from_local(part.to(weight.device), weight.device_mesh, weight.placements, **layout))
+
+    def save(self, folder: Path) -> None:
+        held: dict[str, Tensor] = {}
+        sizes, files = [0] * self._ranks.sizes.ranks, 0
+        for key, part in self._state().items():
+            tensor = self.whole(key.partition("/")[2], part) if part.ndim else part
+            sizes[writer := sizes.index(min(sizes))] += tensor.nbytes
+            if writer == self._ranks.rank:
+                held[key] = tensor.cpu()
+            if sum(each.nbytes for each in held.values()) >= _FILE_BYTES:
+                write_tensors(folder / f"state-{self._ranks.rank}-{(files := files + 1)}.safetensors", held)
+                held = {}
+        write_tensors(folder / f"state-{self._ranks.rank}-0.safetensors", held)
+
+    def _master_of(self, weight: Tensor) -> Tensor:
+        return local(weight).to(self._home, torch.float32, copy=True)
+
+    def _part_of(self, name: str, tensor: Tensor) -> Tensor:
+        if not isinstance(weight := self._weights[name], DTensor) or not tensor.ndim:
+            return tensor
+        return distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None).to_local()
+
+    def _norm(self) -> Tensor:
+        """Also completes the gradients of the weights that FSDP does not manage: adapters and the value head."""
+        device = next(iter(self._weights.values())).device
+        squares = torch.zeros((), dtype=torch.float64, device=self._home)
+        for name, weight in self._weights.items():
+            grad, parts = self._gradient(name), 1
+            if isinstance(weight, DTensor):
+                placements = enumerate(weight.placements)
+                parts = math.prod(weight.device_mesh.size(dim) for dim, each in placements if not each.is_replicate())
+            elif self._ranks.summing.size() > 1:
+                dist.all_reduce(total := grad.to(device), group=self._ranks.summing)
+                grad.copy_(total)
+            squares += grad.norm().double().square() * parts / self._ranks.sizes.ranks
+        dist.all_reduce(squares := squares.to(device))
+        return squares.sqrt().float().to(self._home)
+
+    def _copy_to_weights(self) -> None:
+        for name, weight in self._weights.items():
+            local(weight).copy_(self.masters[name])
+
+    def _gradient(self, name: str) -> Tensor:
+        master = self.masters[name]
+        if master.grad is None:
+            master.grad = torch.zeros_like(master)
+        return master.grad

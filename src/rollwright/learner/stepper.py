@@ -1,0 +1,102 @@
+"""One rank's work in a step. It is the same for a learner that is alone and for one of many."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from rollwright.algorithms.mismatch import exceeds
+from rollwright.learner.batching import Layout, MicroBatch, UpdatePlan, Work, fill_micro_batches
+from rollwright.learner.config import LearnerSettings
+from rollwright.learner.objective import Gather, Objective, Prior
+from rollwright.learner.optimizer import Optimizer, schedule
+from rollwright.learner.tally import Tally
+from rollwright.models.device import Device
+from rollwright.protocols import Progress
+from rollwright.types import Example, Mismatch, Segment, Update
+
+
+@dataclass(frozen=True)
+class Stepper:
+    settings: LearnerSettings
+    objective: Objective
+    optimizer: Optimizer
+    layout: Layout
+    device: Device
+    progress: Progress
+    gather: Gather = lambda value: [value]
+
+    async def run(self, work: Work) -> Update:
+        optim, tally = self.settings.optim, Tally(version=work.step - 1)
+        rate = schedule(optim, work.step, self.settings.total_steps)
+        if work.plans:
+            if work.step == 1:
+                compare = partial(self.objective.compare_with_reference, work.plans[0][0].segments[0])
+                tally.reference = await self.device.run(compare)
+            await self._learn(work.plans, rate, tally)
+        return (await self._of_all(tally)).report(optim.lr * rate, optim.updates_per_step, work)
+
+    async def compare(self, segments: Sequence[Segment]) -> Mismatch:
+        tally = Tally(version=0)
+        examples = [Example(segment, 0.0) for segment in segments if segment.trained_tokens]
+        for micro in fill_micro_batches([examples], self.layout):
+            await self.device.run(partial(self.objective.survey, micro, tally))
+        if (mismatch := tally.mismatch(current_only=False)) is None:
+            raise ValueError("the segments hold no sampled token to compare")
+        return mismatch
+
+    async def _learn(self, plans: Sequence[UpdatePlan], rate: float, tally: Tally) -> None:
+        priors = await self._survey(plans, tally)
+        for plan in plans:
+            for micro in plan:
+                await self.device.run(partial(self._backward, micro, priors.get(micro), _noting(micro, tally)))
+                self.progress.advance(micro.tokens)
+            if plan is plans[0]:
+                mismatch = (await self._of_all(tally)).mismatch(current_only=True)
+                if exceeds(mismatch, self.settings.max_mismatch_kl):
+                    self.optimizer.discard_gradient()
+                    return
+            self.device.tidy()  # before the optimizer makes its state
+            tally.grad_norms.append(await self.device.run(partial(self.optimizer.step, rate)))
+
+    async def _survey(self, plans: Sequence[UpdatePlan], tally: Tally) -> dict[MicroBatch, Prior]:
+        """The first update runs on the weights that the step began with, so it needs no pass of its own as a rule."""
+        credits_tokens = self.settings.algorithm.credits_tokens
+        priors = {
+            micro: await self.device.run(partial(self.objective.survey, micro, _noting(micro, tally)))
+            for plan in (plans if credits_tokens else plans[1:])
+            for micro in plan
+        }
+        if credits_tokens:
+            await self.device.run(partial(self.objective.credit_tokens, list(priors.items()), self.gather))
+        return priors
+
+    def _backward(self, micro: MicroBatch, prior: Prior | None, tally: Tally) -> None:
+        loss = self.objective.loss(micro, prior, tally)
+        with _in_fixed_order():
+            (0 * loss if micro.is_filler else loss).backward()
+        self.optimizer.collect()
+
+    async def _of_all(self, tally: Tally) -> Tally:
+        return await self.device.run(lambda: Tally.join(self.gather(tally.on_cpu())))
+
+
+def _noting(micro: MicroBatch, tally: Tally) -> Tally:
+    return Tally(version=0) if micro.is_filler else tally
+
+
+@contextmanager
+def _in_fixed_order() -> Iterator[None]:
+    """Otherwise threads add up a token's gradients from its experts in whatever order they finish."""
+    settings: Any = torch.utils.deterministic
+    mode, fills = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode(max(mode, 1))
+    settings.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        settings.fill_uninitialized_memory = fills
