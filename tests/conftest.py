@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from rollwright.learner.local import LocalLearner
+from rollwright.algorithms.batch import BatchMaker
 from rollwright.models.config import ModelConfig
 from rollwright.models.device import Device
 from tests import tiny
@@ -94,11 +94,12 @@ def rows_of(path):
 @pytest.fixture
 def trained_segments(monkeypatch):
     """Filled with what reaches the learner."""
-    seen, update = [], LocalLearner.update
+    seen, make = [], BatchMaker.__call__
 
-    async def spy(self, batch):
+    def spy(*args):
+        batch = make(*args)
         seen.extend(example.segment for group in batch.groups for example in group)
-        return await update(self, batch)
+        return batch
 
-    monkeypatch.setattr(LocalLearner, "update", spy)
+    monkeypatch.setattr(BatchMaker, "__call__", spy)
     return seen

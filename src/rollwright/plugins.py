@@ -7,7 +7,7 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -51,6 +51,8 @@ class Parameters:
         self.required = [name for name, each in self.named.items() if each.default is each.empty]
         self.takes_all = any(each.kind is each.VAR_KEYWORD for each in listed)
         self._bound = set(bound)
+        self.constants = set(_texts_in(code_of(function)))
+        """The texts in its code, and the modules that it imports."""
 
     def require_keywords(self, kind: str) -> None:
         if unnamed := [name for name, each in self.named.items() if each.kind is each.POSITIONAL_ONLY]:
@@ -88,6 +90,13 @@ def code_fingerprint(function: Any) -> str:
 def code_of(function: Any) -> CodeType | None:
     function = inspect.unwrap(function.func if isinstance(function, functools.partial) else function)
     return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+
+
+def _texts_in(code: object) -> Iterator[str]:
+    if isinstance(code, CodeType):
+        yield from (name for name in code.co_names if "." in name)
+        for each in code.co_consts:
+            yield from [each] if isinstance(each, str) else _texts_in(each)
 
 
 def _spelled(value: object) -> str:

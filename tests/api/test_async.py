@@ -11,9 +11,11 @@ import torch
 from PIL import Image
 
 import rollwright
+from rollwright import loop
 from rollwright.cli import main
-from rollwright.engines.builtin.transport import CopiedWeights, SharedWeights
+from rollwright.engines.builtin.transport import CopiedWeights
 from rollwright.rewards.graders.published import geo3k
+from rollwright.types import Request, Sampling
 from tests import tiny
 from tests.conftest import rows_of
 
@@ -29,33 +31,56 @@ def long_tailed_model(folder):
     return tiny.save_model(folder, model)
 
 
-@pytest.fixture(params=["tiny", pytest.param("real", marks=pytest.mark.gpu)])
+ON_RAY = {"learners": 2, "engines": 2, "ep": 2}
+DEPLOYMENTS = {
+    "embedded": {},
+    "colocated": {"cluster": ON_RAY},
+    "disaggregated": {"cluster": ON_RAY | {"colocate": False}},
+    "real": {},
+    "lmdeploy": {"cluster": {"learners": 8, "engines": 4, "ep": 8}, "engine": {"kind": "lmdeploy", "tp": 1, "ep": 2}},
+}
+TIERS = {"colocated": "cluster", "disaggregated": "cluster", "real": "gpu", "lmdeploy": "gpu"}
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(each, marks=[getattr(pytest.mark, TIERS[each])] if each in TIERS else []) for each in DEPLOYMENTS
+    ]
+)
 def geometry(request, tmp_path):
     """Settings to lay over the geo3k recipe, and the longest response."""
-    if request.param == "tiny":
-        return {"model": {"name": long_tailed_model(tmp_path / "model"), "device": "cpu"}}, 64
+    where = DEPLOYMENTS[request.param]
+    if TIERS.get(request.param) != "gpu":
+        return where | {"model": {"name": long_tailed_model(tmp_path / "model"), "device": "cpu"}}, 64
     if not (model := os.environ.get("ROLLWRIGHT_GEO3K_MODEL")) or not (data := os.environ.get("ROLLWRIGHT_GEO3K_DATA")):
         pytest.skip("ROLLWRIGHT_GEO3K_MODEL and ROLLWRIGHT_GEO3K_DATA do not name a model and a JSON Lines file")
+    if where and torch.cuda.device_count() < 8:
+        pytest.skip("it takes 8 GPUs")
+    if where and (python := os.environ.get("ROLLWRIGHT_LMDEPLOY_PYTHON")):
+        where = where | {"engine": where["engine"] | {"python": python}}
     lora = {"rank": int(rank)} if (rank := os.environ.get("ROLLWRIGHT_GEO3K_LORA_RANK")) else {"rank": None}
-    return {"model": model, "data": {"path": data, "media_root": Path(data).parent}, "lora": lora}, 2048
+    return where | {"model": model, "data": {"path": data, "media_root": Path(data).parent}, "lora": lora}, 2048
 
 
 def test_two_steps_of_geometry_on_a_vision_mixture_of_experts(geometry, tmp_path, monkeypatch, trained_segments):
-    (settings, limit), published, publish = geometry, [], SharedWeights.publish
+    (settings, limit), published, hand_over = geometry, [], loop._hand_over
+    overlaps = settings.get("cluster", {}).get("colocate") is False
+    fixed = Request("fixed", np.arange(3, 9, dtype=np.int32), Sampling(1, temperature=0), 0)
 
-    async def spy(self, version):
-        weights = [weight.detach() for weight in self._engine._policy.model.parameters() if weight.requires_grad]
-        published.append((version, [float(weight.abs().sum(dtype=torch.float64)) for weight in weights]))
-        await publish(self, version)
+    async def spy(parts, publish):
+        await hand_over(parts, publish)
+        published.append((publish, (await parts.engine.generate(fixed)).logprobs))
 
     async def reward(answer, label, rollout):
         graded = geo3k(answer, label, rollout, strict=True)
         return graded | {"score": graded["score"] - rollout.length / 10_000}  # so that wrong answers differ too
 
-    monkeypatch.setattr(SharedWeights, "publish", spy)
+    monkeypatch.setattr(loop, "_hand_over", spy)
     assert main(["init", "geo3k", str(tmp_path / "geo3k")]) == 0
     config = tmp_path / "geo3k/config.toml"
-    result = rollwright.train(config, reward=reward, rollout={"max_new_tokens": limit}, **settings)
+    more_ends = [tiny.WORDS.index(digit) for digit in "012"] if limit == 64 else []  # or most would run to the limit
+    rollout = {"max_new_tokens": limit, "stop_ids": more_ends}
+    result = rollwright.train(config, reward=reward, rollout=rollout, **settings)
 
     files = sorted((result.out / "rollouts").glob("*.jsonl"))
     assert [file.name for file in files] == ["train_rollout_1.jsonl", "train_rollout_2.jsonl"]
@@ -65,7 +90,7 @@ def test_two_steps_of_geometry_on_a_vision_mixture_of_experts(geometry, tmp_path
         assert all(row["response"] and 0 < len(row["response_ids"]) <= limit for row in rows)
         assert len({len(row["response_ids"]) for row in rows}) > 5
     assert "stop" in {row["finish_reason"] for row in first} <= {"stop", "length"}
-    assert any(set(row["versions"]) == {0, 1} for row in second), "a rollout was interrupted and went on"
+    assert overlaps or any(set(row["versions"]) == {0, 1} for row in second), "a rollout was interrupted and went on"
 
     ledger = rows_of(result.out / "ledger.jsonl")
     assert len({row["group_id"] for row in ledger}) == len(ledger) == 64
@@ -74,11 +99,12 @@ def test_two_steps_of_geometry_on_a_vision_mixture_of_experts(geometry, tmp_path
         held = terms.pop("completed"), terms.pop("aborted"), terms.pop("running")
         assert terms == {"drawn": 32 + 32 * step, "trained": 32 * step, "filtered": 0, "failed": 0, "expired": 0}
         assert sum(held) == 32
-        assert held[1] > 0
+        assert held[1] > 0 or (overlaps and step == 2)  # the rest may have been finished while the learner worked
         assert abs(row["mismatch/kl"]) < 0.005
         assert row["mismatch/k3_kl"] < 0.005
         assert row["mismatch/max_abs"] < 5e-4 or limit == 2048  # a GPU computes in bfloat16
-        assert (row["mismatch/probed"], row["staleness/max"]) == (0, step - 1)
+        assert row["staleness/max"] == step - 1
+        assert not row["mismatch/probed"] or overlaps
         assert row["optim/updates"] == 8 or (limit == 2048 and row["optim/updates"] > 0)  # its lengths may all be equal
         assert {"routes/differed", "reward/parts/format"} < row.keys()
     assert [version for version, _ in published] == [0, 1, 2]

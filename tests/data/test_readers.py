@@ -69,7 +69,7 @@ def test_lines_that_are_no_rows_are_counted_and_rows_keep_their_line(tmp_path, c
 
 
 def test_a_table_of_one_column_is_not_split(tmp_path):
-    assert [each.content for each in load(tmp_path / "a.csv", "prompt\nthis; that\n")] == ["this; that"]
+    assert [each.content for each in load(tmp_path / "a.csv", "prompt\n  this; that\n")] == ["  this; that"]
 
 
 def test_parquet_shards_data_sets_and_frames_give_the_same_rows(tmp_path):
@@ -126,6 +126,8 @@ def test_an_array_is_read_whole_wherever_its_pieces_end(tmp_path_factory, values
         ("a.csv", CSV + "one, two,3\n", "line 5 has 3 cells, and the header on line 1 has 2"),
         ("a.csv", CSV + "Total: 2\n", "line 5 has 1 cells"),
         ("a.csv", CSV + '"never closed,3\nb,4\n', "line 5 begins a row that cannot be read"),
+        ("a.tsv", 'question\tanswer\n"a\t1\nb\t2\nc"\t3\n', "line 2 .*ran on into other rows"),
+        ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b", "label": 1}', "a.jsonl:2 has a label, and the first row"),
         ("a.csv", CSV.encode("cp1252"), "line 2 is not UTF-8"),
         ("a.csv", separated(";").replace("1.50", "1,50"), "line 4 has the label '1,50'.*decimal comma"),
         ("a.csv", "question,Question\na,b\n", "names the column 'question' twice"),

@@ -35,7 +35,13 @@ def reward(name, response, label, options=None, **columns):
         ("dapo", "Answer: 3\nNo.\n**answer:** $\\frac{5}{2}$.", 2.5, 1),
         ("dapo", "Answer:\n\\boxed{x^2}", "x^2", 1),
         ("dapo", "\\boxed{0}", 0, 1),
+        ("dapo", "Answer: **34**.", "34", 1),
+        ("dapo", "Answer: 34 (since 2*17)", "34", 1),
+        ("dapo", "\\boxed{34}\n\nAnswer: The sum is 34", "34", 1),
+        ("dapo", "Answer: 30 4", "34", -1),
         ("dapo", "Answer: 2", 2.5, -1),
+        ("f1", "1,000 in the U.S.A.", "1000 in USA", 1),
+        ("f1", "दिन", "दान", 0),
         ("dapo", "Answer: 33 or 34", "34", -1),
         ("dapo", "It is 34", "34", -1),
         ("dapo", "<think>Answer: 34", "34", -1),
@@ -86,6 +92,9 @@ def test_a_response_gets_its_score(name, response, label, score):
         ("json", {"field": "n"}, "3", 3, 0),
         ("json", {"field": "n", "schema": SCHEMA}, '{"n": "x"}', "x", 0),
         ("json", {}, '{"b": [1], "a": "x"}', {"a": "x", "b": [1], "c": None}, 1),
+        ("json", {}, '{"a": 1, "b": null, "c": null}', {"a": 2}, 0),
+        ("json", {}, '```python\nx\n```\nSo:\n```json\n{"a": 2}\n```', {"a": 2}, 1),
+        ("json", {}, 'As [1] says: {"a": 2}', {"a": 2}, 1),
         ("json", {}, '{"a": 1, "b": 0, "c": 3}', '{"a": 1, "b": 2}', 1 / 3),
     ],
     ids=lambda value: str(value)[:20],
@@ -130,6 +139,19 @@ def test_dapos_penalty_falls_over_the_last_fifth_and_leaves_the_accuracy(length,
         (r"\boxed{A, B}", None),
         ("A) Paris\nB) a red giant", None),
         ("Take vitamin C", None),
+        ("Answer: B\n\nWe do not choose C because it is small.", "B"),
+        ("The answer is B.\nWhy the other answer choices are wrong:\nA. too small", "B"),
+        ("The answer cannot be A. It's B.", "B"),
+        ("The answer is A given the data", "A"),
+        ("Answer: A Paris", "A"),
+        ("So it corresponds to option B.", "B"),
+        ("<answer>The answer is B</answer>", "B"),
+        (r"\boxed{42}. So the answer is B.", "B"),
+        (r"\boxed{\textbf{(B)}\ 42}", "B"),
+        ("I would not pick A.", None),
+        ("A. x B. y C. z D. w", None),
+        ("Answer: B C D", None),
+        ("Answer: (B)(C)", None),
     ],
 )
 def test_a_choice_is_read_only_where_one_is_made(response, letter):
@@ -144,6 +166,19 @@ def test_no_letter_is_read_out_of_ordinary_words(words):
 @pytest.mark.parametrize("label", ["C", "(c)", 2, "2", "10 ev"])
 def test_a_choices_label_is_a_letter_an_index_or_its_text(label):
     assert gpqa("Answer: C", label, metadata={"choices": CHOICES})["score"] == 1
+
+
+def test_a_choices_label_that_is_a_digit_is_never_guessed():
+    assert gpqa("A", "1", choices={"label": ["1", "2"], "text": ["x", "y"]})["score"] == 1
+    assert gpqa("B", metadata={"correct_letter": "B"})["score"] == 1
+    with pytest.raises(ValueError, match="an index or the text of a choice"):
+        gpqa("A", "1", choices=["2", "3", "1"])
+
+
+@pytest.mark.parametrize("task", ["prime_factorization", "graph_color"])
+def test_garbage_is_wrong_for_a_gym_task_whose_grader_raises_or_that_has_no_label(task):
+    (row,) = generate(task, {"size": 1}, held_out=False)
+    assert reward("reasoning_gym", "no idea", row.pop("answer"), **row).accuracy == 0
 
 
 @pytest.mark.parametrize("task", ["chain_sum", "countdown"])

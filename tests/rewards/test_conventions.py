@@ -1,6 +1,7 @@
 """Functions of other frameworks, sums of rewards, and what becomes of an exception."""
 
 import json
+import signal
 
 import pytest
 
@@ -40,6 +41,7 @@ async def test_a_trl_function_gets_text_for_text_unless_it_says_that_it_takes_me
     def of_messages(completions: list[list[dict]], **kwargs):
         return [len(each[0]["content"]) for each in completions]
 
+    assert scores(await grade(lambda completions: [len(each[0]["content"]) for each in completions], "ab")) == [2]
     assert scores(await grade(of_text, "a", "bcd")) == scores(await grade(of_messages, "a", "bcd")) == [1, 3]
 
 
@@ -57,6 +59,7 @@ async def test_a_verl_function_gets_its_four_keywords_and_its_options():
     (rollout,) = await grade({"name": one, "options": {"bonus": 2}}, "4", data_source="sums", extra_info={"index": 9})
     assert (rollout.reward.score, rollout.reward.parts) == (3, {"accuracy": False, "got": ["sums", 9]})
     assert scores(await grade(batch, "5", "4")) == [0, 1]
+    assert scores(await grade(lambda predict_str, ground_truth: predict_str == ground_truth, "5", "4")) == [0, 1]
 
 
 async def test_a_slime_function_runs_without_slime_and_in_a_worker_if_it_never_awaits(reward_file):
@@ -88,6 +91,7 @@ async def test_a_group_reward_sees_all_its_responses_and_the_convention_can_be_s
     [
         (lambda response, label, extra_info: 0, "lambda"),
         (lambda completions, answer, **_: 0, "lambda, called as TRL does"),
+        (lambda completion_ids, answer, **_: 0, "lambda, called as TRL does"),
         (lambda solution_str, ground_truth: 0, "lambda, called as verl does"),
         (lambda args, samples: 0, "lambda, called as slime does with a group"),
     ],
@@ -114,6 +118,8 @@ async def test_in_a_sum_a_bonus_is_not_a_right_answer_and_a_failed_part_is_not_z
     assert "ZeroDivisionError" in failed.error
     (marked,) = await grade({"parts": [lambda: -0.5, {"name": lambda: 1, "is_accuracy": True}]}, "a")
     assert marked.reward.accuracy == 1
+    parts = [lambda: 1, {"name": lambda completions: [None, 2.0], "log_as": "correctness"}]
+    assert [each.reward.accuracy for each in await grade({"parts": parts}, "a", "b")] == [0, 1]
 
 
 async def test_a_rows_source_chooses_its_reward():
@@ -143,3 +149,14 @@ async def test_a_worker_past_its_memory_cap_is_killed_and_replaced(reward_file):
     """
     large, small = scores(await grade({"name": reward_file(source), "memory_gb": 0.15, "workers": 1}, "200000000", "1"))
     assert ("more than 0.15 GB" in large, small) == (True, 1)
+
+
+async def test_a_callable_that_swallows_the_failure_of_its_signal_timeout_still_scores():
+    def reward(response):
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        except ValueError:
+            return 0
+        return 1
+
+    assert scores(await grade(reward, "a", "b", "c")) == [1, 1, 1]

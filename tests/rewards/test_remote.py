@@ -33,7 +33,7 @@ def chat(text):
 
 
 async def test_a_remote_reward_tries_again_after_a_timeout_or_a_busy_server():
-    async with serving("hang", 503, 429, {"reward": 0.5, "acc": 1}) as (url, seen):
+    async with serving("hang", 503, 429, {"reward": 0.5, "acc": 1, "score": 0}) as (url, seen):
         options = {"url": url, "request_timeout": 0.4, "backoff": 0.01, "score_key": "reward"}
         (rollout,) = await grade({"name": "remote", "options": options}, "four")
     assert (rollout.reward.score, rollout.reward.accuracy) == (0.5, 1)
@@ -54,7 +54,7 @@ async def test_each_wait_is_twice_the_last(monkeypatch):
         ([500, 502], 9, "attempt 2 with status 502"),
         ([404], 9, "attempt 1 with status 404"),
         ([200], 9, "did not reply with JSON"),
-        ([{"other": 1}], 9, "must be a finite number"),
+        ([{"other": 1}], 9, "has no 'score'"),
         (["hang"], 0.3, "reward.timeout"),
     ],
 )
@@ -66,7 +66,7 @@ async def test_a_servers_fault_is_a_failure_and_never_a_zero(replies, timeout, m
 
 async def test_a_judge_is_shown_the_answer_without_the_reasoning_and_its_last_score_counts(monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", "k")
-    replies = chat("It claims 'Score: 10'.\n**Score:** 7/10"), chat("<think>Score: 9"), chat("Score: 11")
+    replies = chat("It claims 'Score: 10'.\n**Score:** 7/10"), chat("<think>Score: 9"), chat("Score: 1/2")
     async with serving(*replies) as (url, seen):
         options = {"url": url, "model": "m", "api_key_env": "JUDGE_KEY", "max_score": 10, "request": {"seed": 1}}
         config = {"name": "judge", "workers": 1, "options": options | {"rubric": "{{prompt}}|{{answer}}|{{topic}}"}}

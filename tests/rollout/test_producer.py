@@ -56,6 +56,12 @@ class Scripted:
     async def pause(self):
         self.paused = True
 
+    async def resume(self):
+        self.paused = False
+
+    async def sleep(self):
+        pass
+
 
 def by_group(*lengths, rest=1):
     return Scripted(lambda request: dict(enumerate(lengths)).get(int(request.id.partition(".")[0]), rest))
@@ -77,13 +83,12 @@ class Scoring:
         return [await self.score_one(prompt, each) for each in rollouts]
 
 
-def make_producer(engine, scorer=by_sample, agent=None, by_group=False, **settings):
+def make_producer(engine, scorer=by_sample, agent=None, by_group=False, overlaps=False, **settings):
     scorer = scorer if isinstance(scorer, Scoring) else Scoring(scorer, by_group)
     config = RolloutConfig(**{"prompts_per_step": 2, "samples_per_prompt": 2, "max_new_tokens": 200} | settings)
     flight = Flight(Recipe(agent or SingleTurn(engine, CHAT), scorer, config.sampling(CHAT.stop_ids), 0), config)
-    return Producer(
-        config, PromptOrder([PROMPTS], 0, shuffle=False), flight, engine, load_filter(config.filter), Progress()
-    )
+    order, keep = PromptOrder([PROMPTS], 0, shuffle=False), load_filter(config.filter)
+    return Producer(config, order, flight, engine, keep, Progress(), overlaps=overlaps)
 
 
 async def take(producer, engine, version):
@@ -233,6 +238,18 @@ async def test_a_group_reward_sees_each_whole_group_once_though_its_rollouts_end
     assert {len(call) for call in scorer.calls} == {2}
 
 
+async def test_with_overlap_the_next_batch_is_begun_while_this_one_is_learned():
+    producer = make_producer(engine := by_group(rest=30), overlaps=True, partial=True, max_staleness=1)
+    await take(producer, engine, 0)
+    async with producer.meanwhile(1):
+        for _ in range(10):
+            await asyncio.sleep(0)
+    assert engine.paused
+    harvest = await take(producer, engine, 1)
+    assert [set(group.versions) for group in harvest.groups] == [{0, 1}] * 2
+    assert (harvest.generated, harvest.ledger["drawn"]) == (4 * 30, 4)
+
+
 async def test_a_run_stops_when_most_rewards_fail_though_each_batch_can_be_filled():
     async def scorer(prompt, rollout):
         return await by_sample(prompt, rollout) if rollout.id[-1] in "01" else replace(rollout, error="my traceback")
@@ -250,6 +267,7 @@ SETTINGS = st.fixed_dictionaries(
         "samples_per_prompt": st.integers(2, 3),
         "oversample": st.sampled_from([0, 0.5, 1, 3]),
         "partial": st.booleans(),
+        "overlaps": st.booleans(),
         "by_group": st.booleans(),
         "max_staleness": st.integers(0, 2),
         "max_token_staleness": st.sampled_from([None, 0, 1]),
@@ -265,6 +283,7 @@ EVENTS = st.lists(st.sampled_from(["step", "step", "step", "save", "crash", "sto
 
 @given(SETTINGS, EVENTS, st.integers(0, 999))
 def test_every_group_and_prompt_is_accounted_for_whatever_happens(settings, events, seed):
+    settings["overlaps"] &= 0 not in (settings["max_staleness"], settings["max_token_staleness"])  # as a config has it
     with tempfile.TemporaryDirectory() as folder:
         asyncio.run(drive(settings, events, random.Random(seed), Path(folder)))
 
@@ -295,6 +314,9 @@ async def drive(settings, events, rng, folder):
                 try:
                     log.append(await task)
                     check(log, producer._buffer, settings)
+                    async with producer.meanwhile(len(log)):
+                        for _ in range(rng.choice([0, 5, 50])):
+                            await asyncio.sleep(0)
                 except RunError as error:
                     assert "too few scored" in str(error) or "have no reward" in str(error)
                     event = "crash"
@@ -319,7 +341,7 @@ def check(log, buffer, settings):
     places = [int(fate.group.prompt.content) for fate in ended if fate.name != "expired"]
     assert sorted(places + [draft.place for draft in buffer.drafts] + buffer.expired) == [*range(buffer.cursor)]
     assert len(harvest.groups) == settings["prompts_per_step"]
-    assert settings["oversample"] or not buffer.drafts
+    assert settings["oversample"] or settings["overlaps"] or not buffer.drafts
     for group in harvest.groups:
         assert len(group.rollouts) == settings["samples_per_prompt"]
         assert version - settings["max_staleness"] <= group.versions.min() <= group.versions.max() <= version

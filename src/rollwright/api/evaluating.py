@@ -1,5 +1,6 @@
 """`rollwright.evaluate`."""
 
+import logging
 import os
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
@@ -23,6 +24,8 @@ from rollwright.types import Group
 
 if TYPE_CHECKING:
     from rollwright.models.chat import Chat
+
+log = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -63,6 +66,8 @@ def _read(config: Config, *, prefer_data: bool) -> tuple[list[HeldOut], RewardSc
         return inputs.held_out, inputs.scorer, inputs.chat
     scorer = RewardScorer(config.reward)
     sets = [] if prefer_data else held_out_sets(config, scorer.check)
+    if not sets and not prefer_data:
+        log.warning("The config has no held-out data, so this scores its training data. Name other rows with --data.")
     sets = sets or [HeldOut(each, EvalSet(path=[])) for each in training_sets(config.data, scorer.check, held_out=True)]
     chat = read_chat(config)
     limit = LengthLimit(chat, config.data.max_prompt_tokens)

@@ -114,7 +114,8 @@ class ClusterLearner:
     async def _require_alive(self) -> None:
         for rank in self._ranks:
             try:
-                await asyncio.wait_for(rank.ping(), self._silence)
+                async with asyncio.timeout(self._silence):
+                    await rank.ping()
             except TimeoutError:
                 raise LearnerDown(f"{rank.name} has not answered for {self._silence:g} s (cluster.timeout).") from None
 

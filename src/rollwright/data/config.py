@@ -26,10 +26,18 @@ def _read_source(value: Any) -> Any:
     if isinstance(value, str | os.PathLike):
         return value if isinstance(value, str) and is_named(value, Path.cwd()) else Path(value)
     if hasattr(value, "iterrows"):  # a DataFrame iterates over its column names
-        return value.astype(object).where(value.notna(), None).to_dict("records")
+        return _without_arrays(value.astype(object).where(value.notna(), None).to_dict("records"))
     if isinstance(value, Iterable) and not isinstance(value, Mapping | bytes):
         return value if hasattr(value, "column_names") and hasattr(value, "__len__") else list(value)
     raise ValueError("should be a file's path, or from Python a list of rows or one split of a Dataset")
+
+
+def _without_arrays(value: Any) -> Any:
+    """pandas reads a Parquet file's lists as NumPy's arrays."""
+    if isinstance(value, dict):
+        return {key: _without_arrays(each) for key, each in value.items()}
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(map(_without_arrays, value)) if isinstance(value, list) else value
 
 
 def _name_source(source: Path | str | Sequence[Any]) -> str:

@@ -14,6 +14,8 @@ from rollwright.data.template import fill, places_in
 from rollwright.errors import InputError
 from rollwright.types import Content, Prompt
 
+_LABELS = frozenset(name for rank in columns.LABEL_NAMES for name in rank)
+
 
 @dataclass(frozen=True)
 class RowLayout:
@@ -70,6 +72,8 @@ class RowLayout:
     def _label(self, row: Row, where: str) -> Any:
         if self.config.label_key:
             return columns.require(row, self.config.label_key, where)
+        if self.label_key is None and not _LABELS.isdisjoint(row):
+            raise InputError(f"{where} has a label, and the first row has none. Give that one too, if only a null.")
         label = None if self.label_key is None else columns.lookup(row, self.label_key)
         return None if label is columns.ABSENT else label
 

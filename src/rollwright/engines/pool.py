@@ -206,7 +206,8 @@ class Pool:
                 continue
             is_well = False
             with contextlib.suppress(TimeoutError, EngineDown):
-                is_well = await asyncio.wait_for(member.replica.health(), config.health_timeout)
+                async with asyncio.timeout(config.health_timeout):  # Python 3.11's wait_for can swallow a cancellation
+                    is_well = await member.replica.health()
             counts = member.up_since == since and not member.excused
             misses = misses + 1 if counts and not is_well and time.monotonic() - since > config.health_first_wait else 0
             if misses >= config.health_misses:

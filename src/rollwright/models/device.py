@@ -51,7 +51,8 @@ class Device:
 
     async def run(self, job: Callable[[], T]) -> T:
         try:
-            return await asyncio.wait_for(self._submit(job), self._timeout)
+            async with asyncio.timeout(self._timeout):
+                return await self._submit(job)
         except TimeoutError:
             self._abandon = True
             raise RunError(

@@ -15,6 +15,8 @@ class Footprint:
 
     weights: int
     trained: int
+    outer: int
+    """The weights outside the decoder's layers: embeddings, output head and vision."""
     activations: int
     """What the layers' matrix products give for one token."""
     layers: int
@@ -42,8 +44,10 @@ def measure(config: ModelConfig, lora: LoraConfig) -> Footprint:
         each[0].numel() * getattr(text, "num_experts_per_tok", 1) if each.ndim == 3 else each.numel()
         for each in matrices
     )
+    weights = sum(weight.numel() for weight in model.parameters())
     return Footprint(
-        weights=sum(weight.numel() for weight in model.parameters()),
+        weights=weights,
+        outer=weights - sum(each.numel() for each in matrices),
         trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
         activations=met // text.hidden_size,
         layers=text.num_hidden_layers,

@@ -15,7 +15,16 @@ steps = 2
 name = "Qwen/Qwen3.5-35B-A3B"
 routing_replay = true
 
-# Training all 35 billion weights takes over 600 GB. On one GPU of 141 GB, train adapters instead:
+# Training all 35 billion weights takes a cluster, such as 8 GPUs of 80 GB:
+# [cluster]
+# learners = 8
+# engines = 4
+# ep = 8
+# [engine]
+# kind = "lmdeploy"
+# ep = 2
+
+# On one GPU of 141 GB, train adapters instead:
 # [lora]
 # rank = 16
 
@@ -48,6 +57,9 @@ veto_high = 20.0
 
 [optim]
 updates_per_step = 8
+
+[learner]
+recompute = true
 """
 
 _SHAPES = {3: "triangle", 4: "quadrilateral", 5: "pentagon", 6: "hexagon", 7: "heptagon", 8: "octagon"}

@@ -18,8 +18,11 @@ import psutil
 
 from rollwright.errors import RunError
 from rollwright.plugins import code_of
+from rollwright.rewards import signals
 from rollwright.rewards.call import Call, Failure, Outcome
 from rollwright.rewards.worker import Assignment, frame
+
+NEEDS_SIGNALS = Failure("The reward sets a signal handler, which it cannot do in a thread. Give it by its name.")
 
 _START_TIMEOUT = 600.0
 _MEMORY_CHECK_SECONDS = 0.1
@@ -152,10 +155,12 @@ class InProcess:
         future.set_running_or_notify_cancel()
 
         def run() -> None:
-            try:
-                future.set_result(self._function(*call.args, **call.kwargs))
-            except (Exception, SystemExit) as error:
-                future.set_result(Failure.of(error))
+            with signals.watched() as attempts:
+                try:
+                    result = self._function(*call.args, **call.kwargs)
+                except (Exception, SystemExit) as error:
+                    result = Failure.of(error)
+            future.set_result(NEEDS_SIGNALS if attempts else result)
 
         threading.Thread(target=run, name="rollwright-reward", daemon=True).start()
         return await asyncio.wrap_future(future)

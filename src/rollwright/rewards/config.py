@@ -53,6 +53,8 @@ class Sum(Grading):
     def _one_or_several(self) -> Self:
         if self.parts and self.name is not None:
             raise ValueError("set a reward's name or its parts, not both")
+        if self.parts and (self.options or self.convention != "auto"):
+            raise ValueError("options and convention belong in one of a reward's parts, and not beside them")
         return self
 
     @property

@@ -47,8 +47,9 @@ def _own_group(asked: Asked) -> Call:
 def _trl(asked: Asked) -> Call:
     prompt, rollouts, notes = asked.prompt, asked.rollouts, Notes(size := len(asked.rollouts))
     wants = asked.parameters.named.get("completions")
-    # Plain text is a chat here too, so a function that says it takes messages gets them.
-    is_chat = not isinstance(prompt.content, str) or (wants is not None and "dict" in str(wants.annotation).lower())
+    # Plain text is a chat here too, so a function that shows it takes messages gets them.
+    is_chat = not isinstance(prompt.content, str) or "dict" in str(wants and wants.annotation).lower()
+    is_chat = is_chat or "content" in asked.parameters.constants
     content = [{"role": "user", "content": prompt.content}] if is_chat and isinstance(prompt.content, str) else None
     step = max((int(segment.versions.max()) for each in rollouts for segment in each.segments), default=0)
     offered = {name: [value] * size for name, value in prompt.columns.items() if name != "prompt"} | {
@@ -65,7 +66,14 @@ def _trl(asked: Asked) -> Call:
 
 
 def _verl(asked: Asked) -> Call:
-    return asked.by_name(_as_verl(asked.prompt, asked.rollouts[0]))
+    offered = _as_verl(asked.prompt, asked.rollouts[0])
+    if "solution_str" in asked.parameters.named:
+        return asked.by_name(offered)
+    # verl's prime manager goes by position, and its own graders take only the response and the truth.
+    count, values = len(set(asked.parameters.required) - set(asked.options)), list(offered.values())
+    return Call(
+        asked.options, values[1:3] if count == 2 else values[: len(asked.parameters.named.keys() - asked.options)]
+    )
 
 
 def _verl_batch(asked: Asked) -> Call:
@@ -124,9 +132,14 @@ CONVENTIONS = {
 
 def infer_convention(parameters: Parameters) -> str:
     names = list(parameters.named)
-    if {"response", "answer", "reasoning", "rollout"}.intersection(names) and "completions" not in names:
+    if {"response", "answer", "reasoning", "rollout"}.intersection(names) and not set(_TRL[:3]).intersection(names):
         return "rollwright"
     if len(names) > 1 and (names[0].lstrip("_") == "args" or names[1] in ("sample", "samples")):
         return "slime_group" if names[1] == "samples" else "slime"
-    telling = {"trl": _TRL[:3], "verl": ("solution_str",), "verl_batch": ("solution_strs",), "group": _OF_GROUP}
+    telling = {
+        "trl": _TRL[:3],
+        "verl": ("solution_str", "predict_str"),
+        "verl_batch": ("solution_strs",),
+        "group": _OF_GROUP,
+    }
     return next((name for name, signs in telling.items() if set(signs).intersection(names)), "rollwright")

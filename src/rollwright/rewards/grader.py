@@ -1,19 +1,25 @@
 """One reward function, ready to be called."""
 
+import logging
+import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
+
+import cloudpickle
 
 from rollwright.errors import InputError, suggest
 from rollwright.plugins import Parameters, code_fingerprint
 from rollwright.rewards.builtins import BUILTINS
 from rollwright.rewards.call import Failure, Outcome
-from rollwright.rewards.callers import Caller, InProcess, InWorkers, is_async, waits
+from rollwright.rewards.callers import NEEDS_SIGNALS, Caller, InProcess, InWorkers, is_async, waits
 from rollwright.rewards.config import Grading
 from rollwright.rewards.conventions import CONVENTIONS, Asked, infer_convention
 from rollwright.rewards.loading import load_function
 from rollwright.rewards.worker import Assignment
 from rollwright.types import Prompt, Reward, Rollout
+
+log = logging.getLogger(__name__)
 
 
 class Grader:
@@ -33,7 +39,14 @@ class Grader:
         self.convention = CONVENTIONS[infer_convention(self._parameters) if inferred else config.convention]
         self._check_signature()
         self._check_row = getattr(function, "check", builtin.check) if builtin else None
-        self._call = self._caller(function, options)
+        self._on_error = {kind.rpartition(".")[2]: score for kind, score in config.on_error.items()}
+        self._timeout = config.timeout or (120.0 if self.is_own else 900.0 if self.is_remote else 10.0)
+        # slime makes every reward async. One that never awaits would hold up the event loop, where none can stop it.
+        self._call: Caller = (
+            self._in_workers(name, options)
+            if isinstance(name, str) and not waits(function)
+            else InProcess(function, self._timeout, config.workers or (64 if is_async(function) else 2))
+        )
 
     def check(self, prompt: Prompt) -> None:
         """Refuse, before any training, a row that could never be scored."""
@@ -45,9 +58,10 @@ class Grader:
         for name in self._columns:
             if name not in prompt.columns:
                 known = list(dict.fromkeys([*self.convention.arguments, *map(str, prompt.columns)]))
+                hint = suggest(name, known) or " If it is of another framework, set reward.convention."
                 raise InputError(
                     f"The reward has an argument {name!r}, and {prompt.id} has no such column. It can ask for: "
-                    f"{', '.join(known)}.{suggest(name, known)}"
+                    f"{', '.join(known)}.{hint}"
                 )
         try:
             if self._check_row is not None:
@@ -58,9 +72,11 @@ class Grader:
     async def __call__(self, prompt: Prompt, rollouts: Sequence[Rollout], total_steps: int) -> Outcome:
         asked = Asked(prompt, rollouts, self._parameters, self._options, total_steps)
         outcome = await self._call(self.convention.make_call(asked))
+        if outcome is NEEDS_SIGNALS and self._move_to_workers():
+            outcome = await self._call(self.convention.make_call(asked))
         if not isinstance(outcome, Failure):
             return outcome
-        scores = [self._config.on_error[kind] for kind in outcome.kinds if kind in self._config.on_error]
+        scores = [self._on_error[kind] for kind in outcome.kinds if kind in self._on_error]
         # A local built-in overruns only on what the model wrote, such as a tower of powers: a wrong answer.
         if outcome.is_overrun and self._builtin is not None and not self.is_remote:
             scores.append(self._builtin.wrong)
@@ -74,6 +90,8 @@ class Grader:
         self._columns: list[str] = []
         if not convention.arguments:  # slime's are positional, and its options go into `args`
             return
+        if convention is CONVENTIONS["verl"] and "solution_str" not in parameters.named:  # by position
+            return
         parameters.require_keywords("reward")
         if unknown := [name for name in self._options if name not in parameters.named and not parameters.takes_all]:
             raise InputError(f"The reward {self.name!r} has no argument {unknown[0]!r}, which its settings give it.")
@@ -84,14 +102,18 @@ class Grader:
                 f"Give its argument {self._columns[0]!r} in reward.options, or set reward.convention."
             )
 
-    def _caller(self, function: Callable[..., Any], options: dict[str, Any]) -> Caller:
-        config = self._config
-        timeout = config.timeout or (120.0 if self.is_own else 900.0 if self.is_remote else 10.0)
-        # slime makes every reward async. One that never awaits would hold up the event loop, where none can stop it.
-        if not isinstance(config.name, str) or waits(function):
-            return InProcess(function, timeout, config.workers or (64 if is_async(function) else 2))
-        assignment = Assignment(config.name, options, timeout, list(sys.path))
+    def _in_workers(self, function: str | bytes, options: dict[str, Any]) -> InWorkers:
+        config, assignment = self._config, Assignment(function, options, self._timeout, list(sys.path))
         return InWorkers(assignment, config.workers or 2, config.memory_gb or (8.0 if self.is_own else 2.0))
+
+    def _move_to_workers(self) -> bool:
+        if isinstance(self._call, InProcess):
+            try:
+                self._call = self._in_workers(cloudpickle.dumps(self._config.name), {})
+            except (pickle.PicklingError, TypeError):
+                return False
+            log.warning("The reward %s uses signals, so a copy of it runs in worker processes from now on.", self.name)
+        return True
 
 
 def _name_of(function: Any) -> str:

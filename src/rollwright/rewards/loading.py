@@ -1,7 +1,9 @@
 """From a reward's name to its function."""
 
 import functools
+import sys
 from collections.abc import Callable, Mapping
+from importlib.util import find_spec
 from typing import Any
 
 from pydantic import ValidationError
@@ -19,12 +21,15 @@ def load_function(name: str, options: Mapping[str, Any]) -> Callable[..., Any]:
             name, load_plugin(f"rollwright.rewards.graders.{BUILTINS[name].location}", "reward", ()), options
         )
     try:
-        return load_plugin(name, "reward", BUILTINS)
+        function = load_plugin(name, "reward", BUILTINS)
     except InputError as error:
         if getattr(error.__cause__, "name", None) != "slime":
             raise
-    stand_in_for_slime()
-    return load_plugin(name, "reward", BUILTINS)
+        stand_in_for_slime()
+        return load_plugin(name, "reward", BUILTINS)
+    if "slime.utils.types" in Parameters(function).constants and not ("slime" in sys.modules or find_spec("slime")):
+        stand_in_for_slime()
+    return function
 
 
 def _configured(name: str, builtin: Any, options: Mapping[str, Any]) -> Callable[..., Any]:

@@ -1,23 +1,28 @@
 """Give rollouts their rewards: choose by the row's source, and add up the parts."""
 
 import asyncio
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from rollwright.data.columns import own_source
 from rollwright.errors import InputError, suggest
 from rollwright.rewards.call import Failure
-from rollwright.rewards.config import Grading, Part, RewardConfig, Sum
+from rollwright.rewards.config import Grading, RewardConfig, Sum
 from rollwright.rewards.grader import Grader
 from rollwright.types import Prompt, Reward, Rollout
+
+G = TypeVar("G", bound=Grading)
+
+_STRICT = (None, "math", "gsm8k", "geo3k", "dapo")
 
 
 class RewardScorer:
     """With no reward set at all, as in distillation, every score is 0."""
 
     def __init__(self, config: RewardConfig) -> None:
-        self._by_source = {source: _Sum(each) for source, each in config.by_source.items()}
+        self._by_source = {source: _Sum(_inheriting(each, config)) for source, each in config.by_source.items()}
         self._default = _Sum(config) if config.is_set or not config.by_source else None
         self.sources_seen: set[str | None] = set()
         self.total_steps = 0
@@ -77,12 +82,7 @@ class RewardScorer:
 
 class _Sum:
     def __init__(self, config: Sum) -> None:
-        # What is set beside the parts, such as a timeout, holds for each that does not set its own.
-        shared = {key: getattr(config, key) for key in config.model_fields_set & Grading.model_fields.keys() - {"name"}}
-        self._parts = [
-            part.model_copy(update={key: shared[key] for key in shared.keys() - part.model_fields_set})
-            for part in config.parts
-        ]
+        self._parts = [_inheriting(part, config) for part in config.parts]
         self.graders = [Grader(config)] if config.name is not None else list(map(Grader, self._parts))
         names = [part.log_as or grader.name for part, grader in zip(self._parts, self.graders, strict=False)]
         self._names = [
@@ -102,11 +102,28 @@ class _Sum:
             return Failure("The reward is None, which says that it does not apply to this response.")
         if not self._parts:
             return given[0]
-        parts: dict[str, Any] = {"accuracy": _accuracy([(self._parts[at], each) for at, each in given.items()])}
+        parts: dict[str, Any] = {"accuracy": self._accuracy(given)}
         for at, reward in given.items():
             parts[name := self._names[at]] = reward.score
             parts |= {f"{name}/{key}": value for key, value in reward.parts.items() if key != "accuracy"}
         return Reward(sum(self._parts[at].weight * reward.score for at, reward in given.items()), parts)
+
+    def _accuracy(self, given: dict[int, Reward]) -> float:
+        """That of the part that tells right from wrong. If none is known to, all must be full, so no bonus can pass."""
+        marked = [at for at, part in enumerate(self._parts) if part.is_accuracy]
+        stated = [at for at, reward in given.items() if "accuracy" in reward.parts and "raised" not in reward.parts]
+        named = [at for at, name in enumerate(self._names) if re.search("accura|correct", name, re.IGNORECASE)]
+        if telling := marked + stated + named:
+            return given[telling[0]].accuracy if telling[0] in given else 0.0
+        return min(reward.accuracy for reward in given.values()) * (len(given) == len(self._parts))
+
+
+def _inheriting(inner: G, outer: Grading) -> G:
+    """What is set beside several rewards, such as a timeout, holds for each that does not set its own."""
+    keys = {"on_error", "timeout", "memory_gb", "workers"} | ({"strict"} if inner.name in _STRICT else set())
+    return inner.model_copy(
+        update={key: getattr(outer, key) for key in keys & outer.model_fields_set - inner.model_fields_set}
+    )
 
 
 async def _grade(
@@ -119,10 +136,3 @@ async def _grade(
     ):
         results += [outcome] * len(call) if isinstance(outcome, Failure) else outcome
     return results
-
-
-def _accuracy(given: Sequence[tuple[Part, Reward]]) -> float:
-    """That of the part marked for it, or of the first that has one. Else all must be full, so no bonus can pass."""
-    marked = [reward for part, reward in given if part.is_accuracy]
-    stated = [reward for _, reward in given if "accuracy" in reward.parts and "raised" not in reward.parts]
-    return (marked + stated)[0].accuracy if marked or stated else min(reward.accuracy for _, reward in given)

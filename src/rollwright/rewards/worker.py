@@ -18,7 +18,8 @@ from rollwright.rewards.loading import load_function
 class Assignment:
     """The first message that a worker reads."""
 
-    name: str
+    function: str | bytes
+    """Its name, or its pickle."""
     options: dict[str, Any]
     timeout: float
     search_path: list[str]
@@ -37,7 +38,8 @@ def serve() -> None:
     assignment = _read(requests)
     assert isinstance(assignment, Assignment)
     sys.path[:] = assignment.search_path
-    function = load_function(assignment.name, assignment.options)
+    source = assignment.function
+    function = load_function(source, assignment.options) if isinstance(source, str) else pickle.loads(source)
     runner = asyncio.Runner()
 
     reply: Outcome | None = None  # the first reply says that the worker is ready

@@ -10,8 +10,13 @@ Filter = Callable[[Group], object]
 
 
 def has_signal(group: Group) -> bool:
-    """DAPO's dynamic sampling (Yu et al. 2025, arXiv:2503.14476): a group of equal rewards is replaced."""
-    return not all_equal(group.scores)
+    """DAPO's dynamic sampling (Yu et al. 2025, arXiv:2503.14476): a group of equal rewards is replaced.
+
+    As in the paper, the length penalty of the `dapo` reward does not make them unequal.
+    """
+    rewards = [rollout.reward for rollout in group.rollouts if rollout.reward is not None]
+    penalties = [each if isinstance(each := reward.parts.get("overlong"), float) else 0 for reward in rewards]
+    return not all_equal([reward.score - penalty for reward, penalty in zip(rewards, penalties, strict=True)])
 
 
 BUILTINS: dict[str, Filter] = {"dapo": has_signal, "none": lambda group: True}

@@ -41,7 +41,10 @@ class Guard:
             self._check_mismatch(step, mismatch, skipped=update.mismatch is not None)
         self._non_finite = 0 if update.finite else self._non_finite + 1
         if self._non_finite >= _STRIKES:
-            raise RunError(f"The gradient held NaN or infinity for {_STRIKES} steps in a row. Try a lower optim.lr.")
+            raise RunError(
+                f"The gradient held NaN or infinity for {_STRIKES} steps in a row. "
+                "Try a lower optim.lr, and check any loss of your own."
+            )
         if self._non_finite:
             log.warning("Step %d: the gradient held NaN or infinity, so the update was skipped.", step)
         self._idle = self._idle + 1 if update.metrics.get("tokens/computed") == 0 else 0

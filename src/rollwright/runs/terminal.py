@@ -99,10 +99,11 @@ class Terminal(Progress):
     def evaluation(self, row: Mapping[str, Any]) -> None:
         when = f" at step {row['step']}" if "step" in row else ""
         spread = f" ±{row['accuracy_stderr']:.1%}" if "accuracy_stderr" in row else ""
+        unscored = f"; {counted(row['reward/failures'], 'rollout')} not scored" if row["reward/failures"] else ""
         passes = "".join(f"{name} {value:.1%}  " for name, value in row.items() if name.startswith("pass@"))
         self.say(
             f"{row['dataset']}{when}: accuracy {row['accuracy']:.1%}{spread}  {passes}reward {row['reward/mean']:.3f}  "
-            f"truncated {row['response/truncated']:.0%}  ({counted(row['prompts'], 'prompt')})",
+            f"truncated {row['response/truncated']:.0%}  ({counted(row['prompts'], 'prompt')}{unscored})",
             "cyan",
         )
 

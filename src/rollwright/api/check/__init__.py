@@ -28,11 +28,12 @@ def check(config: Config, seconds: float) -> None:
             show(f"The prompt as the model sees it ({each[0].id}, {size:,} tokens)", [report.excerpt(text, 2000)])
 
         longest = max(len(inputs.chat.read(each[each.sizes.argmax()]).ids) for each in inputs.train)
-        memory, disk = needs.estimate(config, inputs.steps, longest)
-        show("What the run needs", [*report.need_lines("memory", memory), *report.need_lines("disk", disk), ""])
+        estimate = needs.Estimate.of(config, longest)
+        memory, disk = estimate.memory(), estimate.disk(inputs.steps)
+        show("What the run needs", [*report.need_lines([*memory, disk]), ""])
         advice = list(report.need_advice(memory, disk))
 
-        if 2 * memory.items["weights"] > memory.free and memory.total > memory.free:
+        if not estimate.can_sample_here():
             advice.append("The model is too large to load here, so nothing was sampled and the reward was not tried.")
         elif seconds > 0:
             tried = run_blocking(trial.try_out(inputs, terminal, seconds))

@@ -6,68 +6,128 @@ from dataclasses import dataclass
 from rollwright.config import Config
 from rollwright.models.config import LoraConfig
 from rollwright.models.device import Device
-from rollwright.models.footprint import measure
+from rollwright.models.footprint import Footprint, measure
 from rollwright.models.logprobs import CHUNK_BYTES, KEPT_CHUNKS
 
-_RUNTIME_BYTES = 600_000_000
+_RUNTIME_BYTES = {"cpu": 600_000_000, "cuda": 2_000_000_000}
 _LOGGED_BYTES_PER_TOKEN = 35
 
 
 @dataclass(frozen=True)
 class Need:
-    place: str
+    what: str
     items: dict[str, int]
     """In bytes."""
-    free: int
+    free: int | None = None
+    """None where that is on other machines."""
 
     @property
     def total(self) -> int:
         return sum(self.items.values())
 
 
-def estimate(config: Config, steps: int, prompt_tokens: int) -> tuple[Need, Need]:
-    """Memory and disk, for prompts of up to that length."""
-    device, model, rollout = Device(config.model), measure(config.model, config.lora), config.rollout
-    size, is_cpu = device.dtype.itemsize, device.torch.type == "cpu"
-    is_lora = config.lora.rank is not None
-    copies = (config.algorithm.kl_coef > 0 and not is_lora) + (rollout.sync_interval > 1)
-    teacher = config.algorithm.teacher and measure(
-        config.model.model_copy(update={"name": config.algorithm.teacher}), LoraConfig()
-    )
+@dataclass(frozen=True)
+class Estimate:
+    config: Config
+    model: Footprint
+    prompt_tokens: int
+    device: str
+    size: int
+    """Of one number, in bytes."""
 
-    batch = rollout.prompts_per_step * (prompt_tokens + rollout.samples_per_prompt * rollout.max_new_tokens)
-    tokens = min(batch, max(config.learner.tokens_on(device.torch.type), prompt_tokens + rollout.max_new_tokens))
-    # A CPU keeps only the matrix products. Elsewhere norms and activations are kept too, which is twice as much again.
-    per_token = model.activations * (1 if is_cpu else 3)
-    if config.learner.recompute:
-        per_token = model.layers * model.width + 3 * model.activations // model.layers
-    logits = (KEPT_CHUNKS + 1) * CHUNK_BYTES["cpu" if is_cpu else "cuda"]
-    learning = model.trained * 4 + tokens * per_token * size + logits
-    running = min(config.engine.max_running, rollout.groups_in_flight * rollout.samples_per_prompt)
-    cache = model.cached * size * (running * rollout.max_new_tokens + rollout.groups_in_flight * prompt_tokens)
-    cache = min(cache, int(config.engine.cache_gb * 1e9 if config.engine.cache_gb else 0.3 * device.free_bytes()))
-    sampling = cache + model.weights * size * is_cpu  # a CPU packs a copy of the weights
+    @classmethod
+    def of(cls, config: Config, prompt_tokens: int) -> "Estimate":
+        """A cluster is taken to have GPUs with bfloat16, whatever this machine has, unless the config differs."""
+        if config.cluster.learners is not None and config.model.device != "cpu":
+            device, size = "cuda", 4 if config.model.dtype == "float32" else 2
+        else:
+            here = Device(config.model)
+            device, size = "cuda" if here.torch.type == "cuda" else "cpu", here.dtype.itemsize
+        return cls(config, measure(config.model, config.lora), prompt_tokens, device, size)
 
-    memory = {
-        "weights": model.weights * size,
-        "optimizer": model.trained * (8 if device.is_float32 or is_lora else 12),
-        "reference and copies": copies * model.trained * size,
-        "teacher": teacher.weights * size if teacher else 0,
-        # Learner and engine take turns.
-        "gradients and activations" if learning >= sampling else "the engine's cache": max(learning, sampling),
-        "runtime": _RUNTIME_BYTES,
-    }
-    rollouts = steps * rollout.prompts_per_step * rollout.samples_per_prompt // (config.log.rollouts_every or 10**9)
-    saves = (
-        1
-        + (steps // config.checkpoint.every if config.checkpoint.every else 0)
-        + (config.checkpoint.every_minutes > 0) * steps
-    )
-    disk = {
-        "checkpoints": model.trained * 12 * min(saves, (config.checkpoint.keep or saves) + 1),
-        "the model": (model.trained * 4 if is_lora and config.lora.export == "adapter" else model.weights * size),
-        "rollout files": rollouts * (rollout.max_new_tokens * _LOGGED_BYTES_PER_TOKEN + 4 * prompt_tokens),
-    }
-    assert config.out is not None
-    existing = next(folder for folder in (config.out, *config.out.parents) if folder.exists())
-    return Need(str(device), memory, device.free_bytes()), Need(str(config.out), disk, shutil.disk_usage(existing).free)
+    def memory(self) -> list[Need]:
+        config, model, runtime = self.config, self.model, {"runtime": _RUNTIME_BYTES[self.device]}
+        held, learning = self._held(), self._learning()
+        if config.cluster.learners is None and config.engine.kind == "builtin":
+            device = Device(config.model)
+            cache = min(self._cache(1), int((config.engine.cache_gb or 0) * 1e9 or 0.3 * device.free_bytes()))
+            sampling = {"the engine's cache": cache + model.weights * self.size * (self.device == "cpu")}  # and packing
+            copy = {"the engine's copy": model.trained * self.size * (config.rollout.sync_interval > 1)}
+            larger = max(learning, sampling, key=lambda items: sum(items.values()))  # they take turns
+            return [Need(f"memory on {device}", held | copy | larger | runtime, device.free_bytes())]
+
+        unit, gpus = "GPU" if self.device == "cuda" else "process", config.engine.server_gpus
+        engine = {
+            "the engine's weights": model.weights * self.size // gpus,
+            "its cache": self._cache(config.cluster.engines) // gpus,
+        }
+        needs = [Need(f"each {unit} of the learner", held | learning | runtime)]
+        if not config.engine.urls:
+            needs.append(Need(f"each {unit} of an engine", (held if config.is_colocated else {}) | engine | runtime))
+        if config.cluster.offloads:
+            needs.append(
+                Need("CPU memory for each learner", {"optimizer": 16 * model.trained // config.cluster.sizes.ranks})
+            )
+        return needs
+
+    def disk(self, steps: int) -> Need:
+        config, model, rollout, saving = self.config, self.model, self.config.rollout, self.config.checkpoint
+        saves = steps if saving.every_minutes else 1 + (steps // saving.every if saving.every else 0)
+        logged = steps // config.log.rollouts_every if config.log.rollouts_every else 0
+        row = rollout.max_new_tokens * _LOGGED_BYTES_PER_TOKEN + 4 * self.prompt_tokens
+        is_adapter = config.lora.rank is not None and config.lora.export == "adapter"
+        is_embedded = config.cluster.learners is None and config.engine.kind == "builtin"
+        items = {
+            "checkpoints": model.trained * 12 * min(saves, saving.keep + 1),
+            "the model": model.trained * 4 if is_adapter else model.weights * self.size,
+            "published weights": 0 if is_embedded else model.weights * self.size,
+            "rollout files": logged * rollout.prompts_per_step * rollout.samples_per_prompt * row,
+        }
+        assert config.out is not None
+        existing = next(folder for folder in (config.out, *config.out.parents) if folder.exists())
+        return Need(f"disk at {config.out}", items, shutil.disk_usage(existing).free)
+
+    def can_sample_here(self) -> bool:
+        device = Device(self.config.model)
+        copies = 2.2 if device.torch.type == "cpu" else 1.1  # a CPU packs the weights
+        return copies * self.model.weights * device.dtype.itemsize < device.free_bytes()
+
+    def _held(self) -> dict[str, int]:
+        """What a rank of the learner keeps for the whole run."""
+        config, model, ranks = self.config, self.model, self.config.cluster.sizes.ranks
+        is_own_master = ranks == 1 and (self.size == 4 or config.lora.rank is not None)
+        reference = (model.trained if ranks == 1 else model.weights) * (config.lora.rank is None)
+        teacher = 0
+        if config.algorithm.teacher is not None:
+            teacher = measure(config.model.model_copy(update={"name": config.algorithm.teacher}), LoraConfig()).weights
+        items = {
+            "weights": model.weights * self.size,
+            "optimizer": 0 if config.cluster.offloads else model.trained * (8 if is_own_master else 12),
+            "reference": reference * self.size * (config.algorithm.kl_coef > 0),
+            "teacher": teacher * self.size,
+        }
+        return {name: size // ranks for name, size in items.items()}
+
+    def _learning(self) -> dict[str, int]:
+        config, model, rollout, sizes = self.config, self.model, self.config.rollout, self.config.cluster.sizes
+        batch = rollout.prompts_per_step * (self.prompt_tokens + rollout.samples_per_prompt * rollout.max_new_tokens)
+        longest = (self.prompt_tokens + rollout.max_new_tokens) // sizes.cp
+        tokens = min(batch, max(config.learner.tokens_on(self.device), longest))
+        # One CPU keeps only the matrix products. Otherwise norms and activations are kept too: twice as much again.
+        per_token = model.activations * (1 if self.device == "cpu" and sizes.ranks == 1 else 3)
+        if config.learner.recompute:
+            per_token = model.layers * model.width + 3 * model.activations // model.layers
+        gradient = 4 * (not config.cluster.offloads) + self.size * (sizes.ranks > 1)
+        # The outer weights and two layers, each with its gradient, and that again in float32 as it is summed.
+        gathered = (model.outer + 2 * (model.weights - model.outer) // model.layers) * (2 * self.size + 4)
+        return {
+            "gradients": model.trained * gradient // sizes.ranks,
+            "gathered weights": gathered * (sizes.ranks > sizes.tp) // sizes.tp,
+            "activations": tokens * per_token * self.size + (KEPT_CHUNKS + 1) * CHUNK_BYTES[self.device],
+        }
+
+    def _cache(self, engines: int) -> int:
+        rollout = self.config.rollout
+        groups = -(-rollout.groups_in_flight // engines)
+        running = min(self.config.engine.max_running, groups * rollout.samples_per_prompt)
+        return self.model.cached * self.size * (running * rollout.max_new_tokens + groups * self.prompt_tokens)

@@ -19,6 +19,7 @@ _REMEDIES = {
     "all right": 'Use harder prompts, or rollout.filter = "dapo".',
     "too few scored": "Mend the reward.",
 }
+_PARSING = re.compile(r"\b(?:\w*(?:Decode|Parse|Syntax|Validation)Error|ValueError)\b")
 _EXCEPTION = re.compile(r'^  File ".*\n(?: .*\n)*(?:\w+\.|<locals>\.)*(\w+)', re.MULTILINE)
 
 
@@ -29,22 +30,21 @@ def excerpt(text: str, size: int) -> str:
     return "\n".join(f"    | {line}" for line in text.split("\n"))
 
 
-def need_lines(title: str, need: Need) -> Iterator[str]:
-    yield f"  {title}: about {_size(need.total)}, with {_size(need.free)} free on {need.place}"
-    yield "    " + ", ".join(f"{name} {_size(size)}" for name, size in need.items.items() if size)
+def need_lines(needs: Sequence[Need]) -> Iterator[str]:
+    for need in needs:
+        yield f"  {need.what}: about {_size(need.total)}" + (
+            "" if need.free is None else f", with {_size(need.free)} free"
+        )
+        yield "    " + ", ".join(f"{name} {_size(size)}" for name, size in need.items.items() if size)
 
 
-def need_advice(memory: Need, disk: Need) -> Iterator[str]:
-    if memory.total > memory.free:
-        yield (
-            f"The run needs about {_size(memory.total)} of memory, and {_size(memory.free)} is free. Add [lora], set "
-            "learner.recompute, lower learner.micro_batch_tokens, or choose a smaller model."
-        )
-    if disk.total > disk.free:
-        yield (
-            f"The run needs about {_size(disk.total)} of disk, and {_size(disk.free)} is free. Lower checkpoint.keep, "
-            "raise log.rollouts_every, or choose another out."
-        )
+def need_advice(memory: Sequence[Need], disk: Need) -> Iterator[str]:
+    less_memory = "Add [lora] or [cluster], set learner.recompute, or lower learner.micro_batch_tokens."
+    less_disk = "Lower checkpoint.keep, raise log.rollouts_every, or choose another out."
+    for need in (*memory, disk):
+        if need.free is not None and need.total > need.free:
+            remedy = less_disk if need is disk else less_memory
+            yield f"The run needs about {_size(need.total)} of {need.what}, and {_size(need.free)} is free. {remedy}"
 
 
 def sample_lines(trial: Trial) -> Iterator[str]:
@@ -88,11 +88,16 @@ def trial_advice(trial: Trial, config: Config) -> Iterator[str]:
         yield f"Most groups have no signal, and so teach nothing ({cause}). {_REMEDIES[cause]}"
     if _cut_off(rollouts) * 2 > len(rollouts):
         yield f"Most responses are cut off at rollout.max_new_tokens = {config.rollout.max_new_tokens}."
-    errors = [each.error for each in _rollouts(trial.groups + trial.unfinished) if each.error]
-    if errors:
-        yield f"The reward failed on {len(errors)} responses:\n{errors[0]}{_mapping(errors + trial.on_malformed)}"
-    elif mapping := _mapping(trial.on_malformed):
-        yield f"The reward raises on an empty or malformed response:\n{trial.on_malformed[0]}{mapping}"
+    tried = [each for each in _rollouts(trial.groups + trial.unfinished) if each.error or each.reward]
+    errors, on_malformed = ([each.error for each in some if each.error] for some in (tried, trial.malformed))
+    if errors and len(errors) == len(tried) and not _PARSING.search(errors[0]):
+        yield f"The reward failed on every response, so mend it or set reward.convention:\n{errors[0]}"
+    elif errors:
+        yield f"The reward failed on {len(errors)} responses:\n{errors[0]}{_mapping(errors + on_malformed)}"
+    elif mapping := _mapping(on_malformed):
+        yield f"The reward raises on an empty or malformed response:\n{on_malformed[0]}{mapping}"
+    if passed := [each for each in trial.malformed if each.reward and each.reward.parts.get("accuracy") == 1]:
+        yield f"The reward takes the response {passed[0].response!r} for a right answer, and a model may find that out."
 
 
 def _mapping(errors: Sequence[str]) -> str:
@@ -109,10 +114,14 @@ def _causes(groups: Sequence[Group], config: Config) -> Counter[str]:
     """Why groups have no signal. With a baseline from outside the group, or a teacher, equal rewards still teach."""
     algorithm = config.algorithm
     compares = not (algorithm.credits_tokens or algorithm.teacher)
+
+    def compared(group: Group) -> list[float]:
+        return [float(each >= 1) for each in group.accuracies] if algorithm.advantage == "pass_at_k" else group.scores
+
     return Counter(
         "too few scored" if len(group.scores) < algorithm.min_scored else _cause(group)
         for group in groups
-        if len(group.scores) < algorithm.min_scored or (compares and all_equal(group.scores))
+        if len(group.scores) < algorithm.min_scored or (compares and all_equal(compared(group)))
     )
 
 

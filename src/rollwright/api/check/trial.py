@@ -12,7 +12,7 @@ from rollwright.api.inputs import Inputs
 from rollwright.rollout.buffer import Buffer, Draft
 from rollwright.rollout.flight import Flight
 from rollwright.runs.terminal import Terminal
-from rollwright.types import Group
+from rollwright.types import Group, Rollout
 
 _ROUNDS = (4, 12, 16)
 _MALFORMED = ("", 'I am not sure: {"a": \\boxed{')
@@ -25,8 +25,8 @@ class Trial:
     """With the rollouts that were finished, where at least half were."""
     unfinished: list[Group]
     """With the other rollouts."""
-    on_malformed: list[str]
-    """What the reward said of responses that were made up to be of no use."""
+    malformed: list[Rollout]
+    """Made up to be of no use, and scored."""
 
 
 async def try_out(inputs: Inputs, terminal: Terminal, seconds: float) -> Trial:
@@ -55,7 +55,7 @@ async def try_out(inputs: Inputs, terminal: Terminal, seconds: float) -> Trial:
                 await asyncio.wait([work])
                 break
             work.result()
-        errors = await _try_malformed(inputs, buffer.drafts)
+        malformed = await _try_malformed(inputs, buffer.drafts)
     finished, unfinished = [], []
     for draft in buffer.drafts:
         counts = 2 * len(draft.unsettled) <= len(draft.rollouts)
@@ -63,16 +63,16 @@ async def try_out(inputs: Inputs, terminal: Terminal, seconds: float) -> Trial:
         rest = tuple(each for each in draft.group.rollouts if not (counts and (each.reward or each.error)))
         finished += [replace(draft.group, rollouts=ended)] if ended else []
         unfinished += [replace(draft.group, rollouts=rest)] if rest else []
-    return Trial(finished, unfinished, errors)
+    return Trial(finished, unfinished, malformed)
 
 
-async def _try_malformed(inputs: Inputs, drafts: Sequence[Draft]) -> list[str]:
+async def _try_malformed(inputs: Inputs, drafts: Sequence[Draft]) -> list[Rollout]:
     """Sooner or later a model writes such a thing, though none of the few samples may have."""
     examples = {draft.prompt.source: draft.group for draft in drafts if draft.group.rollouts}
-    errors = []
+    scored = []
     for group in examples.values():
         graders = inputs.scorer.graders_of(group.prompt)
-        if any(each.is_own for each in graders) and not any(each.is_remote for each in graders):
+        if graders and not any(each.is_remote for each in graders):
             made_up = [replace(group.rollouts[0], response=text, reward=None, error=None) for text in _MALFORMED]
-            errors += [each.error for each in await inputs.scorer(group.prompt, made_up) if each.error]
-    return errors
+            scored += await inputs.scorer(group.prompt, made_up)
+    return scored

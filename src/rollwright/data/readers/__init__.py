@@ -1,6 +1,7 @@
 """From a source of any kind to its rows, one at a time."""
 
 import glob
+import logging
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -13,6 +14,8 @@ from rollwright.data.readers.tables import read_table
 from rollwright.data.readers.text import open_text
 from rollwright.errors import InputError, suggest
 
+log = logging.getLogger(__name__)
+
 Rows = Iterator[tuple[str, Any]]
 """Each with its place, such as `train.jsonl:12`. That is its line, or its number where there are no lines."""
 
@@ -24,6 +27,8 @@ def source_name(source: object, fallback: str) -> str:
 def read_rows(config: Reading, name: str, *, held_out: bool = False) -> Rows:
     source = config.path
     if isinstance(source, Path) and not source.is_dir():
+        if unused := [key for key in ("subset", "split", "task_options") if getattr(config, key)]:
+            log.warning("%s is a file, so %s does not apply to it.", name, unused[0])
         files = {path: name if path == source else path.name for path in _matching(source)}
         return chain.from_iterable(_placed(each, _file(path, config)) for path, each in files.items())
     if isinstance(source, str) and source.startswith(GYM_PREFIX):

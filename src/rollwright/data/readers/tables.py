@@ -14,6 +14,7 @@ from rollwright.data.readers.text import MAX_ROW, Text
 log = logging.getLogger(__name__)
 
 _HEADER_WITHIN = 50
+_SWALLOWED = re.compile(r"[^\n\t]\t[^\n]*\n")
 _DECIMAL_COMMA = re.compile(r"\s*-?[\d.]*\d,\d+\s*")
 
 
@@ -22,6 +23,8 @@ class _Header(NamedTuple):
     width: int
     line: int
     delimiter: str
+    is_spaced: bool
+    """A space follows each delimiter."""
 
 
 def read_table(text: Text, usual_delimiter: str, config: Reading) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -68,7 +71,13 @@ def _find_header(top: Sequence[str], usual: str, known: Collection[str]) -> _Hea
     for delimiter in dict.fromkeys(usual + ",;\t|"):
         split = (_names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])) for line in top)
         lines = [
-            _Header(any(name in known for name in names), sum(map(bool, names)), number, delimiter)
+            _Header(
+                any(name in known for name in names),
+                sum(map(bool, names)),
+                number,
+                delimiter,
+                f"{delimiter} " in top[number - 1],
+            )
             for number, names in enumerate(split, 1)
             if any(names)
         ]
@@ -77,9 +86,13 @@ def _find_header(top: Sequence[str], usual: str, known: Collection[str]) -> _Hea
 
 
 def _records(text: Text, lines: Iterable[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
-    reader, line = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True), header.line
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True)
+    line, has_tabs = header.line, header.delimiter == "\t"
     try:
         for cells in reader:
+            # Many writers of TSV never quote, so a cell's first quote may be its text, and have swallowed other rows.
+            if has_tabs and header.width > 1 and any(_SWALLOWED.search(cell) for cell in cells):
+                raise csv.Error("a quoted cell holds a line break and a tab, as if it ran on into other rows")
             if cells and (cells[0].strip() or any(map(str.strip, cells))):
                 yield line, cells
             line = header.line + reader.line_num

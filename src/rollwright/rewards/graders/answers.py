@@ -6,15 +6,17 @@ from decimal import Decimal
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 # Markdown headings begin with #### too, so it is a mark only before a lone quantity, or on the last line.
 _HASHES = re.compile(
-    r"####[ \t]*(?:(?P<number>[-$]*\d[\d,.]*(?: [a-z]+)?)[ \t]*$|\s*(?P<last>[^\n#]+)\s*\Z)", re.MULTILINE
+    r"####[ \t*]*(?:(?P<number>[-$]*\d[\d,.]*(?: [a-zA-Z]+)?)[ \t*#]*$|\s*(?P<last>[^\n#]+)\s*\Z)", re.MULTILINE
 )
-_PHRASE = re.compile(r"\banswer[*_ ]*(?:is\b[*_ ]*:?|:)[*_\s]*([^\n]+)", re.IGNORECASE)
+_PHRASE = re.compile(r"\banswer[*_ ]*(?:is\b[*_ ]*:?|:)[*_\s]*", re.IGNORECASE)
+FORMULA = re.compile(r"\$\$([^$]+)\$\$|\$([^$\n]+)\$|\\\((.+?)\\\)|\\\[((?s:.)+?)\\\]")
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 # A minus sign right after a word or a bracket is a hyphen or a subtraction.
 _NUMBER = re.compile(rf"(?P<minus>(?<![\w)])-)?\$?(?P<top>{_DIGITS})(?:/(?P<bottom>{_DIGITS}))?", re.ASCII)
 _FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}")
 _MIXED_NUMBER = re.compile(r"(?<![\d.])(\d{1,9}) ?\\[dt]?frac\{(\d{1,9})\}\{(\d{1,9})\}")
-_QUANTITY = re.compile(r"[-$]*\d[\d,.]*\** [a-z]+")
+_QUANTITY = re.compile(r"(?P<value>[-$]*\d[\d,.]*)\** (?P<word>[a-z]{2,})\b")
+_HEDGE = re.compile(r"\b(?:or|and|to|not|more|less|least|most|times|plus|minus|over|divided)\b", re.IGNORECASE)
 PROSE = re.compile(r"(?<![\\a-zA-Z{])[a-zA-Z]{3}")
 SCALES = re.compile(r"\b(?:hundred|thousand|[a-z]+illion|dozen|squared|cubed|factorial)", re.IGNORECASE)
 """Words after a number that change its value, as a unit does not."""
@@ -37,7 +39,7 @@ def marked_answer(text: str) -> str | None:
         return None
     marks = [(match.start(), match["number"] or match["last"]) for match in _HASHES.finditer(text)]
     for match in reversed(list(_BOX.finditer(text))[-8:]):
-        if (content := _until_closed(text, match.end())) is not None:
+        if (content := _until_closed(text, match.end())) and content.strip():  # an empty one only echoes the prompt
             marks.append((match.start(), content))
             break
     if len(marks) > 1 and text.startswith("####", max(marks)[0]) and not re.search(r"\d", max(marks)[1]):
@@ -52,15 +54,39 @@ def tagged_answer(text: str) -> str | None:
 
 
 def stated_answer(text: str) -> str | None:
-    """The rest of the sentence after the last "answer is" or "Answer:", if it is a value and not more working."""
-    if not (phrases := _PHRASE.findall(text)):
+    """What follows the last "answer is" or "Answer:", if that begins with a value and not with more working."""
+    if not (phrases := list(_PHRASE.finditer(text))):
         return None
-    stated: str = re.split(r"\.\s", phrases[-1])[0].strip(" *_.\t\r")
-    return stated if " " not in stated or _QUANTITY.fullmatch(stated) or not PROSE.search(stated) else None
+    rest = text[phrases[-1].end() :]
+    if "\n" in phrases[-1][0] and re.match(r"1[.)] +\S", rest):  # a numbered list of steps
+        return None
+    if rest.startswith(("$$", "\\[")) and (formula := FORMULA.match(rest)):
+        return inside(formula)
+    stated = re.split(r"\n|\.\s| \((?=[a-z]{3,} )", rest)[0].strip(" *_.\t\r")
+    if (quantity := _QUANTITY.match(stated)) and is_unit(quantity["word"]):
+        return quantity["value"]
+    is_value = " " not in stated or not PROSE.search(stated) or re.match(r"\W*\d", stated)
+    return stated if stated and is_value else None
+
+
+def inside(formula: re.Match[str]) -> str:
+    return formula[formula.lastindex or 0].strip()
+
+
+def is_unit(words: str) -> bool:
+    """`18 dollars` is 18, but `18 million` and `18 or more` are not."""
+    return not (SCALES.search(words) or _HEDGE.search(words))
 
 
 def numbers_in(text: str) -> list[Decimal]:
-    for written, plain in (("\N{MINUS SIGN}", "-"), ("{,}", ","), (",\\!", ","), ("\\,", ""), ("\\$", "$")):
+    for written, plain in (
+        ("\N{MINUS SIGN}", "-"),
+        ("\N{EN DASH}", "-"),
+        ("{,}", ","),
+        (",\\!", ","),
+        ("\\,", ""),
+        ("\\$", "$"),
+    ):
         text = text.replace(written, plain)
     text = _MIXED_NUMBER.sub(lambda match: f"{int(match[1]) * int(match[3]) + int(match[2])}/{match[3]}", text)
     numbers = []
@@ -74,7 +100,7 @@ def numbers_in(text: str) -> list[Decimal]:
 def label_text(label: object) -> str:
     """A label's own answer: a worked solution, as GSM8K and MATH publish them, is reduced to its mark."""
     if not isinstance(label, str):
-        if isinstance(label, bool) or not isinstance(label, int | float) or not Decimal(label).is_finite():
+        if isinstance(label, bool) or not isinstance(label, int | float | Decimal) or not Decimal(label).is_finite():
             raise ValueError(f"the label must be text or a number, but it is {label!r:.80}")
         return format(Decimal(str(label)), "f")
     if not (answer := marked_answer(label) or label.strip()):

@@ -14,6 +14,11 @@ from rollwright.rewards.graders.answers import (
 )
 
 _EXPRESSION = re.compile(r"\\(?:sqrt|pi|pm|log|ln|sin|cos|tan)(?![a-z])|[\N{SQUARE ROOT}\N{GREEK SMALL LETTER PI}]")
+_OPERATION = re.compile(
+    r"[<>^]|\d!(?!$)|^\d+!$|\d[kxyn]\b|\\(?:neq?|leq?|geq?)\b"
+    r"|frac\{[^}]*\}\{[^}]*[a-z]|frac\{[^}]*[a-z]|\bnot\b|\bor [ml]"
+)
+_POWER_OF_A_UNIT = re.compile(r"(?<=[a-z}])\^\{?[23]\}?|\^\{?\\circ\}?")
 
 
 def gsm8k(answer: str, label: object, *, strict: bool = False) -> dict[str, Any]:
@@ -31,15 +36,20 @@ def label_number(label: object) -> Decimal:
 
 
 def _find_number(text: str, strict: bool) -> Decimal | None:
+    """An answer that is given as such and is not one number is a hedge or an unfinished sum, and no other counts."""
     if (marked := marked_answer(text)) is not None:
-        return _only_number(marked)  # a mark that holds two numbers is a hedge or an unfinished sum
+        return _only_number(marked)
     if strict:
         return None
-    if (stated := _only_number(tagged_answer(text) or stated_answer(text) or "")) is not None:
-        return stated
+    if (tagged := tagged_answer(text)) is not None:
+        return _only_number(stated_answer(f"Answer: {tagged}") or tagged)
+    if numbers_in(stated := stated_answer(text) or ""):
+        return _only_number(stated)
     return next(reversed(numbers_in(text)), None)
 
 
 def _only_number(text: str) -> Decimal | None:
-    numbers = numbers_in(text := text.rpartition("=")[2])
-    return numbers[0] if len(numbers) == 1 and not (_EXPRESSION.search(text) or SCALES.search(text)) else None
+    text = re.sub(r"^- +", "-", _POWER_OF_A_UNIT.sub("", text.rpartition("=")[2].strip()))
+    numbers = numbers_in(text)
+    is_plain = not (_EXPRESSION.search(text) or _OPERATION.search(text) or SCALES.search(text))
+    return numbers[0] if len(numbers) == 1 and is_plain else None

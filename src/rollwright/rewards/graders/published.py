@@ -1,11 +1,11 @@
 """The rewards of published recipes, each built on `math`."""
 
 import re
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
-from rollwright.rewards.graders.answers import label_text, marked_answer
+from rollwright.rewards.graders.answers import label_text, marked_answer, stated_answer
 from rollwright.rewards.graders.symbolic import equivalent, math
 from rollwright.section import Section
 from rollwright.types import Prompt, Rollout
@@ -32,7 +32,8 @@ class Dapo(Section):
     def __call__(self, answer: str, label: object, rollout: Rollout) -> dict[str, Any]:
         found = marked_answer(answer)
         if not self.strict and (lines := list(_ANSWER_LINE.finditer(answer))):
-            found = marked_answer(answer[lines[-1].start() :]) or lines[-1][1].strip(" *_\r")
+            rest = answer[lines[-1].start() :]
+            found = marked_answer(rest) or stated_answer(rest) or found or lines[-1][1].strip(" *_\r")
         right = found is not None and equivalent(found, label_text(label))
         overlong = self._overlong(rollout)
         return {"score": 2 * right - 1 + overlong, "accuracy": float(right), "overlong": overlong, "extracted": found}
@@ -46,6 +47,8 @@ class Dapo(Section):
 
 class Deepscaler(Section):
     """1 for a boxed answer after closed reasoning that equals the label, or any of a list of labels."""
+
+    strict: Literal[True] = True
 
     def __call__(self, response: str, answer: str, label: object) -> dict[str, Any]:
         final = answer if "</think>" in response else answer.partition("###Response")[2]

@@ -12,7 +12,7 @@ from rollwright.rewards.graders.text import accepted_texts
 from rollwright.section import Section
 from rollwright.types import Prompt
 
-_FENCE = re.compile(r"```(?:json)?\s*\n(.*?)```", re.DOTALL | re.IGNORECASE)
+_FENCE = re.compile(r"```(\w*)[ \t]*\n(.*?)```", re.DOTALL | re.IGNORECASE)
 _OPENING = re.compile(r"[{\[]")
 
 
@@ -82,7 +82,7 @@ class Json(Section):
             # A table's cell is text, whatever it stands for.
             spelled = _parse(wanted) if isinstance(wanted, str) else ABSENT
             return float(given is not ABSENT and (_same(given, wanted) or _same(given, spelled)))
-        if isinstance(found, dict) and isinstance(wanted, dict) and (names := found.keys() | wanted.keys()):
+        if isinstance(found, dict) and isinstance(wanted, dict) and (names := _filled(found) | _filled(wanted)):
             return sum(_same(found.get(name), wanted.get(name)) for name in names) / len(names)
         return float(_same(found, wanted))
 
@@ -98,11 +98,19 @@ class Json(Section):
 
 def find_json(text: str) -> Any:
     """The last fenced block, or else all from the first bracket to the last. A part of broken JSON is not an answer."""
-    if blocks := _FENCE.findall(text):
+    if blocks := [body for language, body in _FENCE.findall(text) if language.lower() in ("", "json")]:
         return _parse(blocks[-1])
     if (whole := _parse(text)) is not ABSENT or not (opening := _OPENING.search(text)):
         return whole
-    return _parse(text[opening.start() : max(text.rfind("}"), text.rfind("]")) + 1])
+    found = _parse(text[opening.start() : max(text.rfind("}"), text.rfind("]")) + 1])
+    is_cited = (
+        found is ABSENT and "{" in text and text[: text.find("{")].count("[") == text[: text.find("{")].count("]")
+    )
+    return _parse(text[text.find("{") : text.rfind("}") + 1]) if is_cited else found  # past a [1] in the prose
+
+
+def _filled(fields: dict[str, Any]) -> set[str]:
+    return {name for name, value in fields.items() if value is not None}
 
 
 def _parse(text: str) -> Any:

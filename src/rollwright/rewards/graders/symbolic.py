@@ -1,5 +1,6 @@
 """The `math` reward: the answer is an expression, compared by math-verify. Run it in a worker: it may never return."""
 
+import dataclasses
 import logging
 import re
 from typing import Any
@@ -8,8 +9,11 @@ import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
 from rollwright.rewards.graders.answers import (
+    FORMULA,
     PROSE,
     SCALES,
+    inside,
+    is_unit,
     label_text,
     marked_answer,
     numbers_in,
@@ -20,15 +24,34 @@ from rollwright.rewards.graders.answers import (
 # It warns that its own timeouts, which work in a main thread only, are off. The worker's deadline replaces them.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
+# Its own rule for units takes the h from \pi r^2 h, and the ab from 3ab.
+_LATEX = LatexExtractionConfig(
+    normalization_config=dataclasses.replace(LatexExtractionConfig().normalization_config, units=False)
+)
 _CLOCK_TIME = re.compile(r"\d:\d\d(?!\d)")
-_WORD = re.compile(r"(?=.*[eiou])[a-z]{2,}", re.IGNORECASE)
-_INLINE_MATH = re.compile(r"\$+([^$]+)\$+|\\\((.+?)\\\)")
+_WORD = re.compile(r"(?=.*[eiou])[a-zA-Z ]{2,}|[A-Z]{3,}")
+_UNIT = re.compile(
+    r"(?<=[\d}])(?:\s|\\[,; ]|~)*\\(?:text|mbox|mathrm)\{(?P<text>[a-zA-Z ./]+)\}(?:\^\{?[23]\}?)?$"
+    r"|(?<=\d) +(?P<words>(?:[a-zA-Z]{3,}|[ckm]m|kg|m[lL]|ft|in|oz|lb)(?: +[a-zA-Z]+)*)(?:\^[23])?$"
+)
+_IDLE_SPACE = re.compile(r"(?<!\d) | (?!\d)")
+_BASE = re.compile(r"(\d[\dA-F]*)_\{?(\d+)\}?")
+_CHOICE = re.compile(r"(?:\\[a-z]+\{)?\(([A-E])\)\s*\}?(?:\s|\\ )*(.+)")
+_SPELLINGS = (
+    (r"\N{DEGREE SIGN}", r"^\\circ"),
+    (r"\N{SQUARE ROOT}\(?(\d+)\)?", r"\\sqrt{\1}"),
+    (r"(?<=\d)(?:\\,| )(?=\d{3}(?!\d))", ""),
+    (r"^\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}$", r"\1"),
+    (r"^(-?[\d.]+)[eE]\+?(-?\d{1,3})$", r"\1 \\times 10^{\2}"),
+    (r"^0+(?=\d+$)", ""),
+)
 
 
 def math(answer: str, label: object, *, strict: bool = False) -> dict[str, Any]:
     found = marked_answer(answer)
     if found is None and not strict:
-        found = tagged_answer(answer) or _unmarked_answer(answer)
+        tagged = tagged_answer(answer)
+        found = _unmarked_answer(answer if tagged is None else f"Answer: {tagged}")
     right = float(found is not None and equivalent(found, label_text(label)))
     return {"score": right, "accuracy": right, "extracted": found}
 
@@ -36,9 +59,9 @@ def math(answer: str, label: object, *, strict: bool = False) -> dict[str, Any]:
 def _unmarked_answer(text: str) -> str | None:
     """What is stated as the answer; else the last number, with the formula that it is a part of."""
     if stated := stated_answer(text):
-        return (inline[1] or inline[2]) if (inline := _INLINE_MATH.search(stated)) else stated
-    if formulas := list(_INLINE_MATH.finditer(text)):
-        formula, after = formulas[-1][1] or formulas[-1][2], text[formulas[-1].end() :]
+        return FORMULA.sub(inside, stated)
+    if formulas := list(FORMULA.finditer(text)):
+        formula, after = inside(formulas[-1]), text[formulas[-1].end() :]
         if numbers_in(formula) and not numbers_in(after) and not PROSE.search(formula):
             return formula.rpartition("=")[2]
     numbers = numbers_in(text)
@@ -46,12 +69,16 @@ def _unmarked_answer(text: str) -> str | None:
 
 
 def equivalent(found: str, label: str) -> bool:
+    if choice := _CHOICE.fullmatch(found.strip()):  # a letter and its value, of which the label has one
+        found = choice[1] if re.fullmatch(r"\(?[A-E]\)?", _tidy(label)) else choice[2]
     found, label = _tidy(found), _tidy(label)
-    if found.replace(" ", "") == label.replace(" ", ""):
+    if _IDLE_SPACE.sub("", found) == _IDLE_SPACE.sub("", label):
         return True
     if _WORD.fullmatch(found) and _WORD.fullmatch(label):  # read as products, "no" and "on" are equal
         return found.lower() == label.lower()
-    if _CLOCK_TIME.search(label):  # read as ratios, 12:00 and 1:00 are the same infinity
+    if all(bases := [_BASE.fullmatch(side) for side in (found, label)]):
+        return len({base and base.groups() for base in bases}) == 1
+    if _would_mislead(found, label):
         return False
     given, wanted = _parse(found), _parse(label)
     if given is None or wanted is None:
@@ -59,20 +86,32 @@ def equivalent(found: str, label: str) -> bool:
     return bool(verify(wanted, given, timeout_seconds=None)) and not _differ_in_scale(given, wanted)
 
 
+def _would_mislead(found: str, label: str) -> bool:
+    """Pairs that math-verify can take for equal, and that are not."""
+    equations = [side.partition("=")[0] for side in (found, label) if "=" in side]
+    openings = {side.removeprefix("\\left")[:2] for side in (found, label)}
+    return bool(
+        _CLOCK_TIME.search(label)  # as ratios, 12:00 and 1:00 are the same infinity
+        or re.search(r"\d +\d(?![\d]*/)", found)  # as a mixed number, "1 2" is 3
+        or (
+            len(equations) == 1
+            and re.search(r"(?<![\\a-z])[a-z](?![a-z])", equations[0])
+            and re.search(r"[-+^]", equations[0])
+        )
+        or ("\\{" in openings and any(each[:1] in ("(", "[") for each in openings))
+        or bool(SCALES.search(found)) != bool(SCALES.search(label))
+    )
+
+
 def _tidy(text: str) -> str:
-    text = text.strip(" $*").removesuffix(".")
-    text = re.sub(r"^\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}$", r"\1", text)
-    text = re.sub(r"^(-?[\d,.]+)(?: +[a-zA-Z]{3,})+$", _without_unit, text)
-    return re.sub(r"^0+(?=\d+$)", "", text.strip())
-
-
-def _without_unit(match: re.Match[str]) -> str:
-    """`18 dollars` is 18, but `18 million` is not."""
-    return match[0] if SCALES.search(match[0]) else match[1]
+    text = FORMULA.sub(inside, text).lstrip(" $*\n").rstrip(" $*.\n")
+    for written, plain in _SPELLINGS:
+        text = re.sub(written, plain, text.strip())
+    return _UNIT.sub(lambda unit: "" if is_unit(unit["text"] or unit["words"]) else unit[0], text)
 
 
 def _parse(text: str) -> Any:
-    parsed = parse(f"\\boxed{{{text}}}", [LatexExtractionConfig()], fallback_mode="no_fallback", parsing_timeout=None)
+    parsed = parse(f"\\boxed{{{text}}}", [_LATEX], fallback_mode="no_fallback", parsing_timeout=None)
     return parsed[0] if parsed else None
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from rollwright.rewards.graders.answers import tagged_answer
 
-# A number keeps its sign and its point, or 2.5 would pass for -25.
-_WORD = re.compile(r"(?<!\w)-?\d+(?:[.,:/]\d+)*(?!\w)|[\u3040-\u30ff\u3400-\u9fff]|[^\W_\u3040-\u30ff\u3400-\u9fff]+")
+# A number keeps its sign and its point, or 2.5 would pass for -25. Chinese and Japanese have no spaces to split at.
+_WORD = re.compile(r"(?<!\w)-?\d+(?:[.:/]\d+)*(?!\w)|[\u3040-\u30ff\u3400-\u9fff]|[^\s\u3040-\u30ff\u3400-\u9fff]+")
 _ARTICLES = ("a", "an", "the")
 _VERDICTS = (["yes"], ["no"], ["noanswer"])
 
@@ -33,7 +33,7 @@ def accepted_texts(label: object) -> list[str]:
     if isinstance(label, dict):  # SQuAD's layout, and that of verl's search data
         label = label.get("text", label.get("target", label))
     listed = list(label) if isinstance(label, list | tuple) else [label]
-    if not listed or not all(isinstance(each, str | int | float) and str(each).strip() for each in listed):
+    if not listed or not all(isinstance(each, str | int | float | Decimal) and str(each).strip() for each in listed):
         raise ValueError(f"the label must be text, a number or a list of those, but it is {label!r:.80}")
     return [format(Decimal(str(each)).normalize(), "f") if isinstance(each, float) else str(each) for each in listed]
 
@@ -47,7 +47,11 @@ def _composed(text: str) -> str:
 
 
 def _words(text: str) -> list[str]:
-    words = _WORD.findall(re.sub("['\N{RIGHT SINGLE QUOTATION MARK}]", "", _composed(text).casefold()))
+    words: list[str] = []
+    for piece in _WORD.findall(re.sub(r"(?<=\d),(?=\d{3}\b)", "", _composed(text).casefold())):
+        is_number = piece[-1].isdecimal() and piece.lstrip("-")[0].isdecimal()
+        kept = (each for each in piece if is_number or unicodedata.category(each)[0] not in "PS" or each in "-/")
+        words += ["".join(kept)] if is_number else re.findall(r"[^-/]+", "".join(kept))
     return [word for word in words if word not in _ARTICLES] or words or text.split()
 
 
