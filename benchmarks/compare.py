@@ -7,12 +7,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from workloads import WORKLOADS, Measurement
+from stand_ins import write_stand_ins
+from workloads import MODEL, WORKLOADS, Measurement, Task
 
 from rollwright.models.matmul import PackedProduct, has_onednn
 
@@ -21,6 +23,8 @@ TRL_SETTINGS = {
     "A": {"per_device_train_batch_size": 2, "cache_implementation": "static"},
     "B": {"per_device_train_batch_size": 1, "cache_implementation": "static"},
 }
+# Not tuned, since no GPU has been tried.
+TRL_ON_CUDA = {"per_device_train_batch_size": 32}
 
 
 def matmul_peak() -> float:
@@ -40,17 +44,17 @@ def matmul_peak() -> float:
     return max(rates)
 
 
-def run(trainer: str, workload: str, data: Path, steps: int, settings: dict[str, Any]) -> Measurement:
+def run(trainer: str, task: Task, settings: dict[str, Any]) -> Measurement:
     """In a new process, so that the peak memory is this trainer's own."""
-    print(f"Running {trainer} on {workload} with {settings or 'its defaults'}", file=sys.stderr, flush=True)
+    print(f"Running {trainer} on {task.workload} with {settings or 'its defaults'}", file=sys.stderr, flush=True)
     with tempfile.TemporaryDirectory() as folder:
         script, result = Path(__file__).with_name(f"run_{trainer}.py"), Path(folder) / "result.json"
-        arguments = (sys.executable, script, workload, data, steps, result, json.dumps(settings))
+        arguments = (sys.executable, script, json.dumps(asdict(task)), result, json.dumps(settings))
         subprocess.run(list(map(str, arguments)), check=True, stdout=sys.stderr)
         return Measurement(**json.loads(result.read_text()))
 
 
-def report(workload: str, ours: Measurement, trl: Measurement, peak: float) -> None:
+def report(workload: str, ours: Measurement, trl: Measurement, peak: float | None) -> None:
     print(f"\nWorkload {workload}   s/step  generating  tokens/step  ms/token  peak GB")
     for name, each in (("Rollwright", ours), ("TRL", trl)):
         steps = len(each.step_seconds)
@@ -63,25 +67,34 @@ def report(workload: str, ours: Measurement, trl: Measurement, peak: float) -> N
     print(
         f"Per generated token, a whole step is {trl.seconds_per_token / ours.seconds_per_token:.2f}x as fast as TRL's."
     )
-    print(
-        f"Its matrix work ran at {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of the peak, {peak / 1e9:.0f}.", flush=True
-    )
+    if peak is not None:
+        print(f"Its matrix work ran at {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%} of the peak, {peak / 1e9:.0f}.")
+    sys.stdout.flush()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="GSM8K's train.jsonl")
+    given = parser.add_mutually_exclusive_group(required=True)
+    given.add_argument("data", nargs="?", type=Path, help="GSM8K's train.jsonl")
+    given.add_argument("--random", type=int, metavar="LAYERS", help="download nothing: use a random model and rows")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--steps", type=int, default=2, help="from the second on, the optimizer's state is in memory")
     parser.add_argument("--trl", type=json.loads, default={}, help="other GRPOConfig arguments to try, as JSON")
     args = parser.parse_args()
-    if not args.data.is_file():
+    if args.data and not args.data.is_file():
         parser.error(f"{args.data} does not exist")
-    for workload in args.workloads:
-        peak = matmul_peak()
-        ours = run("rollwright", workload, args.data, args.steps, {})
-        peak = max(peak, matmul_peak())
-        report(workload, ours, run("trl", workload, args.data, args.steps, TRL_SETTINGS[workload] | args.trl), peak)
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("PyTorch sees no CUDA device")
+    with tempfile.TemporaryDirectory() as folder:
+        model, data = (MODEL, args.data) if args.data else write_stand_ins(Path(folder), args.random)
+        for workload in args.workloads:
+            task, on_cpu = Task(workload, str(data), args.steps, str(model), args.device), args.device == "cpu"
+            before = matmul_peak() if on_cpu else 0.0
+            ours = run("rollwright", task, {})
+            peak = max(before, matmul_peak()) if on_cpu else None
+            theirs = run("trl", task, (TRL_SETTINGS[workload] if on_cpu else TRL_ON_CUDA) | args.trl)
+            report(workload, ours, theirs, peak)
 
 
 if __name__ == "__main__":

@@ -1,37 +1,35 @@
 """Time Rollwright on one workload, at its default settings. compare.py runs this in a process of its own."""
 
 import tempfile
-from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
-from workloads import LEARNING_RATE, MODEL, WORKLOADS, Measurement, measure_from_command_line, reward
+from workloads import LEARNING_RATE, WORKLOADS, Measurement, Task, measure_from_command_line, reward
 
 import rollwright
-from rollwright.models.host_memory import peak_resident_bytes
 
 
-def matmul_flops(metrics: dict[str, Any]) -> float:
+def matmul_flops(model: str, metrics: dict[str, Any]) -> float:
     """A step's products with weights, which is all that its matrix work would be if attention were free.
 
     A token that the learner computes was also computed once by the engine: one forward pass there, and a forward
     and a backward pass, worth three, here. The output head runs for generated tokens only.
     """
-    config = AutoConfig.from_pretrained(MODEL)
+    config = AutoConfig.from_pretrained(model)
     attention = 2 * config.head_dim * (config.num_attention_heads + config.num_key_value_heads)
     layers = config.num_hidden_layers * config.hidden_size * (attention + 3 * config.intermediate_size)
     head = config.hidden_size * config.vocab_size
     return float(4 * 2 * (layers * metrics["tokens/computed"] + head * metrics["tokens/generated"]))
 
 
-def measure(name: str, data: Path, steps: int, settings: dict[str, Any]) -> Measurement:
-    workload = WORKLOADS[name]
+def measure(task: Task, settings: dict[str, Any]) -> Measurement:
+    workload = WORKLOADS[task.workload]
     with tempfile.TemporaryDirectory() as out:
         config = {
             "out": out,
-            "steps": steps,
-            "model": {"name": MODEL, "device": "cpu", "dtype": "float32"},
-            "data": {"path": workload.rows(data, steps), "shuffle": False},
+            "steps": task.steps,
+            "model": {"name": task.model, "device": task.device},
+            "data": {"path": task.rows(), "shuffle": False},
             "reward": reward,
             "rollout": {
                 "prompts_per_step": workload.prompts_per_step,
@@ -42,14 +40,15 @@ def measure(name: str, data: Path, steps: int, settings: dict[str, Any]) -> Meas
         }
         rows = rollwright.train(config, **settings).metrics
     for row in rows:
-        if row["reward/no_signal"] or row["optim/updates"] != 1 or row["mismatch/max_abs"] > 5e-4:
+        is_exact = row["mismatch/max_abs"] <= 5e-4 if task.device == "cpu" else row["mismatch/k3_kl"] < 0.005
+        if row["reward/no_signal"] or row["optim/updates"] != 1 or not is_exact:
             raise SystemExit(f"Step {row['step']} skipped work or was not exact, so it cannot be compared: {row}")
     return Measurement(
         [row["time/step"] for row in rows],
         [row["time/rollout"] for row in rows],
         [row["tokens/generated"] for row in rows],
-        peak_resident_bytes(),
-        sum(map(matmul_flops, rows)),
+        task.peak_bytes(),
+        sum(matmul_flops(task.model, row) for row in rows),
     )
 
 

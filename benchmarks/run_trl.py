@@ -2,15 +2,12 @@
 
 import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
-from workloads import LEARNING_RATE, MODEL, WORKLOADS, Measurement, measure_from_command_line, reward
-
-from rollwright.models.host_memory import peak_resident_bytes
+from workloads import LEARNING_RATE, WORKLOADS, Measurement, Task, measure_from_command_line, reward
 
 
 class Stopwatch(TrainerCallback):
@@ -34,13 +31,13 @@ class Stopwatch(TrainerCallback):
         return [reward(messages[-1]["content"], answer) for messages, answer in zip(completions, label, strict=True)]
 
 
-def measure(name: str, data: Path, steps: int, settings: dict[str, Any]) -> Measurement:
-    workload, watch = WORKLOADS[name], Stopwatch()
+def measure(task: Task, settings: dict[str, Any]) -> Measurement:
+    workload, watch = WORKLOADS[task.workload], Stopwatch()
     rollouts = workload.prompts_per_step * workload.samples_per_prompt
     with tempfile.TemporaryDirectory() as out:
         config = GRPOConfig(
             output_dir=out,
-            max_steps=steps,
+            max_steps=task.steps,
             num_generations=workload.samples_per_prompt,
             max_completion_length=workload.max_new_tokens,
             gradient_accumulation_steps=rollouts // settings["per_device_train_batch_size"],
@@ -49,8 +46,8 @@ def measure(name: str, data: Path, steps: int, settings: dict[str, Any]) -> Meas
             temperature=1.0,
             beta=0.0,
             shuffle_dataset=False,
-            use_cpu=True,
-            bf16=False,
+            use_cpu=task.device == "cpu",
+            bf16=task.device == "cuda",
             model_init_kwargs={"dtype": "float32"},
             gradient_checkpointing=False,
             save_strategy="no",
@@ -58,9 +55,9 @@ def measure(name: str, data: Path, steps: int, settings: dict[str, Any]) -> Meas
             disable_tqdm=True,
             **settings,
         )
-        rows = Dataset.from_list(workload.rows(data, steps))
-        GRPOTrainer(MODEL, reward_funcs=watch.score, args=config, train_dataset=rows, callbacks=[watch]).train()
-    return Measurement(watch.step_seconds, watch.generate_seconds, watch.generated_tokens, peak_resident_bytes())
+        rows = Dataset.from_list(task.rows())
+        GRPOTrainer(task.model, reward_funcs=watch.score, args=config, train_dataset=rows, callbacks=[watch]).train()
+    return Measurement(watch.step_seconds, watch.generate_seconds, watch.generated_tokens, task.peak_bytes())
 
 
 if __name__ == "__main__":

@@ -7,6 +7,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from rollwright.models.host_memory import peak_resident_bytes
 from rollwright.rewards.graders.gsm8k import gsm8k
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -63,12 +66,28 @@ class Measurement:
         return sum(self.step_seconds) / sum(self.generated_tokens)
 
 
-def measure_from_command_line(measure: Callable[[str, Path, int, dict[str, Any]], Measurement]) -> None:
+@dataclass(frozen=True)
+class Task:
+    """What both trainers are given."""
+
+    workload: str
+    data: str
+    steps: int
+    model: str
+    device: str
+    """On `cuda` both compute in bfloat16 and keep float32 weights."""
+
+    def rows(self) -> list[dict[str, Any]]:
+        return WORKLOADS[self.workload].rows(Path(self.data), self.steps)
+
+    def peak_bytes(self) -> int:
+        return torch.cuda.max_memory_allocated() if self.device == "cuda" else peak_resident_bytes()
+
+
+def measure_from_command_line(measure: Callable[[Task, dict[str, Any]], Measurement]) -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("steps", type=int)
+    parser.add_argument("task", type=json.loads)
     parser.add_argument("result", type=Path)
     parser.add_argument("settings", type=json.loads, help="the trainer's own settings, as JSON")
     args = parser.parse_args()
-    args.result.write_text(json.dumps(asdict(measure(args.workload, args.data, args.steps, args.settings))))
+    args.result.write_text(json.dumps(asdict(measure(Task(**args.task), args.settings))))

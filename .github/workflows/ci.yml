@@ -24,3 +24,4 @@ jobs:
       - run: make lint
       - run: make test
       - run: make smoke
+      - run: make cluster

@@ -56,7 +56,7 @@ def geometry(request, tmp_path):
         pytest.skip("ROLLWRIGHT_GEO3K_MODEL and ROLLWRIGHT_GEO3K_DATA do not name a model and a JSON Lines file")
     if where and torch.cuda.device_count() < 8:
         pytest.skip("it takes 8 GPUs")
-    if where and (python := os.environ.get("ROLLWRIGHT_LMDEPLOY_PYTHON")):
+    if where and (python := os.environ.get("ROLLWRIGHT_TEST_LMDEPLOY")):
         where = where | {"engine": where["engine"] | {"python": python}}
     lora = {"rank": int(rank)} if (rank := os.environ.get("ROLLWRIGHT_GEO3K_LORA_RANK")) else {"rank": None}
     return where | {"model": model, "data": {"path": data, "media_root": Path(data).parent}, "lora": lora}, 2048

@@ -5,10 +5,8 @@ import os
 import re
 import secrets
 import signal
-import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from pathlib import Path
@@ -20,6 +18,7 @@ from rollwright.runs.logs import Logs
 
 pytestmark = pytest.mark.cluster
 
+STEPS = 60
 CONFIG = """
 out = "run"
 steps = {steps}
@@ -30,6 +29,16 @@ rollout = {{ prompts_per_step = 4, samples_per_prompt = 4, max_new_tokens = 24, 
 optim.lr = 1e-3
 checkpoint.every = 3
 engine = {{ health_interval = 0.2, health_timeout = 4, health_first_wait = 0, health_misses = 2 }}
+"""
+NODES = """
+import time
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+for _ in range(2):
+    cluster.add_node(num_cpus=2, object_store_memory=10**8, include_dashboard=False)
+print("address", cluster.address, flush=True)
+time.sleep(900)
 """
 REWARD = """
 import pathlib, time
@@ -83,10 +92,8 @@ def launch(tmp_path, model_folder):
 
 
 @pytest.fixture
-def two_nodes(launch):
+def two_nodes(launch, tmp_path):
     """A cluster of two nodes on loopback, each with room for two of a run's processes."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
     variables = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -94,15 +101,9 @@ def two_nodes(launch):
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    start = "ray.scripts.scripts", "start", "--block", "--num-cpus=2", "--object-store-memory=100000000"
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:  # short, since it holds sockets
-        for role in (
-            ("--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={home}"),
-            (f"--address=127.0.0.1:{port}",),
-        ):
-            node = launch(*start, *role, PYTHONUNBUFFERED="1", **variables)
-            assert any("Ray runtime started" in line for line in node.stdout)
-        yield f"127.0.0.1:{port}", variables
+    (tmp_path / "nodes.py").write_text(NODES)
+    said = launch("nodes", **variables).stdout
+    return next(line.split()[1] for line in said if line.startswith("address ")), variables
 
 
 def lives(out, name):
@@ -114,7 +115,7 @@ def lives(out, name):
 def test_a_run_on_two_nodes_outlives_a_killed_engine_a_frozen_one_and_a_killed_rank(launch, two_nodes, tmp_path):
     (address, variables), out = two_nodes, tmp_path / "run"
     flags = "--cluster.learners", "2", "--cluster.engines", "2", "--cluster.colocate", "false", "--cluster.scorers", "1"
-    run = launch("rollwright", "train", "run.toml", *flags, "--cluster.address", address, steps=60, **variables)
+    run = launch("rollwright", "train", "run.toml", *flags, "--cluster.address", address, steps=STEPS, **variables)
 
     def metrics():
         return list(Logs(out).read("metrics"))
@@ -139,7 +140,7 @@ def test_a_run_on_two_nodes_outlives_a_killed_engine_a_frozen_one_and_a_killed_r
     assert run.returncode == 0, output
     assert "learner-1 has died" in output
 
-    assert [row["step"] for row in metrics()] == list(range(1, 61))
+    assert [row["step"] for row in metrics()] == list(range(1, STEPS + 1))
     assert max(row["mismatch/max_abs"] for row in metrics()) < 5e-4
     assert sum(row["reward/failures"] for row in metrics()) == 0
     ledger = list(Logs(out).read("ledger"))

@@ -1,0 +1,30 @@
+"""The configs in the docs on clusters, against the estimates that stand beside them."""
+
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+import transformers
+
+from rollwright.api.check.needs import Estimate
+from rollwright.config import read_config
+from rollwright.models.footprint import measure
+
+PAGE = Path(__file__).parent.parent / "docs/cluster.md"
+BLOCKS = re.findall(r"```toml\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)
+# transformers' default configs have the sizes of these models, which the count of their weights confirms.
+MODELS = {"Qwen/Qwen3.5-9B": ("qwen3_5", 9), "Qwen/Qwen3.5-35B-A3B": ("qwen3_5_moe", 35)}
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=range(len(BLOCKS)))
+def test_a_config_needs_the_memory_that_it_says_and_fits_cards_of_80_gb(block, tmp_path):
+    settings = tomllib.loads(block)
+    family, billions = MODELS[settings["model"]["name"]]
+    transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
+    config = read_config(settings, {"model": tmp_path, "data": "rows.jsonl", "reward": "math", "engine.cache_gb": 100})
+    model = measure(config.model, config.lora)
+    assert round(model.weights / 1e9) == billions
+    needs = Estimate(config, model, 1024, "cuda", 2).memory()
+    assert [int(each) for each in re.findall(r": (\d+) GB", block)] == [round(need.total / 1e9) for need in needs]
+    assert all(need.total < 80e9 for need in needs if not need.what.startswith("CPU"))
