@@ -15,7 +15,7 @@ from rollwright.data.config import DataConfig
 from rollwright.data.prompts import load_prompts
 from rollwright.models.config import ModelConfig
 from rollwright.models.fast_path import choose_policy
-from rollwright.models.images import _upright_rgb
+from rollwright.models.images import upright_rgb
 from rollwright.models.loading import load_chat
 from rollwright.models.policy import PackedPolicy, PlainPolicy
 from rollwright.models.views import for_learning
@@ -111,7 +111,7 @@ def test_options_reach_the_image_processor_and_a_mistyped_one_is_refused(folder_
 def test_deep_pixels_are_scaled_and_damaged_exif_is_passed_over():
     def read(image, **options):
         image.save(file := io.BytesIO(), **options)
-        return np.asarray(_upright_rgb(file.getvalue()))[0, :, 0].tolist()
+        return np.asarray(upright_rgb(file.getvalue()))[0, :, 0].tolist()
 
     assert read(Image.fromarray(np.uint16([[0, 32896, 65535]])), format="PNG") == [0, 128, 255]
     assert read(Image.fromarray(np.float32([[0, 0.2, 1]])), format="TIFF") == [0, 51, 255]

@@ -10,6 +10,7 @@ from rollwright.section import MayChange, Section
 TOKEN_VARIABLE = "ROLLWRIGHT_ENGINE_TOKEN"
 _FOR_LAUNCHING = ("python", "options", "prefill", "decode")
 _FOR_SERVERS = (*_FOR_LAUNCHING, "urls", "tp", "ep")
+_CACHE_OPTIONS = {"sglang": "mem_fraction_static", "lmdeploy": "cache_max_entry_count"}
 
 
 def _check_url(url: str) -> str:
@@ -45,7 +46,8 @@ class EngineConfig(Section):
     start_timeout: Annotated[float, MayChange] = Field(default=1800.0, gt=0)
     """Seconds that a server has to start, or to load weights."""
     cache_gb: Annotated[float | None, MayChange] = Field(default=None, gt=0)
-    """Memory for keys and values, in GB. Unset: 30% of what is free once the model is loaded."""
+    """Memory for keys and values, in GB. Unset: 30% of what is free once the model is loaded; for vLLM, its own
+    choice on a GPU and 2 on a CPU."""
     max_running: Annotated[int, MayChange] = Field(default=256, ge=1)
     """The most rollouts decoded at once."""
     timeout: Annotated[float, MayChange] = Field(default=3600.0, gt=0)
@@ -91,4 +93,13 @@ class EngineConfig(Section):
             raise ValueError(f"engine.ep is {self.ep}, but must be 1 or a multiple of engine.tp, which is {self.tp}")
         if bool(self.prefill) != bool(self.decode):
             raise ValueError("set both engine.prefill and engine.decode, or neither")
+        if self.cache_gb is not None and (option := _CACHE_OPTIONS.get(self.kind)):
+            raise ValueError(f"engine.cache_gb has no meaning for {self.kind}; set {option} in engine.options")
+        if self.kind == "lmdeploy":
+            if self.deterministic:
+                raise ValueError("engine.deterministic needs vllm or sglang: LMDeploy's /generate takes no seed")
+            if self.prefill:
+                raise ValueError("engine.prefill needs vllm or sglang: LMDeploy's router takes no token ids")
+            if self.urls and self.transport in ("disk", "restart"):
+                raise ValueError("a running LMDeploy server reads no folder, so engine.transport must be stream")
         return self

@@ -38,7 +38,7 @@ class ImageReader:
         return cls(processor, options, config.image_token_id)
 
     def encode(self, rendered: str, files: Sequence[bytes]) -> Segment:
-        images = [[_upright_rgb(file) for file in files]]
+        images = [[upright_rgb(file) for file in files]]
         made = self.processor(
             text=[rendered], images=images, add_special_tokens=False, return_tensors="np", **self.options
         )
@@ -66,7 +66,7 @@ def sample_image() -> bytes:
     return file.getvalue()
 
 
-def _upright_rgb(file: bytes) -> Image.Image:
+def upright_rgb(file: bytes) -> Image.Image:
     """On white, because a diagram is often black lines on a transparent ground, which plain RGB turns all black."""
     image: Image.Image = Image.open(io.BytesIO(file))
     with contextlib.suppress(SyntaxError, ValueError, TypeError, struct.error):  # damaged EXIF beside sound pixels

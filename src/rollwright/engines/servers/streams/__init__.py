@@ -1,0 +1,1 @@
+"""Weights from the learner's GPUs to the servers', without files."""
