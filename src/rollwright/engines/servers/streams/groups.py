@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import torch
 from torch import Tensor
-from torch import distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 from rollwright.errors import EngineDown
 
@@ -55,7 +55,7 @@ class TorchGroup(Group):
             address = probe.getsockname()[0]
         listener = socket.create_server((address, 0), family=family)  # the store's own would listen on all of them
         port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
+        self._store = c10d.TCPStore(
             address, port, self._size, True, self._timeout, wait_for_workers=False, master_listen_fd=listener.detach()
         )
         self.invitation = {
@@ -67,11 +67,15 @@ class TorchGroup(Group):
         }
 
     def connect(self) -> None:
-        store: dist.Store = self._store
+        store: c10d.Store = self._store
         for prefix in (self.name, f"{self.name}/", f"{self._device.type}/"):  # the server's, then torch's two
-            store = dist.PrefixStore(prefix, store)
-        kind = getattr(dist, "ProcessGroupNCCL" if self._device.type == "cuda" else "ProcessGroupGloo")
-        self._backend = kind(store, 0, self._size, self._timeout)
+            store = c10d.PrefixStore(prefix, store)
+        if self._device.type == "cuda":
+            options = c10d.ProcessGroupNCCL.Options()
+            options._timeout = self._timeout
+            self._backend = c10d.ProcessGroupNCCL(store, 0, self._size, options)
+        else:
+            self._backend = c10d.ProcessGroupGloo(store, 0, self._size, self._timeout)
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
         for work in [self._backend.broadcast(tensor, 0) for tensor in tensors]:

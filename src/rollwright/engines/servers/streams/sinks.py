@@ -35,8 +35,8 @@ class _Sink:
 
     def _together(self, calls: Sequence[Call], *own_part: Callable[[], None]) -> None:
         """A call to each server, beside a collective that would wait for ever for one that has failed."""
-        posts = [partial(_post, server, call, self.seconds) for server, call in zip(self.servers, calls, strict=True)]
-        done, late = wait([_in_thread(work) for work in (*posts, *own_part)], self.seconds, FIRST_EXCEPTION)
+        posts = [_in_thread(partial(_post, *each, self.seconds)) for each in zip(self.servers, calls, strict=True)]
+        done, late = wait([*posts, *map(_in_thread, own_part)], self.seconds, FIRST_EXCEPTION)
         for future in done:
             if isinstance(error := future.exception(), RunError):
                 raise error

@@ -1,0 +1,213 @@
+"""Judge commands, requests and replies by a release's own classes. It runs in the servers' environment.
+
+Each line of input is `[make, check, arguments...]`, and each line of output is null or what is wrong.
+"""
+
+import argparse
+import ast
+import base64
+import dataclasses
+import functools
+import importlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import json
+import os
+import pickle
+import sys
+import traceback
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pydantic
+import transformers.utils
+
+
+class Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Stands in for packages that the releases import and that no check uses."""
+
+    def find_spec(self, name, path, target=None):
+        if name.partition(".")[0] in ("torchvision", "mmengine", "fire"):
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)
+        return None
+
+    def create_module(self, spec):
+        return mock.MagicMock(__path__=[], __spec__=spec)
+
+    def exec_module(self, module):
+        pass
+
+
+@functools.cache
+def routes_of(package, *files):
+    """From each path to the name of its body's class. Read from the source, as the servers do not import here."""
+    root, routes = Path(importlib.util.find_spec(package).origin).parent, {}
+    for function in (node for file in files for node in ast.walk(ast.parse((root / file).read_text()))):
+        for decorator in getattr(function, "decorator_list", ()):
+            if isinstance(decorator, ast.Call) and decorator.args and isinstance(decorator.args[0], ast.Constant):
+                named = [each.annotation for each in function.args.args if each.annotation]
+                names = [node.id for each in named for node in ast.walk(each) if isinstance(node, ast.Name)]
+                bodies = [name for name in names if "Req" in name and name != "Request"]
+                routes[decorator.args[0].value] = bodies[0] if bodies else None
+    return routes
+
+
+def only_fields(body, kind):
+    """The classes themselves let unknown fields pass."""
+    if dataclasses.is_dataclass(kind):
+        known = {field.name for field in dataclasses.fields(kind)}
+    else:
+        known = set(getattr(kind, "__struct_fields__", None) or kind.model_fields)
+    assert not body.keys() - known, f"{kind.__name__} has no field {body.keys() - known}"
+
+
+def parse(module, name, body):
+    if name is None:
+        assert not body, "this route takes no body"
+        return None
+    only_fields(body, kind := getattr(module, name))
+    return adapter(kind).validate_python(body)
+
+
+adapter = functools.cache(pydantic.TypeAdapter)
+
+
+class Sglang:
+    def command(self, module, *words):
+        from sglang.srt.server_args import ServerArgs
+
+        assert module == "sglang.launch_server"
+        ServerArgs.add_cli_args(parser := argparse.ArgumentParser(allow_abbrev=False))
+        parser.parse_args(words)
+
+    def request(self, path, body):
+        from sglang.srt.entrypoints.api_contract import generate_contract_error
+        from sglang.srt.managers import io_struct
+        from sglang.srt.sampling.sampling_params import SamplingParams
+        from sglang.srt.utils.serialization import MultiprocessingSerializer
+
+        request = parse(io_struct, routes_of("sglang", "srt/entrypoints/http_server.py")[path], body)
+        if path == "/generate":
+            assert (problem := generate_contract_error(body)) is None, problem
+            request.normalize_batch_and_arguments()
+            only_fields(body["sampling_params"], SamplingParams)
+            SamplingParams(**body["sampling_params"]).verify(vocab_size=2**20)
+        if path == "/update_weights_from_tensor":  # its unpickler admits only the names that it lists
+            with mock.patch("torch.multiprocessing.reductions.rebuild_cuda_tensor", lambda *arguments: arguments):
+                for payload in request.serialized_named_tensors:
+                    assert all(isinstance(each[6], str) for _, each in MultiprocessingSerializer.deserialize(payload))
+
+    def reply(self, body):
+        from sglang.api.v1.api_types import GenerateMetaInfo, GenerateResponse
+
+        only_fields(body, GenerateResponse)
+        meta = dict(body["meta_info"])
+        root = Path(importlib.util.find_spec("sglang").origin).parent / "srt"
+        for name in meta.keys() - set(GenerateMetaInfo.__struct_fields__):  # the class leaves these out
+            assert f'meta_info["{name}"] =' in managers_source(root), f"the server never sets {name}"
+            del meta[name]
+        GenerateResponse.from_json_value({**body, "meta_info": meta})
+
+
+@functools.cache
+def managers_source(root):
+    return "".join(file.read_text() for folder in ("managers", "speculative") for file in (root / folder).glob("*.py"))
+
+
+class Lmdeploy:
+    def command(self, module, rank, *words):
+        """Through our launcher and the release's own command line, as far as the call that would serve."""
+        from lmdeploy.cli import entrypoint
+        from lmdeploy.pytorch.config import DistConfig
+        from lmdeploy.serve.openai import api_server, launch_server
+
+        with (
+            mock.patch.object(api_server, "serve") as serve,
+            mock.patch.object(launch_server, "serve", serve),
+            mock.patch.object(sys, "argv", ["lmdeploy", *words]),
+        ):
+            importlib.import_module(module).main(int(rank))
+            # Its parsers are global, and cannot be added twice.
+            for commands in (entrypoint.CLI, entrypoint.SubCliServe, entrypoint.SubCliLite):
+                commands.add_parsers = lambda: None
+        settings = serve.call_args.kwargs
+        assert str(settings["server_port"]) == words[words.index("--server-port") + 1]
+        assert settings["server_name"] == words[words.index("--server-name") + 1]
+        layout = DistConfig.from_engine_config(settings["backend_config"])
+        assert (layout.dp_rank, layout.attn_tp) == (int(rank), int(words[words.index("--tp") + 1]))
+
+    def request(self, path, body):
+        from lmdeploy.messages import PytorchEngineConfig
+        from lmdeploy.serve.openai import protocol
+        from lmdeploy.serve.openai.endpoints.generate import check_request
+
+        routes = routes_of("lmdeploy", "serve/openai/endpoints/generate.py", "serve/openai/endpoints/management.py")
+        request = parse(protocol, routes[path], body)
+        if path == "/generate":
+            config = PytorchEngineConfig(logprobs_mode="raw_logprobs", enable_return_routed_experts=True)
+            server = SimpleNamespace(engine_config=config, session_manager=SimpleNamespace(has=lambda _: False))
+            assert not (problem := check_request(request, server)), problem
+
+    def reply(self, body):
+        from lmdeploy.serve.openai.protocol import GenerateReqOutput
+
+        routes = body["meta_info"]["routed_experts"]
+        as_made = {**body["meta_info"], "routed_experts": routes and np.array(routes, np.uint16)}
+        assert GenerateReqOutput(**{**body, "meta_info": as_made}).model_dump(mode="json") == body
+
+
+class Vllm:
+    def command(self, module, *words):
+        from vllm.entrypoints.launchers.cli_args import make_arg_parser
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+        assert importlib.util.find_spec(module)
+        make_arg_parser(FlexibleArgumentParser()).parse_args(list(words))
+
+    def request(self, path, body):
+        from vllm.distributed.weight_transfer import ipc_engine, nccl_common, nccl_engine
+        from vllm.entrypoints.scale_out.token_in_token_out import protocol
+        from vllm.sampling_params import SamplingParams
+
+        folders = ("rl/online", "serve/dev/cache", "serve/dev/rpc", "serve/dev/sleep", "scale_out/token_in_token_out")
+        assert path in routes_of("vllm", *(f"entrypoints/{folder}/api_router.py" for folder in folders))
+        if path == "/inference/v1/generate":
+            only_fields(body["sampling_params"], SamplingParams)
+            parse(protocol, "GenerateRequest", body)
+        elif path == "/init_weight_transfer_engine":
+            info = body["init_info"]
+            (nccl_common.NCCLWeightTransferInitInfo if info else ipc_engine.IPCWeightTransferInitInfo)(**info)
+        elif path == "/update_weights" and "ipc_handles_pickled" in (info := body["update_info"]):
+            assert pickle.loads(base64.b64decode(info["ipc_handles_pickled"]))
+            ipc_engine.IPCWeightTransferUpdateInfo(**info)
+        elif path == "/update_weights":
+            nccl_engine.NCCLWeightTransferUpdateInfo(**body["update_info"])
+
+    def reply(self, body):
+        from vllm.entrypoints.scale_out.token_in_token_out import protocol
+
+        only_fields(body["choices"][0], protocol.GenerateTokensChoice)
+        parse(protocol, "GenerateTokensResponse", body)
+
+
+def main():
+    verdicts = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # the releases log to standard output
+    os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
+    transformers.utils.is_torchvision_available()  # it remembers, and so is not taken in
+    sys.meta_path.append(Absent())
+    makes = {"sglang": Sglang(), "lmdeploy": Lmdeploy(), "vllm": Vllm()}
+    for line in sys.stdin:
+        make, check, *arguments = json.loads(line)
+        try:
+            verdict = getattr(makes[make], check)(*arguments)
+        except (Exception, SystemExit):
+            verdict = traceback.format_exc(limit=-4)
+        print(json.dumps(verdict), file=verdicts, flush=True)
+
+
+if __name__ == "__main__":
+    main()
