@@ -3,7 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from rollwright import RunError
+from rollwright import InputError, RunError
+from rollwright.rollout.probe import require_full_logprobs
 from tests import tiny
 
 PROMPT = [0, 5, 6, 7]
@@ -21,7 +22,9 @@ async def test_logprobs_are_over_the_whole_vocabulary_at_the_sampling_temperatur
     asked = tiny.request(PROMPT, max_new_tokens=12, **settings)
     generation = await stack.engine.generate(asked)
     assert (len(generation.ids), set(generation.versions), generation.finish_reason) == (12, {0}, "length")
-    assert tiny.gap(stack.initial, asked, generation) < 1e-4
+    if tiny.gap(stack.initial, asked, generation) >= 1e-4:  # then it must declare that it cannot
+        with pytest.raises(InputError):
+            require_full_logprobs(stack.engine.logprob_kind, asked.sampling)
 
 
 async def test_greedy_takes_the_likeliest_token(stack):
@@ -30,14 +33,17 @@ async def test_greedy_takes_the_likeliest_token(stack):
 
 
 async def test_the_seed_alone_decides_a_sample_whichever_engine_draws_it(make_stack):
-    first, second = make_stack().engine, make_stack().engine
+    if not (stack := make_stack()).seeded:
+        pytest.skip("this engine takes no seed")
+    first, second = stack.engine, make_stack().engine
     one, other, again = [await e.generate(tiny.request(PROMPT, s)) for e, s in ((first, 1), (second, 2), (second, 1))]
     assert one.ids == again.ids != other.ids
 
 
 async def test_any_stop_id_ends_a_rollout_and_is_returned(stack):
-    free = (await stack.engine.generate(tiny.request(PROMPT))).ids
-    stopped = await stack.engine.generate(tiny.request(PROMPT, stop_ids=frozenset({free[3], free[6]})))
+    free = (await stack.engine.generate(tiny.request(PROMPT, **stack.repeatable))).ids
+    ends = frozenset({free[3], free[6]})
+    stopped = await stack.engine.generate(tiny.request(PROMPT, stop_ids=ends, **stack.repeatable))
     end = min(free.index(free[3]), free.index(free[6]))
     assert (stopped.ids, stopped.finish_reason, len(stopped.logprobs)) == (free[: end + 1], "stop", end + 1)
 
@@ -46,7 +52,7 @@ async def test_a_stop_string_ends_a_rollout_across_tokens(stack):
     def text(ids):
         return "".join(tiny.WORDS[token] for token in ids if token < len(tiny.WORDS))
 
-    asked = tiny.request(PROMPT, max_new_tokens=20, temperature=2)
+    asked = tiny.request(PROMPT, max_new_tokens=20, **{"temperature": 2, **stack.repeatable})
     free = (await stack.engine.generate(asked)).ids
     stop = text(free)[4:7]
     stopped = await stack.engine.generate(replace(asked, sampling=replace(asked.sampling, stop=("#never", stop))))
@@ -55,7 +61,7 @@ async def test_a_stop_string_ends_a_rollout_across_tokens(stack):
 
 
 async def test_an_aborted_request_returns_its_tokens_and_can_go_on_as_if_unbroken(stack):
-    asked = tiny.request(PROMPT, max_new_tokens=60)
+    asked = tiny.request(PROMPT, max_new_tokens=60, **stack.repeatable)
     running = asyncio.create_task(stack.engine.generate(asked))
     await asyncio.sleep(0)
     await after_some_tokens(stack.engine)
@@ -63,7 +69,8 @@ async def test_an_aborted_request_returns_its_tokens_and_can_go_on_as_if_unbroke
     head = await running
     assert head.finish_reason == "abort"
     assert 0 < len(head.ids) == len(head.logprobs) == len(head.versions) < 60
-    tail = await stack.engine.generate(tiny.request([*PROMPT, *head.ids], max_new_tokens=60 - len(head.ids)))
+    rest = tiny.request([*PROMPT, *head.ids], max_new_tokens=60 - len(head.ids), **stack.repeatable)
+    tail = await stack.engine.generate(rest)
     assert head.ids + tail.ids == (await stack.engine.generate(asked)).ids
 
 

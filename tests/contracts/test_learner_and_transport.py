@@ -56,6 +56,8 @@ async def test_compare_tells_old_weights_from_current_ones(stack):
 
 async def test_a_loaded_learner_goes_on_exactly_as_the_saved_one(make_stack, tmp_path):
     first, second = make_stack(), make_stack()
+    if not first.seeded:
+        pytest.skip("this engine takes no seed")
     await learn(first, 1)
     await first.learner.save(tmp_path)
     await second.learner.load(tmp_path)

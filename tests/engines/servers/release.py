@@ -23,6 +23,7 @@ from unittest import mock
 
 import numpy as np
 import pydantic
+import torch
 import transformers.utils
 
 
@@ -75,7 +76,21 @@ def parse(module, name, body):
 adapter = functools.cache(pydantic.TypeAdapter)
 
 
+def receive(init_custom_process_group, body, expected):
+    """Join a group with the release's own function, and take one tensor."""
+    address = f"tcp://{body['master_address']}:{body['master_port']}"
+    place = {"world_size": body["world_size"], "rank": body["rank_offset"], "group_name": body["group_name"]}
+    group = init_custom_process_group(backend=body["backend"], init_method=address, **place)
+    group.broadcast(tensor := torch.empty(len(expected)), 0).wait()
+    assert tensor.tolist() == expected
+
+
 class Sglang:
+    def join(self, *arguments):
+        from sglang.srt.utils.process_group import init_custom_process_group
+
+        receive(init_custom_process_group, *arguments)
+
     def command(self, module, *words):
         from sglang.srt.server_args import ServerArgs
 
@@ -118,6 +133,11 @@ def managers_source(root):
 
 
 class Lmdeploy:
+    def join(self, *arguments):
+        from lmdeploy.utils import init_custom_process_group
+
+        receive(init_custom_process_group, *arguments)
+
     def command(self, module, rank, *words):
         """Through our launcher and the release's own command line, as far as the call that would serve."""
         from lmdeploy.cli import entrypoint

@@ -2,19 +2,22 @@
 
 import asyncio
 import base64
+import copy
 import io
 import json
 import pickle
 import random
 from dataclasses import replace
+from datetime import timedelta
 
 import numpy as np
 import torch
 from aiohttp import web
-from torch.distributed import distributed_c10d as c10d
+from torch import distributed as dist
 
-from rollwright.models.config import LoraConfig, ModelConfig
-from rollwright.models.loading import load_chat, load_policy
+from rollwright.models.config import ModelConfig
+from rollwright.models.fast_path import choose_policy
+from rollwright.models.loading import load_chat, model_class
 from rollwright.types import Request, Sampling, Segment
 from tests import tiny
 
@@ -32,8 +35,12 @@ class StandIn:
 
     def read(self, folder):
         assert "weights" in self.awake
-        self.policy = load_policy(ModelConfig(name=folder), LoraConfig(), self._device, 0, None)
-        self.engine = tiny.make_engine(self.policy, self._device)
+        self.model = model_class(folder).from_pretrained(folder)
+        self._renew_engine()
+
+    def _renew_engine(self):
+        with_image = self.chat.images and self.chat.read_sample_image()
+        self.engine = tiny.make_engine(choose_policy(copy.deepcopy(self.model), with_image=with_image), self._device)
 
     async def listen(self, address, port, token):
         self._token = token
@@ -74,32 +81,28 @@ class StandIn:
         finally:
             del self.requests[name]
         if (routes := generation.routes) is not None:
-            dense = self.policy.model.config.get_text_config().num_hidden_layers - routes.shape[1]
+            dense = self.model.config.get_text_config().num_hidden_layers - routes.shape[1]
             routes = np.pad(routes[..., ::-1], ((0, 0), (dense, 0), (0, 0))).astype(np.int32)
         return Segment.of_context(asked.ids, pixels), generation, routes
 
     def raw_logprobs(self, context, generation):
         with torch.no_grad():
             segment = context.extended(replace(generation, routes=None))
-            return tiny.plain_logprobs(self.policy.model, segment).tolist() if generation.ids else []
+            return tiny.plain_logprobs(self.model, segment).tolist() if generation.ids else []
 
     async def abort(self, matches):
         for name in [name for name in self.requests if matches(name)]:
             await self.engine.abort(str(name))
 
     async def join(self, body):
-        """With torch's own steps, as SGLang and LMDeploy take them."""
+        """Two ranks of one named group cannot be in one process, so tests/vllm joins with the releases' own code."""
 
         def connect():
-            address, size, name = (
-                f"tcp://{body['master_address']}:{body['master_port']}",
-                body["world_size"],
-                "group_name",
-            )
-            store, rank, _ = next(c10d.rendezvous(address, body["rank_offset"], size))
-            store = c10d.PrefixStore(body[name], store)
-            group, _ = c10d._new_process_group_helper(size, rank, [], body["backend"], store, group_name=body[name])
-            return group
+            address, name = f"tcp://{body['master_address']}:{body['master_port']}", body["group_name"]
+            store, rank, size = next(dist.rendezvous(address, body["rank_offset"], body["world_size"]))
+            for prefix in (name, f"{name}/", "cpu/"):
+                store = dist.PrefixStore(prefix, store)
+            return dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=20))
 
         self.groups.append(await asyncio.to_thread(connect))
 
@@ -110,8 +113,9 @@ class StandIn:
 
     def adopt_staged(self):
         assert "weights" in self.awake
-        self.policy.model.load_state_dict(self.staged)
-        self.engine, self.staged = tiny.make_engine(self.policy, self._device), None
+        self.model.load_state_dict(self.staged)
+        self.staged = None
+        self._renew_engine()
 
     async def on_health(self, body, query):
         return {}

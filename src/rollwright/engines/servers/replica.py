@@ -169,13 +169,16 @@ class ServerReplica:
     async def health(self) -> bool:
         if self._silent:  # what it is doing has a deadline of its own
             return True
-        path = self._dialect.paused_health_path if self._paused else self._dialect.health_path
+        paused = self._paused
+        path = self._dialect.paused_health_path if paused else self._dialect.health_path
         try:
             client, running = self._connected()
             if not (self._config.urls or await self._host.is_running()):
                 return False
             await _all(client.get(server, path, self._config.health_timeout) for server in running.servers)
         except RunError:
+            if self._paused and not paused:  # the pause may have held the check back
+                return await self.health()
             return False
         return True
 

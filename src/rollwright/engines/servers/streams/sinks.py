@@ -88,26 +88,28 @@ class SharingSink(_Sink):
     """CUDA IPC. Each rank lends its copy of a bucket to the server on its GPU, and rank 0 makes the calls."""
 
     def write(self, rank: int, buckets: Iterator[Bucket]) -> None:
-        failure = self._first_rank(rank, partial(self._tell, [*self.wire.prepare_sharing, *self.wire.begin]))
+        failure: RunError | None = None
         wanted = {gpu for server in self.servers for gpu in server.gpu_ids}
-        for bucket in buckets:
+        for number, bucket in enumerate(buckets):
             if failure is not None:
                 continue
             tensors = [tensor.detach().contiguous() for tensor in bucket.values()]
             _synchronize(tensors[0].device)
             # Exactly one handle for each reader: memory that was lent is not freed until it has been read.
             gpu = gpu_of(tensors[0].device)
-            lent = _gather({gpu: [lend(tensor) for tensor in tensors]} if gpu in wanted else {})
-            failure = self._first_rank(rank, partial(self._share, bucket, {k: v for d in lent for k, v in d.items()}))
+            lent = dict(_gather((gpu, [lend(tensor) for tensor in tensors if gpu in wanted])))
+            failure = self._first_rank(rank, partial(self._share, bucket, lent, is_first=number == 0))
         failure = failure or self._first_rank(rank, partial(self._tell, self.wire.end(None)))
         if torch.cuda.is_initialized():
             torch.cuda.ipc_collect()
         if failure is not None:
             raise failure
 
-    def _share(self, bucket: Bucket, lent: dict[str, list[Handle]]) -> None:
+    def _share(self, bucket: Bucket, lent: dict[str, list[Handle]], *, is_first: bool) -> None:
         if alone := [server.url for server in self.servers if not lent.keys() >= set(server.gpu_ids or [""])]:
             raise RunError(f"The server at {alone[0]} has a GPU that no rank of the learner is on.")
+        if is_first:
+            self._tell([*self.wire.prepare_sharing, *self.wire.begin])
         self._together([self.wire.share(bucket, {gpu: lent[gpu] for gpu in each.gpu_ids}) for each in self.servers])
 
     def _first_rank(self, rank: int, work: Callable[[], None]) -> RunError | None:

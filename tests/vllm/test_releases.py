@@ -1,0 +1,60 @@
+"""The releases' own classes as judges, and their own routers in front of stand-ins."""
+
+import asyncio
+
+import pytest
+import torch
+
+from rollwright.engines.servers.streams.wires import WIRES
+from tests import tiny
+from tests.engines.servers.rig import StandInHost, servers_python, serving, spec_of, verdict
+from tests.engines.servers.test_replica import until
+
+pytestmark = pytest.mark.vllm
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        ("sglang", "request", "/generate", {"input_ids": [1], "sampling_params": {}, "return_logprobs": True}),
+        ("sglang", "request", "/generate", {"input_ids": [1], "sampling_params": {"max_tokens": 4}}),
+        ("sglang", "request", "/generate", {"input_ids": [1], "sampling_params": {"top_k": 0}}),
+        ("sglang", "request", "/pause", {}),
+        ("sglang", "reply", {"text": "", "meta_info": {"routes": ""}}),
+        ("sglang", "command", "sglang.launch_server", "--model-path", "m", "--no-such-flag"),
+        ("lmdeploy", "request", "/generate", {"input_ids": [1], "max_new_tokens": 4}),
+        ("lmdeploy", "request", "/generate", {"input_ids": [1], "top_k": -1}),
+        ("vllm", "request", "/inference/v1/generate", {"token_ids": [1], "sampling_params": {"max_new_tokens": 4}}),
+    ],
+)
+def test_the_judge_finds_a_fault_that_is_put_in(question):
+    fault = ("return_logprobs", "max_tokens", "top_k", "/pause", "routes", "SystemExit", "max_new_tokens")
+    assert any(word in verdict(*question).splitlines()[-1] for word in fault)
+
+
+@pytest.mark.parametrize("kind", ["sglang", "lmdeploy"])
+async def test_a_releases_own_code_joins_the_group_and_hears_a_broadcast(kind):
+    def send():
+        group.connect()
+        group.broadcast([torch.tensor([1.0, 2.0])])
+
+    group = WIRES[kind].group(2, torch.device("cpu"), "http://127.0.0.1", 60)
+    heard = asyncio.to_thread(verdict, kind, "join", WIRES[kind].join(group, 1).body, [1.0, 2.0])
+    assert await asyncio.gather(heard, asyncio.to_thread(send)) == [None, None]
+
+
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+async def test_prefill_and_decode_servers_work_behind_the_engines_own_router(kind, folder_of, tmp_path, device):
+    """No cache passes between the stand-ins, so each of them reads the prompt."""
+    config = {"kind": kind, "prefill": 1, "decode": 1, "python": servers_python(), "start_timeout": 60}
+    host, asked = StandInHost(device, judged=True), tiny.request([0, 5, 6, 7], max_new_tokens=12)
+    async with serving(config, spec_of(folder_of("llama"), tmp_path), host) as replica:
+        assert tiny.gap(tiny.make_model("llama"), asked, await replica.generate(asked)) < 1e-4
+        assert all(any(call.endswith("/generate") for call in server.calls) for server in host.servers)
+        for interrupt in (lambda: replica.abort("r0"), replica.pause):
+            running = asyncio.create_task(replica.generate(tiny.request([0, 5, 6, 7], max_new_tokens=20_000)))
+            await until(lambda: host.servers[1].requests)
+            await asyncio.sleep(0.2)
+            await interrupt()
+            assert (await running).finish_reason == "abort"
+            assert (await running).ids
