@@ -5,6 +5,8 @@ import asyncio
 import pytest
 import torch
 
+from rollwright import RunError
+from rollwright.engines.servers.client import Call, Client, Server
 from rollwright.engines.servers.streams.wires import WIRES
 from tests import tiny
 from tests.engines.servers.rig import StandInHost, servers_python, serving, spec_of, verdict
@@ -46,15 +48,21 @@ async def test_a_releases_own_code_joins_the_group_and_hears_a_broadcast(kind):
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])
 async def test_prefill_and_decode_servers_work_behind_the_engines_own_router(kind, folder_of, tmp_path, device):
     """No cache passes between the stand-ins, so each of them reads the prompt."""
-    config = {"kind": kind, "prefill": 1, "decode": 1, "python": servers_python(), "start_timeout": 60}
-    host, asked = StandInHost(device, judged=True), tiny.request([0, 5, 6, 7], max_new_tokens=12)
+    config = {"kind": kind, "prefill": 1, "decode": 1, "python": servers_python(), "deterministic": True}
+    host, asked = StandInHost(device), tiny.request([0, 5, 6, 7], max_new_tokens=12)
     async with serving(config, spec_of(folder_of("llama"), tmp_path), host) as replica:
         assert tiny.gap(tiny.make_model("llama"), asked, await replica.generate(asked)) < 1e-4
         assert all(any(call.endswith("/generate") for call in server.calls) for server in host.servers)
-        for interrupt in (lambda: replica.abort("r0"), replica.pause):
-            running = asyncio.create_task(replica.generate(tiny.request([0, 5, 6, 7], max_new_tokens=20_000)))
-            await until(lambda: host.servers[1].requests)
-            await asyncio.sleep(0.2)
-            await interrupt()
-            assert (await running).finish_reason == "abort"
-            assert (await running).ids
+        if kind == "sglang":
+            with pytest.raises(RunError, match="another token"):
+                await (client := Client()).post(Server(replica.running.router.url, None), Call("/generate"), 10)
+            await client.close()
+        assert await replica.generate(asked) == await replica.generate(asked)
+        first, second = (asyncio.create_task(replica.generate(tiny.request([0, 5], seed, 3000))) for seed in (1, 2))
+        await until(lambda: len(host.servers[1].requests) == 2)
+        await asyncio.sleep(0.2)
+        await replica.abort("r1")
+        await asyncio.sleep(0.2)
+        assert (first.done(), second.done()) == (True, False)
+        await replica.pause()
+        assert all(each.finish_reason == "abort" and each.ids for each in await asyncio.gather(first, second))

@@ -57,8 +57,13 @@ class StandIn:
             return web.Response(status=401)
         body = await request.json() if request.can_read_body else {}
         self.calls.append(request.path_qs)
-        self._judge(self.make, "request", request.path, body)
-        reply = await getattr(self, "on_" + request.path.rpartition("/")[2])(body, request.query)
+        if not (handler := getattr(self, "on_" + request.path.rpartition("/")[2], None)):
+            return web.Response(status=404)
+        if request.path != "/metrics":  # which is mounted, and not a route
+            self._judge(self.make, "request", request.path, body)
+        if self.make == "vllm" and "X-Request-Id" in request.headers:
+            body["request_id"] = request.headers["X-Request-Id"]
+        reply = await handler(body, request.query)
         if request.path.endswith("/generate"):
             self._judge(self.make, "reply", json.loads(json.dumps(reply)))
             reply = self.tamper(reply)

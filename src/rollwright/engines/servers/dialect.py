@@ -16,7 +16,7 @@ from rollwright.protocols import Host, LogprobKind
 from rollwright.types import FinishReason, Routes, Sampling
 
 TOKEN = "<token>"
-"""In a command. inside/serve.py puts the token in its place, so that no list of processes shows it."""
+"""In a command or a variable. inside/serve.py puts the token in its place, so that no list of processes shows it."""
 COLOCATED_SHARE = 0.6
 """Of a GPU's memory, for a server that has a sleeping learner beside it."""
 _SERVE = Path(__file__).parent / "inside" / "serve.py"

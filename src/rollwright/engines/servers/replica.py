@@ -117,6 +117,8 @@ class ServerReplica:
                     draft.finish_reason = "length"
                 else:
                     self._spec.progress.count_tokens(draft.add(await self._ask(job, draft)))
+                    if draft.finish_reason == "abort" and self._config.prefill and not job.aborted:
+                        draft.finish_reason = None  # it was meant for another request
             return draft.generation()
         finally:
             self._release([job])

@@ -110,6 +110,8 @@ class Vllm(Dialect):
         )
 
     def abort(self, ticket: int) -> Call:
+        if self.config.prefill:  # the router renames each request, so all are interrupted, and the others go on
+            return self.abort_all
         return Call("/abort_requests", {"request_ids": [f"generate-tokens-{ticket}"]})
 
     def load(self, weights: Path) -> Sequence[Call]:
@@ -161,6 +163,11 @@ class Vllm(Dialect):
 
     async def _router(self, host: Host, servers: Sequence[Launch]) -> Launch:
         (address, port), (_, metrics_port) = await host.endpoint(), await host.endpoint()
+        if address not in ("127.0.0.1", "::1"):
+            raise InputError(
+                "vLLM's router asks for no token, so engine.prefill is refused where other nodes could reach it. "
+                "Keep the run on one machine, or use sglang."
+            )
         settings = {
             "host": address,
             "port": port,
@@ -174,4 +181,5 @@ class Vllm(Dialect):
             "worker_startup_check_interval": 1,
         }
         members = [word for server in servers for word in (f"--{server.role}", server.url)]
-        return Launch("router", (address, port), self.command("vllm_router.launch_router", *flags(settings), *members))
+        command = self.command("vllm_router.launch_router", *flags(settings), *members)
+        return Launch("router", (address, port), command, {"OPENAI_API_KEY": TOKEN})  # what it shows to the servers

@@ -16,7 +16,9 @@ def main(module: str, *arguments: str) -> None:
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     if file := os.environ.get("ROLLWRIGHT_GPU_FILE"):  # asked in another process, since one that uses CUDA cannot fork
         Path(file).write_bytes(subprocess.check_output([sys.executable, "-c", _LIST_GPUS], timeout=600))
-    sys.argv[1:] = [os.environ["ROLLWRIGHT_ENGINE_TOKEN"] if word == "<token>" else word for word in arguments]
+    token = os.environ["ROLLWRIGHT_ENGINE_TOKEN"]
+    sys.argv[1:] = [token if word == "<token>" else word for word in arguments]
+    os.environ.update({name: token for name, value in os.environ.items() if value == "<token>"})
     try:
         runpy.run_module(module, run_name="__main__", alter_sys=True)
     except ImportError:
