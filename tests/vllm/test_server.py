@@ -67,8 +67,9 @@ async def test_every_route_wants_the_token(server, path):
     await client.close()
 
 
-async def test_a_frozen_core_behind_a_live_front_is_unhealthy(attach):
-    (core,) = [each for each in psutil.Process().children(recursive=True) if "EngineCore" in " ".join(each.cmdline())]
+async def test_a_frozen_core_behind_a_live_front_is_unhealthy(attach, server):
+    launched = [each for each in psutil.Process().children() if server[0].model in each.cmdline()]
+    (core,) = [each for each in launched[0].children(recursive=True) if "EngineCore" in " ".join(each.cmdline())]
     async with attach(health_timeout=2) as replica:
         core.suspend()
         try:

@@ -40,7 +40,7 @@ class EngineConfig(Section):
     """With `prefill`: and so many that only generate."""
     deterministic: Annotated[bool, MayChange] = False
     """Turn on a server's batch-invariant kernels and seed each request, so that a rerun samples the same tokens.
-    The built-in engine always does."""
+    The built-in engine needs no such setting."""
     options: Annotated[dict[str, Any], MayChange] = Field(default_factory=dict)
     """The server's own flags, without the dashes, such as `{"gpu_memory_utilization": 0.6}`."""
     start_timeout: Annotated[float, MayChange] = Field(default=1800.0, gt=0)
@@ -49,7 +49,7 @@ class EngineConfig(Section):
     """Memory for keys and values, in GB. Unset: 30% of what is free once the model is loaded; for vLLM, its own
     choice on a GPU and 2 on a CPU."""
     max_running: Annotated[int, MayChange] = Field(default=256, ge=1)
-    """The most rollouts decoded at once."""
+    """The most rollouts decoded at once, by each engine."""
     timeout: Annotated[float, MayChange] = Field(default=3600.0, gt=0)
     """Seconds that one pass of the model, the engine's or the learner's, may take before the run is stopped."""
     transport: Annotated[Literal["auto", "disk", "stream", "restart"], MayChange] = "auto"
@@ -100,6 +100,10 @@ class EngineConfig(Section):
                 raise ValueError("engine.deterministic needs vllm or sglang: LMDeploy's /generate takes no seed")
             if self.prefill:
                 raise ValueError("engine.prefill needs vllm or sglang: LMDeploy's router takes no token ids")
+            if self.urls and self.ep > self.tp:
+                raise ValueError(
+                    "with engine.ep above engine.tp, LMDeploy is several servers, which the run must launch"
+                )
             if self.urls and self.transport in ("disk", "restart"):
                 raise ValueError("a running LMDeploy server reads no folder, so engine.transport must be stream")
         return self

@@ -73,9 +73,10 @@ class LocalHost:
 
 def _kill(head: subprocess.Popen[bytes]) -> list[psutil.Process]:
     killed = tether.kill_descendants(psutil.Process(head.pid)) if head.poll() is None else []
-    # The group still holds the server if something else has killed its tether.
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(head.pid, signal.SIGKILL)
+    # A tether that ended by itself left nothing. If something else has killed it, its group still holds the server.
+    if head.returncode is None or head.returncode < 0:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(head.pid, signal.SIGKILL)
     head.wait()
     return killed
 

@@ -88,6 +88,7 @@ class Vllm(Dialect):
             "spaces_between_special_tokens": False,
             "routed_experts_prompt_start": question.routes_from,
         }
+        # Unseeded, data-parallel ranks would draw alike. But seeded requests have crashed the CPU build under load.
         if self.config.deterministic or not self._on_cpu:
             # With the length, or a rollout that goes on would draw the same random numbers a second time.
             settings["seed"] = derive_seed(question.seed, len(question.ids))
