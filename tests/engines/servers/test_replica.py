@@ -118,7 +118,7 @@ async def test_a_pause_reaches_a_request_that_it_overtakes(kind, spec, host):
 
         async def after_the_first_abort(body, query):
             await until(lambda: any("abort" in call for call in server.calls[seen:]))
-            await asyncio.sleep(0.08)
+            await asyncio.sleep(0.25)
             return await answer(body, query)
 
         server.on_generate, seen = after_the_first_abort, len(server.calls)
@@ -232,6 +232,7 @@ async def test_a_server_that_cannot_start_says_why(spec):
         ({"kind": "lmdeploy"}, {"dtype": "float32"}, "needs bfloat16"),
         ({"kind": "vllm"}, {"device": "cpu", "routes": RouteShape(1, 2, 6)}, "routing_replay = false"),
         ({"kind": "sglang", "prefill": 1, "decode": 1}, {"routes": RouteShape(1, 2, 6)}, "routing_replay = false"),
+        ({"kind": "vllm", "ep": 2}, {"device": "cpu"}, "Leave out engine.ep"),
         ({"kind": "vllm", "options": {"spec_method": "ngram"}}, {"device": "cpu"}, "wrong distribution"),
         ({"kind": "vllm", "options": {"--logprobs-mode": "raw_logits"}}, {}, "cannot hold 'logprobs_mode'"),
         ({"kind": "lmdeploy", "options": {"enable_prefix_caching": True}}, {}, "cannot hold"),

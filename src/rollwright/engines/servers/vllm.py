@@ -57,6 +57,8 @@ class Vllm(Dialect):
             return
         if spec.routes is not None:
             raise InputError("vLLM cannot record routes on a CPU. Set model.routing_replay = false.")
+        if config.ep > 1:
+            raise InputError("On a CPU, vLLM crashes when experts are spread over ranks. Leave out engine.ep.")
         if spec.sampling.temperature and self.options().keys() & {"speculative_config", "spec_method"}:
             raise InputError(
                 "On a CPU, vLLM's speculative decoding draws from the wrong distribution unless it is greedy. "
