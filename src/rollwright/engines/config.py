@@ -10,6 +10,7 @@ from rollwright.section import MayChange, Section
 TOKEN_VARIABLE = "ROLLWRIGHT_ENGINE_TOKEN"
 _FOR_LAUNCHING = ("python", "options", "prefill", "decode")
 _FOR_SERVERS = (*_FOR_LAUNCHING, "urls", "tp", "ep")
+_CACHE_OPTIONS = {"sglang": "mem_fraction_static", "lmdeploy": "cache_max_entry_count"}
 
 
 def _check_url(url: str) -> str:
@@ -39,15 +40,16 @@ class EngineConfig(Section):
     """With `prefill`: and so many that only generate."""
     deterministic: Annotated[bool, MayChange] = False
     """Turn on a server's batch-invariant kernels and seed each request, so that a rerun samples the same tokens.
-    The built-in engine always does."""
+    The built-in engine needs no such setting."""
     options: Annotated[dict[str, Any], MayChange] = Field(default_factory=dict)
     """The server's own flags, without the dashes, such as `{"gpu_memory_utilization": 0.6}`."""
     start_timeout: Annotated[float, MayChange] = Field(default=1800.0, gt=0)
     """Seconds that a server has to start, or to load weights."""
     cache_gb: Annotated[float | None, MayChange] = Field(default=None, gt=0)
-    """Memory for keys and values, in GB. Unset: 30% of what is free once the model is loaded."""
+    """Memory for keys and values, in GB. Unset: 30% of what is free once the model is loaded; for vLLM, its own
+    choice on a GPU and 2 on a CPU."""
     max_running: Annotated[int, MayChange] = Field(default=256, ge=1)
-    """The most rollouts decoded at once."""
+    """The most rollouts decoded at once, by each engine."""
     timeout: Annotated[float, MayChange] = Field(default=3600.0, gt=0)
     """Seconds that one pass of the model, the engine's or the learner's, may take before the run is stopped."""
     transport: Annotated[Literal["auto", "disk", "stream", "restart"], MayChange] = "auto"
@@ -91,4 +93,17 @@ class EngineConfig(Section):
             raise ValueError(f"engine.ep is {self.ep}, but must be 1 or a multiple of engine.tp, which is {self.tp}")
         if bool(self.prefill) != bool(self.decode):
             raise ValueError("set both engine.prefill and engine.decode, or neither")
+        if self.cache_gb is not None and (option := _CACHE_OPTIONS.get(self.kind)):
+            raise ValueError(f"engine.cache_gb has no meaning for {self.kind}; set {option} in engine.options")
+        if self.kind == "lmdeploy":
+            if self.deterministic:
+                raise ValueError("engine.deterministic needs vllm or sglang: LMDeploy's /generate takes no seed")
+            if self.prefill:
+                raise ValueError("engine.prefill needs vllm or sglang: LMDeploy's router takes no token ids")
+            if self.urls and self.ep > self.tp:
+                raise ValueError(
+                    "with engine.ep above engine.tp, LMDeploy is several servers, which the run must launch"
+                )
+            if self.urls and self.transport in ("disk", "restart"):
+                raise ValueError("a running LMDeploy server reads no folder, so engine.transport must be stream")
         return self
