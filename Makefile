@@ -4,7 +4,7 @@ BIN := .venv/bin
 SERVERS ?= .venv/servers
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test smoke cluster vllm gpu lint docs bench
+.PHONY: demo test smoke cluster vllm gpu test-gpu lint docs bench
 
 demo: .venv/.base
 	$(BIN)/rollwright demo $(ARGS)
@@ -27,7 +27,7 @@ lint: .venv/.dev
 docs: .venv/.base
 	$(BIN)/python scripts/config_reference.py > docs/config.md
 
-bench: .venv/.bench
+bench: .venv/.dev
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
 .venv/.base: pyproject.toml constraints.txt
@@ -37,8 +37,8 @@ bench: .venv/.bench
 	$(INSTALL) --editable .
 	touch $@
 
-.venv/.dev .venv/.bench: .venv/.%: .venv/.base
-	$(INSTALL) --editable '.[$*]'
+.venv/.dev: .venv/.base
+	$(INSTALL) --editable '.[dev]'
 	touch $@
 
 $(SERVERS)/.ready: scripts/install_test_servers.py | .venv/.base
