@@ -27,6 +27,9 @@ lint: .venv/.dev
 docs: .venv/.base
 	$(BIN)/python scripts/config_reference.py > docs/config.md
 
+test-gpu: gpu
+	$(BIN)/python benchmarks/compare.py --device cuda --random 30 --steps 3
+
 bench: .venv/.dev
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 

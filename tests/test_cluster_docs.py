@@ -22,7 +22,8 @@ def test_a_config_needs_the_memory_that_it_says_and_fits_cards_of_80_gb(block, t
     settings = tomllib.loads(block)
     family, billions = MODELS[settings["model"]["name"]]
     transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
-    config = read_config(settings, {"model": tmp_path, "data": "rows.jsonl", "reward": "math", "engine.cache_gb": 100})
+    fixed_cache = {} if "engine" in settings else {"engine.cache_gb": 100}  # or it follows this machine's memory
+    config = read_config(settings, {"model": tmp_path, "data": "rows.jsonl", "reward": "math"} | fixed_cache)
     model = measure(config.model, config.lora)
     assert round(model.weights / 1e9) == billions
     needs = Estimate(config, model, 1024, "cuda", 2).memory()

@@ -49,16 +49,18 @@ async def run(parts: Parts, config: RolloutConfig, stop: Stop, start: int, last:
                     await parts.learner.wake()
                     update = await parts.learner.update(parts.make_batch(step, harvest.groups))
                 version = step
-            with watch.time("publish"):
-                if step % config.sync_interval == 0 or parts.evaluator.is_due(step):
-                    served = step
-                await _hand_over(parts, publish=step if served == step else None)
-
-            # An engine that lags cannot be compared with the learner, and has not changed since it last was.
-            measured = update.mismatch or (await parts.probe() if served == step else None)
-            mismatch = measured or mismatch
-            metrics = step_metrics(step, served, harvest, update, mismatch, watch) | await parts.gauges()
-            parts.recorder.step(step, harvest, metrics)
+            measured = update.mismatch
+            try:
+                with watch.time("publish"):
+                    if step % config.sync_interval == 0 or parts.evaluator.is_due(step):
+                        served = step
+                    await _hand_over(parts, publish=step if served == step else None)
+                # An engine that lags cannot be compared with the learner, and has not changed since it last was.
+                measured = measured or (await parts.probe() if served == step else None)
+            finally:  # a step that may be saved must be in the ledger, though the engines have failed
+                mismatch = measured or mismatch
+                metrics = step_metrics(step, served, harvest, update, mismatch, watch) | await parts.gauges()
+                parts.recorder.step(step, harvest, metrics)
             parts.guard.check_step(step, update, measured)
             await stop.unless_requested(parts.evaluator.catch_up(step))
             if step == last or parts.saver.is_due(step):

@@ -5,6 +5,8 @@ import shutil
 import pytest
 
 import rollwright
+from rollwright.engines.builtin.transport import SharedWeights
+from rollwright.errors import RolloutError
 from rollwright.runs.recorder import Recorder
 from tests import tiny
 
@@ -169,3 +171,20 @@ def test_a_newer_or_damaged_folder_is_refused_untouched(run_settings, file, text
     with pytest.raises(rollwright.InputError, match=message):
         rollwright.train(run_settings, steps=3, accept_changes=True)
     assert contents(out) == before
+
+
+def test_a_step_is_recorded_though_the_engines_fail_before_its_end(run_settings, monkeypatch):
+    publish = SharedWeights.publish
+
+    async def failing(self, version):
+        if version == 2:
+            raise RolloutError("The engines are gone.")
+        await publish(self, version)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(SharedWeights, "publish", failing)
+        with pytest.raises(rollwright.RunError):
+            rollwright.train(run_settings, steps=3)
+    result = rollwright.train(run_settings, steps=3)
+    assert [row["step"] for row in result.metrics] == [1, 2, 3]
+    assert len((result.out / "ledger.jsonl").read_text().splitlines()) == result.metrics[-1]["groups/trained"]

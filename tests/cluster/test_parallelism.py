@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from safetensors.torch import load_file
 
 from rollwright.cluster.rendezvous import join_store, open_store
 from rollwright.learner.batching import plan_work
@@ -32,6 +33,7 @@ CASES = {
     "data-idle-rank": ("qwen2", {}, {"advantages": LONELY}),
     "data-ppo": ("llama", {}, {"algorithm": PPO}),
     "data-lora": ("granitemoe", {}, {"lora": 2, "algorithm": {"kl_coef": 0.1}}),
+    "data-adapter": ("llama", {}, {"lora": 2, "export": "adapter"}),
     "data-teacher": ("llama", {}, {"teacher": "qwen3"}),
     "expert-moe": ("qwen3_moe", {"ep": 2}, {}),
     "expert-idle-rank": ("qwen3_moe", {"ep": 2}, {"advantages": LONELY, "recompute": True}),
@@ -56,8 +58,9 @@ def plan_of(case, folders, ranks):
     sees = {"train_vision_tower": True, "train_projector": True} if extra.get("image") else {}
     model = ModelConfig(name=folders[family], device="cpu", **sees)
     image = load_chat(model).read_sample_image() if sees else None
+    lora = LoraConfig(rank=extra.get("lora"), export=extra.get("export", "merged"))
     split = Parallelism(ranks, **sizes) if ranks > 1 else Parallelism()
-    return Blueprint(settings, model, LoraConfig(rank=extra.get("lora")), 0, image, split)
+    return Blueprint(settings, model, lora, 0, image, split)
 
 
 def batch_of(case, plan):
@@ -123,6 +126,8 @@ def runs(tmp_path_factory, folder_of):
 
 
 def exported(folder):
+    if (folder / "adapter_model.safetensors").exists():
+        return load_file(folder / "adapter_model.safetensors")
     config = transformers.AutoConfig.from_pretrained(folder)
     auto = (
         transformers.AutoModelForImageTextToText

@@ -84,13 +84,13 @@ class Replica:
 
 
 @asynccontextmanager
-async def running(device, folder, family="qwen2", keeps="none", **config):
+async def running(device, folder, family="qwen2", keeps="none", sink=None, **config):
     model = tiny.make_model(family)
     replicas = [Replica(f"engine-{index}", copy.deepcopy(model), device, keeps) for index in range(2)]
     health = {"health_interval": 0.01, "health_timeout": 0.3, "health_first_wait": 0, "health_misses": 2}
     pool = Pool(EngineConfig(**health | config), replicas, sleeps=True)
     learner = tiny.make_learner(choose_policy(model), device, optim={"lr": 0.02})
-    publisher = Publisher(pool, learner, folder / "weights", model.config.save_pretrained, lambda replicas: None)
+    publisher = Publisher(pool, learner, folder / "weights", model.config.save_pretrained, lambda replicas: sink)
     await pool.start()
     await pool.resume()
     try:
@@ -192,6 +192,31 @@ async def test_an_engine_that_says_ok_and_keeps_old_weights_is_found_out(device,
         await publisher.publish(0)
         await pool.resume()
         assert (await probe(pool, learner)).max_abs < 1e-4
+
+
+class Broken:
+    key, checkpoint_layout = "broken", False
+
+    def write(self, rank, buckets):
+        raise EngineDown("No GPU.")
+
+
+async def test_a_stream_that_breaks_is_not_taken_for_one_that_works(device, tmp_path):
+    async with running(device, tmp_path, sink=Broken()) as (pool, _, learner, publisher):
+        await publisher.choose("auto", partial(probe, pool, learner), 1e-4)
+        assert publisher.way == "disk"
+        with pytest.raises(InputError, match=r"by stream \(No GPU"):
+            await publisher.choose("stream", partial(probe, pool, learner), 1e-4)
+
+
+async def test_a_restart_that_never_ends_is_given_up(device, tmp_path):
+    async with running(device, tmp_path, start_timeout=1, max_restarts=1) as (pool, (first, _), *_):
+        first.start, first.fault = asyncio.Event().wait, "dead"
+        await pool.pause()
+        await pool.sleep()
+        await asyncio.sleep(0.01)
+        with pytest.raises(RunError, match="did not start in time"):
+            await pool.generate(ASKED)
 
 
 async def test_a_way_that_the_user_chose_is_refused_if_it_fails(device, tmp_path):

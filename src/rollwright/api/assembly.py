@@ -6,8 +6,9 @@ from dataclasses import replace
 from functools import partial
 
 from rollwright.agents.single_turn import SingleTurn
-from rollwright.api.deployment import deploy
+from rollwright.api.deployment import deploy_here
 from rollwright.api.inputs import Inputs
+from rollwright.api.on_cluster import deploy_on_cluster
 from rollwright.api.sources import HeldOut
 from rollwright.config import Config
 from rollwright.engines.pool import Pool
@@ -32,6 +33,7 @@ async def assemble(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> Asy
     config, chat = inputs.config, inputs.chat
     async with AsyncExitStack() as cleanup:
         cleanup.push_async_callback(inputs.scorer.aclose)
+        deploy = deploy_here if config.cluster.learners is None else deploy_on_cluster
         deployed = await deploy(inputs, folder, terminal, cleanup)
         engine, learner, limit = deployed.engine, deployed.learner, config.guard.limit(float32=deployed.is_float32)
         recipe, order = training_recipe(config, engine, chat, deployed.scorer), inputs.order()

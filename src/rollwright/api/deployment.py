@@ -1,4 +1,4 @@
-"""Put the learner and the engines where the config says: in this process, in servers beside it, or on a cluster."""
+"""Put the learner in this process, and the engine with it or in a server. A cluster shares some of these steps."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
@@ -43,13 +43,8 @@ class Deployment:
         return of_pool | {"memory/peak_bytes": await self.peak_bytes()}
 
 
-async def deploy(inputs: Inputs, folder: RunFolder, terminal: Terminal, cleanup: AsyncExitStack) -> Deployment:
+async def deploy_here(inputs: Inputs, folder: RunFolder, terminal: Terminal, cleanup: AsyncExitStack) -> Deployment:
     config = inputs.config
-    if config.cluster.learners is not None:
-        from rollwright.api.on_cluster import deploy_on_cluster
-
-        return await deploy_on_cluster(inputs, folder, terminal, cleanup)
-
     device = open_device(config, terminal, cleanup)
     plan = blueprint(inputs, pinned(config.model, device))
     learner: LocalLearner = await device.prepare(partial(build_learner, plan, device, terminal))

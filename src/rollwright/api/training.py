@@ -74,6 +74,8 @@ async def _train_with_restarts(inputs: Inputs, folder: RunFolder, terminal: Term
         try:
             return await _train(inputs, folder, terminal, stop)
         except LearnerDown as error:
+            if stop.is_requested:
+                raise Stopped from error
             if restarts >= inputs.config.cluster.max_restarts:
                 spent = f"The run has had its {restarts} restarts (cluster.max_restarts)."
                 raise RunError(f"{error} {spent} {_way_on(folder)}") from error

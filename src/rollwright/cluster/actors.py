@@ -11,9 +11,13 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollwright.cluster.placement import Place
 from rollwright.errors import RunError
+
+_BUILD_SECONDS = 900
+"""For a process to start and import torch, perhaps from a slow shared disk. No weights are loaded in that time."""
 
 
 class Actor:
@@ -25,13 +29,18 @@ class Actor:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(filter(None, place.gpus))
             variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(place.threads))
         holder: Any = ray.remote(_Holder)
-        strategy = "SPREAD" if place is None else place.strategy
+        # By its node and not its bundle, which Ray moves to other GPUs when the node is lost. It then fails at once.
+        strategy = "SPREAD" if place is None else NodeAffinitySchedulingStrategy(place.node, soft=False)
         self.handle = holder.options(num_cpus=0, max_concurrency=100_000, scheduling_strategy=strategy).remote(
             self._log, Path.cwd(), variables
         )
 
     async def build(self, factory: Any, *args: Any) -> None:
-        await self._settle(self.handle.build.remote(f"{factory.__module__}:{factory.__qualname__}", *args))
+        try:
+            async with asyncio.timeout(_BUILD_SECONDS):
+                await self._settle(self.handle.build.remote(f"{factory.__module__}:{factory.__qualname__}", *args))
+        except TimeoutError:
+            raise self._down(f"{self.name} did not start within {_BUILD_SECONDS} s. Its log is {self._log}.") from None
 
     async def call(self, method: str, *args: Any) -> Any:
         return await self._settle(self.handle.call.remote(method, *args))

@@ -66,6 +66,8 @@ class BroadcastSink:
                     group.send(bucket)
                     ray.get(received, timeout=self.timeout)
         except RayError as error:
+            if self._group is not None and self._group.device.type == "cuda":
+                self._group.backend.abort()  # or all later work on this GPU queues behind the broadcast
             raise EngineDown(f"An engine did not take its weights: {type(error).__name__}.") from None
 
     def _form(self, device: torch.device) -> Group:

@@ -14,7 +14,7 @@ from rollwright.cluster.broadcast import BroadcastSink, Group, Manifest
 from rollwright.cluster.placement import Place
 from rollwright.engines.builtin.engine import BuiltinEngine
 from rollwright.engines.config import EngineConfig
-from rollwright.errors import EngineDown
+from rollwright.errors import EngineDown, RunError
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device
 from rollwright.models.loading import load_chat, load_model, load_policy, model_class
@@ -112,6 +112,15 @@ class _Served:
         self._model = policy.model.requires_grad_(False)
         self._engine = BuiltinEngine(plan.config, policy, device, chat.decode, Progress())
         await self._engine.pause()
+
+    async def generate(self, request: Request) -> Generation:
+        try:
+            generation: Generation = await self._engine.generate(request)
+        except RunError as error:
+            if await self._engine.health():
+                raise
+            raise EngineDown(str(error)) from error
+        return generation
 
     async def load(self, weights: Path) -> None:
         def read() -> None:

@@ -145,11 +145,13 @@ class _Rank:
     def _join(self, rank: int, address: str, port: int) -> None:
         if (ranks := self._plan.sizes.ranks) > 1:
             os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_RANK="0")  # it sees only its own GPU
+            # transformers makes its subgroups with PyTorch's defaults, of which NCCL's is ten minutes.
+            defaults: Any = dist.distributed_c10d
+            defaults.default_pg_timeout = defaults.default_pg_nccl_timeout = timedelta(seconds=self._timeout)
             dist.init_process_group(
                 "nccl" if self._device.torch.type == "cuda" else "gloo",
                 store=self._store or join_store(address, port, self._timeout),
                 rank=rank,
                 world_size=ranks,
-                timeout=timedelta(seconds=self._timeout),
             )
         self._learner = build_learner(self._plan, self._device, Progress())

@@ -16,7 +16,6 @@ from rollwright.errors import InputError
 
 @dataclass(frozen=True)
 class Place:
-    strategy: Any
     node: str
     address: str
     """That other nodes reach it at."""
@@ -69,8 +68,8 @@ async def reserve(config: ClusterConfig, engines: int, engine_gpus: int, device:
     )
     crowd = Counter(node for node, *_ in found)
     bundles = [
-        Place(strategy, node, address, gpus or ("",) * size, max(1, cores // crowd[node]))
-        for strategy, size, (node, address, gpus, cores, _) in zip(strategies, sizes, found, strict=True)
+        Place(node, address, gpus or ("",) * size, max(1, cores // crowd[node]))
+        for size, (node, address, gpus, cores, _) in zip(sizes, found, strict=True)
     ]
     slots = [replace(bundle, gpus=(gpu,)) for bundle in bundles for gpu in bundle.gpus]
     learners = slots[: config.sizes.ranks] if config.colocate else slots[-config.sizes.ranks :]

@@ -28,6 +28,8 @@ def anchor(key: str, value: Any, home: Path) -> Any:
     last = key.rpartition(".")[2]
     if last in _FOLDERS or (last in _DATA and not (isinstance(value, str) and is_named(value, home))):
         return _absolute(text, home)
+    if key == "engine.python" and "/" in text:  # its link is not followed, which would leave the environment
+        return _absolute(text, home)
     if key in _MODELS:
         return folder if os.path.isdir(folder := _absolute(text, home)) else text  # noqa: PTH112
     if key in _FUNCTIONS and (match := re.fullmatch(r"(.+\.py):(\w+)", text)):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from rollwright.engines.config import EngineConfig
-from rollwright.errors import EngineDown, InputError, RolloutError, RunError
+from rollwright.errors import EngineDown, InputError, LearnerDown, RolloutError, RunError
 from rollwright.protocols import LogprobKind, Replica
 from rollwright.types import Generation, Request
 
@@ -45,6 +45,7 @@ class Pool:
         self._homes: dict[str, _Member] = {}
         self._watches: list[asyncio.Task[None]] = []
         self._recoveries: set[asyncio.Task[None]] = set()
+        self._attempts: set[asyncio.Task[None]] = set()
         self._awake, self._changed = asyncio.Event(), asyncio.Event()
         self._paused, self._restarts = True, 0
         self._failure: RunError | None = None
@@ -63,7 +64,7 @@ class Pool:
         try:
             async with asyncio.TaskGroup() as starting:
                 for member in self._members:
-                    starting.create_task(member.replica.start())
+                    starting.create_task(self._in_time(member.replica.name, member.replica.start()))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         self._awake.set()
@@ -106,9 +107,10 @@ class Pool:
 
     async def sleep(self) -> None:
         if self._sleeps and self._awake.is_set():
-            while self._recoveries:  # an engine that is starting takes its memory
-                await asyncio.wait(self._recoveries)
+            await asyncio.sleep(0)  # an engine that has just left the pool begins its restart
             self._awake.clear()
+            if self._attempts:  # one that is starting takes its memory
+                await asyncio.wait(self._attempts)
             await self.on_each(lambda replica: replica.sleep())
 
     async def wake(self) -> None:
@@ -228,20 +230,37 @@ class Pool:
             member.version, member.up_since, member.is_fresh = version, time.monotonic(), True
             self._changed.set()
 
+        async def restart() -> None:
+            await member.replica.kill()
+            await self.revive(member.replica, admit)
+
         name = member.replica.name
         while self._restarts < self._config.max_restarts:
             self._restarts += 1
             log.warning("%s has left the pool, and is being started again. %s", name, reason)
             try:
-                await member.replica.kill()
-                await self._awake.wait()
-                return await self.revive(member.replica, admit)
+                if not self._awake.is_set():
+                    await member.replica.kill()
+                while not self._awake.is_set():
+                    await self._awake.wait()
+                self._attempts.add(attempt := asyncio.create_task(self._in_time(name, restart())))
+                attempt.add_done_callback(self._attempts.discard)
+                return await attempt
+            except LearnerDown as error:
+                return self._fail(error)
             except (RunError, InputError, OSError) as error:
                 reason = str(error)
         spent = f"the run has had its {self._restarts} restarts (engine.max_restarts)"
         return self._fail(
             RolloutError(f"{name} has failed, and {spent}. Its log is in the run's logs folder. {reason}")
         )
+
+    async def _in_time(self, name: str, starting: Awaitable[None]) -> None:
+        try:
+            async with asyncio.timeout(2 * self._config.start_timeout):  # to start, and to load weights
+                await starting
+        except TimeoutError:
+            raise EngineDown(f"{name} did not start in time (engine.start_timeout).") from None
 
     def _fail(self, failure: RunError) -> None:
         self._failure = self._failure or failure

@@ -19,6 +19,10 @@ log = logging.getLogger(__name__)
 Streamer = Callable[[Sequence[Replica]], WeightSink | None]
 
 
+class _BrokenStream(RunError):
+    pass
+
+
 class Publisher:
     def __init__(
         self, pool: Pool, learner: Learner, folder: Path, describe: Callable[[Path], None], streamer: Streamer
@@ -28,60 +32,94 @@ class Publisher:
         self._folder, self._serials = folder, count()
         self._files: tuple[Path, int] | None = None
         self._version, self._steady = 0, asyncio.Lock()
-        self.way = "disk"
+        self._streams, self._by_files = False, "disk"
         pool.revive = self._revive
 
+    @property
+    def way(self) -> str:
+        return "stream" if self._streams else self._by_files
+
     async def publish(self, version: int) -> None:
-        async with self._steady:
-            self._version, self._files = version, None
-            if not (self.way == "stream" and await self._stream()):
-                files, _ = await self._written()
-                if self.way == "restart":
-                    with self._pool.unwatched():
-                        await self._pool.on_each(lambda replica: _restart(replica, files))
-                else:
-                    await self._pool.on_each(lambda replica: replica.load(files))
-            self._pool.adopt(version)
+        try:
+            await self._send(version, self.way)
+        except _BrokenStream as error:  # as when an engine dies in the middle of it; the others may still wait for it
+            log.warning("The stream of weights broke, so the engines are started again on this version. %s", error)
+            await self._send(version, "restart")
 
     async def choose(self, wanted: str, probe: Callable[[], Awaitable[Mismatch]], limit: float) -> None:
-        """Take the first way by which changed weights really arrive. An engine may answer "ok" and keep some old ones.
+        """Find the ways by which changed weights really arrive. An engine may answer "ok" and keep some old ones.
 
-        The engines are left with those changed weights, so a publication must follow.
+        Files are tried even where there is a stream, since a restarted engine takes those. The engines may be left
+        with changed weights, so a publication must follow.
         """
-        can_stream = self._streamer(self._pool.replicas) is not None
-        if wanted == "stream" and not can_stream:
+        streams = wanted in ("auto", "stream") and self._streamer(self._pool.replicas) is not None
+        if wanted == "stream" and not streams:
             raise InputError('engine.transport is "stream", which this engine does not offer here. Use "disk".')
-        gaps: list[str] = []
-        await self._learner.nudge()
-        for self.way in ["stream"] * can_stream + ["disk", "restart"] if wanted == "auto" else [wanted]:
+        faults: dict[str, str] = {}
+
+        async def works(way: str) -> bool:
             await self._pool.pause()
-            await self.publish(0)
+            try:
+                await self._send(0, way)
+            except LearnerDown:
+                raise
+            except RunError as error:
+                faults[way] = str(error)
+                return False
             await self._pool.resume()
-            if not exceeds(mismatch := await probe(), 2 * limit):  # the probe is short, and its model is a noisy one
-                await self._learner.nudge()
-                if gaps:
-                    log.warning("Weights did not arrive whole %s, so they go by %s.", " or ".join(gaps), self.way)
-                return
-            gaps.append(f"by {self.way} (k3 KL {mismatch.k3_kl:.2g})")
-        raise InputError(
-            f"After a publication of changed weights, the engine's logprobs are not the learner's: {', '.join(gaps)}. "
-            'It keeps some old weights, or computes another model. Try engine.transport = "auto", or another engine.'
-        )
+            if exceeds(mismatch := await probe(), 2 * limit):  # the probe is short, and its model is a noisy one
+                faults[way] = f"k3 KL {mismatch.k3_kl:.2g}"
+            return way not in faults
+
+        await self._learner.nudge()
+        for way in ("disk", "restart") if wanted in ("auto", "stream") else (wanted,):
+            if by_files := await works(way):
+                self._by_files = way
+                await self._learner.nudge()  # back again, which is a change to the engines too
+                break
+        self._streams = streams and await works("stream")
+        if not by_files:
+            await self._learner.nudge()
+        found = ", ".join(f"by {way} ({fault})" for way, fault in faults.items())
+        if not (self._streams or (by_files and wanted != "stream")):
+            raise InputError(
+                f"After a publication of changed weights, the engine's logprobs are not the learner's: {found}. "
+                "It keeps some old weights, or computes another model. Try another engine.transport or engine.kind."
+            )
+        if faults:
+            log.warning("Weights did not arrive whole %s, so they go by %s.", found, self.way)
+        if "stream" in faults:
+            await self._pool.pause()
+            await self._send(0, "restart")
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    async def _stream(self) -> bool:
-        if not self._pool.replicas or (sink := self._streamer(self._pool.replicas)) is None:
-            return False
+    async def _send(self, version: int, way: str) -> None:
+        async with self._steady:
+            self._version, self._files = version, None
+            if way == "stream":
+                await self._stream()
+            elif way == "restart":
+                files, _ = await self._written()
+                with self._pool.unwatched():
+                    await self._pool.on_each(lambda replica: _restart(replica, files))
+            else:
+                files, _ = await self._written()
+                await self._pool.on_each(lambda replica: replica.load(files))
+            self._pool.adopt(version)
+
+    async def _stream(self) -> None:
+        if not self._pool.replicas:
+            return  # each takes files when it comes back
+        sink = self._streamer(self._pool.replicas)
+        assert sink is not None
         try:
             await self._learner.send_weights(sink)
         except LearnerDown:
             raise
-        except (RunError, RuntimeError, OSError) as error:  # as when an engine dies in the middle of it
-            log.warning("The stream of weights broke, so this version goes by disk. %s", str(error).split("\n")[0])
-            return False
-        return True
+        except (RuntimeError, OSError) as error:
+            raise _BrokenStream(str(error).partition("\n")[0]) from error
 
     async def _written(self) -> tuple[Path, int]:
         """The files of the last publication. If it had none, those of the learner's weights as they are now."""
@@ -95,11 +133,11 @@ class Publisher:
         return self._files
 
     async def _revive(self, replica: Replica, admit: Callable[[int], None]) -> None:
-        if self.way != "restart":
+        if self._by_files != "restart":
             await replica.start()  # which may take minutes, in which the others go on
         async with self._steady:
             files, version = await self._written()
-            await (replica.start if self.way == "restart" else replica.load)(files)
+            await (replica.start if self._by_files == "restart" else replica.load)(files)
             admit(version)
 
 

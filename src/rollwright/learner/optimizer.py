@@ -88,7 +88,7 @@ class Optimizer:
                     master.copy_(stored.pop("weight"))
                     # Copied, because the file is mapped, and a later checkpoint will delete it.
                     self._adam.state[master] = {
-                        kind: each.to(master.device, copy=True) for kind, each in stored.items()
+                        kind: each.to(master.device, copy=True).contiguous() for kind, each in stored.items()
                     }
         except (SafetensorError, OSError, RuntimeError, KeyError) as error:
             raise InputError(f"{folder}/state*.safetensors is damaged, or is of another model: {error!r}") from error

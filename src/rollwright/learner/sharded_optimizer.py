@@ -1,6 +1,8 @@
 """AdamW on one rank's part of each weight."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from rollwright.learner.config import OptimConfig
 from rollwright.learner.optimizer import Optimizer
@@ -51,16 +53,19 @@ class ShardedOptimizer(Optimizer):
 
     def save(self, folder: Path) -> None:
         held: dict[str, Tensor] = {}
-        sizes, files = [0] * self._ranks.sizes.ranks, 0
-        for key, part in self._state().items():
-            tensor = self.whole(key.partition("/")[2], part) if part.ndim else part
-            sizes[writer := sizes.index(min(sizes))] += tensor.nbytes
-            if writer == self._ranks.rank:
-                held[key] = tensor.cpu()
-            if sum(each.nbytes for each in held.values()) >= _FILE_BYTES:
-                write_tensors(folder / f"state-{self._ranks.rank}-{(files := files + 1)}.safetensors", held)
-                held = {}
-        write_tensors(folder / f"state-{self._ranks.rank}-0.safetensors", held)
+        sizes, names = [0] * self._ranks.sizes.ranks, (f"state-{self._ranks.rank}-{n}.safetensors" for n in count())
+        with ThreadPoolExecutor(1) as background:  # or the others would wait in the next gather for each write
+            writing = background.submit(lambda: None)
+            for key, part in self._state().items():
+                tensor = self.whole(key.partition("/")[2], part) if part.ndim else part
+                sizes[writer := sizes.index(min(sizes))] += tensor.nbytes
+                if writer == self._ranks.rank:
+                    held[key] = tensor.cpu()
+                if sum(each.nbytes for each in held.values()) >= _FILE_BYTES:
+                    writing.result()
+                    writing, held = background.submit(write_tensors, folder / next(names), held), {}
+            writing.result()
+        write_tensors(folder / next(names), held)
 
     def _master_of(self, weight: Tensor) -> Tensor:
         return local(weight).to(self._home, torch.float32, copy=True)
@@ -68,7 +73,16 @@ class ShardedOptimizer(Optimizer):
     def _part_of(self, name: str, tensor: Tensor) -> Tensor:
         if not isinstance(weight := self._weights[name], DTensor) or not tensor.ndim:
             return tensor
-        return distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None).to_local()
+        mesh = weight.device_mesh
+        if not all(type(each) in (Shard, Replicate) for each in weight.placements):
+            return distribute_tensor(tensor, mesh, weight.placements, src_data_rank=None).to_local()
+        for axis, placement in enumerate(weight.placements):  # a view, so only this rank's pages of the file are read
+            if isinstance(placement, Shard):
+                length = tensor.shape[placement.dim]
+                size = -(-length // mesh.size(axis))
+                start = min(length, size * mesh.get_local_rank(axis))
+                tensor = tensor.narrow(placement.dim, start, min(size, length - start))
+        return tensor
 
     def _norm(self) -> Tensor:
         """Also completes the gradients of the weights that FSDP does not manage: adapters and the value head."""

@@ -44,7 +44,8 @@ done
 rollwright train "$@" --cluster.address "$address" &
 run=$!
 stopped=0
-trap 'stopped=1; kill -USR1 "$run"' USR1 TERM
+trap 'stopped=1; kill -USR1 "$run"' USR1
+trap 'kill -TERM "$run"' TERM # from scancel, or from a pre-emption, after which Slurm requeues the job itself
 status=0
 wait "$run" || status=$?
 while kill -0 "$run" 2>/dev/null; do # a signal ends the wait, and the run is still saving

@@ -22,6 +22,10 @@ class Stop:
         self._requested: asyncio.Future[None] | None = None
         self._signalled = False
 
+    @property
+    def is_requested(self) -> bool:
+        return self._signalled
+
     @contextmanager
     def on_signals(self) -> Iterator[None]:
         """Only the main thread can take signals. In any other, the run is left to its caller."""
