@@ -94,10 +94,10 @@ async def test_images_are_expanded_by_the_server_to_the_learners_tokens(
 @each_kind
 async def test_the_models_end_token_stops_only_a_run_that_lists_it(kind, spec, host):
     async with serving({"kind": kind}, spec, host) as replica:
-        requests = [tiny.request(PROMPT, seed, 100, temperature=2, stop_ids=frozenset({999})) for seed in range(24)]
+        requests = [tiny.request(PROMPT, seed, 40, temperature=2, stop_ids=frozenset({999})) for seed in range(24)]
         generations = await asyncio.gather(*map(replica.generate, requests))
     assert any(tiny.EOS in each.ids[:-1] for each in generations)
-    assert {(len(each.ids), each.finish_reason) for each in generations} == {(100, "length")}
+    assert {(len(each.ids), each.finish_reason) for each in generations} == {(40, "length")}
 
 
 @each_kind
