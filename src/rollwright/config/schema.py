@@ -77,9 +77,7 @@ class Config(Section):
         if self.cluster.learners is not None and self.model.device not in ("auto", "cpu", "cuda"):
             raise ValueError(f"model.device is {self.model.device!r}, but on a cluster it must be auto, cpu or cuda")
         if self.engine.kind != "builtin" and self.is_colocated and self.model.device.partition(":")[2] not in ("", "0"):
-            raise ValueError(
-                "a server takes the first GPU, so choose one with CUDA_VISIBLE_DEVICES and not model.device"
-            )
+            raise ValueError("a server takes the first GPU, so choose one with CUDA_VISIBLE_DEVICES")
         if self.rollout.sync_interval > 1 and self.engine.kind != "builtin" and self.is_colocated:
             raise ValueError("a colocated server drops its weights as it sleeps, so rollout.sync_interval must be 1")
         if self.rollout.samples_per_prompt < (fewest := self.algorithm.min_scored):
