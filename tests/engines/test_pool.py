@@ -177,21 +177,34 @@ async def test_speculation_is_measured_for_each_step_and_is_defined_without_a_dr
         assert [await measured(), await measured()] == [(0.5, 3), (0, 1)]
 
 
-async def probe(pool, learner):
-    return await learner.compare([Segment.of_context(ASKED.ids).extended(await pool.generate(ASKED))])
+async def probe(learner, engine):
+    return await learner.compare([Segment.of_context(ASKED.ids).extended(await engine.generate(ASKED))])
 
 
 @pytest.mark.parametrize(("keeps", "way"), [("none", "disk"), ("lm_head", "restart"), (".experts.", "restart")])
 async def test_an_engine_that_says_ok_and_keeps_old_weights_is_found_out(device, tmp_path, keeps, way):
     async with running(device, tmp_path, "qwen3_moe", keeps) as (pool, _, learner, publisher):
         before = tiny.weights_of(learner.policy.model)
-        await publisher.choose("auto", partial(probe, pool, learner), 1e-4)
+        await publisher.choose("auto", partial(probe, learner), 1e-4)
         assert publisher.way == way
         assert tiny.same_weights(before, tiny.weights_of(learner.policy.model))
         await pool.pause()
         await publisher.publish(0)
         await pool.resume()
-        assert (await probe(pool, learner)).max_abs < 1e-4
+        assert (await probe(learner, pool)).max_abs < 1e-4
+
+
+async def test_an_engine_that_comes_back_with_old_weights_is_not_let_in(device, tmp_path):
+    async with running(device, tmp_path, max_restarts=2) as (pool, (first, second), learner, publisher):
+        await publisher.choose("auto", partial(probe, learner), 1e-4)
+        await pool.pause()
+        await learner.update(batch_for(plain(learner)))
+        await publisher.publish(1)
+        await pool.resume()
+        first.fault, first.keeps, second.fault = "dead", "lm_head", "frozen"
+        second.start = lambda: asyncio.Event().wait()
+        with pytest.raises(RunError, match="came back with other weights"):
+            await pool.generate(ASKED)
 
 
 class Broken:
@@ -202,11 +215,11 @@ class Broken:
 
 
 async def test_a_stream_that_breaks_is_not_taken_for_one_that_works(device, tmp_path):
-    async with running(device, tmp_path, sink=Broken()) as (pool, _, learner, publisher):
-        await publisher.choose("auto", partial(probe, pool, learner), 1e-4)
+    async with running(device, tmp_path, sink=Broken()) as (_, _, learner, publisher):
+        await publisher.choose("auto", partial(probe, learner), 1e-4)
         assert publisher.way == "disk"
         with pytest.raises(InputError, match=r"by stream \(No GPU"):
-            await publisher.choose("stream", partial(probe, pool, learner), 1e-4)
+            await publisher.choose("stream", partial(probe, learner), 1e-4)
 
 
 async def test_a_restart_that_never_ends_is_given_up(device, tmp_path):
@@ -220,9 +233,9 @@ async def test_a_restart_that_never_ends_is_given_up(device, tmp_path):
 
 
 async def test_a_way_that_the_user_chose_is_refused_if_it_fails(device, tmp_path):
-    async with running(device, tmp_path, keeps="lm_head") as (pool, _, learner, publisher):
+    async with running(device, tmp_path, keeps="lm_head") as (_, _, learner, publisher):
         with pytest.raises(InputError, match=r"not the learner's: by disk \(k3 KL"):
-            await publisher.choose("disk", partial(probe, pool, learner), 1e-4)
+            await publisher.choose("disk", partial(probe, learner), 1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "granitemoe", "qwen3_5_moe"])

@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from functools import partial
 
 from rollwright.agents.single_turn import SingleTurn
 from rollwright.api.deployment import deploy_here
@@ -25,7 +24,7 @@ from rollwright.runs.guard import Guard
 from rollwright.runs.recorder import Recorder
 from rollwright.runs.saver import Saver
 from rollwright.runs.terminal import Terminal
-from rollwright.types import derive_seed
+from rollwright.types import Mismatch, derive_seed
 
 
 @asynccontextmanager
@@ -38,8 +37,12 @@ async def assemble(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> Asy
         engine, learner, limit = deployed.engine, deployed.learner, config.guard.limit(float32=deployed.is_float32)
         recipe, order = training_recipe(config, engine, chat, deployed.scorer), inputs.order()
         require_full_logprobs(engine.logprob_kind, recipe.sampling)
-        engines = len(engine.replicas) if isinstance(engine, Pool) else 1
-        probing = partial(probe, recipe.agent, learner, order[order.next_usable(0)], recipe.sampling, engines)
+        first = order[order.next_usable(0)]
+
+        async def probing(probed: Engine = engine) -> Mismatch:
+            engines = len(probed.replicas) if isinstance(probed, Pool) else 1
+            return await probe(SingleTurn(probed, chat), learner, first, recipe.sampling, max(1, engines))
+
         if isinstance(deployed.transport, Publisher):
             terminal.begin("testing that weights arrive", 0, "")
             await deployed.transport.choose(config.engine.transport, probing, limit)

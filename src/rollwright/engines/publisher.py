@@ -9,14 +9,15 @@ from pathlib import Path
 
 from rollwright.algorithms.mismatch import exceeds
 from rollwright.engines.pool import Pool
-from rollwright.errors import InputError, LearnerDown, RunError
+from rollwright.errors import EngineDown, InputError, LearnerDown, RunError
 from rollwright.models.weights import FolderSink
-from rollwright.protocols import Learner, Replica, WeightSink
+from rollwright.protocols import Engine, Learner, Replica, WeightSink
 from rollwright.types import Mismatch
 
 log = logging.getLogger(__name__)
 
 Streamer = Callable[[Sequence[Replica]], WeightSink | None]
+Probe = Callable[[Engine], Awaitable[Mismatch]]
 
 
 class _BrokenStream(RunError):
@@ -33,6 +34,8 @@ class Publisher:
         self._files: tuple[Path, int] | None = None
         self._version, self._steady = 0, asyncio.Lock()
         self._streams, self._by_files = False, "disk"
+        self._probe: Probe | None = None
+        self._limit = 0.0
         pool.revive = self._revive
 
     @property
@@ -46,7 +49,7 @@ class Publisher:
             log.warning("The stream of weights broke, so the engines are started again on this version. %s", error)
             await self._send(version, "restart")
 
-    async def choose(self, wanted: str, probe: Callable[[], Awaitable[Mismatch]], limit: float) -> None:
+    async def choose(self, wanted: str, probe: Probe, limit: float) -> None:
         """Find the ways by which changed weights really arrive. An engine may answer "ok" and keep some old ones.
 
         Files are tried even where there is a stream, since a restarted engine takes those. The engines may be left
@@ -55,6 +58,7 @@ class Publisher:
         streams = wanted in ("auto", "stream") and self._streamer(self._pool.replicas) is not None
         if wanted == "stream" and not streams:
             raise InputError('engine.transport is "stream", which this engine does not offer here. Use "disk".')
+        self._probe, self._limit = probe, 2 * limit  # a probe is short, and a changed model a noisy one
         faults: dict[str, str] = {}
 
         async def works(way: str) -> bool:
@@ -67,7 +71,7 @@ class Publisher:
                 faults[way] = str(error)
                 return False
             await self._pool.resume()
-            if exceeds(mismatch := await probe(), 2 * limit):  # the probe is short, and its model is a noisy one
+            if exceeds(mismatch := await probe(self._pool), self._limit):
                 faults[way] = f"k3 KL {mismatch.k3_kl:.2g}"
             return way not in faults
 
@@ -138,7 +142,17 @@ class Publisher:
         async with self._steady:
             files, version = await self._written()
             await (replica.start if self._by_files == "restart" else replica.load)(files)
+            await self._test(replica, version)
             admit(version)
+
+    async def _test(self, replica: Replica, version: int) -> None:
+        """If the learner has moved on meanwhile, the two cannot be compared, and the next step's check must do."""
+        if self._probe is not None:
+            await replica.resume()
+            mismatch = await self._probe(replica)
+            await replica.pause()
+            if self._learner.version in (None, version) and exceeds(mismatch, 5 * self._limit):
+                raise EngineDown(f"It came back with other weights than the learner's (k3 KL {mismatch.k3_kl:.2g}).")
 
 
 async def _restart(replica: Replica, weights: Path) -> None:
