@@ -14,8 +14,9 @@ from workloads import LEARNING_RATE, MODEL
 
 import rollwright
 from rollwright.agents.single_turn import SingleTurn
+from rollwright.protocols import Generate
 from rollwright.recipes import arithmetic
-from rollwright.types import Prompt, Rollout, Sampling
+from rollwright.types import Attempt, Rollout
 
 MEDIAN, LONGEST = 24, 512
 MODES: dict[str, dict[str, Any]] = {
@@ -31,12 +32,10 @@ class WithSetLengths(SingleTurn):
         super().__init__(*parts)
         self._sigma = sigma
 
-    async def __call__(
-        self, prompt: Prompt, sampling: Sampling, rollout_id: str, seed: int, so_far: Rollout | None = None
-    ) -> Rollout:
-        length = min(LONGEST, 1 + int(MEDIAN * random.Random(seed).lognormvariate(0, self._sigma)))
-        sampling = replace(sampling, max_new_tokens=length, stop_ids=frozenset())
-        return await super().__call__(prompt, sampling, rollout_id, seed, so_far)
+    async def __call__(self, attempt: Attempt, generate: Generate) -> Rollout:
+        length = min(LONGEST, 1 + int(MEDIAN * random.Random(attempt.seed).lognormvariate(0, self._sigma)))
+        sampling = replace(attempt.sampling, max_new_tokens=length, stop_ids=frozenset())
+        return await super().__call__(replace(attempt, sampling=sampling), generate)
 
 
 def tokens_per_second(mode: str, rows: list[Any], args: argparse.Namespace) -> float:

@@ -18,17 +18,18 @@ from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device
 from rollwright.models.loading import load_chat, load_policy
 from rollwright.protocols import Progress
-from rollwright.types import Sampling
+from rollwright.types import Attempt, Sampling
 
 
 async def measure(config: ModelConfig, data: Path, prompts: int, samples: int, tokens: int) -> None:
     """Recording routes does not change what is sampled, so one set of samples serves both."""
     device, chat = Device(config), load_chat(config)
     policy = load_policy(config, LoraConfig(), device, 0, None)
-    agent = SingleTurn(BuiltinEngine(EngineConfig(), policy, device, chat.decode, Progress()), chat)
+    agent, engine = SingleTurn(chat), BuiltinEngine(EngineConfig(), policy, device, chat.decode, Progress())
     asked = [prompt for prompt in load_prompts(DataConfig(path=data))[:prompts] for _ in range(samples)]
     sampling = Sampling(tokens, stop_ids=chat.stop_ids)
-    rollouts = await asyncio.gather(*(agent(prompt, sampling, str(seed), seed) for seed, prompt in enumerate(asked)))
+    attempts = [Attempt(str(seed), prompt, sampling, seed) for seed, prompt in enumerate(asked)]
+    rollouts = await asyncio.gather(*(agent(attempt, engine.generate) for attempt in attempts))
     replayed = [rollout.segments[0] for rollout in rollouts]
     sampled = np.concatenate([segment.logprobs[segment.mask] for segment in replayed])
     for name, segments in (("with replay", replayed), ("without", [replace(each, routes=None) for each in replayed])):

@@ -1,16 +1,17 @@
 """What the loop asks of the parts. tests/contracts holds every implementation to these promises."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol
 
-from rollwright.types import Batch, Generation, Mismatch, Prompt, Request, Rollout, Sampling, Segment, Update
+from rollwright.types import Attempt, Batch, Generation, Mismatch, Prompt, Request, Rollout, Segment, Update
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 LogprobKind = Literal["raw", "tempered", "processed"]
 """What an engine's logprobs are: before the temperature, after it, or after top-p and top-k as well."""
+Generate = Callable[[Request], Awaitable[Generation]]
 
 
 class Engine(Protocol):
@@ -133,11 +134,13 @@ class Transport(Protocol):
 
 
 class Agent(Protocol):
-    """Makes one rollout, not yet scored. If the engine aborts it, the agent may be handed it again as `so_far`."""
+    """Makes one rollout, not yet scored. One that fails raises, or returns what it has with an `error`."""
 
-    async def __call__(
-        self, prompt: Prompt, sampling: Sampling, rollout_id: str, seed: int, so_far: Rollout | None = None
-    ) -> Rollout: ...
+    @property
+    def can_be_interrupted(self) -> bool:
+        """Whether it can return an aborted rollout and later go on from it. If not, `generate` waits out each pause."""
+
+    async def __call__(self, attempt: Attempt, generate: Generate) -> Rollout: ...
 
 
 class Scorer(Protocol):

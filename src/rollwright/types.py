@@ -1,5 +1,6 @@
 """The data that crosses the borders between parts."""
 
+import copy
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,6 +24,11 @@ NOT_SAMPLED = -1
 def derive_seed(*parts: int | str) -> int:
     """A 63-bit seed that depends on its parts alone, so that randomness never follows scheduling."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def join_routes(*parts: Routes | None) -> Routes | None:
+    known = [each for each in parts if each is not None]
+    return np.concatenate(known) if known else None
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,19 @@ class Prompt:
     """What to render, where that is not the content itself. Each image is a part `{"type": "image"}`."""
     source: str | None = None
     """The name under which its metrics are also kept apart."""
+    tools: tuple[Mapping[str, Any], ...] = ()
+    """The schemas of the tools that the row offers to the model."""
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """A new list of chat messages, in which each image is a part `{"type": "image", "image": Picture}`."""
+        content, images = self.turns or self.content, iter(self.images)
+        messages: list[Any] = [{"role": "user", "content": content}] if isinstance(content, str) else list(content)
+        messages = [copy.deepcopy(dict(message)) for message in messages]
+        for parts in (each["content"] for each in messages if isinstance(each.get("content"), list)):
+            for part in (each for each in parts if each.get("type") == "image"):
+                part["image"] = next(images)
+        return messages
 
 
 @dataclass(frozen=True)
@@ -102,6 +121,26 @@ class Request:
     """Recorded for the first tokens, and to be replayed."""
     kin: str | None = None
     """Names its group or conversation, whose requests are best served by one engine."""
+    reply_start: int | None = None
+    """Where the text that it continues began, if not at `prompt_length`. No stop string is looked for before that."""
+    is_turn: bool = False
+    """A later request may extend it, so its cache is worth keeping."""
+
+    @property
+    def said(self) -> Ids:
+        """Those of the ids that belong to the text that it continues."""
+        return self.ids[self.reply_start or self.prompt_length or len(self.ids) :]
+
+    def after(self, generation: "Generation") -> "Request":
+        """The request that goes on where an interrupted one stopped."""
+        return replace(
+            self,
+            ids=np.append(self.ids, np.array(generation.ids, np.int32)),
+            sampling=replace(self.sampling, max_new_tokens=self.sampling.max_new_tokens - len(generation.ids)),
+            prompt_length=self.prompt_length or len(self.ids),
+            routes=join_routes(self.routes, generation.routes),
+            reply_start=len(self.ids) - len(self.said),
+        )
 
 
 @dataclass(frozen=True)
@@ -114,6 +153,10 @@ class Generation:
     finish_reason: FinishReason
     routes: Routes | None = None
     """Of the tokens that were read and that the request had none for: all but the last new one."""
+
+    def then(self, more: "Generation") -> "Generation":
+        tokens = (*self.ids, *more.ids), (*self.logprobs, *more.logprobs), (*self.versions, *more.versions)
+        return Generation(*tokens, more.finish_reason, join_routes(self.routes, more.routes))
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,14 +189,13 @@ class Segment:
         return cls(ids, np.zeros(size, np.bool_), np.zeros(size, np.float32), versions, pixels)
 
     def extended(self, generation: Generation) -> "Segment":
-        routes = [each for each in (self.routes, generation.routes) if each is not None]
         return Segment(
             np.append(self.ids, np.array(generation.ids, np.int32)),
             np.append(self.mask, np.ones(len(generation.ids), np.bool_)),
             np.append(self.logprobs, np.array(generation.logprobs, np.float32)),
             np.append(self.versions, np.array(generation.versions, np.int32)),
             self.pixels,
-            np.concatenate(routes) if routes else None,
+            join_routes(self.routes, generation.routes),
         )
 
     def since(self, version: int) -> "Segment":
@@ -178,6 +220,22 @@ class Reward:
 
 
 @dataclass(frozen=True)
+class Episode:
+    """What an agent's rollout has besides tokens. All of it but the reward is as JSON can hold it."""
+
+    conversations: Sequence[Sequence[Message]]
+    """The messages of each segment. The last holds the response."""
+    opening: int = 0
+    """How many of the last conversation's messages came before the model's first."""
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """Of turns, tool calls and mishaps."""
+    reward: Reward | None = None
+    """The agent's or the environment's own, which is added to that of the run."""
+    state: Mapping[str, Any] = field(default_factory=dict)
+    """The environment's attributes at the end."""
+
+
+@dataclass(frozen=True)
 class Rollout:
     """One attempt at a prompt. Its segments share one reward and one advantage."""
 
@@ -193,6 +251,7 @@ class Rollout:
     """Why there is no reward."""
     max_length: int | None = None
     """The most tokens that it was allowed."""
+    episode: Episode | None = None
 
     @property
     def length(self) -> int:
@@ -208,6 +267,22 @@ class Rollout:
             replace(each, routes=None, pixels=each.pixels and replace(each.pixels, inputs={})) for each in self.segments
         ]
         return replace(self, segments=tuple(segments))
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What an agent is asked to make a rollout of."""
+
+    id: str
+    prompt: Prompt
+    sampling: Sampling
+    seed: int
+    so_far: Rollout | None = None
+    """What it returned when the engine aborted it, if it is to go on from there."""
+
+    @property
+    def kin(self) -> str:
+        return self.id.partition(".")[0]
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,7 @@ class Scoring:
 def make_producer(engine, scorer=by_sample, agent=None, by_group=False, overlaps=False, **settings):
     scorer = scorer if isinstance(scorer, Scoring) else Scoring(scorer, by_group)
     config = RolloutConfig(**{"prompts_per_step": 2, "samples_per_prompt": 2, "max_new_tokens": 200} | settings)
-    flight = Flight(Recipe(agent or SingleTurn(engine, CHAT), scorer, config.sampling(CHAT.stop_ids), 0), config)
+    flight = Flight(Recipe(agent or SingleTurn(CHAT), engine, scorer, config.sampling(CHAT.stop_ids), 0), config)
     order, keep = PromptOrder([PROMPTS], 0, shuffle=False), load_filter(config.filter)
     return Producer(config, order, flight, engine, keep, Progress(), overlaps=overlaps)
 
@@ -176,14 +176,15 @@ async def test_a_filter_that_raises_stops_the_run_with_its_traceback():
 async def test_an_agent_that_raises_or_never_returns_is_counted_and_replaced():
     engine, calls = by_group(), Counter()
 
-    async def agent(prompt, sampling, rollout_id, *rest):
-        calls[rollout_id] += 1
+    async def agent(attempt, generate):
+        calls[rollout_id := attempt.id] += 1
         if rollout_id == "0.0":
             await asyncio.Event().wait()
         if rollout_id == "1.1" or (rollout_id, calls[rollout_id]) == ("2.0", 1):
             raise KeyError("mine")
-        return await SingleTurn(engine, CHAT)(prompt, sampling, rollout_id, *rest)
+        return await SingleTurn(CHAT)(attempt, generate)
 
+    agent.can_be_interrupted = True
     harvest = await take(make_producer(engine, agent=agent, timeout=0.2, retries=2), engine, 0)
     assert fates(harvest) == {0: "failed", 1: "failed", 2: "trained", 3: "trained"}
     assert ("rollout.timeout" in harvest.fates[0].reason, "KeyError: 'mine'" in harvest.fates[1].reason) == (True, True)

@@ -41,7 +41,7 @@ async def assemble(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> Asy
 
         async def probing(probed: Engine = engine) -> Mismatch:
             engines = len(probed.replicas) if isinstance(probed, Pool) else 1
-            return await probe(SingleTurn(probed, chat), learner, first, recipe.sampling, max(1, engines))
+            return await probe(SingleTurn(chat), probed, learner, first, recipe.sampling, max(1, engines))
 
         if isinstance(deployed.transport, Publisher):
             terminal.begin("testing that weights arrive", 0, "")
@@ -70,7 +70,7 @@ async def assemble(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> Asy
 
 
 def training_recipe(config: Config, engine: Engine, chat: Chat, scorer: Scorer) -> Recipe:
-    return Recipe(SingleTurn(engine, chat), scorer, config.rollout.sampling(chat.stop_ids), config.seed)
+    return Recipe(SingleTurn(chat), engine, scorer, config.rollout.sampling(chat.stop_ids), config.seed)
 
 
 def make_exam(config: Config, training: Recipe, held_out: HeldOut) -> Exam:

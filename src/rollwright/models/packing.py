@@ -60,3 +60,17 @@ def pack(sequences: Sequence[Keys]) -> Pack:
             spans.append(Span(index, own, path))
         previous, size = sequence, size + own
     return Pack(size, spans, [paths[index] for index in range(len(sequences))])
+
+
+def pack_rests(sequences: Sequence[tuple[int, int]]) -> Pack:
+    """Each sequence is its length, and how many of its first tokens were read earlier and so are not flat tokens.
+
+    Their keys and values are to stand after the flat tokens', sequence by sequence, and the paths point there.
+    """
+    size = sum(length - known for length, known in sequences)
+    spans, own, earlier = [], 0, size
+    for index, (length, known) in enumerate(sequences):
+        path = np.concatenate([np.arange(earlier, earlier + known), np.arange(own, own + length - known)])
+        spans.append(Span(index, length - known, path))
+        own, earlier = own + length - known, earlier + known
+    return Pack(size, spans, [span.path for span in spans])

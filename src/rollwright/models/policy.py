@@ -16,7 +16,7 @@ from rollwright.models.attention import Attend, Kernel
 from rollwright.models.context import Context
 from rollwright.models.logprobs import Scores, score_in_chunks
 from rollwright.models.lora import Adapter
-from rollwright.models.packing import Pack, pack
+from rollwright.models.packing import Pack, pack, pack_rests
 from rollwright.models.recurrence import Recur, RowRecurrence
 from rollwright.models.routing import FREE, RouteShape, Routing
 from rollwright.types import Pixels, Segment
@@ -116,6 +116,13 @@ class PackedPolicy(Policy):
             tokens.flatten(feature_rows) if images else None,
         )
 
+    def lay_out_rests(self, rests: Sequence[tuple[Context, int]]) -> tuple[Pack, Flat]:
+        """Without so many first tokens of each context, which take in any images. See `pack_rests`."""
+        contexts = [context for context, _ in rests]
+        tokens = pack_rests([(len(context.ids), known) for context, known in rests])
+        positions = tokens.flatten([vision.positions_of(self.model, context).T for context in contexts]).T
+        return tokens, Flat(tokens.flatten([each.ids for each in contexts]), positions, self._routes(tokens, contexts))
+
     def hidden(self, flat: Flat, attend: Attend, recur: Recur | None = None) -> tuple[Tensor, Routing | None]:
         """The last hidden states [tokens, width], and the routes that led to them."""
         ids, positions = self._tensor(flat.ids), self._tensor(flat.positions).view(-1, len(flat.ids))
@@ -151,7 +158,8 @@ class PackedPolicy(Policy):
         routes = np.full((tokens.size, self.routers.routers, self.routers.top_k), FREE, np.int16)
         for context, path in zip(contexts, tokens.paths, strict=True):
             if context.routes is not None:
-                routes[path[: len(context.routes)]] = context.routes
+                places = path[: len(context.routes)]
+                routes[places[places < tokens.size]] = context.routes[places < tokens.size]
         return routes
 
 

@@ -1,6 +1,6 @@
 """Linear-attention layers on flat tokens. Run as they are, they would carry one sequence's state into the next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -81,15 +81,18 @@ class RowRecurrence:
 class RememberingRecurrence:
     """Each sequence of a pack by itself, keeping the states that it ends in."""
 
-    def __init__(self, pack: Pack, device: torch.device) -> None:
-        self._paths = [torch.from_numpy(path).to(device) for path in pack.paths]
+    def __init__(self, pack: Pack, device: torch.device, earlier: Sequence[Sequence[Tensor]] = ()) -> None:
+        """`earlier` has each sequence's `states` after the tokens that were read before, if there were any."""
+        self._paths = [torch.from_numpy(path[path < pack.size]).to(device) for path in pack.paths]
+        self._earlier = earlier or [()] * len(pack.paths)
         self.states: list[list[Tensor]] = [[] for _ in pack.paths]
         """For each sequence, both tensors of every layer so far, without the dimension of rows."""
 
     def __call__(self, mixer: Mixer, hidden: Tensor) -> Tensor:
         output = torch.empty_like(hidden)
-        for path, states in zip(self._paths, self.states, strict=True):
-            output[path] = mixer(hidden[path][None], memory := Memory())[0]
+        for path, earlier, states in zip(self._paths, self._earlier, self.states, strict=True):
+            memory = Memory(*(tensor[None].clone() for tensor in earlier[len(states) : len(states) + 2]))
+            output[path] = mixer(hidden[path][None], memory)[0]
             states += [tensor[0] for tensor in memory.tensors]
         return output
 

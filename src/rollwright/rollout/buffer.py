@@ -23,8 +23,8 @@ class Draft:
     """Its prompt has expired once. The step waits for it, so it cannot expire again."""
     verdict: Verdict | None = None
     reason: str | None = None
-    restarted_since: int | None = None
-    """The version of the first tokens that were thrown away. Without it, a group that never finishes would not age."""
+    began_at: int | None = None
+    """The version of its first token. That may have been thrown away, or still be in an agent's hands."""
 
     @property
     def group(self) -> Group:
@@ -44,7 +44,7 @@ class Draft:
         return all(each is not None and (each.finish_reason != "abort" or each.error) for each in self.rollouts)
 
     def staleness(self, version: int) -> int:
-        oldest = version if self.restarted_since is None else self.restarted_since
+        oldest = version if self.began_at is None else self.began_at
         return version - int(self.group.versions.min(initial=oldest))
 
     def priority(self, version: int) -> tuple[bool, int, int]:

@@ -2,16 +2,20 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 
 from rollwright.errors import RunError, describe_failure
-from rollwright.protocols import Agent, Progress, Scorer
+from rollwright.protocols import Agent, Engine, Progress, Scorer
 from rollwright.rollout.buffer import Draft
 from rollwright.rollout.config import RolloutConfig
-from rollwright.types import Group, Rollout, Sampling, derive_seed
+from rollwright.rollout.gate import Gate
+from rollwright.types import Attempt, Generation, Request, Rollout, Sampling, derive_seed
 
 _GRACE_SECONDS = 1.0
-"""How long a pause waits for agents to hand in their tokens. One that takes longer stays in flight."""
+"""How long a pause waits for aborted requests to hand in their tokens. One that takes longer stays in flight."""
+_ABORTED = "The engine aborted the rollout."
 
 
 @dataclass(frozen=True)
@@ -19,9 +23,12 @@ class Recipe:
     """How a rollout is made."""
 
     agent: Agent
+    engine: Engine
     scorer: Scorer
     sampling: Sampling
     seed: int
+    caps: Sequence[asyncio.Semaphore] = ()
+    """An attempt holds each of these. Waiting for them does not count towards its deadline."""
 
 
 class Flight:
@@ -34,8 +41,8 @@ class Flight:
         self._scoring: set[Draft] = set()
         self._landed = asyncio.Event()
         self._error: Exception | None = None
-        self.paused = False
-        """While this is set, a rollout that the engine aborts waits in its draft. Scoring goes on."""
+        self.gate = Gate()
+        """While this is shut, a rollout that the engine aborts waits, in its draft or its agent. Scoring goes on."""
         self.generated = self.retries = 0
 
     def __contains__(self, draft: Draft) -> bool:
@@ -100,8 +107,7 @@ class Flight:
                 finally:
                     self._scoring.remove(draft)
         except Exception as fatal:
-            self._error = self._error or fatal
-            self._landed.set()
+            self._fail(fatal)
         if (tasks := self._tasks.get(draft)) is not None:
             del tasks[sample]
             if not tasks:
@@ -110,11 +116,10 @@ class Flight:
 
     async def _make(self, draft: Draft, sample: int) -> None:
         for retries_left in reversed(range(self._config.retries + 1)):
-            if (error := await self._attempt(draft, sample)) is None:
+            if (failed := await self._attempt(draft, sample)) is None:
                 return
             self.retries += retries_left > 0
-        so_far = draft.rollouts[sample] or Rollout(f"{draft.id}.{sample}", (), "", "abort")
-        draft.rollouts[sample] = replace(so_far, error=error)
+        draft.rollouts[sample] = failed
 
     async def _score(self, draft: Draft, samples: Sequence[int]) -> None:
         rollouts = [rollout for sample in samples if (rollout := draft.rollouts[sample]) is not None]
@@ -126,37 +131,72 @@ class Flight:
         for sample, rollout in zip(samples, scored, strict=True):
             draft.rollouts[sample] = rollout
 
-    async def _attempt(self, draft: Draft, sample: int) -> str | None:
-        """Generate a rollout as far as it can go. Returns what went wrong, if anything did."""
+    async def _attempt(self, draft: Draft, sample: int) -> Rollout | None:
+        """Generate a rollout as far as it can go. If that fails, returns what there is of it, with the error."""
         while (rollout := draft.rollouts[sample]) is None or rollout.finish_reason == "abort":
-            if self.paused:
+            if not self.gate.is_open:
                 return None
-            try:
-                grown = await self._generate(draft, sample)
-            except RunError:
-                raise
-            except TimeoutError:
-                return f"The rollout took more than {self._config.timeout:g} s (rollout.timeout)."
-            except Exception as error:
-                return describe_failure(error)
-            gained = grown.length - (rollout.length if rollout else 0)
-            self.generated += gained
-            if grown.finish_reason != "abort" or (self._config.partial and gained):
+            recipe, name = self._recipe, f"{draft.id}.{sample}"
+            attempt = Attempt(name, draft.prompt, recipe.sampling, derive_seed(recipe.seed, draft.id, sample), rollout)
+            grown = await self._run_agent(draft, attempt)
+            if grown.error is not None:
+                return grown
+            if grown.finish_reason != "abort" or (self._config.partial and grown.length > _length(rollout)):
                 draft.rollouts[sample] = grown
-            elif not self.paused:
-                return "The engine aborted the rollout."
-            elif gained and draft.restarted_since is None:
-                draft.restarted_since = int(Group(draft.id, draft.prompt, (grown,)).versions.min())
+            elif self.gate.is_open:
+                return _failed(attempt, _ABORTED)
         return None
 
-    async def _generate(self, draft: Draft, sample: int) -> Rollout:
-        recipe, returned = self._recipe, asyncio.get_running_loop().create_future()
-        seed = derive_seed(recipe.seed, draft.id, sample)
-        self._generating.add(returned)
+    async def _run_agent(self, draft: Draft, attempt: Attempt) -> Rollout:
+        agent = self._recipe.agent
+        generate = partial(self._generate if agent.can_be_interrupted else self._generate_whole, draft)
         try:
-            async with asyncio.timeout(self._config.timeout):
-                so_far = draft.rollouts[sample]
-                return await recipe.agent(draft.prompt, recipe.sampling, f"{draft.id}.{sample}", seed, so_far)
+            async with AsyncExitStack() as held:
+                for cap in self._recipe.caps:
+                    await held.enter_async_context(cap)
+                async with self.gate.deadline(self._config.timeout):
+                    return await agent(attempt, generate)
+        except RunError:
+            raise
+        except TimeoutError:
+            return _failed(attempt, f"The rollout took more than {self._config.timeout:g} s (rollout.timeout).")
+        except Exception as error:
+            return _failed(attempt, describe_failure(error))
+
+    async def _generate(self, draft: Draft, request: Request) -> Generation:
+        self._generating.add(returned := asyncio.get_running_loop().create_future())
+        try:
+            generation = await self._recipe.engine.generate(request)
+        except RunError as fatal:  # an agent might catch it
+            self._fail(fatal)
+            raise
         finally:
             self._generating.remove(returned)
             returned.set_result(None)
+        self.generated += len(generation.ids)
+        if draft.began_at is None:
+            draft.began_at = min(generation.versions, default=None)
+        return generation
+
+    async def _generate_whole(self, draft: Draft, request: Request) -> Generation:
+        """Across pauses, and so perhaps with tokens of several versions."""
+        whole = Generation((), (), (), "abort")
+        while whole.finish_reason == "abort":
+            await self.gate.opened()
+            more = await self._generate(draft, request.after(whole))
+            if more.finish_reason == "abort" and not more.ids and self.gate.is_open:
+                raise ConnectionAbortedError(_ABORTED)
+            whole = whole.then(more)
+        return whole
+
+    def _fail(self, fatal: Exception) -> None:
+        self._error = self._error or fatal
+        self._landed.set()
+
+
+def _length(rollout: Rollout | None) -> int:
+    return 0 if rollout is None else rollout.length
+
+
+def _failed(attempt: Attempt, error: str) -> Rollout:
+    return replace(attempt.so_far or Rollout(attempt.id, (), "", "abort"), error=error)

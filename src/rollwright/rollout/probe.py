@@ -5,16 +5,19 @@ import math
 from dataclasses import replace
 
 from rollwright.errors import InputError
-from rollwright.protocols import Agent, Learner, LogprobKind
-from rollwright.types import Mismatch, Prompt, Sampling
+from rollwright.protocols import Agent, Engine, Learner, LogprobKind
+from rollwright.types import Attempt, Mismatch, Prompt, Sampling
 
 _TOKENS = 8
 
 
-async def probe(agent: Agent, learner: Learner, prompt: Prompt, sampling: Sampling, engines: int = 1) -> Mismatch:
+async def probe(
+    agent: Agent, engine: Engine, learner: Learner, prompt: Prompt, sampling: Sampling, engines: int = 1
+) -> Mismatch:
     """The worst of so many rollouts, which a pool sends to as many engines."""
     short = replace(sampling, max_new_tokens=min(_TOKENS, sampling.max_new_tokens), stop_ids=frozenset(), stop=())
-    rollouts = await asyncio.gather(*(agent(prompt, short, f"probe-{index}", index) for index in range(engines)))
+    attempts = [Attempt(f"probe-{index}", prompt, short, index) for index in range(engines)]
+    rollouts = await asyncio.gather(*(agent(attempt, engine.generate) for attempt in attempts))
     mismatches = [await learner.compare(rollout.segments) for rollout in rollouts]
     return max(mismatches, key=lambda each: math.inf if math.isnan(each.k3_kl) else each.k3_kl)
 

@@ -97,7 +97,8 @@ class Producer:
         self._expire(version)
         self._judge()
         self._draw_tail()
-        self._flight.paused = self._is_ready()
+        if not self._is_ready():
+            self._flight.gate.open()
         held = sorted(self._buffer.having(None), key=lambda draft: draft.priority(version))
         while not self._is_ready():
             self._check_budgets()
@@ -106,7 +107,7 @@ class Producer:
             self._judge()
 
     async def _pause(self) -> None:
-        self._flight.paused = True
+        self._flight.gate.shut()
         await self._engine.pause()
         await self._flight.collect()
 

@@ -15,7 +15,7 @@ from rollwright.errors import InputError
 from rollwright.rollout.buffer import Buffer, Draft
 from rollwright.rollout.ledger import Ledger
 from rollwright.runs.files import whole_file
-from rollwright.types import Pixels, Reward, Rollout, Segment
+from rollwright.types import Episode, Pixels, Reward, Rollout, Segment
 
 FILE = "buffer.safetensors"
 
@@ -59,6 +59,10 @@ def _fields(value: Any, *left_out: str) -> dict[str, Any]:
     return {each.name: getattr(value, each.name) for each in fields(value) if each.name not in left_out}
 
 
+def _with_reward(stored: dict[str, Any]) -> dict[str, Any]:
+    return stored | {"reward": stored["reward"] and Reward(**stored["reward"])}
+
+
 class _Writer:
     def __init__(self) -> None:
         self.arrays: dict[str, NDArray[Any]] = {}
@@ -67,8 +71,7 @@ class _Writer:
     def rollout(self, rollout: Rollout | None) -> dict[str, Any] | None:
         if rollout is None:
             return None
-        reward = None if rollout.reward is None else asdict(rollout.reward)
-        return _fields(rollout) | {"segments": list(map(self._segment, rollout.segments)), "reward": reward}
+        return asdict(replace(rollout, segments=())) | {"segments": list(map(self._segment, rollout.segments))}
 
     def _segment(self, segment: Segment) -> dict[str, Any]:
         if (pixels := segment.pixels) is not None and pixels not in self.pixels:
@@ -111,7 +114,8 @@ class _Reader:
             Segment(**self._named(each["arrays"]), pixels=self._pixels.get(each["pixels"]))
             for each in stored["segments"]
         )
-        return replace(Rollout(**stored), segments=segments, reward=stored["reward"] and Reward(**stored["reward"]))
+        episode = (each := stored.get("episode")) and Episode(**_with_reward(each))
+        return replace(Rollout(**_with_reward(stored)), segments=segments, episode=episode)
 
     def _named(self, names: dict[str, str]) -> dict[str, Any]:
         return {name: self._arrays[stored] for name, stored in names.items()}

@@ -48,7 +48,7 @@ async def try_out(inputs: Inputs, terminal: Terminal, seconds: float) -> Trial:
             terminal.begin("sampling", size, "groups")
             work = asyncio.create_task(flight.complete(drafts, terminal))
             if not (await asyncio.wait([work], timeout=seconds - spent))[0]:
-                flight.paused = True
+                flight.gate.shut()
                 await engine.pause()
                 await asyncio.wait([work], timeout=_GRACE_SECONDS)
                 work.cancel()

@@ -50,6 +50,14 @@ class Rows(Generic[Owner]):
 
         return write
 
+    def copy_of(self, owner: Owner, length: int) -> tuple[list[Tensor], list[Tensor]]:
+        """For each layer in turn, a row's first keys and values as [length, kv_heads, dim]; and its states."""
+        row = self.owners.index(owner)
+        tensors = [tensor for layer in zip(self.keys, self.values, strict=True) for tensor in layer]
+        return [each[row, :, :length].transpose(0, 1).clone() for each in tensors], [
+            each[row].clone() for each in self.states
+        ]
+
     def resize(self, rows: int, length: int) -> None:
         """One tensor at a time, so that the old and the new cache never both exist whole."""
         for tensors in (self.keys, self.values):

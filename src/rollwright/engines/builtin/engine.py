@@ -12,6 +12,7 @@ from rollwright.engines.builtin.job import Decode, Job
 from rollwright.engines.builtin.runner import Runner, make_runner
 from rollwright.engines.builtin.sampler import sample
 from rollwright.engines.builtin.scheduler import Budget, Footprint, Scheduler
+from rollwright.engines.builtin.shelf import Shelf
 from rollwright.engines.config import EngineConfig
 from rollwright.errors import RunError
 from rollwright.models.device import Device
@@ -33,6 +34,7 @@ class BuiltinEngine:
         budget = 0.3 * device.free_bytes() if config.cache_gb is None else config.cache_gb * 1e9
         self._budget = _in_tokens(budget, policy)
         self._scheduler = Scheduler(self._budget, config.max_running)
+        self._shelf = Shelf(self._budget.state_tokens, 2 * config.max_running)
         self._view: Policy | None = None
         self._runner: Runner | None = None
         self._serving: asyncio.Task[None] | None = None
@@ -70,6 +72,7 @@ class BuiltinEngine:
             job.finish("abort")
         if self._serving is not None:
             await asyncio.shield(self._serving)
+        self._shelf.clear()
 
     async def resume(self) -> None:
         self._paused = False
@@ -102,10 +105,14 @@ class BuiltinEngine:
                 tokens, logprobs, routes = await self._device.run(partial(self._pass, jobs, footprint))
                 if not all(map(math.isfinite, logprobs)):
                     raise RunError("The model's logits hold NaN or infinity. After training, try a lower optim.lr.")
+                turns = []
                 for job, token, logprob, read in zip(jobs, tokens, logprobs, routes, strict=True):
                     if not job.done:
                         job.append(token, logprob, self._version, read, self._decode)
+                        turns += [job] if job.done and job.request.is_turn else []
                 self._progress.count_tokens(len(jobs))
+                if turns:
+                    await self._device.run(partial(self._shelve, turns))
         except Exception as error:
             self._fail(error)
         finally:
@@ -116,10 +123,15 @@ class BuiltinEngine:
     def _pass(self, jobs: Sequence[Job], footprint: Footprint) -> tuple[list[int], list[float], list[Routes | None]]:
         if self._runner is None:
             self._view = self._view or for_sampling(self._policy)
-            self._runner = make_runner(self._view, self._budget)
+            self._runner = make_runner(self._view, self._budget, self._shelf)
         logits, routes = self._runner.logits(jobs, footprint)
         settings, seeds = [job.request.sampling for job in jobs], [job.request.seed for job in jobs]
         return *sample(logits, settings, seeds, [job.length for job in jobs]), routes
+
+    @torch.inference_mode()
+    def _shelve(self, jobs: Sequence[Job]) -> None:
+        assert self._runner is not None
+        self._runner.shelve(jobs)
 
     def _fail(self, error: Exception) -> None:
         if isinstance(error, RunError):

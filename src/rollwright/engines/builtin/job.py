@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from rollwright.models.context import Context
-from rollwright.types import FinishReason, Generation, Request, Routes
+from rollwright.types import FinishReason, Generation, Request, Routes, join_routes
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -50,6 +50,12 @@ class Job:
         return len(self.request.ids) + len(self.ids)
 
     @property
+    def read(self) -> Context:
+        """All that the model has read, which leaves out the last new token."""
+        ids = np.append(self.request.ids, np.array(self.ids[:-1], np.int32))
+        return Context(ids, self.request.pixels, join_routes(self.request.routes, *self.routes))
+
+    @property
     def done(self) -> bool:
         """Finished, aborted, or cancelled by its caller."""
         return self.answer.done()
@@ -70,12 +76,12 @@ class Job:
     def finish(self, reason: FinishReason) -> None:
         if not self.done:
             tokens = tuple(self.ids), tuple(self.logprobs), tuple(self.versions)
-            self.answer.set_result(Generation(*tokens, reason, np.concatenate(self.routes) if self.routes else None))
+            self.answer.set_result(Generation(*tokens, reason, join_routes(*self.routes)))
 
     def _reached_stop_string(self, decode: Decode) -> bool:
         if not (stops := self.request.sampling.stop):
             return False
         # A token is at least a byte. The spare tokens absorb what decoding does to the start of a text.
         reach = max(len(stop.encode()) for stop in stops) + 4
-        tail = decode([*self.request.ids[self.start :][-reach:].tolist(), *self.ids[-reach:]][-reach:])
+        tail = decode([*self.request.said[-reach:].tolist(), *self.ids[-reach:]][-reach:])
         return any(stop in tail for stop in stops)

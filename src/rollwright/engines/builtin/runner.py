@@ -1,6 +1,7 @@
 """From a batch of jobs to their next logits. A runner owns the cache."""
 
 import copy
+import itertools
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from typing import Protocol
@@ -13,7 +14,9 @@ from rollwright.engines.builtin.cache import Rows
 from rollwright.engines.builtin.decoding import DecodeAttention
 from rollwright.engines.builtin.job import Job
 from rollwright.engines.builtin.scheduler import Budget, Footprint
+from rollwright.engines.builtin.shelf import Entry, Shelf, Stretch
 from rollwright.models.context import Context
+from rollwright.models.packing import Pack
 from rollwright.models.policy import Flat, PackedPolicy, PlainPolicy, Policy
 from rollwright.models.recurrence import RememberingRecurrence, SteppingRecurrence
 from rollwright.types import Routes
@@ -26,10 +29,13 @@ class Runner(Protocol):
         A job is either new, or was in the last call and has gained one token since.
         """
 
+    def shelve(self, jobs: Sequence[Job]) -> None:
+        """Keep what these jobs have read for their next turns. They ended with the last call."""
 
-def make_runner(policy: Policy, budget: Budget) -> Runner:
+
+def make_runner(policy: Policy, budget: Budget, shelf: Shelf) -> Runner:
     if isinstance(policy, PackedPolicy):
-        return PackedRunner(policy, budget)
+        return PackedRunner(policy, budget, shelf)
     assert isinstance(policy, PlainPolicy)
     return PlainRunner(policy)
 
@@ -45,8 +51,8 @@ class _Reading:
 
 
 class PackedRunner:
-    def __init__(self, policy: PackedPolicy, budget: Budget) -> None:
-        self._policy, self._budget, self._device = policy, budget, policy.model.device
+    def __init__(self, policy: PackedPolicy, budget: Budget, shelf: Shelf) -> None:
+        self._policy, self._budget, self._shelf, self._device = policy, budget, shelf, policy.model.device
         self._prefixes: Rows[bytes] = Rows(policy.layers, (), policy.model.dtype, self._device)
         self._responses: Rows[Job] = Rows(policy.layers, policy.states, policy.model.dtype, self._device)
         self._held = Footprint()
@@ -67,11 +73,24 @@ class PackedRunner:
         hidden = torch.stack([readings[job].hidden for job in jobs])
         return self._policy.logits(hidden), [readings[job].routes for job in jobs]
 
+    def shelve(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            keys = job.read.keys
+            prefix = self._shelf.prefix_like(keys[: job.start])
+            prefix = prefix or Stretch(self._prefixes.copy_of(job.prefix, job.start)[0])
+            own, states = self._responses.copy_of(job, len(keys) - job.start)
+            self._shelf.put(Entry(job.request.kin, keys, prefix, Stretch(own), states))
+        self._make_room()
+
+    def _make_room(self) -> None:
+        self._shelf.shrink_to(self._budget.tokens - self._held.tokens(self._budget.state_tokens))
+
     def _reserve(self, needed: Footprint) -> None:
         """Grow the cache to hold `needed`. It shrinks only where growing alone would pass the budget."""
         grown = Footprint(*map(max, astuple(self._held), astuple(needed)))
         if grown != self._held:
             self._held = held = grown if self._budget.holds(grown) else needed
+            self._make_room()
             self._prefixes.resize(held.prefixes, held.prefix_length)
             self._responses.resize(held.responses, held.response_length)
 
@@ -90,15 +109,24 @@ class PackedRunner:
         self._responses.owners += jobs
         fresh = {job.opening: job for job in jobs if job.opening == job.prefix and job.opening not in self._openings}
         if unread := [*fresh.values(), *(job for job in jobs if job.opening != job.prefix)]:
-            self._prefill(unread, rows)
+            shelved = {job: found for job in unread if (found := self._shelf.find(job))}
+            if anew := [job for job in unread if job not in shelved]:
+                self._prefill(anew, rows, *self._policy.lay_out([job.context for job in anew]), ())
+            if shelved:
+                rests = [(job.context, count) for job, (_, count) in shelved.items()]
+                self._prefill(list(shelved), rows, *self._policy.lay_out_rests(rests), list(shelved.values()))
         for job, row in rows.items():
             for stored, state in zip(self._responses.states, self._openings[job.opening].states, strict=True):
                 stored[row] = state
         return {job: self._openings[job.opening] for job in jobs}
 
-    def _prefill(self, jobs: Sequence[Job], rows: dict[Job, int]) -> None:
-        """As one pack, so that a prompt, and even a system message that prompts share, is computed once."""
-        tokens, flat = self._policy.lay_out([job.context for job in jobs])
+    def _prefill(
+        self, jobs: Sequence[Job], rows: dict[Job, int], tokens: Pack, flat: Flat, known: Sequence[tuple[Entry, int]]
+    ) -> None:
+        """As one pack, so that a prompt, and even a system message that prompts share, is computed once.
+
+        `known` is empty, or has for each job the entry that holds its first tokens, and how many they are.
+        """
         prefix_paths, own_paths = {}, {}
         for job, path in zip(jobs, tokens.paths, strict=True):
             own_paths[rows[job]] = path[job.start :]
@@ -106,9 +134,16 @@ class PackedRunner:
                 prefix_paths[len(self._prefixes.owners)] = path[: job.start]
                 self._prefixes.owners.append(job.prefix)
         stores = self._prefixes.writer(prefix_paths), self._responses.writer(own_paths)
-        attend, recur = self._policy.kernel(tokens, self._device), RememberingRecurrence(tokens, self._device)
+        attend = self._policy.kernel(tokens, self._device)
+        recur = RememberingRecurrence(tokens, self._device, [entry.states for entry, _ in known])
+        numbers = itertools.count()
+
+        def with_known(new: Tensor) -> Tensor:
+            number = next(numbers)
+            return torch.cat([new, *(entry.first(count, number) for entry, count in known)]) if known else new
 
         def attend_and_store(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+            key, value = with_known(key), with_known(value)
             for store in stores:
                 store(key, value)
             return attend(query, key, value, scale, window)
@@ -118,7 +153,7 @@ class PackedRunner:
         for job, path, states in zip(jobs, tokens.paths, recur.states, strict=True):
             replayed = 0 if job.request.routes is None else len(job.request.routes)
             routes = None if used is None else used[path[replayed:]]
-            position = int(flat.positions[:, path].max()) + 1
+            position = int(flat.positions[:, path[path < tokens.size]].max()) + 1
             self._openings[job.opening] = _Reading(hidden[path[-1]].clone(), routes, position, states)
 
 
@@ -142,3 +177,6 @@ class PlainRunner:
             states[job] = copy.deepcopy(prefilled[job.opening])
         self._caches = {job: cache for job, (_, cache) in states.items()}
         return torch.stack([logits for logits, _ in states.values()]), [None] * len(jobs)
+
+    def shelve(self, jobs: Sequence[Job]) -> None:
+        """Such a cache takes one token at a time, so reading a conversation again is faster."""

@@ -83,7 +83,7 @@ class Draft:
             return end
         # A server sees only the new text, but a stop string may have begun before an interruption.
         reach = max(len(stop.encode()) for stop in sampling.stop) + 4
-        before = self.sequence[request.prompt_length or len(request.ids) :][-reach:].tolist()
+        before = [*request.said[-reach:].tolist(), *self._ids][-reach:]
 
         def has_stopped(count: int) -> bool:
             text = self._spec.chat.decode(before + ids[:count])
