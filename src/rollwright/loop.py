@@ -60,7 +60,7 @@ async def run(parts: Parts, config: RolloutConfig, stop: Stop, start: int, last:
             finally:  # a step that may be saved must be in the ledger, though the engines have failed
                 mismatch = measured or mismatch
                 metrics = step_metrics(step, served, harvest, update, mismatch, watch) | await parts.gauges()
-                parts.recorder.step(step, harvest, metrics)
+                await parts.recorder.step(step, harvest, metrics)
             parts.guard.check_step(step, update, measured)
             await stop.unless_requested(parts.evaluator.catch_up(step))
             if step == last or parts.saver.is_due(step):

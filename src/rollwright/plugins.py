@@ -15,18 +15,24 @@ from typing import Any
 from rollwright.errors import InputError, suggest
 
 
-def load_plugin(name: str, kind: str, builtins: Collection[str]) -> Callable[..., Any]:
-    """`kind`, such as "reward", and the names of its `builtins` are for error messages."""
+def load_plugin(
+    name: str, kind: str, builtins: Collection[str], modules: dict[str, ModuleType] | None = None
+) -> Callable[..., Any]:
+    """`kind`, such as "reward", and its `builtins` are for messages. A file that is in `modules` is not run again."""
     location, colon, attribute = name.rpartition(":")
     if not colon or not location:
+        known = f"not a built-in ({', '.join(builtins)}), and " if builtins else ""
         raise InputError(
-            f"The {kind} {name!r} is not a built-in ({', '.join(builtins)}), and not of the form "
+            f"The {kind} {name!r} is {known}not of the form "
             f"'file.py:function' or 'package.module:function'.{suggest(name, builtins)}"
         )
-    module = _import(location, kind)
+    modules = {} if modules is None else modules
+    module = modules[location] = modules.get(location) or _import(location, kind)
     function = getattr(module, attribute, None)
     if not callable(function):
-        names = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        names = [
+            key for key, value in vars(module).items() if inspect.isfunction(value) or _is_own_class(value, module)
+        ]
         raise InputError(f"{location} has no function {attribute!r}. It has: {', '.join(names) or 'none'}.")
     return function  # type: ignore[no-any-return]
 
@@ -35,6 +41,32 @@ def choose_function(
     choice: str | Callable[..., Any], kind: str, builtins: Mapping[str, Callable[..., Any]]
 ) -> Callable[..., Any]:
     return (builtins.get(choice) or load_plugin(choice, kind, builtins)) if isinstance(choice, str) else choice
+
+
+def require_signature(function: Callable[..., Any], kind: str, expected: str, /, *args: Any, **kwargs: Any) -> None:
+    """That it can be called with these."""
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # some that are written in C have none
+        return
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        found = f"{name_of(function)}({', '.join(signature.parameters)})"
+        raise InputError(f"The {kind} {found} does not fit: {error}. It must be like `{expected}`.") from None
+
+
+def require_plain(function: Callable[..., Any], kind: str) -> None:
+    if is_async(function):
+        raise InputError(f"The {kind} {name_of(function)} is async. It must be a plain `def`.")
+
+
+def name_of(function: Any) -> str:
+    return str(getattr(getattr(function, "func", function), "__name__", type(function).__name__)).strip("<>")
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function), type(function).__call__)))
 
 
 class Parameters:
@@ -92,6 +124,10 @@ def code_of(function: Any) -> CodeType | None:
     return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
 
 
+def _is_own_class(value: object, module: ModuleType) -> bool:
+    return inspect.isclass(value) and value.__module__ == module.__name__
+
+
 def _texts_in(code: object) -> Iterator[str]:
     if isinstance(code, CodeType):
         yield from (name for name in code.co_names if "." in name)
@@ -115,7 +151,7 @@ def _import(location: str, kind: str) -> ModuleType:
     try:
         if path.suffix != ".py":
             return importlib.import_module(location)
-        spec = importlib.util.spec_from_file_location(f"rollwright_{kind}_{path.stem}", path)
+        spec = importlib.util.spec_from_file_location(f"rollwright_{kind.replace(' ', '_')}_{path.stem}", path)
         assert spec is not None and spec.loader is not None
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)

@@ -143,6 +143,18 @@ class Agent(Protocol):
     async def __call__(self, attempt: Attempt, generate: Generate) -> Rollout: ...
 
 
+class AgentService(Agent, Protocol):
+    """An agent that has servers, threads or processes of its own."""
+
+    async def start(self) -> None: ...
+
+    async def counters(self) -> Mapping[str, float]:
+        """Metrics that belong to no rollout."""
+
+    async def aclose(self) -> None:
+        """After its calls have been cancelled. It waits for their teardowns, each of which has a deadline."""
+
+
 class Scorer(Protocol):
     """Gives each rollout its reward, or the reason why it has none."""
 

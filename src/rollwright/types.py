@@ -14,6 +14,8 @@ Ids = NDArray[np.int32]
 Routes = NDArray[np.integer[Any]]
 """[tokens, routers, top_k]: the experts that each token went through, in the smallest type."""
 Message = Mapping[str, Any]
+Schemas = Sequence[Mapping[str, Any]]
+"""Of tools, each as `{"type": "function", "function": {"name": ..., "description": ..., "parameters": ...}}`."""
 Content = str | Sequence[Message]
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -24,6 +26,18 @@ NOT_SAMPLED = -1
 def derive_seed(*parts: int | str) -> int:
     """A 63-bit seed that depends on its parts alone, so that randomness never follows scheduling."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def tool_schema(tool: object) -> dict[str, Any]:
+    """In the form of `Schemas`, from that or from the function's part alone."""
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise ValueError(f"A tool must be a function with a name, which {tool!r:.80} is not.")
+    parameters = function.get("parameters") or {"type": "object", "properties": {}}
+    if not isinstance(parameters, Mapping):
+        raise ValueError(f"The parameters of the tool {function['name']!r:.80} must be a JSON schema.")
+    described = {"name": function["name"], "description": function.get("description") or "", "parameters": parameters}
+    return {"type": "function", "function": described}
 
 
 def join_routes(*parts: Routes | None) -> Routes | None:
@@ -73,8 +87,8 @@ class Prompt:
     """What to render, where that is not the content itself. Each image is a part `{"type": "image"}`."""
     source: str | None = None
     """The name under which its metrics are also kept apart."""
-    tools: tuple[Mapping[str, Any], ...] = ()
-    """The schemas of the tools that the row offers to the model."""
+    tools: Schemas = ()
+    """Those that the row shows to the model."""
 
     @property
     def messages(self) -> list[dict[str, Any]]:

@@ -1,16 +1,19 @@
 """The default agent: one prompt, one response."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from rollwright.models.chat import Chat
 from rollwright.protocols import Generate
 from rollwright.types import Attempt, Prompt, Request, Rollout, Segment
+
+if TYPE_CHECKING:
+    from rollwright.models.chat import Chat
 
 
 class SingleTurn:
     can_be_interrupted = True
 
-    def __init__(self, chat: Chat) -> None:
+    def __init__(self, chat: "Chat") -> None:
         self._chat = chat
         self._last: tuple[Prompt, Segment, bool] | None = None
 

@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from rollwright.algorithms.advantages import BUILTINS
 from rollwright.algorithms.config import AlgorithmConfig
 from rollwright.errors import RunError, describe_failure
-from rollwright.plugins import ByName, choose_function
+from rollwright.plugins import ByName, choose_function, require_plain
 from rollwright.types import NOT_SAMPLED, Batch, Example, Group
 
-_ARGUMENTS = ("scores", "accuracies", "lengths", "config")
+ARGUMENTS = ("scores", "accuracies", "lengths", "config")
 
 
 class BatchMaker:
     def __init__(self, config: AlgorithmConfig, max_token_staleness: int | None = None) -> None:
         self._config, self._max_token_staleness = config, max_token_staleness
-        self._advantage = ByName(choose_function(config.advantage, "advantage", BUILTINS), "advantage", _ARGUMENTS)
+        self._advantage = ByName(choose_function(config.advantage, "advantage", BUILTINS), "advantage", ARGUMENTS)
         self.function = self._advantage.function
+        require_plain(self.function, "advantage")
 
     def __call__(self, step: int, groups: Sequence[Group]) -> Batch:
         oldest = NOT_SAMPLED if self._max_token_staleness is None else step - 1 - self._max_token_staleness

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from rollwright.algorithms.config import AlgorithmConfig, KlEstimator
-from rollwright.plugins import ByName, choose_function
+from rollwright.errors import RunError, describe_failure
+from rollwright.plugins import ByName, choose_function, require_plain
 
 ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "entropy", "lengths", "config")
 
@@ -59,7 +60,27 @@ BUILTINS: dict[str, Callable[..., Any]] = {"clipped": clipped, "gspo": gspo, "ci
 
 
 def load_loss(config: AlgorithmConfig) -> ByName:
-    return ByName(choose_function(config.loss, "loss", BUILTINS), "loss", ARGUMENTS)
+    require_plain(function := choose_function(config.loss, "loss", BUILTINS), "loss")
+    return ByName(function, "loss", ARGUMENTS)
+
+
+def per_token(
+    function: ByName, logprobs: Tensor, old: Tensor, advantages: Tensor, entropy: Tensor, **rest: Any
+) -> Loss:
+    """Call a loss, which may be a user's. All the tensors are [tokens]."""
+    try:
+        result = function(logprobs=logprobs, old_logprobs=old, advantages=advantages, entropy=entropy, **rest)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise RunError(f"algorithm.loss failed:\n{describe_failure(error)}") from error
+    loss, clipped = result if isinstance(result, tuple) else (result, torch.zeros_like(old))
+    if not isinstance(loss, Tensor) or loss.shape != old.shape or not loss.requires_grad:
+        raise RunError(
+            f"algorithm.loss must give a tensor with a gradient and an entry for each of the {len(old)} tokens, "
+            f"not yet summed, but it gave {loss!r:.120}."
+        )
+    return loss, clipped
 
 
 def kl(logprobs: Tensor, reference: Tensor, estimator: KlEstimator) -> Tensor:

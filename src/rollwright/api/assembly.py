@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 
 from rollwright.agents.single_turn import SingleTurn
+from rollwright.api.agents import Agents, start_agents
 from rollwright.api.deployment import deploy_here
 from rollwright.api.inputs import Inputs
 from rollwright.api.on_cluster import deploy_on_cluster
@@ -32,10 +33,12 @@ async def assemble(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> Asy
     config, chat = inputs.config, inputs.chat
     async with AsyncExitStack() as cleanup:
         cleanup.push_async_callback(inputs.scorer.aclose)
+        cleanup.callback(inputs.callbacks.close)
         deploy = deploy_here if config.cluster.learners is None else deploy_on_cluster
         deployed = await deploy(inputs, folder, terminal, cleanup)
         engine, learner, limit = deployed.engine, deployed.learner, config.guard.limit(float32=deployed.is_float32)
-        recipe, order = training_recipe(config, engine, chat, deployed.scorer), inputs.order()
+        agents = await start_agents(config, inputs.program, chat, cleanup, folder.child_logs)
+        recipe, order = training_recipe(config, agents, engine, chat, deployed.scorer), inputs.order()
         require_full_logprobs(engine.logprob_kind, recipe.sampling)
         first = order[order.next_usable(0)]
 
@@ -43,17 +46,20 @@ async def assemble(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> Asy
             engines = len(probed.replicas) if isinstance(probed, Pool) else 1
             return await probe(SingleTurn(chat), probed, learner, first, recipe.sampling, max(1, engines))
 
+        async def gauges() -> dict[str, float]:
+            return {**await deployed.gauges(), **await agents.counters()}
+
         if isinstance(deployed.transport, Publisher):
             terminal.begin("testing that weights arrive", 0, "")
             await deployed.transport.choose(config.engine.transport, probing, limit)
-            terminal.say(f"engine   {config.engine.kind}; weights go by {deployed.transport.way}")
+            terminal.say(f"engine   {config.engine.name}; weights go by {deployed.transport.way}")
 
         rollout = config.rollout.overlapped() if config.overlaps else config.rollout
         flight, fewest = Flight(recipe, rollout), config.algorithm.min_scored
         cleanup.push_async_callback(flight.close)
         producer = Producer(rollout, order, flight, engine, inputs.filter, terminal, fewest, overlaps=config.overlaps)
-        recorder = Recorder(config.log, folder.logs, terminal, inputs.steps)
-        exams = [make_exam(config, recipe, each) for each in inputs.held_out]
+        recorder = Recorder(config.log, folder.logs, terminal, inputs.steps, inputs.callbacks)
+        exams = [make_exam(config, agents, recipe, each) for each in inputs.held_out]
         yield Parts(
             producer=producer,
             make_batch=inputs.make_batch,
@@ -65,17 +71,19 @@ async def assemble(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> Asy
             evaluator=Evaluator(exams, config.eval.every, recorder, terminal),
             saver=Saver(config.checkpoint, folder, inputs.identity, learner, producer.save),
             probe=probing,
-            gauges=deployed.gauges,
+            gauges=gauges,
         )
 
 
-def training_recipe(config: Config, engine: Engine, chat: Chat, scorer: Scorer) -> Recipe:
-    return Recipe(SingleTurn(chat), engine, scorer, config.rollout.sampling(chat.stop_ids), config.seed)
+def training_recipe(config: Config, agents: Agents, engine: Engine, chat: Chat, scorer: Scorer) -> Recipe:
+    sampling = config.rollout.sampling(chat.stop_ids)
+    return Recipe(agents.agent, engine, scorer, sampling, config.seed, agents.training_caps)
 
 
-def make_exam(config: Config, training: Recipe, held_out: HeldOut) -> Exam:
+def make_exam(config: Config, agents: Agents, training: Recipe, held_out: HeldOut) -> Exam:
     settings = config.eval.chosen() | held_out.settings.chosen()
     if (samples := settings.pop("samples", 1)) == 1:  # several greedy samples would all be the same
         settings.setdefault("temperature", 0.0)
-    recipe = replace(training, sampling=replace(training.sampling, **settings), seed=derive_seed(config.seed, "eval"))
+    sampling, seed = replace(training.sampling, **settings), derive_seed(config.seed, "eval")
+    recipe = replace(training, sampling=sampling, seed=seed, caps=agents.evaluation_caps)
     return Exam(held_out.prompts, samples, Flight(recipe, config.rollout))

@@ -10,6 +10,7 @@ from rollwright.api.inputs import Inputs
 from rollwright.config import Config
 from rollwright.engines.builtin.engine import BuiltinEngine
 from rollwright.engines.builtin.transport import CopiedWeights, SharedWeights
+from rollwright.engines.plugin import PluginReplica, load_engine
 from rollwright.engines.pool import Pool
 from rollwright.engines.publisher import Publisher, Streamer
 from rollwright.engines.servers import ServerSpec, make_replica, stream_sink
@@ -61,7 +62,7 @@ async def deploy_here(inputs: Inputs, folder: RunFolder, terminal: Terminal, cle
         cleanup.push_async_callback(engine.close)
         transport = SharedWeights(builtin) if served is policy else CopiedWeights(builtin, policy, served, device)
     else:
-        colocated = not config.engine.urls
+        colocated = not config.engine.is_apart
         spec = server_spec(config, inputs.chat, plan.model, learner.routers, folder.child_logs, terminal, colocated)
         replicas, streamer = servers(config, spec, [LocalHost() for _ in config.engine.urls or [None]])
         engine = pool = await start_pool(config, replicas, terminal, cleanup, sleeps=colocated)
@@ -117,6 +118,9 @@ def server_spec(
 
 
 def servers(config: Config, spec: ServerSpec, hosts: Sequence[Host]) -> tuple[list[Replica], Streamer]:
+    if config.engine.is_own:
+        factory = load_engine(config.engine.kind, config.engine.options)
+        return [PluginReplica(factory, spec.model, config.engine.options)], lambda replicas: None
     replicas = [make_replica(config.engine, spec, index, host) for index, host in enumerate(hosts)]
     return replicas, partial(stream_sink, config.engine, spec)
 

@@ -7,9 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollwright.api.blocking import run_blocking
-from rollwright.api.inputs import read_chat, read_inputs
+from rollwright.agents.programs import Program
+from rollwright.api.agents import read_program, start_agents
+from rollwright.api.inputs import read_chat, read_inputs, row_check
 from rollwright.api.sources import HeldOut, LengthLimit, held_out_sets, training_sets
+from rollwright.blocking import run_blocking
 from rollwright.config import Config, read_config
 from rollwright.config.reading import ConfigSource, flatten
 from rollwright.errors import InputError, RunError
@@ -47,35 +49,35 @@ def evaluate(
             "eval.sets",
             "eval.holdout",
         }
-        sets, scorer, chat = _read(config, prefer_data=names_data)
+        sets, scorer, program, chat = _read(config, prefer_data=names_data)
         for line in [f"data     {each.prompts.describe()}" for each in sets] + [
             f"reward   {each}" for each in scorer.describe()
         ]:
             terminal.say(line)
         if config.out is not None and (trained := config.out / "model").is_dir() and str(trained) != config.model.name:
             terminal.say(f"This scores model.name. For the trained model, pass --model {trained}")
-        results = run_blocking(_sit(config, sets, scorer, chat, terminal))
+        results = run_blocking(_sit(config, sets, scorer, program, chat, terminal))
     if save is not None:
         _save(Path(save), results)
     return [{"dataset": name, **evaluation_metrics(groups)} for name, groups in results.items()]
 
 
-def _read(config: Config, *, prefer_data: bool) -> tuple[list[HeldOut], RewardScorer, "Chat"]:
+def _read(config: Config, *, prefer_data: bool) -> tuple[list[HeldOut], RewardScorer, Program | None, "Chat"]:
     if config.eval.holdout is not None and not prefer_data:  # the very rows that training sets aside
         inputs = read_inputs(config)
-        return inputs.held_out, inputs.scorer, inputs.chat
-    scorer = RewardScorer(config.reward)
-    sets = [] if prefer_data else held_out_sets(config, scorer.check)
+        return inputs.held_out, inputs.scorer, inputs.program, inputs.chat
+    check = row_check(scorer := RewardScorer(config.reward), program := read_program(config))
+    sets = [] if prefer_data else held_out_sets(config, check)
     if not sets and not prefer_data:
         log.warning("The config has no held-out data, so this scores its training data. Name other rows with --data.")
-    sets = sets or [HeldOut(each, EvalSet(path=[])) for each in training_sets(config.data, scorer.check, held_out=True)]
+    sets = sets or [HeldOut(each, EvalSet(path=[])) for each in training_sets(config.data, check, held_out=True)]
     chat = read_chat(config)
     limit = LengthLimit(chat, config.data.max_prompt_tokens)
-    return [replace(each, prompts=limit.apply(each.prompts)) for each in sets], scorer, chat
+    return [replace(each, prompts=limit.apply(each.prompts)) for each in sets], scorer, program, chat
 
 
 async def _sit(
-    config: Config, sets: list[HeldOut], scorer: RewardScorer, chat: "Chat", terminal: Terminal
+    config: Config, sets: list[HeldOut], scorer: RewardScorer, program: Program | None, chat: "Chat", terminal: Terminal
 ) -> dict[str, list[Group]]:
     from rollwright.api.assembly import make_exam, training_recipe  # imports torch
     from rollwright.api.deployment import engine_alone
@@ -83,8 +85,9 @@ async def _sit(
     results, with_images = {}, any(each.prompts.has_images for each in sets)
     async with aclosing(scorer), AsyncExitStack() as cleanup:
         engine = await engine_alone(config, chat, terminal, cleanup, with_images=with_images)
+        agents = await start_agents(config, program, chat, cleanup)
         for each in sets:
-            exam = make_exam(config, training_recipe(config, engine, chat, scorer), each)
+            exam = make_exam(config, agents, training_recipe(config, agents, engine, chat, scorer), each)
             results[name := each.prompts.name] = groups = await exam.sit(terminal)
             terminal.evaluation({"dataset": name, **evaluation_metrics(groups)})
             warn_of_failures(groups)

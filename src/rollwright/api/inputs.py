@@ -5,21 +5,27 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rollwright.agents.programs import Program
 from rollwright.algorithms.batch import BatchMaker
-from rollwright.api.sources import MEASURED_AT_START, HeldOut, LengthLimit, held_out_sets, training_sets
+from rollwright.api.agents import read_program, require_fit
+from rollwright.api.sources import MEASURED_AT_START, Check, HeldOut, LengthLimit, held_out_sets, training_sets
 from rollwright.config import Config
 from rollwright.config.identity import identity
 from rollwright.config.schema import total_steps
 from rollwright.data.order import PromptOrder, hold_out
 from rollwright.data.prompts import PromptSet
+from rollwright.engines.plugin import load_engine
 from rollwright.errors import InputError
 from rollwright.plugins import code_fingerprint
 from rollwright.rewards.scorer import RewardScorer
 from rollwright.rollout.config import EvalSet
 from rollwright.rollout.filters import Filter, load_filter
+from rollwright.runs.callbacks import Callbacks
 from rollwright.runs.terminal import counted
+from rollwright.types import Prompt
 
 if TYPE_CHECKING:
     from rollwright.models.chat import Chat
@@ -33,6 +39,8 @@ class Inputs:
     train: list[PromptSet]
     held_out: list[HeldOut]
     scorer: RewardScorer
+    program: Program | None
+    callbacks: Callbacks
     filter: Filter
     make_batch: BatchMaker
     chat: "Chat"
@@ -59,6 +67,8 @@ class Inputs:
             yield f"held out {held.prompts.describe()}"
         for line in self.scorer.describe():
             yield f"reward   {line}"
+        if self.program is not None:
+            yield f"agent    {self.program.description}, for up to {counted(self.config.agent.max_turns, 'turn')}"
         rollout, updates = self.config.rollout, self.config.optim.updates_per_step
         yield (
             f"plan     {counted(self.steps, 'step')} of {self.config.algorithm.preset}, each of "
@@ -89,7 +99,11 @@ def _collector_paused() -> Iterator[None]:
 def read_inputs(config: Config) -> Inputs:
     scorer, keep = RewardScorer(config.reward), load_filter(config.rollout.filter)
     make_batch = BatchMaker(config.algorithm, config.rollout.max_token_staleness)
-    train, held_out = training_sets(config.data, scorer.check), held_out_sets(config, scorer.check)
+    program, callbacks = read_program(config), Callbacks(config.callbacks, config.out or Path())
+    if config.engine.is_own:
+        load_engine(config.engine.kind, config.engine.options)
+    check = row_check(scorer, program)
+    train, held_out = training_sets(config.data, check), held_out_sets(config, check)
     for source in scorer.unused_sources():
         log.warning("reward.by_source has %r, but no row has that source.", source)
 
@@ -102,6 +116,7 @@ def read_inputs(config: Config) -> Inputs:
         "eval.data": ", ".join(each.prompts.fingerprint for each in held_out),
         "the reward's code": scorer.fingerprint,
         **{f"the {kind}'s code": code_fingerprint(function) for kind, function in own.items() if _is_users(function)},
+        **({"the agent's code": program.fingerprint} if program else {}),
     }
     chat = read_chat(config)
     limit = LengthLimit(chat, config.data.max_prompt_tokens)
@@ -113,12 +128,25 @@ def read_inputs(config: Config) -> Inputs:
         ]
         train, held_out = [kept for kept, _ in pairs], [HeldOut(held, EvalSet(path=[])) for _, held in pairs]
     held_out = [replace(each, prompts=limit.apply(each.prompts)) for each in held_out]
+    if program is not None:
+        require_fit(program, chat, train[0][0])
 
-    inputs = Inputs(config, train, held_out, scorer, keep, make_batch, chat, identity(config, fingerprints))
+    inputs = Inputs(
+        config, train, held_out, scorer, program, callbacks, keep, make_batch, chat, identity(config, fingerprints)
+    )
     scorer.total_steps = inputs.steps
     if config.algorithm.teacher is not None:
         check_teacher(config.algorithm.teacher, config.model, chat, with_images=inputs.has_images)
     return inputs
+
+
+def row_check(scorer: RewardScorer, program: Program | None) -> Check:
+    def both(prompt: Prompt) -> None:
+        scorer.check(prompt)
+        if program is not None:
+            program.check(prompt)
+
+    return both if program else scorer.check
 
 
 def read_chat(config: Config) -> "Chat":

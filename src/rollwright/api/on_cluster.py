@@ -20,7 +20,7 @@ async def deploy_on_cluster(
     config, cluster, logs = inputs.config, inputs.config.cluster, folder.child_logs
     check_parallelism(config.model, config.lora, cluster.sizes)
     terminal.begin("starting Ray", 0, "")
-    launched = 0 if config.engine.urls else cluster.engines
+    launched = 0 if config.engine.is_apart else cluster.engines
     cleanup.enter_context(connected(cluster.address, cluster.sizes.ranks + launched * config.engine.gpus))
 
     from rollwright.cluster import engines, hosts, learners, placement, scorers  # these import Ray
@@ -29,7 +29,9 @@ async def deploy_on_cluster(
     dtype = config.model.dtype if config.model.dtype != "auto" else "bfloat16" if places.has_bfloat16 else "float32"
     model = config.model.model_copy(update={"device": places.device, "dtype": dtype})
     terminal.say(f"model    {model.name} on {model.device} in {dtype}")
-    crew = f"{counted(cluster.sizes.ranks, 'learner')} and {counted(launched or len(config.engine.urls), 'engine')}"
+    crew = (
+        f"{counted(cluster.sizes.ranks, 'learner')} and {counted(launched or len(config.engine.urls) or 1, 'engine')}"
+    )
     manner = "colocated" if config.is_colocated else "overlapping" if config.overlaps else "apart, taking turns"
     terminal.say(f"cluster  {crew}, {manner}, on {counted(places.nodes, 'node')}")
 

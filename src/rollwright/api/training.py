@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from rollwright import loop
-from rollwright.api.blocking import run_blocking
 from rollwright.api.inputs import Inputs, read_inputs
+from rollwright.blocking import run_blocking
 from rollwright.config import read_config
 from rollwright.config.identity import default_identity, is_same_run
 from rollwright.config.reading import ConfigSource

@@ -3,8 +3,8 @@
 import argparse
 from contextlib import aclosing
 
-from rollwright.api.blocking import run_blocking
 from rollwright.api.rescoring import rescore
+from rollwright.blocking import run_blocking
 from rollwright.cli.flags import add_config_flags, settings_of
 from rollwright.config.reading import read_section
 from rollwright.data.config import DataConfig

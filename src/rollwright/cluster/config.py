@@ -30,6 +30,8 @@ class ClusterConfig(Section):
     colocated."""
     scorers: Annotated[int, MayChange] = Field(default=0, ge=0)
     """Processes that run the reward, spread over the nodes, each with `reward.workers`. 0 runs it on the driver."""
+    agents: Annotated[int, MayChange] = Field(default=0, ge=0)
+    """Processes that run the agent and its tools, spread over the nodes. 0 runs them on the driver."""
     max_restarts: Annotated[int, MayChange] = Field(default=2, ge=0)
     """How often the run goes back to its last checkpoint because a rank of the learner has died."""
     timeout: Annotated[float, MayChange] = Field(default=600.0, gt=0)

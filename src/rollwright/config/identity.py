@@ -14,6 +14,7 @@ def identity(config: Config, fingerprints: Mapping[str, str]) -> dict[str, Any]:
     """Data stands for its content and a function's file for its name and code, so that a project can be moved."""
     stored = _fixed(config, config.model_dump(mode="json"))
     fixed = {key.name: reduce(getitem, key.name.split("."), stored) for key in keys() if not key.may_change}
+    fixed["agent.command"] = [re.sub(r"^/.*/", "", word) for word in config.agent.command]
     return fixed | dict(fingerprints)
 
 

@@ -2,17 +2,23 @@
 
 import os
 import re
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from rollwright.data.config import is_named
+from rollwright.errors import InputError
 from rollwright.section import Section, given
 
 _FOLDERS = ("out", "media_root")
 _DATA = ("path", "data")
 _MODELS = ("model.name", "algorithm.teacher")
-_FUNCTIONS = ("reward.name", "rollout.filter", "algorithm.advantage", "algorithm.loss")
+_FUNCTIONS = (
+    *("reward.name", "rollout.filter", "algorithm.advantage", "algorithm.loss", "engine.kind"),
+    *("agent.name", "agent.environment", "agent.tools", "callbacks.step", "callbacks.evaluation"),
+)
+_LISTS = ("agent.tools", "callbacks.step", "callbacks.evaluation")
 
 
 def anchor(key: str, value: Any, home: Path) -> Any:
@@ -23,6 +29,12 @@ def anchor(key: str, value: Any, home: Path) -> Any:
         return [_table("reward", "name", each, home) for each in value]
     if key == "reward.by_source" and isinstance(value, Mapping):
         return {source: _table("reward", "name", each, home) for source, each in value.items()}
+    if key in _LISTS and (isinstance(value, list | tuple | str) or callable(value)):
+        return [_function(each, home) for each in (value if isinstance(value, list | tuple) else [value])]
+    if key == "agent.environment" and isinstance(value, Mapping):
+        return {name: _function(each, home) for name, each in value.items()}
+    if key == "agent.command" and isinstance(value, list | tuple | str):
+        return [_word(each, home) for each in (_split(value) if isinstance(value, str) else value)]
     if not isinstance(value, str | os.PathLike) or not (text := os.fspath(value)):
         return value
     last = key.rpartition(".")[2]
@@ -32,9 +44,26 @@ def anchor(key: str, value: Any, home: Path) -> Any:
         return _absolute(text, home)
     if key in _MODELS:
         return folder if os.path.isdir(folder := _absolute(text, home)) else text  # noqa: PTH112
-    if key in _FUNCTIONS and (match := re.fullmatch(r"(.+\.py):(\w+)", text)):
-        return f"{_absolute(match[1], home)}:{match[2]}"
-    return value
+    return _function(value, home) if key in _FUNCTIONS else value
+
+
+def _function(value: Any, home: Path) -> Any:
+    match = re.fullmatch(r"(.+\.py):(\w+)", os.fspath(value)) if isinstance(value, str | os.PathLike) else None
+    return f"{_absolute(match[1], home)}:{match[2]}" if match else value
+
+
+def _word(word: Any, home: Path) -> Any:
+    """A command runs in an empty folder, so a word that names a file, such as `agent.py`, must say where that is."""
+    word = os.fspath(word) if isinstance(word, os.PathLike) else word
+    is_file = isinstance(word, str) and re.search(r"[./]", word) and os.path.isfile(os.path.join(home, word))  # noqa: PTH113, PTH118
+    return _absolute(word, home) if is_file else word
+
+
+def _split(command: str) -> list[str]:
+    try:
+        return shlex.split(command)
+    except ValueError as error:
+        raise InputError(f"agent.command is {command!r:.80}: {error}.") from None
 
 
 def _table(section: str, short_form: str, table: Any, home: Path) -> dict[str, Any]:

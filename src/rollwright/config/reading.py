@@ -31,7 +31,7 @@ _RIVALS = (
 _REQUIRED = (
     ("model.name",),
     ("data.path", "data.sources"),
-    ("reward.name", "reward.parts", "reward.by_source", "algorithm.teacher"),
+    ("reward.name", "reward.parts", "reward.by_source", "algorithm.teacher", "agent.name", "agent.environment"),
 )
 
 

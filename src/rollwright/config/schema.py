@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
+from rollwright.agents.config import AgentConfig
 from rollwright.algorithms.config import AlgorithmConfig, CorrectionConfig, GuardConfig
 from rollwright.cluster.config import ClusterConfig
 from rollwright.data.config import DataConfig
@@ -18,10 +19,10 @@ from rollwright.learner.config import LearnerConfig, OptimConfig
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.rewards.config import RewardConfig
 from rollwright.rollout.config import EvalConfig, RolloutConfig
-from rollwright.runs.config import CheckpointConfig, LogConfig
+from rollwright.runs.config import CallbacksConfig, CheckpointConfig, LogConfig
 from rollwright.section import MayChange, Section
 
-SHORT_FORMS = {"model": "name", "data": "path", "reward": "name"}
+SHORT_FORMS = {"model": "name", "data": "path", "reward": "name", "agent": "name"}
 """A section given as a single value sets this key of it."""
 
 
@@ -42,6 +43,7 @@ class Config(Section):
     data: DataConfig
     reward: RewardConfig = Field(default_factory=RewardConfig)
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
+    agent: AgentConfig = Field(default_factory=AgentConfig)
     algorithm: AlgorithmConfig = Field(default_factory=AlgorithmConfig)
     correction: CorrectionConfig = Field(default_factory=CorrectionConfig)
     optim: OptimConfig = Field(default_factory=OptimConfig)
@@ -52,11 +54,12 @@ class Config(Section):
     cluster: ClusterConfig = Field(default_factory=ClusterConfig)
     guard: GuardConfig = Field(default_factory=GuardConfig)
     log: LogConfig = Field(default_factory=LogConfig)
+    callbacks: CallbacksConfig = Field(default_factory=CallbacksConfig)
 
     @property
     def is_colocated(self) -> bool:
         """Whether engines and learner take turns on the same devices."""
-        return self.cluster.colocate and not self.engine.urls
+        return self.cluster.colocate and not self.engine.is_apart
 
     @property
     def overlaps(self) -> bool:
@@ -80,6 +83,8 @@ class Config(Section):
             raise ValueError("a server takes the first GPU, so choose one with CUDA_VISIBLE_DEVICES")
         if self.rollout.sync_interval > 1 and self.engine.kind != "builtin" and self.is_colocated:
             raise ValueError("a colocated server drops its weights as it sleeps, so rollout.sync_interval must be 1")
+        if self.cluster.agents and not self.agent.is_set:
+            raise ValueError("cluster.agents is set, but there is no [agent]")
         if self.rollout.samples_per_prompt < (fewest := self.algorithm.min_scored):
             raise ValueError(
                 f"rollout.samples_per_prompt is {self.rollout.samples_per_prompt}, but the advantage "

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
+from rollwright.plugins import name_of
 from rollwright.section import MayChange, Section
 
 GYM_PREFIX = "reasoning-gym:"
@@ -16,13 +17,21 @@ _FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|txt|parquet|gz|xlsx?)", re.
 
 
 def is_named(source: str, home: Path) -> bool:
-    """Whether this is a reasoning-gym task or a hub data set, and not a path from `home`."""
+    """Whether this is a reasoning-gym task, a module's function or a hub data set, and not a path from `home`."""
     if source.startswith(GYM_PREFIX):
         return True
+    if is_function(source) and not source.rpartition(":")[0].endswith(".py"):
+        return not (home / source).exists()
     return bool(_HUB_NAME.fullmatch(source)) and not (_FILE_NAME.fullmatch(source) or (home / source).exists())
 
 
+def is_function(source: object) -> bool:
+    return callable(source) or (isinstance(source, str) and bool(re.fullmatch(r"(.+\.py|\w[\w.]*):\w+", source)))
+
+
 def _read_source(value: Any) -> Any:
+    if callable(value) or (is_function(value) and not Path(value).exists()):
+        return value
     if isinstance(value, str | os.PathLike):
         return value if isinstance(value, str) and is_named(value, Path.cwd()) else Path(value)
     if hasattr(value, "iterrows"):  # a DataFrame iterates over its column names
@@ -40,12 +49,16 @@ def _without_arrays(value: Any) -> Any:
     return list(map(_without_arrays, value)) if isinstance(value, list) else value
 
 
-def _name_source(source: Path | str | Sequence[Any]) -> str:
+def _name_source(source: Path | str | Sequence[Any] | Callable[..., Any]) -> str:
+    if callable(source):
+        return f"<function {name_of(source)}>"
     return str(source) if isinstance(source, Path | str) else f"<{len(source)} rows from Python>"
 
 
 Source = Annotated[
-    Path | str | Sequence[Any], PlainValidator(_read_source), PlainSerializer(_name_source, when_used="json")
+    Path | str | Sequence[Any] | Callable[..., Any],
+    PlainValidator(_read_source),
+    PlainSerializer(_name_source, when_used="json"),
 ]
 
 
@@ -53,14 +66,15 @@ class Reading(Section):
     """Where rows are, and how they become prompts."""
 
     path: Source | None = None
-    """A JSON Lines, JSON, CSV, TSV or Parquet file, a pattern with `*`, a hub data set such as `openai/gsm8k`, or
-    `reasoning-gym:TASK`. From Python, also a list of rows, a `Dataset` or a `DataFrame`."""
+    """A JSON Lines, JSON, CSV, TSV or Parquet file, a pattern with `*`, a hub data set such as `openai/gsm8k`,
+    `reasoning-gym:TASK`, or a function that gives rows, as `file.py:function`. From Python, also a list of rows, a
+    `Dataset`, a `DataFrame` or a callable."""
     subset: str | None = None
     """Of a hub data set that has several."""
     split: str | None = None
     """Of a hub data set. Unset: `train`, and for evaluation `test` or else `validation`."""
     task_options: dict[str, Any] = Field(default_factory=dict)
-    """For a reasoning-gym task: `size`, `seed`, and its own settings."""
+    """For a reasoning-gym task: `size`, `seed`, and its own settings. For a function: its keyword arguments."""
     prompt_key: str | None = None
     """The column with the prompt, as text or chat messages. Unset: found by its name."""
     label_key: str | None = None

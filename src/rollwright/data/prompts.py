@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from rollwright.data.config import Reading
+from rollwright.data.config import Reading, is_function
 from rollwright.data.readers import Rows, read_rows, source_name
 from rollwright.data.rows import RowLayout, as_row
 from rollwright.data.spool import Spool
@@ -87,7 +87,7 @@ def load_prompts(
     name = source or source_name(config.path, fallback_name)
     layout, prompts = read_prompts(config, name, source=source, held_out=held_out)
     # A caller's own rows are in memory already, and may hold objects that cannot be copied.
-    store: Spool | list[Prompt] = [] if isinstance(config.path, list) else Spool()
+    store: Spool | list[Prompt] = [] if isinstance(config.path, list) or is_function(config.path) else Spool()
     sizes, with_images, digest = array("q"), 0, hashlib.sha256()
     while batch := list(islice(prompts, _BATCH)):
         for prompt, size in batch:

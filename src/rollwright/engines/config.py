@@ -5,9 +5,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from rollwright.section import MayChange, Section
+from rollwright.plugins import name_of
+from rollwright.section import Function, MayChange, Section
 
 TOKEN_VARIABLE = "ROLLWRIGHT_ENGINE_TOKEN"
+_KINDS = ("builtin", "vllm", "sglang", "lmdeploy")
 _FOR_LAUNCHING = ("python", "options", "prefill", "decode")
 _FOR_SERVERS = (*_FOR_LAUNCHING, "urls", "tp", "ep")
 _CACHE_OPTIONS = {"sglang": "mem_fraction_static", "lmdeploy": "cache_max_entry_count"}
@@ -19,12 +21,18 @@ def _check_url(url: str) -> str:
     return url.rstrip("/")
 
 
+def _check_kind(kind: Any) -> Any:
+    if isinstance(kind, str) and kind not in _KINDS and ":" not in kind:
+        raise ValueError(f"should be {', '.join(map(repr, _KINDS))}, or your own as 'file.py:Class'")
+    return kind
+
+
 class EngineConfig(Section):
     """The sampler."""
 
-    kind: Annotated[Literal["builtin", "vllm", "sglang", "lmdeploy"], MayChange] = "builtin"
-    """The built-in engine runs in the trainer's process, on the learner's weights. The others are
-    [servers](engines.md), which the run launches."""
+    kind: Annotated[Function, AfterValidator(_check_kind), MayChange] = "builtin"
+    """`builtin` runs in the trainer's process, on the learner's weights. `vllm`, `sglang` and `lmdeploy` are
+    [servers](engines.md), which the run launches. Or [your own class](extending.md#engine), named as a reward is."""
     urls: Annotated[tuple[Annotated[str, AfterValidator(_check_url)], ...], MayChange] = ()
     """Servers that are already running, to use and not to launch. Their token is read from
     `ROLLWRIGHT_ENGINE_TOKEN`."""
@@ -42,7 +50,8 @@ class EngineConfig(Section):
     """Turn on a server's batch-invariant kernels and seed each request, so that a rerun samples the same tokens.
     The built-in engine needs no such setting."""
     options: Annotated[dict[str, Any], MayChange] = Field(default_factory=dict)
-    """The server's own flags, without the dashes, such as `{"gpu_memory_utilization": 0.6}`."""
+    """The server's own flags, without the dashes, such as `{"gpu_memory_utilization": 0.6}`. For your own engine,
+    its keyword arguments."""
     start_timeout: Annotated[float, MayChange] = Field(default=1800.0, gt=0)
     """Seconds that a server has to start, or to load weights."""
     cache_gb: Annotated[float | None, MayChange] = Field(default=None, gt=0)
@@ -67,6 +76,19 @@ class EngineConfig(Section):
     """Of all engines together. One more failure stops the run."""
 
     @property
+    def is_own(self) -> bool:
+        return self.kind not in _KINDS
+
+    @property
+    def is_apart(self) -> bool:
+        """Whether it has devices that the run does not give out."""
+        return bool(self.urls) or self.is_own
+
+    @property
+    def name(self) -> str:
+        return self.kind.rpartition(":")[2] if isinstance(self.kind, str) else name_of(self.kind)
+
+    @property
     def server_gpus(self) -> int:
         return max(self.tp, self.ep)
 
@@ -81,7 +103,8 @@ class EngineConfig(Section):
         chosen = [
             key for key in _FOR_SERVERS if getattr(self, key) != fields[key].get_default(call_default_factory=True)
         ]
-        if self.kind == "builtin" and chosen:
+        chosen = [key for key in chosen if not (self.is_own and key == "options")]
+        if (self.kind == "builtin" or self.is_own) and chosen:
             raise ValueError(f"engine.{chosen[0]} is for a server, so set engine.kind to vllm, sglang or lmdeploy")
         if self.urls and (idle := [key for key in chosen if key in _FOR_LAUNCHING]):
             raise ValueError(
@@ -93,7 +116,7 @@ class EngineConfig(Section):
             raise ValueError(f"engine.ep is {self.ep}, but must be 1 or a multiple of engine.tp, which is {self.tp}")
         if bool(self.prefill) != bool(self.decode):
             raise ValueError("set both engine.prefill and engine.decode, or neither")
-        if self.cache_gb is not None and (option := _CACHE_OPTIONS.get(self.kind)):
+        if self.cache_gb is not None and (option := _CACHE_OPTIONS.get(self.name)):
             raise ValueError(f"engine.cache_gb has no meaning for {self.kind}; set {option} in engine.options")
         if self.kind == "lmdeploy":
             if self.deterministic:

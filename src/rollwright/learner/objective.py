@@ -12,7 +12,6 @@ from rollwright.algorithms import losses
 from rollwright.algorithms.correction import correct
 from rollwright.algorithms.credit import gae, whitened
 from rollwright.algorithms.mismatch import measure_mismatch
-from rollwright.errors import RunError, describe_failure
 from rollwright.learner.batching import MicroBatch
 from rollwright.learner.config import LearnerSettings
 from rollwright.learner.tally import Tally
@@ -103,7 +102,9 @@ class Objective:
             tally.note("loss/teacher_kl", old - teacher)
         sampled = old.new_tensor(np.concatenate([each.logprobs[each.mask] for each in micro.segments]))
         correction = correct(old, sampled, micro.lengths, self._settings.correction)
-        policy_loss, clipped = self._policy_loss(scores, old, advantages, micro.lengths)
+        policy_loss, clipped = losses.per_token(
+            self._loss, scores.logprobs, old, advantages, scores.entropy, lengths=micro.lengths, config=algorithm
+        )
         policy_loss = (policy_loss * correction.weights / per_token(micro.denominators)).sum()
         tally.trained(policy_loss, clipped, correction)
 
@@ -126,22 +127,6 @@ class Objective:
             tally.note("loss/value", error)
             tally.note("policy/value", prior.values)
         return total
-
-    def _policy_loss(self, scores: Scores, old: Tensor, advantages: Tensor, lengths: list[int]) -> losses.Loss:
-        given = {"logprobs": scores.logprobs, "old_logprobs": old, "advantages": advantages, "entropy": scores.entropy}
-        try:
-            result = self._loss(**given, lengths=lengths, config=self._algorithm)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            raise RunError(f"algorithm.loss failed:\n{describe_failure(error)}") from error
-        loss, clipped = result if isinstance(result, tuple) else (result, torch.zeros_like(old))
-        if not isinstance(loss, Tensor) or loss.shape != old.shape or not loss.requires_grad:
-            raise RunError(
-                f"algorithm.loss must give a tensor with a gradient and an entry for each of the {len(old)} tokens, "
-                f"not yet summed, but it gave {loss!r:.120}."
-            )
-        return loss, clipped
 
     def _score(self, micro: MicroBatch) -> Scores:
         return self._policy.score(micro.segments, self._settings.temperature, self.value_head)

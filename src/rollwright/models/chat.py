@@ -14,7 +14,8 @@ import numpy as np
 
 from rollwright.errors import InputError
 from rollwright.models.images import ImageReader, sample_image
-from rollwright.types import Ids, Message, Picture, Prompt, Segment
+from rollwright.models.tool_use import ToolUse
+from rollwright.types import Ids, Message, Picture, Prompt, Schemas, Segment
 
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
@@ -30,6 +31,8 @@ class Chat:
     """The most tokens that the model can hold, if it has a limit."""
     images: ImageReader | None = None
     processor_files: Sequence[Path] = ()
+    response_template: Mapping[str, Any] | None = None
+    """The user's, which goes before the tokenizer's own."""
     now: datetime = field(default_factory=datetime.now)
     """For templates that tell the model the date. It stands still, so that a resumed run reads the same prompts."""
 
@@ -43,24 +46,36 @@ class Chat:
         content = prompt.turns or prompt.content
         if isinstance(content, str):
             if self.raw or not self._template:
-                return content if content.startswith(self._bos) else self._bos + content
+                return self.with_bos(content)
             content = [{"role": "user", "content": content}]
+        try:
+            return self.render_messages(content, prompt.tools)
+        except InputError as error:
+            raise InputError(f"{prompt.id}: {error}") from error
+
+    def render_messages(self, messages: Sequence[Message], tools: Schemas = (), *, opens: bool = True) -> str:
+        """`opens`: up to where the assistant is to write."""
         if not self._template:
             raise InputError(
-                f"{prompt.id} holds chat messages or images, but the model has no chat template. "
+                "The model has no chat template, so it cannot take messages, images or tools. "
                 "Give the prompts as plain text, or choose an instruction-tuned model."
             )
         try:
-            text: str = self.tokenizer.apply_chat_template(
-                list(map(_as_text if self.images is None else _as_parts, content)),
-                chat_template=self._template if isinstance(self._template, str) else None,
-                tokenize=False,
-                add_generation_prompt=True,
-                **self.template_kwargs,
-            )
+            if tools or any(each["role"] == "tool" or each.get("tool_calls") for each in messages):
+                messages, tools = self.tool_use.adapt(messages, tools)
+            return self._apply_template(messages, tools, opens)
         except Exception as error:  # a template can raise anything
-            raise InputError(f"{prompt.id}: the model's chat template refuses this prompt: {error}") from error
-        return text
+            raise InputError(f"The model's chat template refuses this prompt: {error}") from error
+
+    def with_bos(self, text: str) -> str:
+        return text if text.startswith(self._bos) else self._bos + text
+
+    @cached_property
+    def tool_use(self) -> ToolUse:
+        ends = [text for token in self.stop_ids if (text := self.decode([token]))]
+        return ToolUse.of(
+            self._apply_template, ends, self.response_template, getattr(self.tokenizer, "response_template", None)
+        )
 
     def read(self, prompt: Prompt) -> Segment:
         """The prompt as the model's context, with its images' tokens and pixels."""
@@ -112,6 +127,16 @@ class Chat:
                 )
                 (folder / file.name).write_text(json.dumps(stored, indent=2), encoding="utf-8")
 
+    def _apply_template(self, messages: Sequence[Message], tools: Schemas, opens: bool) -> str:
+        text: str = self.tokenizer.apply_chat_template(
+            list(map(_as_text if self.images is None else _as_parts, messages)),
+            chat_template=self._template if isinstance(self._template, str) else None,
+            tokenize=False,
+            add_generation_prompt=opens,
+            **({**self.template_kwargs, "tools": list(tools)} if tools else self.template_kwargs),
+        )
+        return text
+
     @cached_property
     def _template(self) -> Any:
         template = (self.images and self.images.processor.chat_template) or self.tokenizer.chat_template
@@ -133,7 +158,7 @@ class Chat:
 def _as_text(message: Message) -> Message:
     """Most text-only templates would print a list of content parts as Python code."""
     if isinstance(parts := message.get("content"), list):
-        return {**message, "content": "".join(part["text"] for part in parts)}
+        return {**message, "content": "".join(part.get("text", "") for part in parts)}
     return message
 
 

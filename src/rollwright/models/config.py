@@ -22,6 +22,9 @@ class ModelConfig(Section):
     """A name on the Hugging Face hub, or a folder."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Passed to the chat template, such as `enable_thinking`."""
+    response_template: dict[str, Any] = Field(default_factory=dict)
+    """How the model writes tool calls, as a response template of transformers. Unset: the tokenizer's own, or the
+    known form that the chat template writes."""
     device: Annotated[str, AfterValidator(_check_device), MayChange] = "auto"
     """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` is CUDA if there is one, else the CPU."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"

@@ -30,6 +30,7 @@ from rollwright.models.fast_path import choose_policy
 from rollwright.models.images import ImageReader
 from rollwright.models.lora import Adapter, add_adapter, freeze_all_but
 from rollwright.models.policy import Policy
+from rollwright.models.tool_use import check_response_template
 from rollwright.models.vision import Part
 from rollwright.types import Segment
 
@@ -62,6 +63,8 @@ def load_chat(config: ModelConfig, *, raw: bool = False) -> Chat:
     with _reading(config.name, "image processor"):
         images = ImageReader.load(config.name, model_config, config.image_kwargs) if sees else None
         files = [cached_file(config.name, name, **_OPTIONAL) for name in _PROCESSOR_FILES if sees]
+    if config.response_template:
+        check_response_template(config.response_template)
     text_config = model_config.get_text_config()
     ends = [tokenizer.eos_token_id, getattr(text_config, "eos_token_id", None), _generation_eos(config.name)]
     return Chat(
@@ -72,6 +75,7 @@ def load_chat(config: ModelConfig, *, raw: bool = False) -> Chat:
         context=getattr(text_config, "max_position_embeddings", None),
         images=images,
         processor_files=[Path(file) for file in files if file],
+        response_template=config.response_template,
     )
 
 

@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from rollwright.errors import InputError, suggest
-from rollwright.recipes import arithmetic, geo3k, slurm
+from rollwright.recipes import arithmetic, calculator, coding, geo3k, slurm
 
 CONFIG_FILE = "config.toml"
 RECIPES: dict[str, Callable[[], Mapping[str, str | bytes]]] = {
     "arithmetic": arithmetic.files,
+    "calculator": calculator.files,
+    "coding": coding.files,
     "geo3k": geo3k.files,
     "slurm": slurm.files,
 }

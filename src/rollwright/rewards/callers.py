@@ -17,7 +17,7 @@ from typing import Any, Protocol
 import psutil
 
 from rollwright.errors import RunError
-from rollwright.plugins import code_of
+from rollwright.plugins import code_of, is_async
 from rollwright.rewards import signals
 from rollwright.rewards.call import Call, Failure, Outcome
 from rollwright.rewards.worker import Assignment, frame
@@ -168,10 +168,6 @@ class InProcess:
 
 def _late(timeout: float) -> Failure:
     return Failure(f"The reward took more than {timeout:g} s (reward.timeout).", ("TimeoutError",), is_overrun=True)
-
-
-def is_async(function: Callable[..., Any]) -> bool:
-    return any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function), type(function).__call__)))
 
 
 def waits(function: Callable[..., Any]) -> bool:

@@ -9,7 +9,7 @@ from rollwright.plugins import Parameters
 from rollwright.rewards.call import Call, Notes
 from rollwright.rewards.graders.answers import split_reasoning
 from rollwright.rewards.slime import Sample
-from rollwright.types import Prompt, Rollout
+from rollwright.types import Message, Prompt, Rollout
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,14 @@ class Convention:
 
 
 def _own(asked: Asked) -> Call:
-    return asked.by_name(_of_row(asked.prompt) | _of_rollout(asked.rollouts[0]))
+    prompt, (rollout, *_) = asked.prompt, asked.rollouts
+    return asked.by_name(_of_episode(prompt, rollout) | _of_row(prompt) | _of_rollout(rollout))
 
 
 def _own_group(asked: Asked) -> Call:
-    return asked.by_name(_of_row(asked.prompt) | _plural(map(_of_rollout, asked.rollouts)), size=len(asked.rollouts))
+    prompt, rollouts = asked.prompt, asked.rollouts
+    episodes = _plural(_of_episode(prompt, each) for each in rollouts)
+    return asked.by_name(episodes | _of_row(prompt) | _plural(map(_of_rollout, rollouts)), size=len(rollouts))
 
 
 def _trl(asked: Asked) -> Call:
@@ -49,14 +52,13 @@ def _trl(asked: Asked) -> Call:
     wants = asked.parameters.named.get("completions")
     # Plain text is a chat here too, so a function that shows it takes messages gets them.
     is_chat = not isinstance(prompt.content, str) or "dict" in str(wants and wants.annotation).lower()
-    is_chat = is_chat or "content" in asked.parameters.constants
+    is_chat = is_chat or "content" in asked.parameters.constants or rollouts[0].episode is not None
     content = [{"role": "user", "content": prompt.content}] if is_chat and isinstance(prompt.content, str) else None
     step = max((int(segment.versions.max()) for each in rollouts for segment in each.segments), default=0)
     offered = {name: [value] * size for name, value in prompt.columns.items() if name != "prompt"} | {
         "prompts": [content or prompt.content] * size,
-        "completions": [
-            [{"role": "assistant", "content": each.response}] if is_chat else each.response for each in rollouts
-        ],
+        "completions": [_completion(each) if is_chat else each.response for each in rollouts],
+        "environments": [SimpleNamespace(**each.episode.state) if each.episode else None for each in rollouts],
         "completion_ids": [each.response_ids for each in rollouts],
         "trainer_state": SimpleNamespace(global_step=max(0, step), max_steps=asked.total_steps),
         "log_extra": notes.log_extra,
@@ -99,13 +101,31 @@ def _of_rollout(rollout: Rollout) -> dict[str, Any]:
     return {"response": rollout.response, "answer": answer, "reasoning": reasoning, "rollout": rollout.lightened()}
 
 
+def _of_episode(prompt: Prompt, rollout: Rollout) -> dict[str, Any]:
+    """A column of the same name goes before these."""
+    if (episode := rollout.episode) is not None:
+        return {"conversation": episode.conversations[-1], "state": episode.state}
+    asked = [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else prompt.content
+    return {"conversation": [*asked, *_completion(rollout)], "state": {}}
+
+
+def _completion(rollout: Rollout) -> list[Message]:
+    if (episode := rollout.episode) is None:
+        return [{"role": "assistant", "content": rollout.response}]
+    return list(episode.conversations[-1][episode.opening :])
+
+
 def _as_verl(prompt: Prompt, rollout: Rollout) -> dict[str, Any]:
-    extra = prompt.columns.get("extra_info")
+    extra, turns = prompt.columns.get("extra_info"), 1 + len(_completion(rollout))
     return {
         "data_source": prompt.columns.get("data_source", prompt.source),
         "solution_str": rollout.response,
         "ground_truth": prompt.label,
-        "extra_info": {**(extra if isinstance(extra, Mapping) else {}), "num_turns": 2, "rollout_reward_scores": {}},
+        "extra_info": {
+            **(extra if isinstance(extra, Mapping) else {}),
+            "num_turns": turns,
+            "rollout_reward_scores": {},
+        },
     }
 
 
@@ -115,12 +135,13 @@ def _plural(singles: Any) -> dict[str, list[Any]]:
 
 
 _OF_ROW = ("label", "prompt", "extra_info")
-_OF_GROUP = ("responses", "answers", "reasonings", "rollouts")
-_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+_OF_ROLLOUT = ("response", "answer", "reasoning", "rollout", "conversation", "state")
+_OF_GROUP = tuple(f"{name}s" for name in _OF_ROLLOUT)
+_TRL = ("prompts", "completions", "completion_ids", "environments", "trainer_state", "log_extra", "log_metric")
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 CONVENTIONS = {
-    "rollwright": Convention("", _own, ("response", "answer", "reasoning", "rollout", *_OF_ROW), offers_columns=True),
+    "rollwright": Convention("", _own, (*_OF_ROLLOUT, *_OF_ROW), offers_columns=True),
     "group": Convention("with a whole group", _own_group, (*_OF_GROUP, *_OF_ROW), True, offers_columns=True),
     "trl": Convention("as TRL does", _trl, _TRL, takes_group=True, offers_columns=True),
     "verl": Convention("as verl does", _verl, _VERL),
@@ -137,9 +158,9 @@ def infer_convention(parameters: Parameters) -> str:
     if len(names) > 1 and (names[0].lstrip("_") == "args" or names[1] in ("sample", "samples")):
         return "slime_group" if names[1] == "samples" else "slime"
     telling = {
-        "trl": _TRL[:3],
+        "trl": _TRL[:4],
         "verl": ("solution_str", "predict_str"),
         "verl_batch": ("solution_strs",),
-        "group": _OF_GROUP,
+        "group": _OF_GROUP[:5],
     }
     return next((name for name, signs in telling.items() if set(signs).intersection(names)), "rollwright")

@@ -9,10 +9,10 @@ from typing import Any
 import cloudpickle
 
 from rollwright.errors import InputError, suggest
-from rollwright.plugins import Parameters, code_fingerprint
+from rollwright.plugins import Parameters, code_fingerprint, is_async, name_of
 from rollwright.rewards.builtins import BUILTINS
 from rollwright.rewards.call import Failure, Outcome
-from rollwright.rewards.callers import NEEDS_SIGNALS, Caller, InProcess, InWorkers, is_async, waits
+from rollwright.rewards.callers import NEEDS_SIGNALS, Caller, InProcess, InWorkers, waits
 from rollwright.rewards.config import Grading
 from rollwright.rewards.conventions import CONVENTIONS, Asked, infer_convention
 from rollwright.rewards.loading import load_function
@@ -30,7 +30,7 @@ class Grader:
         self._builtin = builtin = BUILTINS.get(name) if isinstance(name, str) else None
         options = config.options | ({"strict": True} if config.strict else {})
         function = load_function(name, options) if isinstance(name, str) else name
-        self.name = name.rpartition(":")[2] if isinstance(name, str) else _name_of(name)
+        self.name = name.rpartition(":")[2] if isinstance(name, str) else name_of(name)
         self.fingerprint = "built in" if builtin else code_fingerprint(function)
         self.is_own, self.is_remote = builtin is None, builtin is not None and builtin.is_remote
 
@@ -114,7 +114,3 @@ class Grader:
                 return False
             log.warning("The reward %s uses signals, so a copy of it runs in worker processes from now on.", self.name)
         return True
-
-
-def _name_of(function: Any) -> str:
-    return str(getattr(getattr(function, "func", function), "__name__", type(function).__name__)).strip("<>")

@@ -54,7 +54,9 @@ class RewardScorer:
     async def __call__(self, prompt: Prompt, rollouts: Sequence[Rollout]) -> list[Rollout]:
         results = await self._sum_for(prompt)(prompt, rollouts, self.total_steps)
         return [
-            replace(rollout, error=result.text) if isinstance(result, Failure) else replace(rollout, reward=result)
+            replace(rollout, error=result.text)
+            if isinstance(result, Failure)
+            else replace(rollout, reward=_with_agents(result, rollout, alone=not self.graders_of(prompt)))
             for rollout, result in zip(rollouts, results, strict=True)
         ]
 
@@ -116,6 +118,18 @@ class _Sum:
         if telling := marked + stated + named:
             return given[telling[0]].accuracy if telling[0] in given else 0.0
         return min(reward.accuracy for reward in given.values()) * (len(given) == len(self._parts))
+
+
+def _with_agents(reward: Reward, rollout: Rollout, *, alone: bool) -> Reward:
+    """An agent's or an environment's own reward is added to the run's."""
+    if rollout.episode is None or (own := rollout.episode.reward) is None:
+        return reward
+    if alone:
+        return own
+    parts = {f"agent/{name}": value for name, value in own.parts.items() if name != "accuracy"}
+    stated = [each.accuracy for each in (own, reward) if "accuracy" in each.parts]
+    accuracy = stated[0] if stated else min(own.accuracy, reward.accuracy)
+    return Reward(own.score + reward.score, {**reward.parts, "agent": own.score, **parts, "accuracy": accuracy})
 
 
 def _inheriting(inner: G, outer: Grading) -> G:

@@ -56,4 +56,6 @@ class Evaluator:
     async def catch_up(self, step: int) -> None:
         """Evaluate the weights of version `step`, if that is due and was not done before a resume."""
         if self.is_due(step) and not self.recorder.has_evaluation(step):
-            self.recorder.evaluation(step, {exam.prompts.name: await exam.sit(self.progress) for exam in self.exams})
+            await self.recorder.evaluation(
+                step, {exam.prompts.name: await exam.sit(self.progress) for exam in self.exams}
+            )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from rollwright.algorithms.advantages import all_equal
-from rollwright.plugins import choose_function
+from rollwright.plugins import choose_function, require_plain, require_signature
 from rollwright.types import Group
 
 Filter = Callable[[Group], object]
@@ -23,7 +23,10 @@ BUILTINS: dict[str, Filter] = {"dapo": has_signal, "none": lambda group: True}
 
 
 def load_filter(name: str | Filter | None) -> Filter:
-    return choose_function(name or "none", "filter", BUILTINS)
+    keep = choose_function(name or "none", "filter", BUILTINS)
+    require_signature(keep, "filter", "def keep(group) -> bool", "group")
+    require_plain(keep, "filter")
+    return keep
 
 
 def describe_rejected(groups: Sequence[Group]) -> str:

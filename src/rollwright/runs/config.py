@@ -1,10 +1,10 @@
-"""The [checkpoint] and [log] sections."""
+"""The [checkpoint], [log] and [callbacks] sections."""
 
 from typing import Annotated
 
 from pydantic import Field
 
-from rollwright.section import MayChange, Section
+from rollwright.section import Function, MayChange, Section
 
 
 class CheckpointConfig(Section):
@@ -25,3 +25,14 @@ class LogConfig(Section):
     """Store the rollouts of each step whose number this divides. 0 stores none."""
     quiet: Annotated[bool, MayChange] = False
     """Print warnings only."""
+
+
+class CallbacksConfig(Section):
+    """[Your own functions](extending.md#callbacks), each named as a reward is, that hear of the run's progress."""
+
+    step: Annotated[tuple[Function, ...], MayChange] = ()
+    """Called after each step."""
+    evaluation: Annotated[tuple[Function, ...], MayChange] = ()
+    """Called for each held-out set, after each evaluation."""
+    timeout: Annotated[float, MayChange] = Field(default=600.0, gt=0)
+    """Seconds for one call."""

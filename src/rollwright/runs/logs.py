@@ -91,7 +91,7 @@ def _ledger_row(step: int, fate: Fate) -> dict[str, Any]:
 
 
 def rollout_row(group: Group, rollout: Rollout) -> dict[str, Any]:
-    reward, segments = rollout.reward, rollout.segments
+    reward, segments, episode = rollout.reward, rollout.segments, rollout.episode
     return {
         "group_id": group.id,
         "rollout_id": rollout.id,
@@ -108,4 +108,5 @@ def rollout_row(group: Group, rollout: Rollout) -> dict[str, Any]:
         "response_ids": rollout.response_ids,
         "logprobs": [logprob for segment in segments for logprob in segment.logprobs[segment.mask].tolist()],
         "versions": [version for segment in segments for version in segment.versions[segment.mask].tolist()],
+        **({"conversations": episode.conversations, "counts": episode.counts} if episode else {}),
     }

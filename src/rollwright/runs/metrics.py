@@ -10,9 +10,11 @@ from statistics import fmean, pstdev, stdev
 import numpy as np
 
 from rollwright.algorithms.advantages import all_equal, chance_to_pass
-from rollwright.types import Group, Harvest, Mismatch, Update
+from rollwright.types import Group, Harvest, Mismatch, Rollout, Update
 
 Metrics = dict[str, float]
+
+_MISHAPS = ("malformed_calls", "tool_errors", "tool_timeouts", "refused_requests", "limited")
 
 
 class Stopwatch:
@@ -100,6 +102,18 @@ def _rollout_metrics(groups: Sequence[Group]) -> Metrics:
         "response/mean_length": fmean(rollout.length for rollout in rollouts),
         "response/max_length": max(rollout.length for rollout in rollouts),
         "response/truncated": fmean(rollout.finish_reason == "length" for rollout in rollouts),
+        **_agent_metrics(rollouts),
+    }
+
+
+def _agent_metrics(rollouts: Sequence[Rollout]) -> Metrics:
+    if not (counts := [each.episode.counts for each in rollouts if each.episode is not None]):
+        return {}
+    return {
+        **{f"agent/{name}": fmean(each.get(name, 0) for each in counts) for name in ("turns", "tool_calls")},
+        "agent/segments": fmean(len(each.segments) for each in rollouts if each.episode is not None),
+        **{f"agent/{name}": sum(each.get(name, 0) for each in counts) for name in _MISHAPS},
+        "agent/failures": sum(each.finish_reason == "abort" and each.error is not None for each in rollouts),
     }
 
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from rollwright.runs.callbacks import Callbacks
 from rollwright.runs.config import LogConfig
 from rollwright.runs.logs import Logs
 from rollwright.runs.metrics import Metrics, evaluation_metrics
@@ -23,8 +24,9 @@ class Recorder:
     logs: Logs
     terminal: Terminal
     total_steps: int
+    callbacks: Callbacks
 
-    def step(self, step: int, harvest: Harvest, metrics: Metrics) -> None:
+    async def step(self, step: int, harvest: Harvest, metrics: Metrics) -> None:
         groups = [fate.group for fate in harvest.fates]
         if is_due(step, self.config.rollouts_every):
             self.logs.record_rollouts("train", step, {None: harvest.groups})
@@ -34,11 +36,12 @@ class Recorder:
         self.logs.append("metrics", [metrics])
         self.terminal.step(metrics, self.total_steps)
         warn_of_failures(groups)
+        await self.callbacks.tell("step", metrics, harvest.groups)
 
     def has_evaluation(self, step: int) -> bool:
         return any(row["step"] == step for row in self.logs.read("eval"))
 
-    def evaluation(self, step: int, results: Mapping[str | None, Sequence[Group]]) -> None:
+    async def evaluation(self, step: int, results: Mapping[str | None, Sequence[Group]]) -> None:
         """`results` has each held-out set's groups, by its name."""
         if self.config.rollouts_every:
             self.logs.record_rollouts("eval", step, results)
@@ -47,6 +50,7 @@ class Recorder:
         for row, groups in zip(rows, results.values(), strict=True):
             self.terminal.evaluation(row)
             warn_of_failures(groups)
+            await self.callbacks.tell("evaluation", row, groups)
 
 
 def warn_of_failures(groups: Sequence[Group]) -> None:

@@ -1,11 +1,16 @@
 """Find out in about a minute what a run would otherwise show after an hour."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from rollwright.api.blocking import run_blocking
+from rollwright.algorithms.config import AlgorithmConfig
 from rollwright.api.inputs import read_inputs
+from rollwright.blocking import run_blocking
 from rollwright.config import Config
+from rollwright.contracts import check_advantage, check_loss
+from rollwright.errors import InputError
 from rollwright.runs.terminal import Terminal
+from rollwright.section import given
 
 
 def check(config: Config, seconds: float) -> None:
@@ -24,14 +29,15 @@ def check(config: Config, seconds: float) -> None:
 
         show(None, inputs.describe())
         for each in inputs.train:
-            size, text = len(inputs.chat.read(each[0]).ids), inputs.chat.render(each[0])
+            first = replace(each[0], tools=inputs.program.schemas(each[0])) if inputs.program else each[0]
+            size, text = len(inputs.chat.read(first).ids), inputs.chat.render(first)
             show(f"The prompt as the model sees it ({each[0].id}, {size:,} tokens)", [report.excerpt(text, 2000)])
 
         longest = max(len(inputs.chat.read(each[each.sizes.argmax()]).ids) for each in inputs.train)
         estimate = needs.Estimate.of(config, longest)
         memory, disk = estimate.memory(), estimate.disk(inputs.steps)
         show("What the run needs", [*report.need_lines([*memory, disk]), ""])
-        advice = list(report.need_advice(memory, disk))
+        advice = [*report.need_advice(memory, disk), *_broken_contracts(config.algorithm)]
 
         if not estimate.can_sample_here():
             advice.append("The model is too large to load here, so nothing was sampled and the reward was not tried.")
@@ -41,3 +47,13 @@ def check(config: Config, seconds: float) -> None:
             show("Of all the samples", report.count_lines(tried, config))
             advice += report.trial_advice(tried, config)
         show("Advice" if advice else "Nothing seems wrong.", ("  - " + each.replace("\n", "\n    ") for each in advice))
+
+
+def _broken_contracts(config: AlgorithmConfig) -> Iterator[str]:
+    """Sampling does not reach these two plugins."""
+    for key, held_to in (("advantage", check_advantage), ("loss", check_loss)):
+        if callable(choice := getattr(config, key)) or ":" in choice:
+            try:
+                held_to(**given(config) | {key: choice})
+            except InputError as error:
+                yield str(error)

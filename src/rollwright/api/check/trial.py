@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, replace
 
+from rollwright.api.agents import start_agents
 from rollwright.api.assembly import training_recipe
 from rollwright.api.deployment import engine_alone
 from rollwright.api.inputs import Inputs
@@ -34,7 +35,8 @@ async def try_out(inputs: Inputs, terminal: Terminal, seconds: float) -> Trial:
     config, order, buffer = inputs.config, inputs.order(), Buffer()
     async with aclosing(inputs.scorer), AsyncExitStack() as cleanup:
         engine = await engine_alone(config, inputs.chat, terminal, cleanup, with_images=inputs.has_images)
-        recipe = training_recipe(config, engine, inputs.chat, inputs.scorer)
+        agents = await start_agents(config, inputs.program, inputs.chat, cleanup)
+        recipe = training_recipe(config, agents, engine, inputs.chat, inputs.scorer)
         flight = Flight(recipe, config.rollout.model_copy(update={"partial": True, "retries": 0}))
         began = time.monotonic()
         for most in _ROUNDS:
@@ -68,7 +70,9 @@ async def try_out(inputs: Inputs, terminal: Terminal, seconds: float) -> Trial:
 
 async def _try_malformed(inputs: Inputs, drafts: Sequence[Draft]) -> list[Rollout]:
     """Sooner or later a model writes such a thing, though none of the few samples may have."""
-    examples = {draft.prompt.source: draft.group for draft in drafts if draft.group.rollouts}
+    examples = {
+        each.prompt.source: each.group for each in drafts if each.group.rollouts and each.group.rollouts[0].segments
+    }
     scored = []
     for group in examples.values():
         graders = inputs.scorer.graders_of(group.prompt)

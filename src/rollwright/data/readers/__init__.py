@@ -7,12 +7,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from rollwright.data.config import GYM_PREFIX, Reading
-from rollwright.data.readers import arrow, gym
+from rollwright.data.config import GYM_PREFIX, Reading, is_function
+from rollwright.data.readers import arrow, function, gym
 from rollwright.data.readers.json_rows import read_array, read_lines
 from rollwright.data.readers.tables import read_table
 from rollwright.data.readers.text import open_text
 from rollwright.errors import InputError, suggest
+from rollwright.plugins import name_of
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,8 @@ Rows = Iterator[tuple[str, Any]]
 
 
 def source_name(source: object, fallback: str) -> str:
+    if is_function(source):
+        return name_of(source) if callable(source) else Path(str(source)).name
     return source.name if isinstance(source, Path) else source if isinstance(source, str) else fallback
 
 
@@ -33,6 +36,8 @@ def read_rows(config: Reading, name: str, *, held_out: bool = False) -> Rows:
         return chain.from_iterable(_placed(each, _file(path, config)) for path, each in files.items())
     if isinstance(source, str) and source.startswith(GYM_PREFIX):
         rows = gym.generate(source.removeprefix(GYM_PREFIX), config.task_options, held_out=held_out)
+    elif callable(source) or (isinstance(source, str) and is_function(source)):
+        rows = function.generate(source, config.task_options, held_out=held_out)
     elif isinstance(source, Path | str):
         rows = arrow.dataset_rows(arrow.open_dataset(source, config, held_out=held_out))
     else:

@@ -20,7 +20,7 @@ _DIALECTS: dict[str, type[Dialect]] = {"vllm": Vllm, "sglang": Sglang, "lmdeploy
 
 def make_replica(config: EngineConfig, spec: ServerSpec, index: int, host: Host) -> Replica:
     """Attached to `config.urls[index]` if there are urls. Settings that the server cannot serve raise `InputError`."""
-    return ServerReplica(_DIALECTS[config.kind](config, spec), index, host)
+    return ServerReplica(_DIALECTS[config.name](config, spec), index, host)
 
 
 def stream_sink(config: EngineConfig, spec: ServerSpec, replicas: Sequence[Replica]) -> WeightSink | None:
@@ -31,4 +31,4 @@ def stream_sink(config: EngineConfig, spec: ServerSpec, replicas: Sequence[Repli
     lives = [replica.running for replica in own]
     kind = SharingSink if spec.colocated else BroadcastSink
     servers = [server for running in lives for server in running.servers]
-    return kind("+".join(running.life for running in lives), WIRES[config.kind], servers, config.start_timeout)
+    return kind("+".join(running.life for running in lives), WIRES[config.name], servers, config.start_timeout)

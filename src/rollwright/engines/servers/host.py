@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -47,14 +48,7 @@ class LocalHost:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(chosen)
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as file:
-            # -P keeps the modules beside the script from shadowing others. A new session keeps Ctrl-C from reaching
-            # the server before the run has drained it.
-            tethered = [sys.executable, "-P", tether.__file__, str(os.getpid()), *command]
-            self._tethers.append(
-                subprocess.Popen(
-                    tethered, env=variables, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
-                )
-            )
+            self._tethers.append(tethered(command, env=variables, stdin=subprocess.DEVNULL, stdout=file, stderr=file))
 
     async def is_running(self) -> bool:
         return bool(self._tethers) and all(each.poll() is None for each in self._tethers)
@@ -62,13 +56,25 @@ class LocalHost:
     async def kill(self) -> None:
         """On return their memory and ports are free."""
         tethers, self._tethers = self._tethers, []
-        dying = [process for each in tethers for process in _kill(each)]
         self._given.clear()
-        deadline = time.monotonic() + _KILL_SECONDS
-        while dying := [each for each in dying if _is_alive(each)]:
-            if time.monotonic() > deadline:
-                raise EngineDown(f"Process {dying[0].pid} is still there {_KILL_SECONDS} s after it was killed.")
-            await asyncio.sleep(0.02)
+        await end_tethered(tethers)
+
+
+def tethered(command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+    """Neither it nor its descendants outlive this process."""
+    # -P keeps the modules beside the script from shadowing others. A new session keeps Ctrl-C from reaching the
+    # command before the run has dealt with it.
+    held = [sys.executable, "-P", tether.__file__, str(os.getpid()), *command]
+    return subprocess.Popen(held, start_new_session=True, **options)
+
+
+async def end_tethered(tethers: Sequence[subprocess.Popen[bytes]]) -> None:
+    dying = [process for each in tethers for process in _kill(each)]
+    deadline = time.monotonic() + _KILL_SECONDS
+    while dying := [each for each in dying if _is_alive(each)]:
+        if time.monotonic() > deadline:
+            raise EngineDown(f"Process {dying[0].pid} is still there {_KILL_SECONDS} s after it was killed.")
+        await asyncio.sleep(0.02)
 
 
 def _kill(head: subprocess.Popen[bytes]) -> list[psutil.Process]:

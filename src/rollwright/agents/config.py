@@ -1,0 +1,69 @@
+"""The [agent] section."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from rollwright.section import Function, MayChange, Section
+
+
+class AgentConfig(Section):
+    """Rollouts of [several turns](agents.md). Without this section, a rollout is one response."""
+
+    tools: tuple[Function, ...] = ()
+    """Functions that the model may call, each as `file.py:function` or `package.module:function`. From Python, also
+    callables."""
+    environment: dict[str, Function] | Function | None = None
+    """A class, of which each rollout gets an instance whose methods are tools. Or a table of them, by the values of
+    the rows' `environment` column."""
+    name: Function | None = None
+    """Instead of those: your own agent, `async def run(prompt, policy)`."""
+    command: tuple[str, ...] = ()
+    """Instead of those: a program and its arguments, to run for each rollout with the chat endpoint's address and key
+    in its environment."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for your agent, or for your environment's constructor."""
+    max_turns: int = Field(default=16, ge=1)
+    """Replies of the model in one rollout. Together they may have `rollout.max_new_tokens`."""
+    max_turn_tokens: int | None = Field(default=None, ge=1)
+    """The longest reply. Unset: what the rollout has left."""
+    max_result_chars: int = Field(default=8000, ge=100)
+    """A tool's result is cut in its middle to so many characters."""
+    history: Literal["sampled", "template"] = "sampled"
+    """What the model reads of its earlier replies: the tokens that it sampled, or what the chat template makes of
+    them, which may drop their reasoning and so begin a new segment."""
+    tool_timeout: Annotated[float, MayChange] = Field(default=60.0, gt=0)
+    """Seconds for one call of a tool."""
+    environment_timeout: Annotated[float, MayChange] = Field(default=600.0, gt=0)
+    """Seconds for each of an environment's constructor, `reset`, `get_reward` and `close`."""
+    max_open: Annotated[int, MayChange] = Field(default=64, ge=1)
+    """Rollouts whose environment, agent or command is open at once. The others wait."""
+    listen: Annotated[str, MayChange] = Field(default="127.0.0.1", min_length=1)
+    """The address of this machine that the chat endpoint listens on. Every request needs a rollout's key."""
+    max_request_mb: Annotated[float, MayChange] = Field(default=32.0, gt=0)
+    """The largest request that the endpoint takes."""
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self._kinds)
+
+    @property
+    def may_reward(self) -> bool:
+        return self.name is not None or bool(self.environment)
+
+    @property
+    def _kinds(self) -> list[str]:
+        return [key for key in ("name", "command", "tools", "environment") if getattr(self, key) not in (None, (), {})]
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if len(kinds := self._kinds) > 1 and kinds != ["tools", "environment"]:
+            raise ValueError(f"set agent.{kinds[0]} or agent.{kinds[1]}, not both")
+        if self.options and not self.may_reward:
+            raise ValueError("agent.options are for agent.name or agent.environment, and neither is set")
+        if not kinds and (idle := [key for key, value in self if value != getattr(_DEFAULTS, key, value)]):
+            raise ValueError(f"agent.{idle[0]} needs one of agent.tools, environment, name and command")
+        return self
+
+
+_DEFAULTS = AgentConfig.model_construct()

@@ -1,0 +1,110 @@
+"""Anthropic's messages."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+from rollwright.agents.endpoint.wire import Body, Json, Kept, event, functions_only, most_calls
+from rollwright.agents.messages import Refused, Reply
+from rollwright.agents.session import Ask
+
+_ERRORS = {400: "invalid_request_error", 401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
+
+
+class Messages(Body):
+    only: ClassVar[Mapping[str, Sequence[object]]] = {"mcp_servers": [[]], "container": (), "output_format": ()}
+
+    messages: list[Json]
+    system: str | list[Json] | None = None
+    tools: list[Json] | None = None
+    tool_choice: Json | None = None
+    max_tokens: int | None = None
+    stop_sequences: list[str] | None = None
+
+    def ask(self, kept: Kept) -> Ask:
+        if isinstance(output := self.others.get("output_config"), dict) and output.get("format"):
+            raise Refused("output_config has a format, which this endpoint cannot honour. Leave it out.")
+        messages: list[Json] = [{"role": "system", "content": self.system}] if self.system else []
+        messages += [each for message in self.messages for each in _messages(message)]
+        tools = [
+            tool | {"parameters": tool.get("input_schema")} for tool in functions_only(self.tools, (None, "custom"))
+        ]
+        choice = self.tool_choice or {}
+        calls = most_calls(choice.get("type"), parallel=not choice.get("disable_parallel_tool_use"))
+        return Ask(messages, tools, self.max_tokens, self.stop_sequences or (), calls)
+
+    def answer(self, reply: Reply, name: str, kept: Kept) -> Json:
+        blocks: list[Json] = [{"type": "thinking", "thinking": reply.reasoning, "signature": name}] * bool(
+            reply.reasoning
+        )
+        if reply.content or not reply.tool_calls:
+            blocks.append({"type": "text", "text": reply.content})
+        blocks += [
+            {"type": "tool_use", "id": each.id, "name": each.name, "input": each.arguments} for each in reply.tool_calls
+        ]
+        reasons = {
+            "tool_use": reply.tool_calls,
+            "max_tokens": reply.finish_reason == "length",
+            "stop_sequence": reply.stop,
+        }
+        return {
+            "id": f"msg_{name}",
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
+            "content": blocks,
+            "stop_reason": next((reason for reason, holds in reasons.items() if holds), "end_turn"),
+            "stop_sequence": reply.stop,
+            "usage": {"input_tokens": reply.prompt_tokens, "output_tokens": reply.tokens},
+        }
+
+    def events(self, answer: Json) -> Iterator[str]:
+        ending, usage = {key: answer[key] for key in ("stop_reason", "stop_sequence")}, answer["usage"]
+        begun: Json = answer | dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
+        yield event({"type": "message_start", "message": begun})
+        for index, block in enumerate(answer["content"]):
+            empty, deltas = _in_steps(block)
+            yield event({"type": "content_block_start", "index": index, "content_block": block | empty})
+            yield from (event({"type": "content_block_delta", "index": index, "delta": delta}) for delta in deltas)
+            yield event({"type": "content_block_stop", "index": index})
+        yield event({"type": "message_delta", "delta": ending, "usage": usage})
+        yield event({"type": "message_stop"})
+
+    @staticmethod
+    def error(status: int, code: str, message: str) -> Json:
+        return {"type": "error", "error": {"type": _ERRORS.get(status, "api_error"), "message": message}}
+
+
+def _messages(message: Json) -> Iterator[Json]:
+    """Tools' results are blocks of the user's message here, and messages of their own for a chat template."""
+    role, blocks = message.get("role"), message.get("content")
+    if not isinstance(blocks, list) or not all(isinstance(block, dict) for block in blocks):
+        yield {"role": role, "content": blocks}
+        return
+
+    def of(*kinds: str) -> list[Json]:
+        return [block for block in blocks if block.get("type") in kinds]
+
+    for result in (results := of("tool_result")):
+        content = result.get("content")
+        parts = list(map(_part, content)) if isinstance(content, list) else content
+        yield {"role": "tool", "content": parts, "tool_call_id": result.get("tool_use_id")}
+    apart = of("tool_result", "tool_use", "thinking", "redacted_thinking")
+    if (said := [_part(block) for block in blocks if block not in apart]) or not results:
+        calls = [{"id": each.get("id"), "function": each | {"arguments": each.get("input")}} for each in of("tool_use")]
+        reasoning = "".join(str(each.get("thinking", "")) for each in of("thinking"))
+        yield {"role": role, "content": said, "tool_calls": calls, "reasoning_content": reasoning}
+
+
+def _part(block: Any) -> Any:
+    if isinstance(block, dict) and block.get("type") == "image" and isinstance(source := block.get("source"), dict):
+        return {"image": f"data:,{source.get('data')}" if source.get("type") == "base64" else source.get("url")}
+    return block
+
+
+def _in_steps(block: Json) -> tuple[Json, list[Json]]:
+    """What is empty as the block starts, and the deltas that fill it."""
+    if block["type"] == "tool_use":
+        return {"input": {}}, [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
+    keys = [key for key in block if key != "type"]
+    return dict.fromkeys(keys, ""), [{"type": f"{key}_delta", key: block[key]} for key in keys]

@@ -1,0 +1,71 @@
+"""OpenAI's chat completions."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
+
+from rollwright.agents.endpoint.wire import Body, Json, Kept, event, functions_only, most_calls
+from rollwright.agents.messages import Reply
+from rollwright.agents.session import Ask
+
+
+class Completions(Body):
+    only: ClassVar[Mapping[str, Sequence[object]]] = {
+        "n": [1],
+        "logprobs": [False],
+        "top_logprobs": [0],
+        "logit_bias": [{}],
+        "response_format": [{"type": "text"}],
+        "modalities": [["text"]],
+        **dict.fromkeys(("audio", "functions", "function_call", "web_search_options"), ()),
+    }
+
+    messages: list[Json]
+    tools: list[Json] | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    stop: str | list[str] | None = None
+    stream_options: Json | None = None
+
+    def ask(self, kept: Kept) -> Ask:
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        calls = most_calls(self.tool_choice, parallel=self.parallel_tool_calls)
+        return Ask(self.messages, functions_only(self.tools), tokens, stop, calls)
+
+    def answer(self, reply: Reply, name: str, kept: Kept) -> Json:
+        message: Json = reply.message | {"content": reply.content or (None if reply.tool_calls else "")}
+        for call in message.get("tool_calls", ()):
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        reason = "tool_calls" if reply.tool_calls else reply.finish_reason
+        total = reply.prompt_tokens + reply.tokens
+        return {
+            "id": f"chatcmpl-{name}",
+            "object": "chat.completion",
+            "created": int(time.time()),
+            "model": self.model,
+            "choices": [{"index": 0, "message": message, "finish_reason": reason, "logprobs": None}],
+            "usage": {"prompt_tokens": reply.prompt_tokens, "completion_tokens": reply.tokens, "total_tokens": total},
+        }
+
+    def events(self, answer: Json) -> Iterator[str]:
+        head = {key: answer[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
+
+        def chunk(delta: Json, reason: str | None = None) -> str:
+            return event(head | {"choices": [{"index": 0, "delta": delta, "finish_reason": reason}]}, named=False)
+
+        (choice,) = answer["choices"]
+        message = choice["message"]
+        yield chunk({"role": "assistant"})
+        yield from (
+            chunk({key: message[key]}) for key in ("reasoning_content", "content") if message.get(key) is not None
+        )
+        for index, call in enumerate(message.get("tool_calls", ())):
+            yield chunk({"tool_calls": [{"index": index, **call}]})
+        yield chunk({}, choice["finish_reason"])
+        if (self.stream_options or {}).get("include_usage"):
+            yield event(head | {"choices": [], "usage": answer["usage"]}, named=False)
+        yield "data: [DONE]\n\n"

@@ -1,0 +1,140 @@
+"""OpenAI's responses."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
+
+from rollwright.agents.endpoint.wire import Body, Json, Kept, NotFound, event, functions_only, most_calls
+from rollwright.agents.messages import Refused, Reply
+from rollwright.agents.session import Ask
+
+
+class Responses(Body):
+    only: ClassVar[Mapping[str, Sequence[object]]] = {
+        "background": [False],
+        "top_logprobs": [0],
+        "truncation": ["disabled"],
+        **dict.fromkeys(("conversation", "prompt"), ()),
+    }
+
+    input: str | list[Json]
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    tools: list[Json] | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
+    max_output_tokens: int | None = None
+    text: Json | None = None
+
+    def ask(self, kept: Kept) -> Ask:
+        if (form := (self.text or {}).get("format")) not in (None, {"type": "text"}):
+            raise Refused(f"text.format is {form!r:.80}, which this endpoint cannot honour. Leave it out.")
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        calls = most_calls(self.tool_choice, parallel=self.parallel_tool_calls)
+        return Ask([*system, *self._history(kept)], functions_only(self.tools), self.max_output_tokens, (), calls)
+
+    def answer(self, reply: Reply, name: str, kept: Kept) -> Json:
+        kept[f"resp_{name}"] = [*self._history(kept), reply.message]
+        is_cut = reply.finish_reason == "length"
+        status, output = "incomplete" if is_cut else "completed", list[Json]()
+        if reply.reasoning:
+            thought = {"type": "reasoning_text", "text": reply.reasoning}
+            output.append({"type": "reasoning", "id": f"rs_{name}", "summary": [], "content": [thought]})
+        if reply.content or not reply.tool_calls:
+            said = {"type": "output_text", "text": reply.content, "annotations": []}
+            output.append(
+                {"type": "message", "id": f"msg_{name}", "role": "assistant", "status": status, "content": [said]}
+            )
+        for call in reply.tool_calls:
+            called = {
+                "call_id": call.id,
+                "name": call.name,
+                "arguments": json.dumps(call.arguments, ensure_ascii=False),
+            }
+            output.append({"type": "function_call", "id": f"fc_{call.id}", "status": "completed", **called})
+        return {
+            "id": f"resp_{name}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": self.model,
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "output": output,
+            "previous_response_id": self.previous_response_id,
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
+            "tool_choice": self.tool_choice or "auto",
+            "tools": self.tools or [],
+            "usage": {
+                "input_tokens": reply.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+                "output_tokens": reply.tokens,
+                "output_tokens_details": {"reasoning_tokens": 0},
+                "total_tokens": reply.prompt_tokens + reply.tokens,
+            },
+        }
+
+    def events(self, answer: Json) -> Iterator[str]:
+        begun: Json = {
+            "response": answer | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+        }
+        steps = [
+            ("created", begun),
+            ("in_progress", begun),
+            *(step for index, item in enumerate(answer["output"]) for step in _steps(index, item)),
+            (answer["status"], {"response": answer}),
+        ]
+        for number, (kind, data) in enumerate(steps):
+            yield event({"type": f"response.{kind}", "sequence_number": number, **data})
+
+    def _history(self, kept: Kept) -> list[Json]:
+        """Without the instructions, which are not handed on to a later response."""
+        if self.previous_response_id is not None and self.previous_response_id not in kept:
+            raise NotFound(f"This rollout has no response {self.previous_response_id!r:.80}.")
+        items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        return [*kept.get(self.previous_response_id or "", ()), *_messages(items)]
+
+
+def _messages(items: Sequence[Json]) -> list[Json]:
+    """One reply is several items here: its reasoning, its text and each of its calls."""
+    messages: list[Json] = []
+
+    def reply() -> Json:
+        if not messages or messages[-1].get("role") != "assistant":
+            messages.append({"role": "assistant", "content": "", "tool_calls": []})
+        return messages[-1]
+
+    for item in items:
+        kind = item.get("type", "message")
+        if kind == "message" and item.get("role") == "assistant" and not reply()["content"]:
+            reply()["content"] = item.get("content")
+        elif kind == "message":
+            messages.append({"role": item.get("role"), "content": item.get("content"), "tool_calls": []})
+        elif kind == "reasoning":
+            parts = content if isinstance(content := item.get("content"), list) else []
+            reply()["reasoning_content"] = "".join(
+                str(each.get("text", "")) for each in parts if isinstance(each, dict)
+            )
+        elif kind == "function_call":
+            reply()["tool_calls"].append({"id": item.get("call_id"), "function": item})
+        elif kind == "function_call_output":
+            messages.append({"role": "tool", "content": item.get("output"), "tool_call_id": item.get("call_id")})
+        else:
+            raise Refused(f"An input item has the type {kind!r:.80}, which this endpoint cannot take.")
+    return messages
+
+
+def _steps(index: int, item: Json) -> Iterator[tuple[str, Json]]:
+    place = {"output_index": index, "item_id": item["id"]}
+    if item["type"] == "function_call":
+        yield "output_item.added", {"output_index": index, "item": item | {"arguments": "", "status": "in_progress"}}
+        yield "function_call_arguments.delta", place | {"delta": item["arguments"]}
+        yield "function_call_arguments.done", place | {"arguments": item["arguments"], "name": item["name"]}
+    else:
+        (part,), place = item["content"], place | {"content_index": 0}
+        yield "output_item.added", {"output_index": index, "item": item | {"content": []}}
+        yield "content_part.added", place | {"part": part | {"text": ""}}
+        yield f"{part['type']}.delta", place | {"delta": part["text"], "logprobs": []}
+        yield f"{part['type']}.done", place | {"text": part["text"], "logprobs": []}
+        yield "content_part.done", place | {"part": part}
+    yield "output_item.done", {"output_index": index, "item": item}

@@ -1,0 +1,82 @@
+"""What the three APIs have in common."""
+
+import json
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict
+
+from rollwright.agents.messages import Refused, Reply
+from rollwright.agents.session import Ask
+from rollwright.types import Sampling
+
+Json = dict[str, Any]
+Kept = MutableMapping[str, list[Any]]
+"""One rollout's conversations, by the ids of the responses that ended them."""
+
+_NEUTRAL = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "min_p": 0, "seed": None}
+_HARMLESS = {"metadata", "user", "store", "service_tier", "prompt_cache_key", "safety_identifier", "cache_control"}
+
+
+class NotFound(Refused):
+    pass
+
+
+class Body(BaseModel):
+    """A request. Each subclass is one API, and knows how to answer in it."""
+
+    model_config = ConfigDict(extra="allow", strict=True, defer_build=True)
+    only: ClassVar[Mapping[str, Sequence[object]]] = {}
+    """Fields that cannot be honoured, with the values under which they ask for nothing."""
+
+    model: str = "policy"
+    stream: bool | None = None
+
+    def ask(self, kept: Kept) -> Ask:
+        raise NotImplementedError
+
+    def answer(self, reply: Reply, name: str, kept: Kept) -> Json:
+        raise NotImplementedError
+
+    def events(self, answer: Json) -> Iterator[str]:
+        raise NotImplementedError
+
+    @staticmethod
+    def error(status: int, code: str, message: str) -> Json:
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+    @property
+    def others(self) -> Json:
+        return {name: value for name, value in (self.model_extra or {}).items() if value is not None}
+
+    def refuse_the_impossible(self) -> None:
+        for name, value in self.others.items():
+            if name in self.only and value not in self.only[name]:
+                raise Refused(f"{name} is {value!r:.80}, which this endpoint cannot honour. Leave it out.")
+
+    def overridden(self, sampling: Sampling) -> list[str]:
+        """Its sampling settings that differ from the run's."""
+        used = _NEUTRAL | {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
+        return [name for name, value in self.others.items() if name in used and value != used[name]]
+
+    def ignored(self) -> list[str]:
+        known = {*_NEUTRAL, *_HARMLESS, *self.only, "temperature", "top_p", "top_k"}
+        return [name for name, value in self.others.items() if name not in known and value not in ([], {})]
+
+
+def most_calls(choice: object, *, parallel: bool | None) -> int | None:
+    if choice not in (None, "auto", "none"):
+        raise Refused(f"tool_choice is {choice!r:.80}, but the model cannot be made to call a tool. Use auto or none.")
+    return 0 if choice == "none" else 1 if parallel is False else None
+
+
+def functions_only(tools: Sequence[Json] | None, kinds: Sequence[str | None] = ("function",)) -> Sequence[Json]:
+    for tool in tools or ():
+        if tool.get("type") not in kinds:
+            raise Refused(f"A tool has the type {tool.get('type')!r:.80}, and this endpoint has function tools only.")
+    return tools or ()
+
+
+def event(data: Json, *, named: bool = True) -> str:
+    return (f"event: {data['type']}\n" if named else "") + f"data: {json.dumps(data)}\n\n"

@@ -1,0 +1,88 @@
+"""What a user's agent is given of the policy."""
+
+import asyncio
+import os
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rollwright.agents import commands, tool_loop
+from rollwright.agents.config import AgentConfig
+from rollwright.agents.messages import Refused, Reply
+from rollwright.agents.session import Ask, Session
+from rollwright.agents.tools import Tool, by_name
+from rollwright.lanes import Lane
+
+T = TypeVar("T")
+
+
+class Policy:
+    """The model that is being trained, for one rollout. Every token that it samples here is trained."""
+
+    def __init__(self, session: Session, config: AgentConfig, tools: Lane, origin: str, key: str) -> None:
+        self._session, self._config, self._tools, self._origin = session, config, tools, origin
+        self._home = asyncio.get_running_loop()
+        self._running: set[asyncio.Task[Any]] | None = set()
+        self.base_url = f"{origin}/v1"
+        """Of the chat endpoint, for OpenAI's clients and for Anthropic's."""
+        self.api_key = key
+        """This rollout's own. It stops working when the rollout ends."""
+        self.rollout_id, self.seed = session.attempt.id, session.attempt.seed
+
+    async def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Callable[..., Any] | Mapping[str, Any]] = (),
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+    ) -> Reply:
+        """One reply. `tools`, as functions or as schemas, are shown to the model and are not called."""
+        schemas = [Tool(each).schema if callable(each) else each for each in tools]
+        return await self._at_home(self._session.chat(Ask(messages, schemas, max_tokens, stop)))
+
+    async def use_tools(self, messages: list[Any], tools: Sequence[Callable[..., Any]]) -> Reply:
+        """Call the tools that the model asks for, until it answers without one. All is appended to `messages`."""
+        return await self._at_home(
+            tool_loop.use_tools(self._session, self._tools, self._config, messages, by_name(tools))
+        )
+
+    async def complete(self, text: str, *, max_tokens: int | None = None, stop: Sequence[str] = ()) -> Reply:
+        """Continue plain text, with no chat template. To go on, pass `text + reply.text` and what you add."""
+        return await self._at_home(self._session.complete(text, max_tokens, stop))
+
+    async def run_command(
+        self,
+        command: Sequence[str | os.PathLike[str]],
+        *,
+        stdin: str = "",
+        folder: str | os.PathLike[str] | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> str:
+        """Run a program with the endpoint's address and key set, in `folder` or an empty one. Returns its output."""
+        if isinstance(command, str) or not command:
+            raise TypeError(f"A command is a list of a program and its arguments, not {command!r:.80}.")
+        added = commands.variables(self._origin, self.api_key) | dict(env or {})
+        home = None if folder is None else Path(folder)
+        return await self._at_home(commands.run_command([os.fspath(word) for word in command], added, stdin, home))
+
+    async def _end(self) -> None:
+        """Stop whatever the agent has left running."""
+        running, self._running = self._running, None
+        for task in running or ():
+            task.cancel()
+        if running:
+            await asyncio.wait(running)
+
+    async def _at_home(self, work: Coroutine[Any, Any, T]) -> T:
+        """Agents run on other threads than the session."""
+
+        async def tracked() -> T:
+            if (running := self._running) is None:
+                work.close()
+                raise Refused("The rollout has ended.")
+            running.add(task := asyncio.ensure_future(work))
+            task.add_done_callback(running.discard)
+            return await task
+
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(tracked(), self._home))

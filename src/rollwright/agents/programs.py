@@ -1,0 +1,233 @@
+"""The three kinds of agent: tools with perhaps an environment, a user's function, and a command."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from types import ModuleType
+from typing import Any, Protocol
+
+from rollwright.agents.config import AgentConfig
+from rollwright.agents.environments import Environment, Opened, Overran, offered_to_reset, require_shape
+from rollwright.agents.handle import Policy
+from rollwright.agents.messages import LimitReached
+from rollwright.agents.session import Session
+from rollwright.agents.tool_loop import use_tools
+from rollwright.agents.tools import by_name
+from rollwright.data import columns
+from rollwright.data.template import fill, places_in
+from rollwright.errors import InputError, suggest
+from rollwright.lanes import Lane, Raised, SideLoop
+from rollwright.plugins import Parameters, code_fingerprint, load_plugin, name_of, require_signature
+from rollwright.types import Prompt, Schemas
+
+_CLEANUP_SECONDS = 30.0
+"""For an agent that is cancelled to run its `finally` blocks."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    result: object = None
+    """None, the response as text, or a reward."""
+    state: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Program(Protocol):
+    description: str
+    fingerprint: str
+    uses_endpoint: bool
+    may_reward: bool
+
+    def check(self, prompt: Prompt) -> None:
+        """Refuse, before any training, a row that it could never take."""
+
+    def schemas(self, prompt: Prompt) -> Schemas:
+        """Of the tools that it is known to show."""
+
+    async def __call__(self, prompt: Prompt, policy: Policy, session: Session, lane: Lane) -> Ending: ...
+
+
+async def load_program(config: AgentConfig) -> Program:
+    modules: dict[str, ModuleType] = {}  # so that functions of one file share its globals
+
+    def load(choice: str | Callable[..., Any], kind: str) -> Callable[..., Any]:
+        return load_plugin(choice, kind, (), modules) if isinstance(choice, str) else choice
+
+    if config.name is not None:
+        return _Function(load(config.name, "agent"), config.options)
+    if config.command:
+        return _Command(config.command)
+    chosen: dict[Any, Any] = config.environment if isinstance(config.environment, dict) else {None: config.environment}
+    environments = {
+        name: Environment(load(each, "environment"), config.options, config.environment_timeout)
+        for name, each in chosen.items()
+        if each is not None
+    }
+    program = _Tools(config, [load(each, "tool") for each in config.tools], environments)
+    await program.inspect()
+    return program
+
+
+class _Function:
+    uses_endpoint = may_reward = True
+
+    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+        self._by_name = {"prompt", "policy"} <= Parameters(function).named.keys()
+        placed, named = self._arguments(None, None)
+        require_signature(
+            function, "agent", "async def run(prompt, policy, **agent.options)", *placed, **named, **options
+        )
+        self._function, self._options = function, options
+        self.description, self.fingerprint = name_of(function), code_fingerprint(function)
+
+    def check(self, prompt: Prompt) -> None:
+        pass
+
+    def schemas(self, prompt: Prompt) -> Schemas:
+        return prompt.tools
+
+    async def __call__(self, prompt: Prompt, policy: Policy, session: Session, lane: Lane) -> Ending:
+        placed, named = self._arguments(_own_copy(prompt), policy)
+        own = lane.beside()  # a plain function holds its thread while its tools need one
+        try:
+            return Ending(
+                await own.call(partial(self._function, *placed), named | dict(self._options), _CLEANUP_SECONDS)
+            )
+        finally:
+            own.close()
+
+    def _arguments(self, prompt: Prompt | None, policy: Policy | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return ((), {"prompt": prompt, "policy": policy}) if self._by_name else ((prompt, policy), {})
+
+
+class _Command:
+    uses_endpoint, may_reward = True, False
+
+    def __init__(self, command: tuple[str, ...]) -> None:
+        if shutil.which(command[0]) is None:
+            raise InputError(
+                f"agent.command begins with {command[0]!r}, which is no program that can be run. "
+                "Give the program and each of its arguments as an item of its own."
+            )
+        self._command, self.description, self.fingerprint = command, " ".join(command), "a command"
+        self._columns = {name for word in command for name in places_in(word)} - {"prompt"}
+
+    def check(self, prompt: Prompt) -> None:
+        for name in self._columns:
+            columns.require(prompt.columns, name, prompt.id)
+
+    def schemas(self, prompt: Prompt) -> Schemas:
+        return ()
+
+    async def __call__(self, prompt: Prompt, policy: Policy, session: Session, lane: Lane) -> Ending:
+        said = next((each["content"] for each in reversed(prompt.messages) if each["role"] == "user"), "")
+        text = said if isinstance(said, str) else "".join(part.get("text", "") for part in said)
+        values = {name: columns.require(prompt.columns, name, prompt.id) for name in self._columns} | {"prompt": text}
+        await policy.run_command([fill(word, values.get) for word in self._command], stdin=text)
+        return Ending()
+
+
+class _Tools:
+    uses_endpoint = False
+
+    def __init__(
+        self, config: AgentConfig, functions: list[Callable[..., Any]], environments: Mapping[str | None, Environment]
+    ) -> None:
+        self._config, self._functions, self._environments = config, functions, environments
+        self._tools = by_name(functions)
+        self._schemas: dict[str | None, Schemas] = {None: [tool.schema for tool in self._tools.values()]}
+        self._needs: dict[str | None, list[str]] = {}
+        self.may_reward = bool(environments)
+        self.description, self.fingerprint = ", ".join(self._tools), " ".join(map(code_fingerprint, functions))
+
+    async def inspect(self) -> None:
+        """Make one of each environment, to see its methods."""
+        lane = Lane(side := SideLoop())
+        try:
+            for key, environment in self._environments.items():
+                try:
+                    async with environment.opened(lane) as opened:
+                        self._take_note(key, opened)
+                except (Raised, Overran) as error:
+                    if isinstance(error, Raised) and isinstance(error.error, InputError):
+                        raise error.error from None
+                    raise InputError(
+                        f"The environment {name_of(environment.factory)} cannot be made:\n{error}"
+                    ) from None
+        finally:
+            lane.close()
+            side.close()
+
+    def check(self, prompt: Prompt) -> None:
+        offered = offered_to_reset(prompt)
+        if missing := [name for name in self._needs.get(self._key(prompt), ()) if name not in offered]:
+            raise InputError(
+                f"The environment's reset has an argument {missing[0]!r}, and {prompt.id} has no such column, only "
+                f"{columns.listed(offered)}.{suggest(missing[0], map(str, offered))}"
+            )
+
+    def schemas(self, prompt: Prompt) -> Schemas:
+        return self._schemas[self._key(prompt)]
+
+    async def __call__(self, prompt: Prompt, policy: Policy, session: Session, lane: Lane) -> Ending:
+        messages = prompt.messages
+        if not self._environments:
+            await use_tools(session, lane, self._config, messages, self._tools)
+            return Ending()
+        async with self._environments[self._key(prompt)].opened(lane) as opened:
+            if observation := await opened.reset(_own_copy(prompt)):
+                messages[-1]["content"] = _joined(messages[-1]["content"], observation)
+            try:
+                await use_tools(session, lane, self._config, messages, self._tools | by_name(opened.tools))
+            except LimitReached:
+                if not session.has_replies:
+                    raise
+            reward = await opened.reward()
+            return Ending({"score": reward} if isinstance(reward, str) else reward, await opened.state())
+
+    def _take_note(self, key: str | None, opened: Opened) -> None:
+        require_shape(opened, name := type(opened.instance).__name__)
+        tools = by_name([*self._functions, *opened.tools])
+        self._schemas[key] = [tool.schema for tool in tools.values()]
+        self._needs[key] = Parameters(opened.instance.reset).required
+        self.may_reward &= hasattr(opened.instance, "get_reward")
+        own = ", ".join(each for each in tools if each not in self._tools)
+        self.description = "; ".join(filter(None, (self.description, f"{name} with {own or 'no tools'}")))
+        methods = [opened.instance.reset, getattr(opened.instance, "get_reward", None), *opened.tools]
+        self.fingerprint += " " + " ".join(code_fingerprint(each) for each in methods if each is not None)
+
+    def _key(self, prompt: Prompt) -> str | None:
+        if not self._environments or None in self._environments:
+            return None
+        if (
+            not isinstance(name := columns.require(prompt.columns, "environment", prompt.id), str)
+            or name not in self._environments
+        ):
+            known = ", ".join(map(repr, self._environments))
+            raise InputError(f"{prompt.id} has the environment {name!r:.80}, and agent.environment has only {known}.")
+        return name
+
+
+def _own_copy(prompt: Prompt) -> Prompt:
+    """A group's rollouts share their row, and an environment may well change a list or a dict that it was given."""
+
+    def copied(value: Any) -> Any:
+        if type(value) is dict:
+            return {key: copied(each) for key, each in value.items()}
+        return list(map(copied, value)) if type(value) is list else value
+
+    return replace(
+        prompt, content=copied(prompt.content), label=copied(prompt.label), columns=copied(dict(prompt.columns))
+    )
+
+
+def _joined(content: Any, observation: Any) -> Any:
+    if not isinstance(observation, str | list):
+        raise TypeError(f"An environment's reset must return None, text or content parts, not {observation!r:.80}.")
+    if isinstance(content, str) and isinstance(observation, str):
+        return content + observation
+    return [
+        part
+        for each in (content, observation)
+        for part in ([{"type": "text", "text": each}] if isinstance(each, str) else each)
+    ]

@@ -1,0 +1,118 @@
+"""Make a rollout of an agent's run: give it the policy, and judge how it ended."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from rollwright.agents.commands import CommandFailed
+from rollwright.agents.config import AgentConfig
+from rollwright.agents.endpoint import Endpoint
+from rollwright.agents.environments import Overran
+from rollwright.agents.handle import Policy
+from rollwright.agents.messages import LimitReached, Refused
+from rollwright.agents.programs import Ending, Program
+from rollwright.agents.session import Session
+from rollwright.lanes import Lane, Raised, SideLoop, to_its_end
+from rollwright.models.dialogue import Dialogue
+from rollwright.protocols import Generate
+from rollwright.rewards.call import Call, Failure
+from rollwright.types import Attempt, Reward, Rollout
+
+if TYPE_CHECKING:
+    from rollwright.models.chat import Chat
+
+
+class AgentRunner:
+    can_be_interrupted = False
+
+    def __init__(self, config: AgentConfig, program: Program, chat: "Chat", *, must_reward: bool) -> None:
+        """`must_reward`: the run has no other reward."""
+        self._config, self._program, self._must_reward = config, program, must_reward
+        self._dialogue, self._side = Dialogue(chat), SideLoop()
+        self._endpoint = Endpoint(config) if program.uses_endpoint else None
+        self._open: set[asyncio.Future[None]] = set()
+
+    async def start(self) -> None:
+        if self._endpoint is not None:
+            await self._endpoint.start()
+
+    async def counters(self) -> Mapping[str, float]:
+        return {"agent/unknown_keys": self._endpoint.unknown_keys} if self._endpoint else {}
+
+    async def aclose(self) -> None:
+        if self._open:
+            await to_its_end(asyncio.wait(self._open))
+        if self._endpoint is not None:
+            await self._endpoint.close()
+        self._side.close()
+
+    async def __call__(self, attempt: Attempt, generate: Generate) -> Rollout:
+        session, ending, error = Session(self._config, self._dialogue, attempt, generate), Ending(), None
+        self._open.add(closed := asyncio.get_running_loop().create_future())
+        try:
+            ending = await self._run(session)
+        except (Raised, CommandFailed, LimitReached) as failure:
+            if not (session.has_replies and session.limit and _stems_from(session.limit, failure)):
+                error = str(failure)
+            elif self._must_reward:
+                ending = Ending(0.0)
+        except (Overran, Refused) as failure:
+            error = str(failure)
+        finally:
+            self._open.remove(closed)
+            closed.set_result(None)
+        if error is None and not session.has_replies:
+            error = str(
+                session.limit or "The agent ended without a reply from the policy, so there is nothing to train."
+            )
+        return self._ended(session.rollout(), ending) if error is None else _failed(session.rollout(), error)
+
+    async def _run(self, session: Session) -> Ending:
+        lane, endpoint = Lane(self._side), self._endpoint
+        with endpoint.serving(session) if endpoint else nullcontext("") as key:
+            policy = Policy(session, self._config, lane, endpoint.origin if endpoint else "", key)
+            program = asyncio.create_task(self._program(session.attempt.prompt, policy, session, lane))
+            try:
+                return await asyncio.shield(program)
+            finally:
+                program.cancel()
+                session.close()  # first, or an agent that waits for a reply could not clean up
+                await to_its_end(_wind_up(program, policy))
+                lane.close()
+
+    def _ended(self, rollout: Rollout, ending: Ending) -> Rollout:
+        assert rollout.episode is not None
+        result, reward = ending.result, None
+        if isinstance(result, str):
+            rollout, result = replace(rollout, response=result, starts_in_reasoning=False), None
+        if result is not None:
+            if isinstance(read := Call({}).read(result), Failure):
+                return _failed(rollout, f"An agent returns None, the response as text, or a reward. {read.text}")
+            reward = read[0]
+        if reward is None and self._must_reward:
+            return _failed(rollout, "The agent gave no reward, and the config names none.")
+        return _with(rollout, reward, ending)
+
+
+async def _wind_up(program: asyncio.Task[Ending], policy: Policy) -> None:
+    await asyncio.gather(program, return_exceptions=True)
+    await policy._end()
+
+
+def _stems_from(limit: LimitReached, error: BaseException | None) -> bool:
+    """Then the model used up its turns or tokens, and is scored. An HTTP client's exception repeats the message."""
+    if isinstance(error, Raised):
+        return _stems_from(limit, error.error)
+    if error is None or isinstance(error, CommandFailed) or str(limit) in str(error):
+        return error is not None
+    return any(_stems_from(limit, each) for each in (error.__cause__, *getattr(error, "exceptions", ())))
+
+
+def _with(rollout: Rollout, reward: Reward | None, ending: Ending) -> Rollout:
+    return replace(rollout, episode=rollout.episode and replace(rollout.episode, reward=reward, state=ending.state))
+
+
+def _failed(rollout: Rollout, error: str) -> Rollout:
+    return replace(rollout, finish_reason="abort", error=error)

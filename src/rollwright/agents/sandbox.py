@@ -1,0 +1,180 @@
+"""Run code that a model wrote in bubblewrap: with no network, a file system of its own, and limits."""
+
+import contextlib
+import functools
+import os
+import selectors
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Literal
+
+import psutil
+
+from rollwright.errors import InputError
+
+Limit = Literal["time", "memory", "output", "processes"]
+
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/ld.so.cache", "/etc/alternatives")
+_ISOLATION = ("--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL", "--hostname", "sandbox")
+# $1 is the memory in kB, $2 a file's size in blocks of 512 bytes, $3 the CPU's seconds and $4 the given files.
+_LAUNCH = 'ulimit -c 0; ulimit -d "$1"; ulimit -f "$2"; ulimit -t "$3"; cp -R "$4/." . && shift 4 && exec "$@"'
+_POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Ran:
+    status: int
+    output: str
+    """Standard output and standard error, as they came."""
+    limit: Limit | None = None
+    """The one for which it was killed."""
+
+    def __str__(self) -> str:
+        ending = f"[killed: over the limit on {self.limit}]" if self.limit else f"[exit status {self.status}]"
+        return f"{self.output.rstrip()}\n{ending}".lstrip("\n")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sandbox:
+    """Making one raises `InputError` if bubblewrap does not work here, unless `unsandboxed` is set."""
+
+    seconds: float = 10.0
+    memory_mb: int = 1024
+    disk_mb: int = 256
+    output_kb: int = 64
+    processes: int = 64
+    unsandboxed: bool = False
+    """Run the code with your own rights, files and network. The limits still hold, as far as the code lets them."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.unsandboxed, bool):
+            raise InputError(f"unsandboxed must be true or false, not {self.unsandboxed!r}.")
+        if not self.unsandboxed and (problem := _problem(shutil.which("bwrap"))):
+            raise InputError(
+                f"Code that a model wrote runs in a sandbox, and {problem} Install bubblewrap (on Debian: apt install "
+                "bubblewrap). Or run the code with your own rights, files and network: Sandbox(unsandboxed=True), "
+                "which in the coding recipe is agent.options = { unsandboxed = true }."
+            )
+
+    def run(self, command: Sequence[str], files: Mapping[str, str | bytes] | None = None, stdin: str = "") -> Ran:
+        """In a new folder that holds `files`, and is gone afterwards. `python` is the interpreter of the run."""
+        if isinstance(command, str) or not command:
+            raise TypeError(f"A command is a list of a program and its arguments, not {command!r:.80}.")
+        with tempfile.TemporaryDirectory(prefix="rollwright-", ignore_cleanup_errors=True) as scratch:
+            given, work, typed = (Path(scratch, name) for name in ("given", "work", "stdin"))
+            _write(given, files or {})
+            work.mkdir()
+            typed.write_bytes(stdin.encode(errors="replace"))
+            limits = self.memory_mb * 1024, self.disk_mb * 2048, int(self.seconds * (os.cpu_count() or 1)) + 2
+            walls = [] if self.unsandboxed else _walls(given, self.disk_mb)
+            launch = ["/bin/sh", "-c", _LAUNCH, "sh", *map(str, limits), "/given" if walls else str(given)]
+            home = "/box" if walls else str(work)
+            variables = {
+                "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin",
+                "HOME": home,
+                "LANG": "C.UTF-8",
+            }
+            program = sys.executable if command[0] == "python" else command[0]
+            with (
+                typed.open("rb") as source,
+                subprocess.Popen(
+                    [*walls, *launch, program, *command[1:]],
+                    cwd=work,
+                    env=variables,
+                    stdin=source,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    start_new_session=True,
+                ) as process,
+            ):
+                try:
+                    output, limit = self._watch(process)
+                finally:
+                    with contextlib.suppress(ProcessLookupError, PermissionError):
+                        os.killpg(process.pid, signal.SIGKILL)
+            return Ran(process.returncode, output[: self.output_kb * 1024].decode(errors="replace"), limit)
+
+    def _watch(self, process: subprocess.Popen[bytes]) -> tuple[bytes, Limit | None]:
+        assert process.stdout is not None
+        output, deadline = b"", time.monotonic() + self.seconds
+        with selectors.DefaultSelector() as waiting:
+            waiting.register(process.stdout, selectors.EVENT_READ)
+            while True:
+                has_ended = process.poll() is not None
+                more = (
+                    os.read(process.stdout.fileno(), 1 << 16)
+                    if waiting.select(0 if has_ended else _POLL_SECONDS)
+                    else None
+                )
+                output += more or b""
+                if len(output) > self.output_kb * 1024:
+                    return output, "output"
+                if has_ended and not more:
+                    return output, None
+                if more == b"":  # it has closed its output
+                    time.sleep(_POLL_SECONDS / 10)
+                if limit := "time" if time.monotonic() > deadline else self._overuse(process.pid):
+                    return output, limit
+
+    def _overuse(self, pid: int) -> Limit | None:
+        """Of all its processes together. The kernel's limits are for each alone, and some do not bind root."""
+        resident = 0
+        with contextlib.suppress(psutil.Error):
+            if len(family := [root := psutil.Process(pid), *root.children(recursive=True)]) > self.processes:
+                return "processes"
+            for each in family:
+                with contextlib.suppress(psutil.Error):
+                    resident += each.memory_info().rss
+        return "memory" if resident > self.memory_mb << 20 else None
+
+
+def _walls(given: Path, disk_mb: int) -> list[str]:
+    """Of this machine it sees the system's programs and this Python, read-only."""
+    pythons = {sys.prefix, sys.base_prefix, str(Path(sys.executable).resolve().parents[1])} - {"/"}
+    scratch = (word for path in ("/box", "/tmp") for word in ("--size", str(disk_mb << 20), "--tmpfs", path))
+    seen = (word for path in (*_SYSTEM, *sorted(pythons)) for word in ("--ro-bind-try", path, path))
+    return [
+        *(shutil.which("bwrap") or "bwrap", *_ISOLATION, *scratch, *seen, "--ro-bind", str(given), "/given"),
+        *(
+            "--proc",
+            "/proc",
+            "--remount-ro",
+            "/proc",
+            "--dev",
+            "/dev",
+            "--size",
+            str(disk_mb << 20),
+            "--tmpfs",
+            "/dev/shm",
+        ),
+        *("--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/box"),
+    ]
+
+
+def _write(folder: Path, files: Mapping[str, str | bytes]) -> None:
+    folder.mkdir()
+    for name, content in files.items():
+        if (path := PurePosixPath(name)).is_absolute() or ".." in path.parts or not path.parts:
+            raise ValueError(f"The file name {name!r:.80} leads out of the sandbox's folder.")
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
+
+
+@functools.cache
+def _problem(bwrap: str | None) -> str | None:
+    if bwrap is None:
+        return "bwrap is not on the PATH."
+    with tempfile.TemporaryDirectory() as empty:
+        trial = [*_walls(Path(empty), 1), sys.executable, "-c", ""]
+        try:
+            tried = subprocess.run(trial, capture_output=True, text=True, timeout=60, env={})
+        except (OSError, subprocess.TimeoutExpired) as error:
+            return f"bwrap does not work here ({error})."
+    return f"bwrap does not work here ({tried.stderr.strip()})." if tried.returncode else None

@@ -1,0 +1,247 @@
+"""One rollout's use of the model: it matches each call to the turn that it extends, and holds the limits."""
+
+import asyncio
+import json
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+from rollwright.agents.config import AgentConfig
+from rollwright.agents.messages import (
+    LimitReached,
+    Refused,
+    Reply,
+    ToolCall,
+    as_stored,
+    digest,
+    read_messages,
+    read_tools,
+)
+from rollwright.agents.turns import Lead, Turn, leaves, segments
+from rollwright.errors import InputError
+from rollwright.models.dialogue import Dialogue, TooLong, pictures_in
+from rollwright.models.tool_use import Parsed
+from rollwright.protocols import Generate
+from rollwright.types import Attempt, Episode, Generation, Message, Request, Rollout, Schemas, derive_seed
+
+
+@dataclass(frozen=True)
+class Ask:
+    """A call of the model, with messages and tools as the agent gave them."""
+
+    messages: object
+    tools: Sequence[object] = ()
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
+    max_calls: int | None = None
+    """Of tools, in the reply. With 0 the tools are shown, and nothing is taken for a call."""
+
+
+class Session:
+    """It lives on the run's event loop."""
+
+    def __init__(self, config: AgentConfig, dialogue: Dialogue, attempt: Attempt, generate: Generate) -> None:
+        self.attempt, self._config, self._dialogue, self._generate = attempt, config, dialogue, generate
+        self._turns: list[Turn] = []
+        self._by_digest: defaultdict[str, list[Turn]] = defaultdict(list)
+        self._by_text: list[tuple[str, Turn]] = []
+        self._asked: Counter[str] = Counter()
+        self._last: Reply | None = None
+        self._tokens_left, self._promised = attempt.sampling.max_new_tokens, 0
+        self._settled = asyncio.Event()
+        self._calls: set[asyncio.Future[Generation]] = set()
+        self.is_open = True
+        self.counts: Counter[str] = Counter()
+        self.limit: LimitReached | None = None
+        """What its latest call met."""
+
+    @property
+    def has_replies(self) -> bool:
+        return bool(self._turns)
+
+    async def chat(self, ask: Ask) -> Reply:
+        messages, tools = read_messages(ask.messages), read_tools(ask.tools)
+        digests = _digests(messages, tools)
+        with self._refusing():
+            lead = self._lead(messages, tools, digests)
+        generation, seed = await self._sample(lead, ask, digests[-1])
+        text, stop = self._text(generation, ask)
+        visible, tool_use = text.partition(stop)[0] if stop else text, self._dialogue.chat.tool_use
+        parsed = tool_use.parse(visible, lead.passage.text, () if ask.max_calls == 0 else tools)
+        reply = self._reply(lead, generation, text, stop, replace(parsed, calls=parsed.calls[: ask.max_calls]), seed)
+        self._turns.append(turn := Turn(lead, generation, reply.message))
+        for form in {digest(digests[-1], each) for each in (reply.message, {"role": "assistant", "content": text})}:
+            self._by_digest[form].append(turn)
+        return reply
+
+    async def complete(self, text: str, max_tokens: int | None, stop: Sequence[str]) -> Reply:
+        if not isinstance(text, str) or not text:
+            raise Refused(f"The text to complete must be a string that is not empty, but is {text!r:.80}.")
+        extended = [(known, turn) for known, turn in reversed(self._by_text) if text.startswith(known)]
+        known, parent = max(extended, key=lambda pair: len(pair[0]), default=("", None))
+        added, ask = text[len(known) :], Ask(text, (), max_tokens, stop)
+        with self._refusing():
+            passage = self._dialogue.plain(added if parent else self._dialogue.chat.with_bos(text))
+        lead = Lead(parent, passage, [{"role": "user", "content": added}])
+        generation, seed = await self._sample(lead, ask, text)
+        written, ended = self._text(generation, ask)
+        reply = self._reply(
+            lead, generation, written, ended, Parsed(written.partition(ended)[0] if ended else written, ""), seed
+        )
+        self._turns.append(turn := Turn(lead, generation, {"role": "assistant", "content": written}))
+        self._by_text.append((text + written, turn))
+        return reply
+
+    def count_tokens(self, ask: Ask) -> int:
+        messages, tools = read_messages(ask.messages), read_tools(ask.tools)
+        with self._refusing():
+            return len(self._lead(messages, tools, _digests(messages, tools)).ids)
+
+    def close(self) -> None:
+        """What is still being generated is dropped, since the agent never saw it."""
+        self.is_open = False
+        for call in self._calls:
+            call.cancel()
+
+    def rollout(self) -> Rollout:
+        ends, last = leaves(self._turns), self._last
+        counts = self.counts + Counter(turns=len(self._turns), limited=self.limit is not None)
+        conversations = [list(map(as_stored, end.conversation)) for end in ends]
+        episode = Episode(conversations, len(ends[-1].path[0].lead.messages) if ends else 0, dict(counts))
+        if last is None:
+            return Rollout(self.attempt.id, (), "", "abort", episode=episode)
+        return Rollout(
+            self.attempt.id,
+            segments(ends),
+            last.text,
+            last.finish_reason if self.limit is None else "length",
+            ends[-1].lead.passage.text.rstrip().endswith("<think>"),
+            max_length=self.attempt.sampling.max_new_tokens,
+            episode=episode,
+        )
+
+    def _lead(self, messages: Sequence[Message], tools: Schemas, digests: Sequence[str]) -> Lead:
+        """From the latest reply among the messages that is the model's own, if there is one."""
+        dialogue = self._dialogue
+        if tools and dialogue.chat.tool_use.format is None:
+            raise Refused(UNKNOWN_FORMAT)
+        known = next((count for count in reversed(range(len(messages))) if digests[count] in self._by_digest), 0)
+        if known and not pictures_in(messages[known:]):  # a segment's images are all in its first passage
+            alike = self._by_digest[digests[known]]
+            parent = max(reversed(alike), key=lambda turn: turn.reply == messages[known - 1])
+            passage = dialogue.sequel(messages, known, tools, parent.generation.ids[-1])
+            if passage is not None and (
+                self._config.history == "sampled"
+                or self._spelled(parent) + passage.text == dialogue.chat.render_messages(messages, tools)
+            ):
+                return Lead(parent, passage, messages[known:])
+        return Lead(None, dialogue.opening(messages, tools), messages)
+
+    def _spelled(self, end: Turn) -> str:
+        return "".join(turn.lead.passage.text + self._dialogue.chat.decode(turn.generation.ids) for turn in end.path)
+
+    async def _sample(self, lead: Lead, ask: Ask, name: str) -> tuple[Generation, int]:
+        """The seed goes by what is asked, so that the order in which subagents call does not matter."""
+        if isinstance(ask.stop, str) or not all(isinstance(each, str) and each for each in ask.stop):
+            raise Refused(f"The stop strings must be a list of texts that are not empty, but are {ask.stop!r:.80}.")
+        if ask.max_tokens is not None and (not isinstance(ask.max_tokens, int) or ask.max_tokens < 1):
+            raise Refused(f"The most tokens must be a whole number above 0, but is {ask.max_tokens!r:.80}.")
+        attempt, ids, context = self.attempt, lead.ids, self._dialogue.chat.context
+        if context is not None and len(ids) >= context:
+            raise self._too_long(f"{len(ids):,} tokens")
+        caps = ask.max_tokens, self._config.max_turn_tokens, context and context - len(ids)
+        async with self._budget(min(each for each in (*caps, self._tokens_left or 1) if each)) as tokens:
+            seed, number = derive_seed(attempt.seed, name, self._asked[name]), self._asked.total()
+            self._asked[name] += 1
+            sampling = replace(attempt.sampling, max_new_tokens=tokens, stop=(*attempt.sampling.stop, *ask.stop))
+            request = Request(
+                f"{attempt.id}/{number}",
+                ids,
+                sampling,
+                seed,
+                prompt_length=len(lead.root.ids),
+                pixels=lead.pixels,
+                routes=lead.routes,
+                kin=attempt.kin,
+                reply_start=len(ids),
+                is_turn=True,
+            )
+            self._calls.add(call := asyncio.ensure_future(self._generate(request)))
+            try:
+                generation = await call
+            finally:
+                self._calls.remove(call)
+            self._tokens_left -= len(generation.ids)
+        if not generation.ids:
+            raise self._limited("The engine cannot go on from these tokens.")
+        self.limit = None
+        return generation, seed
+
+    @asynccontextmanager
+    async def _budget(self, wanted: int) -> AsyncIterator[int]:
+        """A call waits for others that might leave it too few tokens, so that together they never pass the limit."""
+        while self._promised and self._promised + wanted > self._tokens_left:
+            self._settled.clear()
+            await self._settled.wait()
+        if not self.is_open:
+            raise Refused("The rollout has ended.")
+        if len(self._turns) + len(self._calls) >= self._config.max_turns:
+            raise self._limited(f"The rollout has had its {self._config.max_turns} turns (agent.max_turns).")
+        if not (granted := min(wanted, self._tokens_left)):
+            tokens = self.attempt.sampling.max_new_tokens
+            raise self._limited(f"The rollout has had its {tokens:,} tokens (rollout.max_new_tokens).")
+        self._promised += granted
+        try:
+            yield granted
+        finally:
+            self._promised -= granted
+            self._settled.set()
+
+    def _text(self, generation: Generation, ask: Ask) -> tuple[str, str | None]:
+        """Also the first of the call's own stop strings that is in it."""
+        stop_ids = self.attempt.sampling.stop_ids
+        text = self._dialogue.chat.decode([token for token in generation.ids if token not in stop_ids])
+        return text, min((each for each in ask.stop if each in text), key=text.index, default=None)
+
+    def _reply(
+        self, lead: Lead, generation: Generation, text: str, stop: str | None, parsed: Parsed, seed: int
+    ) -> Reply:
+        # An id has nine characters, as Mistral's templates demand.
+        calls = tuple(ToolCall(f"{derive_seed(seed, at):016x}"[-9:], *call) for at, call in enumerate(parsed.calls))
+        malformed = parsed.problem if generation.finish_reason != "length" else None
+        self.counts.update(tool_calls=len(calls), malformed_calls=malformed is not None)
+        sizes = len(lead.ids), len(generation.ids)
+        self._last = Reply(
+            text, parsed.content, parsed.reasoning, calls, malformed, generation.finish_reason, stop, *sizes
+        )
+        return self._last
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except TooLong as error:
+            raise self._too_long(str(error)) from None
+        except InputError as error:
+            raise Refused(str(error)) from None
+
+    def _too_long(self, size: str) -> LimitReached:
+        context = self._dialogue.chat.context
+        return self._limited(f"The prompt is too long: {size}, for a context of {context:,} tokens.", of_context=True)
+
+    def _limited(self, message: str, *, of_context: bool = False) -> LimitReached:
+        self.limit = LimitReached(message, of_context=of_context)
+        return self.limit
+
+
+UNKNOWN_FORMAT = (
+    "The model's chat template writes tool calls in a form that is not known, and its tokenizer has no response "
+    "template. Describe the form in model.response_template."
+)
+
+
+def _digests(messages: Sequence[Message], tools: Schemas) -> list[str]:
+    """Entry i is of the tools and the first i messages."""
+    return list(accumulate(messages, digest, initial=json.dumps(tools, sort_keys=True, default=repr)))

@@ -1,0 +1,108 @@
+"""Plain functions as tools: a schema from the signature and the docstring, and arguments checked against it."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any
+
+import docstring_parser
+from PIL import Image
+from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+
+from rollwright.errors import InputError
+from rollwright.plugins import Parameters, name_of
+from rollwright.types import Message
+
+
+class Tool:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.name = function, name_of(function)
+        if not re.fullmatch(r"[\w.-]+", self.name) or self.name == "lambda":
+            raise InputError("A tool needs a name that the model can call it by. Define it with def.")
+        (parameters := Parameters(function)).require_keywords(f"tool {self.name}")
+        doc = docstring_parser.parse(inspect.getdoc(getattr(function, "func", function)) or "")
+        described = {each.arg_name: each.description for each in doc.params if each.description}
+        try:
+            hints = inspect.signature(function, eval_str=True).parameters
+            # By alias, because an argument may be named like an attribute of the model.
+            fields: dict[str, Any] = {
+                f"field_{index}": _field(hints[name], described.get(name))
+                for index, name in enumerate(parameters.named)
+            }
+            settings = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+            self._arguments = create_model(self.name, __config__=settings, **fields)
+            schema = self._arguments.model_json_schema(schema_generator=_Untitled)
+        except (NameError, PydanticUserError) as error:
+            raise InputError(
+                f"The arguments of the tool {self.name} must have types that JSON can hold, such as str, int, "
+                f"list[float] or a dataclass. {str(error).partition('. ')[0]}."
+            ) from None
+        self._names = dict(zip(fields, parameters.named, strict=True))
+        schema = {"type": "object"} | {key: schema[key] for key in ("properties", "required", "$defs") if key in schema}
+        summary = "\n\n".join(filter(None, (doc.short_description, doc.long_description)))
+        self.schema = {
+            "type": "function",
+            "function": {"name": self.name, "description": summary, "parameters": schema},
+        }
+
+    def arguments(self, written: Mapping[str, Any]) -> dict[str, Any]:
+        """Raises ValueError, with a text for the model."""
+        try:
+            checked = self._arguments.model_validate(written)
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+            raise ValueError(f"wrong arguments for {self.name}. {'; '.join(problems)}") from None
+        return {name: getattr(checked, field) for field, name in self._names.items()}
+
+
+def by_name(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool]:
+    tools: dict[str, Tool] = {}
+    for tool in map(Tool, functions):
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise InputError(f"Two tools are called {tool.name}.")
+    return tools
+
+
+def as_content(result: object, max_chars: int) -> str | list[Message]:
+    """Text stays as it is, images and lists of content parts become parts, and all else becomes JSON."""
+    if isinstance(result, Image.Image):
+        return [{"type": "image", "image": result}]
+    if isinstance(result, list) and result and all(map(_is_part, result)):
+        return [part | {"text": shortened(part["text"], max_chars)} if "text" in part else part for part in result]
+    try:
+        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+    except (TypeError, ValueError):
+        text = str(result)
+    return shortened(text, max_chars)
+
+
+def shortened(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
+
+
+def _is_part(value: object) -> bool:
+    if not isinstance(value, dict):
+        return False
+    return (
+        isinstance(value.get("text"), str)
+        if value.get("type") == "text"
+        else value.get("type") == "image" and "image" in value
+    )
+
+
+def _field(parameter: inspect.Parameter, description: str | None) -> tuple[Any, Any]:
+    kind = Any if parameter.annotation is parameter.empty else parameter.annotation
+    about = Field(alias=parameter.name, description=description) if description else Field(alias=parameter.name)
+    return Annotated[kind, about], ... if parameter.default is parameter.empty else parameter.default
+
+
+class _Untitled(GenerateJsonSchema):
+    """Titles repeat the names, and every token of a schema is read in every rollout."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False

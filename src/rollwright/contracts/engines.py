@@ -1,0 +1,92 @@
+"""Hold a user's engine to the learner's logprobs, before and after a change of weights."""
+
+import asyncio
+import os
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rollwright.algorithms.config import GuardConfig
+from rollwright.algorithms.mismatch import exceeds, measure_mismatch
+from rollwright.blocking import run_blocking
+from rollwright.config.reading import flatten, read_section
+from rollwright.contracts.functions import Plugin
+from rollwright.engines.plugin import PluginReplica, load_engine
+from rollwright.errors import InputError, RunError
+from rollwright.models.config import LoraConfig, ModelConfig
+from rollwright.types import Request, Sampling, Segment
+
+if TYPE_CHECKING:
+    from rollwright.models.policy import Policy
+
+_SECONDS = 1800
+_SETTINGS: tuple[dict[str, Any], ...] = (
+    {},
+    {"temperature": 0.6},
+    {"temperature": 1.5},
+    {"top_p": 0.8},
+    {"top_k": 5},
+    {"temperature": 0},
+)
+
+
+def check_engine(engine: Plugin, model: str | os.PathLike[str], **options: Any) -> None:
+    """Its logprobs must be the learner's under any sampling, its samples must differ, and it must take new weights."""
+    config = read_section(ModelConfig, flatten({"model": model}))
+    try:
+        run_blocking(_check(PluginReplica(load_engine(engine, options), config.name, options), config))
+    except RunError as error:
+        raise InputError(str(error)) from error
+    except TimeoutError:
+        raise InputError(f"The engine did not get through its check within {_SECONDS} s.") from None
+
+
+async def _check(engine: PluginReplica, config: ModelConfig) -> None:
+    from rollwright.models import device, loading, weights  # these import torch
+
+    chat, place = loading.load_chat(config), device.Device(config)
+    try:
+        policy, limit = (
+            loading.load_policy(config, LoraConfig(), place, 0, None),
+            GuardConfig().limit(float32=place.is_float32),
+        )
+        asked = Request("check", chat.encode(chat.with_bos("once upon a time")), Sampling(12), 0)
+        async with asyncio.timeout(_SECONDS):
+            await engine.start()
+            await engine.resume()
+            for settings in _SETTINGS:
+                await _compare(
+                    engine, policy, replace(asked, sampling=Sampling(12, **settings)), limit, f"With {settings}"
+                )
+            await _require_variety_and_stops(engine, asked)
+            with tempfile.TemporaryDirectory() as folder:
+                weights.nudge(policy.model.requires_grad_(False))
+                loading.export_policy(policy, Path(folder))
+                chat.save(Path(folder))
+                await engine.load(Path(folder))
+                await _compare(engine, policy, asked, limit, "After it has loaded changed weights")
+    finally:
+        await engine.close()
+        place.close()
+
+
+async def _compare(engine: PluginReplica, policy: "Policy", request: Request, limit: float, when: str) -> None:
+    generation = await engine.generate(request)
+    segment = Segment.of_context(request.ids).extended(replace(generation, versions=[0] * len(generation.ids)))
+    learned = policy.score([segment], request.sampling.logprob_temperature).logprobs.detach().cpu().numpy()
+    if exceeds(mismatch := measure_mismatch(learned, segment.logprobs[segment.mask]), limit):
+        raise InputError(
+            f"{when}, the engine's logprobs are up to {mismatch.max_abs:.2g} from the learner's. They must be over the "
+            "whole vocabulary, after the temperature (1 for greedy) and before top-p and top-k."
+        )
+
+
+async def _require_variety_and_stops(engine: PluginReplica, asked: Request) -> None:
+    hot = [replace(asked, id=f"check-{seed}", sampling=Sampling(12, 2.0), seed=seed) for seed in range(4)]
+    if len({tuple(each.ids) for each in await asyncio.gather(*map(engine.generate, hot))}) == 1:
+        raise InputError("The engine gave the same tokens for four seeds, so a group would have nothing to learn from.")
+    greedy = (await engine.generate(replace(asked, sampling=Sampling(2, 0)))).ids
+    stopped = await engine.generate(replace(asked, sampling=Sampling(12, 0, stop_ids=frozenset(greedy[:1]))))
+    if (stopped.ids, stopped.finish_reason) != (greedy[:1], "stop"):
+        raise InputError("The engine must end at a stop id, return that id too, and give 'stop' as the reason.")

@@ -1,0 +1,123 @@
+"""A user's engine, which need only generate and load weights, made a member of a pool."""
+
+import asyncio
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rollwright.errors import EngineDown, InputError, RunError, describe_failure
+from rollwright.plugins import is_async, load_plugin, name_of, require_signature
+from rollwright.protocols import LogprobKind
+from rollwright.types import Generation, Request
+
+_METHODS = {"generate": "async def generate(self, request)", "load": "async def load(self, folder)"}
+_ABORTED = Generation((), (), (), "abort")
+
+
+def load_engine(choice: str | Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
+    factory = load_plugin(choice, "engine", ()) if isinstance(choice, str) else choice
+    require_signature(factory, "engine", "Engine(model, **engine.options)", "model", **options)
+    if inspect.isclass(factory):
+        _require_methods(factory, unbound=True)
+    return factory
+
+
+class PluginReplica:
+    """A pause cancels the calls that are running, so their tokens are lost and are sampled again."""
+
+    logprob_kind: LogprobKind = "tempered"
+
+    def __init__(self, factory: Callable[..., Any], model: str, options: Mapping[str, Any]) -> None:
+        self._factory, self._model, self._options, self.name = factory, model, options, name_of(factory)
+        self._engine: Any = None
+        self._calls: set[asyncio.Task[Any]] = set()
+        self._paused = True
+
+    async def start(self, weights: Path | None = None) -> None:
+        await self.kill()
+        try:
+            engine = await asyncio.to_thread(self._factory, str(weights or self._model), **self._options)
+        except Exception as error:
+            raise InputError(f"The engine {self.name} cannot be made:\n{describe_failure(error)}") from error
+        _require_methods(engine, unbound=False)
+        self._engine = engine
+
+    async def generate(self, request: Request) -> Generation:
+        if self._paused:
+            return _ABORTED
+        self._calls.add(call := asyncio.create_task(self._call("generate", request)))
+        try:
+            await asyncio.wait([call])
+        finally:
+            self._calls.discard(call)
+            call.cancel()
+        return _ABORTED if call.cancelled() else self._checked(request, call.result())
+
+    async def load(self, weights: Path) -> None:
+        await self._call("load", weights)
+
+    async def abort(self, request_id: str) -> None:
+        """Only a pause reaches such an engine's requests."""
+
+    async def pause(self) -> None:
+        self._paused = True
+        for call in self._calls:
+            call.cancel()
+        if self._calls:
+            await asyncio.wait(self._calls)
+
+    async def resume(self) -> None:
+        self._paused = False
+
+    async def sleep(self) -> None:
+        pass
+
+    async def wake(self) -> None:
+        pass
+
+    async def health(self) -> bool:
+        return self._engine is not None
+
+    async def counters(self) -> Mapping[str, float]:
+        return {}
+
+    async def kill(self) -> None:
+        await self.pause()
+        engine, self._engine = self._engine, None
+        if hasattr(engine, "close") and inspect.isawaitable(closing := engine.close()):
+            await closing
+
+    async def close(self) -> None:
+        await self.kill()
+
+    async def _call(self, method: str, argument: object) -> Any:
+        try:
+            return await getattr(self._engine, method)(argument)
+        except Exception as error:
+            raise EngineDown(f"Its {method} failed:\n{describe_failure(error)}") from error
+
+    def _checked(self, request: Request, given: object) -> Generation:
+        sampling, wrong = request.sampling, f"The engine {self.name} must return"
+        if not isinstance(given, Generation):
+            raise RunError(f"{wrong} a Generation, but it gave {given!r:.80}.")
+        ids, logprobs = tuple(map(int, given.ids)), tuple(map(float, given.logprobs))
+        if not 0 < len(ids) == len(logprobs) <= sampling.max_new_tokens or not all(map(math.isfinite, logprobs)):
+            raise RunError(
+                f"{wrong} from 1 to {sampling.max_new_tokens} new ids with a finite logprob each, but it gave "
+                f"{len(ids)} ids and the logprobs {logprobs!r:.80}."
+            )
+        if not sampling.stop_ids.isdisjoint(ids[:-1]):
+            raise RunError(f"{wrong} no token after one of the request's stop ids.")
+        if given.finish_reason not in ("stop", "length"):
+            raise RunError(f"{wrong} the finish reason 'stop' or 'length', but it gave {given.finish_reason!r:.80}.")
+        return replace(given, ids=ids, logprobs=logprobs)
+
+
+def _require_methods(engine: Any, *, unbound: bool) -> None:
+    for name, expected in _METHODS.items():
+        if not callable(method := getattr(engine, name, None)) or not is_async(method):
+            raise InputError(f"The engine {name_of(engine)} needs a method `{expected}`.")
+        require_signature(method, "engine's method", expected, *["self"] * unbound, "argument")
