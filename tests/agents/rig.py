@@ -74,7 +74,7 @@ _TEMPLATE = (
 )
 
 
-def save_caller(folder, spread=0.1):
+def save_caller(folder):
     """One of its ten tokens is a whole call of the tool `look`. Any text that it has no token for reads as `?`."""
     core = Tokenizer(models.WordLevel({word: at for at, word in enumerate(_WORDS)}, unk_token="?"))
     known = transformers.AddedToken
@@ -82,7 +82,7 @@ def save_caller(folder, spread=0.1):
     tokenizer.add_tokens([known(word, normalized=False) for word in _WORDS if word not in ("?", "<end>")])
     tokenizer.backend_tokenizer.decoder = decoders.Fuse()
     tokenizer.chat_template = _TEMPLATE
-    model = tiny.make_model("qwen2", spread=spread, vocab_size=len(_WORDS), bos_token_id=0, eos_token_id=1)
+    model = tiny.make_model("qwen2", vocab_size=len(_WORDS), bos_token_id=0, eos_token_id=1)
     with torch.no_grad():
         model.lm_head.weight.mul_(0.3)
     return tiny.save_model(folder, model, tokenizer)

@@ -1,4 +1,3 @@
-import os
 import shutil
 import socket
 
@@ -7,7 +6,7 @@ import pytest
 from rollwright import InputError
 from rollwright.extensions import Sandbox
 
-needs_bubblewrap = pytest.mark.skipif(not (shutil.which("bwrap") or os.environ.get("CI")), reason="no bubblewrap")
+needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="no bubblewrap")
 
 
 def python(code, **limits):

@@ -83,13 +83,15 @@ def test_the_official_clients_drive_tool_rollouts_that_are_trained_within_the_to
 
 def test_a_tiny_model_learns_to_call_a_tool_and_to_use_its_result(settings):
     def as_in_trl(completions, environments, **kwargs):
-        return [float(said[-1]["content"] == box.inside) for said, box in zip(completions, environments, strict=True)]
+        pairs = zip(completions, environments, strict=True)
+        return [len(said) > 1 and said[-1]["content"] == box.inside for said, box in pairs]  # a guess earns nothing
 
-    settings |= {"steps": 60, "optim": {"lr": 4e-3}, "eval": {"data": settings["data"][:3], "every": 0}}
+    settings |= {"steps": 60, "optim": {"lr": 4e-3}, "algorithm": {"entropy_coef": 0.05}}
+    settings |= {"eval": {"data": settings["data"][:3], "every": 0}}
     settings["rollout"] |= {"samples_per_prompt": 16}
     agent = {"environment": Box, "max_turns": 2, "max_turn_tokens": 1}
     result = rollwright.train(**settings, agent=agent, reward=as_in_trl)
-    # Without the tool, a third is the most that any policy can get.
+    # A policy that does not use the result gets a third at most.
     assert result.evaluations[0]["accuracy"] < 0.34
     assert result.evaluations[-1]["accuracy"] == 1
     assert np.mean([step["accuracy"] for step in result.metrics[-5:]]) > 0.9
@@ -201,7 +203,7 @@ def test_tools_and_a_command_are_found_beside_the_config(tmp_path, caller, capsy
         "r.urlopen(r.Request(os.environ['OPENAI_BASE_URL'] + '/responses', b'{\"input\": \"?\"}', key))\n"
     )
     head = f'model = "{caller}"\ndata = "rows.jsonl"\nreward = "exact"\n'
-    head += '[rollout]\nprompts_per_step = 1\nsamples_per_prompt = 2\n'
+    head += "[rollout]\nprompts_per_step = 1\nsamples_per_prompt = 2\n"
     for name, line in (("tools", 'tools = ["tools.py:look"]'), ("command", f'command = "{sys.executable} agent.py"')):
         (config := tmp_path / f"{name}.toml").write_text(f'out = "{name}"\n{head}[agent]\n{line}\n')
         assert main(["train", str(config)]) == 0

@@ -1,10 +1,22 @@
 import asyncio
+from contextlib import aclosing
 from dataclasses import replace
 
 import pytest
 
 from rollwright import InputError, RunError
+from rollwright.agents.config import AgentConfig
+from rollwright.agents.programs import load_program
+from rollwright.agents.runner import AgentRunner
+from rollwright.models.chat import Chat
+from rollwright.protocols import Progress
+from rollwright.rewards.config import RewardConfig
+from rollwright.rewards.scorer import RewardScorer
+from rollwright.rollout.buffer import Draft
+from rollwright.rollout.config import RolloutConfig
+from rollwright.rollout.flight import Flight, Recipe
 from rollwright.rollout.probe import require_full_logprobs
+from rollwright.types import Prompt, Sampling
 from tests import tiny
 
 PROMPT = [0, 5, 6, 7]
@@ -102,3 +114,32 @@ async def test_a_closed_engine_says_so(stack):
     assert not await stack.engine.health()
     with pytest.raises(RunError):
         await stack.engine.generate(tiny.request(PROMPT))
+
+
+async def test_an_agents_turns_go_on_through_a_pause_with_the_plain_forwards_logprobs(stack):
+    async def agent(prompt, policy):
+        messages = prompt.messages
+        for _ in range(3):
+            messages += [(await policy.chat(messages)).message, {"role": "user", "content": "more"}]
+        return 0.0
+
+    chat, config = Chat(tiny.make_tokenizer(), {}, False, frozenset(), 128), AgentConfig(name=agent, max_turn_tokens=15)
+    async with aclosing(AgentRunner(config, await load_program(config), chat, must_reward=True)) as runner:
+        await runner.start()
+        flight = Flight(
+            Recipe(runner, stack.engine, RewardScorer(RewardConfig()), Sampling(99), 0), RolloutConfig(retries=0)
+        )
+        flying = asyncio.create_task(flight.complete([draft := Draft(0, 0, Prompt("row", "a"), [None])], Progress()))
+        while not flight.generated:
+            await after_some_tokens(stack.engine)
+        flight.gate.shut()
+        await stack.engine.pause()
+        await flight.collect()
+        assert flight.generated < 45
+        await stack.engine.resume()
+        flight.gate.open()
+        await flying
+    (segment,) = draft.rollouts[0].segments
+    assert segment.trained_tokens == flight.generated == 45
+    expected = tiny.plain_logprobs(stack.initial, segment).detach().numpy()
+    assert abs(expected - segment.logprobs[segment.mask]).max() < 2e-4

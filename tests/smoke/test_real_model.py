@@ -1,11 +1,14 @@
 """Small real models, from the hub."""
 
+import shutil
+
 import huggingface_hub
 import pytest
 import transformers
 
 import rollwright
 from rollwright.cli import main
+from rollwright.recipes import write_recipe
 from tests.conftest import rows_of
 
 pytestmark = pytest.mark.smoke
@@ -83,3 +86,18 @@ def test_granite_trains_with_routing_replay_and_lora(real_data, tmp_path):
     )
     assert all(row["optim/grad_norm"] > 0 and row["routes/differed"] < 0.01 for row in result.metrics)
     assert max(row["mismatch/max_abs"] for row in result.metrics) < 5e-4
+
+
+@pytest.mark.parametrize(("recipe", "prompts", "samples"), [("calculator", 2, 8), ("coding", 2, 4)])
+def test_a_recipe_with_tools_trains_for_two_steps(tmp_path, recipe, prompts, samples):
+    if recipe == "coding" and not shutil.which("bwrap"):
+        pytest.skip("no bubblewrap")
+    require(SMOL)
+    config = write_recipe(recipe, tmp_path)
+    if (held_out := tmp_path / "test.jsonl").exists():
+        held_out.write_text(held_out.read_text().splitlines()[0])
+    metrics = rollwright.train(
+        config, steps=2, rollout={"prompts_per_step": prompts, "samples_per_prompt": samples}
+    ).metrics
+    assert [(step["mismatch/max_abs"] < 5e-4, step["reward/failures"]) for step in metrics] == [(True, 0)] * 2
+    assert any(step["agent/tool_calls"] for step in metrics)

@@ -28,7 +28,7 @@ Plugin = str | Callable[..., Any]
 Row = Mapping[str, Any] | str
 
 _SCORES = ((1, 0, 0, 1, 0.5, 0, 1, 0), (0,) * 8, (1,) * 8, (0.35,) * 8, (-1, 1e6, 0, 0, 0, 0, 0, 0))
-_USELESS = ("", 'I am not sure: {"a": \\boxed{', "<think>never closed", "9" * 5000)
+_USELESS = ("", 'I am not sure: {"a": \\boxed{', "<think>never closed", "and so on " * 1000)
 
 
 def check_data(source: Plugin, **options: Any) -> list[Prompt]:
