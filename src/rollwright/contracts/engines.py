@@ -75,7 +75,8 @@ async def _compare(engine: PluginReplica, policy: "Policy", request: Request, li
     generation = await engine.generate(request)
     segment = Segment.of_context(request.ids).extended(replace(generation, versions=[0] * len(generation.ids)))
     learned = policy.score([segment], request.sampling.logprob_temperature).logprobs.detach().cpu().numpy()
-    if exceeds(mismatch := measure_mismatch(learned, segment.logprobs[segment.mask]), limit):
+    mismatch = measure_mismatch(learned, segment.logprobs[segment.mask])
+    if mismatch is not None and exceeds(mismatch, limit):
         raise InputError(
             f"{when}, the engine's logprobs are up to {mismatch.max_abs:.2g} from the learner's. They must be over the "
             "whole vocabulary, after the temperature (1 for greedy) and before top-p and top-k."

@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections.abc import Callable
 
 _CONFIG = """\
 out = "run"
@@ -90,7 +91,7 @@ class Test(unittest.TestCase):
 _CASE = "    def test_{number}(self):\n        self.assertEqual({name}({arguments}), {expected})\n\n"
 
 # A function's name, its right body, what that computes, and wrong bodies.
-_FUNCTIONS = (
+_FUNCTIONS: tuple[tuple[str, str, Callable[[int, int], int], tuple[str, ...]], ...] = (
     ("add", "a + b", lambda a, b: a + b, ("a - b", "a * b", "a + a")),
     ("subtract", "a - b", lambda a, b: a - b, ("a + b", "b - a", "a * b")),
     ("multiply", "a * b", lambda a, b: a * b, ("a + b", "a - b", "a * a")),
