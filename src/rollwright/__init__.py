@@ -4,12 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from rollwright.errors import InputError, RunError
+from rollwright.trace import span
 
 if TYPE_CHECKING:
     from rollwright.api import Result, evaluate, train
     from rollwright.config import Config
 
-__all__ = ["Config", "InputError", "Result", "RunError", "evaluate", "train"]
+__all__ = ["Config", "InputError", "Result", "RunError", "evaluate", "span", "train"]
 
 # Loaded on first use, so that reward workers, which import this package, start quickly.
 _HOMES = {"Config": "rollwright.config"} | dict.fromkeys(("Result", "evaluate", "train"), "rollwright.api")

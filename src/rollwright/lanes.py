@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import contextvars
 import ctypes
 import inspect
 import queue
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 from rollwright.errors import describe_failure
@@ -127,7 +129,7 @@ class Lane:
             )
             thread.start()
         outcome: Future[_Outcome] = Future()
-        self._jobs.put(job)
+        self._jobs.put(partial(contextvars.copy_context().run, job))
         try:
             return await asyncio.shield(ended := asyncio.wrap_future(outcome))
         except asyncio.CancelledError:

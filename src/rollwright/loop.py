@@ -10,7 +10,7 @@ from rollwright.rollout.config import RolloutConfig
 from rollwright.rollout.evaluation import Evaluator
 from rollwright.rollout.producer import Producer
 from rollwright.runs.guard import Guard
-from rollwright.runs.metrics import Metrics, Stopwatch, step_metrics
+from rollwright.runs.metrics import Metrics, step_metrics
 from rollwright.runs.recorder import Recorder
 from rollwright.runs.saver import Saver
 from rollwright.runs.stopping import Stop, Stopped
@@ -41,7 +41,7 @@ async def run(parts: Parts, config: RolloutConfig, stop: Stop, start: int, last:
     try:
         await stop.unless_requested(parts.evaluator.catch_up(start))
         for step in range(start + 1, last + 1):
-            watch = Stopwatch()
+            watch = parts.recorder.begin(step)
             with watch.time("rollout"):
                 harvest = await stop.unless_requested(parts.producer.take(version))
             with watch.time("learn"):

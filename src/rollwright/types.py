@@ -167,6 +167,10 @@ class Generation:
     finish_reason: FinishReason
     routes: Routes | None = None
     """Of the tokens that were read and that the request had none for: all but the last new one."""
+    queued: float = 0.0
+    """Seconds for which the request waited in the engine."""
+    prefill: float = 0.0
+    """Seconds from then to its first token, if the engine can tell."""
 
     def then(self, more: "Generation") -> "Generation":
         tokens = (*self.ids, *more.ids), (*self.logprobs, *more.logprobs), (*self.versions, *more.versions)
@@ -352,6 +356,8 @@ class Harvest:
     retries: int = 0
     skipped: int = 0
     """Prompts passed over since the run began."""
+    generating_seconds: float = 0.0
+    """For how long since the last harvest the engine has had a request."""
 
     @property
     def groups(self) -> list[Group]:

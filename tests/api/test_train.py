@@ -158,7 +158,7 @@ def test_reasoning_that_the_template_opened_is_not_the_answer(run_settings, monk
 
 def test_a_step_without_signal_reports_a_probe_and_three_get_a_warning(run_settings, capsys):
     row = rollwright.train(run_settings, steps=4, reward=lambda: 0.35).metrics[-1]
-    assert capsys.readouterr().out.count("Nothing has been learned") == 1
+    assert capsys.readouterr().out.count("100% of the groups have equal rewards") == 1
     assert (row["reward/no_signal"], row["tokens/computed"], row["mismatch/probed"]) == (1, 0, 1)
     assert row["mismatch/tokens"] > 0
     assert row["mismatch/max_abs"] < 5e-4

@@ -12,6 +12,7 @@ from typing import Any
 from rollwright.errors import InputError
 from rollwright.lanes import Lane, Raised, to_its_end
 from rollwright.plugins import Parameters, name_of, require_signature
+from rollwright.trace import span
 from rollwright.types import Prompt
 
 log = logging.getLogger(__name__)
@@ -57,7 +58,8 @@ class Opened:
     async def call(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         try:
             async with asyncio.timeout(self.timeout):
-                return await self.lane.call(function, arguments)
+                with span("environment", method=name_of(function)):
+                    return await self.lane.call(function, arguments)
         except TimeoutError:
             late = f"took more than {self.timeout:g} s (agent.environment_timeout)"
             raise Overran(f"The environment's {name_of(function)} {late}.") from None

@@ -1,6 +1,7 @@
 """One rollout's use of the model: it matches each call to the turn that it extends, and holds the limits."""
 
 import asyncio
+import contextvars
 import json
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -52,6 +53,7 @@ class Session:
         self._tokens_left, self._promised = attempt.sampling.max_new_tokens, 0
         self._settled = asyncio.Event()
         self._calls: set[asyncio.Future[Generation]] = set()
+        self._context = contextvars.copy_context()  # or a call through the endpoint would leave the rollout's trace
         self.is_open = True
         self.counts: Counter[str] = Counter()
         self.limit: LimitReached | None = None
@@ -168,7 +170,7 @@ class Session:
                 reply_start=len(ids),
                 is_turn=True,
             )
-            self._calls.add(call := asyncio.ensure_future(self._generate(request)))
+            self._calls.add(call := self._context.run(asyncio.ensure_future, self._generate(request)))
             try:
                 generation = await call
             finally:

@@ -9,6 +9,7 @@ from rollwright.agents.messages import Reply, ToolCall
 from rollwright.agents.session import Ask, Session
 from rollwright.agents.tools import Tool, as_content, shortened
 from rollwright.lanes import Lane, Raised
+from rollwright.trace import span
 from rollwright.types import Content
 
 
@@ -41,7 +42,8 @@ async def _result(
     else:
         try:
             async with asyncio.timeout(config.tool_timeout):
-                return as_content(await lane.call(tool.function, arguments), config.max_result_chars)
+                with span("tool", tool=tool.name):
+                    return as_content(await lane.call(tool.function, arguments), config.max_result_chars)
         except TimeoutError:
             count, problem = "tool_timeouts", f"{call.name} gave no result within {config.tool_timeout:g} s"
         except Raised as raised:

@@ -25,6 +25,7 @@ from rollwright.runs.guard import Guard
 from rollwright.runs.recorder import Recorder
 from rollwright.runs.saver import Saver
 from rollwright.runs.terminal import Terminal
+from rollwright.trace import recording
 from rollwright.types import Mismatch, derive_seed
 
 
@@ -34,6 +35,9 @@ async def assemble(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> Asy
     async with AsyncExitStack() as cleanup:
         cleanup.push_async_callback(inputs.scorer.aclose)
         cleanup.callback(inputs.callbacks.close)
+        recorder = Recorder(config.log, folder, terminal, inputs.steps, inputs.callbacks)
+        cleanup.callback(recorder.close)
+        cleanup.enter_context(recording(recorder.spans, "loop"))
         deploy = deploy_here if config.cluster.learners is None else deploy_on_cluster
         deployed = await deploy(inputs, folder, terminal, cleanup)
         engine, learner, limit = deployed.engine, deployed.learner, config.guard.limit(float32=deployed.is_float32)
@@ -58,7 +62,6 @@ async def assemble(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> Asy
         flight, fewest = Flight(recipe, rollout), config.algorithm.min_scored
         cleanup.push_async_callback(flight.close)
         producer = Producer(rollout, order, flight, engine, inputs.filter, terminal, fewest, overlaps=config.overlaps)
-        recorder = Recorder(config.log, folder.logs, terminal, inputs.steps, inputs.callbacks)
         exams = [make_exam(config, agents, recipe, each) for each in inputs.held_out]
         yield Parts(
             producer=producer,
@@ -85,5 +88,5 @@ def make_exam(config: Config, agents: Agents, training: Recipe, held_out: HeldOu
     if (samples := settings.pop("samples", 1)) == 1:  # several greedy samples would all be the same
         settings.setdefault("temperature", 0.0)
     sampling, seed = replace(training.sampling, **settings), derive_seed(config.seed, "eval")
-    recipe = replace(training, sampling=sampling, seed=seed, caps=agents.evaluation_caps)
+    recipe = replace(training, sampling=sampling, seed=seed, caps=agents.evaluation_caps, purpose="evaluation")
     return Exam(held_out.prompts, samples, Flight(recipe, config.rollout))

@@ -92,8 +92,10 @@ async def _train(inputs: Inputs, folder: RunFolder, terminal: Terminal, stop: St
             await parts.learner.load(checkpoint.folder)
             same = is_same_run(checkpoint.state["identity"], inputs.identity)
             parts.producer.load(checkpoint.folder, same_settings=same)
-        folder.begin(config.model_dump(mode="json"), inputs.identity, checkpoint.step if checkpoint else None)
-        await loop.run(parts, config.rollout, stop, checkpoint.step if checkpoint else 0, inputs.steps)
+        stored, after = config.model_dump(mode="json"), checkpoint.step if checkpoint else None
+        folder.begin(stored, inputs.identity, after, inputs.chat.tokenizer_json())
+        parts.recorder.open(stored, after)
+        await loop.run(parts, config.rollout, stop, after or 0, inputs.steps)
         with whole_folder(folder.model) as draft:
             await parts.learner.export(draft)
             inputs.chat.save(draft)

@@ -12,6 +12,7 @@ from rollwright.engines.pool import Pool
 from rollwright.errors import EngineDown, InputError, LearnerDown, RunError
 from rollwright.models.weights import FolderSink
 from rollwright.protocols import Engine, Learner, Replica, WeightSink
+from rollwright.trace import on_track, span
 from rollwright.types import Mismatch
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,8 @@ class Publisher:
 
     async def publish(self, version: int) -> None:
         try:
-            await self._send(version, self.way)
+            with on_track("publisher"), span(self.way, version=version):
+                await self._send(version, self.way)
         except _BrokenStream as error:  # as when an engine dies in the middle of it; the others may still wait for it
             log.warning("The stream of weights broke, so the engines are started again on this version. %s", error)
             await self._send(version, "restart")
@@ -130,7 +132,8 @@ class Publisher:
         if self._files is None:
             self.close()
             (folder := self._folder / f"version-{self._version}-{next(self._serials)}").mkdir(parents=True)
-            await self._learner.send_weights(FolderSink(folder))
+            with span("write files"):
+                await self._learner.send_weights(FolderSink(folder))
             version = self._learner.version
             await asyncio.to_thread(self._describe, folder)
             self._files = folder, self._version if version is None else version

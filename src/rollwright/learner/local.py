@@ -17,6 +17,7 @@ from rollwright.models.policy import PackedPolicy, Policy
 from rollwright.models.routing import RouteShape
 from rollwright.models.views import as_reference, for_learning
 from rollwright.protocols import Progress, WeightSink
+from rollwright.trace import on_track, span
 from rollwright.types import Batch, Mismatch, Segment, Update
 
 
@@ -39,6 +40,7 @@ class LocalLearner:
     def _take_up(self, stepper: Stepper, policy: Policy, rank: int) -> None:
         self._stepper, self.policy, self._device = stepper, policy, stepper.device
         self._sender = weights.Sender(policy.model, rank)
+        self._track = "learner" if type(self) is LocalLearner else f"learner-{rank}"
         self._steady = asyncio.Lock()  # weights are never sent from the middle of a step
         self.version: int | None = None
 
@@ -49,7 +51,8 @@ class LocalLearner:
 
     async def work(self, work: Work) -> Update:
         async with self._steady:
-            update = await self._stepper.run(work)
+            with on_track(self._track):
+                update = await self._stepper.run(work)
             self.version = work.step
         return update
 
@@ -80,7 +83,8 @@ class LocalLearner:
 
     async def send_weights(self, sink: WeightSink) -> None:
         async with self._steady:
-            await self._device.run(partial(self._sender.send, sink))
+            with on_track(self._track), span("send weights"):
+                await self._device.run(partial(self._sender.send, sink))
 
     async def nudge(self) -> None:
         await self._device.run(partial(weights.nudge, self.policy.model))

@@ -1,7 +1,7 @@
 """One rank's work in a step. It is the same for a learner that is alone and for one of many."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from rollwright.learner.optimizer import Optimizer, schedule
 from rollwright.learner.tally import Tally
 from rollwright.models.device import Device
 from rollwright.protocols import Progress
+from rollwright.trace import span
 from rollwright.types import Example, Mismatch, Segment, Update
 
 
@@ -49,18 +50,21 @@ class Stepper:
         return mismatch
 
     async def _learn(self, plans: Sequence[UpdatePlan], rate: float, tally: Tally) -> None:
-        priors = await self._survey(plans, tally)
+        with span("survey") if len(plans) > 1 or self.settings.algorithm.credits_tokens else nullcontext():
+            priors = await self._survey(plans, tally)
         for plan in plans:
             for micro in plan:
-                await self.device.run(partial(self._backward, micro, priors.get(micro), _noting(micro, tally)))
+                with span("forward and backward", tokens=micro.tokens):
+                    await self.device.run(partial(self._backward, micro, priors.get(micro), _noting(micro, tally)))
                 self.progress.advance(micro.tokens)
             if plan is plans[0]:
                 mismatch = (await self._of_all(tally)).mismatch(current_only=True)
                 if exceeds(mismatch, self.settings.max_mismatch_kl):
                     self.optimizer.discard_gradient()
                     return
-            self.device.tidy()  # before the optimizer makes its state
-            tally.grad_norms.append(await self.device.run(partial(self.optimizer.step, rate)))
+            with span("optimizer"):
+                self.device.tidy()  # before the optimizer makes its state
+                tally.grad_norms.append(await self.device.run(partial(self.optimizer.step, rate)))
 
     async def _survey(self, plans: Sequence[UpdatePlan], tally: Tally) -> dict[MicroBatch, Prior]:
         """The first update runs on the weights that the step began with, so it needs no pass of its own as a rule."""

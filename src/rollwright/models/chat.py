@@ -111,6 +111,10 @@ class Chat:
         length = len(self.read(prompt).ids)
         return length if length > limit else None
 
+    def tokenizer_json(self) -> str | None:
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        return None if backend is None else str(backend.to_str())
+
     def save(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
         for file in self.processor_files:

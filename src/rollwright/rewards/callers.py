@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import dis
 import inspect
 import os
@@ -12,10 +13,11 @@ import threading
 from asyncio.subprocess import PIPE, Process
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import psutil
 
+from rollwright import trace
 from rollwright.errors import RunError
 from rollwright.plugins import code_of, is_async
 from rollwright.rewards import signals
@@ -44,14 +46,14 @@ class InWorkers:
 
     async def __call__(self, call: Call) -> Outcome:
         try:
-            message = frame(call)
+            message = frame((call, trace.current_track()))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             return Failure(f"The row cannot be sent to the reward's process ({error}). Pass the reward as a callable.")
         async with self._turns:
             worker = self._idle.pop() if self._idle else await self._start()
             watch = asyncio.create_task(self._kill_if_too_large(worker))
             try:
-                outcome: Outcome = await _exchange(worker, message, self._assignment.timeout)
+                outcome, spans = await _exchange(worker, message, self._assignment.timeout)
             except BaseException as error:
                 status = await _stop(worker)
                 if isinstance(error, TimeoutError):
@@ -68,7 +70,8 @@ class InWorkers:
                 await _stop(worker)
             else:
                 self._idle.append(worker)
-            return outcome
+            trace.absorb(spans)
+            return cast(Outcome, outcome)
 
     async def close(self) -> None:
         while self._idle:
@@ -162,7 +165,9 @@ class InProcess:
                     result = Failure.of(error)
             future.set_result(NEEDS_SIGNALS if attempts else result)
 
-        threading.Thread(target=run, name="rollwright-reward", daemon=True).start()
+        threading.Thread(
+            target=contextvars.copy_context().run, args=[run], name="rollwright-reward", daemon=True
+        ).start()
         return await asyncio.wrap_future(future)
 
 

@@ -7,11 +7,13 @@ import os
 import pickle
 import signal
 import sys
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from rollwright.rewards.call import Call, Failure, Outcome
+from rollwright.rewards.call import Failure, Outcome
 from rollwright.rewards.loading import load_function
+from rollwright.trace import Recording, recording
 
 
 @dataclass(frozen=True)
@@ -40,22 +42,24 @@ def serve() -> None:
     sys.path[:] = assignment.search_path
     source = assignment.function
     function = load_function(source, assignment.options) if isinstance(source, str) else pickle.loads(source)
-    runner = asyncio.Runner()
+    runner, spans = asyncio.Runner(), Recording(f"reward worker {os.getpid()}")
 
     reply: Outcome | None = None  # the first reply says that the worker is ready
     while True:
         try:
-            replies.write(frame(reply))
+            replies.write(frame((reply, spans.drain())))
             replies.flush()
         except BrokenPipeError:
             os._exit(0)  # the run has been killed, and an orderly exit would only try the pipe again
-        if not isinstance(call := _read(requests), Call):
+        if not isinstance(message := _read(requests), tuple):
             return
+        call, track = message
         # The parent enforces the deadline. If it has been killed, the alarm ends a call that is stuck in C.
         signal.alarm(math.ceil(min(assignment.timeout, 1e6)) + 2)
         try:
-            result = function(*call.args, **call.kwargs)
-            reply = call.read(runner.run(result) if inspect.iscoroutine(result) else result)
+            with recording(spans, track):
+                result = function(*call.args, **call.kwargs)
+                reply = call.read(runner.run(result, context=copy_context()) if inspect.iscoroutine(result) else result)
         except (Exception, SystemExit) as error:
             reply = Failure.of(error)
         signal.alarm(0)

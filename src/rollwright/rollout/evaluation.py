@@ -9,6 +9,7 @@ from rollwright.protocols import Progress
 from rollwright.rollout.buffer import Draft
 from rollwright.rollout.flight import Flight
 from rollwright.runs.recorder import Recorder, is_due
+from rollwright.trace import span
 from rollwright.types import Group
 
 _IN_FLIGHT = 512
@@ -56,6 +57,8 @@ class Evaluator:
     async def catch_up(self, step: int) -> None:
         """Evaluate the weights of version `step`, if that is due and was not done before a resume."""
         if self.is_due(step) and not self.recorder.has_evaluation(step):
-            await self.recorder.evaluation(
-                step, {exam.prompts.name: await exam.sit(self.progress) for exam in self.exams}
-            )
+            with span("evaluate"):
+                results: dict[str | None, list[Group]] = {
+                    each.prompts.name: await each.sit(self.progress) for each in self.exams
+                }
+            await self.recorder.evaluation(step, results)

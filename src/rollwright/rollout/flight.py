@@ -1,16 +1,19 @@
 """The rollouts in flight: a task for each, which generates it, scores it and retries it."""
 
 import asyncio
+import time
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from rollwright.errors import RunError, describe_failure
 from rollwright.protocols import Agent, Engine, Progress, Scorer
 from rollwright.rollout.buffer import Draft
 from rollwright.rollout.config import RolloutConfig
 from rollwright.rollout.gate import Gate
+from rollwright.trace import on_track, record, span
 from rollwright.types import Attempt, Generation, Request, Rollout, Sampling, derive_seed
 
 _GRACE_SECONDS = 1.0
@@ -29,6 +32,8 @@ class Recipe:
     seed: int
     caps: Sequence[asyncio.Semaphore] = ()
     """An attempt holds each of these. Waiting for them does not count towards its deadline."""
+    purpose: str = "rollout"
+    """Names the rows of the trace."""
 
 
 class Flight:
@@ -43,6 +48,8 @@ class Flight:
         self._error: Exception | None = None
         self.gate = Gate()
         """While this is shut, a rollout that the engine aborts waits, in its draft or its agent. Scoring goes on."""
+        self._waiting_since: WeakKeyDictionary[Draft, dict[int, float]] = WeakKeyDictionary()
+        self._busy_since = self.generating_seconds = 0.0
         self.generated = self.retries = 0
 
     def __contains__(self, draft: Draft) -> bool:
@@ -55,7 +62,10 @@ class Flight:
         """Start or take up again each of the group's rollouts that is not settled and not in flight."""
         for sample in draft.unsettled:
             if sample not in (tasks := self._tasks.setdefault(draft, {})):
-                tasks[sample] = asyncio.create_task(self._fly(draft, sample))
+                with on_track(f"{self._recipe.purpose} {draft.id}.{sample}"):
+                    if (since := self._waiting_since.get(draft, {}).pop(sample, None)) is not None:
+                        record("paused", since, time.time())
+                    tasks[sample] = asyncio.create_task(self._fly(draft, sample))
 
     async def complete(self, drafts: Sequence[Draft], progress: Progress) -> None:
         """Launch these groups, and wait until nothing is in flight."""
@@ -124,7 +134,8 @@ class Flight:
     async def _score(self, draft: Draft, samples: Sequence[int]) -> None:
         rollouts = [rollout for sample in samples if (rollout := draft.rollouts[sample]) is not None]
         for retries_left in reversed(range(self._config.retries + 1)):
-            scored = await self._recipe.scorer(draft.prompt, rollouts) if rollouts else []
+            with span("reward"):
+                scored = await self._recipe.scorer(draft.prompt, rollouts) if rollouts else []
             if all(each.error is None for each in scored):
                 break
             self.retries += retries_left > 0
@@ -135,6 +146,7 @@ class Flight:
         """Generate a rollout as far as it can go. If that fails, returns what there is of it, with the error."""
         while (rollout := draft.rollouts[sample]) is None or rollout.finish_reason == "abort":
             if not self.gate.is_open:
+                self._waiting_since.setdefault(draft, {})[sample] = time.time()
                 return None
             recipe, name = self._recipe, f"{draft.id}.{sample}"
             attempt = Attempt(name, draft.prompt, recipe.sampling, derive_seed(recipe.seed, draft.id, sample), rollout)
@@ -153,7 +165,8 @@ class Flight:
         try:
             async with AsyncExitStack() as held:
                 for cap in self._recipe.caps:
-                    await held.enter_async_context(cap)
+                    with span("queued") if cap.locked() else nullcontext():
+                        await held.enter_async_context(cap)
                 async with self.gate.deadline(self._config.timeout):
                     return await agent(attempt, generate)
         except RunError:
@@ -164,6 +177,8 @@ class Flight:
             return _failed(attempt, describe_failure(error))
 
     async def _generate(self, draft: Draft, request: Request) -> Generation:
+        began = time.time()
+        self._busy_since = self._busy_since if self._generating else began
         self._generating.add(returned := asyncio.get_running_loop().create_future())
         try:
             generation = await self._recipe.engine.generate(request)
@@ -173,6 +188,8 @@ class Flight:
         finally:
             self._generating.remove(returned)
             returned.set_result(None)
+            self.generating_seconds += 0 if self._generating else time.time() - self._busy_since
+        _record_phases(began, request, generation)
         self.generated += len(generation.ids)
         if draft.began_at is None:
             draft.began_at = min(generation.versions, default=None)
@@ -182,7 +199,8 @@ class Flight:
         """Across pauses, and so perhaps with tokens of several versions."""
         whole = Generation((), (), (), "abort")
         while whole.finish_reason == "abort":
-            await self.gate.opened()
+            with nullcontext() if self.gate.is_open else span("paused"):
+                await self.gate.opened()
             more = await self._generate(draft, request.after(whole))
             if more.finish_reason == "abort" and not more.ids and self.gate.is_open:
                 raise ConnectionAbortedError(_ABORTED)
@@ -192,6 +210,16 @@ class Flight:
     def _fail(self, fatal: Exception) -> None:
         self._error = self._error or fatal
         self._landed.set()
+
+
+def _record_phases(began: float, request: Request, generation: Generation) -> None:
+    admitted, first, ended = began + generation.queued, began + generation.queued + generation.prefill, time.time()
+    if generation.queued > 1e-3:
+        record("queued", began, admitted)
+    if generation.prefill:
+        record("prefill", admitted, first, context=len(request.ids))
+    if generation.ids:
+        record("decode", first, ended, tokens=len(generation.ids), end=generation.finish_reason)
 
 
 def _length(rollout: Rollout | None) -> int:

@@ -195,8 +195,15 @@ class Producer:
         ]
         buffer.drafts = [draft for draft in buffer.drafts if draft not in ended]
         held = Counter(map(self._stage, buffer.drafts))
-        harvest = Harvest(fates, buffer.ledger.balance(held), flight.generated, flight.retries, buffer.skipped)
-        flight.generated = flight.retries = 0
+        harvest = Harvest(
+            fates,
+            buffer.ledger.balance(held),
+            flight.generated,
+            flight.retries,
+            buffer.skipped,
+            flight.generating_seconds,
+        )
+        flight.generated, flight.retries, flight.generating_seconds = 0, 0, 0.0
         return harvest
 
     def _stage(self, draft: Draft) -> Stage:

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from rollwright.section import Function, MayChange, Section
 
@@ -25,6 +25,16 @@ class LogConfig(Section):
     """Store the rollouts of each step whose number this divides. 0 stores none."""
     quiet: Annotated[bool, MayChange] = False
     """Print warnings only."""
+    trace: Annotated[bool, MayChange] = True
+    """Write [`trace.json`](debugging.md#the-trace), which takes about 1 kB for each turn of a rollout."""
+    profile_steps: Annotated[tuple[PositiveInt, ...], MayChange] = ()
+    """Run PyTorch's profiler on these steps, and write what it finds to `profiles/`."""
+    peak_tflops: Annotated[float | None, MayChange] = Field(default=None, gt=0)
+    """Of one of the learner's devices, for `flops/utilisation`. Unset: the rate of a large matrix product on it."""
+    tensorboard: Annotated[bool, MayChange] = False
+    """Also write the metrics to `tensorboard/` in the run folder."""
+    wandb: Annotated[str | None, MayChange] = Field(default=None, min_length=1)
+    """Also send the metrics and the config to this project of Weights & Biases."""
 
 
 class CallbacksConfig(Section):

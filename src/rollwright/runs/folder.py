@@ -13,7 +13,7 @@ from typing import Any
 from rollwright.errors import InputError
 from rollwright.runs import lock
 from rollwright.runs.checkpoints import Checkpoint, Checkpoints
-from rollwright.runs.files import read_versioned, remove_leftovers, write_versioned
+from rollwright.runs.files import read_versioned, remove_leftovers, write_versioned, write_whole
 from rollwright.runs.logs import Logs
 
 _PACKAGES = ("rollwright", "torch", "transformers", "tokenizers", "numpy")
@@ -92,7 +92,9 @@ class RunFolder:
         stored = read_versioned(self._record).get("began") if self._record.exists() else None
         return datetime.fromisoformat(stored) if stored else datetime.now().replace(microsecond=0)
 
-    def begin(self, config: Mapping[str, Any], identity: Mapping[str, Any], checkpoint_step: int | None) -> None:
+    def begin(
+        self, config: Mapping[str, Any], identity: Mapping[str, Any], checkpoint_step: int | None, tokenizer: str | None
+    ) -> None:
         """The first change to the folder, made once nothing is left that could refuse the run."""
         for folder in (self.path, self.checkpoints.folder, self.path / "rollouts", self.path / "rollouts/images"):
             remove_leftovers(folder)
@@ -100,3 +102,5 @@ class RunFolder:
         packages = {"python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES}
         record = {"began": self.began.isoformat(), "config": config, "identity": identity, "packages": packages}
         write_versioned(self._record, record)
+        if tokenizer is not None:  # so that the viewer can show tokens, wherever the folder is taken
+            write_whole(self.path / "tokenizer.json", [tokenizer])

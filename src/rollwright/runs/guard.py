@@ -23,7 +23,7 @@ class Guard:
 
     def __init__(self, limit: float, *, float32: bool) -> None:
         self._limit, self._float32 = limit, float32
-        self._mismatched = self._non_finite = self._idle = 0
+        self._mismatched = self._non_finite = 0
 
     def check_start(self, probed: Mismatch) -> None:
         # The probe is only a few tokens, so it stops a run only for a gap that rounding cannot explain.
@@ -47,14 +47,6 @@ class Guard:
             )
         if self._non_finite:
             log.warning("Step %d: the gradient held NaN or infinity, so the update was skipped.", step)
-        self._idle = self._idle + 1 if update.metrics.get("tokens/computed") == 0 else 0
-        if self._idle == _STRIKES:
-            log.warning(
-                "Nothing has been learned for %d steps, because in every group all rewards were equal. Read the "
-                "responses in the run's rollouts folder, and check the reward, rollout.max_new_tokens and "
-                "rollout.temperature.",
-                _STRIKES,
-            )
         if update.metrics.get("correction/masked", 0) + update.metrics.get("correction/vetoed", 0) > 0.9:
             log.warning(
                 "Step %d: the importance weights of nearly all tokens were 0, so little was learned. Widen the bounds "

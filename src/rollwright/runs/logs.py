@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+import numpy as np
 from PIL import Image
 
 from rollwright.errors import InputError
 from rollwright.runs.files import sync, to_json, whole_file, write_whole
-from rollwright.types import Fate, Group, Rollout
+from rollwright.types import Fate, Group, Rollout, Segment
 
 Log = Literal["metrics", "eval", "ledger"]
 Kind = Literal["train", "dropped", "eval"]
@@ -108,5 +109,16 @@ def rollout_row(group: Group, rollout: Rollout) -> dict[str, Any]:
         "response_ids": rollout.response_ids,
         "logprobs": [logprob for segment in segments for logprob in segment.logprobs[segment.mask].tolist()],
         "versions": [version for segment in segments for version in segment.versions[segment.mask].tolist()],
-        **({"conversations": episode.conversations, "counts": episode.counts} if episode else {}),
+        **(
+            {"conversations": episode.conversations, "counts": episode.counts, "replies": list(map(_replies, segments))}
+            if episode
+            else {}
+        ),
     }
+
+
+def _replies(segment: Segment) -> list[int]:
+    """The length of each run of trained tokens."""
+    edges = np.flatnonzero(np.diff(segment.mask, prepend=False, append=False))
+    lengths: list[int] = (edges[1::2] - edges[::2]).tolist()
+    return lengths

@@ -10,6 +10,7 @@ from statistics import fmean, pstdev, stdev
 import numpy as np
 
 from rollwright.algorithms.advantages import all_equal, chance_to_pass
+from rollwright.trace import span
 from rollwright.types import Group, Harvest, Mismatch, Rollout, Update
 
 Metrics = dict[str, float]
@@ -25,7 +26,8 @@ class Stopwatch:
     @contextmanager
     def time(self, phase: str) -> Iterator[None]:
         began = time.perf_counter()
-        yield
+        with span(phase):
+            yield
         self._phases[f"time/{phase}"] = time.perf_counter() - began
 
     def read(self) -> Metrics:
@@ -54,6 +56,7 @@ def step_metrics(
         "tokens/generated": harvest.generated,
         "tokens/per_second": harvest.generated / times["time/step"],
         **times,
+        "time/generate": harvest.generating_seconds,
     }
 
 

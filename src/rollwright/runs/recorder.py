@@ -1,14 +1,19 @@
-"""Write each result to the run folder, and show it."""
+"""Write each result to the run folder, show it, and pass it on to trackers and callbacks."""
 
 import logging
+from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import Any
 
+from rollwright.runs.advice import WINDOW, advise
 from rollwright.runs.callbacks import Callbacks
 from rollwright.runs.config import LogConfig
-from rollwright.runs.logs import Logs
-from rollwright.runs.metrics import Metrics, evaluation_metrics
+from rollwright.runs.folder import RunFolder
+from rollwright.runs.metrics import Metrics, Stopwatch, evaluation_metrics
 from rollwright.runs.terminal import Terminal
+from rollwright.runs.tracefile import TraceWriter
+from rollwright.runs.trackers import Trackers
+from rollwright.trace import Recording
 from rollwright.types import Group, Harvest
 
 log = logging.getLogger(__name__)
@@ -18,39 +23,86 @@ def is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-@dataclass(frozen=True)
 class Recorder:
-    config: LogConfig
-    logs: Logs
-    terminal: Terminal
-    total_steps: int
-    callbacks: Callbacks
+    """It writes nothing before `open`."""
+
+    def __init__(
+        self, config: LogConfig, folder: RunFolder, terminal: Terminal, total_steps: int, callbacks: Callbacks
+    ) -> None:
+        self._config, self._folder, self._terminal, self._callbacks = config, folder, terminal, callbacks
+        self.total_steps = total_steps
+        self.spans = Recording("driver") if config.trace else None
+        self._trace = TraceWriter(folder.path)
+        self._trackers: Trackers | None = None
+        self._stored: Mapping[str, Any] = {}
+        self._recent: deque[Metrics] = deque(maxlen=WINDOW)
+        self._advised: set[str] = set()
+        self._step: int | None = None
+
+    def open(self, stored: Mapping[str, Any], after: int | None) -> None:
+        """`stored` is the config as run.json has it, and `after` the step of the checkpoint that is resumed."""
+        folder, self._stored, self._step = self._folder, stored, after or 0
+        if self.spans is not None or self._trace.exists():
+            self._trace.roll_back(-1 if after is None else after)
+        self._trackers = Trackers(
+            self._config, folder.path, 0 if after is None else after + 1, str(folder.began), stored
+        )
+
+    def close(self) -> None:
+        if self._trackers is not None:
+            self._trackers.close()
+        self._write_spans()
+
+    def begin(self, step: int) -> Stopwatch:
+        self._write_spans()
+        self._step = step
+        return Stopwatch()
 
     async def step(self, step: int, harvest: Harvest, metrics: Metrics) -> None:
-        groups = [fate.group for fate in harvest.fates]
-        if is_due(step, self.config.rollouts_every):
-            self.logs.record_rollouts("train", step, {None: harvest.groups})
+        logs = self._folder.logs
+        if is_due(step, self._config.rollouts_every):
+            logs.record_rollouts("train", step, {None: harvest.groups})
             if dropped := [fate.group for fate in harvest.fates if fate.name != "trained"]:
-                self.logs.record_rollouts("dropped", step, {None: dropped})
-        self.logs.record_fates(step, harvest.fates)
-        self.logs.append("metrics", [metrics])
-        self.terminal.step(metrics, self.total_steps)
-        warn_of_failures(groups)
-        await self.callbacks.tell("step", metrics, harvest.groups)
+                logs.record_rollouts("dropped", step, {None: dropped})
+        logs.record_fates(step, harvest.fates)
+        self._write_spans()
+        logs.append("metrics", [metrics])
+        self._terminal.step(metrics, self.total_steps)
+        warn_of_failures([fate.group for fate in harvest.fates])
+        self._advise(metrics)
+        self._track(metrics)
+        await self._callbacks.tell("step", metrics, harvest.groups)
 
     def has_evaluation(self, step: int) -> bool:
-        return any(row["step"] == step for row in self.logs.read("eval"))
+        return any(row["step"] == step for row in self._folder.logs.read("eval"))
 
     async def evaluation(self, step: int, results: Mapping[str | None, Sequence[Group]]) -> None:
         """`results` has each held-out set's groups, by its name."""
-        if self.config.rollouts_every:
-            self.logs.record_rollouts("eval", step, results)
+        if self._config.rollouts_every:
+            self._folder.logs.record_rollouts("eval", step, results)
         rows = [{"step": step, "dataset": name, **evaluation_metrics(groups)} for name, groups in results.items()]
-        self.logs.append("eval", rows)
+        self._folder.logs.append("eval", rows)
         for row, groups in zip(rows, results.values(), strict=True):
-            self.terminal.evaluation(row)
+            self._terminal.evaluation(row)
             warn_of_failures(groups)
-            await self.callbacks.tell("evaluation", row, groups)
+            self._track(row, f"eval/{row['dataset']}/")
+            await self._callbacks.tell("evaluation", row, groups)
+
+    def _advise(self, metrics: Metrics) -> None:
+        """Each topic once."""
+        self._recent.append(metrics)
+        for advice in advise(list(self._recent), self._stored):
+            if advice.topic not in self._advised:
+                self._advised.add(advice.topic)
+                log.warning("%s", advice.text)
+
+    def _track(self, row: Mapping[str, Any], prefix: str = "") -> None:
+        if self._trackers is not None:
+            self._trackers.write(row, prefix)
+
+    def _write_spans(self) -> None:
+        if self.spans is not None and self._step is not None:
+            self._trace.write(self._step, self.spans.drain())
 
 
 def warn_of_failures(groups: Sequence[Group]) -> None:

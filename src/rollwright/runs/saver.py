@@ -10,6 +10,7 @@ from rollwright.protocols import Learner
 from rollwright.runs.config import CheckpointConfig
 from rollwright.runs.folder import RunFolder
 from rollwright.runs.recorder import is_due
+from rollwright.trace import span
 
 
 @dataclass
@@ -25,6 +26,7 @@ class Saver:
         minutes = (time.monotonic() - self._last_saved) / 60
         return is_due(step, self.config.every) or 0 < self.config.every_minutes <= minutes
 
+    @span("save")
     async def save(self, step: int) -> None:
         self.folder.logs.flush()
         if (latest := self.folder.checkpoints.latest()) is not None and latest.step == step:

@@ -1,6 +1,7 @@
 """One request on its way through the engine."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,6 +22,8 @@ class Job:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     routes: list[Routes] = field(default_factory=list)
+    times: list[float] = field(default_factory=lambda: [time.monotonic()])
+    """Of its arrival, and then of its admission and its first token."""
 
     @cached_property
     def context(self) -> Context:
@@ -64,6 +67,8 @@ class Job:
         """`routes` are of the tokens that were read to draw this one."""
         if routes is not None:
             self.routes.append(routes)
+        if not self.ids:
+            self.times.append(time.monotonic())
         self.ids.append(token)
         self.logprobs.append(logprob)
         self.versions.append(version)
@@ -75,8 +80,9 @@ class Job:
 
     def finish(self, reason: FinishReason) -> None:
         if not self.done:
+            waits = np.diff([*self.times, time.monotonic()]).tolist()
             tokens = tuple(self.ids), tuple(self.logprobs), tuple(self.versions)
-            self.answer.set_result(Generation(*tokens, reason, join_routes(*self.routes)))
+            self.answer.set_result(Generation(*tokens, reason, join_routes(*self.routes), *waits[:2]))
 
     def _reached_stop_string(self, decode: Decode) -> bool:
         if not (stops := self.request.sampling.stop):

@@ -1,5 +1,6 @@
 """Which requests run in the next pass: first come, first served, under a memory budget."""
 
+import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -79,5 +80,6 @@ class Scheduler:
                 footprint = grown
                 prefixes.add(job.prefix)
                 running.append(job)
+                job.times.append(time.monotonic())
             self._waiting.popleft()
         return list(running), footprint

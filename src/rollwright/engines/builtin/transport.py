@@ -6,6 +6,7 @@ from rollwright.engines.builtin.engine import BuiltinEngine
 from rollwright.models.device import Device
 from rollwright.models.policy import Policy
 from rollwright.models.views import copy_weights
+from rollwright.trace import on_track, span
 
 
 class SharedWeights:
@@ -26,4 +27,5 @@ class CopiedWeights:
 
     async def publish(self, version: int) -> None:
         self._engine.adopt(version)
-        await self._device.run(self._copy)
+        with on_track("publisher"), span("copy", version=version):
+            await self._device.run(self._copy)

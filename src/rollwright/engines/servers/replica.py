@@ -7,7 +7,7 @@ import secrets
 import time
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -110,7 +110,9 @@ class ServerReplica:
         self._waiting.append(job)
         try:
             self._admit()
+            arrived = time.monotonic()
             await job.turn.wait()
+            queued = time.monotonic() - arrived
             while draft.finish_reason is None and not job.aborted:
                 stray = self._images.has_stray_placeholder(draft.sequence, request.pixels)
                 if stray and not self._dialect.reads_stray_placeholders:
@@ -119,7 +121,7 @@ class ServerReplica:
                     self._spec.progress.count_tokens(draft.add(await self._ask(job, draft)))
                     if draft.finish_reason == "abort" and self._config.prefill and not job.aborted:
                         draft.finish_reason = None  # it was meant for another request
-            return draft.generation()
+            return replace(draft.generation(), queued=queued)
         finally:
             self._release([job])
             self._placed.discard(job)
