@@ -4,15 +4,15 @@ BIN := .venv/bin
 SERVERS ?= .venv/servers
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test smoke cluster vllm gpu test-gpu lint docs bench
+.PHONY: demo test browser smoke cluster vllm gpu test-gpu lint docs bench
 
 demo: .venv/.base
 	$(BIN)/rollwright demo $(ARGS)
 
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 -m "not (smoke or cluster or vllm or gpu)" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 -m "not (browser or smoke or cluster or vllm or gpu)" $(ARGS)
 
-smoke cluster gpu: .venv/.dev
+browser smoke cluster gpu: .venv/.dev
 	$(BIN)/pytest -m $@ $(ARGS)
 
 vllm: .venv/.dev $(SERVERS)/.ready

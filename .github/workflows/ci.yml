@@ -23,5 +23,6 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: make lint
       - run: make test
+      - run: make browser
       - run: make smoke
       - run: make cluster

@@ -5,12 +5,21 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from rollwright.cli import check, data, demo, evaluate, init, score, train
+from rollwright.cli import check, data, demo, evaluate, init, score, train, view
 from rollwright.cli.flags import Parser
 from rollwright.errors import InputError, RunError
 from rollwright.runs.terminal import printable
 
-_COMMANDS = {"train": train, "init": init, "demo": demo, "check": check, "eval": evaluate, "data": data, "score": score}
+_COMMANDS = {
+    "train": train,
+    "init": init,
+    "demo": demo,
+    "check": check,
+    "eval": evaluate,
+    "data": data,
+    "score": score,
+    "view": view,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

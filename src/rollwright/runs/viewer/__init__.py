@@ -1,0 +1,1 @@
+"""The page that shows runs: read from their folders, then served or exported."""

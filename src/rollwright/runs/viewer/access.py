@@ -1,0 +1,44 @@
+"""Who may ask the server."""
+
+import ipaddress
+import secrets
+import socket
+from dataclasses import dataclass
+from typing import Self
+from urllib.parse import urlsplit
+
+
+@dataclass(frozen=True)
+class Access:
+    names: frozenset[str]
+    token: str | None
+
+    @classmethod
+    def when_listening_on(cls, host: str) -> Self:
+        if host == "localhost" or ((address := _address(host)) and address.is_loopback):
+            return cls(frozenset({"localhost"}), None)
+        names = {"localhost", host, own := socket.gethostname(), own.partition(".")[0]}
+        return cls(frozenset(name.lower() for name in names), secrets.token_urlsafe(24))
+
+    def knows_host(self, header: str) -> bool:
+        """A web site can point its own name at this machine, and would then count as the page's origin.
+
+        Any port will do, since a tunnel may change it.
+        """
+        try:
+            name = urlsplit(f"//{header}").hostname or ""
+        except ValueError:
+            return False
+        if address := _address(name):
+            return address.is_loopback or self.token is not None
+        return name in self.names
+
+    def takes_token(self, given: str) -> bool:
+        return self.token is None or secrets.compare_digest(given.encode(errors="replace"), self.token.encode())
+
+
+def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(name)
+    except ValueError:
+        return None

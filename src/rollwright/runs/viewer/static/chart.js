@@ -1,0 +1,117 @@
+// A chart over the steps, drawn by uPlot, with a legend that reads out the values under the pointer.
+
+const CHART_HEIGHT = 170;
+const SYNC = { key: "steps", filters: { pub: (type) => type === "mousemove" } };
+const charts = new Set();
+let zoomedTo = null;
+
+const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(name);
+
+/** A moving mean of the points on both sides, so that it does not lag. */
+function smoothed(values, reach) {
+  const around = (at) => values.slice(Math.max(0, at - reach), at + reach + 1).filter(isNumber);
+  return values.map((value, at) => (isNumber(value) ? mean(around(at)) : null));
+}
+
+function stackedUp(columns) {
+  let below = columns[0].map(() => 0);
+  return columns.map((column) => (below = column.map((value, at) => below[at] + (value ?? 0))));
+}
+
+function lineStyle({ color, dash, steps }, faint) {
+  const points = { show: !faint && steps.length <= 30, size: 5, fill: color };
+  return { stroke: faint ? `${color}40` : color, width: faint ? 1 : 1.75, dash, spanGaps: true, points };
+}
+
+function barStyle({ color, steps }) {
+  const paths = uPlot.paths.bars({ size: [steps.length > 80 ? 1 : 0.8, 48] });
+  return { stroke: color, fill: color, width: 0, paths, points: { show: false } };
+}
+
+/** Each line has a label, a color, steps and values, and may have a dash. */
+function chart(title, lines, { format = plain, smooth = false, bars = false, fromZero = bars, onPick } = {}) {
+  const [steps, ...columns] = uPlot.join(lines.map((line) => [line.steps, line.values]));
+  const drawn = bars
+    ? stackedUp(columns).map((values, at) => [barStyle(lines[at]), values]).reverse()
+    : lines.flatMap((line, at) => {
+        const reach = smooth ? Math.floor(line.steps.length / 40) : 0;
+        const main = [lineStyle(line), reach ? smoothed(columns[at], reach) : columns[at]];
+        return reach ? [[lineStyle(line, true), columns[at]], main] : [main];
+      });
+
+  const [where, readings] = [h("span.where"), lines.map(() => h("b"))];
+  function readOut(at) {
+    where.textContent = `step ${steps[at ?? steps.length - 1]}`;
+    columns.forEach((column, line) => {
+      readings[line].textContent = format(at == null ? column.findLast(isNumber) : column[at]);
+    });
+  }
+  const legend = lines.map((line, at) => {
+    const mark = h("span.mark", { style: { borderColor: line.color, borderTopStyle: line.dash ? "dashed" : "solid" } });
+    return h("span", bars ? swatch(line.color) : mark, line.label, readings[at]);
+  });
+
+  const axis = { stroke: themed("--faint"), font: "11px system-ui", ticks: { show: false }, gap: 4 };
+  const grid = { stroke: themed("--line"), width: 1 };
+  const margin = bars || steps.length === 1 ? 0.6 * (steps[1] - steps[0] || 1) : 0;
+  const whole = [steps[0] - margin, steps.at(-1) + margin];
+  const wholeSteps = range(0, 8).flatMap((power) => [1, 2, 5].map((each) => each * 10 ** power));
+  const options = {
+    height: CHART_HEIGHT,
+    padding: [8, 14, 0, 0],
+    legend: { show: false },
+    cursor: { y: false, sync: SYNC, drag: { setScale: false, dist: 6 }, points: { show: false } },
+    scales: {
+      x: { time: false, range: () => zoomedTo ?? whole },
+      y: { range: (_, low, high) => verticalRange(low, high, fromZero) },
+    },
+    axes: [
+      { ...axis, size: 24, grid: { show: false }, incrs: wholeSteps },
+      { ...axis, size: 58, grid, space: 28, values: (_, ticks) => ticks.map(format) },
+    ],
+    series: [{}, ...drawn.map(([style]) => style)],
+    hooks: { setCursor: [(plot) => readOut(plot.cursor.idx)], setSelect: [zoomToSelection] },
+  };
+
+  const holder = h("div.plot", { style: { height: `${CHART_HEIGHT}px` } });
+  const entry = { holder };
+  entry.watcher = new ResizeObserver(([{ contentRect: { width } }]) => {
+    if (!width) return;
+    if (entry.plot) return entry.plot.setSize({ width, height: CHART_HEIGHT });
+    entry.plot = new uPlot({ ...options, width }, [steps, ...drawn.map(([, values]) => values)], holder);
+    entry.plot.over.onclick = () => entry.plot.cursor.idx != null && onPick?.(steps[entry.plot.cursor.idx]);
+  });
+  entry.watcher.observe(holder);
+  charts.add(entry);
+  readOut(null);
+  return h("section.panel.chart", h("h2", title, where), holder, h("div.legend", legend));
+}
+
+function verticalRange(low, high, fromZero) {
+  if (low == null) return [0, 1];
+  const bottom = fromZero ? Math.min(0, low) : low;
+  const margin = 0.06 * (high - bottom) || 0.1 * Math.abs(high) || 1;
+  return [bottom >= 0 ? Math.max(0, bottom - margin) : bottom - margin, high + margin];
+}
+
+function zoomToSelection(plot) {
+  const { left, width } = plot.select;
+  if (width < 6) return;
+  zoomedTo = [plot.posToVal(left, "x"), plot.posToVal(left + width, "x")];
+  render();
+}
+
+const zoomControl = () =>
+  zoomedTo
+    ? button("Show all steps", () => ((zoomedTo = null), render()), { id: "unzoom" })
+    : h("span.hint", "Drag across a chart to zoom. Click one to open that step.");
+
+/** uPlot listens on the window, so a chart that has left the page would otherwise live on. */
+function dropOldCharts() {
+  for (const entry of charts) {
+    if (entry.holder.isConnected) continue;
+    entry.watcher.disconnect();
+    entry.plot?.destroy();
+    charts.delete(entry);
+  }
+}

@@ -1,0 +1,98 @@
+"""Run folders written by hand, and a viewer on loopback."""
+
+import asyncio
+import json
+import threading
+from concurrent.futures import Future
+from contextlib import contextmanager
+from http.client import HTTPConnection
+from urllib.parse import urlencode, urlsplit
+
+from rollwright.runs.viewer.access import Access
+from rollwright.runs.viewer.run import open_runs
+from rollwright.runs.viewer.server import serving
+
+
+def append(path, *rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def begin(folder, **config):
+    folder.mkdir(parents=True)
+    (folder / "run.json").write_text(json.dumps({"format_version": 1, "config": {"steps": 100, **config}}))
+    return folder
+
+
+def rollout(group, sample, **changes):
+    return {
+        "group_id": group,
+        "rollout_id": f"{group}.{sample}",
+        "prompt_id": f"data:{group % 2}",
+        "prompt": f"question {group % 2}",
+        "label": 7,
+        "response": f"answer {group}.{sample}",
+        "reward": {"score": float(sample)},
+        "error": None,
+        "finish_reason": "stop",
+        "response_ids": [3, 4],
+        "logprobs": [-0.1, -2.0],
+        "versions": [0, 0],
+        "images": [],
+    } | changes
+
+
+def add_step(folder, step, metrics=(), **changes):
+    """Two groups of two rollouts, on the same two prompts each time."""
+    groups = [2 * step, 2 * step + 1]
+    rows = [rollout(group, sample, **changes) for group in groups for sample in range(2)]
+    append(folder / f"rollouts/train_rollout_{step}.jsonl", *rows)
+    fates = [{"step": step, "group_id": each, "prompt_id": f"data:{each % 2}", "fate": "trained"} for each in groups]
+    append(folder / "ledger.jsonl", *fates)
+    totals = {"groups/drawn": 2 * step, "groups/trained": 2 * step}
+    append(folder / "metrics.jsonl", {"step": step, "reward/mean": step / 10, **totals, **dict(metrics)})
+
+
+def written(folder, steps, **config):
+    begin(folder, **config)
+    for step in range(1, steps + 1):
+        add_step(folder, step)
+    return folder
+
+
+class Viewer:
+    def __init__(self, address):
+        self.address = address
+
+    def get(self, path, host=None):
+        """The path is sent as it is written."""
+        connection = HTTPConnection("127.0.0.1", urlsplit(self.address).port, timeout=30)
+        try:
+            connection.request("GET", path, headers={"Host": host} if host else {})
+            response = connection.getresponse()
+            return response.status, response.read(), response.headers
+        finally:
+            connection.close()
+
+    def ask(self, question, **query):
+        status, body, _ = self.get(f"/api/{question}?{urlencode({'run': 0} | query)}")
+        assert status == 200, body
+        return json.loads(body)
+
+
+@contextmanager
+def viewing(*folders, access=None):
+    runs, ready, done = open_runs(folders), Future(), Future()
+
+    async def serve():
+        async with serving(runs, "127.0.0.1", 0, access or Access.when_listening_on("127.0.0.1")) as address:
+            ready.set_result(address)
+            await asyncio.wrap_future(done)
+
+    (thread := threading.Thread(target=lambda: asyncio.run(serve()))).start()
+    try:
+        yield Viewer(ready.result(30))
+    finally:
+        done.set_result(None)
+        thread.join(30)
