@@ -160,6 +160,7 @@ class Pool:
                 new += totals - member.counted
                 member.counted = totals
         return {
+            **({"flops/engine": new["flops"]} if self._config.kind == "builtin" else {}),
             "engine/up": len(self._up()),
             "engine/restarts": self._restarts,
             "speculation/accept_rate": new["accepted"] / (new["drafted"] or 1),

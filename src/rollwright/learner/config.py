@@ -42,6 +42,8 @@ class LearnerConfig(Section):
     recompute: Annotated[bool, MayChange] = False
     """Compute each layer again in the backward pass, which saves most activation memory for a third more time.
     A CPU always does so for all but the matrix products."""
+    peak_tflops: Annotated[float | None, MayChange] = Field(default=None, gt=0)
+    """Of one device, for `flops/utilisation`. Unset: the measured rate of a large matrix product on it."""
 
     def tokens_on(self, device_type: str) -> int:
         return self.micro_batch_tokens or (8192 if device_type == "cuda" else 1280)

@@ -15,6 +15,7 @@ from rollwright.algorithms.mismatch import measure_mismatch
 from rollwright.learner.batching import MicroBatch
 from rollwright.learner.config import LearnerSettings
 from rollwright.learner.tally import Tally
+from rollwright.models.flops import Flops
 from rollwright.models.logprobs import Scores
 from rollwright.models.policy import Policy
 from rollwright.types import Mismatch, Segment
@@ -43,6 +44,9 @@ class Objective:
         self._settings, self._algorithm = settings, settings.algorithm
         self._policy, self._reference, self._teacher = policy, reference, teacher
         self._loss = losses.load_loss(self._algorithm)
+        self._costs = {id(each): Flops(each) for each in (policy, reference, teacher) if each is not None}
+        self.flops = 0.0
+        """Of all its passes so far."""
         self.value_head = _value_head(policy) if self._algorithm.advantage == "gae" else None
 
     @torch.no_grad()
@@ -128,7 +132,12 @@ class Objective:
             tally.note("policy/value", prior.values)
         return total
 
+    def _count(self, model: Policy, micro: MicroBatch, segments: Sequence[Segment]) -> None:
+        if not micro.is_filler:
+            self.flops += self._costs[id(model)].of_scoring(segments, learns=torch.is_grad_enabled())
+
     def _score(self, micro: MicroBatch) -> Scores:
+        self._count(self._policy, micro, micro.segments)
         return self._policy.score(micro.segments, self._settings.temperature, self.value_head)
 
     def _kl(self, logprobs: Tensor, reference: Tensor | None) -> Tensor | None:
@@ -140,6 +149,7 @@ class Objective:
         if model is None:
             return None
         unrouted = [replace(segment, routes=None) for segment in micro.segments]
+        self._count(model, micro, unrouted)
         return model.score(unrouted, self._settings.temperature).logprobs
 
 

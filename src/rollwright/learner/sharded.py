@@ -69,7 +69,7 @@ class ShardedLearner(LocalLearner):
         home = torch.device("cpu") if plan.offload else device.torch
         optimizer = ShardedOptimizer(policy.model, settings.optim, objective.value_head, self._ranks, home)
         layout = Layout.of(policy, settings.memory.tokens_on(device.torch.type) * sizes.cp)
-        stepper = Stepper(settings, objective, optimizer, layout, device, Progress(), self._ranks.gather)
+        stepper = Stepper(settings, objective, optimizer, layout, device, Progress(), self._ranks.gather, sizes.ranks)
         self._take_up(stepper, policy, self._ranks.rank)
 
     async def export(self, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """One rank's work in a step. It is the same for a learner that is alone and for one of many."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from rollwright.learner.objective import Gather, Objective, Prior
 from rollwright.learner.optimizer import Optimizer, schedule
 from rollwright.learner.tally import Tally
 from rollwright.models.device import Device
+from rollwright.models.profiling import peak_flops
 from rollwright.protocols import Progress
 from rollwright.trace import span
 from rollwright.types import Example, Mismatch, Segment, Update
@@ -29,16 +31,21 @@ class Stepper:
     device: Device
     progress: Progress
     gather: Gather = lambda value: [value]
+    ranks: int = 1
 
     async def run(self, work: Work) -> Update:
         optim, tally = self.settings.optim, Tally(version=work.step - 1)
         rate = schedule(optim, work.step, self.settings.total_steps)
+        peak = await self._peak_flops()
+        began, before = time.perf_counter(), self.objective.flops
         if work.plans:
             if work.step == 1:
                 compare = partial(self.objective.compare_with_reference, work.plans[0][0].segments[0])
                 tally.reference = await self.device.run(compare)
             await self._learn(work.plans, rate, tally)
-        return (await self._of_all(tally)).report(optim.lr * rate, optim.updates_per_step, work)
+        tally.flops = self.objective.flops - before
+        whole = await self._of_all(tally)
+        return whole.report(optim.lr * rate, optim.updates_per_step, work, (time.perf_counter() - began) * peak)
 
     async def compare(self, segments: Sequence[Segment]) -> Mismatch:
         tally = Tally(version=0)
@@ -83,6 +90,12 @@ class Stepper:
         with _in_fixed_order():
             (0 * loss if micro.is_filler else loss).backward()
         self.optimizer.collect()
+
+    async def _peak_flops(self) -> float:
+        stated, device = self.settings.memory.peak_tflops, self.device
+        return self.ranks * (
+            stated * 1e12 if stated else await device.run(partial(peak_flops, device.torch, device.dtype))
+        )
 
     async def _of_all(self, tally: Tally) -> Tally:
         return await self.device.run(lambda: Tally.join(self.gather(tally.on_cpu())))

@@ -26,13 +26,14 @@ class Tally:
     columns: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
     grad_norms: list[float] = field(default_factory=list)
     reference: Mismatch | None = None
+    flops: float = 0.0
 
     @classmethod
     def join(cls, tallies: Sequence["Tally"]) -> "Tally":
         """Of the ranks, which all have the same norms."""
         names = dict.fromkeys(name for tally in tallies for name in tally.columns)
         columns = {name: [each for tally in tallies for each in tally.columns.get(name, ())] for name in names}
-        return replace(tallies[0], columns=columns)
+        return replace(tallies[0], columns=columns, flops=sum(tally.flops for tally in tallies))
 
     def on_cpu(self) -> "Tally":
         return replace(self, columns={name: [self._column(name)] for name in self.columns})
@@ -57,12 +58,14 @@ class Tally:
         which = self._column("current").bool() if current_only else slice(None)
         return measure_mismatch(self._column("learner")[which].numpy(), self._column("sampler")[which].numpy())
 
-    def report(self, lr: float, updates: int, work: Work) -> Update:
+    def report(self, lr: float, updates: int, work: Work, possible_flops: float) -> Update:
         metrics: dict[str, float] = {
             "optim/lr": lr,
             "optim/updates": sum(map(math.isfinite, self.grad_norms)),
             "tokens/trained": work.trained,
             "tokens/computed": work.computed,
+            "flops/learner": self.flops,
+            "flops/utilisation": self.flops / possible_flops,
             "loss/policy": float(self._column("loss").sum()) / updates,
             "loss/kl": 0.0,
             "loss/clipped": 0.0,

@@ -29,8 +29,6 @@ class LogConfig(Section):
     """Write [`trace.json`](debugging.md#the-trace), which takes about 1 kB for each turn of a rollout."""
     profile_steps: Annotated[tuple[PositiveInt, ...], MayChange] = ()
     """Run PyTorch's profiler on these steps, and write what it finds to `profiles/`."""
-    peak_tflops: Annotated[float | None, MayChange] = Field(default=None, gt=0)
-    """Of one of the learner's devices, for `flops/utilisation`. Unset: the rate of a large matrix product on it."""
     tensorboard: Annotated[bool, MayChange] = False
     """Also write the metrics to `tensorboard/` in the run folder."""
     wandb: Annotated[str | None, MayChange] = Field(default=None, min_length=1)

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
@@ -38,7 +38,7 @@ class BuiltinEngine:
         self._view: Policy | None = None
         self._runner: Runner | None = None
         self._serving: asyncio.Task[None] | None = None
-        self._version = 0
+        self._version, self._flops, self._reported = 0, 0.0, 0.0
         self._paused = False
         self._failure: RunError | None = None
 
@@ -92,6 +92,14 @@ class BuiltinEngine:
         self._view = None
         self._failure = self._failure or RunError("The engine is closed.")
 
+    async def counters(self) -> Mapping[str, float]:
+        return {"flops": self._flops}
+
+    async def metrics(self) -> dict[str, float]:
+        """Since the last call."""
+        before, self._reported = self._reported, self._flops
+        return {"flops/engine": self._reported - before}
+
     def adopt(self, version: int) -> None:
         """The weights have changed: forget their packed copies. A paused engine holds no cache."""
         if not self._paused:
@@ -124,7 +132,9 @@ class BuiltinEngine:
         if self._runner is None:
             self._view = self._view or for_sampling(self._policy)
             self._runner = make_runner(self._view, self._budget, self._shelf)
+        before = self._runner.flops
         logits, routes = self._runner.logits(jobs, footprint)
+        self._flops += self._runner.flops - before
         settings, seeds = [job.request.sampling for job in jobs], [job.request.seed for job in jobs]
         return *sample(logits, settings, seeds, [job.length for job in jobs]), routes
 

@@ -16,6 +16,7 @@ from rollwright.engines.builtin.job import Job
 from rollwright.engines.builtin.scheduler import Budget, Footprint
 from rollwright.engines.builtin.shelf import Entry, Shelf, Stretch
 from rollwright.models.context import Context
+from rollwright.models.flops import Flops
 from rollwright.models.packing import Pack
 from rollwright.models.policy import Flat, PackedPolicy, PlainPolicy, Policy
 from rollwright.models.recurrence import RememberingRecurrence, SteppingRecurrence
@@ -23,6 +24,9 @@ from rollwright.types import Routes
 
 
 class Runner(Protocol):
+    flops: float
+    """Of its passes so far."""
+
     def logits(self, jobs: Sequence[Job], footprint: Footprint) -> tuple[Tensor, list[Routes | None]]:
         """[jobs, vocabulary], and the new routes of what each job read to get them.
 
@@ -55,7 +59,7 @@ class PackedRunner:
         self._policy, self._budget, self._shelf, self._device = policy, budget, shelf, policy.model.device
         self._prefixes: Rows[bytes] = Rows(policy.layers, (), policy.model.dtype, self._device)
         self._responses: Rows[Job] = Rows(policy.layers, policy.states, policy.model.dtype, self._device)
-        self._held = Footprint()
+        self._held, self._costs, self.flops = Footprint(), Flops(policy), 0.0
         self._openings: dict[bytes, _Reading] = {}
         """For cached prefixes, what gives any further response to them its first token."""
         self._positions: dict[Job, int] = {}
@@ -71,6 +75,7 @@ class PackedRunner:
         readings |= self._admit([job for job in jobs if job not in readings])
         self._positions = {job: reading.next_position for job, reading in readings.items()}
         hidden = torch.stack([readings[job].hidden for job in jobs])
+        self.flops += self._costs.of_pass([], [], len(jobs))
         return self._policy.logits(hidden), [readings[job].routes for job in jobs]
 
     def shelve(self, jobs: Sequence[Job]) -> None:
@@ -97,6 +102,7 @@ class PackedRunner:
     def _decode(self) -> dict[Job, _Reading]:
         jobs = self._responses.owners
         flat = Flat(np.array([job.ids[-1] for job in jobs]), np.array([self._positions[job] for job in jobs]))
+        self.flops += self._costs.of_pass([1] * len(jobs), [job.length for job in jobs], 0)
         attend = DecodeAttention(self._prefixes, self._responses, self._device)
         hidden, routing = self._policy.hidden(flat, attend, SteppingRecurrence(self._responses.states))
         routes = [None] * len(jobs) if routing is None else routing.used()[:, None]
@@ -137,6 +143,9 @@ class PackedRunner:
         attend = self._policy.kernel(tokens, self._device)
         recur = RememberingRecurrence(tokens, self._device, [entry.states for entry, _ in known])
         numbers = itertools.count()
+        sizes, lengths = [span.size for span in tokens.spans], [len(span.path) for span in tokens.spans]
+        mixed = sum(int((path < tokens.size).sum()) for path in tokens.paths)
+        self.flops += self._costs.of_pass(sizes, lengths, 0, flat.images, mixed=mixed)
 
         def with_known(new: Tensor) -> Tensor:
             number = next(numbers)
@@ -161,7 +170,7 @@ class PlainRunner:
     """For models off the fast path: a forward pass and a cache of the model's own kind for each job."""
 
     def __init__(self, policy: PlainPolicy) -> None:
-        self._policy = policy
+        self._policy, self._costs, self.flops = policy, Flops(policy), 0.0
         self._caches: dict[Job, object] = {}
 
     def logits(self, jobs: Sequence[Job], footprint: Footprint) -> tuple[Tensor, list[Routes | None]]:
@@ -171,8 +180,12 @@ class PlainRunner:
             if job in self._caches:
                 context = Context(np.append(job.request.ids, job.ids), job.request.pixels)
                 states[job] = self._policy.extend(context, self._caches[job])
+                self.flops += self._costs.of_pass([1], [job.length], 1)
                 continue
             if job.opening not in prefilled:
+                self.flops += self._costs.of_pass(
+                    [job.length], [job.length], job.length, filter(None, [job.request.pixels])
+                )
                 prefilled[job.opening] = self._policy.extend(job.context, None)
             states[job] = copy.deepcopy(prefilled[job.opening])
         self._caches = {job: cache for job, (_, cache) in states.items()}
