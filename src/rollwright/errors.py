@@ -17,12 +17,16 @@ class RolloutError(RunError):
     """No batch or evaluation could be made. The weights are sound, so they can still be saved."""
 
 
+class RoutesLost(RolloutError):
+    """The routes that a handle stands for are no longer in the store."""
+
+
 class EngineDown(RunError):
     """One engine of a pool is dead, hung or out of reach. The others can take its work."""
 
 
 class LearnerDown(RunError):
-    """A rank of the learner has died. The run can go on from its last checkpoint."""
+    """A rank of the learner has died, or its batch is lost. The run can go on from its last checkpoint."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

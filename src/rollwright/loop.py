@@ -9,6 +9,7 @@ from rollwright.protocols import Engine, Learner, Transport
 from rollwright.rollout.config import RolloutConfig
 from rollwright.rollout.evaluation import Evaluator
 from rollwright.rollout.producer import Producer
+from rollwright.routes import RouteStore
 from rollwright.runs.guard import Guard
 from rollwright.runs.metrics import Metrics, Stopwatch, step_metrics
 from rollwright.runs.recorder import Recorder
@@ -30,6 +31,7 @@ class Parts:
     saver: Saver
     probe: Callable[[], Awaitable[Mismatch]]
     gauges: Callable[[], Awaitable[Metrics]]
+    store: RouteStore | None = None
 
 
 async def run(parts: Parts, config: RolloutConfig, stop: Stop, start: int, last: int) -> None:
@@ -61,6 +63,7 @@ async def run(parts: Parts, config: RolloutConfig, stop: Stop, start: int, last:
                 mismatch = measured or mismatch
                 metrics = step_metrics(step, served, harvest, update, mismatch, watch) | await parts.gauges()
                 parts.recorder.step(step, harvest, metrics)
+            del harvest  # or its routes and pixels would stay while the next batch is made
             parts.guard.check_step(step, update, measured)
             await stop.unless_requested(parts.evaluator.catch_up(step))
             if step == last or parts.saver.is_due(step):

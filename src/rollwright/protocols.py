@@ -65,7 +65,7 @@ class Replica(Engine, Protocol):
 
 
 class Host(Protocol):
-    """Where one server runs: this machine, or a place with its own GPUs on a cluster."""
+    """Where one server runs. On a cluster it is used from an actor on the node that has the server's GPUs."""
 
     async def endpoint(self) -> tuple[str, int]:
         """The address to listen on, which is loopback unless other nodes must reach it, and a free port."""

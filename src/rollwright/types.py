@@ -10,9 +10,11 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from rollwright.routes import AnyRoutes
+from rollwright.routes import Routes as Routes
+from rollwright.routes import join_routes as join_routes
+
 Ids = NDArray[np.int32]
-Routes = NDArray[np.integer[Any]]
-"""[tokens, routers, top_k]: the experts that each token went through, in the smallest type."""
 Message = Mapping[str, Any]
 Content = str | Sequence[Message]
 FinishReason = Literal["stop", "length", "abort"]
@@ -24,11 +26,6 @@ NOT_SAMPLED = -1
 def derive_seed(*parts: int | str) -> int:
     """A 63-bit seed that depends on its parts alone, so that randomness never follows scheduling."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
-
-
-def join_routes(*parts: Routes | None) -> Routes | None:
-    known = [each for each in parts if each is not None]
-    return np.concatenate(known) if known else None
 
 
 @dataclass(frozen=True)
@@ -51,11 +48,13 @@ class Pixels:
     """Of the files."""
     files: tuple[bytes, ...] = field(repr=False)
     inputs: Mapping[str, NDArray[Any]]
-    """For the vision tower, by the names of its arguments."""
+    """For the vision tower, by the names of its arguments. On a cluster it is a handle, which makes them when read."""
     marks: Mapping[str, NDArray[Any]]
     """The processor's arrays that have an entry for each token of the prompt."""
     places: NDArray[np.int64]
     """The tokens that the images' features stand in for."""
+    rendered: str = field(default="", repr=False)
+    """The text that the processor was given with the files."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ class Request:
     prompt_length: int | None = None
     """How many of the ids other requests are likely to begin with too, if not all."""
     pixels: Pixels | None = None
-    routes: Routes | None = None
+    routes: AnyRoutes | None = None
     """Recorded for the first tokens, and to be replayed."""
     kin: str | None = None
     """Names its group or conversation, whose requests are best served by one engine."""
@@ -151,7 +150,7 @@ class Generation:
     logprobs: Sequence[float]
     versions: Sequence[int]
     finish_reason: FinishReason
-    routes: Routes | None = None
+    routes: AnyRoutes | None = None
     """Of the tokens that were read and that the request had none for: all but the last new one."""
 
     def then(self, more: "Generation") -> "Generation":
@@ -169,7 +168,7 @@ class Segment:
     logprobs: NDArray[np.float32]
     versions: NDArray[np.int32]
     pixels: Pixels | None = None
-    routes: Routes | None = None
+    routes: AnyRoutes | None = None
     """For every token but the last, which was never read."""
 
     def __post_init__(self) -> None:

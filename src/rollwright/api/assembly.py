@@ -66,6 +66,7 @@ async def assemble(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> Asy
             saver=Saver(config.checkpoint, folder, inputs.identity, learner, producer.save),
             probe=probing,
             gauges=deployed.gauges,
+            store=deployed.store,
         )
 
 

@@ -23,7 +23,8 @@ from rollwright.models.device import Device
 from rollwright.models.loading import export_description, load_policy
 from rollwright.models.routing import RouteShape
 from rollwright.models.views import frozen_copy
-from rollwright.protocols import Engine, Host, Learner, Replica, Scorer, Transport
+from rollwright.protocols import Engine, Learner, Replica, Scorer, Transport
+from rollwright.routes import RouteStore
 from rollwright.runs.folder import RunFolder
 from rollwright.runs.terminal import Terminal
 from rollwright.types import derive_seed
@@ -37,6 +38,8 @@ class Deployment:
     scorer: Scorer
     is_float32: bool
     peak_bytes: Callable[[], Awaitable[int]]
+    store: RouteStore | None = None
+    """Where routes lie, if they are handles."""
 
     async def gauges(self) -> dict[str, float]:
         of_pool = await self.engine.metrics() if isinstance(self.engine, Pool) else {}
@@ -63,7 +66,8 @@ async def deploy_here(inputs: Inputs, folder: RunFolder, terminal: Terminal, cle
     else:
         colocated = not config.engine.urls
         spec = server_spec(config, inputs.chat, plan.model, learner.routers, folder.child_logs, terminal, colocated)
-        replicas, streamer = servers(config, spec, [LocalHost() for _ in config.engine.urls or [None]])
+        replicas = [make_replica(config.engine, spec, at, LocalHost()) for at in range(len(config.engine.urls) or 1)]
+        streamer = partial(stream_sink, config.engine, spec)
         engine = pool = await start_pool(config, replicas, terminal, cleanup, sleeps=colocated)
         transport = publisher(inputs, plan.model, pool, learner, streamer, folder, cleanup)
     return Deployment(learner, engine, transport, inputs.scorer, device.is_float32, peak_bytes)
@@ -114,11 +118,6 @@ def server_spec(
 ) -> ServerSpec:
     sampling, device = config.rollout.sampling(chat.stop_ids), model.device.partition(":")[0]
     return ServerSpec(model.name, model.dtype, device, chat, sampling, logs, routes, colocated, config.seed, terminal)
-
-
-def servers(config: Config, spec: ServerSpec, hosts: Sequence[Host]) -> tuple[list[Replica], Streamer]:
-    replicas = [make_replica(config.engine, spec, index, host) for index, host in enumerate(hosts)]
-    return replicas, partial(stream_sink, config.engine, spec)
 
 
 async def start_pool(

@@ -124,7 +124,7 @@ def read_inputs(config: Config) -> Inputs:
 def read_chat(config: Config) -> "Chat":
     from rollwright.models.loading import load_chat
 
-    chat = load_chat(config.model, raw=config.data.raw)
+    chat = load_chat(config.model, raw=config.data.raw, defers_pixels=config.cluster.learners is not None)
     if beyond := [token for token in config.rollout.stop_ids if token >= len(chat.tokenizer)]:
         raise InputError(f"rollout.stop_ids has {beyond[0]}, but the tokenizer has {len(chat.tokenizer):,} tokens.")
     return chat

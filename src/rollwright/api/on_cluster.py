@@ -3,13 +3,12 @@
 from contextlib import AsyncExitStack
 from functools import partial
 
-from rollwright.api.deployment import Deployment, blueprint, publisher, server_spec, servers, start_pool
+from rollwright.api.deployment import Deployment, blueprint, publisher, server_spec, start_pool
 from rollwright.api.inputs import Inputs
 from rollwright.cluster.runtime import connected
 from rollwright.engines.publisher import Streamer
-from rollwright.engines.servers.host import LocalHost
 from rollwright.models.sharding import check_parallelism
-from rollwright.protocols import Host, Replica, Scorer
+from rollwright.protocols import Replica, Scorer
 from rollwright.runs.folder import RunFolder
 from rollwright.runs.terminal import Terminal, counted
 
@@ -23,7 +22,9 @@ async def deploy_on_cluster(
     launched = 0 if config.engine.urls else cluster.engines
     cleanup.enter_context(connected(cluster.address, cluster.sizes.ranks + launched * config.engine.gpus))
 
-    from rollwright.cluster import engines, hosts, learners, placement, scorers  # these import Ray
+    from rollwright.cluster import engines, learners, placement, scorers, servers  # these import Ray
+    from rollwright.cluster.replicas import Surroundings
+    from rollwright.cluster.store import ObjectStore
 
     places = await placement.reserve(cluster, launched, config.engine.gpus, config.model.device)
     dtype = config.model.dtype if config.model.dtype != "auto" else "bfloat16" if places.has_bfloat16 else "float32"
@@ -41,23 +42,24 @@ async def deploy_on_cluster(
 
     replicas: list[Replica]
     streamer: Streamer
+    around = Surroundings(logs, ObjectStore(cluster.timeout), terminal)
     if config.engine.kind == "builtin":
         served = engines.EnginePlan(config.engine, model, plan.with_image)
         replicas = [
-            engines.ActorEngine(f"engine-{index}", served, place, logs, terminal)
-            for index, place in enumerate(places.engines)
+            engines.ActorEngine(f"engine-{index}", served, place, around) for index, place in enumerate(places.engines)
         ]
         streamer = partial(engines.broadcast_to, places.learners[0].address, cluster.timeout)
         if cluster.colocate and model.device == "cuda":  # NCCL cannot join two processes on one GPU
             streamer = lambda replicas: None  # noqa: E731
     else:
-        homes: list[Host] = [hosts.ActorHost(f"host-{at}", place, logs) for at, place in enumerate(places.engines)]
+        homes = places.engines or [placement.beside_driver() for _ in config.engine.urls]
         spec = server_spec(config, inputs.chat, model, learner.routers, logs, terminal, config.is_colocated)
-        replicas, streamer = servers(config, spec, homes or [LocalHost() for _ in config.engine.urls])
+        replicas = [servers.ActorServer(config.engine, model, spec, at, home, around) for at, home in enumerate(homes)]
+        streamer = partial(servers.stream_to, config.engine, spec)
     pool = await start_pool(config, replicas, terminal, cleanup, sleeps=config.is_colocated)
 
     scorer: Scorer = inputs.scorer
     if cluster.scorers:
         scorer = scorers.SpreadScorer(config.reward, inputs.scorer, cluster.scorers, logs)
     transport = publisher(inputs, model, pool, learner, streamer, folder, cleanup)
-    return Deployment(learner, pool, transport, scorer, dtype == "float32", learner.peak_bytes)
+    return Deployment(learner, pool, transport, scorer, dtype == "float32", learner.peak_bytes, around.store)

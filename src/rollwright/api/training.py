@@ -91,7 +91,9 @@ async def _train(inputs: Inputs, folder: RunFolder, terminal: Terminal, stop: St
         if checkpoint is not None:
             await parts.learner.load(checkpoint.folder)
             same = is_same_run(checkpoint.state["identity"], inputs.identity)
-            parts.producer.load(checkpoint.folder, same_settings=same)
+            images = inputs.chat.images if same else None  # other settings may not take the stored prompts
+            restore = images.restore if images else None
+            parts.producer.load(checkpoint.folder, same_settings=same, store=parts.store, restore=restore)
         folder.begin(config.model_dump(mode="json"), inputs.identity, checkpoint.step if checkpoint else None)
         await loop.run(parts, config.rollout, stop, checkpoint.step if checkpoint else 0, inputs.steps)
         with whole_folder(folder.model) as draft:

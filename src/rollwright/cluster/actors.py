@@ -18,11 +18,18 @@ from rollwright.errors import RunError
 
 _BUILD_SECONDS = 900
 """For a process to start and import torch, perhaps from a slow shared disk. No weights are loaded in that time."""
+_SMALL_REPLIES = {"RAY_max_direct_call_object_size": "256"}
+"""Ray would send every result of up to 100 kB to its caller, wanted or not. It reads this as a process starts."""
 
 
 class Actor:
-    def __init__(self, name: str, place: Place | None, logs: Path, down: type[RunError]) -> None:
-        """Without a place it goes to any node. `down` is raised once the process is gone."""
+    def __init__(
+        self, name: str, place: Place | None, logs: Path, down: type[RunError], *, leaves_results: bool = False
+    ) -> None:
+        """Without a place it goes to any node. `down` is raised once the process is gone.
+
+        `leaves_results` is for an actor that is called with `call_and_leave`.
+        """
         self.name, self._down, self._log = name, down, logs / f"{name}.log"
         variables = {}
         if place is not None:  # set here and not by Ray, which cannot give two processes the very same GPU
@@ -31,9 +38,10 @@ class Actor:
         holder: Any = ray.remote(_Holder)
         # By its node and not its bundle, which Ray moves to other GPUs when the node is lost. It then fails at once.
         strategy = "SPREAD" if place is None else NodeAffinitySchedulingStrategy(place.node, soft=False)
-        self.handle = holder.options(num_cpus=0, max_concurrency=100_000, scheduling_strategy=strategy).remote(
-            self._log, Path.cwd(), variables
-        )
+        options: dict[str, Any] = {"num_cpus": 0, "max_concurrency": 100_000, "scheduling_strategy": strategy}
+        if leaves_results:
+            options["runtime_env"] = {"env_vars": _SMALL_REPLIES}
+        self.handle = holder.options(**options).remote(self._log, Path.cwd(), variables)
 
     async def build(self, factory: Any, *args: Any) -> None:
         try:
@@ -44,6 +52,14 @@ class Actor:
 
     async def call(self, method: str, *args: Any) -> Any:
         return await self._settle(self.handle.call.remote(method, *args))
+
+    async def call_and_leave(self, method: str, *args: Any) -> tuple[Any, object]:
+        """The method returns a pair, whose second half stays in its node's object store and is given as a reference.
+
+        A call's results belong to the caller, so it outlives the actor, as what the actor stored itself would not.
+        """
+        wanted, left = self.handle.call.options(num_returns=2).remote(method, *args)
+        return await self._settle(wanted), left
 
     async def ping(self) -> None:
         await self._settle(self.handle.ping.remote())

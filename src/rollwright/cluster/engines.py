@@ -1,24 +1,25 @@
 """The built-in engine in an actor."""
 
-import uuid
+import asyncio
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from rollwright.cluster.actors import Actor
 from rollwright.cluster.broadcast import BroadcastSink, Group, Manifest
 from rollwright.cluster.placement import Place
+from rollwright.cluster.replicas import ActorReplica, Reply, Surroundings, split_reply
 from rollwright.engines.builtin.engine import BuiltinEngine
 from rollwright.engines.config import EngineConfig
 from rollwright.errors import EngineDown, RunError
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device
 from rollwright.models.loading import load_chat, load_model, load_policy, model_class
-from rollwright.protocols import LogprobKind, Progress
+from rollwright.protocols import Progress
+from rollwright.routes import resolve_routes
 from rollwright.types import Generation, Request, Segment
 
 
@@ -29,62 +30,12 @@ class EnginePlan:
     with_image: Segment | None
 
 
-class ActorEngine:
-    logprob_kind: LogprobKind = "tempered"
-
-    def __init__(self, name: str, plan: EnginePlan, place: Place, logs: Path, progress: Progress) -> None:
-        self.name, self._plan, self._progress = name, plan, progress
-        self._spawn = partial(Actor, name, place, logs, EngineDown)
-        self.actor: Actor | None = None
-        self.life = ""
-        """Differs after each start."""
-
-    async def start(self, weights: Path | None = None) -> None:
-        self.actor, self.life = self._spawn(), uuid.uuid4().hex
-        await self.actor.build(_Served, self._plan)
-        await self._call("start", weights)
-
-    async def kill(self) -> None:
-        if self.actor is not None:
-            self.actor.kill()
-        self.actor = None
-
-    async def load(self, weights: Path) -> None:
-        await self._call("load", weights)
+class ActorEngine(ActorReplica):
+    def __init__(self, name: str, plan: EnginePlan, place: Place, around: Surroundings) -> None:
+        super().__init__(name, place, around, _Served, plan)
 
     async def counters(self) -> Mapping[str, float]:
         return {}
-
-    async def generate(self, request: Request) -> Generation:
-        generation: Generation = await self._call("generate", request)
-        self._progress.count_tokens(len(generation.ids))
-        return generation
-
-    async def abort(self, request_id: str) -> None:
-        await self._call("abort", request_id)
-
-    async def pause(self) -> None:
-        await self._call("pause")
-
-    async def resume(self) -> None:
-        await self._call("resume")
-
-    async def sleep(self) -> None:
-        await self._call("sleep")
-
-    async def wake(self) -> None:
-        await self._call("wake")
-
-    async def health(self) -> bool:
-        return self.actor is not None and bool(await self._call("health"))
-
-    async def close(self) -> None:
-        await self.kill()
-
-    async def _call(self, method: str, *args: Any) -> Any:
-        if self.actor is None:
-            raise EngineDown(f"{self.name} is not running.")
-        return await self.actor.call(method, *args)
 
 
 def broadcast_to(address: str, timeout: float, engines: Sequence[Any]) -> BroadcastSink:
@@ -101,6 +52,8 @@ class _Served:
         self._engine: Any = None
         self._model: Any = None
         self._group: Group | None = None
+        self._fetching: set[Request] = set()
+        """Those that wait for their routes. The engine does not know them yet, so it cannot abort them."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
@@ -113,14 +66,31 @@ class _Served:
         self._engine = BuiltinEngine(plan.config, policy, device, chat.decode, Progress())
         await self._engine.pause()
 
-    async def generate(self, request: Request) -> Generation:
+    async def generate(self, request: Request) -> Reply:
+        if request.routes is not None:
+            self._fetching.add(request)
+            try:
+                routes = await asyncio.to_thread(resolve_routes, request.routes)
+                if request not in self._fetching:
+                    return split_reply(Generation((), (), (), "abort"))
+            finally:
+                self._fetching.discard(request)
+            request = replace(request, routes=routes)
         try:
             generation: Generation = await self._engine.generate(request)
         except RunError as error:
             if await self._engine.health():
                 raise
             raise EngineDown(str(error)) from error
-        return generation
+        return split_reply(generation)
+
+    async def abort(self, request_id: str) -> None:
+        self._fetching = {request for request in self._fetching if request.id != request_id}
+        await self._engine.abort(request_id)
+
+    async def pause(self) -> None:
+        self._fetching.clear()
+        await self._engine.pause()
 
     async def load(self, weights: Path) -> None:
         def read() -> None:

@@ -14,7 +14,7 @@ from torch._C._distributed_c10d import TCPStore
 from rollwright.cluster.actors import Actor
 from rollwright.cluster.placement import Place
 from rollwright.cluster.rendezvous import join_store, open_store
-from rollwright.errors import InputError, LearnerDown, RunError
+from rollwright.errors import InputError, LearnerDown, RoutesLost, RunError
 from rollwright.learner.batching import Layout, plan_work
 from rollwright.learner.sharded import Blueprint, build_learner
 from rollwright.models.device import Device
@@ -104,6 +104,8 @@ class ClusterLearner:
                     if errors and not isinstance(errors[0], InputError | RunError | OSError):
                         await asyncio.sleep(_GRACE_SECONDS)  # a rank's death first shows as a broken collective
                     await self._require_alive()
+                    if lost := [error for error in errors if isinstance(error, RoutesLost)]:
+                        raise LearnerDown(str(lost[0])) from lost[0]  # part of a step is done, so none may be saved
                     if errors and not (to_the_end and pending):
                         raise errors[0]
             finally:

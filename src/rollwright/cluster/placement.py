@@ -77,6 +77,10 @@ async def reserve(config: ClusterConfig, engines: int, engine_gpus: int, device:
     return Placement(learners, bundles[:engines], "cuda" if on_gpus else "cpu", all(each for *_, each in found))
 
 
+def beside_driver() -> Place:
+    return Place(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), (), 1)
+
+
 def _look_around(on_gpus: bool) -> tuple[str, str, tuple[str, ...], int, bool]:
     has_bfloat16 = False
     if on_gpus:

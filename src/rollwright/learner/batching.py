@@ -9,7 +9,7 @@ import numpy as np
 
 from rollwright.algorithms.normalization import denominators
 from rollwright.learner.config import LearnerSettings
-from rollwright.models.context import Context
+from rollwright.models.context import keys_to_score
 from rollwright.models.packing import Keys, shared_length, tree_order
 from rollwright.models.policy import PackedPolicy, Policy
 from rollwright.types import Batch, Example, Generation, Segment
@@ -131,7 +131,7 @@ def fill_micro_batches(groups: Sequence[Sequence[Example]], layout: Layout) -> l
 
     last: Keys | None = None
     for group in groups:
-        sequences = [Context.to_score(example.segment).keys for example in group]
+        sequences = [keys_to_score(example.segment) for example in group]
         order = tree_order(sequences)
         ordered = [sequences[index] for index in order]
         if batches[-1].cost + sum(cost(*pair)[1] for pair in zip([last, *ordered], ordered, strict=False)) > budget:

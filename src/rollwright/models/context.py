@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from rollwright.routes import AnyRoutes, resolve_routes, route_digests
 from rollwright.types import Ids, Pixels, Routes, Segment
 
 
@@ -19,18 +20,28 @@ class Context:
     @classmethod
     def to_score(cls, segment: Segment) -> "Context":
         """The tokens that must be read to score a segment: those before its last trained one."""
-        end = np.flatnonzero(segment.mask)[-1]
-        return cls(segment.ids[:end], segment.pixels, None if segment.routes is None else segment.routes[:end])
+        end, routes = _end(segment), resolve_routes(segment.routes)
+        return cls(segment.ids[:end], segment.pixels, None if routes is None else routes[:end])
 
     @cached_property
     def keys(self) -> NDArray[np.uint64]:
         """[tokens]. Two sequences compute the same for as long as their keys are equal; equal ids are not enough."""
-        keys = self.ids.astype(np.uint64)
-        if self.pixels is not None:
-            keys[self.pixels.places] = int(self.pixels.digest[:16], 16)
-        if self.routes is not None and len(self.routes):
-            experts = self.routes.reshape(len(self.routes), -1)
-            factors = np.random.PCG64(0).random_raw(experts.shape[1] + 1)
-            keys[: len(experts)] += np.einsum("te,e->t", experts, factors[1:], dtype=np.uint64, casting="unsafe")
-            keys[: len(experts)] += factors[0]
-        return keys
+        return _keys(self.ids, self.pixels, self.routes)
+
+
+def keys_to_score(segment: Segment) -> NDArray[np.uint64]:
+    """The keys of `Context.to_score(segment)`, for which no handle is resolved."""
+    return _keys(segment.ids, segment.pixels, segment.routes)[: _end(segment)]
+
+
+def _end(segment: Segment) -> int:
+    return int(np.flatnonzero(segment.mask)[-1])
+
+
+def _keys(ids: Ids, pixels: Pixels | None, routes: AnyRoutes | None) -> NDArray[np.uint64]:
+    keys = ids.astype(np.uint64)
+    if pixels is not None:
+        keys[pixels.places] = int(pixels.digest[:16], 16)
+    if routes is not None:
+        keys[: len(routes)] += route_digests(routes)
+    return keys

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import io
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,8 @@ class ImageReader:
     options: Mapping[str, Any]
     placeholder: int
     """The id of the tokens that features stand in for."""
+    defer: Callable[[Pixels], Pixels] | None = None
+    """Puts a handle in the place of the large arrays."""
 
     @classmethod
     def load(cls, name: str, config: PreTrainedConfig, options: Mapping[str, Any]) -> "ImageReader":
@@ -47,8 +49,14 @@ class ImageReader:
         ids = inputs.pop("input_ids")[0].astype(np.int32)
         marks = {name: inputs.pop(name)[0] for name in _PER_TOKEN if name in inputs}
         digest = hashlib.sha256(b"".join(hashlib.sha256(file).digest() for file in files)).hexdigest()
-        pixels = Pixels(digest, tuple(files), inputs, marks, np.flatnonzero(ids == self.placeholder))
-        return Segment.of_context(ids, pixels)
+        pixels = Pixels(digest, tuple(files), inputs, marks, np.flatnonzero(ids == self.placeholder), rendered)
+        return Segment.of_context(ids, self.defer(pixels) if self.defer else pixels)
+
+    def restore(self, stored: Pixels) -> Pixels:
+        """From a checkpoint, which has arrays only if its run held them, to what `encode` gives in this run."""
+        if not stored.inputs:
+            return self.encode(stored.rendered, stored.files).pixels or stored
+        return self.defer(stored) if self.defer and stored.rendered else stored
 
     def most_tokens(self, sizes: Sequence[tuple[int, int]]) -> int | None:
         """A generous bound on the tokens of images of these (height, width), if one can be had without their pixels."""

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from transformers.utils.hub import cached_file
 from rollwright.errors import InputError
 from rollwright.models.chat import Chat
 from rollwright.models.config import LoraConfig, ModelConfig
+from rollwright.models.deferred import deferred
 from rollwright.models.device import Device
 from rollwright.models.fast_path import choose_policy
 from rollwright.models.images import ImageReader
@@ -43,7 +45,7 @@ _PROCESSOR_FILES = (
 _OPTIONAL = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
 
 
-def load_chat(config: ModelConfig, *, raw: bool = False) -> Chat:
+def load_chat(config: ModelConfig, *, raw: bool = False, defers_pixels: bool = False) -> Chat:
     """All of a model but its weights, so that bad input is found before the long download."""
     if (Path(config.name) / "adapter_config.json").exists() and not (Path(config.name) / "config.json").exists():
         raise InputError(
@@ -62,6 +64,8 @@ def load_chat(config: ModelConfig, *, raw: bool = False) -> Chat:
     with _reading(config.name, "image processor"):
         images = ImageReader.load(config.name, model_config, config.image_kwargs) if sees else None
         files = [cached_file(config.name, name, **_OPTIONAL) for name in _PROCESSOR_FILES if sees]
+    if images is not None and defers_pixels:
+        images = replace(images, defer=partial(deferred, config.name, config.image_kwargs))
     text_config = model_config.get_text_config()
     ends = [tokenizer.eos_token_id, getattr(text_config, "eos_token_id", None), _generation_eos(config.name)]
     return Chat(

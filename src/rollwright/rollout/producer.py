@@ -16,7 +16,8 @@ from rollwright.rollout.failures import FailureWatch
 from rollwright.rollout.filters import Filter, describe_rejected
 from rollwright.rollout.flight import Flight
 from rollwright.rollout.ledger import Stage
-from rollwright.rollout.storage import read_buffer, write_buffer
+from rollwright.rollout.storage import Restore, read_buffer, write_buffer
+from rollwright.routes import RouteStore
 from rollwright.types import Harvest
 
 _MIN_FAILURE_BUDGET = 4
@@ -85,8 +86,10 @@ class Producer:
         """A group in flight is stored as it stands, and so counts as aborted."""
         write_buffer(folder, self._buffer)
 
-    def load(self, folder: Path, *, same_settings: bool) -> None:
-        self._buffer = read_buffer(folder, self._order)
+    def load(
+        self, folder: Path, *, same_settings: bool, store: RouteStore | None = None, restore: Restore | None = None
+    ) -> None:
+        self._buffer = read_buffer(folder, self._order, store, restore)
         self._judged_before_resume = set(self._buffer.having(*_REJECTIONS))
         for draft in [] if same_settings else self._buffer.having(None, "completed"):
             self._buffer.expire(draft, "the run was resumed with other settings")

@@ -1,27 +1,35 @@
 """The buffer in a checkpoint: one safetensors file, whose tensor `index` is JSON that refers to the other tensors."""
 
 import json
+import logging
+from collections.abc import Callable
 from dataclasses import asdict, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+from safetensors import SafetensorError, safe_open
 
 from rollwright.data.order import PromptOrder
-from rollwright.errors import InputError
+from rollwright.errors import InputError, RoutesLost
 from rollwright.rollout.buffer import Buffer, Draft
 from rollwright.rollout.ledger import Ledger
+from rollwright.rollout.tensor_file import Entry, write_tensors
+from rollwright.routes import AnyRoutes, Piece, Routes, RoutesHandle, RouteStore, join_routes
 from rollwright.runs.files import whole_file
 from rollwright.types import Episode, Pixels, Reward, Rollout, Segment
 
+log = logging.getLogger(__name__)
+
 FILE = "buffer.safetensors"
+Restore = Callable[[Pixels], Pixels]
+"""Gives stored pixels the `inputs` that this run uses. They have none if those were a handle."""
 
 
 def write_buffer(folder: Path, buffer: Buffer) -> None:
-    """A single file, so that a newer buffer can replace it whole. Images that rollouts share are written once."""
+    """A single file, so that a newer buffer can replace it whole. What rollouts share is written once."""
     writer = _Writer()
     drafts = [
         _fields(draft) | {"prompt": draft.prompt.id, "rollouts": list(map(writer.rollout, draft.rollouts))}
@@ -34,23 +42,30 @@ def write_buffer(folder: Path, buffer: Buffer) -> None:
         "skipped": buffer.skipped,
     }
     text = json.dumps(index | {"drafts": drafts, "pixels": list(writer.pixels.values())})
+    # Last, since only writing the pieces shows which of them are gone.
+    lost = Entry((len(writer.entries),), np.dtype(bool), lambda: np.array([n in writer.lost for n in writer.entries]))
     with whole_file(folder / FILE) as draft:
-        try:
-            save_file(writer.arrays | {"index": np.frombuffer(text.encode(), np.uint8)}, draft)
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
+        write_tensors(draft, writer.entries | {"index": Entry.of(np.frombuffer(text.encode(), np.uint8)), "lost": lost})
+    if writer.lost:
+        log.warning("%d pieces of routes are lost, so a resume draws their groups' prompts again.", len(writer.lost))
 
 
-def read_buffer(folder: Path, order: PromptOrder) -> Buffer:
+def read_buffer(
+    folder: Path, order: PromptOrder, store: RouteStore | None = None, restore: Restore | None = None
+) -> Buffer:
+    """With a store, routes go into it piece by piece, and come back as handles."""
     try:
-        arrays = load_file(folder / FILE)
-        index = json.loads(arrays["index"].tobytes())
-        reader = _Reader(arrays, index["pixels"])
-        drafts = [Draft(**each) for each in index["drafts"]]
-        for draft, each in zip(drafts, index["drafts"], strict=True):
-            draft.prompt = replace(order[draft.place], id=each["prompt"])
-            draft.rollouts = list(map(reader.rollout, each["rollouts"]))
-        return Buffer(Ledger(index["totals"]), index["cursor"], drafts, index["expired"], index.get("skipped", 0))
+        with safe_open(folder / FILE, "np") as file:
+            index = json.loads(file.get_tensor("index").tobytes())
+            reader = _Reader(file, index["pixels"], store, restore or (lambda pixels: pixels))
+            drafts = [Draft(**each) for each in index["drafts"]]
+            buffer = Buffer(Ledger(index["totals"]), index["cursor"], drafts, index["expired"], index.get("skipped", 0))
+            for draft, each in zip(drafts, index["drafts"], strict=True):
+                draft.prompt = replace(order[draft.place], id=each["prompt"])
+                draft.rollouts = list(map(reader.rollout, each["rollouts"]))
+                if draft.verdict in (None, "completed") and any(map(reader.has_lost_routes, each["rollouts"])):
+                    buffer.expire(draft, "its routes were lost before they could be saved")
+        return buffer
     except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{folder / FILE} is damaged ({error!r}).") from error
 
@@ -65,8 +80,10 @@ def _with_reward(stored: dict[str, Any]) -> dict[str, Any]:
 
 class _Writer:
     def __init__(self) -> None:
-        self.arrays: dict[str, NDArray[Any]] = {}
+        self.entries: dict[str, Entry] = {}
         self.pixels: dict[Pixels, dict[str, Any]] = {}
+        self.lost: set[str] = set()
+        self._pieces: dict[Piece, str] = {}
 
     def rollout(self, rollout: Rollout | None) -> dict[str, Any] | None:
         if rollout is None:
@@ -79,43 +96,78 @@ class _Writer:
                 "number": len(self.pixels),
                 "digest": pixels.digest,
                 "files": [self._array(np.frombuffer(file, np.uint8)) for file in pixels.files],
-                "inputs": self._named(dict(pixels.inputs)),
+                "inputs": self._named(dict(pixels.inputs) if isinstance(pixels.inputs, dict) else {}),  # not a handle's
                 "marks": self._named(dict(pixels.marks)),
                 "places": self._array(pixels.places),
+                "rendered": pixels.rendered,
             }
-        return {"arrays": self._named(_fields(segment, "pixels")), "pixels": pixels and self.pixels[pixels]["number"]}
+        return {
+            "arrays": self._named(_fields(segment, "pixels", "routes")),
+            "pixels": pixels and self.pixels[pixels]["number"],
+            "routes": self._routes(segment.routes),
+        }
+
+    def _routes(self, routes: AnyRoutes | None) -> list[str]:
+        if not isinstance(routes, RoutesHandle):
+            return [] if routes is None else [self._array(routes)]
+        for piece in routes.pieces:
+            if piece not in self._pieces:
+                name = self._pieces[piece] = str(len(self.entries))
+                self.entries[name] = Entry(piece.shape, piece.dtype, partial(self._fetch, routes.store, piece))
+        return [self._pieces[piece] for piece in routes.pieces]
+
+    def _fetch(self, store: RouteStore, piece: Piece) -> Routes:
+        """The loss of a node is when a checkpoint is most needed, so it must not prevent one."""
+        try:
+            return store.get([piece.key])[0]
+        except RoutesLost:
+            self.lost.add(self._pieces[piece])
+            return np.zeros(piece.shape, piece.dtype)
 
     def _named(self, arrays: dict[str, NDArray[Any] | None]) -> dict[str, str]:
         return {name: self._array(array) for name, array in arrays.items() if array is not None}
 
     def _array(self, array: NDArray[Any]) -> str:
-        self.arrays[name := str(len(self.arrays))] = np.ascontiguousarray(array)
+        self.entries[name := str(len(self.entries))] = Entry.of(array)
         return name
 
 
 class _Reader:
-    def __init__(self, arrays: dict[str, NDArray[Any]], pixels: list[dict[str, Any]]) -> None:
-        self._arrays = arrays
-        self._pixels = {
-            each["number"]: Pixels(
-                each["digest"],
-                tuple(arrays[name].tobytes() for name in each["files"]),
-                self._named(each["inputs"]),
-                self._named(each["marks"]),
-                arrays[each["places"]],
-            )
-            for each in pixels
-        }
+    def __init__(self, file: Any, pixels: list[dict[str, Any]], store: RouteStore | None, restore: Restore) -> None:
+        self._read, self._store = file.get_tensor, store
+        self._lost = set(map(str, np.flatnonzero(self._read("lost") if "lost" in file.keys() else [])))  # noqa: SIM118
+        self._pieces: dict[str, AnyRoutes] = {}
+        self._pixels = {each["number"]: restore(self._read_pixels(each)) for each in pixels}
 
     def rollout(self, stored: dict[str, Any] | None) -> Rollout | None:
         if stored is None:
             return None
-        segments = tuple(
-            Segment(**self._named(each["arrays"]), pixels=self._pixels.get(each["pixels"]))
-            for each in stored["segments"]
-        )
+        segments = tuple(map(self._segment, stored["segments"]))
         episode = (each := stored.get("episode")) and Episode(**_with_reward(each))
         return replace(Rollout(**_with_reward(stored)), segments=segments, episode=episode)
 
-    def _named(self, names: dict[str, str]) -> dict[str, Any]:
-        return {name: self._arrays[stored] for name, stored in names.items()}
+    def has_lost_routes(self, rollout: dict[str, Any] | None) -> bool:
+        return rollout is not None and any(self._lost.intersection(_pieces_of(each)) for each in rollout["segments"])
+
+    def _segment(self, stored: dict[str, Any]) -> Segment:
+        arrays = {name: self._read(each) for name, each in stored["arrays"].items() if name != "routes"}
+        routes = None if self._lost.intersection(names := _pieces_of(stored)) else join_routes(*map(self._piece, names))
+        return Segment(**arrays, pixels=self._pixels.get(stored["pixels"]), routes=routes)
+
+    def _piece(self, name: str) -> AnyRoutes:
+        if self._store is None:
+            routes: Routes = self._read(name)
+            return routes
+        if name not in self._pieces:
+            self._pieces[name] = RoutesHandle.of(self._read(name), self._store)
+        return self._pieces[name]
+
+    def _read_pixels(self, stored: dict[str, Any]) -> Pixels:
+        files = tuple(self._read(name).tobytes() for name in stored["files"])
+        inputs, marks = ({name: self._read(each) for name, each in stored[key].items()} for key in ("inputs", "marks"))
+        return Pixels(stored["digest"], files, inputs, marks, self._read(stored["places"]), stored.get("rendered", ""))
+
+
+def _pieces_of(segment: dict[str, Any]) -> list[str]:
+    """An older checkpoint has a segment's routes as one of its arrays."""
+    return [segment["arrays"]["routes"]] if "routes" in segment["arrays"] else segment.get("routes", [])

@@ -105,7 +105,7 @@ class BuiltinEngine:
                 tokens, logprobs, routes = await self._device.run(partial(self._pass, jobs, footprint))
                 if not all(map(math.isfinite, logprobs)):
                     raise RunError("The model's logits hold NaN or infinity. After training, try a lower optim.lr.")
-                turns = []
+                turns: list[Job] = []
                 for job, token, logprob, read in zip(jobs, tokens, logprobs, routes, strict=True):
                     if not job.done:
                         job.append(token, logprob, self._version, read, self._decode)

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from rollwright.models.context import Context
+from rollwright.routes import resolve_routes
 from rollwright.types import FinishReason, Generation, Request, Routes, join_routes
 
 Decode = Callable[[Sequence[int]], str]
@@ -24,7 +25,7 @@ class Job:
 
     @cached_property
     def context(self) -> Context:
-        return Context(self.request.ids, self.request.pixels, self.request.routes)
+        return Context(self.request.ids, self.request.pixels, resolve_routes(self.request.routes))
 
     @cached_property
     def start(self) -> int:
@@ -53,7 +54,7 @@ class Job:
     def read(self) -> Context:
         """All that the model has read, which leaves out the last new token."""
         ids = np.append(self.request.ids, np.array(self.ids[:-1], np.int32))
-        return Context(ids, self.request.pixels, join_routes(self.request.routes, *self.routes))
+        return Context(ids, self.request.pixels, resolve_routes(join_routes(self.context.routes, *self.routes)))
 
     @property
     def done(self) -> bool:
