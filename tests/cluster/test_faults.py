@@ -9,12 +9,13 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from pathlib import Path
 
 import psutil
 import pytest
 
 from rollwright.runs.logs import Logs
+from tests import tiny
+from tests.conftest import rows_of
 
 pytestmark = pytest.mark.cluster
 
@@ -25,10 +26,17 @@ steps = {steps}
 model = {{ name = "{model}", device = "cpu" }}
 data = "rows.jsonl"
 reward = "reward.py:score"
-rollout = {{ prompts_per_step = 4, samples_per_prompt = 4, max_new_tokens = 24, oversample = 1.0 }}
 optim.lr = 1e-3
 checkpoint.every = 3
 engine = {{ health_interval = 0.2, health_timeout = 4, health_first_wait = 0, health_misses = 2 }}
+
+[rollout]
+prompts_per_step = 4
+samples_per_prompt = 4
+max_new_tokens = 24
+oversample = 1.0
+partial = true
+filter = "watch.py:keep"
 """
 NODES = """
 import time
@@ -47,6 +55,23 @@ def score(response):
     time.sleep(0.2 * pathlib.Path({slow!r}).exists())
     return sum(letter in "aeiou" for letter in response)
 """
+WATCH = """
+import json, ray
+
+def keep(group):
+    segment = group.rollouts[0].segments[0]
+    keys = [piece.key for piece in segment.routes.pieces]
+    seen = {
+        "nodes": [each["node_ids"] for each in ray.experimental.get_object_locations(keys[:1]).values()][0],
+        "pieces": len(keys),
+        "held": len(ray._private.worker.global_worker.core_worker.get_all_reference_counts()),
+        "inputs": segment.pixels and type(segment.pixels.inputs).__name__,
+    }
+    with open("watched.jsonl", "a") as file:
+        print(json.dumps(seen), file=file)
+    return True
+"""
+"""A filter runs on the driver, and so can tell what that holds."""
 
 
 def wait_for(condition, run=None, seconds=240):
@@ -69,14 +94,15 @@ def marked(mark):
 
 
 @pytest.fixture
-def launch(tmp_path, model_folder):
+def launch(tmp_path, folder_of):
     (tmp_path / "rows.jsonl").write_text("".join(f'{{"prompt": "{n}+1=?"}}\n' for n in range(50)))
     (tmp_path / "reward.py").write_text(REWARD.format(slow=str(tmp_path / "slow")))
+    (tmp_path / "watch.py").write_text(WATCH)
     (tmp_path / "slow").touch()
     started = []
 
-    def start(*command, steps=1000, **variables):
-        (tmp_path / "run.toml").write_text(CONFIG.format(steps=steps, model=model_folder))
+    def start(*command, steps=1000, family="qwen3_moe", **variables):
+        (tmp_path / "run.toml").write_text(CONFIG.format(steps=steps, model=folder_of(family)))
         variables = os.environ | {"ROLLWRIGHT_TEST_MARK": str(tmp_path), "OMP_NUM_THREADS": "1"} | variables
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         started.append(subprocess.Popen([sys.executable, "-m", *command], cwd=tmp_path, env=variables, **pipes))
@@ -154,13 +180,22 @@ def test_a_run_on_two_nodes_outlives_a_killed_engine_a_frozen_one_and_a_killed_r
     wait_for(lambda: not started & {each.pid for each in marked(str(tmp_path))}, seconds=10)
     assert not (out / ".weights").exists()
 
+    watched = rows_of(tmp_path / "watched.jsonl")
+    assert all(row["nodes"] for row in watched)  # what lies in the driver's own memory is on no node
+    assert max(row["pieces"] for row in watched) > 1
+    assert max(row["held"] for row in watched) < 16 * STEPS / 2  # each step trains 16 rollouts, so a leak passes it
+
 
 def test_a_private_ray_stays_on_loopback_and_goes_with_its_killed_launcher(launch, tmp_path):
-    run = launch("rollwright", "train", "run.toml", "--cluster.learners", "1", RAY_ADDRESS="127.0.0.1:1")
-    wait_for(lambda: Path(tmp_path / "run/metrics.jsonl").exists(), run)
+    (tmp_path / "image.png").write_bytes(tiny.picture(0))
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "<image>?", "images": ["image.png"]}\n' * 50)
+    command = "rollwright", "train", "run.toml", "--cluster.learners", "1"
+    run = launch(*command, family="qwen3_5_moe", RAY_ADDRESS="127.0.0.1:1")
+    assert wait_for(lambda: list(Logs(tmp_path / "run").read("metrics")), run)[0]["mismatch/max_abs"] < 5e-4
     listening = [
         each for process in marked(str(tmp_path)) for each in process.net_connections() if each.status == "LISTEN"
     ]
     assert {each.laddr.ip.removeprefix("::ffff:") for each in listening} == {"127.0.0.1"}
     run.kill()
     wait_for(lambda: not marked(str(tmp_path)), seconds=10)
+    assert {row["inputs"] for row in rows_of(tmp_path / "watched.jsonl")} == {"DeferredInputs"}

@@ -1,11 +1,19 @@
+import json
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
 
 from rollwright.data.order import PromptOrder
+from rollwright.models.config import ModelConfig
+from rollwright.models.loading import load_chat
 from rollwright.rollout.buffer import Buffer
 from rollwright.rollout.storage import FILE, read_buffer, write_buffer
+from rollwright.routes import RoutesHandle, resolve_routes
 from rollwright.types import Generation, Pixels, Prompt, Reward, Rollout, Segment
+from tests.cluster.standins import Store
 
 
 def test_unfinished_rollouts_come_back_with_their_routes_and_one_copy_of_their_images(tmp_path):
@@ -28,3 +36,91 @@ def test_unfinished_rollouts_come_back_with_their_routes_and_one_copy_of_their_i
     np.testing.assert_equal(vars(first) | {"pixels": vars(first.pixels)}, vars(segment) | {"pixels": vars(pixels)})
     assert first.pixels is second.pixels
     assert (tmp_path / FILE).stat().st_size < 1.1 * inputs["pixel_values"].nbytes
+
+
+ORDER = PromptOrder([[Prompt("a", "a"), Prompt("b", "b")]], 0, shuffle=False)
+START = Segment.of_context(np.int32([5]))
+
+
+def turn(seed, store=None):
+    routes = np.random.default_rng(seed).integers(256, size=(500, 48, 8), dtype=np.uint8)
+    return Generation([7] * 500, [0.0] * 500, [0] * 500, "abort", RoutesHandle.of(routes, store) if store else routes)
+
+
+def holding(*groups):
+    buffer = Buffer()
+    for segments in groups:
+        buffer.draw(ORDER, 1).rollouts[0] = Rollout("0.0", tuple(segments), "", "abort")
+    return buffer
+
+
+def segments_of(buffer):
+    return [segment for draft in buffer.drafts for segment in draft.rollouts[0].segments]
+
+
+def test_a_piece_that_forks_share_is_written_once_and_resumes_with_a_store_or_without(tmp_path):
+    def forks(store):
+        trunk = START.extended(turn(0, store))
+        return [trunk.extended(turn(seed, store)) for seed in (1, 2, 3)]
+
+    write_buffer(tmp_path, holding(forks(Store())))
+    assert sum(array.ndim == 3 for array in load_file(tmp_path / FILE).values()) == 4
+    alone, stored = (segments_of(read_buffer(tmp_path, ORDER, store)) for store in (None, Store()))
+    assert len({piece for segment in stored for piece in segment.routes.pieces}) == 4
+    write_buffer(tmp_path, holding(alone))
+    again = segments_of(read_buffer(tmp_path, ORDER, Store()))
+    assert all(isinstance(each.routes, RoutesHandle) for each in again)
+    expected = [each.routes for each in forks(None)]
+    np.testing.assert_equal([each.routes for each in alone], expected)
+    np.testing.assert_equal([resolve_routes(each.routes) for each in stored + again], 2 * expected)
+
+
+def test_a_save_holds_few_pieces_at_a_time(tmp_path):
+    class Distant(Store):
+        def get(self, keys):
+            return [each.copy() for each in super().get(keys)]
+
+    buffer = holding(*([START.extended(turn(seed, Distant()))] for seed in range(40)))
+    tracemalloc.start()
+    write_buffer(tmp_path, buffer)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5 * turn(0).routes.nbytes
+
+
+def test_a_group_whose_routes_are_lost_is_saved_and_expires_on_the_resume(tmp_path, caplog):
+    kept, lost = (START.extended(turn(seed, Store())) for seed in range(2))
+    lost.routes.pieces[0].key.array = None
+    write_buffer(tmp_path, holding([kept], [lost]))
+    assert "routes are lost" in caplog.text
+    again = read_buffer(tmp_path, ORDER)
+    assert ([draft.verdict for draft in again.drafts], again.expired) == ([None, "expired"], [1])
+    assert "lost" in again.drafts[1].reason
+    np.testing.assert_equal([each.routes for each in segments_of(again)], [turn(0).routes, None])
+
+
+def test_a_checkpoint_from_before_routes_had_pieces_is_read(tmp_path):
+    write_buffer(tmp_path, holding([START.extended(turn(0))]))
+    arrays = load_file(tmp_path / FILE)
+    index = json.loads(arrays["index"].tobytes())
+    (segment,) = index["drafts"][0]["rollouts"][0]["segments"]
+    (segment["arrays"]["routes"],) = segment.pop("routes")
+    del arrays["lost"]
+    save_file(arrays | {"index": np.frombuffer(json.dumps(index).encode(), np.uint8)}, tmp_path / FILE)
+    np.testing.assert_equal(segments_of(read_buffer(tmp_path, ORDER))[0].routes, turn(0).routes)
+
+
+@pytest.mark.parametrize("saved_on_cluster", [False, True])
+def test_pixels_resume_between_a_cluster_and_one_process(saved_on_cluster, tmp_path, folder_of):
+    model = ModelConfig(name=folder_of("qwen3_vl"))
+    saving, resuming = (load_chat(model, defers_pixels=each) for each in (saved_on_cluster, not saved_on_cluster))
+    write_buffer(tmp_path, holding([saving.read_sample_image()] * 2))
+    assert (
+        any(each.ndim == 2 and each.dtype.kind == "f" for each in load_file(tmp_path / FILE).values())
+        != saved_on_cluster
+    )
+    first, second = (each.pixels for each in segments_of(read_buffer(tmp_path, ORDER, None, resuming.images.restore)))
+    expected = resuming.read_sample_image().pixels
+    assert first is second
+    assert type(first.inputs) is type(expected.inputs)
+    np.testing.assert_equal(dict(first.inputs), dict(expected.inputs))
