@@ -76,7 +76,7 @@ class Actor:
             raise
         except RayTaskError as error:
             cause: BaseException = error.cause
-            raise cause from RunError(f"In {self.name}:\n{error.traceback_str}")
+            raise cause from RunError(f"In {self.name}:\n{error}")
         except RayError as error:
             raise self._down(f"{self.name} has died. Its log is {self._log}.") from error
 
