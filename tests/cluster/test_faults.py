@@ -33,7 +33,7 @@ engine = {{ health_interval = 0.2, health_timeout = 4, health_first_wait = 0, he
 [rollout]
 prompts_per_step = 4
 samples_per_prompt = 4
-max_new_tokens = 24
+max_new_tokens = 16
 oversample = 1.0
 partial = true
 filter = "watch.py:keep"
