@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from rollwright.algorithms.batch import BatchMaker
 from rollwright.errors import RolloutError
 from rollwright.protocols import Engine, Learner, Transport
+from rollwright.rollout.batches import Replayer
 from rollwright.rollout.config import RolloutConfig
 from rollwright.rollout.evaluation import Evaluator
 from rollwright.rollout.producer import Producer
+from rollwright.routes import RouteStore
 from rollwright.runs.guard import Guard
 from rollwright.runs.metrics import Metrics, step_metrics
 from rollwright.runs.recorder import Recorder
@@ -19,7 +21,7 @@ from rollwright.types import Mismatch
 
 @dataclass(frozen=True)
 class Parts:
-    producer: Producer
+    producer: Producer | Replayer
     make_batch: BatchMaker
     engine: Engine
     learner: Learner
@@ -28,8 +30,9 @@ class Parts:
     recorder: Recorder
     evaluator: Evaluator
     saver: Saver
-    probe: Callable[[], Awaitable[Mismatch]]
+    probe: Callable[[], Awaitable[Mismatch | None]]
     gauges: Callable[[], Awaitable[Metrics]]
+    store: RouteStore | None = None
 
 
 async def run(parts: Parts, config: RolloutConfig, stop: Stop, start: int, last: int) -> None:
@@ -41,7 +44,7 @@ async def run(parts: Parts, config: RolloutConfig, stop: Stop, start: int, last:
     try:
         await stop.unless_requested(parts.evaluator.catch_up(start))
         for step in range(start + 1, last + 1):
-            watch = parts.recorder.begin(step)
+            watch = await parts.recorder.begin(step)
             with watch.time("rollout"):
                 harvest = await stop.unless_requested(parts.producer.take(version))
             with watch.time("learn"):
@@ -61,6 +64,7 @@ async def run(parts: Parts, config: RolloutConfig, stop: Stop, start: int, last:
                 mismatch = measured or mismatch
                 metrics = step_metrics(step, served, harvest, update, mismatch, watch) | await parts.gauges()
                 await parts.recorder.step(step, harvest, metrics)
+            del harvest  # or its routes and pixels would stay while the next batch is made
             parts.guard.check_step(step, update, measured)
             await stop.unless_requested(parts.evaluator.catch_up(step))
             if step == last or parts.saver.is_due(step):

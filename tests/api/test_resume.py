@@ -21,7 +21,7 @@ def outcome(folder):
         name: data for name, data in contents(folder).items() if name.startswith(("model/", "rollouts/train", "ledger"))
     }
     rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    timed = ("time/", "memory/", "tokens/per_second")
+    timed = ("time/", "memory/", "tokens/per_second", "flops/utilisation", "flops/engine")
     return files, [{key: value for key, value in row.items() if not key.startswith(timed)} for row in rows]
 
 

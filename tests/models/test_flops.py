@@ -1,5 +1,6 @@
 """Our count against PyTorch's, which sees the plain forward and backward passes."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -38,13 +39,20 @@ def reply(context, size, seed=0):
 
 @pytest.fixture
 def unmasked(monkeypatch):
-    """The one convention: PyTorch counts the pairs that a causal mask or a window hides, and we do not."""
+    """PyTorch counts the pairs that a causal mask or a window hides, and we do not."""
     monkeypatch.setattr(flops, "_pairs", lambda lengths, window: float((lengths**2).sum()))
+
+
+def by_groups(gradient, given, weight, *settings, **_):
+    """PyTorch counts a depthwise convolution's weight gradient as if every channel met every other."""
+    return 2 * math.prod(gradient) * math.prod(weight[1:]) * sum(settings[-1][:2])
 
 
 def ratio(model, segment, learns):
     model.set_experts_implementation("eager")  # PyTorch's counter does not know the grouped product
-    with FlopCounterMode(display=False) as counter, torch.set_grad_enabled(learns):
+    if not learns:
+        model.requires_grad_(False)
+    with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.convolution_backward: by_groups}) as counter:
         logits = tiny.plain_logits(model, segment.ids[:-1], segment.pixels)
         if learns:
             logits.sum().backward()

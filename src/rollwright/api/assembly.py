@@ -1,12 +1,12 @@
 """Build the loop's parts from their sections of the config."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 
 from rollwright.agents.single_turn import SingleTurn
 from rollwright.api.agents import Agents, start_agents
-from rollwright.api.deployment import deploy_here
+from rollwright.api.deployment import Deployment, deploy_here
 from rollwright.api.inputs import Inputs
 from rollwright.api.on_cluster import deploy_on_cluster
 from rollwright.api.sources import HeldOut
@@ -16,6 +16,7 @@ from rollwright.engines.publisher import Publisher
 from rollwright.loop import Parts
 from rollwright.models.chat import Chat
 from rollwright.protocols import Engine, Scorer
+from rollwright.rollout.batches import Replayer
 from rollwright.rollout.evaluation import Evaluator, Exam
 from rollwright.rollout.flight import Flight, Recipe
 from rollwright.rollout.probe import probe, require_full_logprobs
@@ -26,7 +27,7 @@ from rollwright.runs.recorder import Recorder
 from rollwright.runs.saver import Saver
 from rollwright.runs.terminal import Terminal
 from rollwright.trace import recording
-from rollwright.types import Mismatch, derive_seed
+from rollwright.types import Mismatch, Sampling, derive_seed
 
 
 @asynccontextmanager
@@ -40,42 +41,64 @@ async def assemble(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> Asy
         cleanup.enter_context(recording(recorder.spans, "loop"))
         deploy = deploy_here if config.cluster.learners is None else deploy_on_cluster
         deployed = await deploy(inputs, folder, terminal, cleanup)
-        engine, learner, limit = deployed.engine, deployed.learner, config.guard.limit(float32=deployed.is_float32)
+        limit = inputs.mismatch_limit(float32=deployed.is_float32)
         agents = await start_agents(config, inputs.program, chat, cleanup, folder.child_logs)
-        recipe, order = training_recipe(config, agents, engine, chat, deployed.scorer), inputs.order()
-        require_full_logprobs(engine.logprob_kind, recipe.sampling)
-        first = order[order.next_usable(0)]
-
-        async def probing(probed: Engine = engine) -> Mismatch:
-            engines = len(probed.replicas) if isinstance(probed, Pool) else 1
-            return await probe(SingleTurn(chat), probed, learner, first, recipe.sampling, max(1, engines))
+        recipe = training_recipe(config, agents, deployed.engine, chat, deployed.scorer)
+        require_full_logprobs(deployed.engine.logprob_kind, recipe.sampling)
+        probing = _probing(inputs, deployed, recipe.sampling)
 
         async def gauges() -> dict[str, float]:
             return {**await deployed.gauges(), **await agents.counters()}
+
+        async def no_probe() -> None:
+            return None
 
         if isinstance(deployed.transport, Publisher):
             terminal.begin("testing that weights arrive", 0, "")
             await deployed.transport.choose(config.engine.transport, probing, limit)
             terminal.say(f"engine   {config.engine.name}; weights go by {deployed.transport.way}")
 
-        rollout = config.rollout.overlapped() if config.overlaps else config.rollout
-        flight, fewest = Flight(recipe, rollout), config.algorithm.min_scored
-        cleanup.push_async_callback(flight.close)
-        producer = Producer(rollout, order, flight, engine, inputs.filter, terminal, fewest, overlaps=config.overlaps)
-        exams = [make_exam(config, agents, recipe, each) for each in inputs.held_out]
+        recorder.profile = deployed.profile
+        producer = _producer(inputs, deployed, recipe, folder, terminal, cleanup)
+        exams = [make_exam(config, agents, recipe, each) for each in inputs.held_out if config.batches.is_whole_run]
         yield Parts(
             producer=producer,
             make_batch=inputs.make_batch,
-            engine=engine,
-            learner=learner,
+            engine=deployed.engine,
+            learner=deployed.learner,
             transport=deployed.transport,
             guard=Guard(limit, float32=deployed.is_float32),
             recorder=recorder,
             evaluator=Evaluator(exams, config.eval.every, recorder, terminal),
-            saver=Saver(config.checkpoint, folder, inputs.identity, learner, producer.save),
-            probe=probing,
+            saver=Saver(config.checkpoint, folder, inputs.identity, deployed.learner, producer.save),
+            probe=probing if config.batches.is_whole_run else no_probe,
             gauges=gauges,
+            store=deployed.store,
         )
+
+
+def _probing(inputs: Inputs, deployed: Deployment, sampling: Sampling) -> Callable[..., Awaitable[Mismatch]]:
+    order = inputs.order()
+    first = order[order.next_usable(0)]
+
+    async def probing(probed: Engine = deployed.engine) -> Mismatch:
+        engines = len(probed.replicas) if isinstance(probed, Pool) else 1
+        return await probe(SingleTurn(inputs.chat), probed, deployed.learner, first, sampling, max(1, engines))
+
+    return probing
+
+
+def _producer(
+    inputs: Inputs, deployed: Deployment, recipe: Recipe, folder: RunFolder, terminal: Terminal, cleanup: AsyncExitStack
+) -> Producer | Replayer:
+    config, images = inputs.config, inputs.chat.images
+    if config.batches.replay is not None:
+        return Replayer(RunFolder(config.batches.replay), deployed.store, images.restore if images else None)
+    rollout = config.rollout.overlapped() if config.overlaps else config.rollout
+    cleanup.push_async_callback((flight := Flight(recipe, rollout)).close)
+    parts = rollout, inputs.order(), flight, deployed.engine, inputs.filter, terminal, config.algorithm.min_scored
+    saves = config.batches.save or config.batches.sample_only
+    return Producer(*parts, overlaps=config.overlaps, batch_file=folder.batch if saves else None)
 
 
 def training_recipe(config: Config, agents: Agents, engine: Engine, chat: Chat, scorer: Scorer) -> Recipe:

@@ -25,7 +25,7 @@ class Result:
     evaluations: list[dict[str, Any]]
     """The rows of eval.jsonl."""
     model_path: Path
-    """A folder for `from_pretrained`."""
+    """A folder for `from_pretrained`. A run that only samples leaves none."""
     out: Path
 
     def __repr__(self) -> str:
@@ -63,7 +63,12 @@ def train(config: ConfigSource = None, *, accept_changes: bool = False, **settin
             result = Result(
                 list(folder.logs.read("metrics")), list(folder.logs.read("eval")), folder.model, folder.path
             )
-        terminal.summary(result.evaluations if inputs.held_out else [], result.model_path)
+        if config.batches.is_whole_run:
+            terminal.summary(result.evaluations if inputs.held_out else [], result.model_path)
+        elif config.batches.sample_only:
+            terminal.say(f"To learn from these batches, pass --batches.replay {folder.path} and a new --out", "bold")
+        else:
+            terminal.say(f"The model is in {result.model_path}", "bold")
     return result
 
 
@@ -91,14 +96,17 @@ async def _train(inputs: Inputs, folder: RunFolder, terminal: Terminal, stop: St
         if checkpoint is not None:
             await parts.learner.load(checkpoint.folder)
             same = is_same_run(checkpoint.state["identity"], inputs.identity)
-            parts.producer.load(checkpoint.folder, same_settings=same)
+            images = inputs.chat.images if same else None  # other settings may not take the stored prompts
+            restore = images.restore if images else None
+            parts.producer.load(checkpoint.folder, same_settings=same, store=parts.store, restore=restore)
         stored, after = config.model_dump(mode="json"), checkpoint.step if checkpoint else None
         folder.begin(stored, inputs.identity, after, inputs.chat.tokenizer_json())
         parts.recorder.open(stored, after)
         await loop.run(parts, config.rollout, stop, after or 0, inputs.steps)
-        with whole_folder(folder.model) as draft:
-            await parts.learner.export(draft)
-            inputs.chat.save(draft)
+        if not config.batches.sample_only:
+            with whole_folder(folder.model) as draft:
+                await parts.learner.export(draft)
+                inputs.chat.save(draft)
 
 
 def _way_on(folder: RunFolder) -> str:

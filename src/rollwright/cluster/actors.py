@@ -3,9 +3,11 @@
 import asyncio
 import io
 import logging
+import math
 import os
 import pkgutil
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +17,27 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollwright.cluster.placement import Place
 from rollwright.errors import RunError
+from rollwright.trace import Recording, Span, absorb, current_track, recording
+from rollwright.usage import memory_now
 
 _BUILD_SECONDS = 900
 """For a process to start and import torch, perhaps from a slow shared disk. No weights are loaded in that time."""
+_SMALL_REPLIES = {"RAY_max_direct_call_object_size": "256"}
+"""Ray would send every result of up to 100 kB to its caller, wanted or not. It reads this as a process starts."""
+_MEMORY_SECONDS = 2.0
+
+MEMORY: dict[str, float] = {}
+"""Metrics that come with the actors' answers, so that no step waits to ask for them."""
 
 
 class Actor:
-    def __init__(self, name: str, place: Place | None, logs: Path, down: type[RunError]) -> None:
-        """Without a place it goes to any node. `down` is raised once the process is gone."""
+    def __init__(
+        self, name: str, place: Place | None, logs: Path, down: type[RunError], *, leaves_results: bool = False
+    ) -> None:
+        """Without a place it goes to any node. `down` is raised once the process is gone.
+
+        `leaves_results` is for an actor that is called with `call_and_leave`.
+        """
         self.name, self._down, self._log = name, down, logs / f"{name}.log"
         variables = {}
         if place is not None:  # set here and not by Ray, which cannot give two processes the very same GPU
@@ -31,9 +46,10 @@ class Actor:
         holder: Any = ray.remote(_Holder)
         # By its node and not its bundle, which Ray moves to other GPUs when the node is lost. It then fails at once.
         strategy = "SPREAD" if place is None else NodeAffinitySchedulingStrategy(place.node, soft=False)
-        self.handle = holder.options(num_cpus=0, max_concurrency=100_000, scheduling_strategy=strategy).remote(
-            self._log, Path.cwd(), variables
-        )
+        options: dict[str, Any] = {"num_cpus": 0, "max_concurrency": 100_000, "scheduling_strategy": strategy}
+        if leaves_results:
+            options["runtime_env"] = {"env_vars": _SMALL_REPLIES}
+        self.handle = holder.options(**options).remote(name, self._log, Path.cwd(), variables)
 
     async def build(self, factory: Any, *args: Any) -> None:
         try:
@@ -43,7 +59,18 @@ class Actor:
             raise self._down(f"{self.name} did not start within {_BUILD_SECONDS} s. Its log is {self._log}.") from None
 
     async def call(self, method: str, *args: Any) -> Any:
-        return await self._settle(self.handle.call.remote(method, *args))
+        result, spans, memory = await self._settle(self.handle.call_and_report.remote(current_track(), method, *args))
+        absorb(spans)
+        MEMORY.update(memory)
+        return result
+
+    async def call_and_leave(self, method: str, *args: Any) -> tuple[Any, object]:
+        """The method returns a pair, whose second half stays in its node's object store and is given as a reference.
+
+        A call's results belong to the caller, so it outlives the actor, as what the actor stored itself would not.
+        """
+        wanted, left = self.handle.call.options(num_returns=2).remote(method, *args)
+        return await self._settle(wanted), left
 
     async def ping(self) -> None:
         await self._settle(self.handle.ping.remote())
@@ -60,7 +87,7 @@ class Actor:
             raise
         except RayTaskError as error:
             cause: BaseException = error.cause
-            raise cause from RunError(f"In {self.name}:\n{error.traceback_str}")
+            raise cause from RunError(f"In {self.name}:\n{error}")
         except RayError as error:
             raise self._down(f"{self.name} has died. Its log is {self._log}.") from error
 
@@ -68,7 +95,7 @@ class Actor:
 class _Holder:
     """It is made before torch is imported, so the variables that it sets still count."""
 
-    def __init__(self, log: Path, home: Path, variables: dict[str, str]) -> None:
+    def __init__(self, name: str, log: Path, home: Path, variables: dict[str, str]) -> None:
         os.environ.update(variables)
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as file:
@@ -83,12 +110,23 @@ class _Holder:
             os.chdir(home)
         print(f"Process {os.getpid()} on node {ray.get_runtime_context().get_node_id()}")
         self._held: Any = None
+        self._spans, self._measured = Recording(name), -math.inf
 
     async def build(self, factory: str, *args: Any) -> None:
         self._held = pkgutil.resolve_name(factory)(*args)
 
     async def call(self, method: str, *args: Any) -> Any:
         return await getattr(self._held, method)(*args)
+
+    async def call_and_report(
+        self, track: str | None, method: str, *args: Any
+    ) -> tuple[Any, list[Span], dict[str, float]]:
+        with recording(self._spans, track):
+            result = await self.call(method, *args)
+        memory = {}
+        if time.monotonic() - self._measured > _MEMORY_SECONDS:
+            memory, self._measured = memory_now(self._spans.process), time.monotonic()
+        return result, self._spans.drain(), memory
 
     async def ping(self) -> None:
         pass

@@ -11,7 +11,7 @@ from rollwright.data.config import is_named
 from rollwright.errors import InputError
 from rollwright.section import Section, given
 
-_FOLDERS = ("out", "media_root")
+_FOLDERS = ("out", "media_root", "replay")
 _DATA = ("path", "data")
 _MODELS = ("model.name", "algorithm.teacher")
 _FUNCTIONS = (

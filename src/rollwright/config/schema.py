@@ -18,7 +18,7 @@ from rollwright.engines.config import EngineConfig
 from rollwright.learner.config import LearnerConfig, OptimConfig
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.rewards.config import RewardConfig
-from rollwright.rollout.config import EvalConfig, RolloutConfig
+from rollwright.rollout.config import BatchesConfig, EvalConfig, RolloutConfig
 from rollwright.runs.config import CallbacksConfig, CheckpointConfig, LogConfig
 from rollwright.section import MayChange, Section
 
@@ -54,19 +54,24 @@ class Config(Section):
     cluster: ClusterConfig = Field(default_factory=ClusterConfig)
     guard: GuardConfig = Field(default_factory=GuardConfig)
     log: LogConfig = Field(default_factory=LogConfig)
+    batches: BatchesConfig = Field(default_factory=BatchesConfig)
     callbacks: CallbacksConfig = Field(default_factory=CallbacksConfig)
 
     @property
     def is_colocated(self) -> bool:
         """Whether engines and learner take turns on the same devices."""
-        return self.cluster.colocate and not self.engine.is_apart
+        return (
+            (self.cluster.colocate or self.cluster.learners is None)
+            and not self.engine.is_apart
+            and self.batches.is_whole_run
+        )
 
     @property
     def overlaps(self) -> bool:
         """Whether the next batch is generated while this one is learned, which makes it one version stale."""
         limits = self.rollout.max_staleness, self.rollout.max_token_staleness
         is_allowed = all(limit is None or limit >= self.rollout.sync_interval for limit in limits)
-        return self.cluster.learners is not None and not self.is_colocated and is_allowed
+        return self.cluster.learners is not None and not self.is_colocated and is_allowed and self.batches.is_whole_run
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

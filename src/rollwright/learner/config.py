@@ -61,3 +61,4 @@ class LearnerSettings:
     total_steps: int
     max_mismatch_kl: float
     max_new_tokens: int
+    engine_replays_routes: bool = True

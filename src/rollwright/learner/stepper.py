@@ -34,7 +34,7 @@ class Stepper:
     ranks: int = 1
 
     async def run(self, work: Work) -> Update:
-        optim, tally = self.settings.optim, Tally(version=work.step - 1)
+        optim, tally = self.settings.optim, Tally(work.step - 1, self.settings.engine_replays_routes)
         rate = schedule(optim, work.step, self.settings.total_steps)
         peak = await self._peak_flops()
         began, before = time.perf_counter(), self.objective.flops

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rollwright.algorithms.correction import Correction
 from rollwright.algorithms.mismatch import measure_mismatch
 from rollwright.learner.batching import Work
 from rollwright.models.logprobs import Scores
-from rollwright.types import Mismatch, Segment, Update
+from rollwright.types import NOT_SAMPLED, Mismatch, Segment, Update
 
 _MEANS = ("loss/kl", "loss/clipped", "loss/teacher_kl", "loss/value", "policy/value")
 
@@ -23,6 +24,7 @@ class Tally:
     """Tensors stay on the device until a figure is asked for."""
 
     version: int
+    engine_replays_routes: bool = True
     columns: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
     grad_norms: list[float] = field(default_factory=list)
     reference: Mismatch | None = None
@@ -40,9 +42,11 @@ class Tally:
 
     def saw(self, segments: Sequence[Segment], scores: Scores) -> None:
         """Scores under the weights as they were before the step's first update."""
-        versions = np.concatenate([each.versions[each.mask] for each in segments])
         sampled = np.concatenate([each.logprobs[each.mask] for each in segments])
-        self._add(current=torch.from_numpy(versions == self.version), sampler=torch.from_numpy(sampled))
+        self._add(
+            current=torch.from_numpy(np.concatenate(list(map(self._current, segments)))),
+            sampler=torch.from_numpy(sampled),
+        )
         self._add(learner=scores.logprobs, entropy=scores.entropy, rerouted=scores.rerouted)
 
     def trained(self, loss: Tensor, clipped: Tensor, correction: Correction) -> None:
@@ -80,6 +84,13 @@ class Tally:
             metrics["correction/ess"] = float((weights.mean() ** 2 / weights.square().mean()).nan_to_num(0))
         mismatches = self.mismatch(current_only=True), self.mismatch(current_only=False)
         return Update(metrics, *mismatches, all(map(math.isfinite, self.grad_norms)), self.reference)
+
+    def _current(self, segment: Segment) -> NDArray[np.bool_]:
+        """A server routes older tokens anew under new weights, so what follows them was not computed as it is here."""
+        is_mixed = ((segment.versions != NOT_SAMPLED) & (segment.versions != self.version)).any()
+        is_rerouted = is_mixed and segment.routes is not None and not self.engine_replays_routes
+        current: NDArray[np.bool_] = (segment.versions[segment.mask] == self.version) & (not is_rerouted)
+        return current
 
     def _add(self, **columns: Tensor | None) -> None:
         for name, values in columns.items():

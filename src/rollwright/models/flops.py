@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 from torch import nn
 
 from rollwright.models.context import Context
@@ -86,8 +85,8 @@ class Flops:
 
     def of_pass(
         self,
-        sizes: ArrayLike,
-        lengths: ArrayLike,
+        sizes: Sequence[int],
+        lengths: Sequence[int],
         scored: int,
         images: Iterable[Pixels] = (),
         *,
@@ -95,12 +94,12 @@ class Flops:
         learns: bool = False,
     ) -> float:
         """Sequences of these `lengths`, of which the last `sizes` tokens are read. `scored` tokens get logits."""
-        ends, tokens = np.asarray(lengths, np.float64), int(np.sum(sizes))
+        ends, tokens = np.asarray(lengths, np.float64), sum(sizes)
         mixed = tokens if mixed is None else mixed
         pairs = sum(
             layers * (_pairs(ends, window) - _pairs(ends - sizes, window)) for window, layers in self._windows.items()
         )
-        mixing = pairs * self._pair + self._recurrence(mixed, is_stepping=np.max(sizes, initial=0) == 1)
+        mixing = pairs * self._pair + self._recurrence(mixed, is_stepping=max(sizes, default=0) == 1)
         counts = {"decoder": tokens, "mixers": mixed, "head": scored}
         products = sum(self._weights[part].cost(count, learns=learns) for part, count in counts.items())
         return float(products + mixing * (3 if learns else 1) + sum(self._seeing(each, learns) for each in images))
@@ -110,7 +109,7 @@ class Flops:
         if not self._mixers:
             return 0
         key, value = self._text.linear_key_head_dim, self._text.linear_value_head_dim
-        per_head = 6 * key * value + (0 if is_stepping else 2 * _CHUNK * (3 * key + 2 * value))
+        per_head = 6 * key * value + (0 if is_stepping else 2 * _CHUNK * (2 * key + value))
         return float(tokens * self._mixers * self._text.linear_num_value_heads * per_head)
 
     def _seeing(self, pixels: Pixels, learns: bool) -> float:

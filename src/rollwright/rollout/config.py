@@ -1,6 +1,7 @@
-"""The [rollout] and [eval] sections."""
+"""The [rollout], [eval] and [batches] sections."""
 
 import math
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
@@ -127,4 +128,25 @@ class EvalConfig(EvalSampling):
     def _one_source(self) -> Self:
         if len(ways := [name for name in ("data", "sets", "holdout") if getattr(self, name) not in (None, ())]) > 1:
             raise ValueError(f"set eval.{ways[0]} or eval.{ways[1]}, not both")
+        return self
+
+
+class BatchesConfig(Section):
+    """Saved batches, with which [either half of a run](debugging.md#either-half-alone) works alone."""
+
+    save: Annotated[bool, MayChange] = False
+    """Save each step's batch in the run folder, with all that the learner needs."""
+    sample_only: bool = False
+    """Save them, and build no learner."""
+    replay: Annotated[Path | None, MayChange] = None
+    """Learn from the batches that this run folder has saved, and start no engine."""
+
+    @property
+    def is_whole_run(self) -> bool:
+        return not self.sample_only and self.replay is None
+
+    @model_validator(mode="after")
+    def _one_half(self) -> Self:
+        if self.replay is not None and self.sample_only:
+            raise ValueError("set batches.sample_only or batches.replay, not both")
         return self

@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 import os
 import re
 import shutil
@@ -36,15 +37,19 @@ def _finite(value: Any) -> Any:
 def read_versioned(path: Path) -> dict[str, Any]:
     try:
         content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
-        newer = content["format_version"] > FORMAT_VERSION
+        version = operator.index(content["format_version"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged, or was not written by Rollwright ({error!r}).") from error
-    if newer:
+    require_known_format(path, version)
+    return content
+
+
+def require_known_format(path: Path, version: int) -> None:
+    if version > FORMAT_VERSION:
         raise InputError(
-            f"{path} has format {content['format_version']}, and this Rollwright reads up to {FORMAT_VERSION}. "
+            f"{path} has format {version}, and this Rollwright reads up to {FORMAT_VERSION}. "
             "Upgrade Rollwright to open it."
         )
-    return content
 
 
 def write_versioned(path: Path, content: Mapping[str, Any]) -> None:

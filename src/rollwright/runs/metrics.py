@@ -35,7 +35,7 @@ class Stopwatch:
 
 
 def step_metrics(
-    step: int, served: int, harvest: Harvest, update: Update, mismatch: Mismatch, watch: Stopwatch
+    step: int, served: int, harvest: Harvest, update: Update, mismatch: Mismatch | None, watch: Stopwatch
 ) -> Metrics:
     """`served` is the version that the engine holds after the step."""
     times = watch.read()
@@ -48,7 +48,7 @@ def step_metrics(
         **_staleness_metrics(step - 1, harvest.groups),
         **update.metrics,
         **_mismatch_metrics("mismatch", mismatch),
-        "mismatch/probed": int(update.mismatch is None),
+        "mismatch/probed": int(update.mismatch is None and mismatch is not None),
         **_mismatch_metrics("offpolicy", update.offpolicy),
         "weights/version": step,
         "weights/engine_version": served,

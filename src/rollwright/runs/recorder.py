@@ -2,7 +2,8 @@
 
 import logging
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from rollwright.runs.advice import WINDOW, advise
@@ -32,6 +33,7 @@ class Recorder:
         self._config, self._folder, self._terminal, self._callbacks = config, folder, terminal, callbacks
         self.total_steps = total_steps
         self.spans = Recording("driver") if config.trace else None
+        self.profile: Callable[[Path | None], Awaitable[None]] | None = None
         self._trace = TraceWriter(folder.path)
         self._trackers: Trackers | None = None
         self._stored: Mapping[str, Any] = {}
@@ -53,9 +55,11 @@ class Recorder:
             self._trackers.close()
         self._write_spans()
 
-    def begin(self, step: int) -> Stopwatch:
+    async def begin(self, step: int) -> Stopwatch:
         self._write_spans()
         self._step = step
+        if self.profile is not None and step in self._config.profile_steps:
+            await self.profile(self._folder.path / "profiles" / f"step-{step}")
         return Stopwatch()
 
     async def step(self, step: int, harvest: Harvest, metrics: Metrics) -> None:
@@ -71,6 +75,8 @@ class Recorder:
         warn_of_failures([fate.group for fate in harvest.fates])
         self._advise(metrics)
         self._track(metrics)
+        if self.profile is not None and step in self._config.profile_steps:
+            await self.profile(None)
         await self._callbacks.tell("step", metrics, harvest.groups)
 
     def has_evaluation(self, step: int) -> bool:

@@ -1,0 +1,76 @@
+"""Batches as files: what a run saves of each step, and a producer that hands them out again."""
+
+import json
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rollwright.errors import InputError, RolloutError
+from rollwright.rollout.storage import Restore, Writer, reading
+from rollwright.routes import RouteStore
+from rollwright.runs.files import FORMAT_VERSION, require_known_format, to_json
+from rollwright.runs.folder import RunFolder
+from rollwright.types import Fate, Group, Harvest, Prompt
+
+_OF_PROMPT = ("id", "content", "label", "source")
+
+
+def write_batch(path: Path, harvest: Harvest) -> None:
+    """With rewards and not advantages, so that a replay can use another algorithm. Dropped groups lose their bulk."""
+    writer, fates = Writer(), []
+    for fate in harvest.fates:
+        group = fate.group if fate.name == "trained" else fate.group.lightened()
+        prompt = json.loads(to_json({name: getattr(group.prompt, name) for name in _OF_PROMPT}))
+        rollouts = list(map(writer.rollout, group.rollouts))
+        fates.append({"name": fate.name, "reason": fate.reason, "id": group.id, "prompt": prompt, "rollouts": rollouts})
+    path.parent.mkdir(exist_ok=True)
+    index = {"format_version": FORMAT_VERSION, "fates": fates, "ledger": harvest.ledger, "skipped": harvest.skipped}
+    writer.write(path, index)
+
+
+def read_batch(path: Path, store: RouteStore | None = None, restore: Restore | None = None) -> Harvest:
+    with reading(path, store, restore) as (index, reader):
+        require_known_format(path, index["format_version"])
+        fates = []
+        for each in index["fates"]:
+            rollouts = tuple(filter(None, map(reader.rollout, each["rollouts"])))
+            fates.append(Fate(Group(each["id"], Prompt(**each["prompt"]), rollouts), each["name"], each["reason"]))
+        return Harvest(fates, index["ledger"], generated=0, skipped=index["skipped"])
+
+
+@dataclass(frozen=True)
+class Replayer:
+    """It has no state, since a step's number says which batch is next."""
+
+    source: RunFolder
+    store: RouteStore | None = None
+    restore: Restore | None = field(default=None, repr=False)
+
+    async def take(self, version: int) -> Harvest:
+        try:
+            return read_batch(self.source.batch(version + 1), self.store, self.restore)
+        except InputError as error:
+            raise RolloutError(str(error)) from error
+
+    def meanwhile(self, version: int | None) -> AbstractAsyncContextManager[None]:
+        return nullcontext()
+
+    async def halt(self) -> None:
+        pass
+
+    def save(self, folder: Path) -> None:
+        pass
+
+    def load(self, folder: Path, **_: object) -> None:
+        pass
+
+
+def require_batches(source: RunFolder, steps: Sequence[int]) -> None:
+    if missing := [step for step in steps if not source.batch(step).is_file()]:
+        way = (
+            f"Set steps to {missing[0] - 1}."
+            if missing[0] > 1
+            else "Make that run with batches.save or batches.sample_only."
+        )
+        raise InputError(f"{source.path} (batches.replay) has no saved batch for step {missing[0]}. {way}")
