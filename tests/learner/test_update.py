@@ -2,13 +2,16 @@
 
 import copy
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
 
+from rollwright.learner.local import LocalLearner
 from rollwright.learner.optimizer import Optimizer
 from rollwright.models.fast_path import choose_policy
-from rollwright.types import Batch, Example
+from rollwright.protocols import Progress
+from rollwright.types import Batch, Example, Segment
 from tests import tiny
 
 ADVANTAGES = [[1.2, -0.4, 0.0, -0.8], [0.0, 0.0, 0.0, 0.0], [-1.0, 0.5, 0.25, 0.25]]
@@ -186,3 +189,13 @@ async def test_a_mixture_of_experts_gets_the_same_gradient_bit_for_bit_each_time
     for _ in range(30):
         await learner.update(batch)
     assert all(tiny.same_weights(each, gradients[0]) for each in gradients)
+
+
+@pytest.mark.parametrize(("replays", "current"), [(True, 3), (False, 0)])
+async def test_after_a_server_has_routed_older_tokens_anew_no_token_is_current(device, replays, current):
+    engine = tiny.make_engine(policy := choose_policy(tiny.make_model("qwen3_moe")), device)
+    segment = Segment.of_context((asked := tiny.request([0, 5, 6], max_new_tokens=6)).ids)
+    segment = segment.extended(replace(await engine.generate(asked), versions=[0, 0, 0, 1, 1, 1]))
+    learner = LocalLearner(replace(tiny.learner_settings(), engine_replays_routes=replays), policy, device, Progress())
+    update = await learner.update(Batch(2, [[Example(segment, 1.0)]]))
+    assert (update.mismatch.tokens if update.mismatch else 0, update.offpolicy.tokens) == (current, 6)

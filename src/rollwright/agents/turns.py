@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from rollwright.models.dialogue import Passage
-from rollwright.types import Generation, Ids, Message, Pixels, Routes, Segment, join_routes
+from rollwright.routes import AnyRoutes
+from rollwright.types import Generation, Ids, Message, Pixels, Segment, join_routes
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +41,7 @@ class Lead:
         return np.concatenate([*(turn.tokens.ids for turn in self.earlier), self.passage.tokens.ids])
 
     @property
-    def routes(self) -> Routes | None:
+    def routes(self) -> AnyRoutes | None:
         return join_routes(*(turn.generation.routes for turn in self.earlier))
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from rollwright.agents.programs import Program
 from rollwright.algorithms.batch import BatchMaker
 from rollwright.api.agents import read_program, require_fit
+from rollwright.api.halves import check_replay
 from rollwright.api.sources import MEASURED_AT_START, Check, HeldOut, LengthLimit, held_out_sets, training_sets
 from rollwright.config import Config
 from rollwright.config.identity import identity
@@ -45,6 +47,11 @@ class Inputs:
     make_batch: BatchMaker
     chat: "Chat"
     identity: dict[str, object]
+    follows_sampler: bool = True
+    """False in a replay whose weights will not be those that sampled its batches."""
+
+    def mismatch_limit(self, *, float32: bool) -> float:
+        return self.config.guard.limit(float32=float32) if self.follows_sampler else math.inf
 
     @property
     def steps(self) -> int:
@@ -76,6 +83,11 @@ class Inputs:
             f"{counted(rollout.prompts_per_step * rollout.samples_per_prompt, 'rollout')} of up to "
             f"{counted(rollout.max_new_tokens, 'token')} and {counted(updates, 'update')}"
         )
+        if (source := self.config.batches.replay) is not None:
+            unguarded = "" if self.follows_sampler else "; other weights sampled them, so the mismatch guard is off"
+            yield f"batches  replayed from {source}, with no engine{unguarded}"
+        elif self.config.batches.sample_only:
+            yield "batches  only sampled and saved, with no learner"
         if rollout.oversample:
             yield (
                 f"         {rollout.groups_in_flight} groups in flight, up to {rollout.staleness_limit} versions "
@@ -99,8 +111,9 @@ def _collector_paused() -> Iterator[None]:
 def read_inputs(config: Config) -> Inputs:
     scorer, keep = RewardScorer(config.reward), load_filter(config.rollout.filter)
     make_batch = BatchMaker(config.algorithm, config.rollout.max_token_staleness)
-    program, callbacks = read_program(config), Callbacks(config.callbacks, config.out or Path())
-    if config.engine.is_own:
+    samples, callbacks = config.batches.replay is None, Callbacks(config.callbacks, config.out or Path())
+    program = read_program(config) if samples else None
+    if config.engine.is_own and samples:
         load_engine(config.engine.kind, config.engine.options)
     check = row_check(scorer, program)
     train, held_out = training_sets(config.data, check), held_out_sets(config, check)
@@ -137,7 +150,11 @@ def read_inputs(config: Config) -> Inputs:
     scorer.total_steps = inputs.steps
     if config.algorithm.teacher is not None:
         check_teacher(config.algorithm.teacher, config.model, chat, with_images=inputs.has_images)
-    return inputs
+    return (
+        inputs
+        if samples
+        else replace(inputs, follows_sampler=check_replay(config, inputs.steps, inputs.identity, chat))
+    )
 
 
 def row_check(scorer: RewardScorer, program: Program | None) -> Check:
@@ -152,7 +169,7 @@ def row_check(scorer: RewardScorer, program: Program | None) -> Check:
 def read_chat(config: Config) -> "Chat":
     from rollwright.models.loading import load_chat
 
-    chat = load_chat(config.model, raw=config.data.raw)
+    chat = load_chat(config.model, raw=config.data.raw, defers_pixels=config.cluster.learners is not None)
     if beyond := [token for token in config.rollout.stop_ids if token >= len(chat.tokenizer)]:
         raise InputError(f"rollout.stop_ids has {beyond[0]}, but the tokenizer has {len(chat.tokenizer):,} tokens.")
     return chat

@@ -139,7 +139,7 @@ class _Served:
 
     async def start(self) -> None:
         plan = self._plan
-        chat = replace(load_chat(plan.model, raw=plan.raw), now=plan.now)
+        chat = replace(load_chat(plan.model, raw=plan.raw, defers_pixels=True), now=plan.now)
         self._runner = AgentRunner(plan.config, await load_program(plan.config), chat, must_reward=plan.must_reward)
         await self._runner.start()
 

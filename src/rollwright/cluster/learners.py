@@ -14,10 +14,11 @@ from torch._C._distributed_c10d import TCPStore
 from rollwright.cluster.actors import Actor
 from rollwright.cluster.placement import Place
 from rollwright.cluster.rendezvous import join_store, open_store
-from rollwright.errors import InputError, LearnerDown, RunError
+from rollwright.errors import InputError, LearnerDown, RoutesLost, RunError
 from rollwright.learner.batching import Layout, plan_work
 from rollwright.learner.sharded import Blueprint, build_learner
 from rollwright.models.device import Device
+from rollwright.models.profiling import Profiler
 from rollwright.models.routing import RouteShape
 from rollwright.protocols import Progress, WeightSink
 from rollwright.types import Batch, Mismatch, Segment, Update
@@ -82,6 +83,9 @@ class ClusterLearner:
     async def peak_bytes(self) -> int:
         return int(max(await self._all("peak_bytes")))
 
+    async def profile(self, path: Path | None) -> None:
+        await self._each("profile", [(path and Path(f"{path}-{rank.name}"),) for rank in self._ranks])
+
     def close(self) -> None:
         for rank in self._ranks:
             rank.kill()
@@ -104,6 +108,8 @@ class ClusterLearner:
                     if errors and not isinstance(errors[0], InputError | RunError | OSError):
                         await asyncio.sleep(_GRACE_SECONDS)  # a rank's death first shows as a broken collective
                     await self._require_alive()
+                    if lost := [error for error in errors if isinstance(error, RoutesLost)]:
+                        raise LearnerDown(str(lost[0])) from lost[0]  # part of a step is done, so none may be saved
                     if errors and not (to_the_end and pending):
                         raise errors[0]
             finally:
@@ -125,6 +131,7 @@ class _Rank:
 
     def __init__(self, plan: Blueprint, timeout: float) -> None:
         self._plan, self._timeout, self._device = plan, timeout, Device(plan.model, timeout)
+        self._profiler = Profiler(self._device)
         self._store: TCPStore | None = None
         self._learner: Any = None
 
@@ -141,6 +148,9 @@ class _Rank:
 
     async def peak_bytes(self) -> int:
         return self._device.peak_bytes()
+
+    async def profile(self, path: Path | None) -> None:
+        await self._profiler.switch(path)
 
     def _join(self, rank: int, address: str, port: int) -> None:
         if (ranks := self._plan.sizes.ranks) > 1:

@@ -24,6 +24,7 @@ S = TypeVar("S", bound=Section)
 
 _RIVALS = (
     ("steps", "epochs"),
+    ("batches.sample_only", "batches.replay"),
     ("data.path", "data.sources"),
     ("reward.name", "reward.parts"),
     ("eval.data", "eval.sets", "eval.holdout"),

@@ -115,6 +115,17 @@ class Chat:
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         return None if backend is None else str(backend.to_str())
 
+    def has_vocabulary_of(self, tokenizer_json: Path) -> bool:
+        """True where that cannot be told."""
+        try:
+            own, other = (
+                json.loads(text)["model"]["vocab"]
+                for text in (self.tokenizer_json() or "", tokenizer_json.read_bytes())
+            )
+        except (ValueError, KeyError, TypeError):
+            return True
+        return bool(own == other)
+
     def save(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
         for file in self.processor_files:

@@ -3,20 +3,22 @@
 import asyncio
 import copy
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 from rollwright.data.order import PromptOrder
 from rollwright.errors import RolloutError, describe_failure
 from rollwright.protocols import Engine, Progress
+from rollwright.rollout.batches import write_batch
 from rollwright.rollout.buffer import Buffer, Draft, Verdict
 from rollwright.rollout.config import RolloutConfig
 from rollwright.rollout.failures import FailureWatch
 from rollwright.rollout.filters import Filter, describe_rejected
 from rollwright.rollout.flight import Flight
 from rollwright.rollout.ledger import Stage
-from rollwright.rollout.storage import read_buffer, write_buffer
+from rollwright.rollout.storage import Restore, read_buffer, write_buffer
+from rollwright.routes import RouteStore
 from rollwright.types import Harvest
 
 _MIN_FAILURE_BUDGET = 4
@@ -37,10 +39,12 @@ class Producer:
         min_scored: int = 2,
         *,
         overlaps: bool = False,
+        batch_file: Callable[[int], Path] | None = None,
     ) -> None:
+        """`batch_file` says where to save a step's batch."""
         self._config, self._order, self._flight, self._engine = config, order, flight, engine
         self._keep, self._progress, self._min_scored = keep, progress, min_scored
-        self._failures = FailureWatch()
+        self._failures, self._batch_file = FailureWatch(), batch_file
         self._overlaps, self._is_synchronous = overlaps, not (config.oversample or overlaps)
         self._buffer = Buffer()
         self._before_step: Buffer | None = None
@@ -56,7 +60,10 @@ class Producer:
         self._judge()
         self._failures.end_step()
         self._before_step = None
-        return self._harvest(version)
+        harvest = self._harvest(version)
+        if self._batch_file is not None:
+            write_batch(self._batch_file(version + 1), harvest)
+        return harvest
 
     @asynccontextmanager
     async def meanwhile(self, version: int | None) -> AsyncIterator[None]:
@@ -85,8 +92,10 @@ class Producer:
         """A group in flight is stored as it stands, and so counts as aborted."""
         write_buffer(folder, self._buffer)
 
-    def load(self, folder: Path, *, same_settings: bool) -> None:
-        self._buffer = read_buffer(folder, self._order)
+    def load(
+        self, folder: Path, *, same_settings: bool, store: RouteStore | None = None, restore: Restore | None = None
+    ) -> None:
+        self._buffer = read_buffer(folder, self._order, store, restore)
         self._judged_before_resume = set(self._buffer.having(*_REJECTIONS))
         for draft in [] if same_settings else self._buffer.having(None, "completed"):
             self._buffer.expire(draft, "the run was resumed with other settings")

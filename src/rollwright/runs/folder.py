@@ -27,7 +27,16 @@ class RunFolder:
         self.model = path / "model"
         self.child_logs = path / "logs"
         self.published = path / ".weights"
+        self.tokenizer = path / "tokenizer.json"
         self._record = path / "run.json"
+
+    def batch(self, step: int) -> Path:
+        return self.path / "batches" / f"step-{step}.safetensors"
+
+    def record(self) -> dict[str, Any]:
+        if not self._record.is_file():
+            raise InputError(f"{self.path} is not a run folder: it has no run.json.")
+        return read_versioned(self._record)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -98,9 +107,13 @@ class RunFolder:
         """The first change to the folder, made once nothing is left that could refuse the run."""
         for folder in (self.path, self.checkpoints.folder, self.path / "rollouts", self.path / "rollouts/images"):
             remove_leftovers(folder)
+        remove_leftovers(self.batch(0).parent)
         self.logs.roll_back(-1 if checkpoint_step is None else checkpoint_step)
+        for batch in self.batch(0).parent.glob("step-*.safetensors"):
+            if (number := batch.stem.removeprefix("step-")).isdecimal() and int(number) > (checkpoint_step or 0):
+                batch.unlink()
         packages = {"python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES}
         record = {"began": self.began.isoformat(), "config": config, "identity": identity, "packages": packages}
         write_versioned(self._record, record)
         if tokenizer is not None:  # so that the viewer can show tokens, wherever the folder is taken
-            write_whole(self.path / "tokenizer.json", [tokenizer])
+            write_whole(self.tokenizer, [tokenizer])

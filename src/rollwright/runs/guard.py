@@ -1,6 +1,7 @@
 """Decide what a step's mismatch means: nothing, a warning, or the end of the run."""
 
 import logging
+import math
 
 from rollwright.algorithms.mismatch import exceeds
 from rollwright.errors import RunError
@@ -25,9 +26,9 @@ class Guard:
         self._limit, self._float32 = limit, float32
         self._mismatched = self._non_finite = 0
 
-    def check_start(self, probed: Mismatch) -> None:
+    def check_start(self, probed: Mismatch | None) -> None:
         # The probe is only a few tokens, so it stops a run only for a gap that rounding cannot explain.
-        if exceeds(probed, 10 * self._limit):
+        if probed is not None and exceeds(probed, 10 * self._limit):
             raise RunError(f"Before any training, {self._describe(probed)}.\n{_CAUSES}")
 
     def check_step(self, step: int, update: Update, mismatch: Mismatch | None) -> None:
@@ -37,7 +38,7 @@ class Guard:
                 f"Before any update, the policy and its reference differ by a k3 KL of {update.reference.k3_kl:.2g}. "
                 "They should be the same model, so the KL term would be wrong."
             )
-        if mismatch is not None:
+        if mismatch is not None and self._limit < math.inf:
             self._check_mismatch(step, mismatch, skipped=update.mismatch is not None)
         self._non_finite = 0 if update.finite else self._non_finite + 1
         if self._non_finite >= _STRIKES:
@@ -53,7 +54,8 @@ class Guard:
                 "under [correction], or lower the staleness.",
                 step,
             )
-        _check_distribution(step, update)
+        if self._limit < math.inf:
+            _check_distribution(step, update)
 
     def _check_mismatch(self, step: int, mismatch: Mismatch, *, skipped: bool) -> None:
         self._mismatched = self._mismatched + 1 if exceeds(mismatch, self._limit) else 0

@@ -45,7 +45,10 @@ class _Wandb:
 
         # Its console capture would take over the terminal.
         options = wandb.Settings(console="off", silent=True)
-        same_run = {"id": hashlib.sha256(f"{folder.name} {began}".encode()).hexdigest()[:16], "resume": "allow"}
+        same_run: dict[str, Any] = {
+            "id": hashlib.sha256(f"{folder.name} {began}".encode()).hexdigest()[:16],
+            "resume": "allow",
+        }
         self._run = wandb.init(
             project=project,
             name=folder.name,
