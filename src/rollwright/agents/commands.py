@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-from rollwright.engines.servers.host import end_tethered, tethered
 from rollwright.lanes import to_its_end
 
 _KEPT_BYTES = 1 << 20
@@ -35,6 +34,8 @@ def variables(origin: str, key: str) -> dict[str, str]:
 
 async def run_command(command: Sequence[str], added: Mapping[str, str], stdin: str, folder: Path | None) -> str:
     """The end of its standard output. No process that it starts outlives it, a cancellation or the run."""
+    from rollwright.engines.servers.host import end_tethered, tethered  # its package imports torch; the CLI must not
+
     environment = {name: value for name, value in os.environ.items() if name not in _OTHER_CREDENTIALS} | dict(added)
     with contextlib.ExitStack() as cleanup:
         home = folder or cleanup.enter_context(
