@@ -177,11 +177,12 @@ def test_an_agent_run_shows_its_turns_and_tool_calls_and_shades_each_reply(page,
         """Look."""
         return "x"
 
+    example = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "z"}]
     result = rollwright.train(
         out=tmp_path / "run",
         steps=1,
         model={"name": rig.save_caller(tmp_path / "caller"), "device": "cpu"},
-        data=[{"prompt": "?", "label": letter} for letter in "xyz"],
+        data=[{"prompt": [*example, {"role": "user", "content": "?"}], "label": letter} for letter in "xyz"],
         rollout={"prompts_per_step": 3, "samples_per_prompt": 6, "max_new_tokens": 40},
         agent={"tools": [look]},
         reward=lambda rollout: rollout.length / 10,
@@ -195,7 +196,8 @@ def test_an_agent_run_shows_its_turns_and_tool_calls_and_shades_each_reply(page,
         expect(card.locator(".message.tool").first).to_have_text("tool: lookx")
         page.select_option("#shade", "logprob")
         settle(page, "agent-shaded")
-        assert [each.locator(".token").count() for each in card.locator(".assistant").all()] == row["replies"][0]
+        assert [each.locator(".token").count() for each in card.locator(".assistant").all()] == [0, *row["replies"][0]]
+        expect(card.locator("summary")).to_have_text("3 earlier messages")
         show(page, "timeline", "agent-timeline")
         assert has_color(page.locator("canvas").last, "e8762c")
 

@@ -6,6 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rollwright.runs.terminal import printable
+from rollwright.runs.viewer.access import Access
+from rollwright.runs.viewer.export import export
+from rollwright.runs.viewer.run import Run, open_runs
+from rollwright.runs.viewer.server import serving
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -16,22 +20,15 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    # Imported late here and below, so that the other commands do not wait for aiohttp and tokenizers.
-    from rollwright.runs.viewer.export import export
-    from rollwright.runs.viewer.run import open_runs
-
+    runs = open_runs(args.runs)
     if args.export is None:
-        asyncio.run(_serve(args.runs, args.host, args.port))
+        asyncio.run(_serve(runs, args.host, args.port))
     else:
-        left_out = export(open_runs(args.runs), args.export)
+        left_out = export(runs, args.export)
         print(printable("\n".join([*left_out, f"Wrote {args.export} ({args.export.stat().st_size / 1e6:.1f} MB)."])))
 
 
-async def _serve(folders: Sequence[Path], host: str, port: int) -> None:
-    from rollwright.runs.viewer.access import Access
-    from rollwright.runs.viewer.run import open_runs
-    from rollwright.runs.viewer.server import serving
-
-    async with serving(open_runs(folders), host, port, Access.when_listening_on(host)) as address:
+async def _serve(runs: Sequence[Run], host: str, port: int) -> None:
+    async with serving(runs, host, port, Access.when_listening_on(host)) as address:
         print(f"Open {address}\nCtrl-C stops the viewer, and no run.", flush=True)
         await asyncio.Event().wait()

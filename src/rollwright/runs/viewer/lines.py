@@ -40,6 +40,10 @@ T = TypeVar("T", bound=Tally)
 class Follower(Generic[T]):
     """Keeps a tally up to date with a log, reading each line once."""
 
+    _tally: T
+    _offset: int
+    _last_line: bytes
+
     def __init__(self, start: Callable[[], T]) -> None:
         self._start = start
         self._restart()

@@ -53,7 +53,8 @@ function keepingPlace(change) {
 function drawFrame() {
   const state = readState();
   const tabs = [...VIEWS].filter(([view]) => view !== "follow" || state.prompt);
-  const tab = ([view, [title]]) => h(`button.tab.${view === state.view ? "chosen" : ""}`, { id: `tab-${view}`, onclick: () => go({ view }) }, title);
+  const tab = ([view, [title]]) =>
+    h(`button.tab.${view === state.view ? "chosen" : ""}`, { id: `tab-${view}`, onclick: () => go({ view }) }, title);
   const picks = statuses.length > 1 && state.view !== "curves";
   const chip = ({ name, model, step, steps, training }, run) =>
     h(
@@ -61,22 +62,32 @@ function drawFrame() {
       picks ? { id: `run-${run}`, onclick: () => go({ run }) } : {},
       statuses.length > 1 && swatch(colorAt(run)),
       h("b", name),
-      h("span.hint", [statuses.length === 1 && model, `step ${step}${steps ? ` of ${steps}` : ""}`].filter(Boolean).join(" · ")),
+      h(
+        "span.hint",
+        [statuses.length === 1 && model, `step ${step}${steps ? ` of ${steps}` : ""}`].filter(Boolean).join(" · "),
+      ),
       training && h("span.live", "training"),
     );
   const warnings = statuses.flatMap(({ name, warnings }, run) =>
-    picks && run !== state.run ? [] : warnings.map(({ text }) => h("p.warning", statuses.length > 1 && h("b", `${name}: `), withSettings(text))),
+    picks && run !== state.run
+      ? []
+      : warnings.map(({ text }) => h("p.warning", statuses.length > 1 && h("b", `${name}: `), withSettings(text))),
   );
-  const notes = statuses.filter((each) => each.left_out).map(({ name, left_out }) => h("p.note", h("b", `${name}: `), left_out));
+  const notes = statuses
+    .filter((each) => each.left_out)
+    .map(({ name, left_out }) => h("p.note", h("b", `${name}: `), left_out));
   const lost = trouble ? [h("p.warning", `This page is no longer live, and keeps trying. ${trouble}`)] : [];
   document.title = visible(`${statuses.map((each) => each.name).join(", ")} – Rollwright`);
   keepingPlace(() => {
-    document.querySelector("header").replaceChildren(h("h1", "Rollwright"), h("nav", tabs.map(tab)), h("div.runs", statuses.map(chip)));
+    document
+      .querySelector("header")
+      .replaceChildren(h("h1", "Rollwright"), h("nav", tabs.map(tab)), h("div.runs", statuses.map(chip)));
     document.getElementById("notices").replaceChildren(...lost, ...warnings, ...notes);
   });
 }
 
-const withSettings = (text) => text.split(/\b([a-z]+\.[a-z_]{2,})\b/).map((part, at) => (at % 2 ? h("code", part) : part));
+const withSettings = (text) =>
+  text.split(/\b([a-z]+\.[a-z_]{2,})\b/).map((part, at) => (at % 2 ? h("code", part) : part));
 
 async function render() {
   const [state, turn, main] = [readState(), ++renders, document.querySelector("main")];

@@ -32,7 +32,9 @@ function barStyle({ color, steps }) {
 function chart(title, lines, { format = plain, smooth = false, bars = false, fromZero = bars, onPick } = {}) {
   const [steps, ...columns] = uPlot.join(lines.map((line) => [line.steps, line.values]));
   const drawn = bars
-    ? stackedUp(columns).map((values, at) => [barStyle(lines[at]), values]).reverse()
+    ? stackedUp(columns)
+        .map((values, at) => [barStyle(lines[at]), values])
+        .reverse()
     : lines.flatMap((line, at) => {
         const reach = smooth ? Math.floor(line.steps.length / 40) : 0;
         const main = [lineStyle(line), reach ? smoothed(columns[at], reach) : columns[at]];
@@ -51,7 +53,7 @@ function chart(title, lines, { format = plain, smooth = false, bars = false, fro
     return h("span", bars ? swatch(line.color) : mark, line.label, readings[at]);
   });
 
-  const axis = { stroke: themed("--faint"), font: "11px system-ui", ticks: { show: false }, gap: 4 };
+  const axis = { stroke: themed("--faint"), font: "11px system-ui", ticks: { show: false }, gap: 7 };
   const grid = { stroke: themed("--line"), width: 1 };
   const margin = bars || steps.length === 1 ? 0.6 * (steps[1] - steps[0] || 1) : 0;
   const whole = [steps[0] - margin, steps.at(-1) + margin];
@@ -66,7 +68,7 @@ function chart(title, lines, { format = plain, smooth = false, bars = false, fro
       y: { range: (_, low, high) => verticalRange(low, high, fromZero) },
     },
     axes: [
-      { ...axis, size: 24, grid: { show: false }, incrs: wholeSteps },
+      { ...axis, size: 26, grid: { show: false }, incrs: wholeSteps },
       { ...axis, size: 58, grid, space: 28, values: (_, ticks) => ticks.map(format) },
     ],
     series: [{}, ...drawn.map(([style]) => style)],
@@ -75,12 +77,18 @@ function chart(title, lines, { format = plain, smooth = false, bars = false, fro
 
   const holder = h("div.plot", { style: { height: `${CHART_HEIGHT}px` } });
   const entry = { holder };
-  entry.watcher = new ResizeObserver(([{ contentRect: { width } }]) => {
-    if (!width) return;
-    if (entry.plot) return entry.plot.setSize({ width, height: CHART_HEIGHT });
-    entry.plot = new uPlot({ ...options, width }, [steps, ...drawn.map(([, values]) => values)], holder);
-    entry.plot.over.onclick = () => entry.plot.cursor.idx != null && onPick?.(steps[entry.plot.cursor.idx]);
-  });
+  entry.watcher = new ResizeObserver(
+    ([
+      {
+        contentRect: { width },
+      },
+    ]) => {
+      if (!width) return;
+      if (entry.plot) return entry.plot.setSize({ width, height: CHART_HEIGHT });
+      entry.plot = new uPlot({ ...options, width }, [steps, ...drawn.map(([, values]) => values)], holder);
+      entry.plot.over.onclick = () => entry.plot.cursor.idx != null && onPick?.(steps[entry.plot.cursor.idx]);
+    },
+  );
   entry.watcher.observe(holder);
   charts.add(entry);
   readOut(null);

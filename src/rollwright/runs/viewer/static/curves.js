@@ -23,8 +23,11 @@ const PANELS = [
 
 /** A run's metrics by name, those of its evaluations too. */
 function metricsOf({ train, held_out }) {
-  const of = (table, name) => Object.entries(table.series).map(([key, values]) => [name(key), { steps: table.steps, values }]);
-  const evaluated = Object.entries(held_out).flatMap(([set, table]) => of(table, (key) => `${HELD_OUT}${key} (${set})`));
+  const of = (table, name) =>
+    Object.entries(table.series).map(([key, values]) => [name(key), { steps: table.steps, values }]);
+  const evaluated = Object.entries(held_out).flatMap(([set, table]) =>
+    of(table, (key) => `${HELD_OUT}${key} (${set})`),
+  );
   return new Map([...of(train, (key) => key), ...evaluated]);
 }
 
@@ -47,7 +50,8 @@ function linesOf(runs, names, nameOf) {
       if (!metrics.has(name)) return [];
       const short = nameOf(name);
       const label = runs.length === 1 ? short : names.length === 1 ? run : `${run}: ${short}`;
-      const style = runs.length === 1 ? { color: colorAt(at) } : { color: colorAt(index), dash: DASHES[at % DASHES.length] };
+      const style =
+        runs.length === 1 ? { color: colorAt(at) } : { color: colorAt(index), dash: DASHES[at % DASHES.length] };
       return [{ label, ...style, ...metrics.get(name) }];
     }),
   );
@@ -60,7 +64,10 @@ function headlines(run, alone) {
     const reach = Math.max(1, Math.min(most, Math.floor(values.length / 4)));
     const [first, last] = [values.slice(0, reach), values.slice(-reach)].map((each) => format(mean(each)));
     const hint = `The mean of the first and of the last ${counted(reach, "point")}`;
-    return values.length > 0 && h("div.figure", { title: hint }, title, h("b", values.length > 1 ? `${first} → ${last}` : last));
+    return (
+      values.length > 0 &&
+      h("div.figure", { title: hint }, title, h("b", values.length > 1 ? `${first} → ${last}` : last))
+    );
   }
   const sets = [...run.metrics.keys()].filter((name) => name.startsWith(`${HELD_OUT}accuracy (`));
   const spent = (name) => sum(valuesOf(`time/${name}`));
@@ -91,19 +98,32 @@ async function curvesView(state, statuses) {
     return chart(title, linesOf(runs, own, nameOf), { smooth, onPick, ...options });
   };
   const setAdded = (list) => go({ add: list.join("\n") });
-  const chosen = added.filter((name) => names.includes(name)).map((name) => {
-    const remove = button("Remove", () => setAdded(added.filter((each) => each !== name)));
-    const kind = name.startsWith(HELD_OUT) ? "eval" : "train";
-    return draw([name, remove], [name], { format: formatOf(name), kind, nameOf: () => "value" });
-  });
+  const chosen = added
+    .filter((name) => names.includes(name))
+    .map((name) => {
+      const remove = button("Remove", () => setAdded(added.filter((each) => each !== name)));
+      const kind = name.startsWith(HELD_OUT) ? "eval" : "train";
+      return draw([name, remove], [name], { format: formatOf(name), kind, nameOf: () => "value" });
+    });
   const standard = PANELS.map(([title, pattern, options]) => {
     const own = names.filter((name) => pattern.test(name));
     return own.length > 0 && draw(title, own, options);
   });
-  const offered = [["", "any metric…"], ...names.filter((name) => !added.includes(name)).sort().map((name) => [name, name])];
+  const offered = [
+    ["", "any metric…"],
+    ...names
+      .filter((name) => !added.includes(name))
+      .sort()
+      .map((name) => [name, name]),
+  ];
   const width = Math.max(...tables.map((table) => table.train.width));
   const canSmooth = tables.some((table) => table.train.steps.length >= 40);
-  const toggle = h("input", { id: "smooth", type: "checkbox", checked: smooth, onchange: () => go({ raw: smooth ? 1 : null }) });
+  const toggle = h("input", {
+    id: "smooth",
+    type: "checkbox",
+    checked: smooth,
+    onchange: () => go({ raw: smooth ? 1 : null }),
+  });
   const controls = h(
     "div.controls",
     choice("add", "Add a chart of", offered, "", (name) => setAdded([name, ...added])),
@@ -111,5 +131,12 @@ async function curvesView(state, statuses) {
     zoomControl(),
     width > 1 && h("span.hint", `A point stands for up to ${width} steps.`),
   );
-  return { node: h("div", runs.map((run) => headlines(run, runs.length === 1)), controls, h("div.grid", chosen, standard)) };
+  return {
+    node: h(
+      "div",
+      runs.map((run) => headlines(run, runs.length === 1)),
+      controls,
+      h("div.grid", chosen, standard),
+    ),
+  };
 }

@@ -45,7 +45,8 @@ function plain(value) {
   return size >= 100 ? String(Math.round(value)) : String(+value.toPrecision(3));
 }
 const percent = (value) => (isNumber(value) ? `${+(100 * value).toFixed(1)}%` : "–");
-const bytes = (value) => (!isNumber(value) ? "–" : value < 1e9 ? `${plain(value / 1e6)} MB` : `${plain(value / 1e9)} GB`);
+const bytes = (value) =>
+  !isNumber(value) ? "–" : value < 1e9 ? `${plain(value / 1e6)} MB` : `${plain(value / 1e9)} GB`;
 const seconds = (value) =>
   !isNumber(value) ? "–" : value && Math.abs(value) < 0.1 ? `${plain(value * 1e3)} ms` : `${plain(value)} s`;
 

@@ -1,8 +1,12 @@
 // One prompt over training: its reward each time that it was drawn, and what the model then wrote.
 
 async function followView(state, statuses, run) {
-  const { visits, steps_left_out } = await source.ask(run, "follow", { prompt: state.prompt ?? "", dataset: state.dataset ?? "" });
-  if (!visits.length) return { node: empty("No stored step has this prompt. Choose a group, then “Follow over training”.") };
+  const { visits, steps_left_out } = await source.ask(run, "follow", {
+    prompt: state.prompt ?? "",
+    dataset: state.dataset ?? "",
+  });
+  if (!visits.length)
+    return { node: empty("No stored step has this prompt. Choose a group, then “Follow over training”.") };
 
   const open = ({ kind, step, key }) => go({ view: "groups", kind, step, group: key, search: null, filter: null });
   const steps = [...new Set(visits.map((each) => each.step))].sort((a, b) => a - b);
@@ -19,13 +23,17 @@ async function followView(state, statuses, run) {
   const left = steps_left_out ? ` ${counted(steps_left_out, "step")} between these are left out.` : "";
   const node = h(
     "div.group",
-    promptPanel(run, visits.map((each) => each.median)),
+    promptPanel(
+      run,
+      visits.map((each) => each.median),
+    ),
     visits.length > 1 &&
       h(
         "div.grid.wide",
         chart("Reward on this prompt", [line("mean", colorAt(0), scoresOf)], options),
         chart("Length in tokens", [line("mean", colorAt(1), lengthsOf)], options),
       ),
+    zoomedTo && h("div", zoomControl()),
     h("p.hint", `${counted(visits.length, "stored group")}, each shown by its median rollout.${left}${advice}`),
     h("div.cards", visits.map(card)),
   );

@@ -1,6 +1,10 @@
 // What is it writing? One step's groups, searched and filtered, and the chosen one's rollouts side by side.
 
-const KINDS = [["train", "trained"], ["dropped", "dropped"], ["eval", "held-out"]];
+const KINDS = [
+  ["train", "trained"],
+  ["dropped", "dropped"],
+  ["eval", "held-out"],
+];
 const LISTED = 300;
 
 const scoresOf = (group) => group.rollouts.map((each) => each.score).filter(isNumber);
@@ -33,7 +37,10 @@ function scoreDots(groups) {
   const [low, high] = [scores.reduce((a, b) => Math.min(a, b), 0), scores.reduce((a, b) => Math.max(a, b), 1)];
   const dot = ({ score }) =>
     isNumber(score)
-      ? h("span.dot", { title: plain(score), style: { background: `rgb(31 157 107 / ${(score - low) / (high - low)})` } })
+      ? h("span.dot", {
+          title: plain(score),
+          style: { background: `rgb(31 157 107 / ${(score - low) / (high - low)})` },
+        })
       : h("span.dot.failed", { title: "no reward" });
   return (group) => h("span.dots", group.rollouts.map(dot));
 }
@@ -61,13 +68,22 @@ async function groupInFull(run, file, group, shade) {
   if (!rows.length) return empty("This group is no longer stored.");
   const follow = () => go({ view: "follow", prompt: group.prompt_id, dataset: rows[0].dataset });
   const options = { shade, baseline: mean(scoresOf(group)), shown: sharedImages(rows) };
-  const kept = rows.filter((_, at) => group.kept[at]).sort((a, b) => (b.reward?.score ?? -1e300) - (a.reward?.score ?? -1e300));
+  const kept = rows
+    .filter((_, at) => group.kept[at])
+    .sort((a, b) => (b.reward?.score ?? -1e300) - (a.reward?.score ?? -1e300));
   return h(
     "div.group",
     promptPanel(run, rows, button("Follow over training", follow, { id: "follow" })),
-    h("div.legend.shades", choice("shade", "Shade tokens by", SHADES, shade, (shade) => go({ shade })), shadeLegend(shade, rows)),
+    h(
+      "div.legend.shades",
+      choice("shade", "Shade tokens by", SHADES, shade, (shade) => go({ shade })),
+      shadeLegend(shade, rows),
+    ),
     kept.length < rows.length && h("p.hint", `${kept.length} of this group's ${rows.length} rollouts match.`),
-    h("div.cards", kept.map((row) => rolloutCard(run, row, options))),
+    h(
+      "div.cards",
+      kept.map((row) => rolloutCard(run, row, options)),
+    ),
   );
 }
 
@@ -76,7 +92,11 @@ async function groupsView(state, statuses, run) {
   const kinds = KINDS.filter(([kind]) => stored[kind].length);
   if (!kinds.length) {
     const isOff = statuses[run].rollouts_every === 0;
-    return { node: empty(isOff ? "This run stores no rollouts. Set log.rollouts_every to 1 or more." : "No rollouts are stored yet.") };
+    return {
+      node: empty(
+        isOff ? "This run stores no rollouts. Set log.rollouts_every to 1 or more." : "No rollouts are stored yet.",
+      ),
+    };
   }
   const [kind] = kinds.find(([each]) => each === state.kind) ?? kinds[0];
   const step = nearest(stored[kind], state.step);
@@ -99,7 +119,14 @@ async function groupsView(state, statuses, run) {
     "div.controls",
     choice("kind", "", kinds, kind, (kind) => go({ kind, group: null })),
     picker.node,
-    h("input", { id: "search", type: "search", placeholder: "Search this step", value: search, onchange, onsearch: onchange }),
+    h("input", {
+      id: "search",
+      type: "search",
+      placeholder: "Search this step",
+      value: search,
+      onchange,
+      onsearch: onchange,
+    }),
     choice("filter", "Show", optionsOf(FILTERS), state.filter, (filter) => go({ filter })),
     choice("order", "Order", optionsOf(ORDERS), state.order, (order) => go({ order, group: null })),
   );

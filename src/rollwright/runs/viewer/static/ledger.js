@@ -18,21 +18,34 @@ function balance(latest) {
     return { name, color, meaning, count: latest[`groups/${name}`] ?? 0 };
   });
   const [drawn, total] = [latest["groups/drawn"] ?? 0, sum(terms.map((each) => each.count))];
-  const part = ({ name, color, count }) => count > 0 && h("span", { title: name, style: { background: color, flexGrow: count } });
+  const part = ({ name, color, count }) =>
+    count > 0 && h("span", { title: name, style: { background: color, flexGrow: count } });
   const term = ({ name, color, meaning, count }) =>
     h(`div.figure.${count ? "" : "nil"}`, h("span", swatch(color), name), h("b", count.toLocaleString("en")), meaning);
   const verdict = drawn === total ? "and each is accounted for" : `but ${total} are accounted for`;
-  return panel(`${counted(drawn, "group")} drawn by step ${latest.step}, ${verdict}`, h("div.bar", terms.map(part)), h("div.terms", terms.map(term)));
+  return panel(
+    `${counted(drawn, "group")} drawn by step ${latest.step}, ${verdict}`,
+    h("div.bar", terms.map(part)),
+    h("div.terms", terms.map(term)),
+  );
 }
 
 function ledgerCharts({ steps, series }) {
-  const perStep = (totals) => totals.map((total, at) => (total - (totals[at - 1] ?? 0)) / (steps[at] - (steps[at - 1] ?? 0)));
+  const perStep = (totals) =>
+    totals.map((total, at) => (total - (totals[at - 1] ?? 0)) / (steps[at] - (steps[at - 1] ?? 0)));
   const draw = (title, terms, change) => {
     const known = Object.entries(terms).filter(([name]) => series[`groups/${name}`]);
     const lines = known.map(([label, [color]]) => ({ label, color, steps, values: change(series[`groups/${label}`]) }));
-    return lines.some((line) => line.values.some(Boolean)) && chart(title, lines, { bars: true, onPick: (step) => go({ step }) });
+    return (
+      lines.some((line) => line.values.some(Boolean)) &&
+      chart(title, lines, { bars: true, onPick: (step) => go({ step }) })
+    );
   };
-  return h("div.grid.wide", draw("Groups that ended in each step", ENDS, perStep), draw("Left over after each step", WAITING, (each) => each));
+  return h(
+    "div.grid.wide",
+    draw("Groups that ended in each step", ENDS, perStep),
+    draw("Left over after each step", WAITING, (each) => each),
+  );
 }
 
 function fateTiles(fates, stored) {
@@ -45,13 +58,21 @@ function fateTiles(fates, stored) {
       style: { background: fateColor(fate) },
     });
   };
-  const row = ({ step, groups, more }) => [h("span.hint", `step ${step}`), h("div", groups.map(tile), more > 0 && ` and ${more} more`)];
+  const row = ({ step, groups, more }) => [
+    h("span.hint", `step ${step}`),
+    h("div", groups.map(tile), more > 0 && ` and ${more} more`),
+  ];
   return h("div.tiles", fates.map(row));
 }
 
 function reasonTable(reasons) {
   const row = ({ fate, reason, groups }) =>
-    h("tr", h("td.number", groups.toLocaleString("en")), h("td", swatch(fateColor(fate)), fate), h("td.text", reason || "–"));
+    h(
+      "tr",
+      h("td.number", groups.toLocaleString("en")),
+      h("td", swatch(fateColor(fate)), fate),
+      h("td.text", reason || "–"),
+    );
   return reasons.length ? h("table", reasons.map(row)) : h("p.hint", "No group has been dropped.");
 }
 
@@ -63,7 +84,11 @@ async function ledgerView(state, statuses, run) {
     ...["curves", "reasons", "steps"].map((question) => source.ask(run, question)),
     source.ask(run, "fates", { step }),
   ]);
-  const controls = h("div.controls", stepPicker(steps, step, (step) => go({ step })), zoomedTo && zoomControl());
+  const controls = h(
+    "div.controls",
+    stepPicker(steps, step, (step) => go({ step })),
+    zoomedTo && zoomControl(),
+  );
   const node = h(
     "div.group",
     balance(statuses[run].latest),

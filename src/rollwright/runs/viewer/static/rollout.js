@@ -1,6 +1,10 @@
 // One rollout as a card, with its turns, its reward and its shaded tokens; and the prompt that it answers.
 
-const SHADES = [["", "nothing"], ["logprob", "logprob"], ["version", "weight version"]];
+const SHADES = [
+  ["", "nothing"],
+  ["logprob", "logprob"],
+  ["version", "weight version"],
+];
 const surpriseColor = (logprob) => `rgb(232 118 44 / ${0.75 * (1 - Math.exp(logprob / 2))})`;
 const versionColor = (version) => `${colorAt(version % 5)}40`;
 
@@ -10,7 +14,10 @@ function shadeLegend(shade, rows) {
   const versions = [...new Set(rows.flatMap((row) => row.versions))].sort((a, b) => a - b);
   return [
     shade === "logprob"
-      ? ["A token's probability:", [1, 0.5, 0.1, 0.01].map((each) => sample(percent(each), surpriseColor(Math.log(each))))]
+      ? [
+          "A token's probability:",
+          [1, 0.5, 0.1, 0.01].map((each) => sample(percent(each), surpriseColor(Math.log(each)))),
+        ]
       : ["Sampled by the weights of:", versions.map((each) => sample(`version ${each}`, versionColor(each)))],
     rows.some((row) => !row.has_tokenizer) && "The run folder has no tokenizer.json, so tokens are shown as ids.",
   ];
@@ -24,7 +31,9 @@ function tokensOf(row, start, end, shade) {
     const logprobs = row.logprobs.slice(first, at + 1);
     const [logprob, version] = [logprobs.every(isNumber) ? sum(logprobs) : NaN, row.versions[at]];
     const background = shade === "logprob" ? surpriseColor(logprob) : versionColor(version);
-    const odds = Number.isNaN(logprob) ? "no logprob" : `logprob ${plain(logprob)}, probability ${percent(Math.exp(logprob))}`;
+    const odds = Number.isNaN(logprob)
+      ? "no logprob"
+      : `logprob ${plain(logprob)}, probability ${percent(Math.exp(logprob))}`;
     const title = `${odds}, version ${version}${at > first ? `, ${at - first + 1} tokens` : ""}`;
     block.append(h("span.token", { title, style: { background } }, row.pieces[at]));
     first = at + 1;
@@ -40,30 +49,39 @@ function contentOf(content) {
 /** `tokens`, if given, stand for all that the model wrote in it. */
 function messageOf(message, tokens) {
   const [content, role] = [contentOf(message?.role ? message.content : message), asText(message?.role ?? "prompt")];
-  const call = (each) => h("div.text.call", h("b", asText(each?.function?.name)), " ", asText(each?.function?.arguments));
+  const call = (each) =>
+    h("div.text.call", h("b", asText(each?.function?.name)), " ", asText(each?.function?.arguments));
   const body = tokens ?? [
     message?.reasoning_content && h("div.text.reasoning", asText(message.reasoning_content)),
     content && h("div.text", content),
     Array.isArray(message?.tool_calls) && message.tool_calls.map(call),
   ];
   const kind = ["assistant", "tool"].includes(role) ? role : "given";
-  return h(`div.message.${kind}`, h("div.role", role === "tool" && message.name ? `tool: ${asText(message.name)}` : role), body);
+  return h(
+    `div.message.${kind}`,
+    h("div.role", role === "tool" && message.name ? `tool: ${asText(message.name)}` : role),
+    body,
+  );
 }
+
+const foldedBefore = (messages, first) => [
+  first > 0 && h("details", h("summary", counted(first, "earlier message")), messages.slice(0, first)),
+  messages.slice(first),
+];
 
 /** A segment's trained replies are its last ones: any before them are context, or are trained in another. */
 function turnsOf(row, shade) {
   let offset = 0;
   return row.conversations.map((messages, segment) => {
     const own = range(0, messages.length - 1).filter((at) => messages[at].role === "assistant");
-    const lengths = (shade && row.replies?.[segment]) || [];
-    const trained = own.slice(Math.max(0, own.length - lengths.length));
-    const tokens = new Map(lengths.map((length, at) => [trained[at], tokensOf(row, offset, (offset += length), shade)]));
+    const lengths = row.replies?.[segment];
+    const trained = lengths ? own.slice(Math.max(0, own.length - lengths.length)) : own;
+    const shaded = (length, at) => [trained[at], tokensOf(row, offset, (offset += length), shade)];
+    const tokens = new Map(shade ? lengths?.map(shaded) : []);
     const drawn = messages.map((message, at) => messageOf(message, tokens.get(at)));
-    const opening = drawn.splice(0, own[0] ?? 0);
     return [
       row.conversations.length > 1 && h("h4", `Segment ${segment + 1} of ${row.conversations.length}`),
-      opening.length > 0 && h("details", h("summary", `${counted(opening.length, "message")} before the first reply`), opening),
-      drawn,
+      foldedBefore(drawn, trained[0] ?? 0),
     ];
   });
 }
@@ -76,7 +94,8 @@ function responseOf(row, shade) {
 
 function imagesOf(run, names) {
   const enlarge = (event) => event.target.classList.toggle("large");
-  const image = (name) => h("img", { src: source.image(run, name), alt: "An image that the model saw", onclick: enlarge });
+  const image = (name) =>
+    h("img", { src: source.image(run, name), alt: "An image that the model saw", onclick: enlarge });
   return names.length > 0 && h("div.images", [...new Set(names)].map(image));
 }
 
@@ -86,19 +105,29 @@ function rolloutCard(run, row, { shade, baseline, shown = row.images ?? [], head
   const lead = isNumber(score) && isNumber(baseline) && Math.abs(score - baseline) > 1e-9 ? score - baseline : 0;
   const title = lead ? `${plain(Math.abs(lead))} ${lead > 0 ? "above" : "below"} the group's mean` : "";
   const fact = ([name, value]) => h("span.fact", `${name} `, h("b", isNumber(value) ? plain(value) : asText(value)));
-  const counts = Object.entries(row.counts ?? {}).filter(([, count]) => count);
+  const counts = Object.entries(row.counts ?? {}).filter(([name, count]) => count && name !== "turns");
   return h(
     "article.card",
     h(
       "h3",
-      h(`span.score.${lead > 0 ? "above" : lead < 0 ? "below" : ""}`, { title }, isNumber(score) ? plain(score) : "no reward"),
+      h(
+        `span.score.${lead > 0 ? "above" : lead < 0 ? "below" : ""}`,
+        { title },
+        isNumber(score) ? plain(score) : "no reward",
+      ),
       heading,
       h("span.hint", counted(row.length, "token")),
       row.finish_reason !== "stop" && h("span.flag", row.finish_reason === "length" ? "truncated" : row.finish_reason),
     ),
-    h("div.facts", [...Object.entries(parts), ...counts.map(([name, count]) => [name.replaceAll("_", " "), count])].map(fact)),
+    h(
+      "div.facts",
+      [...Object.entries(parts), ...counts.map(([name, count]) => [name.replaceAll("_", " "), count])].map(fact),
+    ),
     row.error && h("div.text.error", asText(row.error)),
-    imagesOf(run, (row.images ?? []).filter((name) => !shown.includes(name))),
+    imagesOf(
+      run,
+      (row.images ?? []).filter((name) => !shown.includes(name)),
+    ),
     h("div.response", responseOf(row, shade)),
   );
 }
@@ -108,13 +137,14 @@ const sharedImages = (rows) => (rows[0].images ?? []).filter((name) => rows.ever
 
 function promptPanel(run, rows, action) {
   const { prompt, prompt_id, label, source: origin, dataset } = rows[0];
+  const messages = Array.isArray(prompt) && prompt.map((each) => messageOf(each));
   return h(
     "section.panel.prompt",
     h("h2", `Prompt ${prompt_id}`, h("span.hint", [dataset, origin].filter(Boolean).join(", ")), action),
     h(
       "div.beside",
       imagesOf(run, sharedImages(rows)),
-      h("div.response", Array.isArray(prompt) ? prompt.map((each) => messageOf(each)) : h("div.text", asText(prompt))),
+      h("div.response", messages ? foldedBefore(messages, messages.length - 1) : h("div.text", asText(prompt))),
     ),
     label != null && h("div.facts", h("span.fact", "label ", h("b", asText(label)))),
   );

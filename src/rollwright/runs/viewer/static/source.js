@@ -21,7 +21,8 @@ function serverSource() {
 
 function exportSource() {
   const stored = (run, ...words) => EXPORTED.runs[run][words.join(" ").trimEnd()];
-  const texts = (value) => (value == null ? [] : typeof value === "object" ? Object.values(value).flatMap(texts) : [value]);
+  const texts = (value) =>
+    value == null ? [] : typeof value === "object" ? Object.values(value).flatMap(texts) : [value];
   const holds = (row, search) =>
     texts([row.prompt_id, row.prompt, row.label, row.response, row.conversations, row.error]).some((text) =>
       String(text).toLowerCase().includes(search.toLowerCase()),
@@ -41,4 +42,5 @@ function exportSource() {
 const source = EXPORTED ? exportSource() : serverSource();
 
 /** The steps that have a timeline and fates to show. */
-const recordedSteps = async (run, status) => (EXPORTED ? (await source.ask(run, "steps")).timed : range(0, status.step));
+const recordedSteps = async (run, status) =>
+  EXPORTED ? (await source.ask(run, "steps")).timed : range(0, status.step);

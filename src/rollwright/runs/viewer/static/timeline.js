@@ -2,9 +2,20 @@
 
 const SPAN_COLORS = new Map(
   Object.entries({
-    queued: "#b4bbc6", prefill: "#8a63d2", decode: "#2f6fdd", paused: "#e3cf86", tool: "#e8762c", reward: "#1f9d6b",
-    rollout: "#2f6fdd", learn: "#c9459a", publish: "#b8960c", evaluate: "#1ba3b8", save: "#7a8494",
-    survey: "#8a63d2", "forward and backward": "#c9459a", optimizer: "#d64545",
+    queued: "#b4bbc6",
+    prefill: "#8a63d2",
+    decode: "#2f6fdd",
+    paused: "#e3cf86",
+    tool: "#e8762c",
+    reward: "#1f9d6b",
+    rollout: "#2f6fdd",
+    learn: "#c9459a",
+    publish: "#b8960c",
+    evaluate: "#1ba3b8",
+    save: "#7a8494",
+    survey: "#8a63d2",
+    "forward and backward": "#c9459a",
+    optimizer: "#d64545",
   }),
 );
 const OTHER_COLORS = ["#a0623c", "#0f766e", "#6b8e23", "#9d174d", "#475569"];
@@ -20,7 +31,17 @@ function spanLegend(title, rows, among) {
     totals.set(name, (totals.get(name) ?? 0) + Math.max(0, end - Math.max(0, start)));
   }
   const entry = ([name, total]) => h("span", swatch(spanColor(name)), name, h("b", seconds(total / among)));
-  return rows.length > 0 && h("div.legend", h("span.lead", title), [...totals].sort((a, b) => b[1] - a[1]).slice(0, 12).map(entry));
+  return (
+    rows.length > 0 &&
+    h(
+      "div.legend",
+      h("span.lead", title),
+      [...totals]
+        .sort((a, b) => b[1] - a[1])
+        .slice(0, 12)
+        .map(entry),
+    )
+  );
 }
 
 function paintAxis(pen, [from, to], x, height, labelled) {
@@ -64,7 +85,8 @@ function lanes(rows, { rowHeight, top = 0, shown, zoom, onPick }) {
         pen.fillStyle = spanColor(name);
         pen.fillRect(left, y, Math.max(1, size - (top ? 1 : 0)), rowHeight - gap);
         pen.fillStyle = "#fff";
-        if (top && size > pen.measureText(name).width + 10) pen.fillText(visible(name), left + 5, y + (rowHeight - gap) / 2);
+        if (top && size > pen.measureText(name).width + 10)
+          pen.fillText(visible(name), left + 5, y + (rowHeight - gap) / 2);
       }
     });
     pen.fillStyle = "#8884";
@@ -74,8 +96,17 @@ function lanes(rows, { rowHeight, top = 0, shown, zoom, onPick }) {
   function describe(event) {
     const [row, time, slack] = [rowAt(event), timeAt(event.offsetX), timeAt(2) - timeAt(0)];
     const under = row?.spans.filter(([, start, end]) => start - slack <= time && time <= end + slack) ?? [];
-    const details = (args) => Object.entries(args).map(([key, value]) => `, ${key} ${value}`).join("");
-    return row && [row.track, ...under.slice(-6).map(([name, start, end, args]) => `${name}: ${seconds(end - start)}${details(args)}`)].join("\n");
+    const details = (args) =>
+      Object.entries(args)
+        .map(([key, value]) => `, ${key} ${value}`)
+        .join("");
+    return (
+      row &&
+      [
+        row.track,
+        ...under.slice(-6).map(([name, start, end, args]) => `${name}: ${seconds(end - start)}${details(args)}`),
+      ].join("\n")
+    );
   }
 
   canvas.onpointerdown = (event) => {
@@ -95,7 +126,9 @@ function lanes(rows, { rowHeight, top = 0, shown, zoom, onPick }) {
 }
 
 function timelinePanel({ phases, rollouts, rollouts_left_out }, run, step) {
-  const end = [...phases, ...rollouts].flatMap((row) => row.spans).reduce((last, span) => Math.max(last, span[2]), 1e-3);
+  const end = [...phases, ...rollouts]
+    .flatMap((row) => row.spans)
+    .reduce((last, span) => Math.max(last, span[2]), 1e-3);
   const shown = [0, end];
   const whole = button("Show the whole step", () => zoom([0, end]), { id: "unzoom", disabled: true });
   function zoom([from, to]) {
@@ -109,7 +142,10 @@ function timelinePanel({ phases, rollouts, rollouts_left_out }, run, step) {
     const place = isHeldOut(row) ? { kind: "eval" } : await source.ask(run, "place", { step, group });
     go({ view: "groups", kind: "train", step, ...place, group, search: null, filter: null });
   }
-  const rowHeight = Math.max(1, Math.min(16, Math.max(3, Math.floor(620 / rollouts.length)), Math.floor(6000 / rollouts.length)));
+  const rowHeight = Math.max(
+    1,
+    Math.min(16, Math.max(3, Math.floor(620 / rollouts.length)), Math.floor(6000 / rollouts.length)),
+  );
   const upper = lanes(phases, { rowHeight: PHASE_HEIGHT, top: AXIS_HEIGHT, shown, zoom });
   const lower = lanes(rollouts, { rowHeight, shown, zoom, onPick });
   const [training, heldOut] = [rollouts.filter((row) => !isHeldOut(row)), rollouts.filter(isHeldOut)];
@@ -117,7 +153,11 @@ function timelinePanel({ phases, rollouts, rollouts_left_out }, run, step) {
   const left = rollouts_left_out ? `, and ${rollouts_left_out} more that are left out` : "";
   return panel(
     [`${step ? `Step ${step}` : "The start"}: ${seconds(end)}, ${counted(rollouts.length, "rollout")}${left}`, whole],
-    spanLegend("The loop", phases.filter((row) => row.track === "loop"), 1),
+    spanLegend(
+      "The loop",
+      phases.filter((row) => row.track === "loop"),
+      1,
+    ),
     spanLegend("Mean of the learners", learners, learners.length),
     spanLegend("Mean of the rollouts", training, training.length),
     spanLegend("Mean of the held-out", heldOut, heldOut.length),
@@ -130,7 +170,12 @@ async function timelineView(state, statuses, run) {
   const steps = await recordedSteps(run, statuses[run]);
   const step = nearest(steps, state.step);
   const timeline = await source.ask(run, "timeline", { step });
-  const picker = livePicker(steps, step, (step) => go({ step }), (statuses) => recordedSteps(run, statuses[run]));
+  const picker = livePicker(
+    steps,
+    step,
+    (step) => go({ step }),
+    (statuses) => recordedSteps(run, statuses[run]),
+  );
   const hint = h("span.hint", "Drag to zoom. Point at a span for its details, and click a rollout to read it.");
   const controls = h("div.controls", picker.node, hint);
   if (!timeline.phases.length && !timeline.rollouts.length) {
