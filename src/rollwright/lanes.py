@@ -1,23 +1,30 @@
 """Run users' functions away from the run's event loop, so that one that blocks can still be timed out."""
 
 import asyncio
-import contextlib
 import contextvars
 import ctypes
 import inspect
+import logging
 import queue
+import sys
 import threading
+import traceback
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
-from functools import partial
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, TypeVar
 
 from rollwright.errors import describe_failure
 from rollwright.plugins import is_async
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
+Deadline = Callable[[], AbstractAsyncContextManager[Any]]
 _Outcome = tuple[Any, BaseException | None]
-_STUCK_SECONDS = 1.0
+
+BLOCKED_SECONDS = 3.0
+_GRACE_SECONDS = 1.0
 
 
 class Raised(Exception):
@@ -33,53 +40,68 @@ class _Abandoned(BaseException):
 
 
 class SideLoop:
-    """The event loop that all async functions share. If one blocks it, later calls get a new one."""
+    """The event loop that all async functions share, as their clients and locks must.
+
+    If one blocks it, those that have not yet begun go to a new one.
+    """
 
     def __init__(self) -> None:
-        self._loops: list[asyncio.AbstractEventLoop] = []
-        self._is_stuck = False
+        self._loops: list[tuple[asyncio.AbstractEventLoop, threading.Thread]] = []
 
-    async def run(self, start: Callable[[], Awaitable[Any]], grace: float) -> _Outcome:
-        loop, outcome, tasks = self._loop(), Future[_Outcome](), list[asyncio.Task[_Outcome]]()
+    async def run(self, start: Callable[[], Awaitable[Any]], deadline: Deadline, grace: float) -> _Outcome:
+        outcome: Future[_Outcome] = Future()
+        begun: Future[asyncio.Task[Any]] = Future()
+        once = threading.Lock()
 
-        async def guarded() -> _Outcome:
-            try:
-                return await start(), None
-            except BaseException as error:
-                return None, error
+        async def guarded() -> None:
+            if once.acquire(blocking=False) and (task := asyncio.current_task()):
+                begun.set_result(task)
+                try:
+                    outcome.set_result((await start(), None))
+                except BaseException as error:
+                    outcome.set_result((None, error))
 
-        def begin() -> None:
-            tasks.append(loop.create_task(guarded()))
-            tasks[0].add_done_callback(
-                lambda task: outcome.set_result((None, None) if task.cancelled() else task.result())
-            )
-
-        loop.call_soon_threadsafe(begin)
+        has_begun, ended = asyncio.wrap_future(begun), asyncio.wrap_future(outcome)
         try:
-            return await asyncio.shield(ended := asyncio.wrap_future(outcome))
-        except asyncio.CancelledError:
-            heard = threading.Event()
-            loop.call_soon_threadsafe(lambda: tasks[0].cancel())
-            loop.call_soon_threadsafe(heard.set)
-            await asyncio.wait([ended], timeout=_STUCK_SECONDS)
-            self._is_stuck |= not heard.is_set() and loop is self._loops[-1]
-            await asyncio.wait([ended], timeout=grace)
+            while not begun.done():  # waiting for a turn does not count towards the deadline
+                asyncio.run_coroutine_threadsafe(guarded(), loop := self._loop())
+                await asyncio.wait([has_begun], timeout=BLOCKED_SECONDS)
+                if not begun.done() and loop is self._loop():
+                    self._leave_blocked()
+            async with deadline():
+                return await asyncio.shield(ended)
+        except BaseException:
+            if not once.acquire(blocking=False):
+                (task := begun.result()).get_loop().call_soon_threadsafe(task.cancel)
+                await to_its_end(asyncio.wait([ended], timeout=grace))
             raise
 
     def close(self) -> None:
         while self._loops:
-            (loop := self._loops.pop()).call_soon_threadsafe(loop.stop)
+            (loop := self._loops.pop()[0]).call_soon_threadsafe(loop.stop)
 
     def _loop(self) -> asyncio.AbstractEventLoop:
-        def serve(loop: asyncio.AbstractEventLoop) -> None:
-            with asyncio.Runner(loop_factory=lambda: loop) as runner:
-                runner.get_loop().run_forever()
+        if not self._loops:
+            self._open()
+        return self._loops[-1][0]
 
-        if self._is_stuck or not self._loops:
-            self._loops.append(asyncio.new_event_loop())
-            self._is_stuck = False
-            threading.Thread(target=serve, args=self._loops[-1:], name="rollwright-agents", daemon=True).start()
-        return self._loops[-1]
+    def _open(self) -> None:
+        def serve() -> None:
+            with asyncio.Runner(loop_factory=lambda: loop):
+                loop.run_forever()
+
+        loop = asyncio.new_event_loop()
+        self._loops.append((loop, thread := threading.Thread(target=serve, name="rollwright-agents", daemon=True)))
+        thread.start()
+
+    def _leave_blocked(self) -> None:
+        if len(self._loops) == 1 and (frame := sys._current_frames().get(self._loops[0][1].ident or 0)):
+            frames = [each for each, _ in traceback.walk_stack(frame) if each.f_code.co_flags & inspect.CO_COROUTINE]
+            where = "".join(f" at {each.f_code.co_filename}, line {each.f_lineno}," for each in frames[:1])
+            log.warning(
+                "An async function blocks%s and holds up all the others. Await that call, or use a plain def.", where
+            )
+        self._open()
 
 
 class Lane:
@@ -87,60 +109,91 @@ class Lane:
 
     def __init__(self, side: SideLoop) -> None:
         self._side = side
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
+        self._jobs: queue.SimpleQueue[_Job | None] | None = None
 
     def beside(self) -> "Lane":
         return Lane(self._side)
 
-    async def call(self, function: Callable[..., Any], arguments: dict[str, Any], grace: float = 0.0) -> Any:
-        """Raises `Raised`. When this is cancelled, so is the function, which then has `grace` seconds to clean up."""
+    async def call(
+        self,
+        function: Callable[..., Any],
+        arguments: dict[str, Any],
+        deadline: Deadline = nullcontext,
+        grace: float = _GRACE_SECONDS,
+    ) -> Any:
+        """Raises `Raised`. A function that is late or cancelled is interrupted, and has `grace` seconds to clean up."""
 
         def start() -> Any:
             return function(**arguments)
 
-        result, error = await (self._side.run if is_async(function) else self._on_thread)(start, grace)
+        result, error = await (self._side.run if is_async(function) else self._on_thread)(start, deadline, grace)
         if inspect.isawaitable(awaitable := result):  # from a lambda or a decorator
-            result, error = await self._side.run(lambda: awaitable, grace)
+            result, error = await self._side.run(lambda: awaitable, deadline, grace)
         if error is not None:
             raise Raised(error)
         return result
 
     def close(self) -> None:
-        self._jobs.put(None)
-        self._jobs, self._thread = queue.SimpleQueue(), None
+        if self._jobs is not None:
+            self._jobs.put(None)
+        self._jobs = None
 
-    async def _on_thread(self, start: Callable[[], Any], grace: float) -> _Outcome:
-        def serve(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
-            with contextlib.suppress(_Abandoned):
-                while job := jobs.get():
-                    job()
+    async def _on_thread(self, start: Callable[[], Any], deadline: Deadline, grace: float) -> _Outcome:
+        def serve(jobs: queue.SimpleQueue[_Job | None]) -> None:
+            while job := jobs.get():
+                job.run()
 
-        def job() -> None:
-            try:
-                outcome.set_result((start(), None))
-            except BaseException as error:
-                if not outcome.done():
-                    outcome.set_result((None, error))
-
-        if (thread := self._thread) is None:
-            thread = self._thread = threading.Thread(
-                target=serve, args=[self._jobs], name="rollwright-tool", daemon=True
-            )
-            thread.start()
-        outcome: Future[_Outcome] = Future()
-        self._jobs.put(partial(contextvars.copy_context().run, job))
+        if self._jobs is None:
+            self._jobs = queue.SimpleQueue()
+            threading.Thread(target=serve, args=[self._jobs], name="rollwright-tool", daemon=True).start()
+        self._jobs.put(job := _Job(start))
+        ended = asyncio.wrap_future(job.outcome)
         try:
-            return await asyncio.shield(ended := asyncio.wrap_future(outcome))
-        except asyncio.CancelledError:
-            if not outcome.done():
-                # It is raised as soon as the thread runs Python code, so a loop ends, and a long sleep is left behind.
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(thread.ident or 0), ctypes.py_object(_Abandoned)
-                )
-                self.close()
-                await asyncio.wait([ended], timeout=grace)
+            async with deadline():
+                return await asyncio.shield(ended)
+        except BaseException:
+            job.interrupt()
+            try:
+                await to_its_end(asyncio.wait([ended], timeout=grace))
+            finally:
+                if not job.outcome.done():  # as in a long sleep; the next call gets a new thread
+                    self.close()
             raise
+
+
+class _Job:
+    """An interruption is raised in its thread as soon as that runs Python code, and never in a later job."""
+
+    def __init__(self, start: Callable[[], Any]) -> None:
+        self.outcome: Future[_Outcome] = Future()
+        self._start, self._context = start, contextvars.copy_context()
+        self._turn, self._is_wanted = threading.Lock(), True
+        self._thread: int | None = None
+
+    def run(self) -> None:
+        try:
+            try:
+                with self._turn:
+                    self._thread = threading.get_ident() if self._is_wanted else None
+                ending: _Outcome = self._thread and self._context.run(self._start), None
+            finally:
+                with self._turn:
+                    self._thread = None
+                    _raise_in(threading.get_ident(), None)
+        except BaseException as error:
+            ending = None, error
+        self.outcome.set_result(ending)
+
+    def interrupt(self) -> None:
+        with self._turn:
+            self._is_wanted = False
+            if self._thread is not None:
+                _raise_in(self._thread, _Abandoned)
+
+
+def _raise_in(thread: int, kind: type[BaseException] | None) -> None:
+    """None takes back one that has not yet been raised."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), kind and ctypes.py_object(kind))
 
 
 async def to_its_end(work: Coroutine[Any, Any, T]) -> T:

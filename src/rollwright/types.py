@@ -35,7 +35,7 @@ def tool_schema(tool: object) -> dict[str, Any]:
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError(f"A tool must be a function with a name, which {tool!r:.80} is not.")
-    parameters = function.get("parameters") or {"type": "object", "properties": {}}
+    parameters = function.get("parameters") or function.get("input_schema") or {"type": "object", "properties": {}}
     if not isinstance(parameters, Mapping):
         raise ValueError(f"The parameters of the tool {function['name']!r:.80} must be a JSON schema.")
     described = {"name": function["name"], "description": function.get("description") or "", "parameters": parameters}

@@ -214,3 +214,25 @@ async def test_a_template_whose_calls_are_in_no_known_form_needs_a_response_temp
 def test_a_rows_tools_are_shown_whether_or_not_the_template_can():
     for name in ("qwen3", "smollm2"):
         assert "Add two numbers" in chat_of(name).render(replace(PROMPT, tools=[Tool(add).schema]))
+
+
+async def test_of_two_replies_that_say_the_same_the_one_whose_call_is_answered_goes_on():
+    async def agent(prompt, policy):
+        first, _ = [await policy.chat(prompt.messages, tools=[add]) for _ in range(2)]
+        result = {"role": "tool", "content": "5", "tool_call_id": first.tool_calls[0].id}
+        await policy.chat([*prompt.messages, first.message | {"reasoning_content": None}, result], tools=[add])
+
+    rollout = await played([f"<think>one</think>{ADD}", f"<think>two</think>{ADD}", "5"], name=agent)
+    assert ["<think>one" in text_of(each) for each in rollout.segments] == [False, True]
+
+
+async def test_a_system_message_that_the_template_moves_to_the_top_forks():
+    async def agent(prompt, policy):
+        reply = await policy.chat(prompt.messages)
+        await policy.chat([*prompt.messages, reply.message, {"role": "system", "content": "Be brief."}, user("so?")])
+
+    chat = chat_of("deepseekv3", "<\uff5cend\u2581of\u2581sentence\uff5c>")
+    assert ["Be brief." in text_of(each, chat) for each in (await played(["a"], chat, name=agent)).segments] == [
+        False,
+        True,
+    ]

@@ -83,6 +83,7 @@ BAD = [
         "text or an image",
     ),
     ("messages", {"json": {"messages": [{"role": "user", "content": [{"image_url": "photo.png"}]}]}}, 400, "data URL"),
+    ("chat/completions", {"json": {"messages": [{"role": "tool", "content": "5"}]}}, 400, "whole conversation"),
     ("embeddings", {"json": {}}, 404, "only POST to /v1/chat/completions"),
 ]
 
@@ -221,3 +222,19 @@ async def test_a_command_gets_the_usual_variables_and_leaves_no_process(tmp_path
     assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
     failed = await played(["a"], command=[sys.executable, "-c", "raise SystemExit('it broke')"])
     assert failed.error.endswith("ended with exit status 1.\nit broke")
+
+
+async def test_anthropics_own_tool_runner_makes_one_segment(caplog):
+    @anthropic.beta_async_tool
+    async def add(a: int, b: int) -> str:
+        """Add."""
+        return str(a + b)
+
+    async def agent(prompt, policy):
+        async with anthropic_client(policy) as client:
+            await client.beta.messages.tool_runner(
+                model="m", max_tokens=500, tools=[add], messages=prompt.messages
+            ).until_done()
+
+    rollout = await played([ADD, "5"], name=agent)
+    assert (len(rollout.segments), rollout.episode.counts, caplog.messages) == (1, {"turns": 2, "tool_calls": 1}, [])

@@ -11,11 +11,12 @@ from typing import Literal
 
 import pytest
 
-from rollwright import InputError
+from rollwright import InputError, lanes
 from rollwright.agents.config import AgentConfig
 from rollwright.agents.programs import load_program
 from rollwright.agents.tools import Tool
-from tests.agents.rig import ADD, PROMPT, add, played, results_of, text_of
+from rollwright.contracts.agents import scripted
+from tests.agents.rig import ADD, PROMPT, add, chat_of, played, results_of, text_of
 
 
 def call(name, **arguments):
@@ -98,7 +99,7 @@ async def test_tools_that_raise_hang_or_flood_give_results_and_the_rollout_goes_
         await asyncio.Event().wait()
 
     async def block():
-        time.sleep(2)
+        time.sleep(1.5)
 
     async def flood():
         return {"text": "x" * 100_000}
@@ -255,3 +256,73 @@ def untyped(connection: sqlite3.Connection):
 async def test_a_plugin_of_the_wrong_shape_is_refused_at_the_start(settings, message):
     with pytest.raises(InputError, match=message):
         await load_program(AgentConfig(**settings))
+
+
+async def test_an_environment_keeps_its_thread_through_a_tool_that_is_late():
+    class Stuck(Counter):
+        def spin(self):
+            while True:
+                time.sleep(0.01)
+
+    replies = [call("spin"), call("increment", step=5), "done"]
+    rollout = await played(replies, environment=Stuck, options={"events": []}, tool_timeout=0.1)
+    assert (results_of(rollout)[1], rollout.episode.reward.score) == ("5", 1)
+    assert not [name for name in rollout.episode.state if name.startswith("_")]
+
+
+async def test_a_tool_that_asks_the_policy_is_not_late_for_waiting():
+    generate = scripted(chat_of(), [call("ask"), "inner", "outer"])
+
+    async def slowly(request):
+        await asyncio.sleep(0.4 * (request.id == "0.0/1"))
+        return await generate(request)
+
+    async def agent(prompt, policy):
+        async def ask():
+            return (await policy.chat([{"role": "user", "content": "aside"}])).content
+
+        await policy.use_tools(prompt.messages, [ask])
+
+    assert results_of(await played(slowly, name=agent, tool_timeout=0.2)) == ["inner"]
+
+
+async def test_async_functions_that_block_do_not_make_each_other_late_and_are_named(monkeypatch, caplog):
+    async def block(seconds):
+        time.sleep(seconds)
+        return "done"
+
+    side = lanes.SideLoop()
+    calls = (lanes.Lane(side).call(block, {"seconds": 0.1}, lambda: asyncio.timeout(0.5)) for _ in range(8))
+    assert await asyncio.gather(*calls) == ["done"] * 8
+    monkeypatch.setattr(lanes, "BLOCKED_SECONDS", 0.1)
+    long = asyncio.create_task(lanes.Lane(side).call(block, {"seconds": 1}))
+    await asyncio.sleep(0.05)
+    assert (await lanes.Lane(side).call(block, {"seconds": 0}), long.done()) == ("done", False)
+    assert "An async function blocks at " + __file__ in caplog.text
+    await long
+    side.close()
+
+
+async def test_odd_tools_neither_change_the_history_nor_end_the_rollout(caplog):
+    def median(numbers, **others):
+        numbers.sort()
+        yield from (numbers[1], others)
+
+    def picture():
+        return [{"type": "image", "image": b"none"}]
+
+    rollout = await played(
+        [call("median", numbers=[3, 1, 2], a=1), *[call("picture")] * 2, "2"], tools=[median, picture]
+    )
+    assert (len(rollout.segments), results_of(rollout)[0]) == (1, '[2, {"a": 1}]')
+    assert rollout.episode.conversations[0][1]["tool_calls"][0]["function"]["arguments"]["numbers"] == [3, 1, 2]
+    assert (rollout.episode.counts["tool_errors"], caplog.text.count("The tool picture gave")) == (2, 1)
+
+
+async def test_an_exception_that_blames_the_model_can_be_scored():
+    async def agent(prompt, policy):
+        await policy.chat(prompt.messages)
+        raise KeyError("no such tool")
+
+    reward = (await played(["a"], name=agent, on_error={"LookupError": -1})).episode.reward
+    assert (reward.score, reward.parts) == (-1, {"accuracy": 0, "raised": "KeyError"})

@@ -23,6 +23,9 @@ class AgentConfig(Section):
     in its environment."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for your agent, or for your environment's constructor."""
+    on_error: dict[str, float] = Field(default_factory=dict)
+    """Scores for exceptions by which an agent says that the model went wrong, by their class's name, such as
+    `{MaxTurnsExceeded = 0}`. A command that exits with an error raises `CommandFailed`. Any other is a failure."""
     max_turns: int = Field(default=16, ge=1)
     """Replies of the model in one rollout. Together they may have `rollout.max_new_tokens`."""
     max_turn_tokens: int | None = Field(default=None, ge=1)

@@ -21,7 +21,7 @@ _TEARDOWNS = ("aclose", "close")
 _NO_TOOLS = ("reset", "get_reward", *_TEARDOWNS)
 
 
-class Overran(Exception):
+class Misbehaved(Exception):
     pass
 
 
@@ -38,17 +38,20 @@ class Opened:
         return [getattr(self.instance, name) for name, _ in methods if not (name.startswith("_") or name in _NO_TOOLS)]
 
     async def reset(self, prompt: Prompt) -> Any:
-        return await self.call(self.instance.reset, Parameters(self.instance.reset).pick(offered_to_reset(prompt)))
+        seen = await self.call(self.instance.reset, Parameters(self.instance.reset).pick(offered_to_reset(prompt)))
+        if not isinstance(seen, str | list | None):
+            raise Misbehaved(f"An environment's reset must return None, text or content parts, not {seen!r:.80}.")
+        return seen
 
     async def reward(self) -> Any:
         return await self.call(self.instance.get_reward, {}) if hasattr(self.instance, "get_reward") else None
 
     async def state(self) -> dict[str, Any]:
-        """Those of its attributes and properties that JSON can hold, for rewards to see after it is closed."""
+        """Its public attributes and properties that JSON can hold, for rewards to see after it is closed."""
 
         def read() -> dict[str, Any]:
             state = {}
-            for name in (each for each in dir(self.instance) if not each.startswith("__")):
+            for name in (each for each in dir(self.instance) if not each.startswith("_")):
                 with contextlib.suppress(Exception):
                     state[name] = json.loads(json.dumps(getattr(self.instance, name), default=_as_list))
             return state
@@ -57,12 +60,11 @@ class Opened:
 
     async def call(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         try:
-            async with asyncio.timeout(self.timeout):
-                with span("environment", method=name_of(function)):
-                    return await self.lane.call(function, arguments)
+            with span("environment", method=name_of(function)):
+                return await self.lane.call(function, arguments, lambda: asyncio.timeout(self.timeout))
         except TimeoutError:
             late = f"took more than {self.timeout:g} s (agent.environment_timeout)"
-            raise Overran(f"The environment's {name_of(function)} {late}.") from None
+            raise Misbehaved(f"The environment's {name_of(function)} {late}.") from None
 
 
 class Environment:
@@ -89,7 +91,7 @@ class Environment:
         ):
             try:
                 await opened.call(teardown, {})
-            except (Raised, Overran) as error:
+            except (Raised, Misbehaved) as error:
                 log.warning("An environment could not be closed: %s", str(error).rpartition("\n")[2])
 
 

@@ -1,6 +1,7 @@
 """Chat messages and tool schemas, brought into one form from the several in which agents give them."""
 
 import base64
+import copy
 import hashlib
 import io
 import json
@@ -59,7 +60,11 @@ class Reply:
     def message(self) -> dict[str, Any]:
         """To append to the messages."""
         calls = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": copy.deepcopy(call.arguments)},
+            }
             for call in self.tool_calls
         ]
         optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
@@ -77,6 +82,8 @@ def read_messages(given: object) -> list[Message]:
             messages.append(_message(each.model_dump() if hasattr(each, "model_dump") else each, names))
         except (ValueError, TypeError, RecursionError) as error:
             raise Refused(f"Message {index}: {error}.") from None
+    if next((each["role"] for each in messages if each["role"] in ("assistant", "tool")), None) == "tool":
+        raise Refused("A tool's result comes before any message of the assistant. Send the whole conversation.")
     if messages[-1]["role"] == "assistant":
         raise Refused("The last message is the assistant's, and a reply cannot be begun for the model.")
     return messages
@@ -117,7 +124,7 @@ def _message(given: object, names: dict[str, str]) -> Message:
     """`names` gathers the tools' names by the ids of their calls, since some templates want them in the results."""
     if not isinstance(given, Mapping) or given.get("role") not in tuple(_ROLES):
         raise ValueError(f"it needs a role, one of {', '.join(_ROLES)}, but it is {given!r:.80}")
-    message: dict[str, Any] = {"role": _ROLES[given["role"]], "content": _content(given.get("content"))}
+    message: dict[str, Any] = {"role": _ROLES[given["role"]], "content": read_content(given.get("content"))}
     if message["role"] == "assistant":
         if isinstance(reasoning := given.get("reasoning_content") or given.get("reasoning"), str):
             message["reasoning_content"] = reasoning
@@ -141,7 +148,7 @@ def _call(given: object) -> dict[str, Any]:
     return {"id": str(given.get("id") or ""), "type": "function", "function": called}
 
 
-def _content(given: object) -> str | list[Message]:
+def read_content(given: object) -> str | list[Message]:
     if given is None or isinstance(given, str):
         return given or ""
     if not isinstance(given, Sequence):

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from rollwright.agents.config import AgentConfig
-from rollwright.agents.environments import Environment, Opened, Overran, offered_to_reset, require_shape
+from rollwright.agents.environments import Environment, Misbehaved, Opened, offered_to_reset, require_shape
 from rollwright.agents.handle import Policy
 from rollwright.agents.messages import LimitReached
 from rollwright.agents.session import Session
@@ -91,7 +91,7 @@ class _Function:
         own = lane.beside()  # a plain function holds its thread while its tools need one
         try:
             return Ending(
-                await own.call(partial(self._function, *placed), named | dict(self._options), _CLEANUP_SECONDS)
+                await own.call(partial(self._function, *placed), named | dict(self._options), grace=_CLEANUP_SECONDS)
             )
         finally:
             own.close()
@@ -148,7 +148,7 @@ class _Tools:
                 try:
                     async with environment.opened(lane) as opened:
                         self._take_note(key, opened)
-                except (Raised, Overran) as error:
+                except (Raised, Misbehaved) as error:
                     if isinstance(error, Raised) and isinstance(error.error, InputError):
                         raise error.error from None
                     raise InputError(
@@ -222,8 +222,6 @@ def _own_copy(prompt: Prompt) -> Prompt:
 
 
 def _joined(content: Any, observation: Any) -> Any:
-    if not isinstance(observation, str | list):
-        raise TypeError(f"An environment's reset must return None, text or content parts, not {observation!r:.80}.")
     if isinstance(content, str) and isinstance(observation, str):
         return content + observation
     return [

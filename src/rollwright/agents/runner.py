@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from rollwright.agents.commands import CommandFailed
 from rollwright.agents.config import AgentConfig
 from rollwright.agents.endpoint import Endpoint
-from rollwright.agents.environments import Overran
+from rollwright.agents.environments import Misbehaved
 from rollwright.agents.handle import Policy
 from rollwright.agents.messages import LimitReached, Refused
 from rollwright.agents.programs import Ending, Program
@@ -32,6 +32,7 @@ class AgentRunner:
         self._config, self._program, self._must_reward = config, program, must_reward
         self._dialogue, self._side = Dialogue(chat), SideLoop()
         self._endpoint = Endpoint(config) if program.uses_endpoint else None
+        self._warned: set[str] = set()
         self._open: set[asyncio.Future[None]] = set()
 
     async def start(self) -> None:
@@ -49,16 +50,18 @@ class AgentRunner:
         self._side.close()
 
     async def __call__(self, attempt: Attempt, generate: Generate) -> Rollout:
-        session, ending, error = Session(self._config, self._dialogue, attempt, generate), Ending(), None
+        session, ending, error = Session(self._config, self._dialogue, attempt, generate, self._warned), Ending(), None
         self._open.add(closed := asyncio.get_running_loop().create_future())
         try:
             ending = await self._run(session)
         except (Raised, CommandFailed, LimitReached) as failure:
-            if not (session.has_replies and session.limit and _stems_from(session.limit, failure)):
+            if session.has_replies and (mapped := self._mapped(failure)) is not None:
+                ending = Ending(mapped)
+            elif not (session.has_replies and session.limit and _stems_from(session.limit, failure)):
                 error = str(failure)
             elif self._must_reward:
                 ending = Ending(0.0)
-        except (Overran, Refused) as failure:
+        except (Misbehaved, Refused) as failure:
             error = str(failure)
         finally:
             self._open.remove(closed)
@@ -82,6 +85,13 @@ class AgentRunner:
                 await to_its_end(_wind_up(program, policy))
                 lane.close()
 
+    def _mapped(self, failure: Exception) -> dict[str, object] | None:
+        kinds = [kind.__name__ for kind in type(failure.error if isinstance(failure, Raised) else failure).__mro__]
+        scores = {name.rpartition(".")[2]: score for name, score in self._config.on_error.items()}
+        return next(
+            ({"score": scores[kind], "accuracy": 0, "raised": kinds[0]} for kind in kinds if kind in scores), None
+        )
+
     def _ended(self, rollout: Rollout, ending: Ending) -> Rollout:
         assert rollout.episode is not None
         result, reward = ending.result, None
@@ -93,7 +103,7 @@ class AgentRunner:
             reward = read[0]
         if reward is None and self._must_reward:
             return _failed(rollout, "The agent gave no reward, and the config names none.")
-        return _with(rollout, reward, ending)
+        return _with(rollout, reward, {} if self._must_reward else ending.state)
 
 
 async def _wind_up(program: asyncio.Task[Ending], policy: Policy) -> None:
@@ -110,8 +120,8 @@ def _stems_from(limit: LimitReached, error: BaseException | None) -> bool:
     return any(_stems_from(limit, each) for each in (error.__cause__, *getattr(error, "exceptions", ())))
 
 
-def _with(rollout: Rollout, reward: Reward | None, ending: Ending) -> Rollout:
-    return replace(rollout, episode=rollout.episode and replace(rollout.episode, reward=reward, state=ending.state))
+def _with(rollout: Rollout, reward: Reward | None, state: Mapping[str, object]) -> Rollout:
+    return replace(rollout, episode=rollout.episode and replace(rollout.episode, reward=reward, state=state))
 
 
 def _failed(rollout: Rollout, error: str) -> Rollout:

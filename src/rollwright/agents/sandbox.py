@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ _ISOLATION = ("--unshare-all", "--die-with-parent", "--new-session", "--cap-drop
 # $1 is the memory in kB, $2 a file's size in blocks of 512 bytes, $3 the CPU's seconds and $4 the given files.
 _LAUNCH = 'ulimit -c 0; ulimit -d "$1"; ulimit -f "$2"; ulimit -t "$3"; cp -R "$4/." . && shift 4 && exec "$@"'
 _POLL_SECONDS = 0.05
+_TURNS = threading.BoundedSemaphore(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
+"""One for each core, or a crowd of programs would make each other late."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class Sandbox:
         """In a new folder that holds `files`, and is gone afterwards. `python` is the interpreter of the run."""
         if isinstance(command, str) or not command:
             raise TypeError(f"A command is a list of a program and its arguments, not {command!r:.80}.")
-        with tempfile.TemporaryDirectory(prefix="rollwright-", ignore_cleanup_errors=True) as scratch:
+        with _TURNS, tempfile.TemporaryDirectory(prefix="rollwright-", ignore_cleanup_errors=True) as scratch:
             given, work, typed = (Path(scratch, name) for name in ("given", "work", "stdin"))
             _write(given, files or {})
             work.mkdir()

@@ -22,6 +22,7 @@ from rollwright.agents.messages import (
 )
 from rollwright.agents.turns import Lead, Turn, leaves, segments
 from rollwright.errors import InputError
+from rollwright.gate import Gate
 from rollwright.models.dialogue import Dialogue, TooLong, pictures_in
 from rollwright.models.tool_use import Parsed
 from rollwright.protocols import Generate
@@ -43,7 +44,10 @@ class Ask:
 class Session:
     """It lives on the run's event loop."""
 
-    def __init__(self, config: AgentConfig, dialogue: Dialogue, attempt: Attempt, generate: Generate) -> None:
+    def __init__(
+        self, config: AgentConfig, dialogue: Dialogue, attempt: Attempt, generate: Generate, warned: set[str]
+    ) -> None:
+        """`warned` has the warnings that the run's rollouts have given."""
         self.attempt, self._config, self._dialogue, self._generate = attempt, config, dialogue, generate
         self._turns: list[Turn] = []
         self._by_digest: defaultdict[str, list[Turn]] = defaultdict(list)
@@ -55,6 +59,9 @@ class Session:
         self._calls: set[asyncio.Future[Generation]] = set()
         self._context = contextvars.copy_context()  # or a call through the endpoint would leave the rollout's trace
         self.is_open = True
+        self.warned = warned
+        self.idle = Gate()
+        """Shut while the model is being waited for, which is no fault of a tool that has asked it."""
         self.counts: Counter[str] = Counter()
         self.limit: LimitReached | None = None
         """What its latest call met."""
@@ -73,6 +80,8 @@ class Session:
         visible, tool_use = text.partition(stop)[0] if stop else text, self._dialogue.chat.tool_use
         parsed = tool_use.parse(visible, lead.passage.text, () if ask.max_calls == 0 else tools)
         reply = self._reply(lead, generation, text, stop, replace(parsed, calls=parsed.calls[: ask.max_calls]), seed)
+        offered = {tool["function"]["name"] for tool in tools}
+        self.counts["malformed_calls"] += sum(call.name not in offered for call in reply.tool_calls)
         self._turns.append(turn := Turn(lead, generation, reply.message))
         for form in {digest(digests[-1], each) for each in (reply.message, {"role": "assistant", "content": text})}:
             self._by_digest[form].append(turn)
@@ -98,8 +107,10 @@ class Session:
 
     def count_tokens(self, ask: Ask) -> int:
         messages, tools = read_messages(ask.messages), read_tools(ask.tools)
-        with self._refusing():
+        try:
             return len(self._lead(messages, tools, _digests(messages, tools)).ids)
+        except (TooLong, InputError) as error:
+            raise Refused(f"The tokens cannot be counted: {error}") from None
 
     def close(self) -> None:
         """What is still being generated is dropped, since the agent never saw it."""
@@ -132,7 +143,7 @@ class Session:
         known = next((count for count in reversed(range(len(messages))) if digests[count] in self._by_digest), 0)
         if known and not pictures_in(messages[known:]):  # a segment's images are all in its first passage
             alike = self._by_digest[digests[known]]
-            parent = max(reversed(alike), key=lambda turn: turn.reply == messages[known - 1])
+            parent = max(reversed(alike), key=lambda turn: _likeness(turn.reply, messages[known - 1]))
             passage = dialogue.sequel(messages, known, tools, parent.generation.ids[-1])
             if passage is not None and (
                 self._config.history == "sampled"
@@ -171,10 +182,13 @@ class Session:
                 is_turn=True,
             )
             self._calls.add(call := self._context.run(asyncio.ensure_future, self._generate(request)))
+            self.idle.shut()
             try:
                 generation = await call
             finally:
                 self._calls.remove(call)
+                if not self._calls:
+                    self.idle.open()
             self._tokens_left -= len(generation.ids)
         if not generation.ids:
             raise self._limited("The engine cannot go on from these tokens.")
@@ -247,3 +261,9 @@ UNKNOWN_FORMAT = (
 def _digests(messages: Sequence[Message], tools: Schemas) -> list[str]:
     """Entry i is of the tools and the first i messages."""
     return list(accumulate(messages, digest, initial=json.dumps(tools, sort_keys=True, default=repr)))
+
+
+def _likeness(reply: Message, returned: Message) -> tuple[bool, bool]:
+    """Between replies that say the same, by what else a client may have kept of them."""
+    own, given = ([call["id"] for call in each.get("tool_calls", ())] for each in (reply, returned))
+    return own == given, reply.get("reasoning_content") == returned.get("reasoning_content")

@@ -1,7 +1,8 @@
 """Let the model call tools until it answers without one."""
 
-import asyncio
+import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from rollwright.agents.config import AgentConfig
@@ -11,6 +12,8 @@ from rollwright.agents.tools import Tool, as_content, shortened
 from rollwright.lanes import Lane, Raised
 from rollwright.trace import span
 from rollwright.types import Content
+
+log = logging.getLogger(__name__)
 
 
 async def use_tools(
@@ -26,29 +29,33 @@ async def use_tools(
         elif not reply.tool_calls:
             return reply
         for call in reply.tool_calls:
-            content = await _result(session, lane, config, call, tools)
+            if (tool := tools.get(call.name)) is None:  # the session has counted it
+                content: Content = f"Error: there is no tool {call.name!r:.80}, only {', '.join(tools)}"
+            else:
+                content = await _result(session, lane, config, call, tool)
             messages.append({"role": "tool", "content": content, "tool_call_id": call.id, "name": call.name})
 
 
-async def _result(
-    session: Session, lane: Lane, config: AgentConfig, call: ToolCall, tools: Mapping[str, Tool]
-) -> Content:
+async def _result(session: Session, lane: Lane, config: AgentConfig, call: ToolCall, tool: Tool) -> Content:
+    def failed(count: str, problem: str, warning: str | None = None) -> str:
+        session.counts[count] += 1
+        if warning is not None and (warning := f"The tool {tool.name} {warning}") not in session.warned:
+            session.warned.add(warning)
+            log.warning("%s, which the model gets as its result: %.200s", warning, problem)
+        return shortened(f"Error: {problem}", config.max_result_chars)
+
     try:
-        if (tool := tools.get(call.name)) is None:
-            raise ValueError(f"there is no tool {call.name!r}, only {', '.join(tools)}")
         arguments = tool.arguments(call.arguments)
     except ValueError as error:
-        count, problem = "malformed_calls", str(error)
-    else:
-        try:
-            async with asyncio.timeout(config.tool_timeout):
-                with span("tool", tool=tool.name):
-                    return as_content(await lane.call(tool.function, arguments), config.max_result_chars)
-        except TimeoutError:
-            count, problem = "tool_timeouts", f"{call.name} gave no result within {config.tool_timeout:g} s"
-        except Raised as raised:
-            count, problem = "tool_errors", f"{type(raised.error).__name__}: {raised.error}"
-        except ValueError as error:  # such as a number with too many digits to print
-            count, problem = "tool_errors", f"the result cannot be shown: {error}"
-    session.counts[count] += 1
-    return shortened(f"Error: {problem}", config.max_result_chars)
+        return failed("malformed_calls", str(error))
+    try:
+        with span("tool", tool=tool.name):
+            result = await lane.call(tool.run, arguments, partial(session.idle.deadline, config.tool_timeout))
+        return as_content(result, config.max_result_chars)
+    except TimeoutError:
+        return failed("tool_timeouts", f"{tool.name} gave no result within {config.tool_timeout:g} s", "was late")
+    except Raised as raised:
+        kind = type(raised.error).__name__
+        return failed("tool_errors", f"{kind}: {raised.error}", f"raised {kind}")
+    except ValueError as error:  # such as a damaged image, or a number with too many digits to print
+        return failed("tool_errors", f"the result cannot be shown: {error}", "gave something unfit")

@@ -1,5 +1,6 @@
 """Plain functions as tools: a schema from the signature and the docstring, and arguments checked against it."""
 
+import copy
 import inspect
 import json
 import re
@@ -11,6 +12,7 @@ from PIL import Image
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
+from rollwright.agents.messages import read_content
 from rollwright.errors import InputError
 from rollwright.plugins import Parameters, name_of
 from rollwright.types import Message
@@ -18,7 +20,9 @@ from rollwright.types import Message
 
 class Tool:
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.name = function, name_of(function)
+        self.run, self.name = function, name_of(function)
+        if inspect.isgeneratorfunction(function):
+            self.run = lambda **arguments: list(function(**arguments))
         if not re.fullmatch(r"[\w.-]+", self.name) or self.name == "lambda":
             raise InputError("A tool needs a name that the model can call it by. Define it with def.")
         (parameters := Parameters(function)).require_keywords(f"tool {self.name}")
@@ -31,7 +35,7 @@ class Tool:
                 f"field_{index}": _field(hints[name], described.get(name))
                 for index, name in enumerate(parameters.named)
             }
-            settings = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+            settings = ConfigDict(extra="allow" if parameters.takes_all else "forbid", coerce_numbers_to_str=True)
             self._arguments = create_model(self.name, __config__=settings, **fields)
             schema = self._arguments.model_json_schema(schema_generator=_Untitled)
         except (NameError, PydanticUserError) as error:
@@ -50,11 +54,11 @@ class Tool:
     def arguments(self, written: Mapping[str, Any]) -> dict[str, Any]:
         """Raises ValueError, with a text for the model."""
         try:
-            checked = self._arguments.model_validate(written)
+            checked = self._arguments.model_validate(copy.deepcopy(written))  # or a tool could change the history
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
             raise ValueError(f"wrong arguments for {self.name}. {'; '.join(problems)}") from None
-        return {name: getattr(checked, field) for field, name in self._names.items()}
+        return {name: getattr(checked, field) for field, name in self._names.items()} | (checked.model_extra or {})
 
 
 def by_name(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool]:
@@ -68,9 +72,11 @@ def by_name(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool]:
 def as_content(result: object, max_chars: int) -> str | list[Message]:
     """Text stays as it is, images and lists of content parts become parts, and all else becomes JSON."""
     if isinstance(result, Image.Image):
-        return [{"type": "image", "image": result}]
+        result = [{"type": "image", "image": result}]
     if isinstance(result, list) and result and all(map(_is_part, result)):
-        return [part | {"text": shortened(part["text"], max_chars)} if "text" in part else part for part in result]
+        return read_content(
+            [part | {"text": shortened(part["text"], max_chars)} if "text" in part else part for part in result]
+        )
     try:
         text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
     except (TypeError, ValueError):

@@ -91,7 +91,7 @@ class Inputs:
         if rollout.oversample:
             yield (
                 f"         {rollout.groups_in_flight} groups in flight, up to {rollout.staleness_limit} versions "
-                f"stale; an interrupted rollout {'goes on' if rollout.partial else 'starts again'}"
+                f"stale; an interrupted rollout {'goes on' if rollout.partial or self.program else 'starts again'}"
             )
 
 

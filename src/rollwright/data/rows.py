@@ -1,7 +1,5 @@
 """Make a prompt of each row."""
 
-import contextlib
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,8 +11,9 @@ from rollwright.data.config import Reading
 from rollwright.data.images import IMAGE_PARTS, ImageColumn, open_image, place_images
 from rollwright.data.readers.text import MAX_ROW, is_unicode
 from rollwright.data.template import fill, places_in
+from rollwright.data.tools import tools_in
 from rollwright.errors import InputError
-from rollwright.types import Content, Prompt, Schemas, tool_schema
+from rollwright.types import Content, Prompt
 
 _LABELS = frozenset(name for rank in columns.LABEL_NAMES for name in rank)
 
@@ -65,7 +64,7 @@ class RowLayout:
             turns = _with_system_message(turns, config.system_prompt)
         source = self.source or columns.own_source(row)
         own_turns = None if turns is content else turns
-        tools = _tools(row["tools"], where) if "tools" in row else ()
+        tools = tools_in(row["tools"], where) if "tools" in row else ()
         size += len(str(tools)) if tools else 0
         return Prompt(where, content or turns, self._label(row, where), row, (), own_turns, source, tools), size, images
 
@@ -88,26 +87,6 @@ def as_row(value: Any, where: str) -> Row:
     if not isinstance(value, str):
         raise InputError(f'{where} is a {type(value).__name__}. Each row must be an object, like {{"prompt": "..."}}.')
     return {"prompt": value}
-
-
-def _tools(value: Any, where: str) -> Schemas:
-    """A column of that name which holds no schemas is a column like any other."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    if not isinstance(value, list) or not all(isinstance(each, Mapping) for each in value):
-        return ()
-    try:
-        return tuple(tool_schema(_without_nulls(each)) for each in value)
-    except ValueError as error:
-        raise InputError(f"{where}: {error}") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each schema the keys of all the others."""
-    if isinstance(value, Mapping):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return value
 
 
 def _templated(content: Content, template: str, row: Row, where: str) -> Content:

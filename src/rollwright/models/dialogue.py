@@ -61,6 +61,8 @@ class Dialogue:
         if going_on.count(_MARK) != 1 or ending.count(_MARK) != 1:
             return None
         going_on, ending = going_on.partition(_MARK)[2], ending.partition(_MARK)[2]
+        if any(each["role"] == "system" and str(each["content"]).strip() not in going_on for each in messages[known:]):
+            return None  # the template has moved it to the top
         alike = os.path.commonprefix([going_on, ending])  # noqa: RUF071
         # The model wrote all up to the end-of-turn token, or else up to where the two renderings part.
         written = min((alike.index(end) for end in self._ends.values() if end in alike), default=None)

@@ -9,10 +9,10 @@ from functools import partial
 from weakref import WeakKeyDictionary
 
 from rollwright.errors import RunError, describe_failure
+from rollwright.gate import Gate
 from rollwright.protocols import Agent, Engine, Progress, Scorer
 from rollwright.rollout.buffer import Draft
 from rollwright.rollout.config import RolloutConfig
-from rollwright.rollout.gate import Gate
 from rollwright.trace import on_track, record, span
 from rollwright.types import Attempt, Generation, Request, Rollout, Sampling, derive_seed
 
@@ -140,7 +140,8 @@ class Flight:
                 break
             self.retries += retries_left > 0
         for sample, rollout in zip(samples, scored, strict=True):
-            draft.rollouts[sample] = rollout
+            # The environment's attributes were for the reward, and may hold a secret that no file should.
+            draft.rollouts[sample] = replace(rollout, episode=rollout.episode and replace(rollout.episode, state={}))
 
     async def _attempt(self, draft: Draft, sample: int) -> Rollout | None:
         """Generate a rollout as far as it can go. If that fails, returns what there is of it, with the error."""

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
-from rollwright.agents.endpoint.wire import Body, Json, Kept, event, functions_only, most_calls
+from rollwright.agents.endpoint.wire import Body, Json, Kept, NoThreads, event, functions_only, most_calls
 from rollwright.agents.messages import Refused, Reply
 from rollwright.agents.session import Ask
 
@@ -22,13 +22,13 @@ class Messages(Body):
     stop_sequences: list[str] | None = None
 
     def ask(self, kept: Kept) -> Ask:
+        if "thread" in self.others:
+            raise NoThreads("This endpoint holds no threads. Send the whole conversation each time.")
         if isinstance(output := self.others.get("output_config"), dict) and output.get("format"):
             raise Refused("output_config has a format, which this endpoint cannot honour. Leave it out.")
         messages: list[Json] = [{"role": "system", "content": self.system}] if self.system else []
         messages += [each for message in self.messages for each in _messages(message)]
-        tools = [
-            tool | {"parameters": tool.get("input_schema")} for tool in functions_only(self.tools, (None, "custom"))
-        ]
+        tools = list(functions_only(self.tools, (None, "custom")))
         choice = self.tool_choice or {}
         calls = most_calls(choice.get("type"), parallel=not choice.get("disable_parallel_tool_use"))
         return Ask(messages, tools, self.max_tokens, self.stop_sequences or (), calls)
@@ -72,7 +72,10 @@ class Messages(Body):
 
     @staticmethod
     def error(status: int, code: str, message: str) -> Json:
-        return {"type": "error", "error": {"type": _ERRORS.get(status, "api_error"), "message": message}}
+        return {
+            "type": "error",
+            "error": {"type": _ERRORS.get(status, "api_error"), "message": message, "details": {"error_code": code}},
+        }
 
 
 def _messages(message: Json) -> Iterator[Json]:

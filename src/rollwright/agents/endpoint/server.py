@@ -15,7 +15,7 @@ from rollwright.agents.config import AgentConfig
 from rollwright.agents.endpoint.anthropic import Messages
 from rollwright.agents.endpoint.completions import Completions
 from rollwright.agents.endpoint.responses import Responses
-from rollwright.agents.endpoint.wire import Body, Json, Kept, NotFound, event
+from rollwright.agents.endpoint.wire import Body, Json, Kept, NotFound, NoThreads, event
 from rollwright.agents.messages import LimitReached, Refused, Reply
 from rollwright.agents.session import Session
 from rollwright.errors import InputError
@@ -145,6 +145,8 @@ class Endpoint:
     def _describe(self, error: Exception, api: type[Body], session: Session) -> tuple[int, Json]:
         if isinstance(error, LimitReached):
             return 400, api.error(400, "context_length_exceeded" if error.of_context else "rollout_limit", str(error))
+        if isinstance(error, NoThreads):
+            return 400, api.error(400, "thread_unsupported_request", str(error))
         status, code, message = 500, "server_error", f"{type(error).__name__}: {error}"
         if isinstance(error, web.HTTPRequestEntityTooLarge):
             limit = f"{self._config.max_request_mb:g} MB (agent.max_request_mb)"

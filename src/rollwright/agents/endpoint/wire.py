@@ -15,11 +15,24 @@ Kept = MutableMapping[str, list[Any]]
 """One rollout's conversations, by the ids of the responses that ended them."""
 
 _NEUTRAL = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "min_p": 0, "seed": None}
-_HARMLESS = {"metadata", "user", "store", "service_tier", "prompt_cache_key", "safety_identifier", "cache_control"}
+_HARMLESS = {
+    "metadata",
+    "user",
+    "store",
+    "service_tier",
+    "prompt_cache_key",
+    "safety_identifier",
+    "cache_control",
+    "thread",
+}
 
 
 class NotFound(Refused):
     pass
+
+
+class NoThreads(Refused):
+    """Anthropic's client then sends whole conversations, by itself."""
 
 
 class Body(BaseModel):

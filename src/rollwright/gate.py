@@ -1,4 +1,4 @@
-"""Whether rollouts may go on, and deadlines that stand still while they may not."""
+"""Whether work may go on, and deadlines that stand still while it may not."""
 
 import asyncio
 from collections.abc import AsyncIterator

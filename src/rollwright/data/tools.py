@@ -1,0 +1,40 @@
+"""The schemas in a row's `tools` column."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from rollwright.errors import InputError
+from rollwright.types import Schemas, tool_schema
+
+_SIGNS = ("function", "parameters", "input_schema", "description")
+
+
+def tools_in(value: Any, where: str) -> Schemas:
+    """A column of that name which holds no schemas is a column like any other."""
+    try:
+        tools = [_parsed(each) for each in listed] if isinstance(listed := _parsed(value), list) else []
+        if not any(
+            isinstance(each, Mapping) and "name" in each and set(_SIGNS) & set(each) for each in map(_inner, tools)
+        ):
+            return ()
+        return tuple(tool_schema(_without_nulls(each)) for each in tools)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{where}: the column 'tools' must hold schemas, as a list or as JSON. {error}") from None
+
+
+def _parsed(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) and re.match(r"(?s)\s*[\[{].*name", value) else value
+
+
+def _inner(tool: Any) -> Any:
+    function = tool.get("function") if isinstance(tool, Mapping) else None
+    return {"function": True, **function} if isinstance(function, Mapping) else tool
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each schema the keys of all the others."""
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None or key == "default"}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
