@@ -32,3 +32,4 @@ def test_an_installed_copy_trains(source, tmp_path, model_folder):
     flags = ["--model", model_folder, "--reward", "math", "--steps", "1"]
     assert "step 1/1" in run(rollwright, "train", "project/config.toml", *flags, cwd=tmp_path)
     assert (tmp_path / "project/run/model/model.safetensors").exists()
+    assert "Wrote page.html" in run(rollwright, "view", "project/run", "--export", "page.html", cwd=tmp_path)

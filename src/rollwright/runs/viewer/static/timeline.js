@@ -168,8 +168,13 @@ function timelinePanel({ phases, rollouts, rollouts_left_out }, run, step) {
 
 async function timelineView(state, statuses, run) {
   const steps = await recordedSteps(run, statuses[run]);
-  const step = nearest(steps, state.step);
-  const timeline = await source.ask(run, "timeline", { step });
+  const isEmpty = ({ phases, rollouts }) => !phases.length && !rollouts.length;
+  let step = nearest(steps, state.step);
+  let timeline = await source.ask(run, "timeline", { step });
+  if (isEmpty(timeline) && state.step == null && steps.length > 1) {
+    step = steps.at(-2); // the last step's spans may not be written yet
+    timeline = await source.ask(run, "timeline", { step });
+  }
   const picker = livePicker(
     steps,
     step,
@@ -178,7 +183,7 @@ async function timelineView(state, statuses, run) {
   );
   const hint = h("span.hint", "Drag to zoom. Point at a span for its details, and click a rollout to read it.");
   const controls = h("div.controls", picker.node, hint);
-  if (!timeline.phases.length && !timeline.rollouts.length) {
+  if (isEmpty(timeline)) {
     return { node: h("div", controls, empty(`The run's trace.json has nothing for step ${step}.`)) };
   }
   return { node: h("div", controls, timelinePanel(timeline, run, step)), step, refresh: picker.refresh };
