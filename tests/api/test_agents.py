@@ -188,7 +188,7 @@ def test_a_pause_does_not_count_towards_an_agents_deadline(settings):
         "max_staleness": 99,
         "timeout": 2,
     }
-    dawdle = {"step": lambda step: time.sleep(2.1 * (step == 1))}
+    dawdle = {"on_step": lambda step: time.sleep(2.1 * (step == 1))}
     metrics = rollwright.train(**settings | {"steps": 3}, agent=agent, callbacks=dawdle).metrics
     assert metrics[0]["groups/running"] == 1
     assert sum(step["response/retries"] for step in metrics) == 0

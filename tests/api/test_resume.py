@@ -46,8 +46,8 @@ def test_three_steps_and_three_more_equal_six(settings, unbroken):
 def test_a_run_broken_off_after_any_step_ends_the_same(settings, unbroken, monkeypatch, last_recorded):
     record = Recorder.step
 
-    def record_and_die(self, step, *rest):
-        record(self, step, *rest)
+    async def record_and_die(self, step, *rest):
+        await record(self, step, *rest)
         if step == last_recorded:
             raise KeyboardInterrupt
 

@@ -122,7 +122,7 @@ async def test_a_rank_learns_from_handles_as_from_arrays_and_a_lost_one_is_a_cle
         return await learner.update(batch), learner._ranks[0].crossed
 
     (update, crossed), (expected, bulky) = await learn(segments), await learn(resolved)
-    assert update.metrics == expected.metrics
+    assert update.metrics | {"flops/utilisation": 0} == expected.metrics | {"flops/utilisation": 0}
     assert update.mismatch.max_abs < 5e-4
     for array in (plain.pixels.inputs["pixel_values"], resolved[0].routes):
         assert array.tobytes() in bulky

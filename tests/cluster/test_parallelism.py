@@ -146,6 +146,9 @@ def test_two_ranks_give_the_gradient_and_the_model_of_one_process(case, runs):
     torch.testing.assert_close(gradients, expected, atol=1e-5, rtol=0)
     for name in ("optim/grad_norm", "loss/policy", "loss/kl", "policy/entropy", "tokens/trained"):
         assert metrics[1][name] == pytest.approx(expected_metrics[1][name], rel=1e-4, abs=1e-5), name
+    # How much is shared depends on the layout, but no rank's work may be counted twice or left out.
+    two, one = (each[1]["flops/learner"] / each[1]["tokens/computed"] for each in (metrics, expected_metrics))
+    assert two == pytest.approx(one, rel=0.1)
     torch.testing.assert_close(exported(home / "two"), exported(home / "one"), atol=1e-5, rtol=0)
 
 

@@ -117,7 +117,7 @@ def test_a_data_source_and_callbacks_are_named_like_rewards(tmp_path, model_fold
         f'out = "run"\nmodel = "{model_folder}"\nreward = "exact"\nsteps = 1\n'
         'data = { path = "mine.py:rows", task_options = { count = 1 } }\neval = { data = "mine.py:rows" }\n'
         "rollout = { prompts_per_step = 1, max_new_tokens = 2 }\n"
-        'callbacks = { step = ["mine.py:heard"], evaluation = "mine.py:heard" }\n'
+        'callbacks = { on_step = ["mine.py:heard"], on_evaluation = "mine.py:heard" }\n'
     )
     assert main(["train", str(tmp_path / "c.toml")]) == 0
     held_out = ["mine.py:rows", ["0+1"]]
@@ -126,7 +126,7 @@ def test_a_data_source_and_callbacks_are_named_like_rewards(tmp_path, model_fold
 
 def test_a_callback_that_fails_ends_the_run_with_a_checkpoint(run_settings):
     with pytest.raises(RunError, match=r"(?s)callback lambda failed.*ZeroDivisionError"):
-        rollwright.train(**run_settings, callbacks={"step": [lambda: 1 / 0]})
+        rollwright.train(**run_settings, callbacks={"on_step": [lambda: 1 / 0]})
     assert (run_settings["out"] / "checkpoints" / "step-1").is_dir()
     assert [step["step"] for step in rollwright.train(**run_settings).metrics] == [1, 2]
 

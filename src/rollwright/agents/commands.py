@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-from rollwright.engines.servers.host import end_tethered, tethered
 from rollwright.lanes import to_its_end
+from rollwright.tether import end_tethered, tethered
 
 _KEPT_BYTES = 1 << 20
 _MOST_BYTES = 1 << 28

@@ -16,9 +16,9 @@ _DATA = ("path", "data")
 _MODELS = ("model.name", "algorithm.teacher")
 _FUNCTIONS = (
     *("reward.name", "rollout.filter", "algorithm.advantage", "algorithm.loss", "engine.kind"),
-    *("agent.name", "agent.environment", "agent.tools", "callbacks.step", "callbacks.evaluation"),
+    *("agent.name", "agent.environment", "agent.tools", "callbacks.on_step", "callbacks.on_evaluation"),
 )
-_LISTS = ("agent.tools", "callbacks.step", "callbacks.evaluation")
+_LISTS = ("agent.tools", "callbacks.on_step", "callbacks.on_evaluation")
 
 
 def anchor(key: str, value: Any, home: Path) -> Any:

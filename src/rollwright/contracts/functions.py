@@ -108,7 +108,7 @@ def check_callback(callback: Plugin, metrics: Mapping[str, Any] | None = None) -
     """It is called once, with made-up groups and their metrics, to which `metrics` are added."""
     groups = list(_groups())
     with tempfile.TemporaryDirectory() as out:
-        callbacks = Callbacks(read_section(CallbacksConfig, {"callbacks.step": callback}), Path(out))
+        callbacks = Callbacks(read_section(CallbacksConfig, {"callbacks.on_step": callback}), Path(out))
         try:
             with _refusing("callback"):
                 run_blocking(callbacks.tell("step", {"step": 1, **rollout_metrics(groups), **(metrics or {})}, groups))

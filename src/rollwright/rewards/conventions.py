@@ -58,12 +58,13 @@ def _trl(asked: Asked) -> Call:
     offered = {name: [value] * size for name, value in prompt.columns.items() if name != "prompt"} | {
         "prompts": [content or prompt.content] * size,
         "completions": [_completion(each) if is_chat else each.response for each in rollouts],
-        "environments": [SimpleNamespace(**each.episode.state) if each.episode else None for each in rollouts],
         "completion_ids": [each.response_ids for each in rollouts],
         "trainer_state": SimpleNamespace(global_step=max(0, step), max_steps=asked.total_steps),
         "log_extra": notes.log_extra,
         "log_metric": notes.log_metric,
     }
+    if rollouts[0].episode is not None or "environments" in asked.parameters.required:
+        offered["environments"] = [each.episode and SimpleNamespace(**each.episode.state) for each in rollouts]
     return asked.by_name(offered, size=size, notes=notes)
 
 

@@ -24,7 +24,7 @@ class Callbacks:
                 )
                 for each in chosen
             ]
-            for event, chosen in (("step", config.step), ("evaluation", config.evaluation))
+            for event, chosen in (("step", config.on_step), ("evaluation", config.on_evaluation))
         }
         self._timeout, self._out, self._side = config.timeout, out, SideLoop()
         self._lane = Lane(self._side)

@@ -38,9 +38,9 @@ class LogConfig(Section):
 class CallbacksConfig(Section):
     """[Your own functions](extending.md#callbacks), each named as a reward is, that hear of the run's progress."""
 
-    step: Annotated[tuple[Function, ...], MayChange] = ()
+    on_step: Annotated[tuple[Function, ...], MayChange] = ()
     """Called after each step."""
-    evaluation: Annotated[tuple[Function, ...], MayChange] = ()
+    on_evaluation: Annotated[tuple[Function, ...], MayChange] = ()
     """Called for each held-out set, after each evaluation."""
     timeout: Annotated[float, MayChange] = Field(default=600.0, gt=0)
     """Seconds for one call."""
