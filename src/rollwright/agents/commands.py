@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from rollwright.lanes import to_its_end
+from rollwright.tether import end_tethered, tethered
 
 _KEPT_BYTES = 1 << 20
 _MOST_BYTES = 1 << 28
