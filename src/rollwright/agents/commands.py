@@ -35,8 +35,6 @@ def variables(origin: str, key: str) -> dict[str, str]:
 
 async def run_command(command: Sequence[str], added: Mapping[str, str], stdin: str, folder: Path | None) -> str:
     """The end of its standard output. No process that it starts outlives it, a cancellation or the run."""
-    from rollwright.engines.servers.host import end_tethered, tethered  # its package imports torch; the CLI must not
-
     environment = {name: value for name, value in os.environ.items() if name not in _OTHER_CREDENTIALS} | dict(added)
     with contextlib.ExitStack() as cleanup:
         home = folder or cleanup.enter_context(
