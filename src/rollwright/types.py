@@ -242,8 +242,8 @@ class Episode:
 
     conversations: Sequence[Sequence[Message]]
     """The messages of each segment. The last holds the response."""
-    opening: int = 0
-    """How many of the last conversation's messages came before the model's first."""
+    replies: Sequence[Sequence[int]] = ()
+    """For each of those messages, how many of the segment's trained tokens are its."""
     counts: Mapping[str, int] = field(default_factory=dict)
     """Of turns, tool calls and mishaps."""
     reward: Reward | None = None

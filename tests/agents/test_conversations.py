@@ -117,6 +117,7 @@ async def test_a_subagent_a_branch_and_a_compacted_history_fork_and_each_reply_i
     trained = [text_of(each, trained=True).split("<|im_end|>")[:-1] for each in rollout.segments]
     assert trained == [["sub"], ["side"], ["first", "second"], ["last"]]
     assert "first" in text_of(rollout.segments[1])
+    assert rollout.episode.replies == [[0, 4], [0, 0, 0, 5], [0, 6, 0, 7], [0, 5]]
     assert (rollout.response, rollout.episode.counts["turns"], len(rollout.episode.conversations)) == ("last", 5, 4)
 
 

@@ -196,7 +196,7 @@ def test_an_agent_run_shows_its_turns_and_tool_calls_and_shades_each_reply(page,
         expect(card.locator(".message.tool").first).to_have_text("tool: lookx")
         page.select_option("#shade", "logprob")
         settle(page, "agent-shaded")
-        assert [each.locator(".token").count() for each in card.locator(".assistant").all()] == [0, *row["replies"][0]]
+        assert [each.locator(".token").count() for each in card.locator(".message").all()] == row["replies"][0]
         expect(card.locator("summary")).to_have_text("3 earlier messages")
         show(page, "timeline", "agent-timeline")
         assert has_color(page.locator("canvas").last, "e8762c")

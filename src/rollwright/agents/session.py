@@ -20,7 +20,7 @@ from rollwright.agents.messages import (
     read_messages,
     read_tools,
 )
-from rollwright.agents.turns import Lead, Turn, leaves, segments
+from rollwright.agents.turns import Lead, Turn, leaves, replies, segments
 from rollwright.errors import InputError
 from rollwright.gate import Gate
 from rollwright.models.dialogue import Dialogue, TooLong, pictures_in
@@ -122,7 +122,7 @@ class Session:
         ends, last = leaves(self._turns), self._last
         counts = self.counts + Counter(turns=len(self._turns), limited=self.limit is not None)
         conversations = [list(map(as_stored, end.conversation)) for end in ends]
-        episode = Episode(conversations, len(ends[-1].path[0].lead.messages) if ends else 0, dict(counts))
+        episode = Episode(conversations, replies(ends), dict(counts))
         if last is None:
             return Rollout(self.attempt.id, (), "", "abort", episode=episode)
         return Rollout(

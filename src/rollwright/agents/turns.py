@@ -1,6 +1,6 @@
 """A rollout's calls of the model, as a tree. Each path from a root to a leaf is one segment."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -73,21 +73,36 @@ def leaves(turns: Sequence[Turn]) -> list[Turn]:
 
 
 def segments(ends: Sequence[Turn]) -> tuple[Segment, ...]:
-    """One for each leaf. A turn that several share is trained in the last of them, and is context in the others."""
-    return tuple(_from_the_last(ends))[::-1]
+    """One for each leaf."""
+    return tuple(map(_segment, ends, _trained(ends)))
 
 
-def _from_the_last(ends: Sequence[Turn]) -> Iterator[Segment]:
-    trained: set[Turn] = set()
-    for end in reversed(ends):
-        path = end.path
-        parts = [turn.tokens for turn in path]
-        yield Segment(
-            np.concatenate([part.ids for part in parts]),
-            np.concatenate([part.mask & (turn not in trained) for turn, part in zip(path, parts, strict=True)]),
-            np.concatenate([part.logprobs for part in parts]),
-            np.concatenate([part.versions for part in parts]),
-            end.lead.pixels,
-            join_routes(*(turn.generation.routes for turn in path)),
-        )
-        trained.update(path)
+def replies(ends: Sequence[Turn]) -> list[list[int]]:
+    """For each message of each leaf's conversation, how many tokens are trained."""
+    return [
+        [
+            size
+            for turn in end.path
+            for size in (*[0] * len(turn.lead.messages), len(turn.generation.ids) * (turn in own))
+        ]
+        for end, own in zip(ends, _trained(ends), strict=True)
+    ]
+
+
+def _trained(ends: Sequence[Turn]) -> list[set[Turn]]:
+    """A turn that several leaves share is trained in the last of them, and is context in the others."""
+    owners = {turn: end for end in ends for turn in end.path}
+    return [{turn for turn in end.path if owners[turn] is end} for end in ends]
+
+
+def _segment(end: Turn, trained: set[Turn]) -> Segment:
+    path = end.path
+    parts = [turn.tokens for turn in path]
+    return Segment(
+        np.concatenate([part.ids for part in parts]),
+        np.concatenate([part.mask & (turn in trained) for turn, part in zip(path, parts, strict=True)]),
+        np.concatenate([part.logprobs for part in parts]),
+        np.concatenate([part.versions for part in parts]),
+        end.lead.pixels,
+        join_routes(*(turn.generation.routes for turn in path)),
+    )

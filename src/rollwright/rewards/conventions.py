@@ -113,7 +113,7 @@ def _of_episode(prompt: Prompt, rollout: Rollout) -> dict[str, Any]:
 def _completion(rollout: Rollout) -> list[Message]:
     if (episode := rollout.episode) is None:
         return [{"role": "assistant", "content": rollout.response}]
-    return list(episode.conversations[-1][episode.opening :])
+    return list(episode.conversations[-1][next(at for at, size in enumerate(episode.replies[-1]) if size) :])
 
 
 def _as_verl(prompt: Prompt, rollout: Rollout) -> dict[str, Any]:

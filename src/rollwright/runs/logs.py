@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-import numpy as np
 from PIL import Image
 
 from rollwright.errors import InputError
 from rollwright.runs.files import sync, to_json, whole_file, write_whole
-from rollwright.types import Fate, Group, Rollout, Segment
+from rollwright.types import Fate, Group, Rollout
 
 Log = Literal["metrics", "eval", "ledger"]
 Kind = Literal["train", "dropped", "eval"]
@@ -110,15 +109,8 @@ def rollout_row(group: Group, rollout: Rollout) -> dict[str, Any]:
         "logprobs": [logprob for segment in segments for logprob in segment.logprobs[segment.mask].tolist()],
         "versions": [version for segment in segments for version in segment.versions[segment.mask].tolist()],
         **(
-            {"conversations": episode.conversations, "counts": episode.counts, "replies": list(map(_replies, segments))}
+            {"conversations": episode.conversations, "counts": episode.counts, "replies": episode.replies}
             if episode
             else {}
         ),
     }
-
-
-def _replies(segment: Segment) -> list[int]:
-    """The length of each run of trained tokens."""
-    edges = np.flatnonzero(np.diff(segment.mask, prepend=False, append=False))
-    lengths: list[int] = (edges[1::2] - edges[::2]).tolist()
-    return lengths

@@ -69,19 +69,16 @@ const foldedBefore = (messages, first) => [
   messages.slice(first),
 ];
 
-/** A segment's trained replies are its last ones: any before them are context, or are trained in another. */
+/** A reply with no trained tokens is context, or is trained in another segment. */
 function turnsOf(row, shade) {
   let offset = 0;
   return row.conversations.map((messages, segment) => {
-    const own = range(0, messages.length - 1).filter((at) => messages[at].role === "assistant");
-    const lengths = row.replies?.[segment];
-    const trained = lengths ? own.slice(Math.max(0, own.length - lengths.length)) : own;
-    const shaded = (length, at) => [trained[at], tokensOf(row, offset, (offset += length), shade)];
-    const tokens = new Map(shade ? lengths?.map(shaded) : []);
-    const drawn = messages.map((message, at) => messageOf(message, tokens.get(at)));
+    const lengths = row.replies?.[segment] ?? [];
+    const shaded = (length) => (shade && length ? tokensOf(row, offset, (offset += length), shade) : null);
+    const drawn = messages.map((message, at) => messageOf(message, shaded(lengths[at])));
     return [
       row.conversations.length > 1 && h("h4", `Segment ${segment + 1} of ${row.conversations.length}`),
-      foldedBefore(drawn, trained[0] ?? 0),
+      foldedBefore(drawn, Math.max(0, lengths.findIndex(Boolean))),
     ];
   });
 }
