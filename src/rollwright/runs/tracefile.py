@@ -9,8 +9,9 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from json.encoder import encode_basestring_ascii as _quoted
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from rollwright.runs.files import FORMAT_VERSION
 from rollwright.trace import Span
@@ -26,7 +27,7 @@ class TraceWriter:
     def __init__(self, folder: Path) -> None:
         self._path = folder / FILE
         self._ids: dict[str | tuple[str, str], int] = {}
-        self._rows: list[tuple[int, int]] = []
+        self._rows: list[tuple[float, int]] = []
         """A heap of when each row of rollouts is free again, and its number."""
 
     def exists(self) -> bool:
@@ -43,17 +44,18 @@ class TraceWriter:
             file.write(_FOOT)
 
     def write(self, step: int, spans: Sequence[Span]) -> None:
-        lines = (f",{json.dumps({'step': step, **event}, separators=(',', ':'))}\n" for event in self._events(spans))
-        text = "".join(lines).encode()
+        text = "".join(f',{{"step":{step},{event}}}\n' for event in self._events(spans)).encode()
         if not self._path.exists():
             self.roll_back(step)
         with self._path.open("r+b") as file:
             file.seek(-len(_FOOT), 2)
             file.write(text + _FOOT)
 
-    def _events(self, spans: Sequence[Span]) -> Iterator[dict[str, Any]]:
+    def _events(self, spans: Sequence[Span]) -> Iterator[str]:
+        """The members of each, as JSON."""
         rollouts: dict[str, list[Span]] = defaultdict(list)
-        for each in sorted(spans, key=lambda span: (_micro(span.start), -span.end)):
+        in_microseconds = [Span(each.name, round(each.start * 1e6), round(each.end * 1e6), *each[3:]) for each in spans]
+        for each in sorted(in_microseconds, key=lambda span: (span.start, -span.end)):
             if each.track.startswith(("rollout ", "evaluation ")):
                 rollouts[each.track].append(each)
                 continue
@@ -62,15 +64,16 @@ class TraceWriter:
                 self._ids.setdefault(key, len(self._ids) + 2) for key in (each.process, (each.process, each.track))
             )
             if is_new:
-                yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": each.process}}
-                yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": each.track}}
+                yield f'"ph":"M","name":"process_name","pid":{pid},"args":{{"name":{_quoted(each.process)}}}'
+                yield f'"ph":"M","name":"thread_name","pid":{pid},"tid":{tid},"args":{{"name":{_quoted(each.track)}}}'
             yield _event(each, pid, tid)
         for own in rollouts.values():
-            for nested in _in_rows(own):
-                row = self._free_row(_micro(nested[0].start), max(_micro(each.end) for each in nested))
-                yield from (_event(each, 1, 1000 + row) for each in nested)
+            for nested, end in _in_rows(own):
+                row = 1000 + self._free_row(nested[0].start, end)
+                for each in nested:
+                    yield _event(each, 1, row)
 
-    def _free_row(self, start: int, end: int) -> int:
+    def _free_row(self, start: float, end: float) -> int:
         """Rows are used again, since a viewer cannot draw one for each rollout of a long run."""
         row = heapq.heappop(self._rows)[1] if self._rows and self._rows[0][0] <= start else len(self._rows)
         heapq.heappush(self._rows, (end, row))
@@ -103,32 +106,35 @@ def read_step(folder: Path, step: int) -> list[Span]:
     return spans
 
 
-def _event(span: Span, pid: int, tid: int) -> dict[str, Any]:
-    start, args = _micro(span.start), {**span.args, "track": span.track, "process": span.process}
-    return {
-        "ph": "X",
-        "name": span.name,
-        "ts": start,
-        "dur": _micro(span.end) - start,
-        "pid": pid,
-        "tid": tid,
-        "args": args,
-    }
+def _event(span: Span, pid: int, tid: int) -> str:
+    """Written out, since json.dumps would be half of what tracing costs."""
+    name, start, end, track, process, args = span
+    own = "".join(
+        [f"{_quoted(key)}:{value if type(value) is int else _spelled(value)}," for key, value in args.items()]
+    )
+    where = f'"track":{_quoted(track)},"process":{_quoted(process)}'
+    place = f'"ts":{start},"dur":{end - start},"pid":{pid},"tid":{tid}'
+    return f'"ph":"X","name":{_quoted(name)},{place},"args":{{{own}{where}}}'
 
 
-def _in_rows(spans: Sequence[Span]) -> list[list[Span]]:
-    """The format lets a row's spans nest and not overlap, and an agent may make several calls at once."""
-    rows: list[tuple[list[Span], list[int]]] = []
+def _spelled(value: object) -> str:
+    return _quoted(value) if isinstance(value, str) else json.dumps(value)
+
+
+def _in_rows(spans: Sequence[Span]) -> list[tuple[list[Span], float]]:
+    """Each with its end. The format lets a row's spans nest and not overlap, and an agent may make calls at once."""
+    rows: list[tuple[list[Span], list[float]]] = []
     for each in spans:
-        start, end = _micro(each.start), _micro(each.end)
-        for _, ends in rows:
-            while ends and ends[-1] <= start:
+        for placed, ends in rows:
+            while ends and ends[-1] <= each.start:
                 ends.pop()
-        if (row := next((row for row in rows if not row[1] or end <= row[1][-1]), None)) is None:
-            rows.append(row := ([], []))
-        row[0].append(each)
-        row[1].append(end)
-    return [placed for placed, _ in rows]
+            if not ends or each.end <= ends[-1]:
+                placed.append(each)
+                ends.append(each.end)
+                break
+        else:
+            rows.append(([each], [each.end]))
+    return [(placed, ends[0]) for placed, ends in rows]
 
 
 def _start_of(file: IO[bytes], step: int) -> int:
@@ -149,7 +155,3 @@ def _start_of(file: IO[bytes], step: int) -> int:
 
 def _step_of(line: bytes) -> float:
     return int(match[1]) if (match := _EVENT.fullmatch(line)) else _AFTER_ALL
-
-
-def _micro(seconds: float) -> int:
-    return round(seconds * 1e6)
