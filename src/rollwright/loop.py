@@ -61,7 +61,7 @@ async def run(parts: Parts, config: RolloutConfig, stop: Stop, start: int, last:
                 # An engine that lags cannot be compared with the learner, and has not changed since it last was.
                 measured = measured or (await parts.probe() if served == step else None)
             finally:  # a step that may be saved must be in the ledger, though the engines have failed
-                mismatch = measured or mismatch
+                mismatch = measured or (mismatch if served < step else None)
                 metrics = step_metrics(step, served, harvest, update, mismatch, watch) | await parts.gauges()
                 await parts.recorder.step(step, harvest, metrics)
             del harvest  # or its routes and pixels would stay while the next batch is made

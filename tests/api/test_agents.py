@@ -172,7 +172,7 @@ def test_an_agent_that_raises_or_hangs_is_counted_and_the_run_goes_on(settings, 
     errors = [row["error"] for row in rows_of(result.out / "rollouts" / "train_rollout_1.jsonl") if row["error"]]
     for error, expected in zip(errors, ("KeyError: 'mine'", "rollout.timeout", "gave no reward"), strict=True):
         assert expected in error
-    assert "3 rollouts have no reward" in caplog.text
+    assert "Left out 3 rollouts with no reward" in caplog.text
 
 
 def test_a_pause_does_not_count_towards_an_agents_deadline(settings):

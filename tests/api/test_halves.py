@@ -9,6 +9,7 @@ import rollwright
 from rollwright import InputError, RunError
 from rollwright.api import deployment
 from rollwright.engines.builtin.engine import BuiltinEngine
+from rollwright.runs.tracefile import read_step
 from tests import tiny
 from tests.agents import rig
 from tests.conftest import rows_of
@@ -69,7 +70,10 @@ def test_a_run_that_only_samples_builds_no_learner_resumes_and_can_be_learned_fr
     replay = {"batches": {"replay": sampled.out}, "optim": {"lr": 0.01}}
     whole = rollwright.train(run_settings, steps=4, out=tmp_path / "whole", **replay)
     assert [row["optim/updates"] for row in whole.metrics] == [1] * 4
-    assert whole.metrics[0]["mismatch/max_abs"] < 5e-4 < whole.metrics[-1]["mismatch/max_abs"]
+    assert whole.metrics[0]["mismatch/max_abs"] < 5e-4 < whole.metrics[-1]["offpolicy/max_abs"]
+    assert [(row["staleness/max"], "mismatch/kl" in row) for row in whole.metrics[1:]] == [
+        (n, False) for n in (1, 2, 3)
+    ]
     assert "the mismatch guard is off" in capsys.readouterr().out
     for steps in (2, 4):
         resumed = rollwright.train(run_settings, steps=steps, out=tmp_path / "resumed", **replay)
@@ -81,6 +85,7 @@ def test_batches_that_cannot_be_replayed_are_refused(run_settings, tmp_path):
     replay = run_settings | {"out": tmp_path / "replay", "batches": {"replay": source}}
     for changes, message in (
         ({"steps": 3}, "no saved batch for step 3. Set steps to 2"),
+        ({"rollout": {"temperature": 0.5}}, "sampled at rollout.temperature = 1.0"),
         ({"out": source}, "this run's own folder"),
         ({"batches": {"replay": tmp_path}}, "is not a run folder"),
         ({"model": rig.save_caller(tmp_path / "other")}, "tokens of another model"),
@@ -107,3 +112,38 @@ def test_chosen_steps_are_profiled_and_each_has_its_flops_and_memory(run_setting
         assert 3 * layers < row["flops/learner"] / row["tokens/computed"] < 4 * layers < row["flops/engine"]
         assert row["flops/utilisation"] >= row["flops/learner"] / row["time/learn"] / 1e9
         assert 1e8 < row["memory/process/driver"] <= 1.01 * row["memory/peak_bytes"]
+
+
+def test_no_folder_goes_on_as_another_kind_of_run_or_from_another_runs_batches(run_settings, tmp_path):
+    sources = [
+        rollwright.train(run_settings, out=tmp_path / f"{seed}/run", seed=seed, batches={"save": True}).out
+        for seed in (0, 1)
+    ]
+    replay = rollwright.train(run_settings, batches={"replay": sources[0]}).out
+    for out, batches in (
+        (sources[0], {"sample_only": True}),
+        (replay, {"replay": sources[1]}),
+        (replay, {"save": False}),
+    ):
+        with pytest.raises(InputError, match="cannot go on as this one"):
+            rollwright.train(run_settings, out=out, batches=batches, accept_changes=True)
+    assert rollwright.train(run_settings, batches={"replay": sources[0].rename(tmp_path / "moved")}).out == replay
+
+
+def test_a_run_whose_settings_changed_on_the_way_is_replayed_without_the_guard(run_settings, tmp_path):
+    rollwright.train(run_settings, optim={"lr": 0.03}, batches={"save": True})
+    source = rollwright.train(run_settings, steps=5, batches={"save": True}, accept_changes=True).out
+    replay = rollwright.train(run_settings, steps=5, out=tmp_path / "replay", batches={"replay": source})
+    assert [row["optim/updates"] for row in replay.metrics] == [1] * 5
+
+
+def test_filtered_groups_count_as_having_no_signal_and_held_out_sets_have_rows_of_their_own(run_settings):
+    sets = [{"path": ["a"], "name": name} for name in ("first", "second")]
+    run_settings["rollout"] |= {"filter": "dapo"}
+    result = rollwright.train(
+        run_settings, steps=1, eval={"sets": sets}, reward=lambda rollout: rollout.id in ("0.0", "2.0", "4.0", "6.0")
+    )
+    assert result.metrics[0]["reward/no_signal"] == 3 / 7
+    assert {row["fate"] for row in rows_of(result.out / "rollouts/dropped_rollout_1.jsonl")} == {"filtered"}
+    tracks = {each.track for each in read_step(result.out, 0)}
+    assert {"evaluation 0.0 of first", "evaluation 0.0 of second"} <= tracks

@@ -176,7 +176,7 @@ def test_failed_rewards_are_counted_and_a_failed_group_is_replaced(run_settings,
     assert row["reward/mean"] == pytest.approx((3 * 10 + 7) / 14)
     (failed,) = [row for row in rows_of(result.out / "ledger.jsonl") if row["fate"] == "failed"]
     assert (failed["group_id"], failed["reason"].splitlines()[-1]) == (1, "KeyError: 'flaky'")
-    assert "6 rollouts have no reward" in capsys.readouterr().out
+    assert "Left out 6 rollouts with no reward" in capsys.readouterr().out
     assert (row["response/retries"], len(rows_of(result.out / "rollouts/dropped_rollout_1.jsonl"))) == (6, 4)
 
 

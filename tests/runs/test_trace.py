@@ -27,6 +27,8 @@ def test_each_step_is_found_again_and_a_file_cut_anywhere_is_mended(tmp_path):
         json.loads(path.read_text())
     assert [read_step(tmp_path, step) for step in range(10)] == list(map(spans_of, range(10)))
     whole = path.read_bytes()
+    path.write_bytes(whole.replace(b'"name":"5 0', b'"name:"5 0'))
+    assert read_step(tmp_path, 5) == spans_of(5)[1:]
     for size in range(0, len(whole), 7):
         path.write_bytes(whole[:size])
         assert set(map(repr, read_step(tmp_path, 5))) <= set(map(repr, spans_of(5)))

@@ -204,7 +204,7 @@ def test_an_agent_run_shows_its_turns_and_tool_calls_and_shades_each_reply(page,
 
 def test_markup_and_escapes_stay_text_wherever_they_come_from(page, tmp_path):
     text = "</script><img src=x onerror=\"document.title='run'\"><i>&amp;</i> [bold red]a[/] \x1b[31mb\u202e"
-    shown = text.replace("\x1b", "␛").replace("\u202e", "⟨U+202e⟩")
+    shown = text.replace("\x1b", "⟨U+1b⟩").replace("\u202e", "⟨U+202e⟩")
     tokenizer = rig.byte_tokenizer("").backend_tokenizer
     ids = tokenizer.encode(text).ids
     tokenizer.save(str((run := begin(tmp_path / "<i>run", model={"name": text})) / "tokenizer.json"))

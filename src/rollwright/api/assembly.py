@@ -92,8 +92,8 @@ def _producer(
     inputs: Inputs, deployed: Deployment, recipe: Recipe, folder: RunFolder, terminal: Terminal, cleanup: AsyncExitStack
 ) -> Producer | Replayer:
     config, images = inputs.config, inputs.chat.images
-    if config.batches.replay is not None:
-        return Replayer(RunFolder(config.batches.replay), deployed.store, images.restore if images else None)
+    if (origin := inputs.origin) is not None:
+        return Replayer(origin.folder, origin.only_sampled, deployed.store, images.restore if images else None)
     rollout = config.rollout.overlapped() if config.overlaps else config.rollout
     cleanup.push_async_callback((flight := Flight(recipe, rollout)).close)
     parts = rollout, inputs.order(), flight, deployed.engine, inputs.filter, terminal, config.algorithm.min_scored
@@ -110,6 +110,13 @@ def make_exam(config: Config, agents: Agents, training: Recipe, held_out: HeldOu
     settings = config.eval.chosen() | held_out.settings.chosen()
     if (samples := settings.pop("samples", 1)) == 1:  # several greedy samples would all be the same
         settings.setdefault("temperature", 0.0)
+    of_set = f" of {held_out.prompts.name}" if config.eval.sets or config.data.sources else ""  # each counts from 0
     sampling, seed = replace(training.sampling, **settings), derive_seed(config.seed, "eval")
-    recipe = replace(training, sampling=sampling, seed=seed, caps=agents.evaluation_caps, purpose="evaluation")
+    recipe = replace(
+        training,
+        sampling=sampling,
+        seed=seed,
+        caps=agents.evaluation_caps,
+        track=lambda name: f"evaluation {name}{of_set}",
+    )
     return Exam(held_out.prompts, samples, Flight(recipe, config.rollout))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from rollwright.agents.programs import Program
 from rollwright.algorithms.batch import BatchMaker
 from rollwright.api.agents import read_program, require_fit
-from rollwright.api.halves import check_replay
+from rollwright.api.halves import Origin
 from rollwright.api.sources import MEASURED_AT_START, Check, HeldOut, LengthLimit, held_out_sets, training_sets
 from rollwright.config import Config
 from rollwright.config.identity import identity
@@ -47,8 +47,11 @@ class Inputs:
     make_batch: BatchMaker
     chat: "Chat"
     identity: dict[str, object]
-    follows_sampler: bool = True
-    """False in a replay whose weights will not be those that sampled its batches."""
+    origin: Origin | None = None
+
+    @property
+    def follows_sampler(self) -> bool:
+        return self.origin is None or self.origin.is_retraced_by(self.config, self.identity)
 
     def mismatch_limit(self, *, float32: bool) -> float:
         return self.config.guard.limit(float32=float32) if self.follows_sampler else math.inf
@@ -68,6 +71,11 @@ class Inputs:
         return PromptOrder(self.train, self.config.seed, shuffle=data.shuffle, weights=weights, objection=objection)
 
     def describe(self) -> Iterator[str]:
+        if self.origin is not None:
+            yield f"batches  from {self.origin.folder.path}, with the groups and rewards that they hold, and no engine"
+            unguarded = "" if self.follows_sampler else "; other weights sampled them, so the mismatch guard is off"
+            yield f"plan     {counted(self.steps, 'step')} of {self.config.algorithm.preset}{unguarded}"
+            return
         for each in self.train:
             yield f"data     {each.describe()}"
         for held in self.held_out:
@@ -83,10 +91,7 @@ class Inputs:
             f"{counted(rollout.prompts_per_step * rollout.samples_per_prompt, 'rollout')} of up to "
             f"{counted(rollout.max_new_tokens, 'token')} and {counted(updates, 'update')}"
         )
-        if (source := self.config.batches.replay) is not None:
-            unguarded = "" if self.follows_sampler else "; other weights sampled them, so the mismatch guard is off"
-            yield f"batches  replayed from {source}, with no engine{unguarded}"
-        elif self.config.batches.sample_only:
+        if self.config.batches.sample_only:
             yield "batches  only sampled and saved, with no learner"
         if rollout.oversample:
             yield (
@@ -111,9 +116,9 @@ def _collector_paused() -> Iterator[None]:
 def read_inputs(config: Config) -> Inputs:
     scorer, keep = RewardScorer(config.reward), load_filter(config.rollout.filter)
     make_batch = BatchMaker(config.algorithm, config.rollout.max_token_staleness)
-    samples, callbacks = config.batches.replay is None, Callbacks(config.callbacks, config.out or Path())
-    program = read_program(config) if samples else None
-    if config.engine.is_own and samples:
+    origin, callbacks = Origin.of(config), Callbacks(config.callbacks, config.out or Path())
+    program = read_program(config) if origin is None else None
+    if config.engine.is_own and origin is None:
         load_engine(config.engine.kind, config.engine.options)
     check = row_check(scorer, program)
     train, held_out = training_sets(config.data, check), held_out_sets(config, check)
@@ -130,6 +135,7 @@ def read_inputs(config: Config) -> Inputs:
         "the reward's code": scorer.fingerprint,
         **{f"the {kind}'s code": code_fingerprint(function) for kind, function in own.items() if _is_users(function)},
         **({"the agent's code": program.fingerprint} if program else {}),
+        **({"batches.replay": origin.fingerprint} if origin else {}),
     }
     chat = read_chat(config)
     limit = LengthLimit(chat, config.data.max_prompt_tokens)
@@ -145,16 +151,24 @@ def read_inputs(config: Config) -> Inputs:
         require_fit(program, chat, train[0][0])
 
     inputs = Inputs(
-        config, train, held_out, scorer, program, callbacks, keep, make_batch, chat, identity(config, fingerprints)
+        config,
+        train,
+        held_out,
+        scorer,
+        program,
+        callbacks,
+        keep,
+        make_batch,
+        chat,
+        identity(config, fingerprints),
+        origin,
     )
     scorer.total_steps = inputs.steps
     if config.algorithm.teacher is not None:
         check_teacher(config.algorithm.teacher, config.model, chat, with_images=inputs.has_images)
-    return (
-        inputs
-        if samples
-        else replace(inputs, follows_sampler=check_replay(config, inputs.steps, inputs.identity, chat))
-    )
+    if origin is not None:
+        origin.check(config, inputs.steps, chat)
+    return inputs
 
 
 def row_check(scorer: RewardScorer, program: Program | None) -> Check:

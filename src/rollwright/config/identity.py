@@ -15,7 +15,6 @@ def identity(config: Config, fingerprints: Mapping[str, str]) -> dict[str, Any]:
     stored = _fixed(config, config.model_dump(mode="json"))
     fixed = {key.name: reduce(getitem, key.name.split("."), stored) for key in keys() if not key.may_change}
     fixed["agent.command"] = [re.sub(r"^/.*/", "", word) for word in config.agent.command]
-    fixed |= {"batches.replay": config.batches.replay.name} if config.batches.replay else {}
     return fixed | dict(fingerprints)
 
 

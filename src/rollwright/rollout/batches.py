@@ -44,14 +44,20 @@ class Replayer:
     """It has no state, since a step's number says which batch is next."""
 
     source: RunFolder
+    only_sampled: bool
+    """Then its versions counted steps, though all its tokens are of the initial weights."""
     store: RouteStore | None = None
     restore: Restore | None = field(default=None, repr=False)
 
     async def take(self, version: int) -> Harvest:
         try:
-            return read_batch(self.source.batch(version + 1), self.store, self.restore)
+            harvest = read_batch(self.source.batch(version + 1), self.store, self.restore)
         except InputError as error:
             raise RolloutError(str(error)) from error
+        for rollout in (each for fate in harvest.fates if self.only_sampled for each in fate.group.rollouts):
+            for segment in rollout.segments:
+                segment.versions.clip(max=0, out=segment.versions)
+        return harvest
 
     def meanwhile(self, version: int | None) -> AbstractAsyncContextManager[None]:
         return nullcontext()

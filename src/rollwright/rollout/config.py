@@ -138,7 +138,7 @@ class BatchesConfig(Section):
     """Save each step's batch in the run folder, with all that the learner needs."""
     sample_only: bool = False
     """Save them, and build no learner."""
-    replay: Annotated[Path | None, MayChange] = None
+    replay: Path | None = None
     """Learn from the batches that this run folder has saved, and start no engine."""
 
     @property

@@ -58,7 +58,5 @@ class Evaluator:
         """Evaluate the weights of version `step`, if that is due and was not done before a resume."""
         if self.is_due(step) and not self.recorder.has_evaluation(step):
             with span("evaluate"):
-                results: dict[str | None, list[Group]] = {
-                    each.prompts.name: await each.sit(self.progress) for each in self.exams
-                }
+                results = {each.prompts.name: await each.sit(self.progress) for each in self.exams}
             await self.recorder.evaluation(step, results)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -32,8 +32,8 @@ class Recipe:
     seed: int
     caps: Sequence[asyncio.Semaphore] = ()
     """An attempt holds each of these. Waiting for them does not count towards its deadline."""
-    purpose: str = "rollout"
-    """Names the rows of the trace."""
+    track: Callable[[str], str] = "rollout {}".format
+    """From a rollout's id to its row in the trace."""
 
 
 class Flight:
@@ -62,7 +62,7 @@ class Flight:
         """Start or take up again each of the group's rollouts that is not settled and not in flight."""
         for sample in draft.unsettled:
             if sample not in (tasks := self._tasks.setdefault(draft, {})):
-                with on_track(f"{self._recipe.purpose} {draft.id}.{sample}"):
+                with on_track(self._recipe.track(f"{draft.id}.{sample}")):
                     if (since := self._waiting_since.get(draft, {}).pop(sample, None)) is not None:
                         record("paused", since, time.time())
                     tasks[sample] = asyncio.create_task(self._fly(draft, sample))

@@ -39,7 +39,9 @@ class _Recent:
 def advise(rows: Sequence[Mapping[str, Any]], config: Mapping[str, Any]) -> list[Advice]:
     """`rows` are the last of metrics.jsonl, and `config` is as run.json has it."""
     recent = _Recent(rows[-WINDOW:], config)
-    found = ((topic, rule(recent)) for topic, rule in _RULES.items() if len(rows) >= _FEWEST)
+    if len(rows) < _FEWEST or recent.setting("batches.replay"):  # a replay can change nothing of its batches
+        return []
+    found = ((topic, rule(recent)) for topic, rule in _RULES.items())
     return [Advice(topic, text) for topic, text in found if text]
 
 
@@ -48,11 +50,12 @@ def _no_signal(recent: _Recent) -> str | None:
     if not (compares and (share := recent.mean("reward/no_signal")) > 0.5):
         return None
     way = (
-        "The model already solves them: choose harder prompts"
+        "The model already solves them: choose harder prompts in data.path"
         if recent.mean("accuracy") > 0.5
         else "Read the responses and check the reward, choose easier prompts, raise rollout.samples_per_prompt"
     )
-    return f'{share:.0%} of the groups have equal rewards, and so teach nothing. {way}, or set rollout.filter = "dapo".'
+    other = "" if recent.setting("rollout.filter") else ', or set rollout.filter = "dapo"'
+    return f"{share:.0%} of the groups have equal rewards, and so teach nothing. {way}{other}."
 
 
 def _cut_off(recent: _Recent) -> str | None:
@@ -89,7 +92,7 @@ def _expiring(recent: _Recent) -> str | None:
 
 
 def _waiting(recent: _Recent) -> str | None:
-    if not (step := recent.mean("time/step")) > _WORTH_SECONDS or recent.setting("batches.replay"):
+    if not (step := recent.mean("time/step")) > _WORTH_SECONDS:
         return None
     sampling, learning = recent.mean("time/rollout") / step, recent.mean("time/learn") / step
     if (idle := sampling - recent.mean("time/generate") / step) > 0.5:

@@ -72,6 +72,11 @@ class RunFolder:
         if not (self.checkpoints.latest() or any(self.logs.read("metrics")) or any(self.logs.read("eval"))):
             return  # it failed before its first result, so there is nothing to lose
         changed = [key for key, value in identity.items() if stored.get(key) != value]
+        if any(key.startswith("batches.") for key in changed):  # their checkpoints hold different things
+            raise InputError(
+                f"{self.path} holds a run with another batches.sample_only or batches.replay, and cannot go on as this "
+                "one. Choose a new out."
+            )
         if changed and not or_accept:
             lines = [f"  {key}: {json.dumps(stored.get(key))} -> {json.dumps(identity[key])}" for key in changed]
             raise InputError(
@@ -114,6 +119,9 @@ class RunFolder:
                 batch.unlink()
         packages = {"python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES}
         record = {"began": self.began.isoformat(), "config": config, "identity": identity, "packages": packages}
-        write_versioned(self._record, record)
+        earlier = self.record() if checkpoint_step else {}
+        was = {**identity, **earlier.get("identity", {})}
+        changed = bool(earlier.get("settings_changed")) or was != identity
+        write_versioned(self._record, record | {"settings_changed": changed})
         if tokenizer is not None:  # so that the viewer can show tokens, wherever the folder is taken
             write_whole(self.tokenizer, [tokenizer])

@@ -42,14 +42,13 @@ class Logs:
     def record_fates(self, step: int, fates: Sequence[Fate]) -> None:
         self.append("ledger", (_ledger_row(step, fate) for fate in fates))
 
-    def record_rollouts(self, kind: Kind, step: int, groups: Mapping[str | None, Sequence[Group]]) -> None:
-        """The groups stand under the name of their held-out set, or under None."""
+    def record_rollouts(self, kind: Kind, step: int, groups: Iterable[tuple[Group, Mapping[str, Any]]]) -> None:
+        """Each group comes with further columns for its rows."""
         path = self.folder / "rollouts" / f"{kind}_rollout_{step}.jsonl"
         path.parent.mkdir(exist_ok=True)
         rows = (
-            rollout_row(group, rollout) | {"images": self._store_images(rollout)} | ({"dataset": name} if name else {})
-            for name, own in groups.items()
-            for group in own
+            {**rollout_row(group, rollout), "images": self._store_images(rollout), **columns}
+            for group, columns in groups
             for rollout in group.rollouts
         )
         write_whole(path, map(to_json, rows))

@@ -42,7 +42,9 @@ def step_metrics(
     return {
         "step": step,
         **rollout_metrics([fate.group for fate in harvest.fates if fate.name != "expired"]),
-        "reward/no_signal": fmean(all_equal(group.scores) for group in harvest.groups),
+        "reward/no_signal": fmean(
+            all_equal(each.group.scores) for each in harvest.fates if each.name in ("trained", "filtered")
+        ),
         "response/retries": harvest.retries,
         "data/skipped": harvest.skipped,
         **_staleness_metrics(step - 1, harvest.groups),

@@ -11,7 +11,7 @@ from rollwright.runs.callbacks import Callbacks
 from rollwright.runs.config import LogConfig
 from rollwright.runs.folder import RunFolder
 from rollwright.runs.metrics import Metrics, Stopwatch, evaluation_metrics
-from rollwright.runs.terminal import Terminal
+from rollwright.runs.terminal import Terminal, counted
 from rollwright.runs.tracefile import TraceWriter
 from rollwright.runs.trackers import Trackers
 from rollwright.trace import Recording
@@ -65,9 +65,11 @@ class Recorder:
     async def step(self, step: int, harvest: Harvest, metrics: Metrics) -> None:
         logs = self._folder.logs
         if is_due(step, self._config.rollouts_every):
-            logs.record_rollouts("train", step, {None: harvest.groups})
-            if dropped := [fate.group for fate in harvest.fates if fate.name != "trained"]:
-                logs.record_rollouts("dropped", step, {None: dropped})
+            logs.record_rollouts("train", step, ((group, {}) for group in harvest.groups))
+            if dropped := [fate for fate in harvest.fates if fate.name != "trained"]:
+                logs.record_rollouts(
+                    "dropped", step, ((each.group, {"fate": each.name, "reason": each.reason}) for each in dropped)
+                )
         logs.record_fates(step, harvest.fates)
         self._write_spans()
         logs.append("metrics", [metrics])
@@ -82,10 +84,11 @@ class Recorder:
     def has_evaluation(self, step: int) -> bool:
         return any(row["step"] == step for row in self._folder.logs.read("eval"))
 
-    async def evaluation(self, step: int, results: Mapping[str | None, Sequence[Group]]) -> None:
+    async def evaluation(self, step: int, results: Mapping[str, Sequence[Group]]) -> None:
         """`results` has each held-out set's groups, by its name."""
         if self._config.rollouts_every:
-            self._folder.logs.record_rollouts("eval", step, results)
+            named = ((group, {"dataset": name}) for name, groups in results.items() for group in groups)
+            self._folder.logs.record_rollouts("eval", step, named)
         rows = [{"step": step, "dataset": name, **evaluation_metrics(groups)} for name, groups in results.items()]
         self._folder.logs.append("eval", rows)
         for row, groups in zip(rows, results.values(), strict=True):
@@ -116,5 +119,5 @@ def warn_of_failures(groups: Sequence[Group]) -> None:
     if failures:
         where, error = failures[0]
         log.warning(
-            "%d rollouts have no reward and were left out. On %s: %s", len(failures), where, error.split("\n")[-1]
+            "Left out %s with no reward. On %s: %s", counted(len(failures), "rollout"), where, error.split("\n")[-1]
         )

@@ -5,6 +5,7 @@ Each write replaces the closing bracket, so the file is whole between writes, an
 
 import bisect
 import heapq
+import itertools
 import json
 import re
 from collections import defaultdict
@@ -87,9 +88,9 @@ def read_step(folder: Path, step: int) -> list[Span]:
     spans = []
     with (folder / FILE).open("rb") as file:
         file.seek(_start_of(file, step))
-        while _step_of(line := file.readline()) == step:
+        for line in itertools.takewhile(lambda line: not step < _step_of(line) < _AFTER_ALL, file):
             try:
-                if (event := json.loads(line[1:]))["ph"] == "X":
+                if _step_of(line) == step and (event := json.loads(line[1:]))["ph"] == "X":
                     args, start = event["args"], event["ts"] / 1e6
                     spans.append(
                         Span(
@@ -101,8 +102,8 @@ def read_step(folder: Path, step: int) -> list[Span]:
                             args,
                         )
                     )
-            except (ValueError, KeyError, TypeError):  # a write is under way
-                break
+            except (ValueError, KeyError, TypeError):  # it is damaged, or a write is under way
+                continue
     return spans
 
 

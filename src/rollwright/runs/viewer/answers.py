@@ -23,9 +23,11 @@ def status(run: Run) -> dict[str, Any]:
     recent = last_rows(run.file("metrics.jsonl"), step, advice.WINDOW)
     warnings = advice.advise(recent, config) if recent and config else []
     model = str((config.get("model") or {}).get("name") or "")
+    batches = config.get("batches") or {}
     return {
         "name": run.name,
         "model": model.rpartition("/")[2],
+        "mode": "replay" if batches.get("replay") else "sample-only" if batches.get("sample_only") else None,
         "step": step,
         "steps": config.get("steps"),
         "training": run.is_training(),

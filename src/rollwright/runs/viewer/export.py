@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Sequence
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from rollwright.runs.viewer.timeline import timeline
 STEPS = 5
 """Of each kind of rollout, and of the timeline."""
 GROUPS = 8
-"""Of each of those steps."""
+"""Of each of those steps, and there of each held-out set."""
 TIMELINE_ROLLOUTS = 256
 GROUP_BYTES = 24_000_000
 """For the groups of all runs together, with their tokens and images."""
@@ -66,7 +66,8 @@ class _Sample:
 
     def _add_file(self, kind: str, step: int, room: int) -> None:
         briefs = self.answers[f"groups {kind} {step}"] = []
-        for group in islice(groups.groups(self._run, kind, step), GROUPS):
+        sets = groupby(groups.groups(self._run, kind, step), lambda group: group[0].get("dataset"))
+        for group in (group for _, own in sets for group in islice(own, GROUPS)):
             first, visit = group[0], groups.visit(kind, step, group)
             full = groups.in_full(self._run, group, tokens=True)
             added = {f"group {kind} {step} {groups.key_of(first)}": full, **self._new_images(group)}

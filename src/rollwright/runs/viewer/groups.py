@@ -104,8 +104,8 @@ def spread(items: Sequence[T], most: int) -> list[T]:
 
 
 def _score(row: Row) -> float | None:
-    score: float | None = (row.get("reward") or {}).get("score")
-    return score
+    score = reward.get("score") if isinstance(reward := row.get("reward"), dict) else None
+    return score if isinstance(score, int | float) else None
 
 
 def _without_tokens(row: Row) -> Row:

@@ -8,7 +8,7 @@ from rollwright.runs import tracefile
 from rollwright.runs.viewer.run import Run
 from rollwright.trace import Span
 
-_ROLLOUT = re.compile(r"(rollout|evaluation) (\d+)\.(\d+)")
+_ROLLOUT = re.compile(r"(rollout|evaluation) (\d+)\.(\d+)( of .*)?", re.DOTALL)
 
 
 def timeline(run: Run, step: int, most_rollouts: int = 4096) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def timeline(run: Run, step: int, most_rollouts: int = 4096) -> dict[str, Any]:
         return {"track": track, "spans": own}
 
     rollouts = sorted(
-        (match[1] == "evaluation", int(match[2]), int(match[3]), track)
+        (match[1] == "evaluation", match[4] or "", int(match[2]), int(match[3]), track)
         for track in tracks
         if (match := _ROLLOUT.fullmatch(track))
     )

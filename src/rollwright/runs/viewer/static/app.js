@@ -56,7 +56,7 @@ function drawFrame() {
   const tab = ([view, [title]]) =>
     h(`button.tab.${view === state.view ? "chosen" : ""}`, { id: `tab-${view}`, onclick: () => go({ view }) }, title);
   const picks = statuses.length > 1 && state.view !== "curves";
-  const chip = ({ name, model, step, steps, training }, run) =>
+  const chip = ({ name, model, mode, step, steps, training }, run) =>
     h(
       `${picks ? "button" : "span"}.run.${picks && run === state.run ? "chosen" : ""}`,
       picks ? { id: `run-${run}`, onclick: () => go({ run }) } : {},
@@ -66,6 +66,7 @@ function drawFrame() {
         "span.hint",
         [statuses.length === 1 && model, `step ${step}${steps ? ` of ${steps}` : ""}`].filter(Boolean).join(" · "),
       ),
+      mode && h("span.flag", mode),
       training && h("span.live", "training"),
     );
   const warnings = statuses.flatMap(({ name, warnings }, run) =>

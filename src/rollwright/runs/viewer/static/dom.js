@@ -6,8 +6,7 @@ const colorAt = (index) => COLORS[index % COLORS.length];
 /** Controls and overrides of the text's direction are shown, so that they can neither hide nor reorder it. */
 function visible(text) {
   return String(text)
-    .replace(/[\x00-\x08\x0b-\x1f]/g, (control) => String.fromCharCode(0x2400 + control.charCodeAt(0)))
-    .replace(/[\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g, (each) => `⟨U+${each.charCodeAt(0).toString(16)}⟩`);
+    .replace(/[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g, (each) => `⟨U+${each.charCodeAt(0).toString(16)}⟩`);
 }
 
 /** Named, so that an object in a run's files can never be taken for properties such as innerHTML. */

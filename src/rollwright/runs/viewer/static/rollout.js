@@ -133,16 +133,17 @@ function rolloutCard(run, row, { shade, baseline, shown = row.images ?? [], head
 const sharedImages = (rows) => (rows[0].images ?? []).filter((name) => rows.every((row) => row.images?.includes(name)));
 
 function promptPanel(run, rows, action) {
-  const { prompt, prompt_id, label, source: origin, dataset } = rows[0];
+  const { prompt, prompt_id, label, source: origin, dataset, fate, reason } = rows[0];
   const messages = Array.isArray(prompt) && prompt.map((each) => messageOf(each));
   return h(
     "section.panel.prompt",
-    h("h2", `Prompt ${prompt_id}`, h("span.hint", [dataset, origin].filter(Boolean).join(", ")), action),
+    h("h2", `Prompt ${prompt_id}`, h("span.hint", [...new Set([dataset, origin])].filter(Boolean).join(", ")), action),
     h(
       "div.beside",
       imagesOf(run, sharedImages(rows)),
       h("div.response", messages ? foldedBefore(messages, messages.length - 1) : h("div.text", asText(prompt))),
     ),
+    fate && h("div.facts", h("span.flag", fate), reason && h("span.fact", asText(reason).split("\n").at(-1))),
     label != null && h("div.facts", h("span.fact", "label ", h("b", asText(label)))),
   );
 }

@@ -61,6 +61,7 @@ function lanes(rows, { rowHeight, top = 0, shown, zoom, onPick }) {
   const canvas = h("canvas.lanes", { style: { height: `${height}px`, cursor: onPick ? "pointer" : "" } });
   const timeAt = (left) => shown[0] + ((left - GUTTER) / (canvas.clientWidth - GUTTER)) * (shown[1] - shown[0]);
   const rowAt = (event) => rows[Math.floor((event.offsetY - top) / rowHeight)];
+  const groupOf = (track) => track.replace(/\.\d+/, "");
   let pressed = null;
 
   function paint(draggedTo) {
@@ -74,12 +75,14 @@ function lanes(rows, { rowHeight, top = 0, shown, zoom, onPick }) {
     let labelled = -Infinity;
     rows.forEach(({ track, spans }, at) => {
       const y = top + at * rowHeight;
-      const label = rowHeight >= 12 || top ? track : track.replace(/\.\d+$/, "").replace("rollout", "group");
-      if (y - labelled >= 12 && (rowHeight >= 12 || !rows[at - 1]?.track.startsWith(track.replace(/\d+$/, "")))) {
+      const label = rowHeight >= 12 || top ? track : groupOf(track).replace("rollout", "group");
+      if (y - labelled >= 12 && (rowHeight >= 12 || groupOf(rows[at - 1]?.track ?? "") !== groupOf(track))) {
         pen.fillStyle = faint;
-        pen.fillText(label, 0, (labelled = y) + Math.max(6, (rowHeight - gap) / 2), GUTTER - 8);
+        pen.fillText(visible(label), 0, (labelled = y) + Math.max(6, (rowHeight - gap) / 2), GUTTER - 8);
       }
-      for (const [name, start, end] of spans.filter(([, start, end]) => end >= shown[0] && start <= shown[1])) {
+      const seen = spans.filter(([, start, end]) => end >= shown[0] && start <= shown[1]);
+      // The longest first, or a span of less than a pixel would be painted over by the next.
+      for (const [name, start, end] of seen.sort((a, b) => b[2] - b[1] - (a[2] - a[1]))) {
         const left = Math.max(GUTTER, x(start));
         const size = Math.min(width, x(end)) - left;
         pen.fillStyle = spanColor(name);
@@ -138,7 +141,8 @@ function timelinePanel({ phases, rollouts, rollouts_left_out }, run, step) {
   }
   const isHeldOut = ({ track }) => track.startsWith("evaluation");
   async function onPick(row) {
-    const group = row.track.match(/ (\d+)/)[1];
+    const [, number, set] = row.track.match(/ (\d+)\.\d+(?: of (.*))?/s);
+    const group = set ? `${set}/${number}` : number;
     const place = isHeldOut(row) ? { kind: "eval" } : await source.ask(run, "place", { step, group });
     go({ view: "groups", kind: "train", step, ...place, group, search: null, filter: null });
   }
@@ -150,6 +154,7 @@ function timelinePanel({ phases, rollouts, rollouts_left_out }, run, step) {
   const lower = lanes(rollouts, { rowHeight, shown, zoom, onPick });
   const [training, heldOut] = [rollouts.filter((row) => !isHeldOut(row)), rollouts.filter(isHeldOut)];
   const learners = phases.filter((row) => row.track.startsWith("learner"));
+  const publishers = phases.filter((row) => row.track === "publisher");
   const left = rollouts_left_out ? `, and ${rollouts_left_out} more that are left out` : "";
   return panel(
     [`${step ? `Step ${step}` : "The start"}: ${seconds(end)}, ${counted(rollouts.length, "rollout")}${left}`, whole],
@@ -159,6 +164,7 @@ function timelinePanel({ phases, rollouts, rollouts_left_out }, run, step) {
       1,
     ),
     spanLegend("Mean of the learners", learners, learners.length),
+    spanLegend("The publisher", publishers, publishers.length),
     spanLegend("Mean of the rollouts", training, training.length),
     spanLegend("Mean of the held-out", heldOut, heldOut.length),
     h(`div.phases.${phases.length <= 6 ? "pinned" : ""}`, upper.canvas),
