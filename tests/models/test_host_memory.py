@@ -1,16 +1,35 @@
+from types import SimpleNamespace
+
 import torch
 
-from rollwright.models.host_memory import Slabs, release_free_memory
+from rollwright.models import host_memory
+from rollwright.models.host_memory import SLAB_BYTES, Ceiling, release_free_memory, scratch
 
 
-def test_a_slab_is_used_again_only_after_its_last_tensor_is_gone():
+def test_a_slab_is_used_again_only_after_its_last_view_is_gone():
     release_free_memory()
-    slabs, shape = Slabs(), torch.empty(3, 5)
-    first, second = slabs.like(shape), slabs.like(shape)
-    start, survivor = first.data_ptr(), second[1:].detach()
-    assert (start % 64, second.data_ptr() - start) == (0, 64)
-    del slabs, first, second
-    other = Slabs().like(shape)
+    like, shape = torch.empty(0), (2, SLAB_BYTES // 8)
+    first = scratch(like, shape)
+    start, survivor = first.data_ptr(), first[1:].detach()
+    del first
+    other = scratch(like, shape)
+    assert start % 64 == 0
     assert other.data_ptr() != start
     del survivor
-    assert Slabs().like(shape).data_ptr() == start
+    assert scratch(like, shape).data_ptr() == start
+
+
+def test_the_heap_is_trimmed_only_once_it_is_well_past_what_was_needed(monkeypatch):
+    memory, trimmed_at = SimpleNamespace(rss=0), []
+
+    def trim():
+        trimmed_at.append(memory.rss >> 20)
+        memory.rss = 1000 << 20
+
+    monkeypatch.setattr(host_memory, "_trim_heap", trim)
+    monkeypatch.setattr(host_memory.psutil.Process, "memory_info", lambda process: memory)
+    ceiling = Ceiling()
+    for megabytes in (1050, 1100, 500, 1150, 1200, 1100):
+        memory.rss = megabytes << 20
+        ceiling.hold()
+    assert trimmed_at == [1050, 1200]

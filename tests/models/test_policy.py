@@ -9,7 +9,9 @@ from torch.nn import functional as F
 
 from rollwright.models import attention, logprobs, matmul
 from rollwright.models.fast_path import choose_policy
+from rollwright.models.host_memory import Ceiling
 from rollwright.models.policy import PackedPolicy, PlainPolicy
+from rollwright.models.recompute import partly_recomputed
 from rollwright.models.views import for_learning, for_sampling
 from tests import tiny
 
@@ -47,7 +49,7 @@ def test_logprobs_and_gradients_equal_the_plain_forwards(family, recompute):
 @pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
 def test_either_library_gives_the_gradient(capability, monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    monkeypatch.setattr(matmul, "_BLOCK", 20)
+    monkeypatch.setattr(matmul, "_BLOCK", 6)
     model = tiny.make_model("qwen2", pad_token_id=int(tiny.random_ids(9, 0)[0]))
     check_against_plain(for_learning(choose_policy(copy.deepcopy(model)), recompute=False), model)
 
@@ -86,6 +88,20 @@ def test_a_remembered_product_that_its_layer_changes_in_place_gives_the_right_gr
     model = tiny.make_model()
     model.model.layers[0].mlp.up_proj.register_forward_hook(lambda module, args, output: output.mul_(2))
     check_against_plain(for_learning(choose_policy(copy.deepcopy(model)), recompute=False), model)
+
+
+def test_a_layer_that_hands_a_tensor_to_a_later_one_keeps_that_gradient():
+    def first(x, *, shared):
+        shared["key"] = x * 3
+        return x
+
+    def second(x, *, shared):
+        return x * shared["key"]
+
+    x, shared = torch.tensor([2.0], requires_grad=True), {}
+    first, second = (partly_recomputed(layer, Ceiling()) for layer in (first, second))
+    second(first(x, shared=shared), shared=shared).backward()
+    assert x.grad.tolist() == [12.0]
 
 
 def test_entropy_is_that_of_the_tempered_distribution():

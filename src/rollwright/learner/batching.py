@@ -12,6 +12,7 @@ from rollwright.learner.config import LearnerSettings
 from rollwright.models.context import keys_to_score
 from rollwright.models.packing import Keys, shared_length, tree_order
 from rollwright.models.policy import PackedPolicy, Policy
+from rollwright.models.tree_attention import TreeAttention
 from rollwright.types import Batch, Example, Generation, Segment
 
 
@@ -26,8 +27,10 @@ class Layout:
 
     @classmethod
     def of(cls, policy: Policy, budget: int) -> Self:
-        # Attention needs only a copy of a borrowed token's keys and values, but a recurrent layer reads it again.
-        borrowing = (1 / 2 if policy.hybrid else 1 / 32) if isinstance(policy, PackedPolicy) else None
+        borrowing = None
+        if isinstance(policy, PackedPolicy):
+            # A recurrent layer reads a borrowed token again. Attention needs at most a copy of its keys and values.
+            borrowing = 1 / 2 if policy.hybrid else 1 / 256 if policy.kernel is TreeAttention else 1 / 32
         # A usual layer's products take 24 x width² FLOPs for a token, and its attention 4 x width for each pair.
         return cls(budget, borrowing, 6 * policy.model.get_output_embeddings().weight.shape[1])
 

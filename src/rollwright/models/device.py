@@ -12,7 +12,7 @@ import torch
 
 from rollwright.errors import InputError, RunError
 from rollwright.models.config import ModelConfig
-from rollwright.models.host_memory import peak_resident_bytes, release_free_memory
+from rollwright.models.host_memory import peak_resident_bytes, release_free_memory, tune_allocation
 
 T = TypeVar("T")
 
@@ -27,6 +27,8 @@ class Device:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._abandon = False
+        if self.torch.type == "cpu":
+            tune_allocation()
 
     def __str__(self) -> str:
         return f"{self.torch} in {self.dtype_name}"

@@ -13,6 +13,7 @@ from rollwright.models.context import Context
 from rollwright.models.policy import KeyValueShape, PackedPolicy, PlainPolicy, Policy, StateShape
 from rollwright.models.recurrence import RememberingRecurrence, intercept_mixers
 from rollwright.models.routing import intercept_routers
+from rollwright.models.tree_attention import TreeAttention, has_tree_attention
 from rollwright.models.views import view_of
 from rollwright.models.vision import decoder_of
 from rollwright.types import Generation, Segment
@@ -44,6 +45,8 @@ def choose_policy(model: PreTrainedModel, *, replay: bool = True, with_image: Se
 
 def kernels_for(model: PreTrainedModel) -> list[Kernel]:
     """The fastest first."""
+    if has_tree_attention(model.device, model.dtype):
+        return [TreeAttention]
     flash = model.device.type == "cuda" and model.dtype == torch.bfloat16
     return [VarlenAttention, SpanAttention] if flash else [SpanAttention]
 

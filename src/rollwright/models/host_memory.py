@@ -1,18 +1,27 @@
-"""The process's own memory: how much it has held, and how to keep that low."""
+"""The process's own memory: how much it has held, and how to keep that low with few page faults."""
 
 import ctypes
 import math
+import os
 import resource
 import sys
 import weakref
 from collections.abc import Sequence
 
 import numpy as np
+import psutil
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_SLAB_BYTES = 80 << 20
+SLAB_BYTES = 66 << 20
+_MALLOC_OPTIONS = {-1: 1 << 30, -2: 64 << 20, -3: 32 << 20}
+"""glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD. Otherwise it unmaps a layer's temporaries, and the next
+layer faults them in again."""
+_VARIABLES = {"THP_MEM_ALLOC_ENABLE": "1", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
+"""Huge pages for large tensors, and compiled products for 64 shapes and not for 1,024, which take 0.4 GB."""
+_SLACK_BYTES = 160 << 20
+_libc = ctypes.CDLL(None)
 _spare_slabs: list[NDArray[np.uint8]] = []
 
 
@@ -21,46 +30,46 @@ def peak_resident_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
+def tune_allocation() -> None:
+    """For a process that computes on the CPU. PyTorch reads each variable once, so this must come first."""
+    for name, value in _VARIABLES.items():
+        os.environ.setdefault(name, value)
+    for option, size in _MALLOC_OPTIONS.items() if hasattr(_libc, "mallopt") else ():
+        _libc.mallopt(option, size)
+
+
 def release_free_memory() -> None:
     _spare_slabs.clear()
-    trim_heap()
+    _trim_heap()
 
 
-def trim_heap() -> None:
-    """glibc keeps freed pages in its heap, where they pile up as holes that aligned requests just fail to fit."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+class Ceiling:
+    """Holds the resident size near the most that has really been needed.
 
-
-class Slabs:
-    """Room for tensors that outlive many temporaries and die together, such as a pass's activations.
-
-    Among those temporaries they would fragment the heap by a gigabyte or more. A slab is used again once its last
-    tensor is gone, and NumPy asks the system for huge pages, so there are few page faults too.
+    glibc's heap fills with holes that aligned requests just fail to fit. Trimming gives their pages back, but also
+    those that the next micro-batch would use, so it is done only at the ceiling.
     """
 
     def __init__(self) -> None:
-        self._rest: NDArray[np.float32] = np.empty(0, np.float32)
+        self._process, self._needed = psutil.Process(), 0
 
-    def like(self, other: Tensor, shape: Sequence[int] | None = None) -> Tensor:
-        """Uninitialised and contiguous, of `other`'s type and device, and by default of its shape."""
-        size = math.prod(shape := other.shape if shape is None else shape)
-        if not other.is_cpu or other.dtype != torch.float32 or 4 * size > _SLAB_BYTES:
-            return other.new_empty(shape)
-        if size > len(self._rest):
-            self._rest = _lease()
-        room, self._rest = self._rest[:size], self._rest[math.ceil(size / 16) * 16 :]
-        return torch.from_numpy(room.reshape(shape))
+    def hold(self) -> None:
+        if self._process.memory_info().rss > self._needed + _SLACK_BYTES:
+            _trim_heap()
+            self._needed = max(self._needed, self._process.memory_info().rss)
 
 
 def scratch(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """Room for a temporary. Only a large one is worth a slab."""
-    return Slabs().like(like, shape) if 4 * math.prod(shape) > _SLAB_BYTES // 4 else like.new_empty(shape)
+    """Uninitialised, of `like`'s type and device. One too large for the heap gets a slab, which is used again."""
+    size = math.prod(shape)
+    if not (like.is_cpu and like.dtype == torch.float32 and SLAB_BYTES // 3 < 4 * size <= SLAB_BYTES):
+        return like.new_empty(shape)
+    slab = _spare_slabs.pop() if _spare_slabs else np.empty(SLAB_BYTES + 64, np.uint8)
+    lease = np.frombuffer(slab.data, np.float32, size, -slab.ctypes.data % 64)  # aligned to a cache line
+    weakref.finalize(lease, _spare_slabs.append, slab)
+    return torch.from_numpy(lease).view(*shape)
 
 
-def _lease() -> NDArray[np.float32]:
-    """Aligned to a cache line, as PyTorch's own memory is."""
-    slab = _spare_slabs.pop() if _spare_slabs else np.empty(_SLAB_BYTES + 64, np.uint8)
-    lease = np.frombuffer(slab.data, np.float32, _SLAB_BYTES // 4, -slab.ctypes.data % 64)
-    weakref.finalize(lease, _spare_slabs.append, slab)  # every slice of the lease keeps it alive
-    return lease
+def _trim_heap() -> None:
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)

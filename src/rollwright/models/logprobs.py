@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from rollwright.models.host_memory import Slabs
+from rollwright.models.host_memory import SLAB_BYTES
 
-CHUNK_BYTES = {"cpu": 40 << 20, "cuda": 512 << 20}
+CHUNK_BYTES = {"cpu": SLAB_BYTES, "cuda": 512 << 20}
 """The size of one chunk's logits."""
 KEPT_CHUNKS = 7
 """How many chunks keep their probabilities for the backward pass. Later ones are computed again."""
@@ -39,13 +39,12 @@ class Scores(NamedTuple):
 def score_in_chunks(
     head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor, temperature: float, vocabulary: int
 ) -> Scores:
-    """Score `targets` [tokens] under the logits that `head` makes of `hidden` [tokens, width]."""
-    kept = Slabs()
+    """Score `targets` [tokens] under the logits that `head` makes of `hidden` [tokens, width], and gives away."""
 
     def score(rows: Tensor, ids: Tensor) -> Scores:
         logits = head(rows).float()
         tempered = logits if temperature == 1 else logits / temperature
-        return Scores(*_Pick.apply(tempered, ids, kept))  # type: ignore[no-untyped-call]
+        return Scores(*_Pick.apply(tempered, ids))  # type: ignore[no-untyped-call]
 
     size = max(1, CHUNK_BYTES.get(hidden.device.type, CHUNK_BYTES["cpu"]) // (4 * vocabulary))
     return Scores.join(
@@ -59,23 +58,25 @@ def score_in_chunks(
 
 
 class _Pick(torch.autograd.Function):
-    """log_softmax and gather in one, which keeps a single [tokens, vocabulary] tensor and makes it the gradient."""
+    """log_softmax and gather in one, which turns the logits in place into probabilities and then the gradient."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, kept: Slabs) -> tuple[Tensor, Tensor]:
-        probabilities, parts = kept.like(logits), []
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        probabilities, parts = logits.data, []  # with a version of its own, which no view of the logits shares
         size = max(1, _CACHED_BYTES // logits[0].nbytes) if logits.is_cpu else len(logits)
-        for rows, ids, out in zip(logits.split(size), targets.split(size), probabilities.split(size), strict=True):
-            logprobs = rows.log_softmax(-1)
-            picked = logprobs.gather(1, ids[:, None]).squeeze(1)
-            parts.append(Scores(picked, -logprobs.mul_(torch.exp(logprobs, out=out)).nansum(-1)))  # 0 x -inf is NaN
+        for rows, ids in zip(probabilities.split(size), targets.split(size), strict=True):
+            shares = rows.sub_(rows.amax(-1, keepdim=True)).softmax(-1)
+            total = -shares.amax(-1).log()  # the log-sum-exp, since the largest logit is now 0
+            picked = rows.gather(1, ids[:, None]).squeeze(1) - total
+            parts.append(Scores(picked, total - rows.mul_(shares).nansum(-1)))  # 0 x -inf is NaN
+            rows.copy_(shares)
         picked, entropy, *_ = Scores.join(parts)
         ctx.save_for_backward(probabilities, targets, entropy)
         ctx.set_materialize_grads(False)
         return picked, entropy
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, None]:
         probabilities, targets, entropy = ctx.saved_tensors
         of_picked, of_entropy = grads
         grad = (torch.zeros_like(entropy) if of_picked is None else of_picked)[:, None]
@@ -83,4 +84,4 @@ class _Pick(torch.autograd.Function):
         if of_entropy is not None:  # d entropy / d logit = -p (log p + entropy)
             logs = probabilities.clamp(min=torch.finfo(probabilities.dtype).tiny).log_()
             factor = logs.add_(entropy[:, None]).mul_(-of_entropy[:, None]).add_(factor)
-        return probabilities.mul_(factor).scatter_add_(1, targets[:, None], grad), None, None
+        return probabilities.mul_(factor).scatter_add_(1, targets[:, None], grad), None

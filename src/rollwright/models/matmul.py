@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
-from rollwright.models.host_memory import Slabs
-from rollwright.models.recompute import Memo
+from rollwright.models.host_memory import scratch
+from rollwright.models.recompute import recall
 
 _BLOCK = 2048
-"""Rows of a weight's gradient that are made at once, so that an output head's needs no copy of its size."""
+"""Rows of a large weight, such as an output head's, that are worked on at once, so that no temporary is large."""
 
 
 def weight_matrix(module: nn.Module) -> Tensor | None:
@@ -49,27 +49,15 @@ def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
         return False
 
 
-class Gradients:
-    """Makes the dense gradients that the layers below add to."""
-
-    def __init__(self) -> None:
-        self._slabs = Slabs()
-
-    def of(self, weight: Tensor) -> Tensor:
-        if weight.grad is None:
-            weight.grad = self._slabs.like(weight).zero_()
-        return weight.grad
-
-
 class LearningLookup:
     """An embedding whose backward pass adds to the rows that were used, and fills no table of the vocabulary's size."""
 
-    def __init__(self, layer: nn.Embedding, gradients: Gradients) -> None:
-        self._weight, self._padding, self._gradients = layer.weight, layer.padding_idx, gradients
+    def __init__(self, layer: nn.Embedding) -> None:
+        self._weight, self._padding = layer.weight, layer.padding_idx
 
     def __call__(self, ids: Tensor) -> Tensor:
         if torch.is_grad_enabled() and self._weight.requires_grad:
-            self._gradients.of(self._weight)  # a sparse gradient added to a dense one is dense
+            _gradient_of(self._weight)  # a sparse gradient added to a dense one is dense
         return F.embedding(ids, self._weight, self._padding, sparse=True)
 
 
@@ -80,8 +68,8 @@ class LearningProduct:
     logits. Hooks on the weight's gradient do not fire, so this is not for sharded or mixed-precision weights.
     """
 
-    def __init__(self, layer: nn.Linear, memo: Memo, gradients: Gradients) -> None:
-        self._arguments = layer.weight, layer.bias, memo, gradients
+    def __init__(self, layer: nn.Linear) -> None:
+        self._arguments = layer.weight, layer.bias
 
     def __call__(self, x: Tensor) -> Tensor:
         y: Tensor = _Accumulate.apply(x, *self._arguments)  # type: ignore[no-untyped-call]
@@ -90,24 +78,29 @@ class LearningProduct:
 
 class _Accumulate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, memo: Memo, gradients: Gradients) -> Tensor:
-        ctx.weight, ctx.gradients = weight, gradients
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight
         ctx.save_for_backward(x)
-        return memo.recall(x, (*x.shape[:-1], len(weight)), functools.partial(_linear, x, weight, bias))
+        return recall(lambda: [_linear(x, weight, bias)])[0]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (x,), (grad,), weight = ctx.saved_tensors, grads, ctx.weight
-        for_x, for_weight, for_bias, *_ = ctx.needs_input_grad
+        for_x, for_weight, for_bias = ctx.needs_input_grad
         rows, grad_rows = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
-        onednn = _onednn_is_wider(x)
-        if for_weight and onednn:
-            for block, part in zip(ctx.gradients.of(weight).split(_BLOCK), grad_rows.split(_BLOCK, 1), strict=True):
-                block.add_(_onednn_linear(part.T, rows.T, None))
+        if for_weight and _onednn_is_wider(x):
+            for block, part in zip(_gradient_of(weight).split(_BLOCK), grad_rows.split(_BLOCK, 1), strict=True):
+                turned = part.T[None].contiguous()[0]  # PyTorch would turn a 2-D tensor on one thread
+                block.add_(_onednn_linear(turned, rows.T, None))
         elif for_weight:
-            ctx.gradients.of(weight).addmm_(grad_rows.T, rows)
-        x_grad = (_onednn_linear if onednn else F.linear)(grad, weight.T, None) if for_x else None
-        return x_grad, None, grad_rows.sum(0) if for_bias else None, None, None
+            _gradient_of(weight).addmm_(grad_rows.T, rows)
+        return _linear(grad, weight.T, None) if for_x else None, None, grad_rows.sum(0) if for_bias else None
+
+
+def _gradient_of(weight: Tensor) -> Tensor:
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad
 
 
 def _onednn_is_wider(x: Tensor) -> bool:
@@ -115,14 +108,15 @@ def _onednn_is_wider(x: Tensor) -> bool:
     return has_onednn(x.device, x.dtype) and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    rows, out = x.reshape(-1, x.shape[-1]), out.view(-1, len(weight))
-    if _onednn_is_wider(x):
-        out.copy_(_onednn_linear(rows, weight, bias))
-    elif bias is None:
-        torch.mm(rows, weight.T, out=out)
-    else:
-        torch.addmm(bias, rows, weight.T, out=out)
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product = _onednn_linear if _onednn_is_wider(x) else F.linear
+    if len(weight) <= 4 * _BLOCK or not x.is_cpu:
+        return product(x, weight, bias)
+    out = scratch(x, (*x.shape[:-1], len(weight)))
+    for start in range(0, len(weight), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        out[..., block] = product(x, weight[block], None if bias is None else bias[block])
+    return out
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,14 @@ class Span:
     """The flat index of every token of the sequence: first the borrowed prefix, then the span's own."""
 
 
+class Branch(NamedTuple):
+    """Flat tokens with no fork among them. Those from its end up to `reach` are all that come after it."""
+
+    start: int
+    end: int
+    reach: int
+
+
 @dataclass(frozen=True)
 class Pack:
     """A prefix tree, flattened."""
@@ -35,6 +44,18 @@ class Pack:
     def flatten(self, arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
         """From an array [its tokens, ...] for each sequence to one array [flat tokens, ...]."""
         return np.concatenate([arrays[span.owner][-span.size :] for span in self.spans])
+
+    def branches(self) -> list[Branch]:
+        """In flat order. There are none if some sequence's first tokens are not in the pack."""
+        if any(span.path[0] >= self.size for span in self.spans):
+            return []
+        reach, cuts = np.empty(self.size, np.int64), {0}
+        for span in self.spans:
+            reach[span.path] = end = int(span.path[-1]) + 1
+            cuts.add(end)
+            if len(span.path) > span.size:
+                cuts.add(int(span.path[-span.size - 1]) + 1)
+        return [Branch(start, end, int(reach[start])) for start, end in pairwise(sorted(cuts))]
 
 
 def shared_length(first: Keys, second: Keys) -> int:

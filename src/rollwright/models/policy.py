@@ -174,7 +174,7 @@ class PlainPolicy(Policy):
             output = self.model(**inputs, use_cache=False, output_hidden_states=value_head is not None)
             places, targets = self._tensor(_predictors(segment)), self._tensor(segment.ids[segment.mask])
             logits = output.logits.squeeze(0).index_select(0, places)
-            scores = score_in_chunks(lambda rows: rows, logits, targets, temperature, logits.shape[1])
+            scores = score_in_chunks(torch.clone, logits, targets, temperature, logits.shape[1])
             if value_head is not None:
                 scores = scores._replace(values=_values(value_head, output.hidden_states[-1][0, places]))
             parts.append(scores)

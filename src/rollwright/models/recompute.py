@@ -1,68 +1,86 @@
-"""Trade time for activation memory: run a layer again in the backward pass, whole or all but its matrix products."""
+"""Trade time for activation memory: run a layer again in the backward pass, whole or all but its costly parts."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from rollwright.models.host_memory import Slabs, scratch, trim_heap
-
-_RUNS_PER_TRIM = 15
-"""Each run of a layer leaves holes in the heap that are never used again, of about half its products' size."""
+from rollwright.models.host_memory import Ceiling
 
 
-class Memo:
+@dataclass
+class _Memo:
     """Carries costly results from a layer's first run to its second, which asks for them in the same order.
 
     PyTorch's selective checkpointing does the same, but passes every operator through Python to do it.
     """
 
-    def __init__(self) -> None:
-        self._results: deque[tuple[Tensor, int]] | None = None
-        self._second_run = False
-        self._slabs, self._runs = Slabs(), 0
-
-    def recall(self, like: Tensor, shape: Sequence[int], fill: Callable[[Tensor], object]) -> Tensor:
-        """A tensor of `shape` that `fill` has written to, now or in the first run."""
-        if self._results is not None and self._second_run:
-            result, version = self._results.popleft()
-            if result._version != version:  # the layer went on to change it in place
-                fill(result)
-        elif self._results is not None:
-            fill(result := self._slabs.like(like, shape))
-            self._results.append((result, result._version))
-        else:
-            fill(result := scratch(like, shape))
-        return result.detach()
-
-    def runs(self) -> tuple[Any, Any]:
-        """A context for a layer's first run, and one for its second."""
-        results: deque[tuple[Tensor, int]] = deque()
-        return self._run(results, second=False), self._run(results, second=True)
-
-    @contextmanager
-    def _run(self, results: deque[tuple[Tensor, int]], *, second: bool) -> Iterator[None]:
-        self._results, self._second_run = results, second
-        try:
-            yield
-        finally:
-            self._results = None
-            self._runs += 1
-            if self._runs % _RUNS_PER_TRIM == 0:
-                trim_heap()
+    results: deque[tuple[Sequence[Tensor], int]] = field(default_factory=deque)
+    is_second_run: bool = False
 
 
-def recomputed(forward: Callable[..., Any], memo: Memo | None) -> Callable[..., Any]:
-    """`forward`, keeping for the backward pass only its input and what it puts in `memo`."""
-    options: dict[str, Any] = {} if memo is None else {"context_fn": memo.runs}
+_memo: ContextVar[_Memo | None] = ContextVar("memo", default=None)
+
+
+def recall(compute: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
+    """What `compute` returns, now or in the layer's first run."""
+    if (memo := _memo.get()) is None:
+        tensors = compute()
+    elif memo.is_second_run:
+        tensors, version = memo.results.popleft()
+        if tensors[0]._version != version:  # the layer went on to change it in place
+            tensors = compute()
+    else:
+        memo.results.append((tensors := compute(), tensors[0]._version))
+    return [tensor.detach() for tensor in tensors]
+
+
+def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """`forward`, keeping only its input for the backward pass."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **options, **kwargs)
+        return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
 
     return run
+
+
+def partly_recomputed(forward: Callable[..., Any], ceiling: Ceiling) -> Callable[..., Any]:
+    """`forward`, keeping its input and what it gets from `recall`.
+
+    Its first run builds no graph, whose small nodes would pin holes in the heap that no later tensor fits. A layer
+    that may share a gradient with another by a way other than its input keeps everything.
+    """
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not (torch.is_grad_enabled() and args) or _may_carry_gradient((*args[1:], *kwargs.values())):
+            return forward(*args, **kwargs)
+        memo = _Memo()
+
+        def once(hidden: Tensor, _: Tensor) -> Any:
+            token = _memo.set(memo)
+            try:
+                return forward(hidden, *args[1:], **kwargs)
+            finally:
+                _memo.reset(token)
+                memo.is_second_run = True
+                ceiling.hold()
+
+        # The second argument is for a layer whose input needs no gradient, though its weights do.
+        return checkpoint(
+            once, args[0], torch.empty(0, requires_grad=True), use_reentrant=True, preserve_rng_state=False
+        )
+
+    return run
+
+
+def _may_carry_gradient(value: object) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_may_carry_gradient, value))
+    return value.requires_grad if isinstance(value, Tensor) else isinstance(value, Mapping | list)

@@ -119,7 +119,7 @@ def load_sharded(
 def recompute_layers(policy: ShardedPolicy) -> None:
     for layer in decoder_of(policy.model).modules():
         if isinstance(layer, GradientCheckpointingLayer):
-            layer.forward = recomputed(layer.forward, None)
+            layer.forward = recomputed(layer.forward)
 
 
 @torch.no_grad()

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rollwright.models.host_memory import Ceiling
 from rollwright.models.lora import remove_adapters
 from rollwright.models.matmul import (
-    Gradients,
     LearningLookup,
     LearningProduct,
     PackedProduct,
@@ -20,7 +20,7 @@ from rollwright.models.matmul import (
     weight_matrix,
 )
 from rollwright.models.policy import Policy
-from rollwright.models.recompute import Memo, recomputed
+from rollwright.models.recompute import partly_recomputed, recomputed
 
 M = TypeVar("M", bound=nn.Module)
 P = TypeVar("P", bound=Policy)
@@ -42,19 +42,19 @@ def for_sampling(policy: P) -> P:
 
 def for_learning(policy: P, *, recompute: bool) -> P:
     """A view for forward and backward passes. It stays in eval mode: dropout would set it apart from the sampler."""
-    model, memo, gradients = view_of(policy.model), Memo(), Gradients()
+    model, ceiling = view_of(policy.model), Ceiling()
     for module in model.modules():
         if type(module) is nn.Linear and module.weight.dtype == torch.float32:
-            _run_with(module, LearningProduct(module, memo, gradients))
+            _run_with(module, LearningProduct(module))
         elif type(module) is nn.Embedding and module.weight.dtype == torch.float32 and module.weight.is_cpu:
-            _run_with(module, LearningLookup(module, gradients))
+            _run_with(module, LearningLookup(module))
     for layer in model.modules():
         if isinstance(layer, GradientCheckpointingLayer):
             if recompute:
-                _run_with(layer, recomputed(layer.forward, None))
+                _run_with(layer, recomputed(layer.forward))
             elif model.device.type == "cpu" and _remembers_all_products(layer):
-                # Norms, activations and attention are half of what a layer keeps, and a tenth of a CPU's time.
-                _run_with(layer, recomputed(layer.forward, memo))
+                # Norms and activations are half of what a layer keeps, and a twentieth of a CPU's time.
+                _run_with(layer, partly_recomputed(layer.forward, ceiling))
     return replace(policy, model=model)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from rollwright.engines.builtin.cache import Rows
 from rollwright.engines.builtin.job import Job
@@ -28,6 +29,7 @@ class DecodeAttention:
             [list(range(len(jobs))), seats, starts, newest], device=device
         )
         self._masks: dict[int | None, Tensor] = {}
+        self._places: dict[torch.Size, Tensor] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         """query [jobs, heads, dim]; key and value [jobs, kv_heads, dim]."""
@@ -44,8 +46,20 @@ class DecodeAttention:
         shared_scores = self._per_prefix(query, self._prefixes.keys[layer][shared].float().mT)
         scores = torch.cat([shared_scores, query @ own_keys[own].float().mT], dim=-1).add_(self._mask(window))
         on_shared, on_own = scores.softmax(-1).to(value.dtype).split([self._prefix_length, self._own_length], dim=-1)
-        output = self._per_prefix(on_shared, self._prefixes.values[layer][shared]).add_(on_own @ own_values[own])
-        return output.flatten(1, 2)
+        output = self._per_prefix(on_shared, self._prefixes.values[layer][shared])
+        return output.add_(self._per_job(on_own, own_values)).flatten(1, 2)
+
+    def _per_job(self, weights: Tensor, values: Tensor) -> Tensor:
+        """Multiply `weights` [jobs, kv_heads, group, own_length] by each job's row of the cache's `values`."""
+        (jobs, kv_heads, group, length), (*_, room, dim) = weights.shape, values.shape
+        if not values.is_cpu or values.dtype != torch.float32:
+            return weights @ values[:jobs, :, :length]
+        # A BLAS takes twice as long over so many thin products as the kernel for weighted sums of a table's rows.
+        if (places := self._places.get(weights.shape)) is None:
+            starts = torch.arange(jobs * kv_heads).repeat_interleave(group) * room
+            places = self._places[weights.shape] = starts[:, None] + torch.arange(length)
+        sums = F.embedding_bag(places, values.view(-1, dim), mode="sum", per_sample_weights=weights.flatten(0, 2))
+        return sums.view(jobs, kv_heads, group, dim)
 
     def _per_prefix(self, left: Tensor, right: Tensor) -> Tensor:
         """Multiply `left` [jobs, kv_heads, group, n] by each job's row of `right` [prefixes, kv_heads, n, m]."""
