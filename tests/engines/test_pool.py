@@ -17,8 +17,9 @@ from rollwright.engines.publisher import Publisher
 from rollwright.errors import EngineDown
 from rollwright.models import weights
 from rollwright.models.fast_path import choose_policy
-from rollwright.types import Segment
+from rollwright.types import Generation, Segment
 from tests import tiny
+from tests.engines.cost import lines_per_request
 from tests.learner.test_update import batch_for
 
 ASKED = tiny.request([0, 5, 6, 7], max_new_tokens=12)
@@ -116,6 +117,27 @@ async def test_load_is_spread_and_a_group_stays_on_one_engine(device, tmp_path):
         await asyncio.gather(*map(pool.generate, asked))
         await pool.generate(replace(ASKED, id="3.later", kin="3"))
         assert [sorted({name[0] for name in each.served}) for each in replicas] == [["0", "2"], ["1", "3"]]
+
+
+async def test_a_request_costs_no_more_with_thousands_in_flight(device, tmp_path):
+    async def answer(request):
+        await asyncio.sleep(0)
+        return Generation((5,), (0.0,), (0,), "length")
+
+    async def fly(count):
+        await asyncio.gather(*(pool.generate(replace(ASKED, id=str(n), kin=str(n // 8))) for n in range(count)))
+
+    async with running(device, tmp_path, health_interval=1000) as (pool, replicas, *_):
+        replicas[0].generate = replicas[1].generate = answer
+        assert await lines_per_request(fly, 4096) < 1.2 * await lines_per_request(fly, 64)
+
+
+async def test_an_abort_finds_its_request_and_leaves_the_others(device, tmp_path):
+    async with running(device, tmp_path) as (pool, replicas, *_):
+        calls = [asyncio.create_task(pool.generate(tiny.request([0, 5], seed, 200))) for seed in range(2)]
+        await until(lambda: replicas[1].served)
+        await pool.abort(replicas[1].served[0])
+        assert [each.finish_reason for each in await asyncio.gather(*calls)] == ["length", "abort"]
 
 
 @pytest.mark.parametrize("fault", ["dead", "frozen"])

@@ -33,7 +33,6 @@ class _Member:
     is_fresh: bool = False
     """It has come back, and may still be paused."""
     calls: set[asyncio.Task[Any]] = field(default_factory=set)
-    requests: Counter[str] = field(default_factory=Counter)
     counted: Counter[str] = field(default_factory=Counter)
 
 
@@ -82,19 +81,12 @@ class Pool:
                 await self._changed.wait()
                 continue
             version = member.version
-            member.requests += Counter([request.id])
-            try:
-                generation = await self._call(member, self._generate_on(member, request))
-            finally:
-                member.requests -= Counter([request.id])
-            if generation is not None:
+            if (generation := await self._call(member, self._generate_on(member, request))) is not None:
                 return replace(generation, versions=[version] * len(generation.ids))
         raise self._failure
 
     async def abort(self, request_id: str) -> None:
-        for member in self._up():
-            if request_id in member.requests:
-                await self._call(member, member.replica.abort(request_id))
+        await self.on_each(lambda replica: replica.abort(request_id))
 
     async def pause(self) -> None:
         self._paused = True

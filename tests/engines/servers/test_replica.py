@@ -10,12 +10,14 @@ import pytest
 from rollwright import InputError, RunError
 from rollwright.engines.config import TOKEN_VARIABLE, EngineConfig
 from rollwright.engines.servers import make_replica
+from rollwright.engines.servers.client import Client
 from rollwright.engines.servers.host import GPU_PLACES, LocalHost
 from rollwright.errors import EngineDown
 from rollwright.models.fast_path import choose_policy
 from rollwright.models.routing import RouteShape
 from rollwright.types import Picture, Prompt, Sampling, Segment
 from tests import tiny
+from tests.engines.cost import lines_per_request
 from tests.engines.servers.rig import JUDGED, StandInHost, serving, spec_of
 
 PROMPT = [0, 5, 6, 7]
@@ -142,6 +144,20 @@ async def test_a_kill_ends_running_and_waiting_calls_and_a_start_brings_it_back(
         await replica.resume()
         assert (await replica.generate(tiny.request(PROMPT))).finish_reason == "length"
     assert len({command[command.index("--random-seed") + 1] for command, _ in host.spawned}) == 2
+
+
+@pytest.mark.parametrize("max_running", [1, 4096])
+async def test_a_request_costs_no_more_with_thousands_running_or_waiting(spec, host, max_running, monkeypatch):
+    async def fly_and_cancel(count):
+        calls = [asyncio.create_task(replica.generate(tiny.request(PROMPT, seed))) for seed in range(count)]
+        await asyncio.sleep(0)
+        for call in reversed(calls):
+            call.cancel()
+        await asyncio.wait(calls)
+
+    async with serving({"kind": "sglang", "max_running": max_running}, spec, host) as replica:
+        monkeypatch.setattr(Client, "post", lambda *_: asyncio.Event().wait())
+        assert await lines_per_request(fly_and_cancel, 4096) < 1.2 * await lines_per_request(fly_and_cancel, 64)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import contextlib
 import re
 import secrets
 import time
-from collections import Counter, deque
+from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -45,8 +45,10 @@ class ServerReplica:
         self._patience = max(60.0, self._config.health_timeout * self._config.health_misses)
         self._client: Client | None = None
         self._running: Running | None = None
-        self._waiting: deque[_Job] = deque()
+        self._waiting: OrderedDict[_Job, None] = OrderedDict()  # a queue that can be left from the middle at once
         self._placed: set[_Job] = set()
+        self._loads: Counter[str] = Counter()
+        """The calls that each server is answering, by its URL."""
         self._counts: Counter[str] = Counter()
         self._paused, self._silent, self._starts = True, False, 0
         self._asleep: Literal["wholly", "cache", None] = None
@@ -107,7 +109,7 @@ class ServerReplica:
         if self._paused:
             return Generation((), (), (), "abort")
         job, draft = _Job(request), Draft(request, self._spec)
-        self._waiting.append(job)
+        self._waiting[job] = None
         try:
             self._admit()
             arrived = time.monotonic()
@@ -203,13 +205,16 @@ class ServerReplica:
         sampling = draft.next_sampling(finds_stop_strings=self._dialect.finds_stop_strings)
         job.ticket = secrets.randbits(62)
         question = Question(job.ticket, ids, sampling, job.request.seed, images, draft.routed)
-        job.server = running.router or min(running.servers, key=lambda s: sum(j.server is s for j in self._placed))
+        job.server = server = running.router or min(running.servers, key=lambda each: self._loads[each.url])
+        self._loads[server.url] += 1
         try:
-            reply = await client.post(job.server, self._dialect.ask(question), None)
+            reply = await client.post(server, self._dialect.ask(question), None)
         except ServerError:
             if job.aborted and running.router:  # to a router, an abort during the prefill is a failure
                 return Answer((), (), "abort")
             raise
+        finally:
+            self._loads[server.url] -= 1
         try:
             answer = self._dialect.read(question, reply)
         except (LookupError, TypeError, ValueError) as error:
@@ -245,14 +250,14 @@ class ServerReplica:
 
     def _admit(self) -> None:
         while self._waiting and len(self._placed) < self._config.max_running:
-            self._placed.add(job := self._waiting.popleft())
+            job, _ = self._waiting.popitem(last=False)
+            self._placed.add(job)
             job.turn.set()
 
     def _release(self, jobs: list[_Job]) -> None:
         """Those of them that are waiting go on without a place, to find themselves aborted or the server gone."""
-        if leaving := {job for job in jobs if not job.turn.is_set()}:
-            self._waiting = deque(job for job in self._waiting if job not in leaving)
-        for job in leaving:
+        for job in jobs:
+            self._waiting.pop(job, None)
             job.turn.set()
 
     async def _change_memory(self, call: Call, asleep: Literal["wholly", "cache", None]) -> None:
