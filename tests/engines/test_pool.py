@@ -187,6 +187,31 @@ async def test_restarts_have_a_budget(device, tmp_path):
             await pool.generate(ASKED)
 
 
+async def test_errors_of_any_type_count_as_misses_and_as_failed_restarts(device, tmp_path):
+    async def fail():
+        raise torch.OutOfMemoryError("No room.")
+
+    async with running(device, tmp_path, max_restarts=2) as (pool, replicas, *_):
+        for each in replicas:
+            each.health = each.start = fail
+        await until(lambda: not pool.replicas)
+        with pytest.raises(RunError, match=r"has had its 2 restarts"):
+            await pool.generate(ASKED)
+
+
+async def test_an_engine_that_comes_back_is_resumed_once_for_all_its_requests(device, tmp_path):
+    async def resume():
+        resumes.append(first.starts)
+        await asyncio.sleep(0)
+        await first.engine.resume()
+
+    async with running(device, tmp_path) as (pool, (first, _), *_):
+        first.fault, first.resume, resumes = "dead", resume, []
+        await until(lambda: first.starts == 2 and len(pool.replicas) == 2)
+        made = await asyncio.gather(*(pool.generate(replace(ASKED, id=str(n), kin="0")) for n in range(8)))
+        assert (resumes, {each.finish_reason for each in made}) == ([2], {"length"})
+
+
 async def test_speculation_is_measured_for_each_step_and_is_defined_without_a_draft(device, tmp_path):
     async def measured():
         metrics = await pool.metrics()

@@ -32,6 +32,7 @@ class _Member:
     excused: bool = False
     is_fresh: bool = False
     """It has come back, and may still be paused."""
+    resuming: asyncio.Lock = field(default_factory=asyncio.Lock)
     calls: set[asyncio.Task[Any]] = field(default_factory=set)
     counted: Counter[str] = field(default_factory=Counter)
 
@@ -172,11 +173,12 @@ class Pool:
         return home
 
     async def _generate_on(self, member: _Member, request: Request) -> Generation:
-        if member.is_fresh and not self._paused:  # it came back while the others were running
-            await member.replica.resume()
-            member.is_fresh = False
-            if self._paused:
-                await member.replica.pause()
+        async with member.resuming:  # once, though thousands of requests may have waited for it
+            if member.is_fresh and not self._paused:  # it came back while the others were running
+                await member.replica.resume()
+                member.is_fresh = False
+                if self._paused:
+                    await member.replica.pause()
         return _ABORTED if self._paused else await member.replica.generate(request)
 
     async def _call(self, member: _Member, work: Coroutine[Any, Any, T], timeout: float | None = None) -> T | None:
@@ -200,7 +202,7 @@ class Pool:
             if (since := member.up_since) is None or member.excused:
                 continue
             is_well = False
-            with contextlib.suppress(TimeoutError, EngineDown):
+            with contextlib.suppress(Exception):  # whatever keeps it from answering is a miss
                 async with asyncio.timeout(config.health_timeout):  # Python 3.11's wait_for can swallow a cancellation
                     is_well = await member.replica.health()
             counts = member.up_since == since and not member.excused
@@ -243,6 +245,8 @@ class Pool:
                 return self._fail(error)
             except (RunError, InputError, OSError) as error:
                 reason = str(error)
+            except Exception as error:  # such as torch's, from an actor. Nothing awaits this task to hear of it.
+                reason = f"{type(error).__name__}: {error}"
         spent = f"the run has had its {self._restarts} restarts (engine.max_restarts)"
         return self._fail(
             RolloutError(f"{name} has failed, and {spent}. Its log is in the run's logs folder. {reason}")
