@@ -2,9 +2,11 @@
 
 import asyncio
 import functools
+import resource
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 
 from rollwright import InputError, RunError
@@ -158,6 +160,17 @@ async def test_a_request_costs_no_more_with_thousands_running_or_waiting(spec, h
     async with serving({"kind": "sglang", "max_running": max_running}, spec, host) as replica:
         monkeypatch.setattr(Client, "post", lambda *_: asyncio.Event().wait())
         assert await lines_per_request(fly_and_cancel, 4096) < 1.2 * await lines_per_request(fly_and_cancel, 64)
+
+
+async def test_a_low_limit_on_open_files_is_not_taken_for_a_dead_server(spec, host):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 32, limits[1]))
+    try:
+        async with serving({"kind": "sglang"}, spec, host) as replica:
+            made = await asyncio.gather(*(replica.generate(tiny.request(PROMPT, seed, 1)) for seed in range(64)))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert {len(each.ids) for each in made} == {1}
 
 
 @pytest.mark.parametrize(

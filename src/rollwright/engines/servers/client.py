@@ -1,6 +1,8 @@
 """HTTP calls to a server, whose failures become the run's errors."""
 
+import contextlib
 import json
+import resource
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +13,7 @@ from rollwright.engines.config import TOKEN_VARIABLE
 from rollwright.errors import EngineDown, RunError
 
 _CONNECT_SECONDS = 30
+_OTHER_FILES = 1024
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,15 @@ class Client:
             hint = " See docs/engines.md for the flags that it must be started with." if status in (403, 404) else ""
             raise RunError(f"{url} refused with status {status}: {_excerpt(content)}{hint}")
         return content
+
+
+def allow_connections(count: int) -> None:
+    """Each is an open file, of which a process may often have only 1,024 unless it asks for more."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = count + _OTHER_FILES if hard == resource.RLIM_INFINITY else min(count + _OTHER_FILES, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(ValueError, OSError):  # macOS has a further limit, which it does not report
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _excerpt(content: bytes) -> str:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from rollwright.engines.servers.client import Call, Client, Server, ServerError
+from rollwright.engines.servers.client import Call, Client, Server, ServerError, allow_connections
 from rollwright.engines.servers.dialect import Answer, Dialect, Question
 from rollwright.engines.servers.draft import Draft
 from rollwright.engines.servers.images import Images
@@ -67,6 +67,7 @@ class ServerReplica:
 
     async def start(self, weights: Path | None = None) -> None:
         await self.kill()
+        allow_connections(self._config.max_running * (len(self._config.urls) or 1))
         self._client = client = Client()
         self._starts += 1
         try:
