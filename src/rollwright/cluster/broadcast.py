@@ -19,7 +19,7 @@ Manifest = Sequence[tuple[str, torch.Size, torch.dtype]]
 
 
 @dataclass(frozen=True)
-class Group:
+class ProcessGroup:
     """It stands apart from the learner's own process group. The sender is its rank 0."""
 
     backend: Any
@@ -52,7 +52,7 @@ class BroadcastSink:
     address: str
     timeout: float
     checkpoint_layout: bool = False
-    _group: Group | None = None
+    _group: ProcessGroup | None = None
 
     def write(self, rank: int, buckets: Iterator[Mapping[str, Tensor]]) -> None:
         try:
@@ -70,12 +70,12 @@ class BroadcastSink:
                 self._group.backend.abort()  # or all later work on this GPU queues behind the broadcast
             raise EngineDown(f"An engine did not take its weights: {type(error).__name__}.") from None
 
-    def _form(self, device: torch.device) -> Group:
+    def _form(self, device: torch.device) -> ProcessGroup:
         store, size = open_store(self.address, self.timeout), 1 + len(self.engines)
         joined = [
             engine.call.remote("join", self.address, store.port, rank, size, self.timeout)
             for rank, engine in enumerate(self.engines, 1)
         ]
-        group = Group.form(store, 0, size, device, self.timeout)
+        group = ProcessGroup.form(store, 0, size, device, self.timeout)
         ray.get(joined, timeout=self.timeout)
         return group

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rollwright.cluster.broadcast import BroadcastSink, Group, Manifest
+from rollwright.cluster.broadcast import BroadcastSink, Manifest, ProcessGroup
 from rollwright.cluster.placement import Place
 from rollwright.cluster.replicas import ActorReplica, Reply, Surroundings, split_reply
 from rollwright.engines.builtin.engine import BuiltinEngine
@@ -48,7 +48,7 @@ class _Served:
         self._plan, self._device = plan, Device(plan.model, plan.config.timeout)
         self._engine: Any = None
         self._model: Any = None
-        self._group: Group | None = None
+        self._group: ProcessGroup | None = None
         self._fetching: set[Request] = set()
         """Those that wait for their routes. The engine does not know them yet, so it cannot abort them."""
 
@@ -98,7 +98,7 @@ class _Served:
         await self._device.run(read)
 
     async def join(self, address: str, port: int, rank: int, size: int, timeout: float) -> None:
-        joining = partial(Group.join, address, port, rank, size, self._device.torch, timeout)
+        joining = partial(ProcessGroup.join, address, port, rank, size, self._device.torch, timeout)
         self._group = await self._device.run(joining)
 
     async def receive(self, manifest: Manifest) -> None:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from rollwright.engines.servers.client import Call, Client, Server, ServerError, allow_connections
+from rollwright.engines.servers.continuation import Continuation
 from rollwright.engines.servers.dialect import Answer, Dialect, Question
-from rollwright.engines.servers.draft import Draft
 from rollwright.engines.servers.images import Images
 from rollwright.engines.servers.processes import Running, attach, launch
 from rollwright.errors import EngineDown, RunError
@@ -109,22 +109,22 @@ class ServerReplica:
             raise ValueError(f"request {request.id} has no token to continue from")
         if self._paused:
             return Generation((), (), (), "abort")
-        job, draft = _Job(request), Draft(request, self._spec)
+        job, so_far = _Job(request), Continuation(request, self._spec)
         self._waiting[job] = None
         try:
             self._admit()
             arrived = time.monotonic()
             await job.turn.wait()
             queued = time.monotonic() - arrived
-            while draft.finish_reason is None and not job.aborted:
-                stray = self._images.has_stray_placeholder(draft.sequence, request.pixels)
+            while so_far.finish_reason is None and not job.aborted:
+                stray = self._images.has_stray_placeholder(so_far.sequence, request.pixels)
                 if stray and not self._dialect.reads_stray_placeholders:
-                    draft.finish_reason = "length"
+                    so_far.finish_reason = "length"
                 else:
-                    self._spec.progress.count_tokens(draft.add(await self._ask(job, draft)))
-                    if draft.finish_reason == "abort" and self._config.prefill and not job.aborted:
-                        draft.finish_reason = None  # it was meant for another request
-            return replace(draft.generation(), queued=queued)
+                    self._spec.progress.count_tokens(so_far.add(await self._ask(job, so_far)))
+                    if so_far.finish_reason == "abort" and self._config.prefill and not job.aborted:
+                        so_far.finish_reason = None  # it was meant for another request
+            return replace(so_far.generation(), queued=queued)
         finally:
             self._release([job])
             self._placed.discard(job)
@@ -200,12 +200,12 @@ class ServerReplica:
         }
         return {name: sum(map(float, values)) for name, values in found.items() if values}
 
-    async def _ask(self, job: _Job, draft: Draft) -> Answer:
+    async def _ask(self, job: _Job, so_far: Continuation) -> Answer:
         client, running = self._connected()
-        ids, images = self._images.fold(draft.sequence, job.request.pixels)
-        sampling = draft.next_sampling(finds_stop_strings=self._dialect.finds_stop_strings)
+        ids, images = self._images.fold(so_far.sequence, job.request.pixels)
+        sampling = so_far.next_sampling(finds_stop_strings=self._dialect.finds_stop_strings)
         job.ticket = secrets.randbits(62)
-        question = Question(job.ticket, ids, sampling, job.request.seed, images, draft.routed)
+        question = Question(job.ticket, ids, sampling, job.request.seed, images, so_far.routed)
         job.server = server = running.router or min(running.servers, key=lambda each: self._loads[each.url])
         self._loads[server.url] += 1
         try:

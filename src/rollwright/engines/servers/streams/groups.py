@@ -17,7 +17,7 @@ from torch._C import _distributed_c10d as c10d
 from rollwright.errors import EngineDown
 
 
-class Group(ABC):
+class ProcessGroup(ABC):
     """`connect` and `broadcast` return only once the servers have been asked to do their part, and have done it."""
 
     invitation: dict[str, Any]
@@ -42,7 +42,7 @@ class Group(ABC):
         """Free the device of a broadcast that nobody will receive."""
 
 
-class TorchGroup(Group):
+class TorchGroup(ProcessGroup):
     """For SGLang and LMDeploy, which make a group as `torch.distributed` does."""
 
     _backend: Any = None
@@ -96,7 +96,7 @@ _NCCL_TYPES = {torch.uint8: 1, torch.int32: 2, torch.int64: 4, torch.float16: 6,
 _NCCL_SUM = 0
 
 
-class NcclGroup(Group):
+class NcclGroup(ProcessGroup):
     """For vLLM, which calls NCCL itself. The library is the one that torch has loaded."""
 
     def _open(self, peer_url: str) -> None:

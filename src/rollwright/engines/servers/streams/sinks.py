@@ -14,7 +14,7 @@ from torch import distributed as dist
 from torch.multiprocessing.reductions import reduce_tensor
 
 from rollwright.engines.servers.client import Call, Client, Server
-from rollwright.engines.servers.streams.groups import Group
+from rollwright.engines.servers.streams.groups import ProcessGroup
 from rollwright.engines.servers.streams.wires import Bucket, Handle, Wire
 from rollwright.errors import EngineDown, RunError
 
@@ -50,7 +50,7 @@ class _Sink:
 class BroadcastSink(_Sink):
     """Rank 0 sends each bucket once, to all the servers' GPUs."""
 
-    _group: Group | None = None
+    _group: ProcessGroup | None = None
 
     def write(self, rank: int, buckets: Iterator[Bucket]) -> None:
         try:
@@ -76,7 +76,7 @@ class BroadcastSink(_Sink):
             self._together(calls, partial(_on, device, partial(group.broadcast, tensors)))
         self._tell(self.wire.end(self._group))
 
-    def _connect(self, device: torch.device) -> Group:
+    def _connect(self, device: torch.device) -> ProcessGroup:
         *firsts, size = accumulate((server.gpus for server in self.servers), initial=1)
         self._group = group = self.wire.group(size, device, self.servers[0].url, self.seconds)
         self._together([self.wire.join(group, first) for first in firsts], partial(_on, device, group.connect))

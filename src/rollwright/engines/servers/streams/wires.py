@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from rollwright.engines.servers.client import Call
-from rollwright.engines.servers.streams.groups import Group, NcclGroup, TorchGroup
+from rollwright.engines.servers.streams.groups import NcclGroup, ProcessGroup, TorchGroup
 from rollwright.engines.servers.vllm import DROP_CACHES
 
 Bucket = Mapping[str, Tensor]
@@ -22,22 +22,22 @@ _DEVICE_ARGUMENT = 6
 
 
 class Wire(ABC):
-    group: ClassVar[type[Group]] = TorchGroup
+    group: ClassVar[type[ProcessGroup]] = TorchGroup
     prepare_sharing: ClassVar[Sequence[Call]] = ()
     begin: ClassVar[Sequence[Call]] = ()
 
-    def join(self, group: Group, first_rank: int) -> Call:
+    def join(self, group: ProcessGroup, first_rank: int) -> Call:
         return Call("/init_weights_update_group", {**group.invitation, "rank_offset": first_rank})
 
     @abstractmethod
-    def receive(self, group: Group, bucket: Bucket) -> Call:
+    def receive(self, group: ProcessGroup, bucket: Bucket) -> Call:
         """It returns when the tensors have been broadcast, one by one."""
 
     @abstractmethod
     def share(self, bucket: Bucket, handles: Handles) -> Call: ...
 
     @abstractmethod
-    def end(self, group: Group | None) -> Sequence[Call]:
+    def end(self, group: ProcessGroup | None) -> Sequence[Call]:
         """After these no cache is left. There is no group where the weights were shared."""
 
 
@@ -46,10 +46,10 @@ class VllmWire(Wire):
     prepare_sharing = (Call("/init_weight_transfer_engine", {"init_info": {}}),)
     begin = (Call("/start_weight_update"),)
 
-    def join(self, group: Group, first_rank: int) -> Call:
+    def join(self, group: ProcessGroup, first_rank: int) -> Call:
         return Call("/init_weight_transfer_engine", {"init_info": {**group.invitation, "rank_offset": first_rank}})
 
-    def receive(self, group: Group, bucket: Bucket) -> Call:
+    def receive(self, group: ProcessGroup, bucket: Bucket) -> Call:
         return Call("/update_weights", {"update_info": _describe(bucket, "dtype_names")})
 
     def share(self, bucket: Bucket, handles: Handles) -> Call:
@@ -57,14 +57,14 @@ class VllmWire(Wire):
         info = {**_describe(bucket, "dtype_names"), "ipc_handles_pickled": _pickled(by_tensor)}
         return Call("/update_weights", {"update_info": info})
 
-    def end(self, group: Group | None) -> Sequence[Call]:
+    def end(self, group: ProcessGroup | None) -> Sequence[Call]:
         return Call("/finish_weight_update"), *DROP_CACHES
 
 
 class SglangWire(Wire):
     begin = (Call("/begin_weight_update"),)
 
-    def receive(self, group: Group, bucket: Bucket) -> Call:
+    def receive(self, group: ProcessGroup, bucket: Bucket) -> Call:
         body = {**_describe(bucket, "dtypes"), "group_name": group.name, "flush_cache": False}
         return Call("/update_weights_from_distributed", body)
 
@@ -75,19 +75,19 @@ class SglangWire(Wire):
         ]
         return Call("/update_weights_from_tensor", {"serialized_named_tensors": by_rank, "flush_cache": False})
 
-    def end(self, group: Group | None) -> Sequence[Call]:
+    def end(self, group: ProcessGroup | None) -> Sequence[Call]:
         return Call("/end_weight_update"), Call("/flush_cache")
 
 
 class LmdeployWire(Wire):
-    def receive(self, group: Group, bucket: Bucket) -> Call:
+    def receive(self, group: ProcessGroup, bucket: Bucket) -> Call:
         return Call("/update_weights_from_distributed", {**_describe(bucket, "dtypes"), "group_name": group.name})
 
     def share(self, bucket: Bucket, handles: Handles) -> Call:
         by_rank = [_pickled(list(zip(bucket, own, strict=True))) for own in handles.values()]
         return Call("/update_weights", {"serialized_named_tensors": by_rank})
 
-    def end(self, group: Group | None) -> Sequence[Call]:
+    def end(self, group: ProcessGroup | None) -> Sequence[Call]:
         if group is None:
             return (Call("/update_weights", {"serialized_named_tensors": _pickled([]), "finished": True}),)
         last = self.receive(group, {})

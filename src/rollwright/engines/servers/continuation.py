@@ -15,7 +15,7 @@ from rollwright.types import FinishReason, Generation, Ids, Request, Routes, Sam
 _FIRST_STRETCH = 64
 
 
-class Draft:
+class Continuation:
     """It takes several answers where a server stops at an end token that is not the run's, or knows no stop strings."""
 
     def __init__(self, request: Request, spec: ServerSpec) -> None:
