@@ -15,6 +15,7 @@ from rollwright.cluster import engines, learners, replicas, servers
 from rollwright.cluster.placement import Place
 from rollwright.config import read_config
 from rollwright.engines.config import EngineConfig
+from rollwright.engines.servers import stream_sink
 from rollwright.errors import EngineDown, LearnerDown, RolloutError
 from rollwright.learner.batching import Layout, plan_work
 from rollwright.learner.sharded import Blueprint
@@ -84,7 +85,7 @@ async def test_a_restarted_server_has_a_new_seed_and_is_streamed_to_as_it_now_is
     replica, lives = servers.ActorServer(config, ModelConfig(name=model_folder), spec, 0, PLACE, around), []
     for _ in range(2):
         await replica.start()
-        lives.append((servers.stream_to(config, spec, [replica]).key, host.servers[0].flags["random_seed"]))
+        lives.append((stream_sink(config, spec, [replica]).key, host.servers[0].flags["random_seed"]))
         await replica.kill()
         assert not host.servers
     assert all(first != second for first, second in zip(*lives, strict=True))

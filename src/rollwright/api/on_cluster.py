@@ -9,6 +9,7 @@ from rollwright.api.halves import NoEngine, NoLearner, NoWeights
 from rollwright.api.inputs import Inputs
 from rollwright.cluster.runtime import connected
 from rollwright.engines.publisher import Streamer
+from rollwright.engines.servers import stream_sink
 from rollwright.learner.sharded import Blueprint
 from rollwright.models.routing import RouteShape
 from rollwright.models.sharding import check_parallelism
@@ -106,4 +107,4 @@ def _engines(
     homes = places.engines or [placement.beside_driver() for _ in config.engine.urls]
     spec = server_spec(config, inputs.chat, model, routes, around.logs, terminal, config.is_colocated)
     actors = [servers.ActorServer(config.engine, model, spec, at, home, around) for at, home in enumerate(homes)]
-    return actors, partial(servers.stream_to, config.engine, spec)
+    return actors, partial(stream_sink, config.engine, spec)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,12 @@ from rollwright.cluster.actors import Actor
 from rollwright.cluster.placement import Place
 from rollwright.cluster.replicas import ActorReplica, Reply, Surroundings, split_reply
 from rollwright.engines.config import TOKEN_VARIABLE, EngineConfig
-from rollwright.engines.servers import ServerSpec, make_replica, sink_to
+from rollwright.engines.servers import ServerSpec, make_replica
 from rollwright.engines.servers.host import LocalHost
 from rollwright.engines.servers.processes import Running
 from rollwright.errors import EngineDown
 from rollwright.models.config import ModelConfig
 from rollwright.models.loading import load_chat
-from rollwright.protocols import WeightSink
 from rollwright.types import Request, derive_seed
 
 _KILL_SECONDS = 90
@@ -76,10 +74,6 @@ class ActorServer(ActorReplica):
                         await asyncio.wait_for(actor.call("end", method), _KILL_SECONDS)
             finally:
                 actor.kill()
-
-
-def stream_to(config: EngineConfig, spec: ServerSpec, replicas: Sequence[Any]) -> WeightSink | None:
-    return sink_to(config, spec, [replica.running for replica in replicas])
 
 
 class _Served:

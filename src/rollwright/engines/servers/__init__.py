@@ -1,6 +1,7 @@
 """Engines in servers of their own: vLLM, SGLang and LMDeploy."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from rollwright.engines.config import EngineConfig
 from rollwright.engines.servers.dialect import Dialect
@@ -14,7 +15,7 @@ from rollwright.engines.servers.streams.wires import WIRES
 from rollwright.engines.servers.vllm import Vllm
 from rollwright.protocols import Host, Replica, WeightSink
 
-__all__ = ["ServerSpec", "make_replica", "sink_to", "stream_sink"]
+__all__ = ["ServerSpec", "make_replica", "stream_sink"]
 
 _DIALECTS: dict[str, type[Dialect]] = {"vllm": Vllm, "sglang": Sglang, "lmdeploy": Lmdeploy}
 
@@ -24,17 +25,11 @@ def make_replica(config: EngineConfig, spec: ServerSpec, index: int, host: Host)
     return ServerReplica(_DIALECTS[config.name](config, spec), index, host)
 
 
-def stream_sink(config: EngineConfig, spec: ServerSpec, replicas: Sequence[Replica]) -> WeightSink | None:
-    """For these replicas as they are now, so ask again for each publication. None where nothing can be streamed."""
-    own = [replica for replica in replicas if isinstance(replica, ServerReplica)]
-    if spec.device != "cuda" or len(own) < len(replicas):
+def stream_sink(config: EngineConfig, spec: ServerSpec, replicas: Sequence[Any]) -> WeightSink | None:
+    """For these replicas as they are `running` now, so ask anew for each publication. None if there is no stream."""
+    if spec.device != "cuda" or not replicas:
         return None
-    return sink_to(config, spec, [replica.running for replica in own])
-
-
-def sink_to(config: EngineConfig, spec: ServerSpec, lives: Sequence[Running]) -> WeightSink | None:
-    if spec.device != "cuda" or not lives:
-        return None
+    lives: list[Running] = [replica.running for replica in replicas]
     kind = SharingSink if spec.colocated else BroadcastSink
     servers = [server for running in lives for server in running.servers]
     return kind("+".join(running.life for running in lives), WIRES[config.name], servers, config.start_timeout)
