@@ -14,16 +14,12 @@ from rollwright.agents.config import AgentConfig
 from rollwright.agents.programs import load_program
 from rollwright.agents.runner import AgentRunner
 from rollwright.cluster.actors import Actor
-from rollwright.errors import RunError
+from rollwright.cluster.spread import ActorDown, Spread
 from rollwright.lanes import to_its_end
 from rollwright.models.config import ModelConfig
 from rollwright.models.loading import load_chat
 from rollwright.protocols import Generate
 from rollwright.types import Attempt, Generation, Request, Rollout
-
-
-class _AgentsDown(RunError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -42,14 +38,13 @@ class SpreadAgents:
     can_be_interrupted = False
 
     def __init__(self, plan: AgentPlan, count: int, logs: Path) -> None:
-        self._plan, self._logs = plan, logs
-        self._actors: list[asyncio.Task[Actor] | None] = [None] * count
-        self._loads, self._numbers = [0] * count, itertools.count()
+        self._plan, self._actors = plan, Spread("agents", count, logs, self._build)
+        self._numbers = itertools.count()
         self._endings: set[asyncio.Task[None]] = set()
         self._counted: Counter[str] = Counter()
 
     async def start(self) -> None:
-        await asyncio.gather(*map(self._actor, range(len(self._actors))))
+        await self._actors.start()
 
     async def counters(self) -> Mapping[str, float]:
         return dict(self._counted)
@@ -59,38 +54,31 @@ class SpreadAgents:
             await to_its_end(asyncio.wait(self._endings))
 
     async def __call__(self, attempt: Attempt, generate: Generate) -> Rollout:
-        index, number = self._loads.index(min(self._loads)), next(self._numbers)
-        starting, actor, answering = self._actor(index), None, set[asyncio.Task[None]]()
-        self._loads[index] += 1
         try:
-            await (actor := await asyncio.shield(starting)).call("begin", number, attempt)
+            async with self._actors.least_busy() as actor:
+                return await self._run_on(actor, attempt, generate)
+        except ActorDown as error:
+            return Rollout(attempt.id, (), "", "abort", error=str(error))
+
+    async def _build(self, actor: Actor) -> None:
+        await actor.build(_Served, self._plan)
+        await actor.call("start")
+
+    async def _run_on(self, actor: Actor, attempt: Attempt, generate: Generate) -> Rollout:
+        number, answering = next(self._numbers), set[asyncio.Task[None]]()
+        try:
+            await actor.call("begin", number, attempt)
             while isinstance(news := await actor.call("news", number), Request):
                 answering.add(answer := asyncio.create_task(_answer(actor, number, news, generate)))
                 answer.add_done_callback(answering.discard)
             rollout: Rollout = news
             return rollout
-        except _AgentsDown as error:
-            if self._actors[index] is starting:
-                self._actors[index] = None
-            return Rollout(attempt.id, (), "", "abort", error=str(error))
         finally:
             for answer in answering:
                 answer.cancel()
-            if actor is not None:
-                self._endings.add(ending := asyncio.create_task(self._end(actor, number)))
-                ending.add_done_callback(self._endings.discard)
-                await to_its_end(asyncio.wait([ending]))
-            self._loads[index] -= 1
-
-    def _actor(self, index: int) -> asyncio.Task[Actor]:
-        async def start() -> Actor:
-            actor = Actor(f"agents-{index}", None, self._logs, _AgentsDown)
-            await actor.build(_Served, self._plan)
-            await actor.call("start")
-            return actor
-
-        starting = self._actors[index] = self._actors[index] or asyncio.create_task(start())
-        return starting
+            self._endings.add(ending := asyncio.create_task(self._end(actor, number)))
+            ending.add_done_callback(self._endings.discard)
+            await to_its_end(asyncio.wait([ending]))
 
     async def _end(self, actor: Actor, number: int) -> None:
         """An actor that does not manage even this is stuck, as in a tool that never lets go of the interpreter."""
@@ -99,7 +87,7 @@ class SpreadAgents:
                 self._counted.update(await actor.call("end", number))
         except TimeoutError:
             actor.kill()
-        except _AgentsDown:
+        except ActorDown:
             pass
 
 
@@ -109,7 +97,7 @@ async def _answer(actor: Actor, number: int, request: Request, generate: Generat
         answer = await generate(request)
     except Exception as error:
         answer = str(error)
-    with contextlib.suppress(_AgentsDown):
+    with contextlib.suppress(ActorDown):
         await actor.call("answer", number, request.id, answer)
 
 

@@ -1,0 +1,47 @@
+"""Actors of one kind, spread over the nodes. Work goes to the least busy, and one that dies is replaced."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from rollwright.cluster.actors import Actor
+from rollwright.errors import RunError
+
+
+class ActorDown(RunError):
+    pass
+
+
+class Spread:
+    def __init__(self, name: str, count: int, logs: Path, build: Callable[[Actor], Awaitable[None]]) -> None:
+        """`build` makes a new actor ready for work."""
+        self._name, self._logs, self._build = name, logs, build
+        self._actors: list[asyncio.Task[Actor] | None] = [None] * count
+        self._loads = [0] * count
+
+    async def start(self) -> None:
+        """Otherwise each starts when it is first needed."""
+        await asyncio.gather(*map(self._starting, range(len(self._actors))))
+
+    @asynccontextmanager
+    async def least_busy(self) -> AsyncIterator[Actor]:
+        """If the block raises `ActorDown`, later work gets a new actor."""
+        starting = self._starting(index := self._loads.index(min(self._loads)))
+        self._loads[index] += 1
+        try:
+            yield await asyncio.shield(starting)
+        except ActorDown:
+            if self._actors[index] is starting:
+                self._actors[index] = None
+            raise
+        finally:
+            self._loads[index] -= 1
+
+    def _starting(self, index: int) -> asyncio.Task[Actor]:
+        async def start() -> Actor:
+            await self._build(actor := Actor(f"{self._name}-{index}", None, self._logs, ActorDown))
+            return actor
+
+        starting = self._actors[index] = self._actors[index] or asyncio.create_task(start())
+        return starting
