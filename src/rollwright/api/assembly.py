@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from rollwright.agents.single_turn import SingleTurn
 from rollwright.api.agents import Agents, start_agents
-from rollwright.api.deployment import Deployment, deploy_here
+from rollwright.api.deployment import Deployment
+from rollwright.api.here import deploy_here
 from rollwright.api.inputs import Inputs
 from rollwright.api.on_cluster import deploy_on_cluster
 from rollwright.api.sources import HeldOut

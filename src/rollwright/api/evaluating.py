@@ -80,7 +80,7 @@ async def _sit(
     config: Config, sets: list[HeldOut], scorer: RewardScorer, program: Program | None, chat: "Chat", terminal: Terminal
 ) -> dict[str, list[Group]]:
     from rollwright.api.assembly import make_exam, training_recipe  # imports torch
-    from rollwright.api.deployment import engine_alone
+    from rollwright.api.here import engine_alone
 
     results, with_images = {}, any(each.prompts.has_images for each in sets)
     async with aclosing(scorer), AsyncExitStack() as cleanup:

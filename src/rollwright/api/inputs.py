@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from rollwright.agents.programs import Program
 from rollwright.algorithms.batch import BatchMaker
 from rollwright.api.agents import read_program, require_fit
-from rollwright.api.halves import Origin
+from rollwright.api.origin import Origin
 from rollwright.api.sources import MEASURED_AT_START, Check, HeldOut, LengthLimit, held_out_sets, training_sets
 from rollwright.config import Config
 from rollwright.config.identity import identity

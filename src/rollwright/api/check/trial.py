@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from rollwright.api.agents import start_agents
 from rollwright.api.assembly import training_recipe
-from rollwright.api.deployment import engine_alone
+from rollwright.api.here import engine_alone
 from rollwright.api.inputs import Inputs
 from rollwright.rollout.buffer import Buffer, Draft
 from rollwright.rollout.flight import Flight
