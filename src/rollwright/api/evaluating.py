@@ -39,21 +39,17 @@ def evaluate(
     given here, it scores that. `save` names a new JSON Lines file for every rollout.
     """
     given = flatten(settings).keys()
+    names_data = bool(given & {"data.path", "data.sources"}) and not given & {"eval.data", "eval.sets", "eval.holdout"}
     config = read_config(config, settings)
     if save is not None and (Path(save).exists() or not os.access(Path(save).parent, os.W_OK)):
         raise InputError(f"Cannot save to {save}: it exists already, or its folder cannot be written to.")
     terminal = Terminal(quiet=config.log.quiet)
     with terminal.showing():
-        names_data = bool(given & {"data.path", "data.sources"}) and not given & {
-            "eval.data",
-            "eval.sets",
-            "eval.holdout",
-        }
         sets, scorer, program, chat = _read(config, prefer_data=names_data)
-        for line in [f"data     {each.prompts.describe()}" for each in sets] + [
-            f"reward   {each}" for each in scorer.describe()
-        ]:
-            terminal.say(line)
+        for each in sets:
+            terminal.say(f"data     {each.prompts.describe()}")
+        for line in scorer.describe():
+            terminal.say(f"reward   {line}")
         if config.out is not None and (trained := config.out / "model").is_dir() and str(trained) != config.model.name:
             terminal.say(f"This scores model.name. For the trained model, pass --model {trained}")
         results = run_blocking(_sit(config, sets, scorer, program, chat, terminal))

@@ -46,9 +46,8 @@ async def reserve(config: ClusterConfig, engines: int, engine_gpus: int, device:
     """The reservation ends with the connection to Ray."""
     on_gpus = "GPU" in ray.cluster_resources() if device == "auto" else device == "cuda"
     sizes, resource = bundle_sizes(config, engines, engine_gpus), "GPU" if on_gpus else "CPU"
-    needs = f"The run needs {sum(sizes)} {resource}s" + f", {engine_gpus} on one node for each engine" * (
-        engine_gpus > 1
-    )
+    together = f", {engine_gpus} on one node for each engine" if engine_gpus > 1 else ""
+    needs = f"The run needs {sum(sizes)} {resource}s{together}"
     if config.address is None and sum(sizes) > (present := ray.cluster_resources().get(resource, 0)):
         raise InputError(f"{needs}, and this machine has {present:g}. Lower cluster.learners or cluster.engines.")
     group = placement_group([{resource: size} for size in sizes], "PACK")
