@@ -17,8 +17,9 @@ from rollwright.engines.publisher import Publisher
 from rollwright.errors import EngineDown
 from rollwright.models import weights
 from rollwright.models.fast_path import choose_policy
-from rollwright.types import Segment
+from rollwright.types import Generation, Segment
 from tests import tiny
+from tests.engines.cost import lines_per_request
 from tests.learner.test_update import batch_for
 
 ASKED = tiny.request([0, 5, 6, 7], max_new_tokens=12)
@@ -118,6 +119,27 @@ async def test_load_is_spread_and_a_group_stays_on_one_engine(device, tmp_path):
         assert [sorted({name[0] for name in each.served}) for each in replicas] == [["0", "2"], ["1", "3"]]
 
 
+async def test_a_request_costs_no_more_with_thousands_in_flight(device, tmp_path):
+    async def answer(request):
+        await asyncio.sleep(0)
+        return Generation((5,), (0.0,), (0,), "length")
+
+    async def fly(count):
+        await asyncio.gather(*(pool.generate(replace(ASKED, id=str(n), kin=str(n // 8))) for n in range(count)))
+
+    async with running(device, tmp_path, health_interval=1000) as (pool, replicas, *_):
+        replicas[0].generate = replicas[1].generate = answer
+        assert await lines_per_request(fly, 4096) < 1.2 * await lines_per_request(fly, 64)
+
+
+async def test_an_abort_finds_its_request_and_leaves_the_others(device, tmp_path):
+    async with running(device, tmp_path) as (pool, replicas, *_):
+        calls = [asyncio.create_task(pool.generate(tiny.request([0, 5], seed, 200))) for seed in range(2)]
+        await until(lambda: replicas[1].served)
+        await pool.abort(replicas[1].served[0])
+        assert [each.finish_reason for each in await asyncio.gather(*calls)] == ["length", "abort"]
+
+
 @pytest.mark.parametrize("fault", ["dead", "frozen"])
 async def test_a_failed_engines_rollouts_go_on_elsewhere_and_it_returns_with_current_weights(device, tmp_path, fault):
     async with running(device, tmp_path) as (pool, (first, second), learner, publisher):
@@ -163,6 +185,31 @@ async def test_restarts_have_a_budget(device, tmp_path):
         replicas[0].fault = replicas[1].fault = "for good"
         with pytest.raises(RunError, match=r"has had its 3 restarts \(engine\.max_restarts\)"):
             await pool.generate(ASKED)
+
+
+async def test_errors_of_any_type_count_as_misses_and_as_failed_restarts(device, tmp_path):
+    async def fail():
+        raise torch.OutOfMemoryError("No room.")
+
+    async with running(device, tmp_path, max_restarts=2) as (pool, replicas, *_):
+        for each in replicas:
+            each.health = each.start = fail
+        await until(lambda: not pool.replicas)
+        with pytest.raises(RunError, match=r"has had its 2 restarts"):
+            await pool.generate(ASKED)
+
+
+async def test_an_engine_that_comes_back_is_resumed_once_for_all_its_requests(device, tmp_path):
+    async def resume():
+        resumes.append(first.starts)
+        await asyncio.sleep(0)
+        await first.engine.resume()
+
+    async with running(device, tmp_path) as (pool, (first, _), *_):
+        first.fault, first.resume, resumes = "dead", resume, []
+        await until(lambda: first.starts == 2 and len(pool.replicas) == 2)
+        made = await asyncio.gather(*(pool.generate(replace(ASKED, id=str(n), kin="0")) for n in range(8)))
+        assert (resumes, {each.finish_reason for each in made}) == ([2], {"length"})
 
 
 async def test_speculation_is_measured_for_each_step_and_is_defined_without_a_draft(device, tmp_path):

@@ -5,15 +5,15 @@ import contextlib
 import re
 import secrets
 import time
-from collections import Counter, deque
+from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from rollwright.engines.servers.client import Call, Client, Server, ServerError
+from rollwright.engines.servers.client import Call, Client, Server, ServerError, allow_connections
+from rollwright.engines.servers.continuation import Continuation
 from rollwright.engines.servers.dialect import Answer, Dialect, Question
-from rollwright.engines.servers.draft import Draft
 from rollwright.engines.servers.images import Images
 from rollwright.engines.servers.processes import Running, attach, launch
 from rollwright.errors import EngineDown, RunError
@@ -45,8 +45,10 @@ class ServerReplica:
         self._patience = max(60.0, self._config.health_timeout * self._config.health_misses)
         self._client: Client | None = None
         self._running: Running | None = None
-        self._waiting: deque[_Job] = deque()
+        self._waiting: OrderedDict[_Job, None] = OrderedDict()  # a queue that can be left from the middle at once
         self._placed: set[_Job] = set()
+        self._loads: Counter[str] = Counter()
+        """The calls that each server is answering, by its URL."""
         self._counts: Counter[str] = Counter()
         self._paused, self._silent, self._starts = True, False, 0
         self._asleep: Literal["wholly", "cache", None] = None
@@ -65,6 +67,7 @@ class ServerReplica:
 
     async def start(self, weights: Path | None = None) -> None:
         await self.kill()
+        allow_connections(self._config.max_running * (len(self._config.urls) or 1))
         self._client = client = Client()
         self._starts += 1
         try:
@@ -106,22 +109,22 @@ class ServerReplica:
             raise ValueError(f"request {request.id} has no token to continue from")
         if self._paused:
             return Generation((), (), (), "abort")
-        job, draft = _Job(request), Draft(request, self._spec)
-        self._waiting.append(job)
+        job, so_far = _Job(request), Continuation(request, self._spec)
+        self._waiting[job] = None
         try:
             self._admit()
             arrived = time.monotonic()
             await job.turn.wait()
             queued = time.monotonic() - arrived
-            while draft.finish_reason is None and not job.aborted:
-                stray = self._images.has_stray_placeholder(draft.sequence, request.pixels)
+            while so_far.finish_reason is None and not job.aborted:
+                stray = self._images.has_stray_placeholder(so_far.sequence, request.pixels)
                 if stray and not self._dialect.reads_stray_placeholders:
-                    draft.finish_reason = "length"
+                    so_far.finish_reason = "length"
                 else:
-                    self._spec.progress.count_tokens(draft.add(await self._ask(job, draft)))
-                    if draft.finish_reason == "abort" and self._config.prefill and not job.aborted:
-                        draft.finish_reason = None  # it was meant for another request
-            return replace(draft.generation(), queued=queued)
+                    self._spec.progress.count_tokens(so_far.add(await self._ask(job, so_far)))
+                    if so_far.finish_reason == "abort" and self._config.prefill and not job.aborted:
+                        so_far.finish_reason = None  # it was meant for another request
+            return replace(so_far.generation(), queued=queued)
         finally:
             self._release([job])
             self._placed.discard(job)
@@ -197,19 +200,22 @@ class ServerReplica:
         }
         return {name: sum(map(float, values)) for name, values in found.items() if values}
 
-    async def _ask(self, job: _Job, draft: Draft) -> Answer:
+    async def _ask(self, job: _Job, so_far: Continuation) -> Answer:
         client, running = self._connected()
-        ids, images = self._images.fold(draft.sequence, job.request.pixels)
-        sampling = draft.next_sampling(finds_stop_strings=self._dialect.finds_stop_strings)
+        ids, images = self._images.fold(so_far.sequence, job.request.pixels)
+        sampling = so_far.next_sampling(finds_stop_strings=self._dialect.finds_stop_strings)
         job.ticket = secrets.randbits(62)
-        question = Question(job.ticket, ids, sampling, job.request.seed, images, draft.routed)
-        job.server = running.router or min(running.servers, key=lambda s: sum(j.server is s for j in self._placed))
+        question = Question(job.ticket, ids, sampling, job.request.seed, images, so_far.routed)
+        job.server = server = running.router or min(running.servers, key=lambda each: self._loads[each.url])
+        self._loads[server.url] += 1
         try:
-            reply = await client.post(job.server, self._dialect.ask(question), None)
+            reply = await client.post(server, self._dialect.ask(question), None)
         except ServerError:
             if job.aborted and running.router:  # to a router, an abort during the prefill is a failure
                 return Answer((), (), "abort")
             raise
+        finally:
+            self._loads[server.url] -= 1
         try:
             answer = self._dialect.read(question, reply)
         except (LookupError, TypeError, ValueError) as error:
@@ -245,14 +251,14 @@ class ServerReplica:
 
     def _admit(self) -> None:
         while self._waiting and len(self._placed) < self._config.max_running:
-            self._placed.add(job := self._waiting.popleft())
+            job, _ = self._waiting.popitem(last=False)
+            self._placed.add(job)
             job.turn.set()
 
     def _release(self, jobs: list[_Job]) -> None:
         """Those of them that are waiting go on without a place, to find themselves aborted or the server gone."""
-        if leaving := {job for job in jobs if not job.turn.is_set()}:
-            self._waiting = deque(job for job in self._waiting if job not in leaving)
-        for job in leaving:
+        for job in jobs:
+            self._waiting.pop(job, None)
             job.turn.set()
 
     async def _change_memory(self, call: Call, asleep: Literal["wholly", "cache", None]) -> None:
