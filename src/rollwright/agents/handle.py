@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from rollwright.agents import commands, tool_loop
 from rollwright.agents.config import AgentConfig
-from rollwright.agents.messages import Refused, Reply
-from rollwright.agents.session import Ask, Session
+from rollwright.agents.messages import Ask, Refused, Reply
+from rollwright.agents.session import Session
 from rollwright.agents.tools import Tool, by_name
 from rollwright.lanes import Lane
 

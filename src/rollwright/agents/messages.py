@@ -32,6 +32,18 @@ class LimitReached(Exception):
 
 
 @dataclass(frozen=True)
+class Ask:
+    """A call of the model, with messages and tools as the agent gave them."""
+
+    messages: object
+    tools: Sequence[object] = ()
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
+    max_calls: int | None = None
+    """Of tools, in the reply. With 0 the tools are shown, and nothing is taken for a call."""
+
+
+@dataclass(frozen=True)
 class ToolCall:
     id: str
     name: str

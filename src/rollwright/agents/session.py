@@ -1,44 +1,27 @@
-"""One rollout's use of the model: it matches each call to the turn that it extends, and holds the limits."""
+"""One rollout's use of the model: it serves each call, within the limits on turns and tokens."""
 
 import asyncio
 import contextvars
-import json
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass, replace
-from itertools import accumulate
+from dataclasses import replace
 
 from rollwright.agents.config import AgentConfig
-from rollwright.agents.messages import (
-    LimitReached,
-    Refused,
-    Reply,
-    ToolCall,
-    as_stored,
-    digest,
-    read_messages,
-    read_tools,
-)
+from rollwright.agents.history import History, digests_of
+from rollwright.agents.messages import Ask, LimitReached, Refused, Reply, ToolCall, as_stored, read_messages, read_tools
 from rollwright.agents.turns import Lead, Turn, leaves, replies, segments
 from rollwright.errors import InputError
 from rollwright.gate import Gate
-from rollwright.models.dialogue import Dialogue, TooLong, pictures_in
+from rollwright.models.dialogue import Dialogue, TooLong
 from rollwright.models.tool_use import Parsed
 from rollwright.protocols import Generate
 from rollwright.types import Attempt, Episode, Generation, Message, Request, Rollout, Schemas, derive_seed
 
-
-@dataclass(frozen=True)
-class Ask:
-    """A call of the model, with messages and tools as the agent gave them."""
-
-    messages: object
-    tools: Sequence[object] = ()
-    max_tokens: int | None = None
-    stop: Sequence[str] = ()
-    max_calls: int | None = None
-    """Of tools, in the reply. With 0 the tools are shown, and nothing is taken for a call."""
+UNKNOWN_FORMAT = (
+    "The model's chat template writes tool calls in a form that is not known, and its tokenizer has no response "
+    "template. Describe the form in model.response_template."
+)
 
 
 class Session:
@@ -49,9 +32,7 @@ class Session:
     ) -> None:
         """`warned` has the warnings that the run's rollouts have given."""
         self.attempt, self._config, self._dialogue, self._generate = attempt, config, dialogue, generate
-        self._turns: list[Turn] = []
-        self._by_digest: defaultdict[str, list[Turn]] = defaultdict(list)
-        self._by_text: list[tuple[str, Turn]] = []
+        self._history = History(dialogue, as_sampled=config.history == "sampled")
         self._asked: Counter[str] = Counter()
         self._last: Reply | None = None
         self._tokens_left, self._promised = attempt.sampling.max_new_tokens, 0
@@ -68,47 +49,38 @@ class Session:
 
     @property
     def has_replies(self) -> bool:
-        return bool(self._turns)
+        return bool(self._history.turns)
 
     async def chat(self, ask: Ask) -> Reply:
-        messages, tools = read_messages(ask.messages), read_tools(ask.tools)
-        digests = _digests(messages, tools)
+        messages, tools = self._read(ask)
+        digests = digests_of(messages, tools)
         with self._refusing():
-            lead = self._lead(messages, tools, digests)
+            lead = self._history.chat_lead(messages, tools, digests)
         generation, seed = await self._sample(lead, ask, digests[-1])
         text, stop = self._text(generation, ask)
-        visible, tool_use = text.partition(stop)[0] if stop else text, self._dialogue.chat.tool_use
-        parsed = tool_use.parse(visible, lead.passage.text, () if ask.max_calls == 0 else tools)
+        tool_use = self._dialogue.chat.tool_use
+        parsed = tool_use.parse(_before(stop, text), lead.passage.text, () if ask.max_calls == 0 else tools)
         reply = self._reply(lead, generation, text, stop, replace(parsed, calls=parsed.calls[: ask.max_calls]), seed)
         offered = {tool["function"]["name"] for tool in tools}
         self.counts["malformed_calls"] += sum(call.name not in offered for call in reply.tool_calls)
-        self._turns.append(turn := Turn(lead, generation, reply.message))
-        for form in {digest(digests[-1], each) for each in (reply.message, {"role": "assistant", "content": text})}:
-            self._by_digest[form].append(turn)
+        self._history.add_chat(Turn(lead, generation, reply.message), digests[-1], text)
         return reply
 
     async def complete(self, text: str, max_tokens: int | None, stop: Sequence[str]) -> Reply:
         if not isinstance(text, str) or not text:
             raise Refused(f"The text to complete must be a string that is not empty, but is {text!r:.80}.")
-        extended = [(known, turn) for known, turn in reversed(self._by_text) if text.startswith(known)]
-        known, parent = max(extended, key=lambda pair: len(pair[0]), default=("", None))
-        added, ask = text[len(known) :], Ask(text, (), max_tokens, stop)
+        ask = Ask(text, (), max_tokens, stop)
         with self._refusing():
-            passage = self._dialogue.plain(added if parent else self._dialogue.chat.with_bos(text))
-        lead = Lead(parent, passage, [{"role": "user", "content": added}])
+            lead = self._history.plain_lead(text)
         generation, seed = await self._sample(lead, ask, text)
         written, ended = self._text(generation, ask)
-        reply = self._reply(
-            lead, generation, written, ended, Parsed(written.partition(ended)[0] if ended else written, ""), seed
-        )
-        self._turns.append(turn := Turn(lead, generation, {"role": "assistant", "content": written}))
-        self._by_text.append((text + written, turn))
-        return reply
+        self._history.add_plain(Turn(lead, generation, {"role": "assistant", "content": written}), text)
+        return self._reply(lead, generation, written, ended, Parsed(_before(ended, written), ""), seed)
 
     def count_tokens(self, ask: Ask) -> int:
-        messages, tools = read_messages(ask.messages), read_tools(ask.tools)
+        messages, tools = self._read(ask)
         try:
-            return len(self._lead(messages, tools, _digests(messages, tools)).ids)
+            return len(self._history.chat_lead(messages, tools, digests_of(messages, tools)).ids)
         except (TooLong, InputError) as error:
             raise Refused(f"The tokens cannot be counted: {error}") from None
 
@@ -119,8 +91,8 @@ class Session:
             call.cancel()
 
     def rollout(self) -> Rollout:
-        ends, last = leaves(self._turns), self._last
-        counts = self.counts + Counter(turns=len(self._turns), limited=self.limit is not None)
+        ends, last = leaves(self._history.turns), self._last
+        counts = self.counts + Counter(turns=len(self._history.turns), limited=self.limit is not None)
         conversations = [list(map(as_stored, end.conversation)) for end in ends]
         episode = Episode(conversations, replies(ends), dict(counts))
         if last is None:
@@ -135,25 +107,11 @@ class Session:
             episode=episode,
         )
 
-    def _lead(self, messages: Sequence[Message], tools: Schemas, digests: Sequence[str]) -> Lead:
-        """From the latest reply among the messages that is the model's own, if there is one."""
-        dialogue = self._dialogue
-        if tools and dialogue.chat.tool_use.format is None:
+    def _read(self, ask: Ask) -> tuple[list[Message], Schemas]:
+        messages, tools = read_messages(ask.messages), read_tools(ask.tools)
+        if tools and self._dialogue.chat.tool_use.format is None:
             raise Refused(UNKNOWN_FORMAT)
-        known = next((count for count in reversed(range(len(messages))) if digests[count] in self._by_digest), 0)
-        if known and not pictures_in(messages[known:]):  # a segment's images are all in its first passage
-            alike = self._by_digest[digests[known]]
-            parent = max(reversed(alike), key=lambda turn: _likeness(turn.reply, messages[known - 1]))
-            passage = dialogue.sequel(messages, known, tools, parent.generation.ids[-1])
-            if passage is not None and (
-                self._config.history == "sampled"
-                or self._spelled(parent) + passage.text == dialogue.chat.render_messages(messages, tools)
-            ):
-                return Lead(parent, passage, messages[known:])
-        return Lead(None, dialogue.opening(messages, tools), messages)
-
-    def _spelled(self, end: Turn) -> str:
-        return "".join(turn.lead.passage.text + self._dialogue.chat.decode(turn.generation.ids) for turn in end.path)
+        return messages, tools
 
     async def _sample(self, lead: Lead, ask: Ask, name: str) -> tuple[Generation, int]:
         """The seed goes by what is asked, so that the order in which subagents call does not matter."""
@@ -203,7 +161,7 @@ class Session:
             await self._settled.wait()
         if not self.is_open:
             raise Refused("The rollout has ended.")
-        if len(self._turns) + len(self._calls) >= self._config.max_turns:
+        if len(self._history.turns) + len(self._calls) >= self._config.max_turns:
             raise self._limited(f"The rollout has had its {self._config.max_turns} turns (agent.max_turns).")
         if not (granted := min(wanted, self._tokens_left)):
             tokens = self.attempt.sampling.max_new_tokens
@@ -252,18 +210,5 @@ class Session:
         return self.limit
 
 
-UNKNOWN_FORMAT = (
-    "The model's chat template writes tool calls in a form that is not known, and its tokenizer has no response "
-    "template. Describe the form in model.response_template."
-)
-
-
-def _digests(messages: Sequence[Message], tools: Schemas) -> list[str]:
-    """Entry i is of the tools and the first i messages."""
-    return list(accumulate(messages, digest, initial=json.dumps(tools, sort_keys=True, default=repr)))
-
-
-def _likeness(reply: Message, returned: Message) -> tuple[bool, bool]:
-    """Between replies that say the same, by what else a client may have kept of them."""
-    own, given = ([call["id"] for call in each.get("tool_calls", ())] for each in (reply, returned))
-    return own == given, reply.get("reasoning_content") == returned.get("reasoning_content")
+def _before(stop: str | None, text: str) -> str:
+    return text.partition(stop)[0] if stop else text

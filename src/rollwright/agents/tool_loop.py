@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from rollwright.agents.config import AgentConfig
-from rollwright.agents.messages import Reply, ToolCall
-from rollwright.agents.session import Ask, Session
+from rollwright.agents.messages import Ask, Reply, ToolCall
+from rollwright.agents.session import Session
 from rollwright.agents.tools import Tool, as_content, shortened
 from rollwright.lanes import Lane, Raised
 from rollwright.trace import span

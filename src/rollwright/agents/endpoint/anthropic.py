@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from rollwright.agents.endpoint.wire import Body, Json, Kept, NoThreads, event, functions_only, most_calls
-from rollwright.agents.messages import Refused, Reply
-from rollwright.agents.session import Ask
+from rollwright.agents.messages import Ask, Refused, Reply
 
 _ERRORS = {400: "invalid_request_error", 401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 

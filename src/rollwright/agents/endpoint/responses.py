@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from rollwright.agents.endpoint.wire import Body, Json, Kept, NotFound, event, functions_only, most_calls
-from rollwright.agents.messages import Refused, Reply
-from rollwright.agents.session import Ask
+from rollwright.agents.messages import Ask, Refused, Reply
 
 
 class Responses(Body):

@@ -6,8 +6,7 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict
 
-from rollwright.agents.messages import Refused, Reply
-from rollwright.agents.session import Ask
+from rollwright.agents.messages import Ask, Refused, Reply
 from rollwright.types import Sampling
 
 Json = dict[str, Any]
