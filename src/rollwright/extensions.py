@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from rollwright.agents.handle import Policy
 from rollwright.agents.messages import LimitReached, Reply, ToolCall
+from rollwright.agents.policy import Policy
 from rollwright.agents.sandbox import Ran, Sandbox
 from rollwright.algorithms.config import AlgorithmConfig
 from rollwright.types import Content, Generation, Group, Message, Prompt, Request, Rollout

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 from rollwright.agents.config import AgentConfig
 from rollwright.agents.environments import Environment, Misbehaved, Opened, offered_to_reset, require_shape
-from rollwright.agents.handle import Policy
 from rollwright.agents.messages import LimitReached
+from rollwright.agents.policy import Policy
 from rollwright.agents.session import Session
 from rollwright.agents.tool_loop import use_tools
 from rollwright.agents.tools import by_name

@@ -10,8 +10,8 @@ from rollwright.agents.commands import CommandFailed
 from rollwright.agents.config import AgentConfig
 from rollwright.agents.endpoint import Endpoint
 from rollwright.agents.environments import Misbehaved
-from rollwright.agents.handle import Policy
 from rollwright.agents.messages import LimitReached, Refused
+from rollwright.agents.policy import Policy
 from rollwright.agents.programs import Ending, Program
 from rollwright.agents.session import Session
 from rollwright.lanes import Lane, Raised, SideLoop, to_its_end
