@@ -1,6 +1,7 @@
 """From calls of the policy to segments."""
 
 import asyncio
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -168,6 +169,25 @@ async def test_calls_at_once_never_pass_the_budget_and_their_seeds_do_not_follow
 async def test_a_model_that_runs_into_a_limit_is_truncated_and_not_failed(limit):
     rollout = await played([ADD], tools=[add], **limit)
     assert (rollout.error, rollout.finish_reason, rollout.episode.counts["turns"] < 5) == (None, "length", True)
+
+
+async def test_a_limit_still_counts_when_an_earlier_call_ends_after_it():
+    generate, refused = scripted(chat_of(), ["a"]), threading.Event()
+
+    async def slowly(request):
+        await asyncio.to_thread(refused.wait, 10)
+        return await generate(request)
+
+    async def agent(prompt, policy):
+        first, second = (asyncio.create_task(policy.chat([user(name)])) for name in "ab")
+        try:
+            await second
+        finally:
+            refused.set()
+            await first
+
+    rollout = await played(slowly, name=agent, max_turns=1, max_turn_tokens=8)
+    assert (rollout.error, rollout.finish_reason, rollout.episode.counts["limited"]) == (None, "length", 1)
 
 
 async def test_a_fault_of_the_agent_after_a_limit_is_still_a_failure():

@@ -45,7 +45,7 @@ class Session:
         """Shut while the model is being waited for, which is no fault of a tool that has asked it."""
         self.counts: Counter[str] = Counter()
         self.limit: LimitReached | None = None
-        """What its latest call met."""
+        """What the call that began last has met. An earlier one that ends well afterwards does not undo it."""
 
     @property
     def has_replies(self) -> bool:
@@ -150,7 +150,6 @@ class Session:
             self._tokens_left -= len(generation.ids)
         if not generation.ids:
             raise self._limited("The engine cannot go on from these tokens.")
-        self.limit = None
         return generation, seed
 
     @asynccontextmanager
@@ -166,6 +165,7 @@ class Session:
         if not (granted := min(wanted, self._tokens_left)):
             tokens = self.attempt.sampling.max_new_tokens
             raise self._limited(f"The rollout has had its {tokens:,} tokens (rollout.max_new_tokens).")
+        self.limit = None
         self._promised += granted
         try:
             yield granted
