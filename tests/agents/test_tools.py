@@ -319,10 +319,12 @@ async def test_odd_tools_neither_change_the_history_nor_end_the_rollout(caplog):
     assert (rollout.episode.counts["tool_errors"], caplog.text.count("The tool picture gave")) == (2, 1)
 
 
-async def test_an_exception_that_blames_the_model_can_be_scored():
+async def test_an_exception_that_blames_the_model_can_be_scored(caplog):
     async def agent(prompt, policy):
         await policy.chat(prompt.messages)
         raise KeyError("no such tool")
 
     reward = (await played(["a"], name=agent, on_error={"LookupError": -1})).episode.reward
     assert (reward.score, reward.parts) == (-1, {"accuracy": 0, "raised": "KeyError"})
+    assert (await played(["a"], name=agent, on_error={"KeyEror": -1})).error
+    assert caplog.messages == ["agent.on_error has no score for KeyError, only for KeyEror."]

@@ -138,6 +138,17 @@ async def test_only_the_exceptions_that_the_user_names_become_scores():
     assert (missing.reward, nan.reward) == (None, None)
 
 
+async def test_a_misspelt_exception_is_shown_once_beside_the_one_that_was_raised(caplog):
+    def reward(response):
+        return json.loads(response)
+
+    await grade(reward, "{")
+    await grade({"name": reward, "on_error": {"json.JSONDecodeError": 0}}, "{", "NaN")
+    assert not caplog.messages
+    await grade({"name": reward, "on_error": {"JsonDecodeError": 0}}, "{", "{")
+    assert caplog.messages == ["reward.on_error has no score for JSONDecodeError, only for JsonDecodeError."]
+
+
 async def test_a_worker_past_its_memory_cap_is_killed_and_replaced(reward_file):
     source = """
         import time

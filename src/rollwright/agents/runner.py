@@ -18,6 +18,7 @@ from rollwright.lanes import Lane, Raised, SideLoop, to_its_end
 from rollwright.models.dialogue import Dialogue
 from rollwright.protocols import Generate
 from rollwright.rewards.call import Call, Failure
+from rollwright.rewards.on_error import ErrorScores
 from rollwright.types import Attempt, Reward, Rollout
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class AgentRunner:
         self._config, self._program, self._must_reward = config, program, must_reward
         self._dialogue, self._side = Dialogue(chat), SideLoop()
         self._endpoint = Endpoint(config) if program.uses_endpoint else None
+        self._on_error = ErrorScores(config.on_error, "agent.on_error")
         self._warned: set[str] = set()
         self._open: set[asyncio.Future[None]] = set()
 
@@ -55,9 +57,13 @@ class AgentRunner:
         try:
             ending = await self._run(session)
         except (Raised, CommandFailed, LimitReached) as failure:
-            if session.has_replies and (mapped := self._mapped(failure)) is not None:
-                ending = Ending(mapped)
-            elif not (session.has_replies and session.limit and _stems_from(session.limit, failure)):
+            kinds = Failure.of(failure.error if isinstance(failure, Raised) else failure).kinds
+            if not session.has_replies:
+                error = str(failure)
+            elif (score := self._on_error.score(kinds)) is not None:
+                ending = Ending({"score": score, "accuracy": 0, "raised": kinds[0]})
+            elif not (session.limit and _stems_from(session.limit, failure)):
+                self._on_error.warn_if_missed(kinds)
                 error = str(failure)
             elif self._must_reward:
                 ending = Ending(0.0)
@@ -84,13 +90,6 @@ class AgentRunner:
                 session.close()  # first, or an agent that waits for a reply could not clean up
                 await to_its_end(_wind_up(program, policy))
                 lane.close()
-
-    def _mapped(self, failure: Exception) -> dict[str, object] | None:
-        kinds = [kind.__name__ for kind in type(failure.error if isinstance(failure, Raised) else failure).__mro__]
-        scores = {name.rpartition(".")[2]: score for name, score in self._config.on_error.items()}
-        return next(
-            ({"score": scores[kind], "accuracy": 0, "raised": kinds[0]} for kind in kinds if kind in scores), None
-        )
 
     def _ended(self, rollout: Rollout, ending: Ending) -> Rollout:
         assert rollout.episode is not None

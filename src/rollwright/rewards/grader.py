@@ -16,6 +16,7 @@ from rollwright.rewards.callers import NEEDS_SIGNALS, Caller, InProcess, InWorke
 from rollwright.rewards.config import Grading
 from rollwright.rewards.conventions import CONVENTIONS, Asked, infer_convention
 from rollwright.rewards.loading import load_function
+from rollwright.rewards.on_error import ErrorScores
 from rollwright.rewards.worker import Assignment
 from rollwright.types import Prompt, Reward, Rollout
 
@@ -39,7 +40,7 @@ class Grader:
         self.convention = CONVENTIONS[infer_convention(self._parameters) if inferred else config.convention]
         self._check_signature()
         self._check_row = getattr(function, "check", builtin.check) if builtin else None
-        self._on_error = {kind.rpartition(".")[2]: score for kind, score in config.on_error.items()}
+        self._on_error = ErrorScores(config.on_error, "reward.on_error")
         self._timeout = config.timeout or (120.0 if self.is_own else 900.0 if self.is_remote else 10.0)
         # slime makes every reward async. One that never awaits would hold up the event loop, where none can stop it.
         self._call: Caller = (
@@ -76,11 +77,14 @@ class Grader:
             outcome = await self._call(self.convention.make_call(asked))
         if not isinstance(outcome, Failure):
             return outcome
-        scores = [self._on_error[kind] for kind in outcome.kinds if kind in self._on_error]
+        score = self._on_error.score(outcome.kinds)
         # A local built-in overruns only on what the model wrote, such as a tower of powers: a wrong answer.
-        if outcome.is_overrun and self._builtin is not None and not self.is_remote:
-            scores.append(self._builtin.wrong)
-        return [Reward(scores[0], {"accuracy": 0.0, "raised": outcome.kinds[0]})] * len(rollouts) if scores else outcome
+        if score is None and outcome.is_overrun and self._builtin is not None and not self.is_remote:
+            score = self._builtin.wrong
+        if score is None:
+            self._on_error.warn_if_missed(outcome.kinds)
+            return outcome
+        return [Reward(score, {"accuracy": 0.0, "raised": outcome.kinds[0]})] * len(rollouts)
 
     async def close(self) -> None:
         await self._call.close()
