@@ -1,7 +1,7 @@
 """The rewards of published recipes, each built on `math`."""
 
 import re
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field
 
@@ -47,8 +47,6 @@ class Dapo(Section):
 
 class Deepscaler(Section):
     """1 for a boxed answer after closed reasoning that equals the label, or any of a list of labels."""
-
-    strict: Literal[True] = True
 
     def __call__(self, response: str, answer: str, label: object) -> dict[str, Any]:
         final = answer if "</think>" in response else answer.partition("###Response")[2]
