@@ -168,6 +168,11 @@ def test_a_choices_label_is_a_letter_an_index_or_its_text(label):
     assert gpqa("Answer: C", label, metadata={"choices": CHOICES})["score"] == 1
 
 
+def test_an_option_that_is_none_is_unset():
+    assert reward("json", '{"n": 1}', 1, {"schema": None, "field": "n"}).score == 1
+    assert load_function("remote", {"url": "http://127.0.0.1", "api_key_env": None}).api_key_env is None
+
+
 def test_a_choices_label_that_is_a_digit_is_never_guessed():
     assert gpqa("A", "1", choices={"label": ["1", "2"], "text": ["x", "y"]})["score"] == 1
     assert gpqa("B", metadata={"correct_letter": "B"})["score"] == 1

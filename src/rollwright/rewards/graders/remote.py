@@ -44,8 +44,8 @@ class _Server(Section):
 
     @field_validator("api_key_env")
     @classmethod
-    def _is_set(cls, name: str) -> str:
-        if not os.environ.get(name):
+    def _is_set(cls, name: str | None) -> str | None:
+        if name is not None and not os.environ.get(name):
             raise ValueError("should name an environment variable that is set")
         return name
 

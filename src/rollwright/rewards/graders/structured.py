@@ -44,11 +44,12 @@ class Json(Section):
 
     @field_validator("shape")
     @classmethod
-    def _is_a_schema(cls, schema: dict[str, Any]) -> dict[str, Any]:
+    def _is_a_schema(cls, schema: dict[str, Any] | None) -> dict[str, Any] | None:
         import jsonschema
 
         try:
-            jsonschema.validators.validator_for(schema).check_schema(schema)
+            if schema is not None:
+                jsonschema.validators.validator_for(schema).check_schema(schema)
         except jsonschema.SchemaError as error:
             raise ValueError(f"is not a JSON Schema: {error.message}") from None
         return schema
