@@ -81,6 +81,15 @@ def test_parquet_shards_data_sets_and_frames_give_the_same_rows(tmp_path):
         assert rows_in(load(source)) == ROWS
 
 
+def test_a_pattern_finds_files_at_any_depth_and_their_rows_have_ids_of_their_own(tmp_path):
+    for folder in ("a", "b", "b/c"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "rows.jsonl").write_text('"hello"\n')
+    ids = [each.id for each in load(tmp_path / "**" / "*.jsonl")]
+    assert ids == ["a/rows.jsonl:1", "b/c/rows.jsonl:1", "b/rows.jsonl:1"]
+    assert [each.id for each in load(tmp_path / "a" / "*.jsonl")] == ["rows.jsonl:1"]
+
+
 def test_a_data_sets_images_are_kept_as_their_files():
     dataset = datasets.Dataset.from_list([{"prompt": "x", "image": {"bytes": tiny.picture(0), "path": None}}])
     assert load(dataset.cast_column("image", datasets.Image()))[0].images[0].read() == tiny.picture(0)

@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import os
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -32,7 +33,7 @@ def read_rows(config: Reading, name: str, *, held_out: bool = False) -> Rows:
     if isinstance(source, Path) and not source.is_dir():
         if unused := [key for key in ("subset", "split", "task_options") if getattr(config, key)]:
             log.warning("%s is a file, so %s does not apply to it.", name, unused[0])
-        files = {path: name if path == source else path.name for path in _matching(source)}
+        files = {source: name} if source.exists() else _matching(source)
         return chain.from_iterable(_placed(each, _file(path, config)) for path, each in files.items())
     if isinstance(source, str) and source.startswith(GYM_PREFIX):
         rows = gym.generate(source.removeprefix(GYM_PREFIX), config.task_options, held_out=held_out)
@@ -49,11 +50,12 @@ def _placed(name: str, numbered: Iterator[tuple[int, Any]]) -> Rows:
     return ((f"{name}:{number}", row) for number, row in numbered)
 
 
-def _matching(path: Path) -> list[Path]:
-    if path.exists():
-        return [path]
-    if "*" in str(path) and (matches := sorted(glob.glob(glob.escape(str(path)).replace("[*]", "*")))):  # noqa: PTH207
-        return list(map(Path, matches))
+def _matching(path: Path) -> dict[Path, str]:
+    """Each file with a name that no other has, since the ids of its prompts begin with that."""
+    pattern = glob.escape(str(path)).replace("[*]", "*")
+    if files := list(map(Path, sorted(glob.glob(pattern, recursive=True)))):  # noqa: PTH207
+        home = os.path.commonpath([each.parent for each in files])
+        return {each: str(each.relative_to(home)) for each in files}
     neighbours = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
     raise InputError(f"The data file {path} does not exist.{suggest(path.name, neighbours)}")
 
