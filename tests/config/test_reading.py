@@ -18,6 +18,15 @@ def test_paths_follow_the_file_and_overrides_the_current_folder(tmp_path, monkey
     assert config.out == home / "runs" / "tiny-a"
 
 
+def test_a_tilde_that_names_no_user_is_part_of_the_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    config = read_config(BASE, {"data": "~data/a.jsonl", "out": "~/run"})
+    assert (config.data.path, config.out) == (tmp_path / "~data/a.jsonl", tmp_path / "home/run")
+    with pytest.raises(InputError, match=r"~run\.toml does not exist"):
+        read_config("~run.toml", {})
+
+
 def test_an_override_replaces_one_key_and_its_rival():
     config = read_config({**BASE, "steps": 5, "optim": {"lr": 0.1, "eps": 0.5}}, {"epochs": 1.5, "optim.lr": "2e-5"})
     assert (config.optim.lr, config.optim.eps, config.model.name) == (2e-5, 0.5, "org/name")

@@ -47,6 +47,11 @@ def anchor(key: str, value: Any, home: Path) -> Any:
     return _function(value, home) if key in _FUNCTIONS else value
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """`Path.expanduser` would raise for a `~name` that is no user's. Like the shell, this leaves it as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def _function(value: Any, home: Path) -> Any:
     match = re.fullmatch(r"(.+\.py):(\w+)", os.fspath(value)) if isinstance(value, str | os.PathLike) else None
     return f"{_absolute(match[1], home)}:{match[2]}" if match else value
@@ -72,4 +77,4 @@ def _table(section: str, short_form: str, table: Any, home: Path) -> dict[str, A
 
 
 def _absolute(path: str, home: Path) -> str:
-    return os.path.normpath(home / Path(path).expanduser())
+    return os.path.normpath(home / expanded(path))

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from rollwright.algorithms.presets import PRESETS
-from rollwright.config.paths import anchor
+from rollwright.config.paths import anchor, expanded
 from rollwright.config.schema import SHORT_FORMS, Config, keys, sections
 from rollwright.errors import InputError, suggest
 from rollwright.section import Section, given
@@ -40,7 +40,7 @@ def read_config(source: ConfigSource, overrides: Mapping[str, Any]) -> Config:
     """Paths in a file are relative to its folder, and all others to the current one. The result's are absolute."""
     home = Path.cwd()
     if isinstance(source, str | os.PathLike):
-        home, source = Path(source).expanduser().absolute().parent, _read_toml(Path(source).expanduser())
+        home, source = expanded(source).absolute().parent, _read_toml(expanded(source))
     elif not isinstance(source, Config | Mapping | None):
         raise InputError(f"A config must be a TOML file's path, a dict or a Config, not a {type(source).__name__}.")
     settings, changes = _anchor(flatten(source or {}), home), _anchor(flatten(overrides), Path.cwd())
