@@ -93,6 +93,12 @@ def test_a_broken_contract_is_named(check, message):
         check()
 
 
+def test_a_loss_is_tried_with_the_settings_of_its_preset():
+    seen = set()
+    contracts.check_loss(lambda logprobs, config: seen.add(config.clip_high) or -logprobs, preset="dapo")
+    assert seen == {0.28}
+
+
 def test_an_agent_is_tried_on_written_replies(tmp_path):
     def look():
         return "y"

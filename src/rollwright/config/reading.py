@@ -56,7 +56,7 @@ def read_section(kind: type[S], settings: Flat) -> S:
     (section,) = (name for name, each in sections().items() if each is kind)
     own = {
         key.removeprefix(f"{section}."): value
-        for key, value in _anchor(settings, Path.cwd()).items()
+        for key, value in _with_defaults(_anchor(settings, Path.cwd())).items()
         if key.startswith(f"{section}.")
     }
     try:
