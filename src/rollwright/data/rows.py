@@ -8,7 +8,8 @@ from typing import Any, Self
 from rollwright.data import columns
 from rollwright.data.columns import Row
 from rollwright.data.config import Reading
-from rollwright.data.images import IMAGE_PARTS, ImageColumn, open_image, place_images
+from rollwright.data.image_files import open_image
+from rollwright.data.images import IMAGE_PARTS, ImageColumn, place_images
 from rollwright.data.readers.text import MAX_ROW, is_unicode
 from rollwright.data.template import fill, places_in
 from rollwright.data.tools import tools_in
