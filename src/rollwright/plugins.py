@@ -16,9 +16,14 @@ from rollwright.errors import InputError, suggest
 
 
 def load_plugin(
-    name: str, kind: str, builtins: Collection[str], modules: dict[str, ModuleType] | None = None
+    name: str | Callable[..., Any],
+    kind: str,
+    builtins: Collection[str] = (),
+    modules: dict[str, ModuleType] | None = None,
 ) -> Callable[..., Any]:
     """`kind`, such as "reward", and its `builtins` are for messages. A file that is in `modules` is not run again."""
+    if not isinstance(name, str):
+        return name
     location, colon, attribute = name.rpartition(":")
     if not colon or not location:
         known = f"not a built-in ({', '.join(builtins)}), and " if builtins else ""

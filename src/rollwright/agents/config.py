@@ -51,10 +51,6 @@ class AgentConfig(Section):
         return bool(self._kinds)
 
     @property
-    def may_reward(self) -> bool:
-        return self.name is not None or bool(self.environment)
-
-    @property
     def _kinds(self) -> list[str]:
         return [key for key in ("name", "command", "tools", "environment") if getattr(self, key) not in (None, (), {})]
 
@@ -62,7 +58,7 @@ class AgentConfig(Section):
     def _one_kind(self) -> Self:
         if len(kinds := self._kinds) > 1 and kinds != ["tools", "environment"]:
             raise ValueError(f"set agent.{kinds[0]} or agent.{kinds[1]}, not both")
-        if self.options and not self.may_reward:
+        if self.options and self.name is None and not self.environment:
             raise ValueError("agent.options are for agent.name or agent.environment, and neither is set")
         if not kinds and (idle := [key for key, value in self if value != getattr(_DEFAULTS, key, value)]):
             raise ValueError(f"agent.{idle[0]} needs one of agent.tools, environment, name and command")

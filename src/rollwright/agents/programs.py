@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from types import ModuleType
 from typing import Any, Protocol
 
 from rollwright.agents.config import AgentConfig
@@ -48,11 +47,7 @@ class Program(Protocol):
 
 
 async def load_program(config: AgentConfig) -> Program:
-    modules: dict[str, ModuleType] = {}  # so that functions of one file share its globals
-
-    def load(choice: str | Callable[..., Any], kind: str) -> Callable[..., Any]:
-        return load_plugin(choice, kind, (), modules) if isinstance(choice, str) else choice
-
+    load = partial(load_plugin, modules={})  # so that functions of one file share its globals
     if config.name is not None:
         return _Function(load(config.name, "agent"), config.options)
     if config.command:
@@ -199,10 +194,8 @@ class _Tools:
     def _key(self, prompt: Prompt) -> str | None:
         if not self._environments or None in self._environments:
             return None
-        if (
-            not isinstance(name := columns.require(prompt.columns, "environment", prompt.id), str)
-            or name not in self._environments
-        ):
+        name = columns.require(prompt.columns, "environment", prompt.id)
+        if not isinstance(name, str) or name not in self._environments:
             known = ", ".join(map(repr, self._environments))
             raise InputError(f"{prompt.id} has the environment {name!r:.80}, and agent.environment has only {known}.")
         return name

@@ -27,7 +27,7 @@ _ISOLATION = ("--unshare-all", "--die-with-parent", "--new-session", "--cap-drop
 # $1 is the memory in kB, $2 a file's size in blocks of 512 bytes, $3 the CPU's seconds and $4 the given files.
 _LAUNCH = 'ulimit -c 0; ulimit -d "$1"; ulimit -f "$2"; ulimit -t "$3"; cp -R "$4/." . && shift 4 && exec "$@"'
 _POLL_SECONDS = 0.05
-_TURNS = threading.BoundedSemaphore(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
+_CORES = threading.BoundedSemaphore(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
 """One for each core, or a crowd of programs would make each other late."""
 
 
@@ -70,7 +70,7 @@ class Sandbox:
         """In a new folder that holds `files`, and is gone afterwards. `python` is the interpreter of the run."""
         if isinstance(command, str) or not command:
             raise TypeError(f"A command is a list of a program and its arguments, not {command!r:.80}.")
-        with _TURNS, tempfile.TemporaryDirectory(prefix="rollwright-", ignore_cleanup_errors=True) as scratch:
+        with _CORES, tempfile.TemporaryDirectory(prefix="rollwright-", ignore_cleanup_errors=True) as scratch:
             given, work, typed = (Path(scratch, name) for name in ("given", "work", "stdin"))
             _write(given, files or {})
             work.mkdir()
@@ -141,22 +141,12 @@ class Sandbox:
 def _walls(given: Path, disk_mb: int) -> list[str]:
     """Of this machine it sees the system's programs and this Python, read-only."""
     pythons = {sys.prefix, sys.base_prefix, str(Path(sys.executable).resolve().parents[1])} - {"/"}
-    scratch = (word for path in ("/box", "/tmp") for word in ("--size", str(disk_mb << 20), "--tmpfs", path))
+    tmpfs = ("--size", str(disk_mb << 20), "--tmpfs")
     seen = (word for path in (*_SYSTEM, *sorted(pythons)) for word in ("--ro-bind-try", path, path))
     return [
-        *(shutil.which("bwrap") or "bwrap", *_ISOLATION, *scratch, *seen, "--ro-bind", str(given), "/given"),
-        *(
-            "--proc",
-            "/proc",
-            "--remount-ro",
-            "/proc",
-            "--dev",
-            "/dev",
-            "--size",
-            str(disk_mb << 20),
-            "--tmpfs",
-            "/dev/shm",
-        ),
+        *(shutil.which("bwrap") or "bwrap", *_ISOLATION, *tmpfs, "/box", *tmpfs, "/tmp"),
+        *(*seen, "--ro-bind", str(given), "/given"),
+        *("--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev", *tmpfs, "/dev/shm"),
         *("--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/box"),
     ]
 

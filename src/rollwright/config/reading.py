@@ -146,9 +146,8 @@ def _validate(settings: Flat) -> Config:
 
 
 def _explain(error: ErrorDetails, section: str = "") -> str:
-    name = (section + "".join(f".{part}" if isinstance(part, str) else f"[{part}]" for part in error["loc"])).lstrip(
-        "."
-    )
+    inner = "".join(f".{part}" if isinstance(part, str) else f"[{part}]" for part in error["loc"])
+    name = (section + inner).lstrip(".")
     if error["type"] == "extra_forbidden":
         hint = " A source's reward goes in reward.by_source, under the source's name." * name.endswith(".reward")
         return f"The config has no key {name!r}.{hint}"

@@ -47,10 +47,8 @@ async def _check(engine: PluginReplica, config: ModelConfig) -> None:
 
     chat, place = loading.load_chat(config), device.Device(config)
     try:
-        policy, limit = (
-            loading.load_policy(config, LoraConfig(), place, 0, None),
-            GuardConfig().limit(float32=place.is_float32),
-        )
+        policy = loading.load_policy(config, LoraConfig(), place, 0, None)
+        limit = GuardConfig().limit(float32=place.is_float32)
         asked = Request("check", chat.encode(chat.with_bos("once upon a time")), Sampling(12), 0)
         async with asyncio.timeout(_SECONDS):
             await engine.start()

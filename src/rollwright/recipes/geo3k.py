@@ -88,9 +88,8 @@ def _polygon(rng: random.Random, corners: int) -> tuple[bytes, int]:
     side, unknown = 160 + 24 * corners, rng.randrange(corners)
 
     def point(turn: int, radius: float) -> tuple[float, float]:
-        return side * (0.5 + radius * math.cos(math.radians(turn))), side * (
-            0.5 + radius * math.sin(math.radians(turn))
-        )
+        radians = math.radians(turn)
+        return side * (0.5 + radius * math.cos(radians)), side * (0.5 + radius * math.sin(radians))
 
     image = Image.new("L", (side, side), "white")
     pen = ImageDraw.Draw(image)

@@ -17,9 +17,8 @@ from rollwright.rewards.slime import stand_in_for_slime
 def load_function(name: str, options: Mapping[str, Any]) -> Callable[..., Any]:
     """A built-in comes with its `options` set. A user's function is given them with each call."""
     if name in BUILTINS:
-        return _configured(
-            name, load_plugin(f"rollwright.rewards.graders.{BUILTINS[name].location}", "reward", ()), options
-        )
+        builtin = load_plugin(f"rollwright.rewards.graders.{BUILTINS[name].location}", "reward")
+        return _configured(name, builtin, options)
     try:
         function = load_plugin(name, "reward", BUILTINS)
     except InputError as error:

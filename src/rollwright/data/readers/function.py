@@ -11,7 +11,7 @@ MOST_ROWS = 20_000_000
 
 
 def generate(source: str | Callable[..., Any], options: Mapping[str, Any], *, held_out: bool) -> Iterator[Any]:
-    function = load_plugin(source, "data source", ()) if isinstance(source, str) else source
+    function = load_plugin(source, "data source")
     arguments = ({"held_out": held_out} if "held_out" in Parameters(function).named else {}) | dict(options)
     require_signature(function, "data source", "def rows(held_out=False, **data.task_options)", **arguments)
     name = f"The data source {name_of(function)}"

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 from rollwright.errors import InputError
 
 MAX_ROW = 100_000_000
-"""In characters, or in bytes for images. A row of a million tokens has some four million."""
+"""In characters. A row of a million tokens has some four million."""
 
 _BLOCK = 1 << 16
 _MARKS = {
