@@ -179,7 +179,8 @@ class _Job:
             finally:
                 with self._turn:
                     self._thread = None
-                    _raise_in(threading.get_ident(), None)
+                    if not self._is_wanted:  # this takes the place of one that is still on its way
+                        _abandon(threading.get_ident())
         except BaseException as error:
             ending = None, error
         self.outcome.set_result(ending)
@@ -188,12 +189,12 @@ class _Job:
         with self._turn:
             self._is_wanted = False
             if self._thread is not None:
-                _raise_in(self._thread, _Abandoned)
+                _abandon(self._thread)
 
 
-def _raise_in(thread: int, kind: type[BaseException] | None) -> None:
-    """None takes back one that has not yet been raised."""
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), kind and ctypes.py_object(kind))
+def _abandon(thread: int) -> None:
+    """It must never be taken back: Python 3.11 would look for it ever after, and hang under a profiler or debugger."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Abandoned))
 
 
 async def to_its_end(work: Coroutine[Any, Any, T]) -> T:

@@ -56,9 +56,10 @@ AnyRoutes = Routes | RoutesHandle
 
 def join_routes(*parts: AnyRoutes | None) -> AnyRoutes | None:
     """A handle if any of the parts is one. Nothing is fetched."""
-    known = [each for each in parts if each is not None]
+    if not (known := [each for each in parts if each is not None]):
+        return None
     if (store := next((each.store for each in known if isinstance(each, RoutesHandle)), None)) is None:
-        return np.concatenate([each for each in known if not isinstance(each, RoutesHandle)]) if known else None
+        return np.concatenate([each for each in known if not isinstance(each, RoutesHandle)])
     handles = [each if isinstance(each, RoutesHandle) else RoutesHandle.of(each, store) for each in known]
     return RoutesHandle(store, tuple(piece for handle in handles for piece in handle.pieces))
 

@@ -207,10 +207,10 @@ class Segment:
 
     def extended(self, generation: Generation) -> "Segment":
         return Segment(
-            np.append(self.ids, np.array(generation.ids, np.int32)),
-            np.append(self.mask, np.ones(len(generation.ids), np.bool_)),
-            np.append(self.logprobs, np.array(generation.logprobs, np.float32)),
-            np.append(self.versions, np.array(generation.versions, np.int32)),
+            np.concatenate([self.ids, np.array(generation.ids, np.int32)]),
+            np.concatenate([self.mask, np.ones(len(generation.ids), np.bool_)]),
+            np.concatenate([self.logprobs, np.array(generation.logprobs, np.float32)]),
+            np.concatenate([self.versions, np.array(generation.versions, np.int32)]),
             self.pixels,
             join_routes(self.routes, generation.routes),
         )
@@ -221,7 +221,7 @@ class Segment:
 
     @property
     def trained_tokens(self) -> int:
-        return int(self.mask.sum())
+        return int(np.count_nonzero(self.mask))
 
 
 @dataclass(frozen=True)
@@ -280,6 +280,8 @@ class Rollout:
 
     def lightened(self) -> "Rollout":
         """Without the bulk that only the engine and the learner need."""
+        if all(each.routes is None and each.pixels is None for each in self.segments):
+            return self
         segments = [
             replace(each, routes=None, pixels=each.pixels and replace(each.pixels, inputs={})) for each in self.segments
         ]

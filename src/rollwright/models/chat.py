@@ -96,8 +96,10 @@ class Chat:
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens stay, since some models mark their reasoning with them. Unknown ids give no text."""
-        known = [token for token in ids if token < self._size]
-        text: str = self.tokenizer.decode(known, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        given = np.asarray(ids, np.int64)  # the tokenizer would look at a list's items one by one
+        text: str = self.tokenizer.decode(
+            given[given < self._size], skip_special_tokens=False, clean_up_tokenization_spaces=False
+        )
         return text
 
     def length_over(self, prompt: Prompt, limit: int | None) -> int | None:

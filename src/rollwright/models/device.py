@@ -1,6 +1,7 @@
 """The one place that picks the device, and the one thread that computes on it."""
 
 import asyncio
+import gc
 import queue
 import threading
 from collections.abc import Callable
@@ -76,6 +77,7 @@ class Device:
 
     def tidy(self, *, for_others: bool = False) -> None:
         """After a phase of work that has freed much memory. Another process can have CUDA's only if it is given up."""
+        gc.collect(1)  # a run collects seldom, and a cycle may hold tensors
         if self.torch.type == "cpu":
             release_free_memory()
         elif self.torch.type == "cuda" and for_others:

@@ -21,6 +21,10 @@ class Failure:
     def of(cls, error: BaseException) -> "Failure":
         return cls(describe_failure(error), tuple(kind.__name__ for kind in type(error).__mro__))
 
+    @classmethod
+    def late(cls, timeout: float) -> "Failure":
+        return cls(f"The reward took more than {timeout:g} s (reward.timeout).", ("TimeoutError",), is_overrun=True)
+
 
 Outcome = list[Reward | None] | Failure
 """A reward for each rollout of the call. None says that the function does not apply to it."""

@@ -1,33 +1,19 @@
-"""Three ways to call a reward function under a deadline: in worker processes, in threads, and on the event loop."""
+"""Call a reward function in this process, under a deadline: in a thread, or on the event loop."""
 
 import asyncio
-import contextlib
 import contextvars
 import dis
 import inspect
-import os
-import pickle
-import signal
-import sys
 import threading
-from asyncio.subprocess import PIPE, Process
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
-import psutil
-
-from rollwright import trace
-from rollwright.errors import RunError
 from rollwright.plugins import code_of, is_async
 from rollwright.rewards import signals
 from rollwright.rewards.call import Call, Failure, Outcome
-from rollwright.rewards.worker import Assignment, frame
 
 NEEDS_SIGNALS = Failure("The reward sets a signal handler, which it cannot do in a thread. Give it by its name.")
-
-_START_TIMEOUT = 600.0
-_MEMORY_CHECK_SECONDS = 0.1
 
 
 class Caller(Protocol):
@@ -35,93 +21,6 @@ class Caller(Protocol):
         """Waiting for a turn does not count towards the deadline."""
 
     async def close(self) -> None: ...
-
-
-class InWorkers:
-    """For functions known by name. A worker that overruns or dies is replaced."""
-
-    def __init__(self, assignment: Assignment, workers: int, memory_gb: float) -> None:
-        self._assignment, self._turns, self._memory_gb = assignment, asyncio.Semaphore(workers), memory_gb
-        self._idle: list[Process] = []
-
-    async def __call__(self, call: Call) -> Outcome:
-        try:
-            message = frame((call, trace.current_track()))
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            return Failure(f"The row cannot be sent to the reward's process ({error}). Pass the reward as a callable.")
-        async with self._turns:
-            worker = self._idle.pop() if self._idle else await self._start()
-            watch = asyncio.create_task(self._kill_if_too_large(worker))
-            try:
-                outcome, spans = await _exchange(worker, message, self._assignment.timeout)
-            except BaseException as error:
-                status = await _stop(worker)
-                if isinstance(error, TimeoutError):
-                    return _late(self._assignment.timeout)
-                if not isinstance(error, EOFError | ConnectionError):
-                    raise
-                if watch.done() and watch.result():
-                    text = f"The reward took more than {self._memory_gb:g} GB (reward.memory_gb)."
-                    return Failure(text, ("MemoryError",), is_overrun=True)
-                return Failure(f"The reward's process died, with exit status {status}.")
-            finally:
-                watch.cancel()
-            if watch.done():  # it was killed just after it had answered
-                await _stop(worker)
-            else:
-                self._idle.append(worker)
-            trace.absorb(spans)
-            return cast(Outcome, outcome)
-
-    async def close(self) -> None:
-        while self._idle:
-            await _stop(self._idle.pop())
-
-    async def _start(self) -> Process:
-        # Not multiprocessing, which would import the user's script again. A session of its own keeps Ctrl-C away.
-        command = (sys.executable, "-P", "-u", "-c", "from rollwright.rewards.worker import serve; serve()")
-        worker = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, start_new_session=True)
-        try:
-            await _exchange(worker, frame(self._assignment), _START_TIMEOUT)
-        except BaseException as error:
-            status = await _stop(worker)
-            if isinstance(error, EOFError | ConnectionError | TimeoutError):
-                raise RunError(f"A process for the reward did not start (exit status {status}).") from error
-            raise
-        return worker
-
-    async def _kill_if_too_large(self, worker: Process) -> bool:
-        """By resident memory, its children's too. A limit on address space would stop a reward from importing torch."""
-        while worker.returncode is None:
-            await asyncio.sleep(_MEMORY_CHECK_SECONDS)
-            with contextlib.suppress(psutil.Error):
-                root = psutil.Process(worker.pid)
-                if sum(each.memory_info().rss for each in (root, *root.children(True))) > self._memory_gb * 1e9:
-                    _kill(worker)
-                    return True
-        return False
-
-
-async def _exchange(worker: Process, message: bytes, timeout: float) -> Any:
-    assert worker.stdin is not None and worker.stdout is not None
-    async with asyncio.timeout(timeout):
-        worker.stdin.write(message)
-        await worker.stdin.drain()
-        size = int.from_bytes(await worker.stdout.readexactly(8))
-        return pickle.loads(await worker.stdout.readexactly(size))
-
-
-def _kill(worker: Process) -> None:
-    """End a worker, and whatever the reward started from it."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(worker.pid, signal.SIGKILL)
-
-
-async def _stop(worker: Process) -> int | None:
-    _kill(worker)
-    with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(worker.wait(), 10)
-    return worker.returncode
 
 
 class InProcess:
@@ -138,7 +37,7 @@ class InProcess:
             async with self._turns, asyncio.timeout(self._timeout):
                 return await self._attempt(call)
         except TimeoutError:
-            return _late(self._timeout)
+            return Failure.late(self._timeout)
 
     async def close(self) -> None:
         pass
@@ -169,10 +68,6 @@ class InProcess:
             target=contextvars.copy_context().run, args=[run], name="rollwright-reward", daemon=True
         ).start()
         return await asyncio.wrap_future(future)
-
-
-def _late(timeout: float) -> Failure:
-    return Failure(f"The reward took more than {timeout:g} s (reward.timeout).", ("TimeoutError",), is_overrun=True)
 
 
 def waits(function: Callable[..., Any]) -> bool:

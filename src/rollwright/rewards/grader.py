@@ -12,12 +12,13 @@ from rollwright.errors import InputError, suggest
 from rollwright.plugins import Parameters, code_fingerprint, is_async, name_of
 from rollwright.rewards.builtins import BUILTINS
 from rollwright.rewards.call import Failure, Outcome
-from rollwright.rewards.callers import NEEDS_SIGNALS, Caller, InProcess, InWorkers, waits
+from rollwright.rewards.callers import NEEDS_SIGNALS, Caller, InProcess, waits
 from rollwright.rewards.config import Grading
 from rollwright.rewards.conventions import CONVENTIONS, Asked, infer_convention
 from rollwright.rewards.loading import load_function
 from rollwright.rewards.on_error import ErrorScores
 from rollwright.rewards.worker import Assignment
+from rollwright.rewards.worker_pool import InWorkers
 from rollwright.types import Prompt, Reward, Rollout
 
 log = logging.getLogger(__name__)

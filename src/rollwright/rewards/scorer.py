@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from rollwright.rewards.grader import Grader
 from rollwright.types import Prompt, Reward, Rollout
 
 G = TypeVar("G", bound=Grading)
+T = TypeVar("T")
 
 _STRICT = (None, "math", "gsm8k", "geo3k", "dapo")
 
@@ -94,7 +95,7 @@ class _Sum:
     async def __call__(self, prompt: Prompt, rollouts: Sequence[Rollout], steps: int) -> list[Reward | Failure]:
         if not self.graders:
             return [Reward(0.0)] * len(rollouts)
-        columns = await asyncio.gather(*(_grade(grader, prompt, rollouts, steps) for grader in self.graders))
+        columns = await _all([_grade(grader, prompt, rollouts, steps) for grader in self.graders])
         return [self._add(results) for results in zip(*columns, strict=True)]
 
     def _add(self, results: Sequence[Reward | Failure | None]) -> Reward | Failure:
@@ -145,8 +146,11 @@ async def _grade(
 ) -> list[Reward | Failure | None]:
     calls = [rollouts] if grader.convention.takes_group else [[rollout] for rollout in rollouts]
     results: list[Reward | Failure | None] = []
-    for call, outcome in zip(
-        calls, await asyncio.gather(*(grader(prompt, each, steps) for each in calls)), strict=True
-    ):
+    for call, outcome in zip(calls, await _all([grader(prompt, each, steps) for each in calls]), strict=True):
         results += [outcome] * len(call) if isinstance(outcome, Failure) else outcome
     return results
+
+
+async def _all(work: Sequence[Awaitable[T]]) -> list[T]:
+    """There is usually one, which needs no task of its own."""
+    return [await work[0]] if len(work) == 1 else await asyncio.gather(*work)

@@ -44,7 +44,8 @@ class Flight:
         self._tasks: dict[Draft, dict[int, asyncio.Task[None]]] = {}
         self._generating: set[asyncio.Future[None]] = set()
         self._scoring: set[Draft] = set()
-        self._landed = asyncio.Event()
+        self._landed: list[Draft] = []
+        self._changed = asyncio.Event()
         self._error: Exception | None = None
         self.gate = Gate()
         """While this is shut, a rollout that the engine aborts waits, in its draft or its agent. Scoring goes on."""
@@ -72,17 +73,18 @@ class Flight:
         try:
             for draft in drafts:
                 self.launch(draft)
-            while flying := len(self):
-                await self.landing()
-                progress.advance(flying - len(self))
+            while len(self):
+                progress.advance(len(await self.landing()))
         finally:
             await self.close()
 
-    async def landing(self) -> None:
-        """Wait until some group has nothing in flight any more."""
-        await self._landed.wait()
-        self._landed.clear()
+    async def landing(self) -> list[Draft]:
+        """Wait for some groups to have nothing in flight any more."""
+        await self._changed.wait()
+        self._changed.clear()
         self.check()
+        landed, self._landed = self._landed, []
+        return landed
 
     def check(self) -> None:
         """Raise what no retry could mend, such as the engine's end."""
@@ -93,6 +95,7 @@ class Flight:
         """After the engine has been paused: let the aborted rollouts come back."""
         if self._generating:
             await asyncio.wait(self._generating, timeout=_GRACE_SECONDS)
+        self._landed = []
 
     def cancel(self, draft: Draft) -> list[asyncio.Task[None]]:
         tasks = list(self._tasks.pop(draft, {}).values())
@@ -122,7 +125,8 @@ class Flight:
             del tasks[sample]
             if not tasks:
                 del self._tasks[draft]
-                self._landed.set()
+                self._landed.append(draft)
+                self._changed.set()
 
     async def _make(self, draft: Draft, sample: int) -> None:
         for retries_left in reversed(range(self._config.retries + 1)):
@@ -210,7 +214,7 @@ class Flight:
 
     def _fail(self, fatal: Exception) -> None:
         self._error = self._error or fatal
-        self._landed.set()
+        self._changed.set()
 
 
 def _record_phases(began: float, request: Request, generation: Generation) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import copy
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -57,7 +57,7 @@ class Producer:
         self._progress.advance(len(self._buffer.having("completed")))
         await self._fill(version)
         await self._pause()
-        self._judge()
+        self._judge(self._buffer.drafts)
         self._failures.end_step()
         self._before_step = None
         harvest = self._harvest(version)
@@ -104,7 +104,7 @@ class Producer:
     async def _fill(self, version: int) -> None:
         self._flight.check()
         self._expire(version)
-        self._judge()
+        self._judge(self._buffer.drafts)
         self._draw_tail()
         if not self._is_ready():
             self._flight.gate.open()
@@ -112,8 +112,16 @@ class Producer:
         while not self._is_ready():
             self._check_budgets()
             self._top_up(held)
-            await self._flight.landing()
-            self._judge()
+            await self._until_decision()
+
+    async def _until_decision(self) -> None:
+        """Judge groups as they land. One that is merely complete changes nothing until it may have filled the batch."""
+        missing = self._config.prompts_per_step - len(self._buffer.having("completed"))
+        while True:
+            self._judge(landed := await self._flight.landing())
+            missing -= len(landed)
+            if missing <= 0 or not len(self._flight) or any(draft.verdict != "completed" for draft in landed):
+                return
 
     async def _pause(self) -> None:
         self._flight.gate.shut()
@@ -133,9 +141,9 @@ class Producer:
             if draft.verdict == "expired":
                 self._flight.cancel(draft)
 
-    def _judge(self) -> None:
-        for draft in self._buffer.having(None):
-            if draft in self._flight or draft.unsettled:
+    def _judge(self, drafts: Sequence[Draft]) -> None:
+        for draft in drafts:
+            if draft.verdict or draft in self._flight or draft.unsettled:
                 continue
             self._failures.count(group := draft.group)
             if len(group.scores) < self._min_scored:

@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -73,7 +73,7 @@ def reading(path: Path, store: RouteStore | None, restore: Restore | None) -> It
 
 
 def _fields(value: Any, *left_out: str) -> dict[str, Any]:
-    return {each.name: getattr(value, each.name) for each in fields(value) if each.name not in left_out}
+    return {name: each for name, each in vars(value).items() if name not in left_out}
 
 
 def _with_reward(stored: dict[str, Any]) -> dict[str, Any]:
@@ -90,7 +90,11 @@ class Writer:
     def rollout(self, rollout: Rollout | None) -> dict[str, Any] | None:
         if rollout is None:
             return None
-        return asdict(replace(rollout, segments=())) | {"segments": list(map(self._segment, rollout.segments))}
+        nested = {
+            "reward": rollout.reward and vars(rollout.reward),
+            "episode": rollout.episode and asdict(rollout.episode),
+        }
+        return vars(rollout) | nested | {"segments": list(map(self._segment, rollout.segments))}
 
     def write(self, path: Path, index: dict[str, Any]) -> None:
         text = json.dumps(index | {"pixels": list(self.pixels.values())})

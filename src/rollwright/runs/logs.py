@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+import pydantic_core
 from PIL import Image
 
 from rollwright.errors import InputError
@@ -51,7 +52,7 @@ class Logs:
             for group, columns in groups
             for rollout in group.rollouts
         )
-        write_whole(path, map(to_json, rows))
+        write_whole(path, map(_rollout_line, rows))
 
     def flush(self) -> None:
         """Before a checkpoint, so that a power cut cannot leave it ahead of the rows that lead up to it."""
@@ -82,6 +83,12 @@ class Logs:
 
     def _path(self, log: Log) -> Path:
         return self.folder / f"{log}.jsonl"
+
+
+def _rollout_line(row: dict[str, Any]) -> str:
+    """Most of it is numbers, which the standard library is many times slower to spell."""
+    per_token = {name: row.pop(name) for name in ("response_ids", "logprobs", "versions")}
+    return f"{to_json(row)[:-1]}, {pydantic_core.to_json(per_token, inf_nan_mode='null').decode()[1:]}"
 
 
 def _ledger_row(step: int, fate: Fate) -> dict[str, Any]:
