@@ -1,10 +1,9 @@
-import json
 import tracemalloc
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 from rollwright.data.order import PromptOrder
 from rollwright.models.config import ModelConfig
@@ -97,17 +96,6 @@ def test_a_group_whose_routes_are_lost_is_saved_and_expires_on_the_resume(tmp_pa
     assert ([draft.verdict for draft in again.drafts], again.expired) == ([None, "expired"], [1])
     assert "lost" in again.drafts[1].reason
     np.testing.assert_equal([each.routes for each in segments_of(again)], [turn(0).routes, None])
-
-
-def test_a_checkpoint_from_before_routes_had_pieces_is_read(tmp_path):
-    write_buffer(tmp_path, holding([START.extended(turn(0))]))
-    arrays = load_file(tmp_path / FILE)
-    index = json.loads(arrays["index"].tobytes())
-    (segment,) = index["drafts"][0]["rollouts"][0]["segments"]
-    (segment["arrays"]["routes"],) = segment.pop("routes")
-    del arrays["lost"]
-    save_file(arrays | {"index": np.frombuffer(json.dumps(index).encode(), np.uint8)}, tmp_path / FILE)
-    np.testing.assert_equal(segments_of(read_buffer(tmp_path, ORDER))[0].routes, turn(0).routes)
 
 
 @pytest.mark.parametrize("saved_on_cluster", [False, True])

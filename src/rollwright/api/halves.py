@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from rollwright.config import Config
+from rollwright.config.identity import up_to_date
 from rollwright.errors import InputError, RunError
 from rollwright.protocols import LogprobKind, WeightSink
 from rollwright.rollout.batches import require_batches
 from rollwright.runs.folder import RunFolder
-from rollwright.types import Batch, Generation, Mismatch, Request, Segment, Update, derive_seed
+from rollwright.types import Batch, Generation, Mismatch, Request, Segment, Update
 
 if TYPE_CHECKING:
     from rollwright.models.chat import Chat
@@ -97,7 +98,7 @@ class Origin:
     @property
     def fingerprint(self) -> str:
         """The same wherever the folder is moved."""
-        return f"the run begun at {self.record.get('began')} with the settings {derive_seed(repr(self._identity)):x}"
+        return f"the run begun at {self.record.get('began')} with the settings {self.record.get('settings_hash')}"
 
     @property
     def only_sampled(self) -> bool:
@@ -125,4 +126,4 @@ class Origin:
 
     @property
     def _identity(self) -> Mapping[str, Any]:
-        return dict(self.record.get("identity", {}))
+        return up_to_date(self.record.get("identity", {}))

@@ -1,6 +1,7 @@
 """`rollwright.train`."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from rollwright import loop
 from rollwright.api.inputs import Inputs, read_inputs
 from rollwright.blocking import run_blocking
 from rollwright.config import read_config
-from rollwright.config.identity import default_identity, is_same_run
+from rollwright.config.identity import changes, defaults_in, with_defaults
 from rollwright.config.reading import ConfigSource
 from rollwright.errors import LearnerDown, RunError
 from rollwright.runs.checkpoints import Checkpoint
@@ -45,11 +46,13 @@ def train(config: ConfigSource = None, *, accept_changes: bool = False, **settin
     config = read_config(config, settings)
     assert config.out is not None
     folder, terminal = RunFolder(config.out), Terminal(quiet=config.log.quiet)
+    replayed = RunFolder(config.batches.replay).defaults() if config.batches.replay else {}
+    config = with_defaults(config, replayed | folder.defaults())
     with terminal.showing():
         terminal.begin("reading the data and the model", 0, "")
         inputs = read_inputs(config)
         with folder.locked():
-            folder.require_same_run(inputs.identity, default_identity(), or_accept=accept_changes)
+            folder.require_same_run(partial(changes, present=inputs.identity), or_accept=accept_changes)
             checkpoint = folder.starting_point(inputs.steps)
             inputs = replace(inputs, chat=replace(inputs.chat, now=folder.began))
             _announce(terminal, inputs, checkpoint)
@@ -92,15 +95,16 @@ async def _train(inputs: Inputs, folder: RunFolder, terminal: Terminal, stop: St
     from rollwright.api.assembly import assemble  # imports torch
 
     config, checkpoint = inputs.config, folder.checkpoints.latest()
+    same = checkpoint is None or not changes(checkpoint.state["identity"], inputs.identity)
     async with assemble(inputs, folder, terminal) as parts:
         if checkpoint is not None:
             await parts.learner.load(checkpoint.folder)
-            same = is_same_run(checkpoint.state["identity"], inputs.identity)
             images = inputs.chat.images if same else None  # other settings may not take the stored prompts
             restore = images.restore if images else None
             parts.producer.load(checkpoint.folder, same_settings=same, store=parts.store, restore=restore)
         stored, after = config.model_dump(mode="json"), checkpoint.step if checkpoint else None
-        folder.begin(stored, inputs.identity, after, inputs.chat.tokenizer_json())
+        tokenizer = inputs.chat.tokenizer_json()
+        folder.begin(stored, inputs.identity, after, tokenizer, defaults=defaults_in(config), same_settings=same)
         parts.recorder.open(stored, after)
         await loop.run(parts, config.rollout, stop, after or 0, inputs.steps)
         if not config.batches.sample_only:

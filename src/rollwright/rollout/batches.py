@@ -9,7 +9,7 @@ from pathlib import Path
 from rollwright.errors import InputError, RolloutError
 from rollwright.rollout.storage import Restore, Writer, reading
 from rollwright.routes import RouteStore
-from rollwright.runs.files import FORMAT_VERSION, require_known_format, to_json
+from rollwright.runs.files import to_json
 from rollwright.runs.folder import RunFolder
 from rollwright.types import Fate, Group, Harvest, Prompt
 
@@ -25,13 +25,11 @@ def write_batch(path: Path, harvest: Harvest) -> None:
         rollouts = list(map(writer.rollout, group.rollouts))
         fates.append({"name": fate.name, "reason": fate.reason, "id": group.id, "prompt": prompt, "rollouts": rollouts})
     path.parent.mkdir(exist_ok=True)
-    index = {"format_version": FORMAT_VERSION, "fates": fates, "ledger": harvest.ledger, "skipped": harvest.skipped}
-    writer.write(path, index)
+    writer.write(path, {"fates": fates, "ledger": harvest.ledger, "skipped": harvest.skipped})
 
 
 def read_batch(path: Path, store: RouteStore | None = None, restore: Restore | None = None) -> Harvest:
     with reading(path, store, restore) as (index, reader):
-        require_known_format(path, index["format_version"])
         fates = []
         for each in index["fates"]:
             rollouts = tuple(filter(None, map(reader.rollout, each["rollouts"])))
@@ -73,6 +71,7 @@ class Replayer:
 
 
 def require_batches(source: RunFolder, steps: Sequence[int]) -> None:
+    source.require_known_format()
     if missing := [step for step in steps if not source.batch(step).is_file()]:
         way = (
             f"Set steps to {missing[0] - 1}."

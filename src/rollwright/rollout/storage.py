@@ -19,7 +19,7 @@ from rollwright.rollout.buffer import Buffer, Draft
 from rollwright.rollout.ledger import Ledger
 from rollwright.rollout.tensor_file import Entry, write_tensors
 from rollwright.routes import AnyRoutes, Piece, Routes, RoutesHandle, RouteStore, join_routes
-from rollwright.runs.files import whole_file
+from rollwright.runs.files import FORMAT_VERSION, require_known_format, whole_file
 from rollwright.types import Episode, Pixels, Reward, Rollout, Segment
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def read_buffer(
 ) -> Buffer:
     with reading(folder / FILE, store, restore) as (index, reader):
         drafts = [Draft(**each) for each in index["drafts"]]
-        buffer = Buffer(Ledger(index["totals"]), index["cursor"], drafts, index["expired"], index.get("skipped", 0))
+        buffer = Buffer(Ledger(index["totals"]), index["cursor"], drafts, index["expired"], index["skipped"])
         for draft, each in zip(drafts, index["drafts"], strict=True):
             draft.prompt = replace(order[draft.place], id=each["prompt"])
             draft.rollouts = list(map(reader.rollout, each["rollouts"]))
@@ -62,6 +62,7 @@ def read_buffer(
 @contextmanager
 def reading(path: Path, store: RouteStore | None, restore: Restore | None) -> Iterator[tuple[Any, "Reader"]]:
     """A file's index and its rollouts. With a store, routes go into it piece by piece, and come back as handles."""
+    require_known_format(path)
     try:
         with safe_open(path, "np") as file:
             index = json.loads(file.get_tensor("index").tobytes())
@@ -98,10 +99,9 @@ class Writer:
         lost = Entry(
             (len(self.entries),), np.dtype(bool), lambda: np.array([n in self.lost for n in self.entries], bool)
         )
+        entries = self.entries | {"index": Entry.of(np.frombuffer(text.encode(), np.uint8)), "lost": lost}
         with whole_file(path) as draft:
-            write_tensors(
-                draft, self.entries | {"index": Entry.of(np.frombuffer(text.encode(), np.uint8)), "lost": lost}
-            )
+            write_tensors(draft, entries, {"format_version": str(FORMAT_VERSION)})
         if self.lost:
             log.warning("%d pieces of routes are lost, so a resume draws their groups' prompts again.", len(self.lost))
 
@@ -150,7 +150,7 @@ class Writer:
 class Reader:
     def __init__(self, file: Any, pixels: list[dict[str, Any]], store: RouteStore | None, restore: Restore) -> None:
         self._read, self._store = file.get_tensor, store
-        self._lost = set(map(str, np.flatnonzero(self._read("lost") if "lost" in file.keys() else [])))  # noqa: SIM118
+        self._lost = set(map(str, np.flatnonzero(self._read("lost"))))
         self._pieces: dict[str, AnyRoutes] = {}
         self._pixels = {each["number"]: restore(self._read_pixels(each)) for each in pixels}
 
@@ -162,11 +162,11 @@ class Reader:
         return replace(Rollout(**_with_reward(stored)), segments=segments, episode=episode)
 
     def has_lost_routes(self, rollout: dict[str, Any] | None) -> bool:
-        return rollout is not None and any(self._lost.intersection(_pieces_of(each)) for each in rollout["segments"])
+        return rollout is not None and any(self._lost.intersection(each["routes"]) for each in rollout["segments"])
 
     def _segment(self, stored: dict[str, Any]) -> Segment:
-        arrays = {name: self._read(each) for name, each in stored["arrays"].items() if name != "routes"}
-        routes = None if self._lost.intersection(names := _pieces_of(stored)) else join_routes(*map(self._piece, names))
+        arrays = {name: self._read(each) for name, each in stored["arrays"].items()}
+        routes = None if self._lost.intersection(names := stored["routes"]) else join_routes(*map(self._piece, names))
         return Segment(**arrays, pixels=self._pixels.get(stored["pixels"]), routes=routes)
 
     def _piece(self, name: str) -> AnyRoutes:
@@ -180,9 +180,4 @@ class Reader:
     def _read_pixels(self, stored: dict[str, Any]) -> Pixels:
         files = tuple(self._read(name).tobytes() for name in stored["files"])
         inputs, marks = ({name: self._read(each) for name, each in stored[key].items()} for key in ("inputs", "marks"))
-        return Pixels(stored["digest"], files, inputs, marks, self._read(stored["places"]), stored.get("rendered", ""))
-
-
-def _pieces_of(segment: dict[str, Any]) -> list[str]:
-    """An older checkpoint has a segment's routes as one of its arrays."""
-    return [segment["arrays"]["routes"]] if "routes" in segment["arrays"] else segment.get("routes", [])
+        return Pixels(stored["digest"], files, inputs, marks, self._read(stored["places"]), stored["rendered"])

@@ -7,14 +7,15 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from rollwright.errors import InputError
 
 FORMAT_VERSION = 1
-"""Of the run folder and all that is in it."""
+"""Of the run folder and all that is in it. A file states it within its first bytes, in every format to come too."""
+_FIRST_BYTES = 512
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -40,11 +41,20 @@ def read_versioned(path: Path) -> dict[str, Any]:
         version = operator.index(content["format_version"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged, or was not written by Rollwright ({error!r}).") from error
-    require_known_format(path, version)
+    _require_known(path, version)
     return content
 
 
-def require_known_format(path: Path, version: int) -> None:
+def require_known_format(path: Path) -> None:
+    """Of a JSON or a safetensors file, without parsing it. One that is missing or damaged is its reader's affair."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                if stated := re.search(rb'"format_version":\s*"?(\d+)', file.read(_FIRST_BYTES)):
+                    _require_known(path, int(stated[1]))
+
+
+def _require_known(path: Path, version: int) -> None:
     if version > FORMAT_VERSION:
         raise InputError(
             f"{path} has format {version}, and this Rollwright reads up to {FORMAT_VERSION}. "

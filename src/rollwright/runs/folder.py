@@ -1,8 +1,9 @@
 """The run folder: who may write to it, and whether it holds this run."""
 
+import hashlib
 import json
 import platform
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from functools import cached_property
@@ -13,10 +14,20 @@ from typing import Any
 from rollwright.errors import InputError
 from rollwright.runs import lock
 from rollwright.runs.checkpoints import Checkpoint, Checkpoints
-from rollwright.runs.files import read_versioned, remove_leftovers, write_versioned, write_whole
+from rollwright.runs.files import read_versioned, remove_leftovers, require_known_format, write_versioned, write_whole
 from rollwright.runs.logs import Logs
 
 _PACKAGES = ("rollwright", "torch", "transformers", "tokenizers", "numpy")
+_VERSIONED = (
+    "run.json",
+    "trace.json",
+    "checkpoints/step-*/state.json",
+    "checkpoints/step-*/buffer.*",
+    "batches/step-*",
+)
+
+Compare = Callable[[Mapping[str, Any]], Mapping[str, tuple[Any, Any]]]
+"""From a stored identity to the settings that differ now, each with its old and its new value."""
 
 
 class RunFolder:
@@ -38,8 +49,22 @@ class RunFolder:
             raise InputError(f"{self.path} is not a run folder: it has no run.json.")
         return read_versioned(self._record)
 
+    def defaults(self) -> dict[str, Any]:
+        """The values that the run's unset settings had, which a later version's defaults do not replace."""
+        with suppress(OSError):  # `locked` reports a folder that cannot be entered
+            if self._record.is_file():
+                return dict(self.record().get("defaults", {}))
+        return {}
+
+    def require_known_format(self) -> None:
+        for pattern in _VERSIONED:
+            with suppress(OSError):  # a live run may be removing a checkpoint
+                for path in self.path.glob(pattern):
+                    require_known_format(path)
+
     @contextmanager
     def locked(self) -> Iterator[None]:
+        self.require_known_format()  # first, since even the lock is a file
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"out is {self.path}, which is a file. Choose a folder.")
         new_folders = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
@@ -64,21 +89,20 @@ class RunFolder:
                 for folder in new_folders:
                     folder.rmdir()
 
-    def require_same_run(self, identity: Mapping[str, Any], defaults: Mapping[str, Any], *, or_accept: bool) -> None:
-        """A setting that the stored run does not know is newer than the run, which thus had its default."""
+    def require_same_run(self, compare: Compare, *, or_accept: bool) -> None:
         if not self._record.exists():
             return
-        stored = {**defaults, **read_versioned(self._record).get("identity", {})}
+        stored = self.record().get("identity", {})
         if not (self.checkpoints.latest() or any(self.logs.read("metrics")) or any(self.logs.read("eval"))):
             return  # it failed before its first result, so there is nothing to lose
-        changed = [key for key, value in identity.items() if stored.get(key) != value]
+        changed = compare(stored)
         if any(key.startswith("batches.") for key in changed):  # their checkpoints hold different things
             raise InputError(
                 f"{self.path} holds a run with another batches.sample_only or batches.replay, and cannot go on as this "
                 "one. Choose a new out."
             )
         if changed and not or_accept:
-            lines = [f"  {key}: {json.dumps(stored.get(key))} -> {json.dumps(identity[key])}" for key in changed]
+            lines = [f"  {key}: {json.dumps(old)} -> {json.dumps(new)}" for key, (old, new) in changed.items()]
             raise InputError(
                 "\n".join([f"{self.path} holds a different run:", *lines])
                 + "\nChoose a new out, or pass --accept-changes (in Python, accept_changes=True) to go on from "
@@ -107,7 +131,14 @@ class RunFolder:
         return datetime.fromisoformat(stored) if stored else datetime.now().replace(microsecond=0)
 
     def begin(
-        self, config: Mapping[str, Any], identity: Mapping[str, Any], checkpoint_step: int | None, tokenizer: str | None
+        self,
+        config: Mapping[str, Any],
+        identity: Mapping[str, Any],
+        checkpoint_step: int | None,
+        tokenizer: str | None,
+        *,
+        defaults: Mapping[str, Any],
+        same_settings: bool,
     ) -> None:
         """The first change to the folder, made once nothing is left that could refuse the run."""
         for folder in (self.path, self.checkpoints.folder, self.path / "rollouts", self.path / "rollouts/images"):
@@ -120,8 +151,12 @@ class RunFolder:
         packages = {"python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES}
         record = {"began": self.began.isoformat(), "config": config, "identity": identity, "packages": packages}
         earlier = self.record() if checkpoint_step else {}
-        was = {**identity, **earlier.get("identity", {})}
-        changed = bool(earlier.get("settings_changed")) or was != identity
-        write_versioned(self._record, record | {"settings_changed": changed})
+        changed = bool(earlier) and (earlier.get("settings_changed", False) or not same_settings)
+        # Replays know the run by this, so it outlasts the keys that a later version adds to the identity.
+        kept = same_settings and earlier.get("settings_hash")
+        hashed = kept or hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
+        write_versioned(
+            self._record, record | {"defaults": defaults, "settings_changed": changed, "settings_hash": hashed}
+        )
         if tokenizer is not None:  # so that the viewer can show tokens, wherever the folder is taken
             write_whole(self.tokenizer, [tokenizer])

@@ -11,6 +11,7 @@ from typing import Any, get_args
 from rollwright.errors import InputError
 from rollwright.runs import lock
 from rollwright.runs.files import read_versioned
+from rollwright.runs.folder import RunFolder
 from rollwright.runs.logs import Kind
 from rollwright.runs.viewer.curves import Curves, HeldOutCurves
 from rollwright.runs.viewer.ledger import Reasons
@@ -91,6 +92,7 @@ def open_runs(folders: Sequence[Path]) -> list[Run]:
             advice = f"Did you mean {inside[0].parent}?" if inside else "Name the folder that was a run's out."
             raise InputError(f"{folder} is not a run folder: it has no run.json. {advice}")
         run.config()
+        RunFolder(folder).require_known_format()
     paths = list(dict.fromkeys(folder.resolve() for folder in folders))
     depth = 1
     while len({path.parts[-depth:] for path in paths}) < len(paths):
