@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from rollwright.config import Config
+from rollwright.config.identity import up_to_date
 from rollwright.errors import InputError
 from rollwright.rollout.batches import require_batches
 from rollwright.runs.folder import RunFolder
-from rollwright.types import derive_seed
 
 if TYPE_CHECKING:
     from rollwright.models.chat import Chat
@@ -43,7 +43,7 @@ class Origin:
     @property
     def fingerprint(self) -> str:
         """The same wherever the folder is moved."""
-        return f"the run begun at {self.record.get('began')} with the settings {derive_seed(repr(self._identity)):x}"
+        return f"the run begun at {self.record.get('began')} with the settings {self.record.get('settings_hash')}"
 
     @property
     def only_sampled(self) -> bool:
@@ -71,4 +71,4 @@ class Origin:
 
     @property
     def _identity(self) -> Mapping[str, Any]:
-        return dict(self.record.get("identity", {}))
+        return up_to_date(self.record.get("identity", {}))
