@@ -30,6 +30,11 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
+def as_messages(content: Content) -> Sequence[Message]:
+    """Plain text is what a user says."""
+    return [{"role": "user", "content": content}] if isinstance(content, str) else content
+
+
 def tool_schema(tool: object) -> dict[str, Any]:
     """In the form of `Schemas`, from that or from the function's part alone."""
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
@@ -92,9 +97,8 @@ class Prompt:
     @property
     def messages(self) -> list[dict[str, Any]]:
         """A new list of chat messages, in which each image is a part `{"type": "image", "image": Picture}`."""
-        content, images = self.turns or self.content, iter(self.images)
-        messages: list[Any] = [{"role": "user", "content": content}] if isinstance(content, str) else list(content)
-        messages = [copy.deepcopy(dict(message)) for message in messages]
+        images = iter(self.images)
+        messages = [copy.deepcopy(dict(message)) for message in as_messages(self.turns or self.content)]
         for parts in (each["content"] for each in messages if isinstance(each.get("content"), list)):
             for part in (each for each in parts if each.get("type") == "image"):
                 part["image"] = next(images)
@@ -174,6 +178,10 @@ class Generation:
     def then(self, more: "Generation") -> "Generation":
         tokens = (*self.ids, *more.ids), (*self.logprobs, *more.logprobs), (*self.versions, *more.versions)
         return Generation(*tokens, more.finish_reason, join_routes(self.routes, more.routes))
+
+
+ABORTED = Generation((), (), (), "abort")
+"""The answer to a request that got no token."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from rollwright.cluster import spread
@@ -21,3 +23,16 @@ async def test_work_goes_to_the_least_busy_actor_and_a_dead_one_is_replaced_once
         assert replacement is not first
         assert again is second
     assert built == ["scorer-0", "scorer-1", "scorer-0"]
+
+
+async def test_an_actor_that_freezes_while_it_has_work_is_killed(tmp_path, monkeypatch):
+    killed = asyncio.Event()
+
+    async def build(actor):
+        actor.ping, actor.kill = asyncio.Event().wait, killed.set
+
+    monkeypatch.setattr(spread, "Actor", standins.Actor)
+    monkeypatch.setattr(spread, "_PING_SECONDS", 0.01)
+    monkeypatch.setattr(spread, "_FROZEN_SECONDS", 0.01)
+    async with spread.Spread("scorer", 1, tmp_path, build).least_busy(), asyncio.timeout(10):
+        assert await killed.wait()

@@ -1,4 +1,5 @@
 import json
+from decimal import Decimal
 
 import pytest
 from hypothesis import given
@@ -126,3 +127,8 @@ def test_without_weights_an_epoch_draws_each_row_of_each_source_once():
 def test_a_template_makes_the_users_message(tmp_path, row, template, rendered):
     (prompt,) = load(tmp_path, json.dumps(row), template=template)
     assert prompt.turns == rendered
+
+
+def test_a_change_in_a_decimal_changes_the_fingerprint():
+    first, second = (load_prompts(DataConfig(path=[{"prompt": "q", "label": Decimal(text)}])) for text in "12")
+    assert first.fingerprint != second.fingerprint

@@ -104,6 +104,24 @@ async def test_a_worker_survives_or_is_replaced_whatever_the_function_does(tmp_p
     assert psutil.Process().children() == before
 
 
+async def test_a_call_that_kills_its_worker_fails_alone_among_many_that_were_sent_with_it(tmp_path):
+    (tmp_path / "reward.py").write_text(
+        "import os, time\n"
+        "def score(response):\n"
+        "    if response == '5': os._exit(3)\n"
+        "    if response == '40': time.sleep(60)\n"
+        "    return int(response)\n"
+    )
+    scorer = RewardScorer(RewardConfig(name=f"{tmp_path}/reward.py:score", timeout=2, workers=1))
+    try:
+        scored = await scorer(Prompt("p", "q"), [Rollout(str(n), (), str(n), "stop") for n in range(200)])
+    finally:
+        await scorer.aclose()
+    assert [each.reward and each.reward.score for each in scored] == [None if n in (5, 40) else n for n in range(200)]
+    assert "exit status 3" in scored[5].error
+    assert "more than 2 s" in scored[40].error
+
+
 async def test_time_in_the_queue_does_not_count(tmp_path):
     name = reward_file(tmp_path, "import time\ndef score(): return time.sleep(0.02) or 1")
     assert all(rollout.reward for rollout in await score(name, *["x"] * 200, timeout=1))

@@ -20,7 +20,7 @@ from rollwright.models.device import Device
 from rollwright.models.loading import load_chat, load_model, load_policy, model_class
 from rollwright.protocols import Progress
 from rollwright.routes import resolve_routes
-from rollwright.types import Generation, Request, Segment
+from rollwright.types import ABORTED, Generation, Request, Segment
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class _Served:
             try:
                 routes = await asyncio.to_thread(resolve_routes, request.routes)
                 if request not in self._fetching:
-                    return split_reply(Generation((), (), (), "abort"))
+                    return split_reply(ABORTED)
             finally:
                 self._fetching.discard(request)
             request = replace(request, routes=routes)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from rollwright.data.columns import spelled
 from rollwright.errors import InputError
-from rollwright.types import Content, Message
+from rollwright.types import Content, Message, as_messages
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class ImageColumn:
 
 def place_images(content: Content, column: Sequence[Any], where: str) -> tuple[list[Message], list[Any]]:
     """The content as messages with a bare part for each image, and the images in that order."""
-    messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+    messages = as_messages(content)
     parts = [_parts(message.get("content")) for message in messages]
     if not any(_is_image(part) for each in parts for part in each):
         if not column:

@@ -6,6 +6,8 @@ from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from datetime import date, time, timedelta
+from decimal import Decimal
 from itertools import chain, islice
 from typing import Any, Self
 
@@ -116,4 +118,9 @@ def _spelled(rows: Sequence[Mapping[str, Any]]) -> str:
     try:  # several times as fast, where all is text
         return "\0".join(chain.from_iterable(chain.from_iterable(row.items() for row in rows)))
     except TypeError:
-        return json.dumps(rows, default=lambda value: type(value).__name__, skipkeys=True)
+        return json.dumps(rows, default=_spelled_cell, skipkeys=True)
+
+
+def _spelled_cell(value: object) -> str:
+    """Other objects may be spelled with their address, which differs on a resume."""
+    return str(value) if isinstance(value, Decimal | date | time | timedelta) else type(value).__name__

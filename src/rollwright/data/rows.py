@@ -14,7 +14,7 @@ from rollwright.data.readers.text import MAX_ROW, is_unicode
 from rollwright.data.template import fill, places_in
 from rollwright.data.tools import tools_in
 from rollwright.errors import InputError
-from rollwright.types import Content, Prompt
+from rollwright.types import Content, Prompt, as_messages
 
 _LABELS = frozenset(name for rank in columns.LABEL_NAMES for name in rank)
 
@@ -110,7 +110,7 @@ def _templated(content: Content, template: str, row: Row, where: str) -> Content
 
 
 def _with_system_message(content: Content, text: str) -> Content:
-    turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
+    turns = as_messages(content)
     return content if turns[0]["role"] == "system" else [{"role": "system", "content": text}, *turns]
 
 

@@ -11,10 +11,9 @@ from typing import Any
 from rollwright.errors import EngineDown, InputError, RunError, describe_failure
 from rollwright.plugins import is_async, load_plugin, name_of, require_signature
 from rollwright.protocols import LogprobKind
-from rollwright.types import Generation, Request
+from rollwright.types import ABORTED, Generation, Request
 
 _METHODS = {"generate": "async def generate(self, request)", "load": "async def load(self, folder)"}
-_ABORTED = Generation((), (), (), "abort")
 
 
 def load_engine(choice: str | Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
@@ -47,14 +46,14 @@ class PluginReplica:
 
     async def generate(self, request: Request) -> Generation:
         if self._paused:
-            return _ABORTED
+            return ABORTED
         self._calls.add(call := asyncio.create_task(self._call("generate", request)))
         try:
             await asyncio.wait([call])
         finally:
             self._calls.discard(call)
             call.cancel()
-        return _ABORTED if call.cancelled() else self._checked(request, call.result())
+        return ABORTED if call.cancelled() else self._checked(request, call.result())
 
     async def load(self, weights: Path) -> None:
         await self._call("load", weights)

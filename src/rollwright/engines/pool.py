@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from rollwright.engines.config import EngineConfig
 from rollwright.errors import EngineDown, InputError, LearnerDown, RolloutError, RunError
 from rollwright.protocols import LogprobKind, Replica
-from rollwright.types import Generation, Request
+from rollwright.types import ABORTED, Generation, Request
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +20,6 @@ T = TypeVar("T")
 
 Revive = Callable[[Replica, Callable[[int], None]], Awaitable[None]]
 """Starts an engine again with current weights, and admits it as of their version before they can change."""
-
-_ABORTED = Generation((), (), (), "abort")
 
 
 @dataclass(eq=False)
@@ -76,7 +74,7 @@ class Pool:
         """A request whose engine fails starts again on another, with the tokens that it came with."""
         while self._failure is None:
             if self._paused:
-                return _ABORTED
+                return ABORTED
             if (member := self._route(request)) is None:
                 self._changed.clear()
                 await self._changed.wait()
@@ -179,7 +177,7 @@ class Pool:
                 member.is_fresh = False
                 if self._paused:
                     await member.replica.pause()
-        return _ABORTED if self._paused else await member.replica.generate(request)
+        return ABORTED if self._paused else await member.replica.generate(request)
 
     async def _call(self, member: _Member, work: Coroutine[Any, Any, T], timeout: float | None = None) -> T | None:
         """None if the engine has left the pool meanwhile."""

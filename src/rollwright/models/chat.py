@@ -15,7 +15,7 @@ import numpy as np
 from rollwright.errors import InputError
 from rollwright.models.images import ImageReader, sample_image
 from rollwright.models.tool_use import ToolUse
-from rollwright.types import Ids, Message, Picture, Prompt, Schemas, Segment
+from rollwright.types import Ids, Message, Picture, Prompt, Schemas, Segment, as_messages
 
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
@@ -44,12 +44,10 @@ class Chat:
                 'data.image_key = "" ignores a column of them, though not those that stand in the messages.'
             )
         content = prompt.turns or prompt.content
-        if isinstance(content, str):
-            if self.raw or not self._template:
-                return self.with_bos(content)
-            content = [{"role": "user", "content": content}]
+        if isinstance(content, str) and (self.raw or not self._template):
+            return self.with_bos(content)
         try:
-            return self.render_messages(content, prompt.tools)
+            return self.render_messages(as_messages(content), prompt.tools)
         except InputError as error:
             raise InputError(f"{prompt.id}: {error}") from error
 

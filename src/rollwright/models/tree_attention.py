@@ -38,8 +38,9 @@ def has_tree_attention(device: torch.device, dtype: torch.dtype) -> bool:
     tokens = pack(list(torch.tensor([[1, 2, 3, 4], [1, 2, 5, 6]]).numpy().astype("uint64")))
     with torch.inference_mode(False), torch.enable_grad():
         inputs = [torch.arange(6.0 * heads * 8).view(6, heads, 8).cos().requires_grad_() for heads in (4, 2, 2)]
+        query, key, value = inputs
         try:
-            outputs = [kind(tokens, device)(*inputs, 0.5, None) for kind in (TreeAttention, SpanAttention)]
+            outputs = [kind(tokens, device)(query, key, value, 0.5, None) for kind in (TreeAttention, SpanAttention)]
             ours, plain = ([each, *torch.autograd.grad(each.square().sum(), inputs)] for each in outputs)
         except (AttributeError, RuntimeError, TypeError, ValueError):
             return False

@@ -9,7 +9,7 @@ from rollwright.plugins import Parameters
 from rollwright.rewards.call import Call, Notes
 from rollwright.rewards.graders.answers import split_reasoning
 from rollwright.rewards.slime import Sample
-from rollwright.types import Message, Prompt, Rollout
+from rollwright.types import Message, Prompt, Rollout, as_messages
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,9 @@ def _trl(asked: Asked) -> Call:
     # Plain text is a chat here too, so a function that shows it takes messages gets them.
     is_chat = not isinstance(prompt.content, str) or "dict" in str(wants and wants.annotation).lower()
     is_chat = is_chat or "content" in asked.parameters.constants or rollouts[0].episode is not None
-    content = [{"role": "user", "content": prompt.content}] if is_chat and isinstance(prompt.content, str) else None
     step = max((int(segment.versions.max()) for each in rollouts for segment in each.segments), default=0)
     offered = {name: [value] * size for name, value in prompt.columns.items() if name != "prompt"} | {
-        "prompts": [content or prompt.content] * size,
+        "prompts": [as_messages(prompt.content) if is_chat else prompt.content] * size,
         "completions": [_completion(each) if is_chat else each.response for each in rollouts],
         "completion_ids": [each.response_ids for each in rollouts],
         "trainer_state": SimpleNamespace(global_step=max(0, step), max_steps=asked.total_steps),
@@ -106,8 +105,7 @@ def _of_episode(prompt: Prompt, rollout: Rollout) -> dict[str, Any]:
     """A column of the same name goes before these."""
     if (episode := rollout.episode) is not None:
         return {"conversation": episode.conversations[-1], "state": episode.state}
-    asked = [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else prompt.content
-    return {"conversation": [*asked, *_completion(rollout)], "state": {}}
+    return {"conversation": [*as_messages(prompt.content), *_completion(rollout)], "state": {}}
 
 
 def _completion(rollout: Rollout) -> list[Message]:

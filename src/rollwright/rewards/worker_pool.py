@@ -21,7 +21,8 @@ _START_TIMEOUT = 600.0
 _MEMORY_CHECK_SECONDS = 0.1
 _LONGEST_ROUND = 64
 
-_Waiting = tuple[bytes, asyncio.Future[tuple[Outcome, list[trace.Span]]]]
+_Answer = asyncio.Future[tuple[Outcome, list[trace.Span]]]
+_Waiting = tuple[bytes, _Answer]
 
 
 class InWorkers:
@@ -41,10 +42,10 @@ class InWorkers:
             message = frame((call, trace.current_track()))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             return Failure(f"The row cannot be sent to the reward's process ({error}). Pass the reward as a callable.")
-        self._waiting.append((message, answer := asyncio.get_running_loop().create_future()))
+        answer: _Answer = asyncio.get_running_loop().create_future()
+        self._waiting.append((message, answer))
         if len(self._serving) < self._workers:
             self._serving.add(asyncio.create_task(self._serve()))
-        outcome: Outcome
         outcome, spans = await answer
         trace.absorb(spans)
         return outcome

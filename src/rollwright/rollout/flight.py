@@ -14,11 +14,11 @@ from rollwright.protocols import Agent, Engine, Progress, Scorer
 from rollwright.rollout.buffer import Draft
 from rollwright.rollout.config import RolloutConfig
 from rollwright.trace import on_track, record, span
-from rollwright.types import Attempt, Generation, Request, Rollout, Sampling, derive_seed
+from rollwright.types import ABORTED, Attempt, Generation, Request, Rollout, Sampling, derive_seed
 
 _GRACE_SECONDS = 1.0
 """How long a pause waits for aborted requests to hand in their tokens. One that takes longer stays in flight."""
-_ABORTED = "The engine aborted the rollout."
+_CUT_OFF = "The engine aborted the rollout."
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ class Flight:
             if grown.finish_reason != "abort" or (self._config.partial and grown.length > _length(rollout)):
                 draft.rollouts[sample] = grown
             elif self.gate.is_open:
-                return _failed(attempt, _ABORTED)
+                return _failed(attempt, _CUT_OFF)
         return None
 
     async def _run_agent(self, draft: Draft, attempt: Attempt) -> Rollout:
@@ -202,13 +202,13 @@ class Flight:
 
     async def _generate_whole(self, draft: Draft, request: Request) -> Generation:
         """Across pauses, and so perhaps with tokens of several versions."""
-        whole = Generation((), (), (), "abort")
+        whole = ABORTED
         while whole.finish_reason == "abort":
             with nullcontext() if self.gate.is_open else span("paused"):
                 await self.gate.opened()
             more = await self._generate(draft, request.after(whole))
             if more.finish_reason == "abort" and not more.ids and self.gate.is_open:
-                raise ConnectionAbortedError(_ABORTED)
+                raise ConnectionAbortedError(_CUT_OFF)
             whole = whole.then(more)
         return whole
 

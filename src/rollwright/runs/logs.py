@@ -1,5 +1,6 @@
 """The run's JSON Lines files, and their roll-back to a checkpoint."""
 
+import functools
 import hashlib
 import io
 import json
@@ -47,8 +48,9 @@ class Logs:
         """Each group comes with further columns for its rows."""
         path = self.folder / "rollouts" / f"{kind}_rollout_{step}.jsonl"
         path.parent.mkdir(exist_ok=True)
+        store = functools.lru_cache(64)(self._store_image)  # a group's rollouts have the same ones
         rows = (
-            {**rollout_row(group, rollout), "images": self._store_images(rollout), **columns}
+            {**rollout_row(group, rollout), "images": list(map(store, _image_files(rollout))), **columns}
             for group, columns in groups
             for rollout in group.rollouts
         )
@@ -69,20 +71,22 @@ class Logs:
             if (match := re.fullmatch(r"(?:train|dropped|eval)_rollout_(\d+)", path.stem)) and int(match[1]) > step:
                 path.unlink()
 
-    def _store_images(self, rollout: Rollout) -> list[str]:
-        """Each file is named by its content, and so is stored once for the whole run."""
-        names = []
-        for file in (file for segment in rollout.segments if segment.pixels for file in segment.pixels.files):
-            kind = (Image.open(io.BytesIO(file)).format or "image").lower()
-            names.append(f"rollouts/images/{hashlib.sha256(file).hexdigest()[:32]}.{kind}")
-            if not (path := self.folder / names[-1]).exists():
-                path.parent.mkdir(exist_ok=True)
-                with whole_file(path) as draft:
-                    draft.write_bytes(file)
-        return names
+    def _store_image(self, file: bytes) -> str:
+        """It is named by its content, and so is stored once for the whole run."""
+        kind = (Image.open(io.BytesIO(file)).format or "image").lower()
+        name = f"rollouts/images/{hashlib.sha256(file).hexdigest()[:32]}.{kind}"
+        if not (path := self.folder / name).exists():
+            path.parent.mkdir(exist_ok=True)
+            with whole_file(path) as draft:
+                draft.write_bytes(file)
+        return name
 
     def _path(self, log: Log) -> Path:
         return self.folder / f"{log}.jsonl"
+
+
+def _image_files(rollout: Rollout) -> list[bytes]:
+    return [file for segment in rollout.segments if segment.pixels for file in segment.pixels.files]
 
 
 def _rollout_line(row: dict[str, Any]) -> str:

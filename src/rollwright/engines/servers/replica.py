@@ -18,7 +18,7 @@ from rollwright.engines.servers.images import Images
 from rollwright.engines.servers.processes import Running, attach, launch
 from rollwright.errors import EngineDown, RunError
 from rollwright.protocols import Host, LogprobKind
-from rollwright.types import Generation, Request, derive_seed
+from rollwright.types import ABORTED, Generation, Request, derive_seed
 
 T = TypeVar("T")
 _METRICS = {"drafted": "draft_tokens", "accepted": "accepted_tokens", "passes": "drafts"}
@@ -108,7 +108,7 @@ class ServerReplica:
         if not len(request.ids):
             raise ValueError(f"request {request.id} has no token to continue from")
         if self._paused:
-            return Generation((), (), (), "abort")
+            return ABORTED
         job, so_far = _Job(request), Continuation(request, self._spec)
         self._waiting[job] = None
         try:
