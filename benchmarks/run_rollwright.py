@@ -31,11 +31,7 @@ def measure(task: Task, settings: dict[str, Any]) -> Measurement:
             "model": {"name": task.model, "device": task.device},
             "data": {"path": task.rows(), "shuffle": False},
             "reward": reward,
-            "rollout": {
-                "prompts_per_step": workload.prompts_per_step,
-                "samples_per_prompt": workload.samples_per_prompt,
-                "max_new_tokens": workload.max_new_tokens,
-            },
+            "rollout": workload.rollout,
             "optim": {"lr": LEARNING_RATE},
         }
         rows = rollwright.train(config, **settings).metrics

@@ -23,6 +23,10 @@ class Workload:
     max_new_tokens: int
     examples_in_system_message: slice | None = None
 
+    @property
+    def rollout(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in ("prompts_per_step", "samples_per_prompt", "max_new_tokens")}
+
     def rows(self, gsm8k_file: Path, steps: int) -> list[dict[str, Any]]:
         problems = [json.loads(line) for line in gsm8k_file.read_text(encoding="utf-8").splitlines()]
         system = []

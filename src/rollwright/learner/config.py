@@ -41,7 +41,7 @@ class LearnerConfig(Section):
     """Tokens in one forward and backward pass; a longer rollout goes alone. Unset: 1,280 on a CPU, 8,192 on CUDA."""
     recompute: Annotated[bool, MayChange] = False
     """Compute each layer again in the backward pass, which saves most activation memory for a third more time.
-    A CPU always does so for all but the matrix products."""
+    A CPU always does so for all but the matrix products and attention."""
     peak_tflops: Annotated[float | None, MayChange] = Field(default=None, gt=0)
     """Of one device, for `flops/utilisation`. Unset: the measured rate of a large matrix product on it."""
 

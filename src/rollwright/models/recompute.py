@@ -54,16 +54,17 @@ def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
 def partly_recomputed(forward: Callable[..., Any], ceiling: Ceiling) -> Callable[..., Any]:
     """`forward`, keeping its input and what it gets from `recall`.
 
-    Its first run builds no graph, whose small nodes would pin holes in the heap that no later tensor fits. A layer
-    that may share a gradient with another by a way other than its input keeps everything.
+    Its first run builds no graph, whose small nodes would pin holes in the heap that no later tensor fits. That is
+    right only if all gradients flow through its input, so any other layer runs as it is.
     """
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        if not (torch.is_grad_enabled() and args) or _may_carry_gradient((*args[1:], *kwargs.values())):
+        learns = torch.is_grad_enabled() and args and isinstance(args[0], Tensor) and args[0].requires_grad
+        if not learns or _may_carry_gradient((*args[1:], *kwargs.values())):
             return forward(*args, **kwargs)
         memo = _Memo()
 
-        def once(hidden: Tensor, _: Tensor) -> Any:
+        def once(hidden: Tensor) -> Any:
             token = _memo.set(memo)
             try:
                 return forward(hidden, *args[1:], **kwargs)
@@ -72,10 +73,7 @@ def partly_recomputed(forward: Callable[..., Any], ceiling: Ceiling) -> Callable
                 memo.is_second_run = True
                 ceiling.hold()
 
-        # The second argument is for a layer whose input needs no gradient, though its weights do.
-        return checkpoint(
-            once, args[0], torch.empty(0, requires_grad=True), use_reentrant=True, preserve_rng_state=False
-        )
+        return checkpoint(once, args[0], use_reentrant=True, preserve_rng_state=False)
 
     return run
 
