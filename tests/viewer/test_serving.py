@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 from urllib.parse import quote
 
 import pytest
@@ -110,7 +111,8 @@ def test_bad_input_is_one_message(tmp_path, capsys):
 @pytest.mark.timeout(120)
 def test_the_command_serves_until_it_is_interrupted(tmp_path):
     command = [sys.executable, "-m", "rollwright", "view", written(tmp_path / "run", 3), "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal) as process:
         try:
             assert Viewer(process.stdout.readline().split()[-1]).ask("runs")[0]["step"] == 3
             process.send_signal(signal.SIGINT)
