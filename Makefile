@@ -12,7 +12,10 @@ demo: .venv/.base
 test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 -m "not (browser or smoke or cluster or vllm or gpu)" $(ARGS)
 
-browser smoke cluster gpu: .venv/.dev
+smoke: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --maxschedchunk 1 -m $@ $(ARGS)
+
+browser cluster gpu: .venv/.dev
 	$(BIN)/pytest -m $@ $(ARGS)
 
 vllm: .venv/.dev $(SERVERS)/.ready
