@@ -10,9 +10,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from rollwright.routes import AnyRoutes
-from rollwright.routes import Routes as Routes
-from rollwright.routes import join_routes as join_routes
+from rollwright.routes import AnyRoutes, join_routes
 
 Ids = NDArray[np.int32]
 Message = Mapping[str, Any]

@@ -7,7 +7,7 @@ import pytest
 
 from rollwright.cli import main
 from rollwright.models.config import LoraConfig, ModelConfig
-from rollwright.models.footprint import measure
+from rollwright.models.size import measure
 from tests import tiny
 
 
@@ -96,6 +96,6 @@ def test_check_estimates_a_model_that_is_too_large_from_its_config_alone(run, tm
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3", "qwen3_5_moe"])
-def test_the_footprint_counts_the_real_models_weights(family, folder_of):
+def test_the_size_counts_the_real_models_weights(family, folder_of):
     whole, adapted = (measure(ModelConfig(name=folder_of(family)), LoraConfig(rank=rank)) for rank in (None, 2))
     assert whole.weights == tiny.make_model(family).num_parameters() == adapted.weights - adapted.trained

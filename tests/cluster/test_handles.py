@@ -18,7 +18,7 @@ from rollwright.engines.config import EngineConfig
 from rollwright.engines.servers import stream_sink
 from rollwright.errors import EngineDown, LearnerDown, RolloutError
 from rollwright.learner.batching import Layout, plan_work
-from rollwright.learner.sharded import Blueprint
+from rollwright.learner.config import Blueprint
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.fast_path import choose_policy
 from rollwright.models.loading import load_chat

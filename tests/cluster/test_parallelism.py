@@ -14,7 +14,8 @@ from safetensors.torch import load_file
 
 from rollwright.cluster.rendezvous import join_store, open_store
 from rollwright.learner.batching import plan_work
-from rollwright.learner.sharded import Blueprint, build_learner
+from rollwright.learner.building import build_learner
+from rollwright.learner.config import Blueprint
 from rollwright.models.config import LoraConfig, ModelConfig, Parallelism
 from rollwright.models.device import Device
 from rollwright.models.loading import load_chat

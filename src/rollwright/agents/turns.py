@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from rollwright.models.dialogue import Passage
-from rollwright.routes import AnyRoutes
-from rollwright.types import Generation, Ids, Message, Pixels, Segment, join_routes
+from rollwright.routes import AnyRoutes, join_routes
+from rollwright.types import Generation, Ids, Message, Pixels, Segment
 
 
 @dataclass(frozen=True, eq=False)

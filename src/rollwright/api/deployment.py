@@ -12,8 +12,7 @@ from rollwright.engines.plugin import PluginReplica, load_engine
 from rollwright.engines.pool import Pool
 from rollwright.engines.publisher import Publisher, Streamer
 from rollwright.engines.servers import ServerSpec
-from rollwright.learner.config import LearnerSettings
-from rollwright.learner.sharded import Blueprint
+from rollwright.learner.config import Blueprint, LearnerSettings
 from rollwright.models.chat import Chat
 from rollwright.models.config import ModelConfig
 from rollwright.models.loading import export_description

@@ -16,7 +16,8 @@ from rollwright.cluster.placement import Place
 from rollwright.cluster.rendezvous import join_store, open_store
 from rollwright.errors import InputError, LearnerDown, RoutesLost, RunError
 from rollwright.learner.batching import Layout, plan_work
-from rollwright.learner.sharded import Blueprint, build_learner
+from rollwright.learner.building import build_learner
+from rollwright.learner.config import Blueprint
 from rollwright.models.device import Device
 from rollwright.models.profiling import Profiler
 from rollwright.models.routing import RouteShape

@@ -12,7 +12,6 @@ from rollwright.learner.config import LearnerSettings
 from rollwright.models.context import keys_to_score
 from rollwright.models.packing import Keys, shared_length, tree_order
 from rollwright.models.policy import PackedPolicy, Policy
-from rollwright.models.tree_attention import TreeAttention
 from rollwright.types import Batch, Example, Generation, Segment
 
 
@@ -30,7 +29,7 @@ class Layout:
         borrowing = None
         if isinstance(policy, PackedPolicy):
             # A recurrent layer reads a borrowed token again. Attention needs at most a copy of its keys and values.
-            borrowing = 1 / 2 if policy.hybrid else 1 / 256 if policy.kernel is TreeAttention else 1 / 32
+            borrowing = 1 / 2 if policy.hybrid else 1 / 32 if policy.copies_prefixes else 1 / 256
         # A usual layer's products take 24 x width² FLOPs for a token, and its attention 4 x width for each pair.
         return cls(budget, borrowing, 6 * policy.model.get_output_embeddings().weight.shape[1])
 

@@ -1,12 +1,14 @@
 """The [optim] and [learner] sections."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from rollwright.algorithms.config import AlgorithmConfig, CorrectionConfig
+from rollwright.models.config import LoraConfig, ModelConfig, Parallelism
 from rollwright.section import MayChange, Section
+from rollwright.types import Segment
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -62,3 +64,16 @@ class LearnerSettings:
     max_mismatch_kl: float
     max_new_tokens: int
     engine_replays_routes: bool = True
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that a process needs to build its rank."""
+
+    settings: LearnerSettings
+    model: ModelConfig
+    lora: LoraConfig
+    seed: int
+    with_image: Segment | None
+    sizes: Parallelism = field(default_factory=Parallelism)
+    offload: bool = False

@@ -35,12 +35,11 @@ class LocalLearner:
         objective = Objective(settings, for_learning(policy, recompute=settings.memory.recompute), reference, teacher)
         optimizer = Optimizer(policy.model, settings.optim, objective.value_head)
         layout = Layout.of(policy, settings.memory.tokens_on(device.torch.type))
-        self._take_up(Stepper(settings, objective, optimizer, layout, device, progress), policy, rank=0)
+        self._take_up(Stepper(settings, objective, optimizer, layout, device, progress), policy, 0, "learner")
 
-    def _take_up(self, stepper: Stepper, policy: Policy, rank: int) -> None:
+    def _take_up(self, stepper: Stepper, policy: Policy, rank: int, track: str) -> None:
         self._stepper, self.policy, self._device = stepper, policy, stepper.device
-        self._sender = weights.Sender(policy.model, rank)
-        self._track = "learner" if type(self) is LocalLearner else f"learner-{rank}"
+        self._sender, self._track = weights.Sender(policy.model, rank), track
         self._steady = asyncio.Lock()  # weights are never sent from the middle of a step
         self.version: int | None = None
 

@@ -1,6 +1,6 @@
 """One rank of a learner that has several. Every method is a collective."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -8,42 +8,18 @@ import torch
 import torch.distributed as dist
 
 from rollwright.learner.batching import Layout
-from rollwright.learner.config import LearnerSettings
+from rollwright.learner.config import Blueprint
 from rollwright.learner.local import LocalLearner
 from rollwright.learner.objective import Objective
 from rollwright.learner.ranks import Ranks
 from rollwright.learner.sharded_optimizer import ShardedOptimizer
 from rollwright.learner.stepper import Stepper
 from rollwright.models import weights
-from rollwright.models.config import LoraConfig, ModelConfig, Parallelism
+from rollwright.models.config import LoraConfig
 from rollwright.models.device import Device
-from rollwright.models.loading import export_description, load_policy, load_teacher
+from rollwright.models.loading import export_description
 from rollwright.models.sharding import load_sharded, recompute_layers
 from rollwright.protocols import Progress
-from rollwright.types import Segment
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    """All that a process needs to build its rank."""
-
-    settings: LearnerSettings
-    model: ModelConfig
-    lora: LoraConfig
-    seed: int
-    with_image: Segment | None
-    sizes: Parallelism = field(default_factory=Parallelism)
-    offload: bool = False
-
-
-def build_learner(plan: Blueprint, device: Device, progress: Progress) -> LocalLearner:
-    """On the device's thread. With several ranks, their process group must be there."""
-    if plan.sizes.ranks > 1:
-        return ShardedLearner(plan, device)
-    policy = load_policy(plan.model, plan.lora, device, plan.seed, plan.with_image)
-    name = plan.settings.algorithm.teacher
-    teacher = None if name is None else load_teacher(name, plan.model, device, plan.with_image)
-    return LocalLearner(plan.settings, policy, device, progress, teacher)
 
 
 class ShardedLearner(LocalLearner):
@@ -70,7 +46,7 @@ class ShardedLearner(LocalLearner):
         optimizer = ShardedOptimizer(policy.model, settings.optim, objective.value_head, self._ranks, home)
         layout = Layout.of(policy, settings.memory.tokens_on(device.torch.type) * sizes.cp)
         stepper = Stepper(settings, objective, optimizer, layout, device, Progress(), self._ranks.gather, sizes.ranks)
-        self._take_up(stepper, policy, self._ranks.rank)
+        self._take_up(stepper, policy, self._ranks.rank, f"learner-{self._ranks.rank}")
 
     async def export(self, folder: Path) -> None:
         await self._device.run(partial(self._export, folder))

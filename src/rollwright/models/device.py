@@ -4,6 +4,7 @@ import asyncio
 import gc
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -12,10 +13,13 @@ import psutil
 import torch
 
 from rollwright.errors import InputError, RunError
+from rollwright.models.allocation import tune_allocation
 from rollwright.models.config import ModelConfig
-from rollwright.models.host_memory import peak_resident_bytes, release_free_memory, tune_allocation
+from rollwright.models.host_memory import peak_resident_bytes, release_free_memory
 
 T = TypeVar("T")
+
+_SECONDS_PER_FULL_COLLECTION = 300.0
 
 
 class Device:
@@ -27,7 +31,7 @@ class Device:
         self._timeout = timeout
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._abandon = False
+        self._abandon, self._collected = False, time.monotonic()
         if self.torch.type == "cpu":
             tune_allocation()
 
@@ -77,7 +81,12 @@ class Device:
 
     def tidy(self, *, for_others: bool = False) -> None:
         """After a phase of work that has freed much memory. Another process can have CUDA's only if it is given up."""
-        gc.collect(1)  # a run collects seldom, and a cycle may hold tensors
+        # A run collects garbage seldom, and a cycle may hold tensors.
+        if time.monotonic() - self._collected < _SECONDS_PER_FULL_COLLECTION:
+            gc.collect(1)
+        else:
+            gc.collect()
+            self._collected = time.monotonic()
         if self.torch.type == "cpu":
             release_free_memory()
         elif self.torch.type == "cuda" and for_others:

@@ -90,7 +90,10 @@ def _inspected(policy: PackedPolicy, context: Context) -> PackedPolicy:
     if slides and not any(windows):
         raise NotImplementedError("its sliding window is known only to its attention mask")
     routers = policy.routers if routing is not None and routing.is_complete else None
-    return replace(policy, layers=layers, states=states, routers=routers)
+    copies = (
+        policy.kernel is not TreeAttention or any(windows) or any(each.key_dim != each.value_dim for each in layers)
+    )
+    return replace(policy, layers=layers, states=states, routers=routers, copies_prefixes=copies)
 
 
 def _has_experts(model: PreTrainedModel) -> bool:

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import os
 import resource
 import sys
 import weakref
@@ -15,11 +14,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 SLAB_BYTES = 66 << 20
-_MALLOC_OPTIONS = {-1: 1 << 30, -2: 64 << 20, -3: 32 << 20}
-"""glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD. Otherwise it unmaps a layer's temporaries, and the next
-layer faults them in again."""
-_VARIABLES = {"THP_MEM_ALLOC_ENABLE": "1", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
-"""Huge pages for large tensors, and compiled products for 64 shapes and not for 1,024, which take 0.4 GB."""
 _SLACK_BYTES = 160 << 20
 _libc = ctypes.CDLL(None)
 _spare_slabs: list[NDArray[np.uint8]] = []
@@ -28,14 +22,6 @@ _spare_slabs: list[NDArray[np.uint8]] = []
 def peak_resident_bytes() -> int:
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-def tune_allocation() -> None:
-    """For a process that computes on the CPU. PyTorch reads each variable once, so this must come first."""
-    for name, value in _VARIABLES.items():
-        os.environ.setdefault(name, value)
-    for option, size in _MALLOC_OPTIONS.items() if hasattr(_libc, "mallopt") else ():
-        _libc.mallopt(option, size)
 
 
 def release_free_memory() -> None:

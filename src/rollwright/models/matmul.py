@@ -1,6 +1,7 @@
 """Faster stand-ins for a linear layer's forward: one for sampling, one for learning."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -94,7 +95,7 @@ class _Accumulate(torch.autograd.Function):
                 block.add_(_onednn_linear(turned, rows.T, None))
         elif for_weight:
             _gradient_of(weight).addmm_(grad_rows.T, rows)
-        return _linear(grad, weight.T, None) if for_x else None, None, grad_rows.sum(0) if for_bias else None
+        return _product_for(x)(grad, weight.T, None) if for_x else None, None, grad_rows.sum(0) if for_bias else None
 
 
 def _gradient_of(weight: Tensor) -> Tensor:
@@ -108,8 +109,12 @@ def _onednn_is_wider(x: Tensor) -> bool:
     return has_onednn(x.device, x.dtype) and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+def _product_for(x: Tensor) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+    return _onednn_linear if _onednn_is_wider(x) else F.linear
+
+
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product = _onednn_linear if _onednn_is_wider(x) else F.linear
+    product = _product_for(x)
     if len(weight) <= 4 * _BLOCK or not x.is_cpu:
         return product(x, weight, bias)
     out = scratch(x, (*x.shape[:-1], len(weight)))

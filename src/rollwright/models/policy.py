@@ -77,6 +77,8 @@ class PackedPolicy(Policy):
     """Set if routes are recorded and replayed."""
     layers: Sequence[KeyValueShape] = ()
     states: Sequence[StateShape] = ()
+    copies_prefixes: bool = True
+    """Attention may copy a shared prefix's keys and values for each sequence."""
 
     def score(self, segments: Sequence[Segment], temperature: float, value_head: nn.Module | None = None) -> Scores:
         tokens, flat = self.lay_out([Context.to_score(segment) for segment in segments])

@@ -2,11 +2,13 @@
 
 import functools
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from rollwright.models.device import Device
+from rollwright.models.matmul import PackedProduct, has_onednn
 
 
 class Profiler:
@@ -38,8 +40,12 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """A second's worth, at the rate of the fastest of a few large products."""
     size = 768 if device.type == "cpu" else 8192
     matrix, best = torch.arange(size * size, device=device).view(size, size).sin().to(dtype), float("inf")
-    for _ in range(4):
+    products: list[Callable[[torch.Tensor], torch.Tensor]] = [
+        matrix.matmul,
+        *([PackedProduct(matrix, None)] if has_onednn(device, dtype) else []),
+    ]
+    for product in products * 4:
         began = time.perf_counter()
-        float((matrix @ matrix)[0, 0])  # reading it waits for the device
+        float(product(matrix)[0, 0])  # reading it waits for the device
         best = min(best, time.perf_counter() - began)
     return 2 * size**3 / best

@@ -55,13 +55,15 @@ def partly_recomputed(forward: Callable[..., Any], ceiling: Ceiling) -> Callable
     """`forward`, keeping its input and what it gets from `recall`.
 
     Its first run builds no graph, whose small nodes would pin holes in the heap that no later tensor fits. That is
-    right only if all gradients flow through its input, so any other layer runs as it is.
+    right only if all gradients flow through its input, so any other layer takes another way.
     """
 
     def run(*args: Any, **kwargs: Any) -> Any:
         learns = torch.is_grad_enabled() and args and isinstance(args[0], Tensor) and args[0].requires_grad
-        if not learns or _may_carry_gradient((*args[1:], *kwargs.values())):
+        if not learns:
             return forward(*args, **kwargs)
+        if _may_carry_gradient((*args[1:], *kwargs.values())):
+            return recomputed(forward)(*args, **kwargs)
         memo = _Memo()
 
         def once(hidden: Tensor) -> Any:

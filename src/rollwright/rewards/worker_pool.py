@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import pickle
 import signal
@@ -63,10 +64,10 @@ class InWorkers:
     async def _serve(self) -> None:
         try:
             while self._waiting:
-                if self._idle:
-                    await self._serve_round(self._idle.pop())
-                else:
+                if not self._idle:
                     self._idle.append(await self._start())
+                if (worker := self._idle.pop()).returncode is None:  # or an idle one's death would fail a call
+                    await self._serve_round(worker)
         except Exception as error:
             while self._waiting:
                 if not (answer := self._waiting.pop()[1]).done():
@@ -76,7 +77,7 @@ class InWorkers:
 
     async def _serve_round(self, worker: Process) -> None:
         """A small share of those that wait, so that a slow call holds up few, and the workers end together."""
-        size = min(_LONGEST_ROUND, len(self._waiting) // (8 * self._workers)) or 1
+        size = min(_LONGEST_ROUND, math.ceil(len(self._waiting) / (8 * self._workers)))
         calls = deque(each for _ in range(size) if not (each := self._waiting.popleft())[1].done())
         watch = asyncio.create_task(self._kill_if_too_large(worker))
         try:

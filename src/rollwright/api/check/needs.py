@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from rollwright.config import Config
 from rollwright.models.config import LoraConfig
 from rollwright.models.device import Device
-from rollwright.models.footprint import Footprint, measure
 from rollwright.models.logprobs import CHUNK_BYTES, KEPT_CHUNKS
+from rollwright.models.size import ModelSize, measure
 
 _RUNTIME_BYTES = {"cpu": 600_000_000, "cuda": 2_000_000_000}
 _LOGGED_BYTES_PER_TOKEN = 35
@@ -29,7 +29,7 @@ class Need:
 @dataclass(frozen=True)
 class Estimate:
     config: Config
-    model: Footprint
+    model: ModelSize
     prompt_tokens: int
     device: str
     size: int

@@ -19,7 +19,8 @@ from rollwright.models.device import Device
 from rollwright.models.policy import PackedPolicy, Policy
 from rollwright.models.views import for_sampling
 from rollwright.protocols import LogprobKind, Progress
-from rollwright.types import Generation, Request, Routes
+from rollwright.routes import Routes
+from rollwright.types import Generation, Request
 
 
 class BuiltinEngine:

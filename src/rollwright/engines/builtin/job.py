@@ -9,8 +9,8 @@ from functools import cached_property
 import numpy as np
 
 from rollwright.models.context import Context
-from rollwright.routes import resolve_routes
-from rollwright.types import FinishReason, Generation, Request, Routes, join_routes
+from rollwright.routes import Routes, join_routes, resolve_routes
+from rollwright.types import FinishReason, Generation, Request
 
 Decode = Callable[[Sequence[int]], str]
 

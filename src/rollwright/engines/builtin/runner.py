@@ -20,7 +20,7 @@ from rollwright.models.flops import Flops
 from rollwright.models.packing import Pack
 from rollwright.models.policy import Flat, PackedPolicy, PlainPolicy, Policy
 from rollwright.models.recurrence import RememberingRecurrence, SteppingRecurrence
-from rollwright.types import Routes
+from rollwright.routes import Routes
 
 
 class Runner(Protocol):

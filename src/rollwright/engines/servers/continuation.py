@@ -10,7 +10,8 @@ from rollwright.engines.servers.dialect import Answer
 from rollwright.engines.servers.spec import ServerSpec
 from rollwright.errors import RunError
 from rollwright.models.routing import RouteShape
-from rollwright.types import FinishReason, Generation, Ids, Request, Routes, Sampling
+from rollwright.routes import Routes
+from rollwright.types import FinishReason, Generation, Ids, Request, Sampling
 
 _FIRST_STRETCH = 64
 

@@ -13,7 +13,8 @@ from rollwright.engines.servers.client import Call
 from rollwright.engines.servers.spec import ServerSpec
 from rollwright.errors import InputError
 from rollwright.protocols import Host, LogprobKind
-from rollwright.types import FinishReason, Routes, Sampling
+from rollwright.routes import Routes
+from rollwright.types import FinishReason, Sampling
 
 TOKEN = "<token>"
 """In a command or a variable. inside/serve.py puts the token in its place, so that no list of processes shows it."""

@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from rollwright.models.allocation import untuned_environment
 from rollwright.tether import end_tethered, tethered
 
 GPU_PLACES = "ROLLWRIGHT_GPU_PLACES"
@@ -31,7 +32,7 @@ class LocalHost:
 
     async def spawn(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
         """`environment` is added to this process's own."""
-        variables = {**os.environ, "PYTHONUNBUFFERED": "1", **environment}
+        variables = {**untuned_environment(), "PYTHONUNBUFFERED": "1", **environment}
         if places := variables.pop(GPU_PLACES, None):
             own = os.environ.get("CUDA_VISIBLE_DEVICES")
             chosen = [own.split(",")[int(place)] if own else place for place in places.split(",")]

@@ -10,7 +10,7 @@ from rollwright.models.vision import parts_of
 
 
 @dataclass(frozen=True)
-class Footprint:
+class ModelSize:
     """Each is a count of numbers, not of bytes."""
 
     weights: int
@@ -25,7 +25,7 @@ class Footprint:
     """Keys and values for one token."""
 
 
-def measure(config: ModelConfig, lora: LoraConfig) -> Footprint:
+def measure(config: ModelConfig, lora: LoraConfig) -> ModelSize:
     model = load_skeleton(config, lora)
     text = model.config.get_text_config()
     heads = text.num_attention_heads
@@ -45,7 +45,7 @@ def measure(config: ModelConfig, lora: LoraConfig) -> Footprint:
         for each in matrices
     )
     weights = sum(weight.numel() for weight in model.parameters())
-    return Footprint(
+    return ModelSize(
         weights=weights,
         outer=weights - sum(each.numel() for each in matrices),
         trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),

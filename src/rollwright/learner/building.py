@@ -1,0 +1,18 @@
+"""Load the models that a learner needs, for one device or for one rank of several."""
+
+from rollwright.learner.config import Blueprint
+from rollwright.learner.local import LocalLearner
+from rollwright.learner.sharded import ShardedLearner
+from rollwright.models.device import Device
+from rollwright.models.loading import load_policy, load_teacher
+from rollwright.protocols import Progress
+
+
+def build_learner(plan: Blueprint, device: Device, progress: Progress) -> LocalLearner:
+    """On the device's thread. With several ranks, their process group must be there."""
+    if plan.sizes.ranks > 1:
+        return ShardedLearner(plan, device)
+    policy = load_policy(plan.model, plan.lora, device, plan.seed, plan.with_image)
+    name = plan.settings.algorithm.teacher
+    teacher = None if name is None else load_teacher(name, plan.model, device, plan.with_image)
+    return LocalLearner(plan.settings, policy, device, progress, teacher)
