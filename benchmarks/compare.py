@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import subprocess
 import sys
 import tempfile
 import time
@@ -14,6 +13,7 @@ from typing import Any
 
 import torch
 from stand_ins import write_stand_ins
+from turns import Player, take_turns
 from workloads import MODEL, WORKLOADS, Measurement, Task
 
 from rollwright.models.matmul import PackedProduct, has_onednn
@@ -25,6 +25,7 @@ TRL_SETTINGS = {
 }
 # Not tuned, since no GPU has been tried.
 TRL_ON_CUDA = {"per_device_train_batch_size": 32}
+TURN_SECONDS = {"A": (4.0, 11.0), "B": (3.0, 25.0)}
 
 
 def matmul_peak() -> float:
@@ -44,14 +45,17 @@ def matmul_peak() -> float:
     return max(rates)
 
 
-def run(trainer: str, task: Task, settings: dict[str, Any]) -> Measurement:
-    """In a new process, so that the peak memory is this trainer's own."""
-    print(f"Running {trainer} on {task.workload} with {settings or 'its defaults'}", file=sys.stderr, flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        script, result = Path(__file__).with_name(f"run_{trainer}.py"), Path(folder) / "result.json"
-        arguments = (sys.executable, script, json.dumps(asdict(task)), result, json.dumps(settings))
-        subprocess.run(list(map(str, arguments)), check=True, stdout=sys.stderr)
-        return Measurement(**json.loads(result.read_text()))
+def run(task: Task, trl_settings: dict[str, Any], folder: Path) -> list[Measurement]:
+    """Ours and TRL's, each in a process of its own. On a CPU they take turns, so timed that they end together."""
+    players, results = [], [folder / f"{name}.json" for name in ("rollwright", "trl")]
+    for result, settings, turn in zip(results, ({}, trl_settings), TURN_SECONDS[task.workload], strict=True):
+        script = Path(__file__).with_name(f"run_{result.stem}.py")
+        command = [sys.executable, str(script), json.dumps(asdict(task)), str(result), json.dumps(settings)]
+        players.append(Player(command, turn if task.device == "cpu" else None))
+    print(f"Running {task.workload}, and TRL with {trl_settings}", file=sys.stderr, flush=True)
+    take_turns(players)
+    measured = [Measurement(**json.loads(result.read_text())) for result in results]
+    return [each.counting(player.seconds_run) for each, player in zip(measured, players, strict=True)]
 
 
 def report(workload: str, ours: Measurement, trl: Measurement, peak: float | None) -> None:
@@ -63,6 +67,7 @@ def report(workload: str, ours: Measurement, trl: Measurement, peak: float | Non
             f"  {sum(each.generated_tokens) / steps:11.0f}  {1000 * each.seconds_per_token:8.2f}"
             f"  {each.peak_bytes / 1e9:7.2f}"
         )
+    print("Each step:", *(" ".join(f"{seconds:.1f}" for seconds in each.step_seconds) + ";" for each in (ours, trl)))
     rate = (ours.matmul_flops or 0) / sum(ours.step_seconds)
     print(
         f"Per generated token, a whole step is {trl.seconds_per_token / ours.seconds_per_token:.2f}x as fast as TRL's."
@@ -91,9 +96,8 @@ def main() -> None:
         for workload in args.workloads:
             task, on_cpu = Task(workload, str(data), args.steps, str(model), args.device), args.device == "cpu"
             before = matmul_peak() if on_cpu else 0.0
-            ours = run("rollwright", task, {})
+            ours, theirs = run(task, (TRL_SETTINGS[workload] if on_cpu else TRL_ON_CUDA) | args.trl, Path(folder))
             peak = max(before, matmul_peak()) if on_cpu else None
-            theirs = run("trl", task, (TRL_SETTINGS[workload] if on_cpu else TRL_ON_CUDA) | args.trl)
             report(workload, ours, theirs, peak)
 
 

@@ -1,6 +1,7 @@
 """Time Rollwright on one workload, at its default settings. compare.py runs this in a process of its own."""
 
 import tempfile
+import time
 from typing import Any
 
 from transformers import AutoConfig
@@ -23,7 +24,7 @@ def matmul_flops(model: str, metrics: dict[str, Any]) -> float:
 
 
 def measure(task: Task, settings: dict[str, Any]) -> Measurement:
-    workload = WORKLOADS[task.workload]
+    workload, starts = WORKLOADS[task.workload], []
     with tempfile.TemporaryDirectory() as out:
         config = {
             "out": out,
@@ -33,6 +34,7 @@ def measure(task: Task, settings: dict[str, Any]) -> Measurement:
             "reward": reward,
             "rollout": workload.rollout,
             "optim": {"lr": LEARNING_RATE},
+            "callbacks": {"on_step": lambda metrics: starts.append(time.perf_counter() - metrics["time/step"])},
         }
         rows = rollwright.train(config, **settings).metrics
     for row in rows:
@@ -40,6 +42,7 @@ def measure(task: Task, settings: dict[str, Any]) -> Measurement:
         if row["reward/no_signal"] or row["optim/updates"] != 1 or not is_exact:
             raise SystemExit(f"Step {row['step']} skipped work or was not exact, so it cannot be compared: {row}")
     return Measurement(
+        starts,
         [row["time/step"] for row in rows],
         [row["time/rollout"] for row in rows],
         [row["tokens/generated"] for row in rows],

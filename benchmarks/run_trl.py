@@ -14,19 +14,19 @@ class Stopwatch(TrainerCallback):
     """Times each step, and its generation, which ends when the reward is called."""
 
     def __init__(self) -> None:
-        self.began = 0.0
+        self.starts: list[float] = []
         self.step_seconds: list[float] = []
         self.generate_seconds: list[float] = []
         self.generated_tokens: list[int] = []
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.began = time.perf_counter()
+        self.starts.append(time.perf_counter())
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self.step_seconds.append(time.perf_counter() - self.began)
+        self.step_seconds.append(time.perf_counter() - self.starts[-1])
 
     def score(self, completions: list[Any], completion_ids: list[list[int]], label: list[str], **_: Any) -> list[float]:
-        self.generate_seconds.append(time.perf_counter() - self.began)
+        self.generate_seconds.append(time.perf_counter() - self.starts[-1])
         self.generated_tokens.append(sum(map(len, completion_ids)))
         return [reward(messages[-1]["content"], answer) for messages, answer in zip(completions, label, strict=True)]
 
@@ -57,7 +57,9 @@ def measure(task: Task, settings: dict[str, Any]) -> Measurement:
         )
         rows = Dataset.from_list(task.rows())
         GRPOTrainer(task.model, reward_funcs=watch.score, args=config, train_dataset=rows, callbacks=[watch]).train()
-    return Measurement(watch.step_seconds, watch.generate_seconds, watch.generated_tokens, task.peak_bytes())
+    return Measurement(
+        watch.starts, watch.step_seconds, watch.generate_seconds, watch.generated_tokens, task.peak_bytes()
+    )
 
 
 if __name__ == "__main__":

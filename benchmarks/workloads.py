@@ -3,9 +3,9 @@
 import argparse
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -59,11 +59,21 @@ def reward(response: str, label: str) -> float:
 class Measurement:
     """One trainer's run of one workload, with a list entry for each step."""
 
+    starts: list[float]
+    """By `time.perf_counter`."""
     step_seconds: list[float]
     generate_seconds: list[float]
     generated_tokens: list[int]
     peak_bytes: int
     matmul_flops: float | None = None
+
+    def counting(self, seconds_run: Callable[[float, float], float]) -> Self:
+        """Without the times in which the trainer was stopped."""
+        steps, generating = (
+            [seconds_run(start, start + seconds) for start, seconds in zip(self.starts, each, strict=True)]
+            for each in (self.step_seconds, self.generate_seconds)
+        )
+        return replace(self, step_seconds=steps, generate_seconds=generating)
 
     @property
     def seconds_per_token(self) -> float:

@@ -13,8 +13,8 @@ from rollwright.engines.pool import Pool
 from rollwright.engines.publisher import Streamer
 from rollwright.engines.servers import ServerSpec, make_replica, stream_sink
 from rollwright.engines.servers.host import LocalHost
+from rollwright.learner.building import build_learner
 from rollwright.learner.local import LocalLearner
-from rollwright.learner.sharded import build_learner
 from rollwright.models.chat import Chat
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device

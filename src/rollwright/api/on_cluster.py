@@ -10,7 +10,7 @@ from rollwright.api.inputs import Inputs
 from rollwright.cluster.runtime import connected
 from rollwright.engines.publisher import Streamer
 from rollwright.engines.servers import stream_sink
-from rollwright.learner.sharded import Blueprint
+from rollwright.learner.config import Blueprint
 from rollwright.models.routing import RouteShape
 from rollwright.models.sharding import check_parallelism
 from rollwright.protocols import Replica, Scorer
