@@ -6,6 +6,7 @@ import datasets
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import rollwright
 from rollwright.engines.builtin import sampler
@@ -62,6 +63,22 @@ def test_each_family_trains_from_a_folder(run_settings, tmp_path, family):
 def test_sampler_and_learner_agree_under_any_sampling(run_settings, sampling):
     result = rollwright.train(run_settings, rollout=sampling, reward=lambda rollout: int(rollout.id[-1]))
     assert all(row["mismatch/max_abs"] < 5e-4 and not row["mismatch/probed"] for row in result.metrics)
+
+
+@pytest.mark.parametrize("preset", ["grpo", "ppo"])
+def test_only_the_devices_thread_computes(run_settings, preset):
+    operators = set()
+
+    class Watch(TorchDispatchMode):  # it sees only the thread that enters it
+        def __torch_dispatch__(self, operator, types, args, kwargs):
+            operators.add(str(operator))
+            return operator(*args, **kwargs)
+
+    settings = {"algorithm": {"preset": preset, "kl_coef": 0.01}, "eval": {"holdout": 0.2}}
+    rollwright.train(run_settings, **settings)  # imports make tensors too
+    with Watch():
+        assert len(rollwright.train(run_settings, **settings, steps=3).metrics) == 3
+    assert not operators
 
 
 def test_the_run_folder_holds_what_the_docs_say(run_settings):

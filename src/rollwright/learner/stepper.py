@@ -44,15 +44,17 @@ class Stepper:
                 tally.reference = await self.device.run(compare)
             await self._learn(work.plans, rate, tally)
         tally.flops = self.objective.flops - before
-        whole = await self._of_all(tally)
-        return whole.report(optim.lr * rate, optim.updates_per_step, work, (time.perf_counter() - began) * peak)
+        possible = (time.perf_counter() - began) * peak
+        return await self.device.run(
+            lambda: self._of_all(tally).report(optim.lr * rate, optim.updates_per_step, work, possible)
+        )
 
     async def compare(self, segments: Sequence[Segment]) -> Mismatch:
         tally = Tally(version=0)
         examples = [Example(segment, 0.0) for segment in segments if segment.trained_tokens]
         for micro in fill_micro_batches([examples], self.layout):
             await self.device.run(partial(self.objective.survey, micro, tally))
-        if (mismatch := tally.mismatch(current_only=False)) is None:
+        if (mismatch := await self.device.run(partial(tally.mismatch, current_only=False))) is None:
             raise ValueError("the segments hold no sampled token to compare")
         return mismatch
 
@@ -65,7 +67,7 @@ class Stepper:
                     await self.device.run(partial(self._backward, micro, priors.get(micro), _noting(micro, tally)))
                 self.progress.advance(micro.tokens)
             if plan is plans[0]:
-                mismatch = (await self._of_all(tally)).mismatch(current_only=True)
+                mismatch = await self.device.run(lambda: self._of_all(tally).mismatch(current_only=True))
                 if exceeds(mismatch, self.settings.max_mismatch_kl):
                     self.optimizer.discard_gradient()
                     return
@@ -97,8 +99,8 @@ class Stepper:
             stated * 1e12 if stated else await device.run(partial(peak_flops, device.torch, device.dtype))
         )
 
-    async def _of_all(self, tally: Tally) -> Tally:
-        return await self.device.run(lambda: Tally.join(self.gather(tally.on_cpu())))
+    def _of_all(self, tally: Tally) -> Tally:
+        return Tally.join(self.gather(tally.on_cpu()))
 
 
 def _noting(micro: MicroBatch, tally: Tally) -> Tally:

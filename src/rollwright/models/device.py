@@ -23,7 +23,11 @@ _SECONDS_PER_FULL_COLLECTION = 300.0
 
 
 class Device:
-    """Runs model work off the event loop, one piece at a time, so that engine and learner can share weights."""
+    """Runs model work off the event loop, one piece at a time, so that engine and learner can share weights.
+
+    All work on tensors belongs here, however small. Once a second thread has run one parallel operator, which takes
+    only 3,000 elements, OpenMP's workers sleep between operators for good, and a step takes a fifth longer.
+    """
 
     def __init__(self, config: ModelConfig, timeout: float = 3600.0) -> None:
         self.torch = _pick_device(config.device)
@@ -47,10 +51,7 @@ class Device:
         return self.dtype == torch.float32
 
     async def prepare(self, job: Callable[[], T]) -> T:
-        """For loading, which may download for hours, and which an interrupt need not wait for.
-
-        It belongs on this thread too: once a second thread has computed, OpenMP's workers sleep between operators.
-        """
+        """For loading, which may download for hours, and which an interrupt need not wait for."""
         self._abandon = True
         result = await self._submit(job)
         self._abandon = False
