@@ -74,6 +74,7 @@ def test_smolvlm_trains_on_geometry3k(real_data, tmp_path, caplog):
     assert transformers.AutoProcessor.from_pretrained(result.model_path).chat_template
 
 
+@pytest.mark.long
 def test_granite_trains_with_routing_replay_and_lora(real_data, tmp_path):
     result = rollwright.train(
         model={"name": require("ibm-granite/granite-3.1-1b-a400m-instruct"), "dtype": "float32"},
@@ -88,6 +89,7 @@ def test_granite_trains_with_routing_replay_and_lora(real_data, tmp_path):
     assert max(row["mismatch/max_abs"] for row in result.metrics) < 5e-4
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("recipe", "prompts", "samples"), [("calculator", 2, 8), ("coding", 2, 4)])
 def test_a_recipe_with_tools_trains_for_two_steps(tmp_path, recipe, prompts, samples):
     if recipe == "coding" and not shutil.which("bwrap"):
