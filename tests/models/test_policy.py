@@ -46,9 +46,9 @@ def test_logprobs_and_gradients_equal_the_plain_forwards(family, recompute):
     check_against_plain(policy, model)
 
 
-@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
-def test_either_library_gives_the_gradient(capability, monkeypatch):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+@pytest.mark.parametrize("onednn", [False, True])
+def test_either_library_gives_the_gradient(onednn, monkeypatch):
+    monkeypatch.setattr(matmul, "_blas_forgoes_avx512", lambda: onednn)
     monkeypatch.setattr(matmul, "_BLOCK", 6)
     model = tiny.make_model("qwen2", pad_token_id=int(tiny.random_ids(9, 0)[0]))
     check_against_plain(for_learning(choose_policy(copy.deepcopy(model)), recompute=False), model)

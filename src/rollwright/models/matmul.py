@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -106,7 +107,15 @@ def _gradient_of(weight: Tensor) -> Tensor:
 
 def _onednn_is_wider(x: Tensor) -> bool:
     """Unpacked, oneDNN copies operands and results, which pays only where it has wider vectors than the BLAS."""
-    return has_onednn(x.device, x.dtype) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_onednn(x.device, x.dtype) and _blas_forgoes_avx512()
+
+
+@functools.cache
+def _blas_forgoes_avx512() -> bool:
+    """MKL uses it on Intel's processors alone."""
+    about = Path("/proc/cpuinfo")
+    is_intel = not about.exists() or b"GenuineIntel" in about.read_bytes()
+    return not is_intel and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _product_for(x: Tensor) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
