@@ -29,6 +29,7 @@ def advice(changes, config=None, steps=5, expired=0):
     ("found", "topic", "words"),
     [
         (advice({"reward/no_signal": 0.9}), "no signal", "90% .* easier prompts"),
+        (advice({"reward/no_signal": 1, "accuracy": 0.6}), "no signal", "Read the responses"),
         (advice({"reward/no_signal": 0.9, "accuracy": 0.95}), "no signal", "harder prompts"),
         (advice({"response/truncated": 0.6, "agent/turns": 2}), "cut off", "agent.max_turns"),
         (advice({"policy/entropy": 0.01}), "entropy", "0.010"),

@@ -51,7 +51,7 @@ def _no_signal(recent: _Recent) -> str | None:
         return None
     way = (
         "The model already solves them: choose harder prompts in data.path"
-        if recent.mean("accuracy") > 0.5
+        if recent.mean("accuracy") > 0.75  # one answer to every yes-or-no question gets half
         else "Read the responses and check the reward, choose easier prompts, raise rollout.samples_per_prompt"
     )
     other = "" if recent.setting("rollout.filter") else ', or set rollout.filter = "dapo"'
