@@ -15,14 +15,23 @@ reward = "exact"
 [data]
 path = "reviews.csv"
 raw = true
-template = "Review: {{{{prompt}}}}\\nIs this review positive or negative? It is"
+template = '''
+Review: dull and far too long .
+Sentiment: negative
+
+Review: a joy from start to finish .
+Sentiment: positive
+
+Review: {{{{prompt}}}}
+Sentiment:'''
 
 [rollout]
-prompts_per_step = 16
+prompts_per_step = 32
+samples_per_prompt = 16
 max_new_tokens = 1
 
 [optim]
-lr = 2e-5
+lr = 5e-6
 schedule = "linear"
 
 [eval]
