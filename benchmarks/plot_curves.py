@@ -24,7 +24,7 @@ def main() -> None:
         points = [(minutes[int(row["step"])], 100 * row["accuracy"], 100 * row["accuracy_stderr"]) for row in rows]
         axes.errorbar(*zip(*points, strict=True), label=name, marker="o", markersize=4, capsize=2)
         print(name, *(f"{minute:.1f} min: {accuracy:.1f} ± {error:.1f}%;" for minute, accuracy, error in points))
-    axes.set(xlabel="Minutes of training", ylabel="Held-out accuracy (%)", ylim=(0, 100))
+    axes.set(xlabel="Minutes of training", ylabel="Held-out accuracy (%)")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.3)
     axes.legend(loc="lower right", frameon=False)

@@ -26,7 +26,7 @@ class Device:
     """Runs model work off the event loop, one piece at a time, so that engine and learner can share weights.
 
     All work on tensors belongs here, however small. Once a second thread has run one parallel operator, which takes
-    only 3,000 elements, OpenMP's workers sleep between operators for good, and a step takes a fifth longer.
+    only 3,000 elements, OpenMP's workers sleep between operators for good, and must be woken for each.
     """
 
     def __init__(self, config: ModelConfig, timeout: float = 3600.0) -> None:
