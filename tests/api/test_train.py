@@ -66,7 +66,7 @@ def test_sampler_and_learner_agree_under_any_sampling(run_settings, sampling):
 
 
 @pytest.mark.parametrize("preset", ["grpo", "ppo"])
-def test_only_the_devices_thread_computes(run_settings, preset):
+def test_only_the_devices_thread_computes(run_settings, tmp_path, preset):
     operators = set()
 
     class Watch(TorchDispatchMode):  # it sees only the thread that enters it
@@ -77,7 +77,7 @@ def test_only_the_devices_thread_computes(run_settings, preset):
     settings = {"algorithm": {"preset": preset, "kl_coef": 0.01}, "eval": {"holdout": 0.2}}
     rollwright.train(run_settings, **settings)  # imports make tensors too
     with Watch():
-        assert len(rollwright.train(run_settings, **settings, steps=3).metrics) == 3
+        assert len(rollwright.train(run_settings, **settings, out=tmp_path / "watched").metrics) == 2
     assert not operators
 
 

@@ -29,7 +29,7 @@ def advice(changes, config=None, steps=5, expired=0):
     ("found", "topic", "words"),
     [
         (advice({"reward/no_signal": 0.9}), "no signal", "90% .* easier prompts"),
-        (advice({"reward/no_signal": 1, "accuracy": 0.6}), "no signal", "Read the responses"),
+        (advice({"reward/no_signal": 1, "accuracy": 0.6}), "no signal", "check the reward, raise"),
         (advice({"reward/no_signal": 0.9, "accuracy": 0.95}), "no signal", "harder prompts"),
         (advice({"response/truncated": 0.6, "agent/turns": 2}), "cut off", "agent.max_turns"),
         (advice({"policy/entropy": 0.01}), "entropy", "0.010"),
@@ -52,4 +52,5 @@ def test_nothing_is_said_without_cause():
     assert advice({}) == advice({}, APART) == advice({"reward/no_signal": 1}, steps=2) == []
     assert advice({"reward/no_signal": 1}, {"algorithm": {"advantage": "gae"}}) == []
     assert advice({"time/rollout": 9, "time/generate": 9}) == []  # on one device, they take turns anyway
+    assert advice({"response/truncated": 1}, {"rollout": {"max_new_tokens": 1}}) == []
     assert advise([dict.fromkeys(WELL)] * 5, {}) == []

@@ -49,17 +49,17 @@ def _no_signal(recent: _Recent) -> str | None:
     compares = recent.setting("algorithm.advantage") not in ("gae", "reinforce_pp", "none")
     if not (compares and (share := recent.mean("reward/no_signal")) > 0.5):
         return None
-    way = (
-        "The model already solves them: choose harder prompts in data.path"
-        if recent.mean("accuracy") > 0.75  # one answer to every yes-or-no question gets half
-        else "Read the responses and check the reward, choose easier prompts, raise rollout.samples_per_prompt"
-    )
+    if (accuracy := recent.mean("accuracy")) > 0.75:  # one answer to every yes-or-no question gets half
+        way = "The model already solves them: choose harder prompts in data.path"
+    else:
+        easier = "" if accuracy > 0.5 else "choose easier prompts, "
+        way = f"Read the responses and check the reward, {easier}raise rollout.samples_per_prompt"
     other = "" if recent.setting("rollout.filter") else ', or set rollout.filter = "dapo"'
     return f"{share:.0%} of the groups have equal rewards, and so teach nothing. {way}{other}."
 
 
 def _cut_off(recent: _Recent) -> str | None:
-    if not (share := recent.mean("response/truncated")) > 0.5:
+    if not (share := recent.mean("response/truncated")) > 0.5 or recent.setting("rollout.max_new_tokens") == 1:
         return None
     others = ", agent.max_turn_tokens or agent.max_turns" if recent.mean("agent/turns") > 0 else ""
     return f"{share:.0%} of the rollouts are cut off before they end. Raise rollout.max_new_tokens{others}."
