@@ -1,4 +1,6 @@
+import gc
 import tracemalloc
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -85,6 +87,18 @@ def test_a_save_holds_few_pieces_at_a_time(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 5 * turn(0).routes.nbytes
+
+
+def test_a_save_holds_no_routes_afterwards_though_no_garbage_is_collected(tmp_path):
+    buffer = holding([segment := START.extended(turn(0, Store()))])
+    key = weakref.ref(segment.routes.pieces[0].key)
+    gc.disable()
+    try:
+        write_buffer(tmp_path, buffer)
+        del buffer, segment
+        assert key() is None
+    finally:
+        gc.enable()
 
 
 def test_a_group_whose_routes_are_lost_is_saved_and_expires_on_the_resume(tmp_path, caplog):

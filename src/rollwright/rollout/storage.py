@@ -81,6 +81,18 @@ def _with_reward(stored: dict[str, Any]) -> dict[str, Any]:
     return stored | {"reward": stored["reward"] and Reward(**stored["reward"])}
 
 
+def _fetch(store: RouteStore, piece: Piece, name: str, lost: set[str]) -> Routes:
+    """The loss of a node is when a checkpoint is most needed, so it must not prevent one.
+
+    As a method it would tie its writer into a cycle, which would hold every piece until the next garbage collection.
+    """
+    try:
+        return store.get([piece.key])[0]
+    except RoutesLost:
+        lost.add(name)
+        return np.zeros(piece.shape, piece.dtype)
+
+
 class Writer:
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
@@ -132,16 +144,10 @@ class Writer:
         for piece in routes.pieces:
             if piece not in self._pieces:
                 name = self._pieces[piece] = str(len(self.entries))
-                self.entries[name] = Entry(piece.shape, piece.dtype, partial(self._fetch, routes.store, piece))
+                self.entries[name] = Entry(
+                    piece.shape, piece.dtype, partial(_fetch, routes.store, piece, name, self.lost)
+                )
         return [self._pieces[piece] for piece in routes.pieces]
-
-    def _fetch(self, store: RouteStore, piece: Piece) -> Routes:
-        """The loss of a node is when a checkpoint is most needed, so it must not prevent one."""
-        try:
-            return store.get([piece.key])[0]
-        except RoutesLost:
-            self.lost.add(self._pieces[piece])
-            return np.zeros(piece.shape, piece.dtype)
 
     def _named(self, arrays: dict[str, NDArray[Any] | None]) -> dict[str, str]:
         return {name: self._array(array) for name, array in arrays.items() if array is not None}
