@@ -168,9 +168,9 @@ class Generation:
     finish_reason: FinishReason
     routes: AnyRoutes | None = None
     """Of the tokens that were read and that the request had none for: all but the last new one."""
-    queued: float = 0.0
+    queued: float = field(default=0.0, compare=False)
     """Seconds for which the request waited in the engine."""
-    prefill: float = 0.0
+    prefill: float = field(default=0.0, compare=False)
     """Seconds from then to its first token, if the engine can tell."""
 
     def then(self, more: "Generation") -> "Generation":

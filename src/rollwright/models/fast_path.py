@@ -28,16 +28,18 @@ def choose_policy(model: PreTrainedModel, *, replay: bool = True, with_image: Se
     """`with_image` is a short prompt with an image, for a run that will have some."""
     plain = PlainPolicy(model)
     segments = probe_segments(model.config.get_text_config().vocab_size, with_image)
-    kernels = kernels_for(model)
+    reason = ""
     with torch.no_grad():
         expected = plain.score(segments, 1.0).logprobs
-        for kernel in kernels:
+        for kernel in kernels_for(model):
             try:
-                return packed_in_place(view_of(model), kernel, replay, segments, expected)
+                policy = packed_in_place(view_of(model), kernel, replay, segments, expected)
             except Exception as error:  # whatever the cause, the next path is slower and no less right
                 reason = str(error).partition("\n")[0] or type(error).__name__
-                if kernel is not kernels[-1]:
+            else:
+                if reason:
                     log.warning("FlashAttention cannot serve this model (%s), so SDPA runs span by span.", reason)
+                return policy
     lost = " and without routing replay" if replay and _has_experts(model) else ""
     log.warning("This model takes the slow path, one sequence at a time%s, because %s.", lost, reason)
     return plain

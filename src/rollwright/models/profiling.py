@@ -39,7 +39,8 @@ class Profiler:
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """A second's worth, at the rate of the fastest of a few large products."""
     size = 768 if device.type == "cpu" else 8192
-    matrix, best = torch.arange(size * size, device=device).view(size, size).sin().to(dtype), float("inf")
+    line = torch.arange(size, device=device).sin().to(dtype)
+    matrix, best = line.outer(line), float("inf")
     products: list[Callable[[torch.Tensor], torch.Tensor]] = [
         matrix.matmul,
         *([PackedProduct(matrix, None)] if has_onednn(device, dtype) else []),
