@@ -9,6 +9,7 @@ import contextlib
 import threading
 from itertools import pairwise
 from types import SimpleNamespace
+from unittest.mock import create_autospec
 
 import pytest
 import torch
@@ -121,7 +122,7 @@ def _require_one_device(name, args, tensors):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} found cuda:0 and cpu.")
 
 
-def _flash_attention(query, key, value, query_bounds, key_bounds, max_q, max_k, *, scale, window_size, enable_gqa):
+def _flash_attention(query, key, value, query_bounds, key_bounds, max_q, max_k, scale, window_size, enable_gqa=False):
     """What `varlen_attn` documents, with FlashAttention's demands on its input and its mask aligned to the last key."""
     if not all(each.is_cuda for each in (query, key, value, query_bounds, key_bounds)):
         raise RuntimeError("FlashAttention takes only CUDA tensors")
@@ -174,7 +175,7 @@ def simulated_cuda():
     with pytest.MonkeyPatch.context() as patch, Simulation():
         for name, answer in answers.items():
             patch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
-        patch.setattr(varlen, "varlen_attn", _flash_attention)
+        patch.setattr(varlen, "varlen_attn", create_autospec(varlen.varlen_attn, side_effect=_flash_attention))
         patch.setattr(threading.Thread, "run", _simulated(threading.Thread.run))
         patch.setattr(torch.autograd, "_engine_run_backward", _simulated(torch.autograd._engine_run_backward))
         patch.setattr(BackwardCFunction, "apply", _with_gradients_on_device(BackwardCFunction.apply))

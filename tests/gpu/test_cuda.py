@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import rollwright
+from rollwright.models import attention
 from rollwright.models.attention import SpanAttention, VarlenAttention
 from rollwright.models.config import ModelConfig
 from rollwright.models.device import Device
@@ -48,6 +49,11 @@ def test_bfloat16_takes_flash_attention(family):
     if not torch.cuda.is_bf16_supported(including_emulation=False):
         pytest.skip("this GPU has no bfloat16")
     assert choose_policy(tiny.make_model(family).to("cuda", torch.bfloat16)).kernel is VarlenAttention
+
+
+def test_a_release_whose_flash_attention_takes_no_grouped_heads_is_served(monkeypatch):
+    monkeypatch.setattr(attention, "_takes_grouped_heads", lambda _: False)
+    assert choose_policy(tiny.make_model().to("cuda", torch.bfloat16)).kernel is VarlenAttention
 
 
 def test_heads_that_flash_attention_cannot_take_go_span_by_span(caplog):

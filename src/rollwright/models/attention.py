@@ -1,5 +1,7 @@
 """Attention over a pack, and the hook through which transformers' layers reach it."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, Protocol
@@ -75,8 +77,13 @@ class VarlenAttention:
         self._longest = max(sizes), max(lengths)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        from torch.nn.attention.varlen import varlen_attn  # older releases lack it, and fall back at load time
+        from torch.nn.attention.varlen import varlen_attn  # releases before 2.11 fall back at load time
 
+        options: dict[str, Any] = {"scale": scale, "window_size": (-1 if window is None else window - 1, 0)}
+        if _takes_grouped_heads(varlen_attn):
+            options["enable_gqa"] = query.shape[1] != key.shape[1]
+        else:
+            key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
         output = varlen_attn(
             query.contiguous(),
             key.index_select(0, self._context),
@@ -84,12 +91,16 @@ class VarlenAttention:
             self._query_bounds,
             self._key_bounds,
             *self._longest,
-            scale=scale,
-            window_size=(-1 if window is None else window - 1, 0),
-            enable_gqa=query.shape[1] != key.shape[1],
+            **options,
         )
         assert isinstance(output, Tensor)
         return output
+
+
+@functools.cache
+def _takes_grouped_heads(kernel: Callable[..., object]) -> bool:
+    """PyTorch 2.11's does not."""
+    return "enable_gqa" in inspect.signature(kernel).parameters
 
 
 def _context(pack: Pack, device: torch.device) -> Tensor:
