@@ -38,6 +38,14 @@ def test_each_step_is_found_again_and_a_file_cut_anywhere_is_mended(tmp_path):
         assert read_step(tmp_path, 5) == spans_of(5)
 
 
+def test_a_resume_keeps_a_trace_that_was_begun_in_another_format(tmp_path):
+    TraceWriter(tmp_path).write(1, spans_of(1))
+    path = tmp_path / "trace.json"
+    path.write_text(path.read_text().replace('"format_version": ', '"format_version": 10'))
+    TraceWriter(tmp_path).roll_back(1)
+    assert read_step(tmp_path, 1) == spans_of(1) != []
+
+
 @given(st.lists(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 20), st.integers(1, 9)), max_size=12), max_size=3))
 def test_the_spans_of_a_row_nest_as_the_format_demands(tmp_path_factory, steps):
     writer = TraceWriter(folder := tmp_path_factory.mktemp("trace"))

@@ -20,6 +20,8 @@ from rollwright.trace import Span
 FILE = "trace.json"
 _FIRST = {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": "rollouts"}, "format_version": FORMAT_VERSION}
 _HEAD, _FOOT = f"[{json.dumps(_FIRST)}\n".encode(), b"]\n"
+_ANY_HEAD = re.compile(rb'\[\{.*"format_version": \d+\}\n')
+"""A run that is resumed may have been begun in an older format."""
 _EVENT = re.compile(rb',\{"step":(\d+),.*\}\n')
 _AFTER_ALL = float("inf")
 
@@ -38,7 +40,7 @@ class TraceWriter:
         """Drop what came after `step`, and whatever a kill left half written."""
         self._path.touch()
         with self._path.open("r+b") as file:
-            if file.read(len(_HEAD)) != _HEAD:
+            if not _ANY_HEAD.fullmatch(file.readline()):
                 file.truncate(file.seek(0))
                 file.write(_HEAD)
             file.truncate(file.seek(_start_of(file, step + 1)))
@@ -150,7 +152,8 @@ def _start_of(file: IO[bytes], step: int) -> int:
         file.seek(line_from(offset))
         return _step_of(file.readline()) >= step
 
-    first = min(size, len(_HEAD))
+    file.seek(0)
+    first = len(file.readline())
     return size and line_from(first + bisect.bisect_left(range(first, size), True, key=is_late))
 
 
