@@ -17,7 +17,11 @@ class RolloutError(RunError):
     """No batch or evaluation could be made. The weights are sound, so they can still be saved."""
 
 
-class RoutesLost(RolloutError):
+class NodeLost(RolloutError):
+    """A node of the cluster is gone. The run can save, and go on from there on the nodes that there are."""
+
+
+class RoutesLost(NodeLost):
     """The routes that a handle stands for are no longer in the store."""
 
 

@@ -11,7 +11,7 @@ from rollwright.blocking import run_blocking
 from rollwright.config import read_config
 from rollwright.config.identity import changes, defaults_in, with_defaults
 from rollwright.config.reading import ConfigSource
-from rollwright.errors import LearnerDown, RunError
+from rollwright.errors import InputError, LearnerDown, NodeLost, RunError
 from rollwright.runs.checkpoints import Checkpoint
 from rollwright.runs.files import whole_folder
 from rollwright.runs.folder import RunFolder
@@ -81,7 +81,11 @@ async def _train_with_restarts(inputs: Inputs, folder: RunFolder, terminal: Term
     while True:
         try:
             return await _train(inputs, folder, terminal, stop)
-        except LearnerDown as error:
+        except InputError as error:
+            if not restarts:
+                raise
+            raise RunError(f"{error} {_way_on(folder)}") from error  # as when no node replaces a lost one
+        except (LearnerDown, NodeLost) as error:
             if stop.is_requested:
                 raise Stopped from error
             if restarts >= inputs.config.cluster.max_restarts:

@@ -33,7 +33,7 @@ class ClusterConfig(Section):
     agents: Annotated[int, MayChange] = Field(default=0, ge=0)
     """Processes that run the agent and its tools, spread over the nodes. 0 runs them on the driver."""
     max_restarts: Annotated[int, MayChange] = Field(default=2, ge=0)
-    """How often the run goes back to its last checkpoint because a rank of the learner has died."""
+    """How often the run goes back to its last checkpoint because a rank of the learner or a node has died."""
     timeout: Annotated[float, MayChange] = Field(default=600.0, gt=0)
     """Seconds to wait for the cluster to have the GPUs, or for a process to answer at all."""
 
