@@ -7,6 +7,7 @@ import tempfile
 import time
 import tomllib
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ class Watch(TrainerCallback):
     def __init__(self, project: Path, out: Path, every: int, minutes: float, tokens: int) -> None:
         self._held_out, self.score = read_rows(project / "test.jsonl"), runpy.run_path(f"{project}/reward.py")["score"]
         self._out, self._every, self._left, self._tokens, self._began = out, every, 60 * minutes, tokens, 0.0
+        self.rewards: list[float] = []
 
     def on_train_begin(self, *args: Any, model: Any, processing_class: Any, **kwargs: Any) -> None:
         self._evaluate(0, model, processing_class)
@@ -30,7 +32,7 @@ class Watch(TrainerCallback):
 
     def on_step_end(self, _: Any, state: Any, control: Any, model: Any, processing_class: Any, **kwargs: Any) -> None:
         self._left -= (seconds := time.perf_counter() - self._began)
-        self._write("metrics", {"step": state.global_step, "time/step": seconds})
+        self._write("metrics", {"step": state.global_step, "time/step": seconds, "reward/mean": fmean(self.rewards)})
         control.should_training_stop |= self._left <= 0
         if state.global_step % self._every == 0 or control.should_training_stop:
             self._evaluate(state.global_step, model, processing_class)
@@ -62,6 +64,7 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=4, help="steps between evaluations")
     parser.add_argument("--minutes", type=float, default=float("inf"), help="stop after so much training")
     parser.add_argument("--micro-batch", type=int, default=8)
+    parser.add_argument("--seed", type=int, default=42)
     args = parser.parse_args()
     args.out.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as folder:
@@ -71,7 +74,10 @@ def main() -> None:
         watch = Watch(project, args.out, args.every, args.minutes, rollout["max_new_tokens"])
 
         def reward(completions: list[Any], label: list[int], **_: Any) -> list[float]:
-            return [watch.score(chat[-1]["content"], each) for chat, each in zip(completions, label, strict=True)]
+            watch.rewards = [
+                watch.score(chat[-1]["content"], each) for chat, each in zip(completions, label, strict=True)
+            ]
+            return watch.rewards
 
         config = GRPOConfig(
             output_dir=folder,
@@ -83,6 +89,7 @@ def main() -> None:
             learning_rate=ours["optim"]["lr"],
             lr_scheduler_type=ours["optim"]["schedule"],
             beta=0.0,
+            seed=args.seed,
             use_cpu=True,
             bf16=False,
             model_init_kwargs={"dtype": "float32"},
