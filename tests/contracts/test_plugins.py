@@ -1,6 +1,8 @@
 """The checks that users run on their plugins, and runs with each kind of plugin."""
 
 import random
+import select
+import socket
 
 import pytest
 import torch
@@ -38,6 +40,25 @@ class Plain:
             if ids[-1] in sampling.stop_ids and self.fault != "no stop":
                 return Generation(ids, logprobs, (), "stop")
         return Generation(ids, logprobs, (), "length")
+
+
+def test_an_evaluation_samples_with_the_engine_of_the_config(run_settings):
+    made = []
+
+    def engine(model):
+        made.append(model)
+        return Plain(model)
+
+    assert rollwright.evaluate(run_settings, engine={"kind": engine}) == rollwright.evaluate(run_settings)
+    assert made == [run_settings["model"]["name"]]
+
+
+def test_an_evaluation_leaves_running_servers_alone(run_settings, caplog):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        engine = {"kind": "vllm", "urls": [f"http://127.0.0.1:{server.getsockname()[1]}"], "start_timeout": 1}
+        assert rollwright.evaluate(run_settings, engine=engine) == rollwright.evaluate(run_settings)
+        assert not select.select([server], [], [], 0)[0]
+    assert "engine.urls may hold other weights" in caplog.text
 
 
 def test_a_sound_engine_passes_and_trains(run_settings, model_folder):

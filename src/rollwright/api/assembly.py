@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from rollwright.agents.single_turn import SingleTurn
 from rollwright.api.agents import Agents, start_agents
-from rollwright.api.deployment import Deployment
-from rollwright.api.here import deploy_here
+from rollwright.api.deployment import Deployment, Site
+from rollwright.api.here import deploy_here, sample_here
 from rollwright.api.inputs import Inputs
-from rollwright.api.on_cluster import deploy_on_cluster
+from rollwright.api.on_cluster import deploy_on_cluster, sample_on_cluster
 from rollwright.api.sources import HeldOut
 from rollwright.config import Config
 from rollwright.engines.pool import Pool
@@ -18,6 +18,7 @@ from rollwright.loop import Parts
 from rollwright.models.chat import Chat
 from rollwright.protocols import Engine, Scorer
 from rollwright.rollout.batches import Replayer
+from rollwright.rollout.config import BatchesConfig
 from rollwright.rollout.evaluation import Evaluator, Exam
 from rollwright.rollout.flight import Flight, Recipe
 from rollwright.rollout.probe import probe, require_full_logprobs
@@ -40,8 +41,11 @@ async def assemble(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> Asy
         recorder = Recorder(config.log, folder, terminal, inputs.steps, inputs.callbacks)
         cleanup.callback(recorder.close)
         cleanup.enter_context(recording(recorder.spans, "loop"))
+        site = Site(config, chat, inputs.scorer, inputs.has_images, folder.child_logs, terminal, cleanup)
         deploy = deploy_here if config.cluster.learners is None else deploy_on_cluster
-        deployed = await deploy(inputs, folder, terminal, cleanup)
+        deployed = await (
+            deploy_sampler(site) if config.batches.sample_only else deploy(site, inputs, folder.published)
+        )
         limit = inputs.mismatch_limit(float32=deployed.is_float32)
         agents = await start_agents(config, inputs.program, chat, cleanup, folder.child_logs)
         recipe = training_recipe(config, agents, deployed.engine, chat, deployed.scorer)
@@ -76,6 +80,12 @@ async def assemble(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> Asy
             gauges=gauges,
             store=deployed.store,
         )
+
+
+async def deploy_sampler(site: Site) -> Deployment:
+    """Engines alone, whatever the config says of a learner or of saved batches. They may still be paused."""
+    alone = replace(site, config=site.config.model_copy(update={"batches": BatchesConfig(sample_only=True)}))
+    return await (sample_here if site.config.cluster.learners is None else sample_on_cluster)(alone)
 
 
 def _probing(inputs: Inputs, deployed: Deployment, sampling: Sampling) -> Callable[..., Awaitable[Mismatch]]:

@@ -18,11 +18,27 @@ from rollwright.models.config import ModelConfig
 from rollwright.models.loading import export_description
 from rollwright.models.routing import RouteShape
 from rollwright.protocols import Engine, Learner, Replica, Scorer, Transport
+from rollwright.rewards.scorer import RewardScorer
 from rollwright.routes import RouteStore
-from rollwright.runs.folder import RunFolder
 from rollwright.runs.terminal import Terminal
-from rollwright.types import derive_seed
+from rollwright.types import Segment, derive_seed
 from rollwright.usage import memory_now
+
+
+@dataclass(frozen=True)
+class Site:
+    """What engines need to be started, with a learner or without one."""
+
+    config: Config
+    chat: Chat
+    scorer: RewardScorer
+    has_images: bool
+    logs: Path
+    terminal: Terminal
+    cleanup: AsyncExitStack
+
+    def sample_image(self) -> Segment | None:
+        return self.chat.read_sample_image() if self.has_images else None
 
 
 @dataclass(frozen=True)
@@ -69,42 +85,38 @@ def blueprint(inputs: Inputs, model: ModelConfig) -> Blueprint:
     return Blueprint(settings, model, config.lora, seed, with_image, config.cluster.sizes, config.cluster.offloads)
 
 
-def server_spec(
-    config: Config,
-    chat: Chat,
-    model: ModelConfig,
-    routes: RouteShape | None,
-    logs: Path,
-    terminal: Terminal,
-    colocated: bool,
-) -> ServerSpec:
+def server_spec(site: Site, model: ModelConfig, routes: RouteShape | None) -> ServerSpec:
+    config, chat = site.config, site.chat
     sampling, device = config.rollout.sampling(chat.stop_ids), model.device.partition(":")[0]
-    return ServerSpec(model.name, model.dtype, device, chat, sampling, logs, routes, colocated, config.seed, terminal)
+    return ServerSpec(
+        model.name,
+        model.dtype,
+        device,
+        chat,
+        sampling,
+        site.logs,
+        routes,
+        config.is_colocated,
+        config.seed,
+        site.terminal,
+    )
 
 
-async def start_pool(
-    config: Config, replicas: Sequence[Replica], terminal: Terminal, cleanup: AsyncExitStack, *, sleeps: bool
-) -> Pool:
-    pool = Pool(config.engine, replicas, sleeps=sleeps)
-    cleanup.push_async_callback(pool.close)
-    terminal.begin("starting the engines", 0, "")
+async def start_pool(site: Site, replicas: Sequence[Replica]) -> Pool:
+    pool = Pool(site.config.engine, replicas, sleeps=site.config.is_colocated)
+    site.cleanup.push_async_callback(pool.close)
+    site.terminal.begin("starting the engines", 0, "")
     await pool.start()
     return pool
 
 
 def publisher(
-    inputs: Inputs,
-    model: ModelConfig,
-    pool: Pool,
-    learner: Learner,
-    streamer: Streamer,
-    folder: RunFolder,
-    cleanup: AsyncExitStack,
+    site: Site, model: ModelConfig, pool: Pool, learner: Learner, streamer: Streamer, folder: Path
 ) -> Publisher:
     def describe(files: Path) -> None:
         export_description(model.name, model.dtype, files)
-        inputs.chat.save(files)
+        site.chat.save(files)
 
-    made = Publisher(pool, learner, folder.published, describe, streamer)
-    cleanup.callback(made.close)
+    made = Publisher(pool, learner, folder, describe, streamer)
+    site.cleanup.callback(made.close)
     return made

@@ -18,6 +18,7 @@ from rollwright.errors import InputError, RunError
 from rollwright.rewards.scorer import RewardScorer
 from rollwright.rollout.config import EvalSet
 from rollwright.runs.files import to_json, write_whole
+from rollwright.runs.folder import RunFolder
 from rollwright.runs.logs import rollout_row
 from rollwright.runs.metrics import evaluation_metrics
 from rollwright.runs.recorder import warn_of_failures
@@ -45,6 +46,9 @@ def evaluate(
         raise InputError(f"Cannot save to {save}: it exists already, or its folder cannot be written to.")
     terminal = Terminal(quiet=config.log.quiet)
     with terminal.showing():
+        if config.engine.urls:
+            log.warning("The servers in engine.urls may hold other weights, so the built-in engine samples here.")
+            config = config.in_one_process()
         sets, scorer, program, chat = _read(config, prefer_data=names_data)
         for each in sets:
             terminal.say(f"data     {each.prompts.describe()}")
@@ -75,15 +79,19 @@ def _read(config: Config, *, prefer_data: bool) -> tuple[list[HeldOut], RewardSc
 async def _sit(
     config: Config, sets: list[HeldOut], scorer: RewardScorer, program: Program | None, chat: "Chat", terminal: Terminal
 ) -> dict[str, list[Group]]:
-    from rollwright.api.assembly import make_exam, training_recipe  # imports torch
-    from rollwright.api.here import engine_alone
+    from rollwright.api.assembly import deploy_sampler, make_exam, training_recipe  # imports torch
+    from rollwright.api.deployment import Site
 
-    results, with_images = {}, any(each.prompts.has_images for each in sets)
+    assert config.out is not None
+    results, logs = {}, RunFolder(config.out).child_logs / "eval"
+    has_images = any(each.prompts.has_images for each in sets)
     async with aclosing(scorer), AsyncExitStack() as cleanup:
-        engine = await engine_alone(config, chat, terminal, cleanup, with_images=with_images)
-        agents = await start_agents(config, program, chat, cleanup)
+        deployed = await deploy_sampler(Site(config, chat, scorer, has_images, logs, terminal, cleanup))
+        await deployed.engine.resume()
+        agents = await start_agents(config, program, chat, cleanup, logs)
+        recipe = training_recipe(config, agents, deployed.engine, chat, deployed.scorer)
         for each in sets:
-            exam = make_exam(config, agents, training_recipe(config, agents, engine, chat, scorer), each)
+            exam = make_exam(config, agents, recipe, each)
             results[name := each.prompts.name] = groups = await exam.sit(terminal)
             terminal.evaluation({"dataset": name, **evaluation_metrics(groups)})
             warn_of_failures(groups)

@@ -73,6 +73,11 @@ class Config(Section):
         is_allowed = all(limit is None or limit >= self.rollout.sync_interval for limit in limits)
         return self.cluster.learners is not None and not self.is_colocated and is_allowed and self.batches.is_whole_run
 
+    def in_one_process(self) -> Self:
+        """With the built-in engine, and no cluster."""
+        engine = self.engine if self.engine.kind == "builtin" else EngineConfig(timeout=self.engine.timeout)
+        return self.model_copy(update={"engine": engine, "cluster": ClusterConfig()})
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.steps is not None and self.epochs is not None:

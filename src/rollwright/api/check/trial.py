@@ -5,10 +5,12 @@ import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from rollwright.api.agents import start_agents
 from rollwright.api.assembly import training_recipe
-from rollwright.api.here import engine_alone
+from rollwright.api.deployment import Site
+from rollwright.api.here import sample_here
 from rollwright.api.inputs import Inputs
 from rollwright.rollout.buffer import Buffer, Draft
 from rollwright.rollout.flight import Flight
@@ -34,7 +36,8 @@ async def try_out(inputs: Inputs, terminal: Terminal, seconds: float) -> Trial:
     """These are the first groups that training would draw."""
     config, order, buffer = inputs.config, inputs.order(), Buffer()
     async with aclosing(inputs.scorer), AsyncExitStack() as cleanup:
-        engine = await engine_alone(config, inputs.chat, terminal, cleanup, with_images=inputs.has_images)
+        site = Site(config.in_one_process(), inputs.chat, inputs.scorer, inputs.has_images, Path(), terminal, cleanup)
+        engine = (await sample_here(site)).engine
         agents = await start_agents(config, inputs.program, inputs.chat, cleanup)
         recipe = training_recipe(config, agents, engine, inputs.chat, inputs.scorer)
         flight = Flight(recipe, config.rollout.model_copy(update={"partial": True, "retries": 0}))
