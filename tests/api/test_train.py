@@ -1,5 +1,6 @@
 """Whole runs on a tiny model."""
 
+import importlib.metadata
 import json
 
 import datasets
@@ -85,7 +86,7 @@ def test_the_run_folder_holds_what_the_docs_say(run_settings):
     result = rollwright.train(run_settings, eval={"data": run_settings["data"]})
     record = json.loads((result.out / "run.json").read_text())
     assert (record["format_version"], record["config"]["rollout"]["max_new_tokens"]) == (1, 6)
-    assert record["packages"]["torch"] == torch.__version__
+    assert record["packages"]["torch"] == importlib.metadata.version("torch")
     assert [
         (row["step"], row["weights/version"], row["groups/drawn"], row["groups/trained"]) for row in result.metrics
     ] == [

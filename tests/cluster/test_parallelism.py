@@ -116,6 +116,7 @@ def runs(tmp_path_factory, folder_of):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         patch.setenv("LOCAL_RANK", "0")
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")  # as in an actor, or transformers would shard onto a GPU
         torch.multiprocessing.spawn(be_a_rank, (store.port, folders, home), nprocs=2)
 
     def of(case):

@@ -4,6 +4,8 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from torch.torch_version import TorchVersion
 
 import rollwright
 from rollwright.config import read_config
@@ -41,3 +43,9 @@ def test_a_run_without_a_cluster_does_not_import_ray():
         "import sys, rollwright.cli, rollwright.api.assembly, rollwright.api.on_cluster; sys.exit('ray' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_several_learners_are_refused_on_a_release_whose_sharding_fails(run_settings, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.12.0+cu130"))
+    with pytest.raises(rollwright.InputError, match=r"PyTorch 2\.13 or later, and this is 2\.12"):
+        rollwright.train(run_settings, cluster={"learners": 2})

@@ -70,6 +70,8 @@ def check_parallelism(config: ModelConfig, lora: LoraConfig, sizes: Parallelism)
     experts = {len(weight) for key, weight in model.named_parameters() if ".experts." in key and weight.ndim == 3}
     is_hybrid = bool(set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"})
     problems = {
+        f"Several cluster.learners need PyTorch 2.13 or later, and this is {torch.__version__}": sizes.ranks > 1
+        and torch.__version__ < "2.13",
         f"cluster.tp is {sizes.tp}, but transformers has no tensor parallelism for {name}": sizes.tp > 1
         and not model.tp_plan,
         f"cluster.tp is {sizes.tp}, which does not divide the model's {key_heads} key heads": key_heads % sizes.tp,
