@@ -69,3 +69,18 @@ def test_bad_toml_names_its_line(tmp_path):
     (tmp_path / "run.toml").write_text("steps = 1\nseed = \n")
     with pytest.raises(InputError, match=r"run\.toml is not valid TOML.*line 2"):
         read_config(tmp_path / "run.toml", {})
+
+
+@pytest.mark.parametrize("none", [0, "0", None])
+def test_no_learners_turn_the_whole_cluster_off(none):
+    laptop = {"model": "m", "data": "d", "reward": "math"}
+    config = read_config(laptop | {"cluster": {"learners": 8, "ep": 8, "agents": 2}}, {"cluster.learners": none})
+    assert config == read_config(laptop, {})
+
+
+def test_a_config_in_one_process_keeps_the_engines_limits():
+    engine = {"kind": "vllm", "tp": 2, "cache_gb": 1, "max_running": 4}
+    config = read_config({"model": "m", "data": "d", "reward": "math", "engine": engine, "cluster": {}}, {})
+    alone = config.in_one_process()
+    assert (alone.engine.kind, alone.engine.cache_gb, alone.engine.max_running) == ("builtin", 1, 4)
+    assert alone.cluster.learners is None

@@ -12,7 +12,8 @@ class ClusterConfig(Section):
     """Run on Ray. Without this section, the learner is in the run's own process and Ray is not needed."""
 
     learners: Annotated[int | None, MayChange] = Field(default=None, ge=1)
-    """Ranks of the learner, each with a GPU where there are any. 1 if the section is there and this is not."""
+    """Ranks of the learner, each with a GPU where there are any. 1 if the section is there and this is not. 0 turns
+    the whole section off."""
     engines: Annotated[int, MayChange] = Field(default=1, ge=1)
     """Engines in the pool."""
     colocate: Annotated[bool, MayChange] = True

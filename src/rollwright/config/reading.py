@@ -112,7 +112,10 @@ def _with_defaults(settings: Flat) -> Flat:
     """Those that depend on other settings."""
     if any(name.startswith("lora.") for name in settings) and settings.get("lora.rank", 16) is not None:
         settings = {"lora.rank": 16, "optim.lr": 1e-5} | settings
-    if any(name.startswith("cluster.") for name in settings):
+    if settings.get("cluster.learners", 1) in (None, 0, "0"):
+        known = {key.name for key in keys() if key.name.startswith("cluster.")}
+        settings = {name: value for name, value in settings.items() if name not in known}
+    elif any(name.startswith("cluster.") for name in settings):
         settings = {"cluster.learners": 1} | settings
     return PRESETS.get(str(settings.get("algorithm.preset")), {}) | settings
 

@@ -75,7 +75,7 @@ class Config(Section):
 
     def in_one_process(self) -> Self:
         """With the built-in engine, and no cluster."""
-        engine = self.engine if self.engine.kind == "builtin" else EngineConfig(timeout=self.engine.timeout)
+        engine = EngineConfig(**self.engine.model_dump(include={"cache_gb", "max_running", "timeout"}))
         return self.model_copy(update={"engine": engine, "cluster": ClusterConfig()})
 
     @model_validator(mode="after")
