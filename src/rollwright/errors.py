@@ -17,11 +17,7 @@ class RolloutError(RunError):
     """No batch or evaluation could be made. The weights are sound, so they can still be saved."""
 
 
-class NodeLost(RolloutError):
-    """A node of the cluster is gone. The run can save, and go on from there on the nodes that there are."""
-
-
-class RoutesLost(NodeLost):
+class RoutesLost(RolloutError):
     """The routes that a handle stands for are no longer in the store."""
 
 
@@ -31,6 +27,10 @@ class EngineDown(RunError):
 
 class LearnerDown(RunError):
     """A rank of the learner has died, or its batch is lost. The run can go on from its last checkpoint."""
+
+
+class NodeLost(RunError):
+    """An engine's node is gone. The run has saved if it could, and can go on with the nodes that there are."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -62,22 +62,29 @@ def lose_node_of(out, name):
         process.kill()
 
 
-@pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_moe", marks=pytest.mark.long)])
-def test_a_run_moves_to_a_spare_node_when_its_engines_is_lost(launch, nodes, tmp_path, family):
-    (address, variables), out = nodes(0, 1, 1, 1), tmp_path / "run"
+@pytest.mark.parametrize(
+    ("family", "engines", "restarts"),
+    [("llama", 1, 0), *(pytest.param(each, 2, 5, marks=pytest.mark.long) for each in ("llama", "qwen3_moe"))],
+)
+def test_a_run_moves_to_a_spare_node_when_an_engines_is_lost(launch, nodes, tmp_path, family, engines, restarts):
+    (address, variables), out = nodes(0, *[1] * (engines + 2)), tmp_path / "run"
     flags = "--cluster.colocate", "false", "--cluster.address", address, "--checkpoint.every", "1000"
-    run = launch(*TRAIN, *flags, steps=20, family=family, **variables)
+    sizes = "--cluster.engines", str(engines), "--engine.max-restarts", str(restarts)
+    run = launch(*TRAIN, *flags, *sizes, steps=20 * engines, family=family, **variables)
     wait_for(lambda: len(metrics(out)) >= 2, run)
-    lose_node_of(out, "engine-0")
+    lose_node_of(out, last := f"engine-{engines - 1}")
+    wait_for(lambda: len(lives(out, "learner-0")) == 2, run)
     (tmp_path / "slow").unlink()
     output = run.communicate(timeout=300)[0]
     assert run.returncode == 0, output
-    assert len({node for _, node in lives(out, "engine-0")}) == 2
+    assert len({node for _, node in lives(out, last)}) == 2
     if family == "llama":  # it has no routes to lose, so it saves first, and no step is made twice
-        assert "The node of engine-0 is lost" in output
-        assert output.count("step  1/20") == 1
-    check_books(out, 20, lost_node=True)
-    check_all_gone(out, "learner-0", "engine-0")
+        assert "is lost, and its engines with it" in output
+        assert output.count("step  1/") == 1
+    else:
+        assert "routes are gone" in output or metrics(out)[-1]["groups/expired"], output
+    check_books(out, 20 * engines, lost_node=True)
+    check_all_gone(out, "learner-0", "engine-0", last)
 
 
 @pytest.mark.long

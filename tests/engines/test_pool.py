@@ -14,7 +14,7 @@ from rollwright import InputError, RunError
 from rollwright.engines.config import EngineConfig
 from rollwright.engines.pool import Pool
 from rollwright.engines.publisher import Publisher
-from rollwright.errors import EngineDown, NodeLost
+from rollwright.errors import EngineDown
 from rollwright.models import weights
 from rollwright.models.fast_path import choose_policy
 from rollwright.types import Generation, Segment
@@ -37,9 +37,6 @@ class Replica:
     async def start(self, folder=None):
         if self.fault == "for good":
             raise EngineDown("It does not start.")
-        if self.fault == "its node":
-            await asyncio.sleep(0.05)
-            raise NodeLost("Its node is lost.")
         self.model = copy.deepcopy(self.initial) if folder is None else type(self.initial).from_pretrained(folder)
         self.engine = tiny.make_engine(choose_policy(self.model), self.device)
         self.fault, self.starts = None, self.starts + 1
@@ -296,11 +293,3 @@ def test_the_stream_is_the_checkpoint_with_a_tied_head_too_in_buckets(family, fo
     streamed = {name: tensor for bucket in buckets for name, tensor in bucket.items()}
     assert len(buckets) > 3
     torch.testing.assert_close(streamed, saved | {"lm_head.weight": model.lm_head.weight.detach()}, atol=0, rtol=0)
-
-
-async def test_a_lost_node_is_told_though_it_had_more_engines_than_there_are_restarts(device, tmp_path):
-    async with running(device, tmp_path, max_restarts=1) as (pool, replicas, *_):
-        for replica in replicas:
-            replica.fault = "its node"
-        with pytest.raises(NodeLost):
-            await pool.generate(ASKED)

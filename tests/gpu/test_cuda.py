@@ -5,9 +5,9 @@ import copy
 
 import pytest
 import torch
+from torch.nn.attention import varlen
 
 import rollwright
-from rollwright.models import attention
 from rollwright.models.attention import SpanAttention, VarlenAttention
 from rollwright.models.config import ModelConfig
 from rollwright.models.device import Device
@@ -52,7 +52,10 @@ def test_bfloat16_takes_flash_attention(family):
 
 
 def test_a_release_whose_flash_attention_takes_no_grouped_heads_is_served(monkeypatch):
-    monkeypatch.setattr(attention, "_takes_grouped_heads", lambda _: False)
+    def older(query, key, value, *bounds, scale, window_size, kernel=varlen.varlen_attn):
+        return kernel(query, key, value, *bounds, scale=scale, window_size=window_size)
+
+    monkeypatch.setattr(varlen, "varlen_attn", older)
     assert choose_policy(tiny.make_model().to("cuda", torch.bfloat16)).kernel is VarlenAttention
 
 

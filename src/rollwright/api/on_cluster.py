@@ -74,6 +74,7 @@ async def _reserve(site: Site, ranks: int) -> _Reserved:
     from rollwright.cluster import actors, placement, replicas, scorers, store  # these import Ray
 
     places = await placement.reserve(cluster, launched, config.engine.gpus, config.model.device)
+    await site.cleanup.enter_async_context(placement.blaming_lost_nodes(places.engines, cluster.timeout))
     manner = "colocated" if config.is_colocated else "overlapping" if config.overlaps else "apart, taking turns"
     crew = f"{counted(ranks, 'learner')} and {counted(engines, 'engine')}" + f", {manner}" * bool(ranks and engines)
     terminal.say(f"cluster  {crew}, on {counted(places.nodes, 'node')}")

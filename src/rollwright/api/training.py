@@ -86,6 +86,7 @@ async def _train_with_restarts(inputs: Inputs, folder: RunFolder, terminal: Term
                 raise
             raise RunError(f"{error} {_way_on(folder)}") from error  # as when no node replaces a lost one
         except (LearnerDown, NodeLost) as error:
+            stop.begin_again()
             if stop.is_requested:
                 raise Stopped from error
             if restarts >= inputs.config.cluster.max_restarts:

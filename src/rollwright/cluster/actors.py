@@ -16,7 +16,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollwright.cluster.placement import Place
-from rollwright.errors import NodeLost, RunError
+from rollwright.errors import RunError
 from rollwright.trace import Recording, Span, absorb, current_track, recording
 from rollwright.usage import memory_now
 
@@ -39,7 +39,7 @@ class Actor:
         `leaves_results` is for an actor that is called with `call_and_leave`.
         """
         self.name, self._down, self._log = name, down, logs / f"{name}.log"
-        self._node, variables = place and place.node, {}
+        variables = {}
         if place is not None:  # set here and not by Ray, which cannot give two processes the very same GPU
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(filter(None, place.gpus))
             variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(place.threads))
@@ -57,10 +57,6 @@ class Actor:
                 await self._settle(self.handle.build.remote(f"{factory.__module__}:{factory.__qualname__}", *args))
         except TimeoutError:
             raise self._down(f"{self.name} did not start within {_BUILD_SECONDS} s. Its log is {self._log}.") from None
-        except self._down as error:
-            if any(each["NodeID"] == self._node and not each["Alive"] for each in await asyncio.to_thread(ray.nodes)):
-                raise NodeLost(f"The node of {self.name} is lost.") from error
-            raise
 
     async def call(self, method: str, *args: Any) -> Any:
         result, spans, memory = await self._settle(self.handle.call_and_report.remote(current_track(), method, *args))

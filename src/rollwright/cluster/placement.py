@@ -3,15 +3,18 @@
 import asyncio
 import os
 from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
 from ray.util.placement_group import placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from rollwright.cluster.config import ClusterConfig
-from rollwright.errors import InputError
+from rollwright.errors import EngineDown, InputError, NodeLost, RolloutError
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,32 @@ async def reserve(config: ClusterConfig, engines: int, engine_gpus: int, device:
     learners = slots[: config.sizes.ranks] if config.colocate else slots[-config.sizes.ranks :]
     learners.sort(key=lambda place: (place.node, place.gpus))  # so that a tensor group is on one node
     return Placement(learners, bundles[:engines], "cuda" if on_gpus else "cpu", all(each for *_, each in found))
+
+
+@asynccontextmanager
+async def blaming_lost_nodes(places: Sequence[Place], timeout: float) -> AsyncIterator[None]:
+    """If the block's engines fail and one of these nodes is gone, that is raised as the cause."""
+    try:
+        yield
+    except (RolloutError, EngineDown) as error:
+        addresses = {place.node: place.address for place in places}
+        alive = await asyncio.gather(*(_is_alive(node, timeout) for node in addresses))
+        if lost := [address for address, is_alive in zip(addresses.values(), alive, strict=True) if not is_alive]:
+            raise NodeLost(f"The node at {lost[0]} is lost, and its engines with it.") from error
+        raise
+
+
+async def _is_alive(node: str, timeout: float) -> bool:
+    """By a task, since Ray lists a dead node as alive until it has missed several heartbeats."""
+    task: Any = ray.remote(lambda: None)
+    try:
+        async with asyncio.timeout(timeout):
+            await task.options(
+                num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)
+            ).remote()
+    except (RayError, TimeoutError):
+        return False
+    return True
 
 
 def beside_driver() -> Place:

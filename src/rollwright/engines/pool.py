@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from rollwright.engines.config import EngineConfig
-from rollwright.errors import EngineDown, InputError, LearnerDown, NodeLost, RolloutError, RunError
+from rollwright.errors import EngineDown, InputError, LearnerDown, RolloutError, RunError
 from rollwright.protocols import LogprobKind, Replica
 from rollwright.types import ABORTED, Generation, Request
 
@@ -239,15 +239,12 @@ class Pool:
                 self._attempts.add(attempt := asyncio.create_task(self._in_time(name, restart())))
                 attempt.add_done_callback(self._attempts.discard)
                 return await attempt
-            except (LearnerDown, NodeLost) as error:
+            except LearnerDown as error:
                 return self._fail(error)
             except (RunError, InputError, OSError) as error:
                 reason = str(error)
             except Exception as error:  # such as torch's, from an actor. Nothing awaits this task to hear of it.
                 reason = f"{type(error).__name__}: {error}"
-        if self._attempts:  # a lost node may have had more engines than there are restarts, and one of them will say so
-            await asyncio.wait(self._attempts)
-            await asyncio.sleep(0)
         spent = f"the run has had its {self._restarts} restarts (engine.max_restarts)"
         return self._fail(
             RolloutError(f"{name} has failed, and {spent}. Its log is in the run's logs folder. {reason}")

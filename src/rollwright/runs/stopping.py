@@ -38,6 +38,10 @@ class Stop:
             for number, handler in before.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    def begin_again(self) -> None:
+        """Until the next loop begins there is nothing to save, so a signal interrupts at once."""
+        self._requested = None
+
     async def unless_requested(self, work: Coroutine[Any, Any, T]) -> T:
         """The result of `work`, or `Stopped` once it has been cancelled."""
         self._requested = self._requested or asyncio.get_running_loop().create_future()
