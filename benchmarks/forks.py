@@ -18,9 +18,10 @@ from rollwright.learner.batching import Layout
 from rollwright.learner.config import LearnerConfig, LearnerSettings, OptimConfig
 from rollwright.learner.local import LocalLearner
 from rollwright.models.chat import Chat
+from rollwright.models.chat_loading import load_chat
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device
-from rollwright.models.loading import load_chat, load_policy
+from rollwright.models.loading import load_policy
 from rollwright.protocols import Progress
 from rollwright.types import Attempt, Batch, Example, Generation, Request, Sampling, Segment
 

@@ -14,9 +14,10 @@ from rollwright.data.config import DataConfig
 from rollwright.data.prompts import load_prompts
 from rollwright.engines.builtin.engine import BuiltinEngine
 from rollwright.engines.config import EngineConfig
+from rollwright.models.chat_loading import load_chat
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device
-from rollwright.models.loading import load_chat, load_policy
+from rollwright.models.loading import load_policy
 from rollwright.protocols import Progress
 from rollwright.types import Attempt, Sampling
 

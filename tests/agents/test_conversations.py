@@ -10,8 +10,8 @@ import pytest
 from rollwright.agents.messages import LimitReached
 from rollwright.agents.tools import Tool
 from rollwright.contracts.agents import scripted
+from rollwright.models.chat_loading import load_chat
 from rollwright.models.config import ModelConfig
-from rollwright.models.loading import load_chat
 from rollwright.types import Generation
 from tests import tiny
 from tests.agents.rig import ADD, PROMPT, add, chat_of, played, results_of, text_of

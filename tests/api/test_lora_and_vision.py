@@ -10,8 +10,9 @@ import transformers
 
 import rollwright
 from rollwright.config import read_config
+from rollwright.models.chat_loading import load_chat
 from rollwright.models.config import LoraConfig, ModelConfig
-from rollwright.models.loading import load_chat, load_policy
+from rollwright.models.loading import load_policy
 from rollwright.models.views import as_reference
 from tests import tiny
 from tests.api.test_resume import outcome

@@ -19,9 +19,9 @@ from rollwright.engines.servers import stream_sink
 from rollwright.errors import EngineDown, LearnerDown, RolloutError
 from rollwright.learner.batching import Layout, plan_work
 from rollwright.learner.config import Blueprint
+from rollwright.models.chat_loading import load_chat
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.fast_path import choose_policy
-from rollwright.models.loading import load_chat
 from rollwright.protocols import Progress
 from rollwright.rollout.producer import Producer
 from rollwright.routes import RoutesHandle, resolve_routes

@@ -16,9 +16,9 @@ from rollwright.cluster.rendezvous import join_store, open_store
 from rollwright.learner.batching import plan_work
 from rollwright.learner.building import build_learner
 from rollwright.learner.config import Blueprint
+from rollwright.models.chat_loading import load_chat
 from rollwright.models.config import LoraConfig, ModelConfig, Parallelism
 from rollwright.models.device import Device
-from rollwright.models.loading import load_chat
 from rollwright.protocols import Progress
 from rollwright.types import Batch, Example
 from tests import tiny

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from rollwright.models.chat_loading import load_chat
 from rollwright.models.config import ModelConfig
 from rollwright.models.fast_path import choose_policy
-from rollwright.models.loading import load_chat
 from rollwright.models.policy import PackedPolicy
 from rollwright.types import Generation, Segment
 from tests import tiny

@@ -2,8 +2,9 @@ import pytest
 import transformers
 
 from rollwright import InputError
+from rollwright.models.chat_loading import load_chat
 from rollwright.models.config import LoraConfig, ModelConfig
-from rollwright.models.loading import load_chat, load_policy
+from rollwright.models.loading import load_policy
 from rollwright.types import Prompt
 from tests import tiny
 

@@ -8,8 +8,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from rollwright.data.order import PromptOrder
+from rollwright.models.chat_loading import load_chat
 from rollwright.models.config import ModelConfig
-from rollwright.models.loading import load_chat
 from rollwright.rollout.buffer import Buffer
 from rollwright.rollout.storage import FILE, read_buffer, write_buffer
 from rollwright.routes import RoutesHandle, resolve_routes

@@ -15,7 +15,7 @@ from rollwright.engines.servers import ServerSpec
 from rollwright.learner.config import Blueprint, LearnerSettings
 from rollwright.models.chat import Chat
 from rollwright.models.config import ModelConfig
-from rollwright.models.loading import export_description
+from rollwright.models.export import export_description
 from rollwright.models.routing import RouteShape
 from rollwright.protocols import Engine, Learner, Replica, Scorer, Transport
 from rollwright.rewards.scorer import RewardScorer

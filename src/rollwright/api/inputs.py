@@ -126,7 +126,7 @@ def read_inputs(config: Config) -> Inputs:
         log.warning("reward.by_source has %r, but no row has that source.", source)
 
     from rollwright.algorithms.losses import load_loss  # seconds of imports, which the errors above need not wait for
-    from rollwright.models.loading import check_teacher
+    from rollwright.models.chat_loading import check_teacher
 
     own = {"filter": keep, "advantage": make_batch.function, "loss": load_loss(config.algorithm).function}
     fingerprints = {
@@ -181,7 +181,7 @@ def row_check(scorer: RewardScorer, program: Program | None) -> Check:
 
 
 def read_chat(config: Config) -> "Chat":
-    from rollwright.models.loading import load_chat
+    from rollwright.models.chat_loading import load_chat
 
     chat = load_chat(config.model, raw=config.data.raw, defers_pixels=config.cluster.learners is not None)
     if beyond := [token for token in config.rollout.stop_ids if token >= len(chat.tokenizer)]:

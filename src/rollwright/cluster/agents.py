@@ -16,8 +16,8 @@ from rollwright.agents.runner import AgentRunner
 from rollwright.cluster.actors import Actor
 from rollwright.cluster.spread import ActorDown, Spread
 from rollwright.lanes import to_its_end
+from rollwright.models.chat_loading import load_chat
 from rollwright.models.config import ModelConfig
-from rollwright.models.loading import load_chat
 from rollwright.protocols import Generate
 from rollwright.types import Attempt, Generation, Request, Rollout
 

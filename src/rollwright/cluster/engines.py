@@ -15,9 +15,10 @@ from rollwright.cluster.replicas import ActorReplica, Reply, Surroundings, split
 from rollwright.engines.builtin.engine import BuiltinEngine
 from rollwright.engines.config import EngineConfig
 from rollwright.errors import EngineDown, RunError
+from rollwright.models.chat_loading import load_chat
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device
-from rollwright.models.loading import load_chat, load_model, load_policy, model_class
+from rollwright.models.loading import load_model, load_policy, model_class
 from rollwright.protocols import Progress
 from rollwright.routes import resolve_routes
 from rollwright.types import ABORTED, Generation, Request, Segment

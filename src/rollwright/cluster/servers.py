@@ -15,8 +15,8 @@ from rollwright.engines.servers import ServerSpec, make_replica
 from rollwright.engines.servers.host import LocalHost
 from rollwright.engines.servers.processes import Running
 from rollwright.errors import EngineDown
+from rollwright.models.chat_loading import load_chat
 from rollwright.models.config import ModelConfig
-from rollwright.models.loading import load_chat
 from rollwright.types import Request, derive_seed
 
 _KILL_SECONDS = 90

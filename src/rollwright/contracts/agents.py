@@ -31,7 +31,7 @@ def check_agent(
 
     `agent` is a function, or the keys of [agent]. Of `model` only the tokenizer and the chat template are used.
     """
-    from rollwright.models.loading import load_chat
+    from rollwright.models.chat_loading import load_chat
 
     config = read_section(AgentConfig, flatten({"agent": agent}))
     if not config.is_set or isinstance(replies, str) or not replies:

@@ -43,9 +43,9 @@ def check_engine(engine: Plugin, model: str | os.PathLike[str], **options: Any) 
 
 
 async def _check(engine: PluginReplica, config: ModelConfig) -> None:
-    from rollwright.models import device, loading, weights  # these import torch
+    from rollwright.models import chat_loading, device, export, loading, weights  # these import torch
 
-    chat, place = loading.load_chat(config), device.Device(config)
+    chat, place = chat_loading.load_chat(config), device.Device(config)
     try:
         policy = loading.load_policy(config, LoraConfig(), place, 0, None)
         limit = GuardConfig().limit(float32=place.is_float32)
@@ -60,7 +60,7 @@ async def _check(engine: PluginReplica, config: ModelConfig) -> None:
             await _require_variety_and_stops(engine, asked)
             with tempfile.TemporaryDirectory() as folder:
                 weights.nudge(policy.model.requires_grad_(False))
-                loading.export_policy(policy, Path(folder))
+                export.export_policy(policy, Path(folder))
                 chat.save(Path(folder))
                 await engine.load(Path(folder))
                 await _compare(engine, policy, asked, limit, "After it has loaded changed weights")

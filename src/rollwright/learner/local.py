@@ -12,7 +12,7 @@ from rollwright.learner.optimizer import Optimizer
 from rollwright.learner.stepper import Stepper
 from rollwright.models import weights
 from rollwright.models.device import Device
-from rollwright.models.loading import export_policy
+from rollwright.models.export import export_policy
 from rollwright.models.policy import PackedPolicy, Policy
 from rollwright.models.routing import RouteShape
 from rollwright.models.views import as_reference, for_learning

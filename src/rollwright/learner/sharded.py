@@ -17,7 +17,7 @@ from rollwright.learner.stepper import Stepper
 from rollwright.models import weights
 from rollwright.models.config import LoraConfig
 from rollwright.models.device import Device
-from rollwright.models.loading import export_description
+from rollwright.models.export import export_description
 from rollwright.models.sharding import load_sharded, recompute_layers
 from rollwright.protocols import Progress
 

@@ -20,6 +20,8 @@ class ModelConfig(Section):
 
     name: str = Field(min_length=1)
     """A name on the Hugging Face hub, or a folder."""
+    chat_template: str | None = Field(default=None, min_length=1)
+    """In place of the model's own: Jinja text, a file of it, or a model whose template to take."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Passed to the chat template, such as `enable_thinking`."""
     response_template: dict[str, Any] = Field(default_factory=dict)

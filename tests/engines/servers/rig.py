@@ -17,8 +17,8 @@ import pytest
 from rollwright.engines.config import TOKEN_VARIABLE, EngineConfig
 from rollwright.engines.servers import ServerSpec, inside, make_replica
 from rollwright.engines.servers.host import LocalHost
+from rollwright.models.chat_loading import load_chat
 from rollwright.models.config import ModelConfig
-from rollwright.models.loading import load_chat
 from rollwright.types import Sampling
 from tests import tiny
 from tests.engines.servers import standins

@@ -15,9 +15,10 @@ import torch
 from aiohttp import web
 from torch import distributed as dist
 
+from rollwright.models.chat_loading import load_chat
 from rollwright.models.config import ModelConfig
 from rollwright.models.fast_path import choose_policy
-from rollwright.models.loading import load_chat, model_class
+from rollwright.models.loading import model_class
 from rollwright.types import Request, Sampling, Segment
 from tests import tiny
 

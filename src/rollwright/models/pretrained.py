@@ -1,0 +1,53 @@
+"""What every call of `from_pretrained` shares: clear errors, and no chatter."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    PreTrainedConfig,
+)
+from transformers.utils import logging as transformers_logging
+
+from rollwright.errors import InputError
+
+OPTIONAL = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+
+
+def takes_images(config: PreTrainedConfig) -> bool:
+    listed = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return listed and hasattr(config, "vision_config") and not config.is_encoder_decoder
+
+
+@contextmanager
+def reading(name: str, part: str) -> Iterator[None]:
+    try:
+        with quiet():
+            yield
+    except InputError:
+        raise
+    except Exception as error:  # the hub client, transformers, tokenizers and safetensors each have their own kinds
+        cause = " ".join(str(error).split())[:300]
+        if part == "config" and name.startswith((".", "/", "~")) and not Path(name).exists():
+            raise InputError(f"The model {name!r} is not a folder here. Check model.name.") from error
+        if part == "config" and isinstance(error, OSError) and not Path(name).exists():
+            raise InputError(
+                f"The model {name!r} is not a folder here, and the Hugging Face hub did not give it. Check model.name, "
+                f"and for a private or gated model log in with `hf auth login`. The cause: {cause}"
+            ) from error
+        raise InputError(f"Cannot load the {part} of the model {name!r}: {cause}") from error
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Keep transformers' bars and advice out of the run's own lines."""
+    verbosity, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
+    transformers_logging.set_verbosity_error()
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+        if bars:
+            transformers_logging.enable_progress_bar()
