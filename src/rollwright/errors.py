@@ -4,12 +4,21 @@ import difflib
 import traceback
 from collections.abc import Iterable
 
+from rollwright.redaction import scrubbed
 
-class InputError(ValueError):
+
+class _Reported(Exception):
+    """Its message is for the user, and so holds no secret."""
+
+    def __str__(self) -> str:
+        return str(scrubbed(super().__str__()))
+
+
+class InputError(_Reported, ValueError):
     """The config, data, model or run folder cannot be used as given. Raised before any training."""
 
 
-class RunError(RuntimeError):
+class RunError(_Reported, RuntimeError):
     """A run that had started cannot go on."""
 
 
@@ -46,4 +55,12 @@ def describe_failure(error: BaseException) -> str:
         inner = inner.tb_next
     if inner is None and error.__traceback__ is not None:  # none of it is the user's
         inner = error.__traceback__.tb_next
-    return "".join(traceback.format_exception(type(error), error, inner)).rstrip()
+    return shortened("".join(traceback.format_exception(type(error), error, inner)).rstrip())
+
+
+def shortened(text: str, size: int = 10_000) -> str:
+    """Text without its secrets, and with a mark in place of its middle if it is longer than `size`."""
+    text = str(scrubbed(text))
+    if len(text) <= size:
+        return text
+    return f"{text[: size // 2]} [... {len(text) - size:,} characters cut ...] {text[len(text) - size // 2 :]}"

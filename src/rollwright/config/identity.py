@@ -2,7 +2,9 @@
 
 import hashlib
 import re
+import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -12,6 +14,7 @@ from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from rollwright.config.schema import Config, Key, keys
+from rollwright.config.stored import without_secrets
 from rollwright.section import Section
 
 T = TypeVar("T")
@@ -27,7 +30,7 @@ def identity(config: Config, fingerprints: Mapping[str, str]) -> dict[str, Any]:
     fixed = {key.name: reduce(getitem, key.name.split("."), stored) for key in keys() if not key.may_change}
     fixed["agent.command"] = [re.sub(r"^/.*/", "", word) for word in config.agent.command]
     fixed |= {name: _model(fixed[name]) for name in ("model.name", "algorithm.teacher") if fixed[name]}
-    return fixed | dict(fingerprints)
+    return dict(without_secrets(fixed)) | dict(fingerprints)
 
 
 def changes(stored: Mapping[str, Any], present: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
@@ -38,7 +41,8 @@ def changes(stored: Mapping[str, Any], present: Mapping[str, Any]) -> dict[str, 
 
 def up_to_date(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A key that a stored identity does not know is newer than the run, which thus had its default."""
-    return {**stored, **{key.name: _completed(key, stored) for key in keys() if not key.may_change}}
+    completed = {key.name: _completed(key, stored) for key in keys() if not key.may_change}
+    return {**stored, **without_secrets(completed)}
 
 
 def defaults_in(value: Any, prefix: str = "") -> dict[str, Any]:
@@ -106,6 +110,18 @@ def _fixed(value: Any, dumped: Any) -> Any:
     if isinstance(value, dict) and isinstance(dumped, dict):
         return dict(zip(dumped, map(_fixed, value.values(), dumped.values()), strict=True))
     return re.sub(r"^/.*/(?=[^/]+\.py:\w+$)", "", dumped) if isinstance(dumped, str) else dumped
+
+
+def weights_digest(name: str) -> str | None:
+    """Of every byte of a local model's weights, where `_model` takes only a sample."""
+    if not (folder := Path(name)).is_absolute():
+        return None
+    checksum = 0
+    for path in sorted(each for each in folder.glob("[!.]*") if each.suffix in _MODEL_FILES[:2] and each.is_file()):
+        with suppress(PermissionError), path.open("rb") as file:
+            while block := file.read(1 << 24):
+                checksum = zlib.crc32(block, checksum)
+    return f"the checksum {checksum:08x}"
 
 
 def _model(name: str) -> str:

@@ -43,8 +43,9 @@ class _Wandb:
     def __init__(self, folder: Path, project: str, began: str, config: Mapping[str, Any]) -> None:
         import wandb
 
-        # Its console capture would take over the terminal.
-        options = wandb.Settings(console="off", silent=True)
+        # Its console capture would take over the terminal. Its metadata, and the code and the diff that it can save,
+        # hold the command line and the config as they were typed, with any key.
+        options = wandb.Settings(console="off", silent=True, x_disable_meta=True, save_code=False, disable_git=True)
         same_run: dict[str, Any] = {
             "id": hashlib.sha256(f"{folder.name} {began}".encode()).hexdigest()[:16],
             "resume": "allow",

@@ -1,5 +1,6 @@
 """Servers as children of this process."""
 
+import json
 import os
 import socket
 import subprocess
@@ -7,7 +8,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rollwright.models.allocation import untuned_environment
+from rollwright.redaction import known_secrets, masked, masked_command
 from rollwright.tether import end_tethered, tethered
+from rollwright.tether.script import HIDE_VARIABLE
 
 GPU_PLACES = "ROLLWRIGHT_GPU_PLACES"
 """In `spawn`'s environment: which of the host's GPUs the process gets, counted from 0, such as `2,3`."""
@@ -37,6 +40,10 @@ class LocalHost:
             own = os.environ.get("CUDA_VISIBLE_DEVICES")
             chosen = [own.split(",")[int(place)] if own else place for place in places.split(",")]
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(chosen)
+        # A server prints its arguments as it starts.
+        masked_command(command)
+        masked(environment)
+        variables[HIDE_VARIABLE] = json.dumps(known_secrets())
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as file:
             self._tethers.append(tethered(command, env=variables, stdin=subprocess.DEVNULL, stdout=file, stderr=file))

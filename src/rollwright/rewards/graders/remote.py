@@ -6,12 +6,14 @@ import os
 import random
 import re
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 from pydantic import Field, field_validator
 
 from rollwright.data.columns import require
 from rollwright.data.template import fill, places_in
+from rollwright.redaction import remember_variables, scrubbed, without_credentials
 from rollwright.rewards.graders.answers import split_reasoning
 from rollwright.section import Section
 from rollwright.types import Content, Prompt
@@ -47,6 +49,7 @@ class _Server(Section):
     def _is_set(cls, name: str | None) -> str | None:
         if name is not None and not os.environ.get(name):
             raise ValueError("should name an environment variable that is set")
+        remember_variables(name or "")
         return name
 
     async def _post(self, url: str, body: object) -> Any:
@@ -65,14 +68,14 @@ class _Server(Section):
             else:
                 if reply.ok:
                     return _parsed(url, text)
-                problem = f"status {reply.status}: {text[:200]!r}"
+                problem = f"status {reply.status}: {scrubbed(text)[:200]!r}"
                 if reply.status < 500 and reply.status not in _WORTH_RETRYING:
                     break
                 if (asked := reply.headers.get("Retry-After", "")).isdecimal():
                     wait = max(wait, int(asked))
             if attempt < self.attempts:
                 await asyncio.sleep(min(wait, _LONGEST_WAIT))
-        raise ConnectionError(f"{url} failed, at attempt {attempt} with {problem}")
+        raise ConnectionError(without_credentials(f"{_address(url)} failed, at attempt {attempt} with {problem}"))
 
 
 class Remote(_Server):
@@ -108,13 +111,14 @@ class Judge(_Server):
         values["prompt"] = _as_text(prompt)
         question = fill(self.rubric, lambda name: require(values, name, "The row"))
         question += f"\n\nEnd your reply with a line of the form 'Score: N', where N is from 0 to {self.max_score:g}."
-        url = self.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        base = urlsplit(self.url)
+        url = base._replace(path=base.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions").geturl()
         body = {"model": self.model, "messages": [{"role": "user", "content": question}], **self.request}
         reply = await self._post(url, body)
         try:
             said = split_reasoning(reply["choices"][0]["message"]["content"] or "")[1]
         except (LookupError, TypeError):
-            raise ValueError(f"{url} did not reply with a chat completion: {reply!r:.200}") from None
+            raise ValueError(f"{_address(url)} did not reply with a chat completion: {reply!r:.200}") from None
         given, scale = (_VERDICT.findall(said) or [("-1", "")])[-1]
         if not 0 <= float(given) <= self.max_score or float(scale or self.max_score) != self.max_score:
             raise ValueError(f"the judge gave no score from 0 to {self.max_score:g}: {said[-200:]!r}")
@@ -128,11 +132,16 @@ class Judge(_Server):
                 require(prompt.columns, name, prompt.id)
 
 
+def _address(url: str) -> str:
+    """For messages: without the query, which may hold a key."""
+    return url.partition("?")[0]
+
+
 def _parsed(url: str, text: str) -> Any:
     try:
         return json.loads(text)
-    except ValueError:
-        raise ValueError(f"{url} did not reply with JSON: {text[:200]!r}") from None
+    except (ValueError, RecursionError):
+        raise ValueError(f"{_address(url)} did not reply with JSON: {scrubbed(text)[:200]!r}") from None
 
 
 def _as_text(prompt: Content) -> str:
