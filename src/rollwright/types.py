@@ -238,8 +238,17 @@ class Reward:
 
     @property
     def accuracy(self) -> float:
-        """The `accuracy` part if there is one, so that a bonus is not taken for a right answer; else score ≥ 1."""
-        return float(self.parts.get("accuracy", self.score >= 1))
+        """The `accuracy` part if there is one, else whether the score reaches 1. See `has_accuracy`."""
+        return float(self.parts["accuracy"] if self.states_accuracy else self.score >= 1)
+
+    @property
+    def states_accuracy(self) -> bool:
+        return self.parts.get("accuracy") is not None
+
+    @property
+    def has_accuracy(self) -> bool:
+        """Whether it tells right from wrong: by its `accuracy` part, or by a score that is a plain verdict."""
+        return self.states_accuracy if "accuracy" in self.parts else self.score in (1, 0, -1)
 
 
 @dataclass(frozen=True)
@@ -327,6 +336,10 @@ class Group:
     @property
     def accuracies(self) -> list[float]:
         return [rollout.reward.accuracy for rollout in self.rollouts if rollout.reward is not None]
+
+    @property
+    def has_accuracy(self) -> bool:
+        return all(rollout.reward.has_accuracy for rollout in self.rollouts if rollout.reward is not None)
 
     def lightened(self) -> "Group":
         return replace(self, rollouts=tuple(rollout.lightened() for rollout in self.rollouts))

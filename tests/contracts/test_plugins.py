@@ -168,7 +168,8 @@ def test_the_protocols_name_what_is_really_offered():
         extensions.Advantage: batch.ARGUMENTS,
         extensions.Loss: losses.ARGUMENTS,
         extensions.Callback: callbacks.ARGUMENTS,
-        extensions.Reward: set(CONVENTIONS["rollwright"].arguments) - {"extra_info"},
+        extensions.Reward: set(CONVENTIONS["rollwright"].arguments)
+        - {"extra_info", "row", "model_answer", "model_reasoning"},
     }
     for protocol, names in offered.items():
         assert Parameters(protocol.__call__).named.keys() - {"self"} == set(names)

@@ -34,17 +34,6 @@ async def test_a_trl_function_gets_aligned_lists_and_its_callbacks_become_parts(
     assert (second.reward, "does not apply" in second.error) == (None, True)
 
 
-async def test_a_trl_function_gets_text_for_text_unless_it_says_that_it_takes_messages():
-    async def of_text(completions, **kwargs):
-        return [len(each) for each in completions]
-
-    def of_messages(completions: list[list[dict]], **kwargs):
-        return [len(each[0]["content"]) for each in completions]
-
-    assert scores(await grade(lambda completions: [len(each[0]["content"]) for each in completions], "ab")) == [2]
-    assert scores(await grade(of_text, "a", "bcd")) == scores(await grade(of_messages, "a", "bcd")) == [1, 3]
-
-
 async def test_a_verl_function_gets_its_four_keywords_and_its_options():
     def one(data_source, solution_str, ground_truth, extra_info=None, bonus=0):
         return {
@@ -114,11 +103,11 @@ async def test_parts_are_weighted_and_logged_and_one_that_does_not_apply_is_skip
 
 async def test_in_a_sum_a_bonus_is_not_a_right_answer_and_a_failed_part_is_not_zero():
     bonus, failed = await grade({"parts": [lambda: 1, lambda response: 0 / len(response)]}, "a", "")
-    assert bonus.reward.parts == {"accuracy": 0, "lambda": 1, "lambda_2": 0}
+    assert bonus.reward.parts == {"accuracy": None, "lambda": 1, "lambda_2": 0}
     assert "ZeroDivisionError" in failed.error
     (marked,) = await grade({"parts": [lambda: -0.5, {"name": lambda: 1, "is_accuracy": True}]}, "a")
     assert marked.reward.accuracy == 1
-    parts = [lambda: 1, {"name": lambda completions: [None, 2.0], "log_as": "correctness"}]
+    parts = [lambda: 1, {"name": lambda completions: [None, 2.0], "is_accuracy": True}]
     assert [each.reward.accuracy for each in await grade({"parts": parts}, "a", "b")] == [0, 1]
 
 

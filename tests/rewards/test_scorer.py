@@ -52,7 +52,7 @@ async def by_length(response, topic=""):
         (by_length, 7),
         (functools.partial(by_length, topic="x"), 4),
         (lambda response: by_length(response), 3),
-        (lambda **everything: everything["topic"] == "sums", 1),
+        (lambda response, **everything: everything["topic"] == "sums", 1),
     ],
 )
 async def test_any_kind_of_callable_will_do(reward, expected):

@@ -7,7 +7,7 @@ from rollwright.algorithms.advantages import BUILTINS
 from rollwright.algorithms.config import AlgorithmConfig
 from rollwright.errors import RunError, describe_failure
 from rollwright.plugins import ByName, choose_function, require_plain
-from rollwright.types import NOT_SAMPLED, Batch, Example, Group
+from rollwright.types import NOT_SAMPLED, Batch, Example, Group, Rollout
 
 ARGUMENTS = ("scores", "accuracies", "lengths", "config")
 
@@ -25,6 +25,11 @@ class BatchMaker:
 
     def advantages(self, group: Group) -> list[float]:
         """Of the rollouts that have a reward. Each counts once in the baseline, however many segments it has."""
+        if self._config.advantage == "pass_at_k" and any(map(_lacks_verdict, group.rollouts)):
+            raise RunError(
+                "The advantage pass_at_k must know which responses are right, and no part of the reward is known to "
+                "tell. Give one of reward.parts is_accuracy = true."
+            )
         lengths = [rollout.length for rollout in group.rollouts if rollout.reward is not None]
         try:
             result = self._advantage(
@@ -47,3 +52,8 @@ class BatchMaker:
             for rollout, advantage in zip(scored, self.advantages(group), strict=True)
             for segment in rollout.segments
         ]
+
+
+def _lacks_verdict(rollout: Rollout) -> bool:
+    """A sum says so with a null. Of a single function, a score of 1 or more passes."""
+    return rollout.reward is not None and rollout.reward.parts.get("accuracy", 0) is None

@@ -38,7 +38,7 @@ async def assemble(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> Asy
     async with AsyncExitStack() as cleanup:
         cleanup.push_async_callback(inputs.scorer.aclose)
         cleanup.callback(inputs.callbacks.close)
-        recorder = Recorder(config.log, folder, terminal, inputs.steps, inputs.callbacks)
+        recorder = Recorder(config.log, folder, terminal, inputs.steps, inputs.callbacks, inputs.scorer.part_names)
         cleanup.callback(recorder.close)
         cleanup.enter_context(recording(recorder.spans, "loop"))
         site = Site(config, chat, inputs.scorer, inputs.has_images, folder.child_logs, terminal, cleanup)

@@ -3,10 +3,20 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
+from itertools import takewhile
 from typing import Any
 
-from rollwright.errors import describe_failure
+from rollwright.errors import describe_failure, shortened
 from rollwright.types import Reward
+
+MAX_SCORE = 1e15
+"""The square of a larger one, summed over a batch, would overflow the learner's float32."""
+_MAX_PARTS = 100
+_ROOM = 20_000
+"""Characters for all the parts of one reward."""
+_MAX_DEPTH = 16
+_CUT = "[... cut ...]"
 
 
 @dataclass(frozen=True)
@@ -60,7 +70,7 @@ class Call:
             results = result.tolist() if hasattr(result, "tolist") else result
             if not isinstance(results, list | tuple) or len(results) != self.size:
                 raise ValueError(
-                    f"a reward for {self.size} responses must be a list of as many, but is {result!r:.200}"
+                    f"a reward for {self.size} responses must be a list of as many, but is {_shown(result)}"
                 )
             noted = self.notes.parts or [{}] * self.size
             return [
@@ -72,12 +82,24 @@ class Call:
 
 
 def _to_reward(result: object, score_key: str, noted: Mapping[str, Any]) -> Reward:
-    """Its parts are reduced to what JSON can hold."""
-    parts = {**noted, **(result if isinstance(result, Mapping) else {score_key: result})}
-    score = _plain(parts.pop(score_key, None))
+    """Its parts are reduced to what JSON can hold, and to a size that a run can store for every rollout."""
+    given = {**noted, **(result if isinstance(result, Mapping) else {score_key: result})}
+    score = _Reducer().plain(given.pop(score_key, None))
     if not isinstance(score, int | float) or not math.isfinite(score):
-        raise ValueError(f"it must be a finite number, or a dict with one as {score_key!r}, but it is {result!r:.200}")
-    parts = {str(name): _plain(value) for name, value in parts.items() if name != "score"}
+        raise ValueError(
+            f"it must be a finite number within ±{MAX_SCORE:g}, or a dict with one as {score_key!r}, "
+            f"but it is {_shown(result)}"
+        )
+    given.pop("score", None)
+    names = list(given)
+    reducer = _Reducer()
+    parts = {
+        shortened(str(name), 200): reducer.plain(given[name])
+        for at, name in enumerate(names)
+        if at < _MAX_PARTS or name in ("accuracy", "acc")
+    }
+    if len(parts) < len(names):
+        parts[_CUT] = f"{len(names) - len(parts):,} more entries"
     if "accuracy" not in parts and _is_share(parts.get("acc")):  # as verl, slime and XTuner name it
         parts["accuracy"] = parts.pop("acc")
     if not _is_share(accuracy := parts.get("accuracy", 0)):
@@ -89,13 +111,35 @@ def _is_share(value: object) -> bool:
     return isinstance(value, int | float) and 0 <= value <= 1
 
 
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # NumPy's and PyTorch's scalars and arrays
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    if value is None or isinstance(value, int | float | str):
+def _shown(result: object) -> str:
+    return f"{_Reducer().plain(result)!r:.200}"
+
+
+class _Reducer:
+    """Makes values plain. Text and lists share one room, and are cut with a mark when that is used up."""
+
+    def __init__(self) -> None:
+        self._room = _ROOM
+
+    def plain(self, value: Any, depth: int = 0) -> Any:
+        if hasattr(value, "tolist"):  # NumPy's and PyTorch's scalars and arrays
+            value = value.tolist()
+        if isinstance(value, Mapping | list | tuple):
+            return _CUT if depth >= _MAX_DEPTH else self._collection(value, depth + 1)
+        if not isinstance(value, int | float | str) and value is not None:
+            value = float(value) if hasattr(value, "__float__") else repr(value)
+        if isinstance(value, int | float) and MAX_SCORE < abs(value) < math.inf:
+            value = f"{Decimal(value):.6g}"  # as text, it stays out of the means
+        if isinstance(value, str):
+            value = shortened(value, max(200, self._room // 2))
+        self._room -= len(value) if isinstance(value, str) else 4
         return value
-    return float(value) if hasattr(value, "__float__") else repr(value)
+
+    def _collection(self, value: Mapping[Any, Any] | Sequence[Any], depth: int) -> Any:
+        self._room -= 4
+        if isinstance(value, Mapping):
+            entries = takewhile(lambda _: self._room > 0, value.items())
+            table = {self.plain(str(key)): self.plain(each, depth) for key, each in entries}
+            return table | {_CUT: None} if self._room <= 0 else table
+        items = [self.plain(each, depth) for each in takewhile(lambda _: self._room > 0, value)]
+        return items + [_CUT] * (len(items) < len(value))

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from rollwright.plugins import code_of, is_async
-from rollwright.rewards import signals
+from rollwright.rewards import printing, signals
 from rollwright.rewards.call import Call, Failure, Outcome
 
 NEEDS_SIGNALS = Failure("The reward sets a signal handler, which it cannot do in a thread. Give it by its name.")
@@ -35,7 +35,8 @@ class InProcess:
     async def __call__(self, call: Call) -> Outcome:
         try:
             async with self._turns, asyncio.timeout(self._timeout):
-                return await self._attempt(call)
+                with printing.limited():
+                    return await self._attempt(call)
         except TimeoutError:
             return Failure.late(self._timeout)
 

@@ -21,6 +21,8 @@ class Grading(Section):
     r"""For `math` and its kin: only an answer in `\boxed{}` or after `####` counts."""
     convention: ConventionName = "auto"
     """How your function is called. `auto` tells by its arguments."""
+    completions: Literal["auto", "messages", "text"] = "auto"
+    """What a TRL function gets as prompts and completions. `auto` is TRL's rule: messages if the prompt is messages."""
     on_error: dict[str, float] = Field(default_factory=dict)
     """Scores for exceptions, by their class's name, such as `{JSONDecodeError = 0}`. Any other is a failure."""
     timeout: Annotated[float | None, MayChange] = Field(default=None, gt=0)

@@ -1,13 +1,14 @@
 """The ways in which reward functions are called: Rollwright's own, and those of TRL, verl and slime."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
 from rollwright.plugins import Parameters
 from rollwright.rewards.call import Call, Notes
 from rollwright.rewards.graders.answers import split_reasoning
+from rollwright.rewards.own_arguments import columns_meant
 from rollwright.rewards.slime import Sample
 from rollwright.types import Message, Prompt, Rollout, as_messages
 
@@ -21,6 +22,19 @@ class Asked:
     parameters: Parameters
     options: Mapping[str, Any]
     total_steps: int
+    is_users: bool
+    """A built-in's `answer` is always the model's."""
+    completions: str = "auto"
+    """As `reward.completions`."""
+    wants_whole_reasoning: bool = False
+    """A completion is to begin with the opening tag of its reasoning, even where the chat template wrote that."""
+
+    @property
+    def is_chat(self) -> bool:
+        """Whether a TRL function gets messages."""
+        if self.completions != "auto":
+            return self.completions == "messages"
+        return not isinstance(self.prompt.content, str) or self.rollouts[0].episode is not None
 
     def by_name(self, offered: Mapping[str, Any], **rest: Any) -> Call:
         return Call({**self.parameters.pick(offered), **self.options}, **rest)
@@ -38,21 +52,38 @@ class Convention:
 
 def _own(asked: Asked) -> Call:
     prompt, (rollout, *_) = asked.prompt, asked.rollouts
-    return asked.by_name(_of_episode(prompt, rollout) | _of_row(prompt) | _of_rollout(rollout))
+    written = _of_rollout(rollout)
+    offered = _of_episode(prompt, rollout) | _on_request(asked, written) | _of_row(prompt) | written
+    return asked.by_name(offered | _columns_meant(asked, plural=False))
 
 
 def _own_group(asked: Asked) -> Call:
     prompt, rollouts = asked.prompt, asked.rollouts
-    episodes = _plural(_of_episode(prompt, each) for each in rollouts)
-    return asked.by_name(episodes | _of_row(prompt) | _plural(map(_of_rollout, rollouts)), size=len(rollouts))
+    episodes, written = _plural(_of_episode(prompt, each) for each in rollouts), _plural(map(_of_rollout, rollouts))
+    offered = episodes | _on_request(asked, written) | _of_row(prompt) | written
+    return asked.by_name(offered | _columns_meant(asked, plural=True), size=len(rollouts))
+
+
+def _on_request(asked: Asked, written: Mapping[str, Any]) -> dict[str, Any]:
+    """Other ways to the same values, which `**kwargs` need not hold twice. A column of the same name goes first."""
+    offered = {f"model_{name}": value for name, value in written.items() if name.startswith(("answer", "reasoning"))}
+    offered["row"] = dict(asked.prompt.columns)
+    return {name: value for name, value in offered.items() if name in asked.parameters.named}
+
+
+def _columns_meant(asked: Asked, *, plural: bool) -> dict[str, Any]:
+    meant = columns_meant(asked.parameters, asked.prompt, plural=plural) if asked.is_users else {}
+    return {name: asked.prompt.columns[column] for name, column in meant.items()}
 
 
 def _trl(asked: Asked) -> Call:
     prompt, rollouts, notes = asked.prompt, asked.rollouts, Notes(size := len(asked.rollouts))
-    wants = asked.parameters.named.get("completions")
-    # Plain text is a chat here too, so a function that shows it takes messages gets them.
-    is_chat = not isinstance(prompt.content, str) or "dict" in str(wants and wants.annotation).lower()
-    is_chat = is_chat or "content" in asked.parameters.constants or rollouts[0].episode is not None
+    if asked.wants_whole_reasoning:
+        rollouts = [
+            replace(each, response="<think>\n" + each.response) if each.starts_in_reasoning else each
+            for each in rollouts
+        ]
+    is_chat = asked.is_chat
     step = max((int(segment.versions.max()) for each in rollouts for segment in each.segments), default=0)
     offered = {name: [value] * size for name, value in prompt.columns.items() if name != "prompt"} | {
         "prompts": [as_messages(prompt.content) if is_chat else prompt.content] * size,
@@ -105,7 +136,10 @@ def _of_episode(prompt: Prompt, rollout: Rollout) -> dict[str, Any]:
     """A column of the same name goes before these."""
     if (episode := rollout.episode) is not None:
         return {"conversation": episode.conversations[-1], "state": episode.state}
-    return {"conversation": [*as_messages(prompt.content), *_completion(rollout)], "state": {}}
+    *before, last = as_messages(prompt.content)
+    if last["role"] == "assistant" and isinstance(begun := last.get("content"), str):
+        return {"conversation": [*before, {**last, "content": begun + rollout.response}], "state": {}}
+    return {"conversation": [*before, last, *_completion(rollout)], "state": {}}
 
 
 def _completion(rollout: Rollout) -> list[Message]:
@@ -133,8 +167,8 @@ def _plural(singles: Any) -> dict[str, list[Any]]:
     return {f"{name}s": [row[name] for row in rows] for name in rows[0]}
 
 
-_OF_ROW = ("label", "prompt", "extra_info")
-_OF_ROLLOUT = ("response", "answer", "reasoning", "rollout", "conversation", "state")
+_OF_ROW = ("label", "prompt", "extra_info", "row")
+_OF_ROLLOUT = ("response", "answer", "reasoning", "rollout", "conversation", "state", "model_answer", "model_reasoning")
 _OF_GROUP = tuple(f"{name}s" for name in _OF_ROLLOUT)
 _TRL = ("prompts", "completions", "completion_ids", "environments", "trainer_state", "log_extra", "log_metric")
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -152,14 +186,17 @@ CONVENTIONS = {
 
 def infer_convention(parameters: Parameters) -> str:
     names = list(parameters.named)
-    if {"response", "answer", "reasoning", "rollout"}.intersection(names) and not set(_TRL[:3]).intersection(names):
-        return "rollwright"
+    if not set(_TRL[:3]).intersection(names):
+        if "responses" in names and "response" not in names:
+            return "group"
+        if {"response", "answer", "reasoning", "rollout"}.intersection(names) and "solution_str" not in names:
+            return "rollwright"
     if len(names) > 1 and (names[0].lstrip("_") == "args" or names[1] in ("sample", "samples")):
         return "slime_group" if names[1] == "samples" else "slime"
     telling = {
         "trl": _TRL[:4],
         "verl": ("solution_str", "predict_str"),
         "verl_batch": ("solution_strs",),
-        "group": _OF_GROUP[:5],
+        "group": (*_OF_GROUP[:5], "model_answers", "model_reasonings"),
     }
     return next((name for name, signs in telling.items() if set(signs).intersection(names)), "rollwright")

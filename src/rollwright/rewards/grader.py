@@ -4,12 +4,14 @@ import logging
 import pickle
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import cloudpickle
 
-from rollwright.errors import InputError, suggest
+from rollwright.errors import InputError, RolloutError, suggest
 from rollwright.plugins import Parameters, code_fingerprint, is_async, name_of
+from rollwright.redaction import masked
 from rollwright.rewards.builtins import BUILTINS
 from rollwright.rewards.call import Failure, Outcome
 from rollwright.rewards.callers import NEEDS_SIGNALS, Caller, InProcess, waits
@@ -17,6 +19,7 @@ from rollwright.rewards.config import Grading
 from rollwright.rewards.conventions import CONVENTIONS, Asked, infer_convention
 from rollwright.rewards.loading import load_function
 from rollwright.rewards.on_error import ErrorScores
+from rollwright.rewards.own_arguments import columns_meant
 from rollwright.rewards.worker import Assignment
 from rollwright.rewards.worker_pool import InWorkers
 from rollwright.types import Prompt, Reward, Rollout
@@ -30,16 +33,24 @@ class Grader:
         assert name is not None
         self._config = config
         self._builtin = builtin = BUILTINS.get(name) if isinstance(name, str) else None
+        masked(config.options)  # so that this process knows their secrets
         options = config.options | ({"strict": True} if config.strict else {})
         function = load_function(name, options) if isinstance(name, str) else name
         self.name = name.rpartition(":")[2] if isinstance(name, str) else name_of(name)
         self.fingerprint = "built in" if builtin else code_fingerprint(function)
+        self.function = function
         self.is_own, self.is_remote = builtin is None, builtin is not None and builtin.is_remote
+        self.is_local_builtin = not (self.is_own or self.is_remote)
 
         self._parameters, self._options = Parameters(function), {} if builtin else options
         inferred = config.convention == "auto"
         self.convention = CONVENTIONS[infer_convention(self._parameters) if inferred else config.convention]
         self._check_signature()
+        # TRL's own rewards all read messages, and one of them looks for the tag that opens the reasoning.
+        self._is_trls = str(getattr(function, "__module__", "")).startswith("trl.rewards")
+        self._completions = "messages" if self._is_trls and config.completions == "auto" else config.completions
+        self._reads_text = False
+        self._first_meanings: tuple[str, set[str]] | None = None
         self._check_row = getattr(function, "check", builtin.check) if builtin else None
         self._on_error = ErrorScores(config.on_error, "reward.on_error")
         self._timeout = config.timeout or (120.0 if self.is_own else 900.0 if self.is_remote else 10.0)
@@ -57,6 +68,8 @@ class Grader:
                 f"The reward needs a label, and {prompt.id} has none. Its columns are "
                 f"{', '.join(map(repr, prompt.columns))}. Fill it in, or name its column with data.label_key."
             )
+        if self.is_own:
+            self._check_meanings(prompt)
         for name in self._columns:
             if name not in prompt.columns:
                 known = list(dict.fromkeys([*self.convention.arguments, *map(str, prompt.columns)]))
@@ -72,15 +85,17 @@ class Grader:
             raise InputError(f"{prompt.id}: {str(error).removesuffix('.')}.") from None
 
     async def __call__(self, prompt: Prompt, rollouts: Sequence[Rollout], total_steps: int) -> Outcome:
-        asked = Asked(prompt, rollouts, self._parameters, self._options, total_steps)
+        asked = self._asked(prompt, rollouts, total_steps)
         outcome = await self._call(self.convention.make_call(asked))
         if outcome is NEEDS_SIGNALS and self._move_to_workers():
             outcome = await self._call(self.convention.make_call(asked))
+        if self.convention is CONVENTIONS["trl"] and self._completions == "auto" and not asked.is_chat:
+            await self._require_reader_of_text(asked, outcome)
         if not isinstance(outcome, Failure):
             return outcome
         score = self._on_error.score(outcome.kinds)
         # A local built-in overruns only on what the model wrote, such as a tower of powers: a wrong answer.
-        if score is None and outcome.is_overrun and self._builtin is not None and not self.is_remote:
+        if score is None and outcome.is_overrun and self._builtin is not None and self.is_local_builtin:
             score = self._builtin.wrong
         if score is None:
             self._on_error.warn_if_missed(outcome.kinds)
@@ -89,6 +104,41 @@ class Grader:
 
     async def close(self) -> None:
         await self._call.close()
+
+    def example_call(self, prompt: Prompt, rollout: Rollout) -> dict[str, Any]:
+        """The value that each of the function's arguments would have, by its name."""
+        call = self.convention.make_call(replace(self._asked(prompt, [rollout], 0), options=masked(self._options)))
+        return dict(zip(self._parameters.named, call.args, strict=False)) | dict(call.kwargs)
+
+    def _asked(self, prompt: Prompt, rollouts: Sequence[Rollout], total_steps: int) -> Asked:
+        function = self._parameters, self._options
+        return Asked(prompt, rollouts, *function, total_steps, self.is_own, self._completions, self._is_trls)
+
+    async def _require_reader_of_text(self, asked: Asked, outcome: Outcome) -> None:
+        """A function that has never scored text, and scores the same responses as messages, was written for those."""
+        if not isinstance(outcome, Failure):
+            self._reads_text = True
+        elif not self._reads_text and {"TypeError", "AttributeError", "IndexError"}.intersection(outcome.kinds):
+            as_messages = await self._call(self.convention.make_call(replace(asked, completions="messages")))
+            if not isinstance(as_messages, Failure) and not self._reads_text:
+                raise RolloutError(
+                    f"The reward {self.name} needs messages. {asked.prompt.id} is plain text, so it was given text, "
+                    f'as in TRL. Set reward.completions = "messages". It failed with:\n{outcome.text}'
+                )
+
+    def _check_meanings(self, prompt: Prompt) -> None:
+        """An argument must not be a column in one row and the model's text in another."""
+        if self.convention not in (CONVENTIONS["rollwright"], CONVENTIONS["group"]):
+            return
+        meant = columns_meant(self._parameters, prompt, plural=self.convention.takes_group)
+        named = {name for name in meant if name in self._parameters.named and name not in self._options}
+        if empty := [name for name in named if prompt.columns[meant[name]] is None]:
+            raise InputError(f"The reward needs the column {meant[empty[0]]!r}, and it is empty in {prompt.id}.")
+        first, of_first = self._first_meanings = self._first_meanings or (prompt.id, named)
+        if differing := sorted(named ^ of_first):
+            raise InputError(
+                f"The reward's argument {differing[0]!r} is a column, which only one of {first} and {prompt.id} has."
+            )
 
     def _check_signature(self) -> None:
         parameters, convention = self._parameters, self.convention

@@ -1,14 +1,15 @@
 """Give rollouts their rewards: choose by the row's source, and add up the parts."""
 
 import asyncio
-import re
-from collections.abc import Awaitable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from rollwright.data.columns import own_source
 from rollwright.errors import InputError, suggest
-from rollwright.rewards.call import Failure
+from rollwright.redaction import scrubbed
+from rollwright.rewards.accuracy import OF_FORM, AccuracyRule
+from rollwright.rewards.call import MAX_SCORE, Failure
 from rollwright.rewards.config import Grading, RewardConfig, Sum
 from rollwright.rewards.grader import Grader
 from rollwright.types import Prompt, Reward, Rollout
@@ -38,6 +39,18 @@ class RewardScorer:
             called = f", called {grader.convention.title}" if grader.convention.title else ""
             yield f"{grader.name}{called}" + (f", for {source}" if source else "")
 
+    def describe_accuracy(self) -> Iterator[str]:
+        for source, each in self._sums():
+            yield each.describe_accuracy() + (f", for {source}" if source else "")
+
+    @property
+    def part_names(self) -> set[str]:
+        return {name for _, each in self._sums() if len(each.names) > 1 for name in each.names}
+
+    @property
+    def own_functions(self) -> list[Callable[..., Any]]:
+        return [grader.function for _, grader in self._graders() if grader.is_own]
+
     def check(self, prompt: Prompt) -> None:
         """Refuse, before any training, a row that could never be scored."""
         for grader in self.graders_of(prompt):
@@ -53,13 +66,16 @@ class RewardScorer:
         return any(grader.convention.takes_group for grader in self.graders_of(prompt))
 
     async def __call__(self, prompt: Prompt, rollouts: Sequence[Rollout]) -> list[Rollout]:
-        results = await self._sum_for(prompt)(prompt, rollouts, self.total_steps)
-        return [
-            replace(rollout, error=result.text)
-            if isinstance(result, Failure)
-            else replace(rollout, reward=_with_agents(result, rollout, alone=not self.graders_of(prompt)))
-            for rollout, result in zip(rollouts, results, strict=True)
-        ]
+        chosen, scored = self._sum_for(prompt), []
+        for rollout, result in zip(rollouts, await chosen(prompt, rollouts, self.total_steps), strict=True):
+            if isinstance(result, Reward):
+                result = _in_range(chosen.with_agents(result, rollout))
+            # A worker's process does not know the run's secrets, so they are taken out here.
+            if isinstance(result, Failure):
+                scored.append(replace(rollout, error=scrubbed(result.text)))
+            else:
+                scored.append(replace(rollout, reward=Reward(result.score, scrubbed(result.parts))))
+        return scored
 
     async def aclose(self) -> None:
         for _, grader in self._graders():
@@ -78,9 +94,12 @@ class RewardScorer:
             )
         return self._default
 
-    def _graders(self) -> list[tuple[str | None, Grader]]:
+    def _sums(self) -> list[tuple[str | None, "_Sum"]]:
         sums = [(None, self._default), *self._by_source.items()]
-        return [(source, grader) for source, each in sums if each is not None for grader in each.graders]
+        return [(source, each) for source, each in sums if each is not None]
+
+    def _graders(self) -> list[tuple[str | None, Grader]]:
+        return [(source, grader) for source, each in self._sums() for grader in each.graders]
 
 
 class _Sum:
@@ -88,13 +107,22 @@ class _Sum:
         self._parts = [_inheriting(part, config) for part in config.parts]
         self.graders = [Grader(config)] if config.name is not None else list(map(Grader, self._parts))
         names = [part.log_as or grader.name for part, grader in zip(self._parts, self.graders, strict=False)]
-        self._names = [
+        self.names = [
             f"{name}_{names[: at + 1].count(name)}" if name in names[:at] else name for at, name in enumerate(names)
         ]
+        self._accuracy = AccuracyRule(self._parts, self.names, [each.is_local_builtin for each in self.graders])
+        self._checks_form = config.name in OF_FORM
+
+    def describe_accuracy(self) -> str:
+        if len(self._parts) > 1 or any(part.is_accuracy for part in self._parts):
+            return self._accuracy.describe()
+        if self.graders and self.graders[0].is_local_builtin:
+            return f"from {self.graders[0].name}"
+        return "the `accuracy` that is returned, or else the share of 1s where every score is 1, 0 or -1"
 
     async def __call__(self, prompt: Prompt, rollouts: Sequence[Rollout], steps: int) -> list[Reward | Failure]:
         if not self.graders:
-            return [Reward(0.0)] * len(rollouts)
+            return [Reward(0.0, {"accuracy": None})] * len(rollouts)
         columns = await _all([_grade(grader, prompt, rollouts, steps) for grader in self.graders])
         return [self._add(results) for results in zip(*columns, strict=True)]
 
@@ -107,35 +135,32 @@ class _Sum:
             return given[0]
         parts: dict[str, Any] = {"accuracy": self._accuracy(given)}
         for at, reward in given.items():
-            parts[name := self._names[at]] = reward.score
+            parts[name := self.names[at]] = reward.score
             parts |= {f"{name}/{key}": value for key, value in reward.parts.items() if key != "accuracy"}
         return Reward(sum(self._parts[at].weight * reward.score for at, reward in given.items()), parts)
 
-    def _accuracy(self, given: dict[int, Reward]) -> float:
-        """That of the part that tells right from wrong. If none is known to, all must be full, so no bonus can pass."""
-        marked = [at for at, part in enumerate(self._parts) if part.is_accuracy]
-        stated = [at for at, reward in given.items() if "accuracy" in reward.parts and "raised" not in reward.parts]
-        named = [at for at, name in enumerate(self._names) if re.search("accura|correct", name, re.IGNORECASE)]
-        if telling := marked + stated + named:
-            return given[telling[0]].accuracy if telling[0] in given else 0.0
-        return min(reward.accuracy for reward in given.values()) * (len(given) == len(self._parts))
+    def with_agents(self, reward: Reward, rollout: Rollout) -> Reward:
+        """An agent's or an environment's own reward is added to the run's."""
+        if rollout.episode is None or (own := rollout.episode.reward) is None:
+            return reward
+        if not self.graders:
+            return own
+        parts = {f"agent/{name}": value for name, value in own.parts.items() if name != "accuracy"}
+        judges = [own] if self._checks_form else [own, reward]
+        accuracy = next((each.accuracy for each in judges if each.states_accuracy), None)
+        return Reward(own.score + reward.score, {**reward.parts, "agent": own.score, **parts, "accuracy": accuracy})
 
 
-def _with_agents(reward: Reward, rollout: Rollout, *, alone: bool) -> Reward:
-    """An agent's or an environment's own reward is added to the run's."""
-    if rollout.episode is None or (own := rollout.episode.reward) is None:
+def _in_range(reward: Reward) -> Reward | Failure:
+    if abs(reward.score) <= MAX_SCORE:
         return reward
-    if alone:
-        return own
-    parts = {f"agent/{name}": value for name, value in own.parts.items() if name != "accuracy"}
-    stated = [each.accuracy for each in (own, reward) if "accuracy" in each.parts]
-    accuracy = stated[0] if stated else min(own.accuracy, reward.accuracy)
-    return Reward(own.score + reward.score, {**reward.parts, "agent": own.score, **parts, "accuracy": accuracy})
+    return Failure(f"With its weights and on_error, the reward is {reward.score:g}. It must be within ±{MAX_SCORE:g}.")
 
 
 def _inheriting(inner: G, outer: Grading) -> G:
     """What is set beside several rewards, such as a timeout, holds for each that does not set its own."""
-    keys = {"on_error", "timeout", "memory_gb", "workers"} | ({"strict"} if inner.name in _STRICT else set())
+    keys = {"completions", "on_error", "timeout", "memory_gb", "workers"}
+    keys |= {"strict"} if inner.name in _STRICT else set()
     return inner.model_copy(
         update={key: getattr(outer, key) for key in keys & outer.model_fields_set - inner.model_fields_set}
     )

@@ -1,6 +1,7 @@
 """Call a reward function in worker processes, each call under a deadline and a limit on memory."""
 
 import asyncio
+import codecs
 import contextlib
 import math
 import os
@@ -16,6 +17,7 @@ import psutil
 from rollwright import trace
 from rollwright.errors import RunError
 from rollwright.rewards.call import Call, Failure, Outcome
+from rollwright.rewards.printing import Allowance
 from rollwright.rewards.worker import Assignment, frame
 
 _START_TIMEOUT = 600.0
@@ -37,6 +39,8 @@ class InWorkers:
         self._waiting: deque[_Waiting] = deque()
         self._serving: set[asyncio.Task[Any] | None] = set()
         self._idle: list[Process] = []
+        self._allowances: dict[Process, Allowance] = {}
+        self._relays: set[asyncio.Task[None]] = set()
 
     async def __call__(self, call: Call) -> Outcome:
         try:
@@ -60,6 +64,8 @@ class InWorkers:
             self._waiting.pop()[1].cancel()
         while self._idle:
             await _stop(self._idle.pop())
+        if self._relays:
+            await asyncio.wait(self._relays, timeout=1)
 
     async def _serve(self) -> None:
         try:
@@ -80,6 +86,8 @@ class InWorkers:
         size = min(_LONGEST_ROUND, math.ceil(len(self._waiting) / (8 * self._workers)))
         calls = deque(each for _ in range(size) if not (each := self._waiting.popleft())[1].done())
         watch = asyncio.create_task(self._kill_if_too_large(worker))
+        if worker in self._allowances:
+            self._allowances[worker].renew(len(calls))
         try:
             _send(worker, b"".join(message for message, _ in calls))
             while calls:
@@ -110,7 +118,12 @@ class InWorkers:
     async def _start(self) -> Process:
         # Not multiprocessing, which would import the user's script again. A session of its own keeps Ctrl-C away.
         command = (sys.executable, "-P", "-u", "-c", "from rollwright.rewards.worker import serve; serve()")
-        worker = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, start_new_session=True)
+        worker = await asyncio.create_subprocess_exec(
+            *command, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True
+        )
+        self._allowances[worker] = Allowance()
+        self._relays.add(relay := asyncio.create_task(self._relay(worker)))
+        relay.add_done_callback(self._relays.discard)
         try:
             _send(worker, frame(self._assignment))
             await _receive(worker, _START_TIMEOUT)
@@ -120,6 +133,17 @@ class InWorkers:
                 raise RunError(f"A process for the reward did not start (exit status {status}).") from error
             raise
         return worker
+
+    async def _relay(self, worker: Process) -> None:
+        """Pass on what the reward, or a program that it starts, prints."""
+        assert worker.stderr is not None
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        try:
+            while chunk := await worker.stderr.read(1 << 16):
+                with contextlib.suppress(OSError):  # the worker must not block because the terminal is gone
+                    print(self._allowances[worker].spend(decoder.decode(chunk)), end="", file=sys.stderr, flush=True)
+        finally:
+            del self._allowances[worker]
 
     async def _kill_if_too_large(self, worker: Process) -> bool:
         """By resident memory, its children's too. A limit on address space would stop a reward from importing torch."""

@@ -30,7 +30,7 @@ def load_filter(name: str | Filter | None) -> Filter:
 
 
 def describe_rejected(groups: Sequence[Group]) -> str:
-    accuracies = [group.accuracies for group in groups]
+    accuracies = [group.accuracies for group in groups if group.has_accuracy]
     wrong, right = sum(max(each) == 0 for each in accuracies), sum(min(each) == 1 for each in accuracies)
     cut = sum(all(each.finish_reason == "length" for each in group.rollouts) for group in groups)
     return f"{wrong} were all wrong, {right} all right, and {cut} all truncated"

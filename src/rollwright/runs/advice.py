@@ -7,7 +7,9 @@ from statistics import fmean
 from typing import Any
 
 WINDOW = 5
-_FEWEST = 3
+FILTERABLE = 0.85
+"""Where a larger share of the groups has no signal, a filter would often reject too many, and stop the run."""
+FEWEST = 3
 _WORTH_SECONDS = 2.0
 """Where a step is shorter, nobody minds how it is spent."""
 
@@ -39,23 +41,39 @@ class _Recent:
 def advise(rows: Sequence[Mapping[str, Any]], config: Mapping[str, Any]) -> list[Advice]:
     """`rows` are the last of metrics.jsonl, and `config` is as run.json has it."""
     recent = _Recent(rows[-WINDOW:], config)
-    if len(rows) < _FEWEST or recent.setting("batches.replay"):  # a replay can change nothing of its batches
+    if len(rows) < FEWEST or recent.setting("batches.replay"):  # a replay can change nothing of its batches
         return []
     found = ((topic, rule(recent)) for topic, rule in _RULES.items())
     return [Advice(topic, text) for topic, text in found if text]
+
+
+def explain_no_update(rows: Sequence[Mapping[str, Any]], config: Mapping[str, Any]) -> str | None:
+    """If none of a run's steps has changed the weights: why not, and what to do."""
+    if any(row.get("optim/updates") for row in rows):
+        return None
+    whole = _Recent(rows, config)
+    if whole.mean("reward/no_signal") == 1:
+        return f"In every group all rewards were equal. {_way_to_signal(whole)}"
+    return "Each update had no gradient or was skipped; the warnings above say why."
 
 
 def _no_signal(recent: _Recent) -> str | None:
     compares = recent.setting("algorithm.advantage") not in ("gae", "reinforce_pp", "none")
     if not (compares and (share := recent.mean("reward/no_signal")) > 0.5):
         return None
+    return f"{share:.0%} of the groups have equal rewards, and so teach nothing. {_way_to_signal(recent)}"
+
+
+def _way_to_signal(recent: _Recent) -> str:
     if (accuracy := recent.mean("accuracy")) > 0.75:  # one answer to every yes-or-no question gets half
-        way = "The model already solves them: choose harder prompts in data.path"
+        way = "Most are scored as right. Read some, and if they are, choose harder prompts in data.path"
+    elif recent.mean("response/truncated") > 0.5 and recent.setting("rollout.max_new_tokens") != 1:
+        way = "Most responses are cut off, so first raise rollout.max_new_tokens"
     else:
-        easier = "" if accuracy > 0.5 else "choose easier prompts, "
+        easier = "" if accuracy > 0.5 else "choose easier prompts or give partial credit, "
         way = f"Read the responses and check the reward, {easier}raise rollout.samples_per_prompt"
-    other = "" if recent.setting("rollout.filter") else ', or set rollout.filter = "dapo"'
-    return f"{share:.0%} of the groups have equal rewards, and so teach nothing. {way}{other}."
+    can_filter = not recent.setting("rollout.filter") and recent.mean("reward/no_signal") < FILTERABLE
+    return way + (', or set rollout.filter = "dapo".' if can_filter else ".")
 
 
 def _cut_off(recent: _Recent) -> str | None:

@@ -63,46 +63,53 @@ def step_metrics(
 
 
 def evaluation_metrics(groups: Sequence[Group]) -> Metrics:
-    scored, samples = [group.accuracies for group in groups if group.scores], len(groups[0].rollouts)
-    metrics = {"prompts": len(groups), **rollout_metrics(groups)}
-    if len(scored) > 1:
-        metrics["accuracy_stderr"] = stdev(map(fmean, scored)) / math.sqrt(len(scored))
+    metrics, samples = {"prompts": len(groups), **rollout_metrics(groups)}, len(groups[0].rollouts)
+    if "accuracy" not in metrics:
+        return metrics
+    if len(groups) > 1:
+        shares = [sum(group.accuracies) / len(group.rollouts) for group in groups]
+        metrics["accuracy_stderr"] = stdev(shares) / math.sqrt(len(groups))
     for k in sorted({2**power for power in range(samples.bit_length())} | {samples}) if samples > 1 else ():
-        # A failed rollout is neither right nor wrong, so a group that is left with fewer than k cannot tell.
-        if chances := [chance_to_pass(len(each), each.count(1), k) for each in scored if len(each) >= k]:
-            metrics[f"pass@{k}"] = fmean(chances)
+        metrics[f"pass@{k}"] = fmean(chance_to_pass(samples, group.accuracies.count(1), k) for group in groups)
     return metrics
 
 
 def rollout_metrics(groups: Sequence[Group]) -> Metrics:
-    """Over all the groups, and again for each source that has a reward among them."""
+    """Over all the groups, and again for each source."""
     sources = defaultdict(list)
     for group in groups:
         sources[group.prompt.source].append(group)
     return _rollout_metrics(groups) | {
         f"source/{source}/{name}": value
         for source, own in sources.items()
-        if source is not None and any(group.scores for group in own)
+        if source is not None
         for name, value in _rollout_metrics(own).items()
     }
 
 
-def _rollout_metrics(groups: Sequence[Group]) -> Metrics:
-    """Rewards are averaged over the rollouts that have one, and there must be some."""
-    rollouts = [rollout for group in groups for rollout in group.rollouts]
-    rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
+def part_values(groups: Sequence[Group]) -> dict[str, list[float]]:
+    """The numbers among the rewards' parts, by their names."""
     parts = defaultdict(list)
-    for reward in rewards:
+    for reward in (rollout.reward for group in groups for rollout in group.rollouts if rollout.reward is not None):
         for name, value in reward.parts.items():
             if name != "accuracy" and isinstance(value, int | float) and math.isfinite(value):
                 parts[name].append(value)
-    return {
-        "reward/mean": fmean(reward.score for reward in rewards),
-        "reward/std": pstdev(reward.score for reward in rewards),
-        "accuracy": fmean(reward.accuracy for reward in rewards),
+    return parts
+
+
+def _rollout_metrics(groups: Sequence[Group]) -> Metrics:
+    """A rollout without a reward has no score to be averaged. It was not shown to be right, so accuracy counts it."""
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
+    scores, metrics = [reward.score for reward in rewards], {}
+    if rewards:
+        metrics = {"reward/mean": fmean(scores), "reward/std": pstdev(scores)}
+    if rewards and all(reward.has_accuracy for reward in rewards):
+        metrics["accuracy"] = math.fsum(reward.accuracy for reward in rewards) / len(rollouts)
+    return metrics | {
         "reward/failures": len(rollouts) - len(rewards),
         "reward/raised": sum(any(name.rpartition("/")[2] == "raised" for name in each.parts) for each in rewards),
-        **{f"reward/parts/{name}": fmean(values) for name, values in parts.items()},
+        **{f"reward/parts/{name}": fmean(values) for name, values in part_values(groups).items()},
         "response/count": len(rollouts),
         "response/mean_length": fmean(rollout.length for rollout in rollouts),
         "response/max_length": max(rollout.length for rollout in rollouts),

@@ -2,13 +2,15 @@
 
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rollwright.runs.advice import WINDOW, advise
+from rollwright.errors import shortened
+from rollwright.runs.advice import FEWEST, WINDOW, advise
 from rollwright.runs.callbacks import Callbacks
 from rollwright.runs.config import LogConfig
+from rollwright.runs.constant_parts import ConstantParts
 from rollwright.runs.folder import RunFolder
 from rollwright.runs.metrics import Metrics, Stopwatch, evaluation_metrics
 from rollwright.runs.terminal import Terminal, counted
@@ -28,8 +30,15 @@ class Recorder:
     """It writes nothing before `open`."""
 
     def __init__(
-        self, config: LogConfig, folder: RunFolder, terminal: Terminal, total_steps: int, callbacks: Callbacks
+        self,
+        config: LogConfig,
+        folder: RunFolder,
+        terminal: Terminal,
+        total_steps: int,
+        callbacks: Callbacks,
+        parts: Collection[str],
     ) -> None:
+        """`parts` are the names of those that the reward is a sum of."""
         self._config, self._folder, self._terminal, self._callbacks = config, folder, terminal, callbacks
         self.total_steps = total_steps
         self.spans = Recording("driver") if config.trace else None
@@ -39,7 +48,10 @@ class Recorder:
         self._stored: Mapping[str, Any] = {}
         self._recent: deque[Metrics] = deque(maxlen=WINDOW)
         self._advised: set[str] = set()
+        self._constant_parts = ConstantParts(parts)
         self._step: int | None = None
+        self.last_step: int | None = None
+        """The last that this process has recorded whole. No later one may be saved, or the logs would have a gap."""
 
     def open(self, stored: Mapping[str, Any], after: int | None) -> None:
         """`stored` is the config as run.json has it, and `after` the step of the checkpoint that is resumed."""
@@ -73,9 +85,14 @@ class Recorder:
         logs.record_fates(step, harvest.fates)
         self._write_spans()
         logs.append("metrics", [metrics])
+        self.last_step = step
         self._terminal.step(metrics, self.total_steps)
         warn_of_failures([fate.group for fate in harvest.fates])
         self._advise(metrics)
+        self._constant_parts.add([fate.group for fate in harvest.fates])
+        if step == self.total_steps or len(self._recent) >= FEWEST:
+            for text in self._constant_parts.report():
+                log.warning("%s", text)
         self._track(metrics)
         if self.profile is not None and step in self._config.profile_steps:
             await self.profile(None)
@@ -119,5 +136,6 @@ def warn_of_failures(groups: Sequence[Group]) -> None:
     if failures:
         where, error = failures[0]
         log.warning(
-            "Left out %s with no reward. On %s: %s", counted(len(failures), "rollout"), where, error.split("\n")[-1]
+            "Left out %s with no reward. On %s: %s",
+            *(counted(len(failures), "rollout"), where, shortened(error.split("\n")[-1], 500)),
         )

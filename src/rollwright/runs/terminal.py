@@ -6,7 +6,6 @@ import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
@@ -14,6 +13,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from rollwright.protocols import Progress
+from rollwright.redaction import scrubbed
 
 _PLAIN_PROGRESS_SECONDS = 30.0
 _SAME_DATA = ("dataset", "response/count")
@@ -21,8 +21,11 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Show control characters, so that nothing from a data file or a model can drive the terminal."""
-    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    """Show control characters, so that nothing from a data file or a model can drive the terminal.
+
+    Secrets are taken out.
+    """
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), scrubbed(text))
 
 
 def duration(seconds: float) -> str:
@@ -39,6 +42,7 @@ class Terminal(Progress):
     def __init__(self, *, quiet: bool = False, console: Console | None = None) -> None:
         self._quiet = quiet
         self._console = console or Console(force_jupyter=False)
+        self._remarks = console or Console(stderr=True, force_jupyter=False)
         self._live = self._console.is_interactive and not quiet
         columns = bars.TextColumn("{task.description}", markup=False), bars.BarColumn(20), bars.TimeElapsedColumn()
         self._bar = bars.Progress(*columns, console=self._console, transient=True, refresh_per_second=4)
@@ -82,7 +86,8 @@ class Terminal(Progress):
             self._print(text, style)
 
     def warn(self, text: str) -> None:
-        self._print(f"warning: {text}", "yellow")
+        """On standard error. Where that is the live bar's terminal too, it must go by the bar's console."""
+        self._print(f"warning: {text}", "yellow", None if self._live and self._remarks.is_terminal else self._remarks)
 
     def step(self, row: Mapping[str, float], total_steps: int) -> None:
         self._step_seconds.append(row["time/step"])
@@ -93,39 +98,41 @@ class Terminal(Progress):
         self.say(
             f"step {row['step']:>{len(str(total_steps))}}/{total_steps}  reward {row['reward/mean']:.3f}  "
             f"length {row['response/mean_length']:.0f}  truncated {row['response/truncated']:.0%}  "
-            f"{speed:,.0f} tok/s  {row['time/step']:.1f}s  {duration(left)} left"
+            f"{speed:,.0f} tok/s  {row['time/step']:.1f}s  {duration(left)} left{_unscored(row)}"
         )
 
     def evaluation(self, row: Mapping[str, Any]) -> None:
         when = f" at step {row['step']}" if "step" in row else ""
         spread = f" ±{row['accuracy_stderr']:.1%}" if "accuracy_stderr" in row else ""
-        unscored = f"; {counted(row['reward/failures'], 'rollout')} not scored" if row["reward/failures"] else ""
+        accuracy = f"accuracy {row['accuracy']:.1%}{spread}  " if "accuracy" in row else ""
         passes = "".join(f"{name} {value:.1%}  " for name, value in row.items() if name.startswith("pass@"))
         self.say(
-            f"{row['dataset']}{when}: accuracy {row['accuracy']:.1%}{spread}  {passes}reward {row['reward/mean']:.3f}  "
-            f"truncated {row['response/truncated']:.0%}  ({counted(row['prompts'], 'prompt')}{unscored})",
+            f"{row['dataset']}{when}: {accuracy}{passes}reward {row['reward/mean']:.3f}  "
+            f"truncated {row['response/truncated']:.0%}  ({counted(row['prompts'], 'prompt')}{_unscored(row)})",
             "cyan",
         )
 
-    def summary(self, evaluations: Sequence[Mapping[str, Any]], model: Path) -> None:
+    def summary(self, evaluations: Sequence[Mapping[str, Any]]) -> None:
         last = [row for row in evaluations if row["step"] == evaluations[-1]["step"]]
         for after in last:
             before = next(row for row in evaluations if all(row[key] == after[key] for key in _SAME_DATA))
-            # Under a reward that is no test of right and wrong, the accuracy stands still and says nothing.
-            telling = before["accuracy"] != after["accuracy"] or before["reward/mean"] == after["reward/mean"]
-            accuracy = f"accuracy {before['accuracy']:.1%} -> {after['accuracy']:.1%}, " if telling else ""
+            is_known = "accuracy" in before and "accuracy" in after
+            accuracy = f"accuracy {before['accuracy']:.1%} -> {after['accuracy']:.1%}, " if is_known else ""
+            failures, count = (before["reward/failures"], after["reward/failures"]), after["response/count"]
             self.say(
                 f"Held-out {accuracy}reward {before['reward/mean']:.3f} -> {after['reward/mean']:.3f} "
-                f"(step {before['step']} -> {after['step']})" + f" on {after['dataset']}" * (len(last) > 1),
+                f"(step {before['step']} -> {after['step']})"
+                + f" on {after['dataset']}" * (len(last) > 1)
+                + f"; {failures[0]:,} -> {failures[1]:,} of {counted(count, 'rollout')} not scored" * any(failures),
                 "bold",
             )
         if not last:
             self.say("No held-out score: set eval.data or eval.holdout to get one.")
-        self.say(f"The model is in {model}", "bold")
 
-    def _print(self, text: str, style: str | None) -> None:
+    def _print(self, text: str, style: str | None, console: Console | None = None) -> None:
         self._bar.update(self._task, visible=False)
-        self._console.print(printable(text), style=style, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        console = console or self._console
+        console.print(printable(text), style=style, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._last_line = time.monotonic()
 
     def _refresh(self) -> None:
@@ -135,8 +142,14 @@ class Terminal(Progress):
         text += f", {self._tokens:,} tokens" if self._tokens else ""
         if self._live:
             self._bar.update(self._task, description=text, completed=self._done)
-        elif time.monotonic() - self._last_line > _PLAIN_PROGRESS_SECONDS:
-            self.say(f"  {text}")
+        elif time.monotonic() - self._last_line > _PLAIN_PROGRESS_SECONDS and not self._quiet:
+            self._print(f"  {text}", None, self._remarks)
+
+
+def _unscored(row: Mapping[str, Any]) -> str:
+    if not (failures := row.get("reward/failures")):
+        return ""
+    return f"; {failures:,} of {counted(row['response/count'], 'rollout')} not scored"
 
 
 class _Warnings(logging.Handler):

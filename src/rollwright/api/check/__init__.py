@@ -1,14 +1,15 @@
 """Find out in about a minute what a run would otherwise show after an hour."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 from rollwright.algorithms.config import AlgorithmConfig
 from rollwright.api.inputs import read_inputs
+from rollwright.api.preview import preview
 from rollwright.blocking import run_blocking
 from rollwright.config import Config
 from rollwright.contracts import check_advantage, check_loss
 from rollwright.errors import InputError
+from rollwright.runs.constant_parts import ConstantParts
 from rollwright.runs.terminal import Terminal
 from rollwright.section import given
 
@@ -29,9 +30,8 @@ def check(config: Config, seconds: float) -> None:
 
         show(None, inputs.describe())
         for each in inputs.train:
-            first = replace(each[0], tools=inputs.program.schemas(each[0])) if inputs.program else each[0]
-            size, text = len(inputs.chat.read(first).ids), inputs.chat.render(first)
-            show(f"The prompt as the model sees it ({each[0].id}, {size:,} tokens)", [report.excerpt(text, 2000)])
+            title, *lines = preview(each[0], inputs.chat, inputs.scorer, inputs.program)
+            show(title, lines)
 
         longest = max(len(inputs.chat.read(each[each.sizes.argmax()]).ids) for each in inputs.train)
         estimate = needs.Estimate.of(config, longest)
@@ -46,6 +46,9 @@ def check(config: Config, seconds: float) -> None:
             show("Samples", report.sample_lines(tried))
             show("Of all the samples", report.count_lines(tried, config))
             advice += report.trial_advice(tried, config)
+            constant_parts = ConstantParts(inputs.scorer.part_names)
+            constant_parts.add(tried.groups)
+            advice += constant_parts.report()
         show("Advice" if advice else "Nothing seems wrong.", ("  - " + each.replace("\n", "\n    ") for each in advice))
 
 

@@ -8,7 +8,10 @@ from statistics import fmean
 from rollwright.algorithms.advantages import all_equal
 from rollwright.api.check.needs import Need
 from rollwright.api.check.trial import Trial
+from rollwright.api.preview import excerpt
 from rollwright.config import Config
+from rollwright.runs.advice import FILTERABLE
+from rollwright.runs.metrics import rollout_metrics
 from rollwright.types import Group, Rollout
 
 _REMEDIES = {
@@ -16,18 +19,12 @@ _REMEDIES = {
     "all the same text": "Raise rollout.temperature.",
     "no answer found": "Say in data.system_prompt or data.template what form the answer must take.",
     "all wrong": "Compare the responses with their labels. If they are wrong, try easier prompts or more samples.",
-    "all right": 'Use harder prompts, or rollout.filter = "dapo".',
+    "all right": "Read the responses. If they are right, use harder prompts.",
+    "all scored the same": "Read the responses, and check that the reward tells better ones from worse.",
     "too few scored": "Mend the reward.",
 }
 _PARSING = re.compile(r"\b(?:\w*(?:Decode|Parse|Syntax|Validation)Error|ValueError)\b")
 _EXCEPTION = re.compile(r'^  File ".*\n(?: .*\n)*(?:\w+\.|<locals>\.)*(\w+)', re.MULTILINE)
-
-
-def excerpt(text: str, size: int) -> str:
-    """Indented. Both ends are kept, since that is where a template and an answer show."""
-    if len(text) > size:
-        text = f"{text[: size // 2]} [... {len(text) - size:,} characters ...] {text[-size // 2 :]}"
-    return "\n".join(f"    | {line}" for line in text.split("\n"))
 
 
 def need_lines(needs: Sequence[Need]) -> Iterator[str]:
@@ -61,8 +58,9 @@ def sample_lines(trial: Trial) -> Iterator[str]:
 def count_lines(trial: Trial, config: Config) -> Iterator[str]:
     rollouts = _rollouts(trial.groups)
     if rewards := [each.reward for each in rollouts if each.reward]:
-        mean, accuracy = fmean(each.score for each in rewards), fmean(each.accuracy for each in rewards)
-        yield f"  reward {mean:.3f}, accuracy {accuracy:.0%}"
+        metrics = rollout_metrics(trial.groups)
+        accuracy = f", accuracy {metrics['accuracy']:.0%}" if "accuracy" in metrics else ""
+        yield f"  reward {metrics['reward/mean']:.3f}{accuracy}"
     if rollouts:
         causes = _causes(trial.groups, config)
         why = ": " + ", ".join(f"{count} {cause}" for cause, count in causes.most_common()) if causes else ""
@@ -85,7 +83,9 @@ def trial_advice(trial: Trial, config: Config) -> Iterator[str]:
         yield "No group was finished in time. Raise --seconds, or lower rollout.max_new_tokens."
     if causes.total() * 2 > len(trial.groups):
         cause = causes.most_common(1)[0][0]
-        yield f"Most groups have no signal, and so teach nothing ({cause}). {_REMEDIES[cause]}"
+        can_filter = cause == "all right" and causes.total() < FILTERABLE * len(trial.groups)
+        other = ' Or set rollout.filter = "dapo".' if can_filter and not config.rollout.filter else ""
+        yield f"Most groups have no signal, and so teach nothing ({cause}). {_REMEDIES[cause]}{other}"
     if _cut_off(rollouts) * 2 > len(rollouts):
         yield f"Most responses are cut off at rollout.max_new_tokens = {config.rollout.max_new_tokens}."
     tried = [each for each in _rollouts(trial.groups + trial.unfinished) if each.error or each.reward]
@@ -96,7 +96,9 @@ def trial_advice(trial: Trial, config: Config) -> Iterator[str]:
         yield f"The reward failed on {len(errors)} responses:\n{errors[0]}{_mapping(errors + on_malformed)}"
     elif mapping := _mapping(on_malformed):
         yield f"The reward raises on an empty or malformed response:\n{on_malformed[0]}{mapping}"
-    if passed := [each for each in trial.malformed if each.reward and each.reward.parts.get("accuracy") == 1]:
+    if passed := [
+        each for each in trial.malformed if each.reward and each.reward.has_accuracy and each.reward.accuracy == 1
+    ]:
         yield f"The reward takes the response {passed[0].response!r} for a right answer, and a model may find that out."
 
 
@@ -126,12 +128,14 @@ def _causes(groups: Sequence[Group], config: Config) -> Counter[str]:
 
 
 def _cause(group: Group) -> str:
-    if min(group.accuracies) == 1:
+    if group.has_accuracy and min(group.accuracies) == 1:
         return "all right"
     if len({each.response for each in group.rollouts}) == 1:
         return "all the same text"
     if _cut_off(group.rollouts) == len(group.rollouts):
         return "all cut off"
+    if not group.has_accuracy:
+        return "all scored the same"
     return "no answer found" if all(_extracted(each) == [None] for each in group.rollouts) else "all wrong"
 
 

@@ -64,9 +64,12 @@ function headlines(run, alone) {
     const reach = Math.max(1, Math.min(most, Math.floor(values.length / 4)));
     const [first, last] = [values.slice(0, reach), values.slice(-reach)].map((each) => format(mean(each)));
     const hint = `The mean of the first and of the last ${counted(reach, "point")}`;
+    const failures = valuesOf(name.replace(/reward\/mean|accuracy/, "reward/failures"));
+    const unscored = sum(failures.slice(-reach));
+    const caveat = unscored > 0 ? ` (${counted(Math.round(unscored), "rollout")} not scored)` : "";
     return (
       values.length > 0 &&
-      h("div.figure", { title: hint }, title, h("b", values.length > 1 ? `${first} → ${last}` : last))
+      h("div.figure", { title: hint }, title + caveat, h("b", values.length > 1 ? `${first} → ${last}` : last))
     );
   }
   const sets = [...run.metrics.keys()].filter((name) => name.startsWith(`${HELD_OUT}accuracy (`));
