@@ -1,14 +1,16 @@
 """The one training loop."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from rollwright.algorithms.batch import BatchMaker
-from rollwright.errors import RolloutError
+from rollwright.errors import LearnerDown, RolloutError
 from rollwright.protocols import Engine, Learner, Transport
 from rollwright.rollout.batches import Replayer
 from rollwright.rollout.config import RolloutConfig
 from rollwright.rollout.evaluation import Evaluator
+from rollwright.rollout.probe import computes_numbers
 from rollwright.rollout.producer import Producer
 from rollwright.routes import RouteStore
 from rollwright.runs.guard import Guard
@@ -17,6 +19,8 @@ from rollwright.runs.recorder import Recorder
 from rollwright.runs.saver import Saver
 from rollwright.runs.stopping import Stop, Stopped
 from rollwright.types import Mismatch
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,10 @@ class Parts:
 
 
 async def run(parts: Parts, config: RolloutConfig, stop: Stop, start: int, last: int) -> None:
-    """Train from the weights of version `start` to those of version `last`. On a stop, save and raise `Stopped`."""
+    """Train from the weights of version `start` to those of version `last`.
+
+    On a stop it saves and raises `Stopped`. On any failure it saves too, if the weights are sound.
+    """
     version = served = start
     await parts.engine.pause()
     await _hand_over(parts, publish=start)
@@ -51,7 +58,8 @@ async def run(parts: Parts, config: RolloutConfig, stop: Stop, start: int, last:
                 async with parts.producer.meanwhile(step if step < last else None):
                     await parts.learner.wake()
                     update = await parts.learner.update(parts.make_batch(step, harvest.groups))
-                version = step
+                    parts.producer.commit()
+                    version = step
             measured = update.mismatch
             try:
                 with watch.time("publish"):
@@ -69,11 +77,26 @@ async def run(parts: Parts, config: RolloutConfig, stop: Stop, start: int, last:
             await stop.unless_requested(parts.evaluator.catch_up(step))
             if step == last or parts.saver.is_due(step):
                 await parts.saver.save(step)
-    except (Stopped, RolloutError) as end:
+    except Stopped:
         await parts.producer.halt()
-        if version > start or isinstance(end, Stopped):
-            await parts.saver.save(version)
+        await parts.saver.save(version)
         raise
+    except Exception as failure:
+        if version == parts.recorder.last_step and not isinstance(failure, LearnerDown):
+            await _rescue(parts, version, failure)
+        raise
+
+
+async def _rescue(parts: Parts, version: int, failure: Exception) -> None:
+    """Save what can be saved. Whatever goes wrong here must not hide the failure itself."""
+    try:
+        await parts.producer.halt()
+        if isinstance(failure, RolloutError) or await computes_numbers(parts.learner):
+            await parts.saver.save(version, keep_one_more=not isinstance(failure, RolloutError))
+        else:
+            log.warning("The weights of step %d give NaN or infinity, so they are not saved.", version)
+    except Exception as error:
+        log.warning("The weights of step %d could not be saved: %s", version, error)
 
 
 async def _hand_over(parts: Parts, publish: int | None) -> None:

@@ -121,7 +121,7 @@ class ByName:
 
 def code_fingerprint(function: Any) -> str:
     """Changes with a function's own code, and not with its place, its comments or the functions that it calls."""
-    return hashlib.sha256(_spelled(code_of(function)).encode()).hexdigest()[:12]
+    return hashlib.sha256(spelled_code(code_of(function)).encode()).hexdigest()[:12]
 
 
 def code_of(function: Any) -> CodeType | None:
@@ -140,9 +140,9 @@ def _texts_in(code: object) -> Iterator[str]:
             yield from [each] if isinstance(each, str) else _texts_in(each)
 
 
-def _spelled(value: object) -> str:
+def spelled_code(value: object) -> str:
     if isinstance(value, CodeType):
-        return repr((value.co_code, value.co_names, value.co_varnames, list(map(_spelled, value.co_consts))))
+        return repr((value.co_code, value.co_names, value.co_varnames, list(map(spelled_code, value.co_consts))))
     return repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
 
 

@@ -179,17 +179,18 @@ def test_a_filter_may_come_from_a_file_and_a_checkpoint_from_the_clock(run_setti
 
 
 @pytest.mark.parametrize("oversample", [0, 1])
-def test_when_the_judge_goes_down_the_steps_so_far_are_saved(run_settings, oversample):
-    down = True
+def test_when_the_judge_goes_down_the_steps_so_far_are_saved(run_settings, tmp_path, oversample):
+    (down := tmp_path / "down").touch()
 
     async def judge(rollout):
-        if down and int(rollout.id.partition(".")[0]) >= 12:
+        if down.exists() and int(rollout.id.partition(".")[0]) >= 12:
             raise ConnectionError("down")
         return int(rollout.id[-1])
 
     settings = run_settings | {"steps": 5, "reward": judge, "checkpoint": {"every": 0}}
     with pytest.raises(rollwright.RunError, match="ConnectionError: down"):
         rollwright.train(settings, rollout={"oversample": oversample, "max_staleness": 9})
-    done, down = len(rows_of(settings["out"] / "metrics.jsonl")), False
+    down.unlink()
+    done = len(rows_of(settings["out"] / "metrics.jsonl"))
     assert (settings["out"] / f"checkpoints/step-{done}").exists()
     assert len(rollwright.train(settings, rollout={"oversample": oversample, "max_staleness": 9}).metrics) == 5 > done

@@ -108,7 +108,7 @@ def test_long_prompts_that_are_found_only_when_drawn_are_counted_across_a_resume
 
 def test_evaluate_scores_each_row_of_each_set_once_with_its_own_sampling(run_settings, tmp_path):
     def reward(rollout, response):  # half a point is a bonus, and no right answer
-        return 0.5 + 0.5 * rollout.id.endswith(".0")
+        return {"score": 0.5 + 0.5 * rollout.id.endswith(".0"), "accuracy": rollout.id.endswith(".0")}
 
     sets = [
         {"path": [str(n) for n in range(600)], "name": "many", "max_new_tokens": 1},

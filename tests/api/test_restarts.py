@@ -30,7 +30,7 @@ def test_too_few_nodes_for_a_restart_are_a_failed_run_and_not_bad_input(run_sett
         raise InputError("The run needs 2 GPUs.")
 
     lose_a_node_and_then(start)
-    with pytest.raises(RunError, match=r"needs 2 GPUs.*the same command"):
+    with pytest.raises(RunError, match=r"needs 2 GPUs.\n.*the same command"):
         rollwright.train(run_settings)
 
 

@@ -104,7 +104,7 @@ def test_memory_and_logging_settings_may_change_and_the_project_may_move(run_set
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"optim": {"lr": 0.5}}, r"optim\.lr: 0\.001 -> 0\.5\nChoose a new out, or pass --accept-changes"),
+        ({"optim": {"lr": 0.5}}, r"optim\.lr: 0\.001 -> 0\.5\nPass --fresh to start afresh, or --accept-changes"),
         ({"data": ["other"]}, r'data\.path: "10 rows with the hash \w+" -> "1 rows'),
         ({"reward": "gsm8k"}, r'reward\.name: "<function letters>" -> "gsm8k"'),
         ({"steps": 1}, "at step 2, past the 1 asked for"),

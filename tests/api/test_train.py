@@ -161,7 +161,7 @@ def test_a_response_ends_at_the_models_context(run_settings):
 
 def test_long_prompts_are_left_out_and_counted_on_request(run_settings, capsys):
     result = rollwright.train(run_settings, data={"path": ["a", "x" * 200, "b"], "max_prompt_tokens": 50})
-    assert "Left out 1 of 3 prompts" in capsys.readouterr().out
+    assert "Left out 1 of 3 prompts" in capsys.readouterr().err
     assert {row["prompt"] for row in rollouts_of(result)} == {"a", "b"}
 
 
@@ -176,7 +176,7 @@ def test_reasoning_that_the_template_opened_is_not_the_answer(run_settings, monk
 
 def test_a_step_without_signal_reports_a_probe_and_three_get_a_warning(run_settings, capsys):
     row = rollwright.train(run_settings, steps=4, reward=lambda: 0.35).metrics[-1]
-    assert capsys.readouterr().out.count("100% of the groups have equal rewards") == 1
+    assert capsys.readouterr().err.count("100% of the groups have equal rewards") == 1
     assert (row["reward/no_signal"], row["tokens/computed"], row["mismatch/probed"]) == (1, 0, 1)
     assert row["mismatch/tokens"] > 0
     assert row["mismatch/max_abs"] < 5e-4
@@ -194,7 +194,7 @@ def test_failed_rewards_are_counted_and_a_failed_group_is_replaced(run_settings,
     assert row["reward/mean"] == pytest.approx((3 * 10 + 7) / 14)
     (failed,) = [row for row in rows_of(result.out / "ledger.jsonl") if row["fate"] == "failed"]
     assert (failed["group_id"], failed["reason"].splitlines()[-1]) == (1, "KeyError: 'flaky'")
-    assert "Left out 6 rollouts with no reward" in capsys.readouterr().out
+    assert "Left out 6 rollouts with no reward" in capsys.readouterr().err
     assert (row["response/retries"], len(rows_of(result.out / "rollouts/dropped_rollout_1.jsonl"))) == (6, 4)
 
 
@@ -218,7 +218,7 @@ def test_an_engine_that_keeps_old_weights_is_noticed(run_settings, monkeypatch, 
     with pytest.raises(rollwright.RunError, match=r"(?s)3 steps in a row.*old or partly updated weights"):
         rollwright.train(run_settings, steps=9, optim={"lr": 0.01})
     assert [row["optim/updates"] for row in rows_of(run_settings["out"] / "metrics.jsonl")] == [1, 0, 0, 0]
-    assert capsys.readouterr().out.count("The update was skipped") == 2
+    assert capsys.readouterr().err.count("The update was skipped") == 2
 
 
 def test_an_engine_with_other_weights_is_noticed_before_any_step(run_settings, monkeypatch):
@@ -238,8 +238,8 @@ def test_drawing_from_the_wrong_distribution_is_warned_of(run_settings, tmp_path
     name = tiny.save_model(tmp_path / "sharp", tiny.make_model(spread=0.5))
     options = {"model": name, "steps": 1, "reward": lambda rollout: int(rollout.id[-1])}
     rollwright.train(run_settings, **options)
-    assert "warning" not in capsys.readouterr().out
+    assert "warning" not in capsys.readouterr().err
     monkeypatch.setattr(sampler, "_restrict", lambda probabilities, *limits: torch.ones_like(probabilities))
     result = rollwright.train(run_settings, out=tmp_path / "wrong", **options)
     assert result.metrics[0]["mismatch/max_abs"] < 5e-4
-    assert "wrong distribution" in capsys.readouterr().out
+    assert "wrong distribution" in capsys.readouterr().err

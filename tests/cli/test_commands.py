@@ -28,9 +28,8 @@ def test_flags_suffice_and_the_output_is_plain_lines(command, tmp_path, capsys):
     output = capsys.readouterr()
     assert "2 steps of grpo, each of 2 prompts x 2 samples = 4 rollouts of up to 4 tokens and 1 update" in output.out
     assert "step 2/2  reward 0.000  length" in output.out
-    assert output.out.endswith(
-        f"Held-out accuracy 0.0% -> 0.0%, reward 0.000 -> 0.000 (step 0 -> 2)\nThe model is in {tmp_path}/run/model\n"
-    )
+    assert output.out.endswith("Held-out accuracy 0.0% -> 0.0%, reward 0.000 -> 0.000 (step 0 -> 2)\n")
+    assert f"The weights are unchanged, so {tmp_path}/run/model is" in output.err
     assert "\x1b" not in output.out
     assert not output.err
 
@@ -73,7 +72,7 @@ def test_bad_input_gets_one_message_and_nothing_is_written(command, tmp_path, ca
 def test_a_failed_run_exits_with_1(command, tmp_path, capsys):
     (tmp_path / "reward.py").write_text("def score(response):\n    raise ValueError('[bold]mine[/bold]')")
     assert main([*command, "--reward", "reward.py:score"]) == 1
-    assert capsys.readouterr().err.endswith("ValueError: [bold]mine[/bold]\n")
+    assert "ValueError: [bold]mine[/bold]\nThere is no checkpoint yet" in capsys.readouterr().err
 
 
 def test_init_writes_a_recipe_that_trains_and_never_overwrites(tmp_path, model_folder, capsys):

@@ -314,6 +314,7 @@ async def drive(settings, events, rng, folder):
             with contextlib.suppress(asyncio.CancelledError):
                 try:
                     log.append(await task)
+                    producer.commit()
                     check(log, producer._buffer, settings)
                     async with producer.meanwhile(len(log)):
                         for _ in range(rng.choice([0, 5, 50])):

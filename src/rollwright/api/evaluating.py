@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 from rollwright.agents.programs import Program
 from rollwright.api.agents import read_program, start_agents
 from rollwright.api.inputs import read_chat, read_inputs, row_check
+from rollwright.api.preview import preview
+from rollwright.api.prompt_setup import with_recorded_setup
 from rollwright.api.sources import HeldOut, LengthLimit, held_out_sets, training_sets
 from rollwright.blocking import run_blocking
 from rollwright.config import Config, read_config
@@ -46,6 +48,9 @@ def evaluate(
         raise InputError(f"Cannot save to {save}: it exists already, or its folder cannot be written to.")
     terminal = Terminal(quiet=config.log.quiet)
     with terminal.showing():
+        config, recorded = with_recorded_setup(config)
+        if recorded:
+            terminal.say(f"set-up   {', '.join(recorded)} as in the model's training")
         if config.engine.urls:
             log.warning("The servers in engine.urls may hold other weights, so the built-in engine samples here.")
             config = config.in_one_process()
@@ -54,6 +59,9 @@ def evaluate(
             terminal.say(f"data     {each.prompts.describe()}")
         for line in scorer.describe():
             terminal.say(f"reward   {line}")
+        for line in scorer.describe_accuracy():
+            terminal.say(f"accuracy {line}")
+        terminal.say("\n".join(["", *preview(sets[0].prompts[0], chat, scorer, program), ""]))
         if config.out is not None and (trained := config.out / "model").is_dir() and str(trained) != config.model.name:
             terminal.say(f"This scores model.name. For the trained model, pass --model {trained}")
         results = run_blocking(_sit(config, sets, scorer, program, chat, terminal))

@@ -3,7 +3,7 @@
 import gc
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,11 +17,14 @@ from rollwright.api.sources import MEASURED_AT_START, Check, HeldOut, LengthLimi
 from rollwright.config import Config
 from rollwright.config.identity import identity
 from rollwright.config.schema import total_steps
+from rollwright.config.stored import stored_form
 from rollwright.data.order import PromptOrder, hold_out
 from rollwright.data.prompts import PromptSet
 from rollwright.engines.plugin import load_engine
 from rollwright.errors import InputError
+from rollwright.fingerprints import fingerprints
 from rollwright.plugins import code_fingerprint
+from rollwright.redaction import secret_names
 from rollwright.rewards.scorer import RewardScorer
 from rollwright.rollout.config import EvalSet
 from rollwright.rollout.filters import Filter, load_filter
@@ -47,6 +50,8 @@ class Inputs:
     make_batch: BatchMaker
     chat: "Chat"
     identity: dict[str, object]
+    own_functions: Mapping[str, Sequence[Any]]
+    """The user's code that shapes the run, by its kind."""
     origin: Origin | None = None
 
     @property
@@ -82,6 +87,10 @@ class Inputs:
             yield f"held out {held.prompts.describe()}"
         for line in self.scorer.describe():
             yield f"reward   {line}"
+        for line in self.scorer.describe_accuracy():
+            yield f"accuracy {line}"
+        if secrets := list(secret_names(stored_form(self.config))):
+            yield f"secrets  in {', '.join(secrets)}: never written or shown, and free to change on a resume"
         if self.program is not None:
             yield f"agent    {self.program.description}, for up to {counted(self.config.agent.max_turns, 'turn')}"
         rollout, updates = self.config.rollout, self.config.optim.updates_per_step
@@ -129,7 +138,9 @@ def read_inputs(config: Config) -> Inputs:
     from rollwright.models.chat_loading import check_teacher
 
     own = {"filter": keep, "advantage": make_batch.function, "loss": load_loss(config.algorithm).function}
-    fingerprints = {
+    own_functions = {"reward": scorer.own_functions} | {kind: [each] for kind, each in own.items() if _is_users(each)}
+    known_by = {
+        **fingerprints(own_functions),
         "data.path": ", ".join(each.fingerprint for each in train),
         "eval.data": ", ".join(each.prompts.fingerprint for each in held_out),
         "the reward's code": scorer.fingerprint,
@@ -160,7 +171,8 @@ def read_inputs(config: Config) -> Inputs:
         keep,
         make_batch,
         chat,
-        identity(config, fingerprints),
+        identity(config, known_by),
+        own_functions,
         origin,
     )
     scorer.total_steps = inputs.steps

@@ -66,7 +66,7 @@ class Origin:
         return (
             same_rates
             and not self.record.get("settings_changed")
-            and all(theirs.get(key) == identity[key] for key in shaping)
+            and all(theirs.get(key, identity[key]) == identity[key] for key in shaping)
         )
 
     @property

@@ -1,5 +1,6 @@
 """`rollwright.train`."""
 
+import logging
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -7,16 +8,23 @@ from typing import Any
 
 from rollwright import loop
 from rollwright.api.inputs import Inputs, read_inputs
+from rollwright.api.preview import preview
+from rollwright.api.prompt_setup import record_setup
 from rollwright.blocking import run_blocking
-from rollwright.config import read_config
-from rollwright.config.identity import changes, defaults_in, with_defaults
+from rollwright.config import Config, read_config
+from rollwright.config.identity import changes, defaults_in, weights_digest, with_defaults
 from rollwright.config.reading import ConfigSource
+from rollwright.config.stored import stored_form
 from rollwright.errors import InputError, LearnerDown, NodeLost, RunError
+from rollwright.fingerprints import own_changes_ignored
+from rollwright.runs.advice import explain_no_update
 from rollwright.runs.checkpoints import Checkpoint
-from rollwright.runs.files import whole_folder
+from rollwright.runs.exports import exporting_to
 from rollwright.runs.folder import RunFolder
 from rollwright.runs.stopping import Stop, Stopped
 from rollwright.runs.terminal import Terminal
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,12 +41,13 @@ class Result:
         return f"<Result: {len(self.metrics)} steps, {len(self.evaluations)} evaluations, model in {self.model_path}>"
 
 
-def train(config: ConfigSource = None, *, accept_changes: bool = False, **settings: Any) -> Result:
+def train(config: ConfigSource = None, *, accept_changes: bool = False, fresh: bool = False, **settings: Any) -> Result:
     """Train a model, or go on with the run that the `out` folder holds.
 
     `config` is a TOML file's path, a dict of the same shape, or a `Config`. Keyword arguments override it, or
     stand in for it: `train(model="...", data=rows, reward=function, steps=20, optim={"lr": 1e-5})`.
-    `accept_changes` resumes a run although settings that shape it have changed.
+    `accept_changes` resumes a run although settings that shape it have changed. `fresh` starts afresh, and moves the
+    run that `out` holds to a folder under `out/earlier`.
 
     Raises `InputError` before any training if something cannot be used, and `RunError` if the run cannot go on.
     On Ctrl-C, SIGTERM or SIGUSR1 it saves a checkpoint and raises `KeyboardInterrupt`.
@@ -46,12 +55,17 @@ def train(config: ConfigSource = None, *, accept_changes: bool = False, **settin
     config = read_config(config, settings)
     assert config.out is not None
     folder, terminal = RunFolder(config.out), Terminal(quiet=config.log.quiet)
+    if fresh:
+        _require_fresh_start(config, folder, accept_changes=accept_changes)
     replayed = RunFolder(config.batches.replay).defaults() if config.batches.replay else {}
-    config = with_defaults(config, replayed | folder.defaults())
+    config = with_defaults(config, replayed | ({} if fresh else folder.defaults()))
     with terminal.showing():
         terminal.begin("reading the data and the model", 0, "")
         inputs = read_inputs(config)
-        with folder.locked():
+        inputs.identity["the model's weights"] = weights_digest(config.model.name)
+        with folder.locked(), own_changes_ignored(inputs.own_functions, inputs.identity):
+            if fresh and (moved := folder.set_aside()):
+                terminal.say(f"The earlier run is now in {moved}")
             folder.require_same_run(partial(changes, present=inputs.identity), or_accept=accept_changes)
             checkpoint = folder.starting_point(inputs.steps)
             inputs = replace(inputs, chat=replace(inputs.chat, now=folder.began))
@@ -63,16 +77,24 @@ def train(config: ConfigSource = None, *, accept_changes: bool = False, **settin
                 raise KeyboardInterrupt(_way_on(folder)) from None
             except OSError as error:
                 raise RunError(f"{error}. {_way_on(folder)}") from error
+            except RunError as error:
+                error.args = (f"{error}\n{_way_on(folder)}",)
+                raise
             result = Result(
                 list(folder.logs.read("metrics")), list(folder.logs.read("eval")), folder.model, folder.path
             )
-        if config.batches.is_whole_run:
-            terminal.summary(result.evaluations if inputs.held_out else [], result.model_path)
-        elif config.batches.sample_only:
-            terminal.say(f"To learn from these batches, pass --batches.replay {folder.path} and a new --out", "bold")
-        else:
-            terminal.say(f"The model is in {result.model_path}", "bold")
+        _conclude(terminal, inputs, result)
     return result
+
+
+def _require_fresh_start(config: Config, folder: RunFolder, *, accept_changes: bool) -> None:
+    if accept_changes:
+        raise InputError("--fresh starts afresh, and --accept-changes goes on from a checkpoint. Pass one of them.")
+    for key, name in (("model.name", config.model.name), ("algorithm.teacher", config.algorithm.teacher)):
+        if name is not None and folder.holds_results_in(Path(name)):
+            raise InputError(
+                f"{key} is a part of the run in {folder.path}, which --fresh would move. Choose a new out."
+            )
 
 
 async def _train_with_restarts(inputs: Inputs, folder: RunFolder, terminal: Terminal, stop: Stop) -> None:
@@ -84,14 +106,14 @@ async def _train_with_restarts(inputs: Inputs, folder: RunFolder, terminal: Term
         except InputError as error:
             if not restarts:
                 raise
-            raise RunError(f"{error} {_way_on(folder)}") from error  # as when no node replaces a lost one
+            raise RunError(str(error)) from error  # as when no node replaces a lost one
         except (LearnerDown, NodeLost) as error:
             stop.begin_again()
             if stop.is_requested:
                 raise Stopped from error
             if restarts >= inputs.config.cluster.max_restarts:
                 spent = f"The run has had its {restarts} restarts (cluster.max_restarts)."
-                raise RunError(f"{error} {spent} {_way_on(folder)}") from error
+                raise RunError(f"{error} {spent}") from error
             restarts += 1
             terminal.warn(f"{error} Starting again from the last checkpoint.")
 
@@ -107,15 +129,16 @@ async def _train(inputs: Inputs, folder: RunFolder, terminal: Terminal, stop: St
             images = inputs.chat.images if same else None  # other settings may not take the stored prompts
             restore = images.restore if images else None
             parts.producer.load(checkpoint.folder, same_settings=same, store=parts.store, restore=restore)
-        stored, after = config.model_dump(mode="json"), checkpoint.step if checkpoint else None
+        stored, after = stored_form(config), checkpoint.step if checkpoint else None
         tokenizer = inputs.chat.tokenizer_json()
         folder.begin(stored, inputs.identity, after, tokenizer, defaults=defaults_in(config), same_settings=same)
         parts.recorder.open(stored, after)
         await loop.run(parts, config.rollout, stop, after or 0, inputs.steps)
         if not config.batches.sample_only:
-            with whole_folder(folder.model) as draft:
+            with exporting_to(folder.model) as draft:
                 await parts.learner.export(draft)
                 inputs.chat.save(draft)
+                record_setup(stored, draft)
 
 
 def _way_on(folder: RunFolder) -> str:
@@ -132,4 +155,21 @@ def _announce(terminal: Terminal, inputs: Inputs, checkpoint: Checkpoint | None)
     elif checkpoint.step < inputs.steps:
         terminal.say(f"out      {inputs.config.out} (resuming after step {checkpoint.step})")
     else:
-        terminal.say(f"out      {inputs.config.out} (already finished: raise steps to train further)")
+        terminal.say(f"out      {inputs.config.out} (already finished: raise steps to train further, or pass --fresh)")
+        return
+    if inputs.origin is None:
+        for prompts in inputs.train:
+            terminal.say("\n".join(["", *preview(prompts[0], inputs.chat, inputs.scorer, inputs.program), ""]))
+
+
+def _conclude(terminal: Terminal, inputs: Inputs, result: Result) -> None:
+    batches = inputs.config.batches
+    if batches.sample_only:
+        terminal.say(f"To learn from these batches, pass --batches.replay {result.out} and a new --out", "bold")
+        return
+    if batches.is_whole_run:
+        terminal.summary(result.evaluations if inputs.held_out else [])
+    if cause := explain_no_update(result.metrics, stored_form(inputs.config)):
+        log.warning("The weights are unchanged, so %s is the model that you began with. %s", result.model_path, cause)
+    else:
+        terminal.say(f"The model is in {result.model_path}", "bold")

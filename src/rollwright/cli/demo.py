@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from rollwright.api import train
-from rollwright.cli.flags import add_config_flags, add_resume_flag, settings_of
+from rollwright.cli.flags import add_config_flags, add_resume_flags, settings_of
 from rollwright.recipes import CONFIG_FILE, write_recipe
 
 _FOLDER = Path("rollwright-demo")
@@ -12,7 +12,7 @@ _FOLDER = Path("rollwright-demo")
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.usage = "rollwright demo [--SECTION.KEY X ...]"
-    add_resume_flag(parser)
+    add_resume_flags(parser)
     add_config_flags(parser)
 
 
@@ -22,4 +22,4 @@ def run(args: argparse.Namespace) -> None:
     settings = settings_of(args)
     if "seed" in settings:  # each seed is a run of its own
         settings.setdefault("out", _FOLDER / f"run-seed-{settings['seed']}")
-    train(_FOLDER / CONFIG_FILE, accept_changes=args.accept_changes, **settings)
+    train(_FOLDER / CONFIG_FILE, accept_changes=args.accept_changes, fresh=args.fresh, **settings)

@@ -4,7 +4,7 @@ import argparse
 
 from rollwright.api import evaluate
 from rollwright.cli.flags import add_config, settings_of
-from rollwright.runs.files import to_json
+from rollwright.cli.output import json_lines
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +14,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    rows = evaluate(args.config, save=args.save, **settings_of(args) | ({"log.quiet": True} if args.json else {}))
-    for row in rows if args.json else ():
-        print(to_json(row))
+    if not args.json:
+        evaluate(args.config, save=args.save, **settings_of(args))
+        return
+    with json_lines() as print_row:
+        for row in evaluate(args.config, save=args.save, **settings_of(args) | {"log.quiet": True}):
+            print_row(row)

@@ -37,8 +37,9 @@ def add_config(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser)
 
 
-def add_resume_flag(parser: argparse.ArgumentParser) -> None:
+def add_resume_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--accept-changes", action="store_true", help="resume although settings have changed")
+    parser.add_argument("--fresh", action="store_true", help="start afresh; the run in out is moved to out/earlier")
 
 
 def add_config_flags(parser: argparse.ArgumentParser, only: Container[str] | None = None) -> None:
@@ -77,8 +78,10 @@ def _shape(key: Key) -> dict[str, Any]:
 def json_object(text: str) -> Any:
     try:
         return json.loads(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not JSON such as '{{\"key\": false}}'") from None
+    except RecursionError:
+        raise argparse.ArgumentTypeError("this JSON is nested too deeply") from None
+    except ValueError as error:  # the text itself may hold a key, and so is not shown
+        raise argparse.ArgumentTypeError(f"this is not JSON such as '{{\"key\": false}}' ({error})") from None
 
 
 def name_or_table(text: str) -> Any:

@@ -3,13 +3,13 @@
 import argparse
 
 from rollwright.api import train
-from rollwright.cli.flags import add_config, add_resume_flag, settings_of
+from rollwright.cli.flags import add_config, add_resume_flags, settings_of
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    add_resume_flag(parser)
+    add_resume_flags(parser)
     add_config(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    train(args.config, accept_changes=args.accept_changes, **settings_of(args))
+    train(args.config, accept_changes=args.accept_changes, fresh=args.fresh, **settings_of(args))

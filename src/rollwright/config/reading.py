@@ -1,5 +1,6 @@
 """Make one checked config of a TOML file and overrides, or one clear message of what is wrong with them."""
 
+import difflib
 import os
 import re
 import tomllib
@@ -11,9 +12,12 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from rollwright.algorithms.presets import PRESETS
+from rollwright.config.other_frameworks import explain_foreign
 from rollwright.config.paths import anchor, expanded
 from rollwright.config.schema import SHORT_FORMS, Config, keys, sections
+from rollwright.config.stored import stored_form
 from rollwright.errors import InputError, suggest
+from rollwright.redaction import masked, remember_variables, without_credentials
 from rollwright.section import Section, given
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
@@ -22,6 +26,7 @@ Flat = dict[str, Any]
 
 S = TypeVar("S", bound=Section)
 
+_MAX_DEPTH = 50
 _RIVALS = (
     ("steps", "epochs"),
     ("batches.sample_only", "batches.replay"),
@@ -48,6 +53,7 @@ def read_config(source: ConfigSource, overrides: Mapping[str, Any]) -> Config:
         if any(key in changes for key in rivals):
             settings = {key: value for key, value in settings.items() if key not in rivals}
     config = _validate(_with_defaults(settings | changes))
+    stored_form(config)  # from here on, its secrets are known
     return config if config.out else config.model_copy(update={"out": home / "runs" / _run_name(config)})
 
 
@@ -71,10 +77,15 @@ def explain_unknown(name: str) -> str:
     section, _, last = name.rpartition(".")
     if elsewhere := [key for key in known if key.rpartition(".")[2] == last.replace("-", "_")]:
         return f" Did you mean {' or '.join(elsewhere)}?"
+    if foreign := explain_foreign(last.replace("-", "_")):
+        return foreign
     if section and section not in sections():
         return suggest(name, known) or f" The sections are {', '.join(sections())}."
-    nearest = {"learning_rate": "optim.lr", "max_steps": "steps", "max_tokens": "rollout.max_new_tokens"}.get(last)
-    return f" Did you mean {nearest}?" if nearest else suggest(name, [*known, *sections()])
+    # By the last word, since a shared section would make any two keys look alike.
+    candidates = [key for key in (*known, *sections()) if key.startswith(f"{section}.") or not section]
+    by_word = {key.rpartition(".")[2]: key for key in reversed(candidates)}
+    nearest = difflib.get_close_matches(last, by_word, n=1, cutoff=0.75)
+    return f" Did you mean {by_word[nearest[0]]}?" if nearest else " Rollwright has no such setting."
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -88,6 +99,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested more than {_MAX_DEPTH} deep, which is the limit.") from None
 
 
 def flatten(settings: Config | Mapping[str, Any]) -> Flat:
@@ -121,7 +134,18 @@ def _with_defaults(settings: Flat) -> Flat:
 
 
 def _anchor(settings: Flat, home: Path) -> Flat:
+    remember_variables()
+    for key, value in settings.items():
+        if key not in ("data.path", "eval.data") and _is_nested_beyond(value, _MAX_DEPTH):
+            raise InputError(f"{key} is nested more than {_MAX_DEPTH} deep, which is the limit.")
     return {key: anchor(key, value, home) for key, value in settings.items()}
+
+
+def _is_nested_beyond(value: Any, depth: int) -> bool:
+    if not isinstance(value, dict | list | tuple):
+        return False
+    members = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_is_nested_beyond(each, depth - 1) for each in members)
 
 
 def _validate(settings: Flat) -> Config:
@@ -159,7 +183,8 @@ def _explain(error: ErrorDetails, section: str = "") -> str:
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("a valid tuple", "a list")
     if not name or name in sections():
         return f"In the config, {problem}."
-    return f"{name} is {error['input']!r:.80}: {'it ' if problem.startswith('should') else ''}{problem}."
+    found = without_credentials(repr(masked(error["input"])))
+    return f"{name} is {found:.80}: {'it ' if problem.startswith('should') else ''}{problem}."
 
 
 def _run_name(config: Config) -> str:

@@ -60,6 +60,9 @@ class Replayer:
     def meanwhile(self, version: int | None) -> AbstractAsyncContextManager[None]:
         return nullcontext()
 
+    def commit(self) -> None:
+        pass
+
     async def halt(self) -> None:
         pass
 

@@ -30,6 +30,10 @@ class Ledger:
         self.totals[fate] += 1
         return Fate(group, fate, reason)
 
+    def reopen(self, fate: Fate) -> None:
+        """Take back an end that was never recorded."""
+        self.totals[fate.name] -= 1
+
     def balance(self, held: Mapping[Stage, int]) -> dict[str, int]:
         """Every term of drawn = trained + filtered + failed + expired + completed + aborted + running, checked."""
         terms = self.totals | {stage: held.get(stage, 0) for stage in get_args(Stage)}

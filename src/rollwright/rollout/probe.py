@@ -4,9 +4,11 @@ import asyncio
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from rollwright.errors import InputError
 from rollwright.protocols import Agent, Engine, Learner, LogprobKind
-from rollwright.types import Attempt, Mismatch, Prompt, Sampling
+from rollwright.types import Attempt, Generation, Mismatch, Prompt, Sampling, Segment
 
 _TOKENS = 8
 
@@ -20,6 +22,13 @@ async def probe(
     rollouts = await asyncio.gather(*(agent(attempt, engine.generate) for attempt in attempts))
     mismatches = [await learner.compare(rollout.segments) for rollout in rollouts]
     return max(mismatches, key=lambda each: math.inf if math.isnan(each.k3_kl) else each.k3_kl)
+
+
+async def computes_numbers(learner: Learner) -> bool:
+    """Whether the learner's weights give finite logprobs, on a few made-up tokens."""
+    made_up = Generation(range(2, 2 + _TOKENS), [0.0] * _TOKENS, [0] * _TOKENS, "length")
+    mismatch = await learner.compare([Segment.of_context(np.ones(1, np.int32)).extended(made_up)])
+    return math.isfinite(mismatch.kl)
 
 
 def require_full_logprobs(kind: LogprobKind, sampling: Sampling) -> None:

@@ -19,7 +19,7 @@ from rollwright.rollout.flight import Flight
 from rollwright.rollout.ledger import Stage
 from rollwright.rollout.storage import Restore, read_buffer, write_buffer
 from rollwright.routes import RouteStore
-from rollwright.types import Harvest
+from rollwright.types import Fate, Harvest
 
 _MIN_FAILURE_BUDGET = 4
 _REJECTIONS: tuple[Verdict, Verdict] = ("failed", "filtered")
@@ -48,10 +48,12 @@ class Producer:
         self._overlaps, self._is_synchronous = overlaps, not (config.oversample or overlaps)
         self._buffer = Buffer()
         self._before_step: Buffer | None = None
+        self._handed_out: dict[Draft, Fate] = {}
         self._judged_before_resume: set[Draft] = set()
 
     async def take(self, version: int) -> Harvest:
         """A batch for the weights of `version`. On return the engine is paused; rewards may still be running."""
+        self.commit()
         self._before_step = copy.deepcopy(self._buffer) if self._is_synchronous else None
         self._progress.begin("generating", self._config.prompts_per_step, "groups")
         self._progress.advance(len(self._buffer.having("completed")))
@@ -59,11 +61,14 @@ class Producer:
         await self._pause()
         self._judge(self._buffer.drafts)
         self._failures.end_step()
-        self._before_step = None
         harvest = self._harvest(version)
         if self._batch_file is not None:
             write_batch(self._batch_file(version + 1), harvest)
         return harvest
+
+    def commit(self) -> None:
+        """The last batch has been learned. Until then, `halt` takes it back."""
+        self._before_step, self._handed_out = None, {}
 
     @asynccontextmanager
     async def meanwhile(self, version: int | None) -> AsyncIterator[None]:
@@ -86,7 +91,11 @@ class Producer:
         """Stop all work, keeping what it has made. A synchronous step is dropped, so that a resume repeats its bits."""
         await self._pause()
         await self._flight.close()
+        for fate in self._handed_out.values():
+            self._buffer.ledger.reopen(fate)
+        self._buffer.drafts = sorted([*self._handed_out, *self._buffer.drafts], key=lambda draft: draft.id)
         self._buffer = self._before_step or self._buffer
+        self.commit()
 
     def save(self, folder: Path) -> None:
         """A group in flight is stored as it stands, and so counts as aborted."""
@@ -205,15 +214,15 @@ class Producer:
         buffer, flight = self._buffer, self._flight
         completed = sorted(buffer.having("completed"), key=lambda draft: draft.priority(version))
         ended = {*completed[: self._config.prompts_per_step], *buffer.having("filtered", "failed", "expired")}
-        fates = [
-            buffer.ledger.end(draft.group, "trained" if draft.verdict == "completed" else draft.verdict, draft.reason)
+        self._handed_out = {
+            draft: buffer.ledger.end(draft.group, "trained" if verdict == "completed" else verdict, draft.reason)
             for draft in buffer.drafts
-            if draft in ended and draft.verdict is not None
-        ]
+            if draft in ended and (verdict := draft.verdict) is not None
+        }
         buffer.drafts = [draft for draft in buffer.drafts if draft not in ended]
         held = Counter(map(self._stage, buffer.drafts))
         harvest = Harvest(
-            fates,
+            list(self._handed_out.values()),
             buffer.ledger.balance(held),
             flight.generated,
             flight.retries,

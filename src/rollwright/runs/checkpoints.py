@@ -10,6 +10,8 @@ from typing import Any
 from rollwright.errors import InputError
 from rollwright.runs.files import read_versioned, remove_folder, whole_folder, write_versioned
 
+_OWN_FILE = re.compile(r"state\.json|(buffer|state(-\d+-\d+)?)\.safetensors|\..*\.rollwright-draft")
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -34,12 +36,17 @@ class Checkpoints:
 
     @contextmanager
     def writing(self, step: int, state: Mapping[str, Any], keep: int) -> Iterator[Path]:
-        """A folder for bulky state. Older checkpoints go only after the new one is whole."""
+        """A folder for bulky state. Older checkpoints go only after the new one is whole.
+
+        One in which a user has put a file is theirs, and stays.
+        """
         with whole_folder(self.folder / f"step-{step}") as draft:
             yield draft
             write_versioned(draft / "state.json", {"step": step, "state": state})
         for old in self._steps()[:-keep]:
-            remove_folder(self.folder / f"step-{old}")
+            folder = self.folder / f"step-{old}"
+            if not folder.is_symlink() and all(_OWN_FILE.fullmatch(path.name) for path in folder.iterdir()):
+                remove_folder(folder)
 
     def restate(self, checkpoint: Checkpoint, state: Mapping[str, Any]) -> None:
         write_versioned(checkpoint.folder / "state.json", {"step": checkpoint.step, "state": state})

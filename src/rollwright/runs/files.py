@@ -74,7 +74,7 @@ def write_whole(path: Path, lines: Iterable[str]) -> None:
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
     """A path to write to, which takes the place of `path` only once all of it is on disk."""
-    draft = _beside(path, "draft")
+    draft = draft_of(path)
     yield draft
     sync(draft)
     draft.replace(path)
@@ -83,7 +83,7 @@ def whole_file(path: Path) -> Iterator[Path]:
 @contextmanager
 def whole_folder(path: Path) -> Iterator[Path]:
     """A folder to fill, which takes the place of `path` only once all of it is on disk."""
-    draft = _beside(path, "draft")
+    draft = draft_of(path)
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
@@ -107,7 +107,7 @@ def remove_folder(path: Path) -> None:
 
 def remove_leftovers(folder: Path) -> None:
     """Clear away what a killed write left in `folder`."""
-    for path in (*folder.glob(".*.draft"), *folder.glob(".*.old")):
+    for path in (*folder.glob(".*.rollwright-draft"), *folder.glob(".*.rollwright-old")):
         if path.is_dir():
             shutil.rmtree(path)
         else:
@@ -122,5 +122,10 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def draft_of(path: Path) -> Path:
+    return _beside(path, "draft")
+
+
 def _beside(path: Path, suffix: str) -> Path:
-    return path.with_name(f".{path.name}.{suffix}")
+    """A name that no user's file has, so that what bears it may be deleted."""
+    return path.with_name(f".{path.name}.rollwright-{suffix}")

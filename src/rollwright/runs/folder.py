@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from functools import cached_property
 from importlib import metadata
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,10 @@ _VERSIONED = (
     "checkpoints/step-*/buffer.*",
     "batches/step-*",
 )
+_RESULTS = (
+    *("checkpoints", "model", "adapter", "rollouts", "batches", "profiles", "tensorboard", "wandb", "logs"),
+    *("metrics.jsonl", "eval.jsonl", "ledger.jsonl", "trace.json", "tokenizer.json", "run.json"),
+)
 
 Compare = Callable[[Mapping[str, Any]], Mapping[str, tuple[Any, Any]]]
 """From a stored identity to the settings that differ now, each with its old and its new value."""
@@ -37,7 +42,8 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.model = path / "model"
         self.child_logs = path / "logs"
-        self.published = path / ".weights"
+        self.published = path / ".rollwright-weights"
+        self.earlier = path / "earlier"
         self.tokenizer = path / "tokenizer.json"
         self._record = path / "run.json"
 
@@ -71,16 +77,37 @@ class RunFolder:
         with ExitStack() as held:
             held.callback(self._leave_no_trace, new_folders)
             try:
-                # Engines that failed to start leave their logs before there is a record.
-                if not self._record.exists() and set(self.path.glob("[!.]*")) - {self.child_logs}:
+                if foreign := self._foreign_files():
                     raise InputError(
-                        f"{self.path} holds files that are not a run's. Choose a new or empty folder as out."
+                        f"{self.path} holds files that are not a run's, such as {foreign[0].name}. "
+                        "Choose a new or empty folder as out."
                     )
                 self.path.mkdir(parents=True, exist_ok=True)
                 held.enter_context(lock.holding(self.path))
             except OSError as error:
                 raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another out.") from error
             yield
+
+    def _foreign_files(self) -> list[Path]:
+        """Those that a new run would be mixed up with, or would write over. Other hidden ones are left alone."""
+        if self._record.exists() or any(self.earlier.glob("*/run.json")):
+            return []
+        # Engines that failed to start leave their logs before there is a record.
+        return sorted(set(self.path.glob("[!.]*")) - {self.child_logs}) + lock.foreign_files(self.path)
+
+    def set_aside(self) -> Path | None:
+        """Move the run that is here to a numbered folder under `earlier/`, where it can still be viewed or resumed."""
+        if not self._record.exists():
+            return None
+        target = next(each for number in count(1) if not (each := self.earlier / str(number)).exists())
+        target.mkdir(parents=True)
+        for name in _RESULTS:
+            if (self.path / name).exists():
+                (self.path / name).rename(target / name)
+        return target
+
+    def holds_results_in(self, path: Path) -> bool:
+        return any(path.is_relative_to(self.path / name) for name in _RESULTS)
 
     def _leave_no_trace(self, new_folders: Sequence[Path]) -> None:
         if new_folders and not self._record.exists():  # the run was refused
@@ -105,8 +132,8 @@ class RunFolder:
             lines = [f"  {key}: {json.dumps(old)} -> {json.dumps(new)}" for key, (old, new) in changed.items()]
             raise InputError(
                 "\n".join([f"{self.path} holds a different run:", *lines])
-                + "\nChoose a new out, or pass --accept-changes (in Python, accept_changes=True) to go on from "
-                "that run's last checkpoint with the new settings."
+                + "\nPass --fresh to start afresh, or --accept-changes to go on from that run's last checkpoint with "
+                "the new settings (in Python, fresh=True or accept_changes=True). Or choose a new out."
             )
 
     def starting_point(self, steps: int) -> Checkpoint | None:
@@ -114,13 +141,13 @@ class RunFolder:
         checkpoint = self.checkpoints.latest()
         if checkpoint is None and self.model.exists():
             raise InputError(
-                f"{self.path} holds a trained model and no checkpoint to go on from. Choose a new out; to train that "
-                f"model further, also set model.name to {self.model}."
+                f"{self.path} holds a trained model and no checkpoint to go on from. Pass --fresh, or choose a new "
+                f"out; to train that model further, choose a new out and set model.name to {self.model}."
             )
         if checkpoint is not None and checkpoint.step > steps:
             raise InputError(
                 f"The run in {self.path} is at step {checkpoint.step}, past the {steps} asked for. "
-                "Raise steps, or choose a new out."
+                "Raise steps, pass --fresh, or choose a new out."
             )
         return checkpoint
 

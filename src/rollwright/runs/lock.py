@@ -1,6 +1,7 @@
 """Keep a second process out of a run folder, and let a resume in once the first is dead, on whichever host."""
 
 import logging
+import re
 import socket
 import threading
 import time
@@ -53,6 +54,12 @@ def holding(folder: Path) -> Iterator[None]:
         beating.join(BEAT_SECONDS)
         holder.unlink(missing_ok=True)
         lock.release()
+
+
+def foreign_files(folder: Path) -> list[Path]:
+    """Those that have the name of one of the lock's files, and cannot be that file."""
+    forms = zip((folder / name for name in FILES), (r"", r"(\S+ \d+)?"), strict=True)
+    return [path for path, form in forms if path.is_dir() or not re.fullmatch(form, _read(path) or "")]
 
 
 def _patience() -> float:

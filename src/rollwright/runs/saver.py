@@ -27,13 +27,15 @@ class Saver:
         return is_due(step, self.config.every) or 0 < self.config.every_minutes <= minutes
 
     @span("save")
-    async def save(self, step: int) -> None:
+    async def save(self, step: int, *, keep_one_more: bool = False) -> None:
+        """After a failure `keep_one_more` is set, so that the last checkpoint from before it is still there."""
         self.folder.logs.flush()
         if (latest := self.folder.checkpoints.latest()) is not None and latest.step == step:
             self.save_buffer(latest.folder)  # the weights are there already
             self.folder.checkpoints.restate(latest, {"identity": self.identity})
         else:
-            with self.folder.checkpoints.writing(step, {"identity": self.identity}, self.config.keep) as folder:
+            keep = self.config.keep + keep_one_more
+            with self.folder.checkpoints.writing(step, {"identity": self.identity}, keep) as folder:
                 self.save_buffer(folder)
                 await self.learner.save(folder)
         self._last_saved = time.monotonic()

@@ -1,0 +1,68 @@
+"""How a model was prompted in training. Its folder records that, and an evaluation prompts it in the same way."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rollwright.config import Config
+from rollwright.errors import InputError
+from rollwright.runs.files import read_versioned, write_versioned
+
+log = logging.getLogger(__name__)
+
+FILE = "rollwright.json"
+_KEYS = {
+    "data": ("system_prompt", "template", "raw"),
+    "model": ("chat_template_kwargs", "response_template", "image_kwargs"),
+    "rollout": ("stop", "stop_ids", "max_new_tokens"),
+}
+_OF_A_SOURCE = ("system_prompt", "template")
+
+
+def record_setup(stored: Mapping[str, Any], folder: Path) -> None:
+    """`stored` is the config as run.json has it."""
+    write_versioned(folder / FILE, _setup_of(stored))
+
+
+def with_recorded_setup(config: Config) -> tuple[Config, list[str]]:
+    """The config with the model's own value for each of these keys that it leaves unset, and the names of those."""
+    recorded, taken = _recorded(Path(config.model.name)), []
+    for name, value in recorded.get("settings", {}).items():
+        section_name, key = name.split(".")
+        section = getattr(config, section_name)
+        value = tuple(value) if isinstance(value, list) else value
+        if key not in section.model_fields_set and value != getattr(section, key):
+            config = config.model_copy(update={section_name: section.model_copy(update={key: value})})
+            taken.append(name)
+    for key in recorded.get("by_source", ()):
+        if not (config.data.sources or config.eval.sets or key in config.data.model_fields_set):
+            raise InputError(
+                f"{config.model.name} was trained on sources that differ in data.{key}. Set that key for these rows, "
+                f'or evaluate with the run\'s config. For none, set it to "{"{{prompt}}" * (key == "template")}".'
+            )
+    if recorded.get("had_agent") and not config.agent.is_set:
+        log.warning("The model was trained with an [agent], and is scored without one. Give eval the run's config.")
+    return config, taken
+
+
+def _setup_of(stored: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {f"{section}.{key}": stored[section][key] for section, keys in _KEYS.items() for key in keys}
+    by_source = []
+    for key in _OF_A_SOURCE:
+        values = {stored["data"][key] if each[key] is None else each[key] for each in stored["data"]["sources"]}
+        if len(values) > 1:
+            by_source.append(key)
+        elif values:
+            settings[f"data.{key}"] = values.pop()
+    had_agent = any(stored["agent"][key] for key in ("tools", "environment", "name", "command"))
+    return {"settings": settings, "by_source": by_source, "had_agent": had_agent}
+
+
+def _recorded(model: Path) -> Mapping[str, Any]:
+    """A model of format 1 has no record of its own, but its run has one."""
+    if (model / FILE).is_file():
+        return read_versioned(model / FILE)
+    if model.name == "model" and (record := model.parent / "run.json").is_file():
+        return _setup_of(read_versioned(record)["config"])
+    return {}

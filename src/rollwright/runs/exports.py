@@ -1,0 +1,76 @@
+"""Write an export into a folder that users also put files in. Only what an earlier export wrote is replaced."""
+
+import hashlib
+import json
+import logging
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+from rollwright.runs.files import draft_of, sync, write_whole
+
+log = logging.getLogger(__name__)
+
+MANIFEST = ".rollwright-files.json"
+"""The digest of each file that the last export wrote, by its name."""
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_model\.safetensors")
+_ENTRY_POINTS = ("config.json", "adapter_config.json")
+"""Without these no loader takes the folder, so they go first and come last, and half an export is never loaded."""
+
+
+@contextmanager
+def exporting_to(folder: Path) -> Iterator[Path]:
+    """A folder to fill. Once all of it is on disk, its files take the place of the last export's."""
+    draft = draft_of(folder)
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        new = {path.relative_to(draft).as_posix(): _digest(path) for path in draft.rglob("*") if path.is_file()}
+        write_whole(draft / MANIFEST, [json.dumps(new, indent=2)])
+        for path in (*draft.rglob("*"), draft):
+            sync(path)
+        if folder.exists():
+            _replace_files(folder, draft, new)
+        else:
+            draft.rename(folder)
+        sync(folder)
+        sync(folder.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _replace_files(folder: Path, draft: Path, new: Mapping[str, str]) -> None:
+    old, kept = _written_before(folder), set()
+    for name in sorted(old.keys() | new.keys(), key=lambda name: name not in _ENTRY_POINTS):
+        if not (path := folder / name).is_file():
+            continue
+        if _digest(path) in (old.get(name), new.get(name)):
+            path.unlink()
+        elif old.get(name) == new.get(name):
+            log.warning("%s has been edited, and is left so. Remove it to get the run's own again.", path)
+            kept.add(name)
+        else:
+            aside = next(each for n in count(1) if not (each := path.with_name(f"{path.name}.yours-{n}")).exists())
+            log.warning("%s is not as the run wrote it, so it is kept as %s.", path, path.rename(aside).name)
+    for name in [MANIFEST, *sorted(new.keys() - kept, key=lambda name: name in _ENTRY_POINTS)]:
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.move(draft / name, folder / name)
+
+
+def _written_before(folder: Path) -> dict[str, str]:
+    """An export of format 1 has no manifest. There the weights are known by their names."""
+    files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+    if MANIFEST in files:
+        listed = json.loads(files[MANIFEST].read_text(encoding="utf-8"))
+        return {name: digest for name, digest in listed.items() if name in files}
+    own = [name for name in files if _WEIGHTS.fullmatch(name) or name in _ENTRY_POINTS]
+    return {name: _digest(files[name]) for name in own}
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
