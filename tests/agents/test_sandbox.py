@@ -1,10 +1,14 @@
 import shutil
 import socket
+import threading
 
 import pytest
 
 from rollwright import InputError
+from rollwright.agents import sandbox
 from rollwright.extensions import Sandbox
+from tests.agents.rig import played, results_of
+from tests.agents.test_tools import call
 
 needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="no bubblewrap")
 
@@ -15,11 +19,11 @@ def python(code, **limits):
 
 @needs_bubblewrap
 def test_code_gets_its_files_and_input_and_leaves_nothing_for_the_next_run():
-    sandbox, files = Sandbox(), {"pkg/a.py": "print(input()); open('left', 'w'); open('/tmp/left', 'w'); exit(3)"}
-    assert str(sandbox.run(["python", "pkg/a.py"], files, stdin="typed")) == "typed\n[exit status 3]"
-    assert "left" not in sandbox.run(["ls", ".", "/tmp"]).output
+    box, files = Sandbox(), {"pkg/a.py": "print(input()); open('left', 'w'); open('/tmp/left', 'w'); exit(3)"}
+    assert str(box.run(["python", "pkg/a.py"], files, stdin="typed")) == "typed\n[exit status 3]"
+    assert "left" not in box.run(["ls", ".", "/tmp"]).output
     with pytest.raises(ValueError, match="leads out"):
-        sandbox.run(["true"], {"../x": ""})
+        box.run(["true"], {"../x": ""})
 
 
 @needs_bubblewrap
@@ -50,6 +54,16 @@ def test_time_output_memory_disk_and_processes_are_limited(unsandboxed):
     assert "OSError" in ran("open('f', 'wb').write(bytes(3 << 20))", disk_mb=1).output
     family = "import os, time\nfor _ in range(3): os.fork()\nheld = b'x' * 30_000_000; time.sleep(60)"
     assert (ran(family, processes=5).limit, ran(family, memory_mb=150).limit) == ("processes", "memory")
+
+
+async def test_a_tool_is_not_late_for_waiting_its_turn_in_the_sandbox(monkeypatch):
+    monkeypatch.setattr(sandbox, "_CORES", taken := threading.Semaphore(0))
+
+    def echo():
+        threading.Timer(1.2, taken.release).start()
+        return Sandbox(unsandboxed=True).run(["echo", "ran"]).output
+
+    assert results_of(await played([call("echo"), "done"], tools=[echo], tool_timeout=1)) == ["ran\n"]
 
 
 def test_without_bubblewrap_it_is_refused_unless_the_user_opts_out(monkeypatch, tmp_path):

@@ -319,6 +319,45 @@ async def test_odd_tools_neither_change_the_history_nor_end_the_rollout(caplog):
     assert (rollout.episode.counts["tool_errors"], caplog.text.count("The tool picture gave")) == (2, 1)
 
 
+async def test_a_tools_parts_share_the_limit_on_its_result():
+    def pages():
+        return [{"type": "text", "text": "x" * 1000}] * 5000
+
+    (result,) = results_of(await played([call("pages"), "5"], tools=[pages]))
+    assert (len(result) < 8100, "characters left out" in result) == (True, True)
+
+
+async def test_a_huge_exception_is_cut():
+    def agent(prompt, policy):
+        raise KeyError("x" * 5_000_000)
+
+    error = (await played(["a"], name=agent)).error
+    assert (len(error) < 8100, "characters left out" in error, "KeyError" in error) == (True, True, True)
+
+
+def raising(name, wrapped=False):
+    async def agent(prompt, policy):
+        await policy.chat(prompt.messages)
+        error = type(name, (Exception,), {})("of the framework")
+        raise ExceptionGroup("tasks", [error]) if wrapped else error
+
+    return agent
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("name", ["MaxTurnsExceeded", "GraphRecursionError", "UsageLimitExceeded"])
+async def test_a_frameworks_own_limit_is_a_truncation(name, wrapped):
+    rollout = await played(["a"], name=raising(name, wrapped))
+    assert (rollout.error, rollout.finish_reason, rollout.episode.counts.get("limited")) == (None, "length", 1)
+
+
+async def test_output_that_a_framework_cannot_use_scores_0_unless_the_config_says_otherwise():
+    for on_error, score in (({}, 0), ({"ModelBehaviorError": -1}, -1)):
+        rollout = await played(["a"], name=raising("ModelBehaviorError"), on_error=on_error)
+        assert rollout.error is None
+        assert (rollout.episode.reward.score, rollout.episode.reward.parts["raised"]) == (score, "ModelBehaviorError")
+
+
 async def test_an_exception_that_blames_the_model_can_be_scored(caplog):
     async def agent(prompt, policy):
         await policy.chat(prompt.messages)

@@ -13,6 +13,7 @@ import rollwright
 from rollwright import InputError
 from rollwright.agents.tools import Tool
 from rollwright.cli import main
+from rollwright.errors import RunError
 from tests.agents import rig
 from tests.agents.clients import LOOPS
 from tests.conftest import rows_of
@@ -192,6 +193,52 @@ def test_a_pause_does_not_count_towards_an_agents_deadline(settings):
     metrics = rollwright.train(**settings | {"steps": 3}, agent=agent, callbacks=dawdle).metrics
     assert metrics[0]["groups/running"] == 1
     assert sum(step["response/retries"] for step in metrics) == 0
+
+
+@pytest.mark.parametrize("answer", [42, True, np.float32(0.5)])
+def test_a_bare_number_beside_a_reward_stops_the_run_at_once(settings, answer):
+    begun = Counter()
+
+    async def agent(prompt, policy):
+        begun[policy.rollout_id] += 1
+        await policy.chat(prompt.messages, max_tokens=1)
+        return answer
+
+    with pytest.raises(RunError, match=r'could be its answer or a score. Return str.answer.*\{"score": number\}'):
+        rollwright.train(**settings, agent=agent, reward=by_length)
+    assert set(begun.values()) == {1}
+
+
+def test_a_huge_returned_text_is_graded_whole_and_stored_cut(settings):
+    async def agent(prompt, policy):
+        await policy.chat(prompt.messages, max_tokens=1)
+        return "x" * 5_000_000
+
+    settings["rollout"] |= {"prompts_per_step": 1, "samples_per_prompt": 2}
+    out = rollwright.train(**settings | {"steps": 1}, agent=agent, reward=lambda response: len(response)).out
+    for row in rows_of(out / "rollouts" / "train_rollout_1.jsonl"):
+        assert (row["reward"]["score"], len(row["response"]) < 21_000) == (5_000_000, True)
+        assert "characters left out" in row["response"]
+
+
+def test_no_checkpoint_holds_an_environments_attributes_and_their_rollout_begins_again(settings, tmp_path):
+    class Connected(Box):
+        token = "made-up-secret"
+
+    async def held_up(rollout, state):
+        """The first step ends while group 0 waits here, and the second cannot end without it."""
+        group, has_resumed = rollout.id.partition(".")[0], (tmp_path / "resumed").exists()
+        await asyncio.sleep(0.2 if group == ("0" if has_resumed else "1") else 20)
+        return len(state["token"])
+
+    settings |= {"steps": 1, "agent": {"environment": Connected, "max_turns": 1}, "reward": held_up}
+    settings["rollout"] = {"prompts_per_step": 1, "samples_per_prompt": 2, "max_new_tokens": 2, "oversample": 1.0}
+    out = rollwright.train(**settings).out
+    assert [each for each in out.rglob("*") if each.is_file() and b"made-up-secret" in each.read_bytes()] == []
+    (tmp_path / "resumed").touch()
+    rollwright.train(**settings | {"steps": 2})
+    rows = rows_of(out / "rollouts" / "train_rollout_2.jsonl")
+    assert [(row["group_id"], row["reward"]["score"]) for row in rows] == [(0, len(Connected.token))] * 2
 
 
 def test_tools_and_a_command_are_found_beside_the_config(tmp_path, caller, capsys):

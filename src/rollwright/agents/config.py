@@ -1,9 +1,12 @@
 """The [agent] section."""
 
+import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from rollwright.agents.variables import ENDPOINT_VARIABLES
+from rollwright.errors import InputError
 from rollwright.section import Function, MayChange, Section
 
 
@@ -21,11 +24,18 @@ class AgentConfig(Section):
     command: tuple[str, ...] = ()
     """Instead of those: a program and its arguments, to run for each rollout with the chat endpoint's address and key
     in its environment."""
+    env: Annotated[dict[str, str | None], MayChange] = Field(default_factory=dict)
+    """Variables for a command, which otherwise gets only `PATH`, the locale and the like. A list of `"NAME"`, to pass
+    on the run's own, and `"NAME=value"`; or a table of values."""
+    policy_names: Annotated[tuple[str, ...], MayChange] = ()
+    """The model names that mean the policy at the chat endpoint, besides `policy`; `*` matches any text. Calls to
+    other names are refused. Unset: the agent may use any one name."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for your agent, or for your environment's constructor."""
     on_error: dict[str, float] = Field(default_factory=dict)
     """Scores for exceptions by which an agent says that the model went wrong, by their class's name, such as
-    `{MaxTurnsExceeded = 0}`. A command that exits with an error raises `CommandFailed`. Any other is a failure."""
+    `{JSONDecodeError = 0}`. A command that exits with an error raises `CommandFailed`. Any other is a failure, bar
+    [those of known frameworks](agents.md#limits-and-failures)."""
     max_turns: int = Field(default=16, ge=1)
     """Replies of the model in one rollout. Together they may have `rollout.max_new_tokens`."""
     max_turn_tokens: int | None = Field(default=None, ge=1)
@@ -50,9 +60,29 @@ class AgentConfig(Section):
     def is_set(self) -> bool:
         return bool(self._kinds)
 
+    def variables(self) -> dict[str, str]:
+        """Return the variables that `env` names, with this process's values for those that it passes on."""
+        for name, value in self.env.items():
+            if value is None and name not in os.environ:
+                raise InputError(f"agent.env names {name}, which is not set. Export it, or write {name}=VALUE.")
+        return {name: os.environ[name] if value is None else value for name, value in self.env.items()}
+
     @property
     def _kinds(self) -> list[str]:
         return [key for key in ("name", "command", "tools", "environment") if getattr(self, key) not in (None, (), {})]
+
+    @field_validator("env", mode="before")
+    @classmethod
+    def _list_as_table(cls, value: object) -> object:
+        if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
+            return value
+        entries = (each.partition("=") for each in value)
+        return {name: text if equals else None for name, equals, text in entries}
+
+    @field_validator("policy_names", mode="before")
+    @classmethod
+    def _one_name_as_list(cls, value: object) -> object:
+        return (value,) if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -62,6 +92,16 @@ class AgentConfig(Section):
             raise ValueError("agent.options are for agent.name or agent.environment, and neither is set")
         if not kinds and (idle := [key for key, value in self if value != getattr(_DEFAULTS, key, value)]):
             raise ValueError(f"agent.{idle[0]} needs one of agent.tools, environment, name and command")
+        return self
+
+    @model_validator(mode="after")
+    def _endpoint_settings_apply(self) -> Self:
+        for key in ("env", "policy_names"):
+            if getattr(self, key) and self.name is None and not self.command:
+                raise ValueError(f"agent.{key} is for agent.name or agent.command, and neither is set")
+        for name in ENDPOINT_VARIABLES:
+            if name in self.env:
+                raise ValueError(f"agent.env names {name}, which is the chat endpoint's. Pass yours under another name")
         return self
 
 

@@ -92,7 +92,7 @@ class Environment:
             try:
                 await opened.call(teardown, {})
             except (Raised, Misbehaved) as error:
-                log.warning("An environment could not be closed: %s", str(error).rpartition("\n")[2])
+                log.warning("An environment could not be closed: %.200s", str(error).rpartition("\n")[2])
 
 
 def require_shape(opened: Opened, name: str) -> None:

@@ -11,6 +11,7 @@ from rollwright.agents.config import AgentConfig
 from rollwright.agents.messages import Ask, Refused, Reply
 from rollwright.agents.session import Session
 from rollwright.agents.tools import Tool, by_name
+from rollwright.agents.variables import endpoint_variables
 from rollwright.lanes import Lane
 
 T = TypeVar("T")
@@ -59,12 +60,16 @@ class Policy:
         folder: str | os.PathLike[str] | None = None,
         env: Mapping[str, str] | None = None,
     ) -> str:
-        """Run a program with the endpoint's address and key set, in `folder` or an empty one. Returns its output."""
+        """Run a program in `folder` or an empty one, and return its output.
+
+        It gets a plain environment, the variables of `agent.env`, the endpoint's address and key, and `env`.
+        """
         if isinstance(command, str) or not command:
             raise TypeError(f"A command is a list of a program and its arguments, not {command!r:.80}.")
-        added = commands.variables(self._origin, self.api_key) | dict(env or {})
-        home = None if folder is None else Path(folder)
-        return await self._at_home(commands.run_command([os.fspath(word) for word in command], added, stdin, home))
+        named = self._config.variables()
+        added = named | endpoint_variables(self._origin, self.api_key, named) | dict(env or {})
+        workdir = None if folder is None else Path(folder)
+        return await self._at_home(commands.run_command([os.fspath(word) for word in command], added, stdin, workdir))
 
     async def _end(self) -> None:
         """Stop whatever the agent has left running."""

@@ -27,7 +27,7 @@ _CLEANUP_SECONDS = 30.0
 @dataclass(frozen=True)
 class Ending:
     result: object = None
-    """None, the response as text, or a reward."""
+    """None, the response as text, or a reward: a dict with `score`, or a bare number from a user's function."""
     state: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -48,10 +48,11 @@ class Program(Protocol):
 
 async def load_program(config: AgentConfig) -> Program:
     load = partial(load_plugin, modules={})  # so that functions of one file share its globals
+    variables = config.variables()
     if config.name is not None:
         return _Function(load(config.name, "agent"), config.options)
     if config.command:
-        return _Command(config.command)
+        return _Command(config.command, variables.get("PATH"))
     chosen: dict[Any, Any] = config.environment if isinstance(config.environment, dict) else {None: config.environment}
     environments = {
         name: Environment(load(each, "environment"), config.options, config.environment_timeout)
@@ -98,8 +99,8 @@ class _Function:
 class _Command:
     uses_endpoint, may_reward = True, False
 
-    def __init__(self, command: tuple[str, ...]) -> None:
-        if shutil.which(command[0]) is None:
+    def __init__(self, command: tuple[str, ...], search_path: str | None) -> None:
+        if shutil.which(command[0], path=search_path) is None:
             raise InputError(
                 f"agent.command begins with {command[0]!r}, which is no program that can be run. "
                 "Give the program and each of its arguments as an item of its own."
@@ -178,7 +179,9 @@ class _Tools:
                 if not session.has_replies:
                     raise
             reward = await opened.reward()
-            return Ending({"score": reward} if isinstance(reward, str) else reward, await opened.state())
+            if not isinstance(reward, Mapping | None):
+                reward = {"score": reward}
+            return Ending(reward, await opened.state())
 
     def _take_note(self, key: str | None, opened: Opened) -> None:
         require_shape(opened, name := type(opened.instance).__name__)

@@ -4,16 +4,19 @@ import asyncio
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rollwright.agents.commands import CommandFailed
 from rollwright.agents.config import AgentConfig
 from rollwright.agents.endpoint import Endpoint
 from rollwright.agents.environments import Misbehaved
+from rollwright.agents.framework_errors import BAD_OUTPUT, LIMITS, find_kind
 from rollwright.agents.messages import LimitReached, Refused
 from rollwright.agents.policy import Policy
 from rollwright.agents.programs import Ending, Program
 from rollwright.agents.session import Session
+from rollwright.agents.tools import shortened
+from rollwright.errors import RolloutError
 from rollwright.lanes import Lane, Raised, SideLoop, to_its_end
 from rollwright.models.dialogue import Dialogue
 from rollwright.protocols import Generate
@@ -24,13 +27,18 @@ from rollwright.types import Attempt, Reward, Rollout
 if TYPE_CHECKING:
     from rollwright.models.chat import Chat
 
+_ERROR_CHARS = 8000
+
 
 class AgentRunner:
     can_be_interrupted = False
 
-    def __init__(self, config: AgentConfig, program: Program, chat: "Chat", *, must_reward: bool) -> None:
-        """`must_reward`: the run has no other reward."""
-        self._config, self._program, self._must_reward = config, program, must_reward
+    def __init__(
+        self, config: AgentConfig, program: Program, chat: "Chat", *, must_reward: bool, has_grader: bool = False
+    ) -> None:
+        """With `must_reward` the run has nothing else to learn from. With `has_grader` it has a [reward]."""
+        self._config, self._program = config, program
+        self._must_reward, self._has_grader = must_reward, has_grader
         self._dialogue, self._side = Dialogue(chat), SideLoop()
         self._endpoint = Endpoint(config) if program.uses_endpoint else None
         self._on_error = ErrorScores(config.on_error, "agent.on_error")
@@ -57,16 +65,10 @@ class AgentRunner:
         try:
             ending = await self._run(session)
         except (Raised, CommandFailed, LimitReached) as failure:
-            kinds = Failure.of(failure.error if isinstance(failure, Raised) else failure).kinds
-            if not session.has_replies:
+            if session.has_replies and (scored := self._blame_model(failure, session)):
+                ending = scored
+            else:
                 error = str(failure)
-            elif (score := self._on_error.score(kinds)) is not None:
-                ending = Ending({"score": score, "accuracy": 0, "raised": kinds[0]})
-            elif not (session.limit and _stems_from(session.limit, failure)):
-                self._on_error.warn_if_missed(kinds)
-                error = str(failure)
-            elif self._must_reward:
-                ending = Ending(0.0)
         except (Misbehaved, Refused) as failure:
             error = str(failure)
         finally:
@@ -78,12 +80,28 @@ class AgentRunner:
             )
         return self._ended(session.rollout(), ending) if error is None else _failed(session.rollout(), error)
 
+    def _blame_model(self, failure: Exception, session: Session) -> Ending | None:
+        """Return how to score a rollout whose exception is the model's doing, or None if it is a failure."""
+        kinds = Failure.of(failure.error if isinstance(failure, Raised) else failure).kinds
+        if (score := self._on_error.score(kinds)) is not None:
+            return Ending({"score": score, "accuracy": 0, "raised": kinds[0]})
+        if kind := find_kind(failure, LIMITS):
+            session.limit = LimitReached(f"The agent's framework raised {kind}.")
+        if kind or (session.limit and _stems_from(session.limit, failure)):
+            return Ending({"score": 0.0} if self._must_reward else None)
+        if kind := find_kind(failure, BAD_OUTPUT):
+            return Ending({"score": 0.0, "accuracy": 0, "raised": kind})
+        self._on_error.warn_if_missed(kinds)
+        return None
+
     async def _run(self, session: Session) -> Ending:
         lane, endpoint = Lane(self._side), self._endpoint
         with endpoint.serving(session) if endpoint else nullcontext("") as key:
             policy = Policy(session, self._config, lane, endpoint.origin if endpoint else "", key)
             program = asyncio.create_task(self._program(session.attempt.prompt, policy, session, lane))
             try:
+                if endpoint is not None:
+                    await _unless_conflict(program, endpoint.names.conflict)
                 return await asyncio.shield(program)
             finally:
                 program.cancel()
@@ -99,10 +117,23 @@ class AgentRunner:
         if result is not None:
             if isinstance(read := Call({}).read(result), Failure):
                 return _failed(rollout, f"An agent returns None, the response as text, or a reward. {read.text}")
+            if self._has_grader and not isinstance(result, Mapping):
+                raise RolloutError(
+                    f"The agent returned {result!r:.80}, and beside [reward] a bare number could be its answer or a "
+                    'score. Return str(answer) for [reward] to grade, or {"score": number} to add to its score.'
+                )
             reward = read[0]
         if reward is None and self._must_reward:
             return _failed(rollout, "The agent gave no reward, and the config names none.")
         return _with(rollout, reward, {} if self._must_reward else ending.state)
+
+
+async def _unless_conflict(program: asyncio.Task[Ending], conflict: asyncio.Future[str]) -> None:
+    """Wait for the program, but stop the run as soon as the model names of any rollout are in conflict."""
+    either: list[asyncio.Future[Any]] = [program, conflict]
+    await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+    if conflict.done():
+        raise RolloutError(conflict.result())
 
 
 async def _wind_up(program: asyncio.Task[Ending], policy: Policy) -> None:
@@ -124,4 +155,4 @@ def _with(rollout: Rollout, reward: Reward | None, state: Mapping[str, object]) 
 
 
 def _failed(rollout: Rollout, error: str) -> Rollout:
-    return replace(rollout, finish_reason="abort", error=error)
+    return replace(rollout, finish_reason="abort", error=shortened(error, _ERROR_CHARS))

@@ -11,13 +11,14 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
 import psutil
 
+from rollwright.agents.tool_clock import queueing
 from rollwright.errors import InputError
 
 Limit = Literal["time", "memory", "output", "processes"]
@@ -70,7 +71,7 @@ class Sandbox:
         """In a new folder that holds `files`, and is gone afterwards. `python` is the interpreter of the run."""
         if isinstance(command, str) or not command:
             raise TypeError(f"A command is a list of a program and its arguments, not {command!r:.80}.")
-        with _CORES, tempfile.TemporaryDirectory(prefix="rollwright-", ignore_cleanup_errors=True) as scratch:
+        with _core(), tempfile.TemporaryDirectory(prefix="rollwright-", ignore_cleanup_errors=True) as scratch:
             given, work, typed = (Path(scratch, name) for name in ("given", "work", "stdin"))
             _write(given, files or {})
             work.mkdir()
@@ -136,6 +137,15 @@ class Sandbox:
                 with contextlib.suppress(psutil.Error):
                     resident += each.memory_info().rss
         return "memory" if resident > self.memory_mb << 20 else None
+
+
+@contextlib.contextmanager
+def _core() -> Iterator[None]:
+    """Hold a core. The wait for one is the run's doing, and does not count towards a tool's deadline."""
+    with contextlib.ExitStack() as held:
+        with queueing():
+            held.enter_context(_CORES)
+        yield
 
 
 def _walls(given: Path, disk_mb: int) -> list[str]:

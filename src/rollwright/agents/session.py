@@ -10,9 +10,9 @@ from dataclasses import replace
 from rollwright.agents.config import AgentConfig
 from rollwright.agents.history import History, digests_of
 from rollwright.agents.messages import Ask, LimitReached, Refused, Reply, ToolCall, as_stored, read_messages, read_tools
+from rollwright.agents.tool_clock import ToolClock
 from rollwright.agents.turns import Lead, Turn, leaves, replies, segments
 from rollwright.errors import InputError
-from rollwright.gate import Gate
 from rollwright.models.dialogue import Dialogue, TooLong
 from rollwright.models.tool_use import Parsed
 from rollwright.protocols import Generate
@@ -41,8 +41,7 @@ class Session:
         self._context = contextvars.copy_context()  # or a call through the endpoint would leave the rollout's trace
         self.is_open = True
         self.warned = warned
-        self.idle = Gate()
-        """Shut while the model is being waited for, which is no fault of a tool that has asked it."""
+        self.tool_clock = ToolClock()
         self.counts: Counter[str] = Counter()
         self.limit: LimitReached | None = None
         """What the call that began last has met. An earlier one that ends well afterwards does not undo it."""
@@ -140,13 +139,11 @@ class Session:
                 is_turn=True,
             )
             self._calls.add(call := self._context.run(asyncio.ensure_future, self._generate(request)))
-            self.idle.shut()
             try:
-                generation = await call
+                with self.tool_clock.paused():
+                    generation = await call
             finally:
                 self._calls.remove(call)
-                if not self._calls:
-                    self.idle.open()
             self._tokens_left -= len(generation.ids)
         if not generation.ids:
             raise self._limited("The engine cannot go on from these tokens.")

@@ -49,8 +49,8 @@ async def _result(session: Session, lane: Lane, config: AgentConfig, call: ToolC
     except ValueError as error:
         return failed("malformed_calls", str(error))
     try:
-        with span("tool", tool=tool.name):
-            result = await lane.call(tool.run, arguments, partial(session.idle.deadline, config.tool_timeout))
+        with span("tool", tool=tool.name), session.tool_clock.in_use():
+            result = await lane.call(tool.run, arguments, partial(session.tool_clock.deadline, config.tool_timeout))
         return as_content(result, config.max_result_chars)
     except TimeoutError:
         return failed("tool_timeouts", f"{tool.name} gave no result within {config.tool_timeout:g} s", "was late")

@@ -74,9 +74,7 @@ def as_content(result: object, max_chars: int) -> str | list[Message]:
     if isinstance(result, Image.Image):
         result = [{"type": "image", "image": result}]
     if isinstance(result, list) and result and all(map(_is_part, result)):
-        return read_content(
-            [part | {"text": shortened(part["text"], max_chars)} if "text" in part else part for part in result]
-        )
+        return _shortened_content(read_content(result), max_chars)
     try:
         text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
     except (TypeError, ValueError):
@@ -89,6 +87,17 @@ def shortened(text: str, limit: int) -> str:
         return text
     half = limit // 2
     return f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
+
+
+def _shortened_content(content: str | list[Message], limit: int) -> str | list[Message]:
+    """The limit is for all the text together. Where there is more, it is joined and follows the images."""
+    if isinstance(content, str):
+        return shortened(content, limit)
+    texts = [part["text"] for part in content if "text" in part]
+    if sum(map(len, texts)) <= limit:
+        return content
+    images = [part for part in content if "image" in part]
+    return [*images, {"type": "text", "text": shortened("\n".join(texts), limit)}]
 
 
 def _is_part(value: object) -> bool:

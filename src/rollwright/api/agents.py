@@ -70,10 +70,14 @@ async def start_agents(
     if cluster_logs is not None and config.cluster.agents:
         from rollwright.cluster.agents import AgentPlan, SpreadAgents  # imports Ray
 
-        plan = AgentPlan(config.agent, config.model, chat.raw, chat.now, _must_reward(config))
+        # The variables that agent.env passes on are this process's, which another node does not have.
+        settings = config.agent.model_copy(update={"env": config.agent.variables()})
+        plan = AgentPlan(settings, config.model, chat.raw, chat.now, _must_reward(config), _has_grader(config))
         runner = SpreadAgents(plan, config.cluster.agents, cluster_logs)
     else:
-        runner = AgentRunner(config.agent, program, chat, must_reward=_must_reward(config))
+        runner = AgentRunner(
+            config.agent, program, chat, must_reward=_must_reward(config), has_grader=_has_grader(config)
+        )
     cleanup.push_async_callback(runner.aclose)
     await runner.start()
     places = asyncio.Semaphore(most := config.agent.max_open)
@@ -82,8 +86,12 @@ async def start_agents(
     return Agents(runner, (asyncio.Semaphore(most - spared), places), (places,), runner.counters)
 
 
+def _has_grader(config: Config) -> bool:
+    return bool(config.reward.is_set or config.reward.by_source)
+
+
 def _must_reward(config: Config) -> bool:
-    return not (config.reward.is_set or config.reward.by_source or config.algorithm.teacher)
+    return not (_has_grader(config) or config.algorithm.teacher)
 
 
 def _evaluates_in_a_pause(config: Config) -> bool:

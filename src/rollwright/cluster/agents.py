@@ -29,6 +29,7 @@ class AgentPlan:
     raw: bool
     now: datetime
     must_reward: bool
+    has_grader: bool
     search_path: list[str] = field(default_factory=lambda: list(sys.path))
 
 
@@ -128,7 +129,8 @@ class _Served:
     async def start(self) -> None:
         plan = self._plan
         chat = replace(load_chat(plan.model, raw=plan.raw, defers_pixels=True), now=plan.now)
-        self._runner = AgentRunner(plan.config, await load_program(plan.config), chat, must_reward=plan.must_reward)
+        program = await load_program(plan.config)
+        self._runner = AgentRunner(plan.config, program, chat, must_reward=plan.must_reward, has_grader=plan.has_grader)
         await self._runner.start()
 
     async def begin(self, number: int, attempt: Attempt) -> None:

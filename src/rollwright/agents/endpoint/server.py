@@ -14,8 +14,9 @@ from pydantic import ValidationError
 from rollwright.agents.config import AgentConfig
 from rollwright.agents.endpoint.anthropic import Messages
 from rollwright.agents.endpoint.completions import Completions
+from rollwright.agents.endpoint.model_names import ModelNames, UnknownModel
 from rollwright.agents.endpoint.responses import Responses
-from rollwright.agents.endpoint.wire import Body, Json, Kept, NotFound, NoThreads, event
+from rollwright.agents.endpoint.wire import POLICY, Body, Json, Kept, NotFound, NoThreads, event
 from rollwright.agents.messages import LimitReached, Refused, Reply
 from rollwright.agents.session import Session
 from rollwright.errors import InputError
@@ -30,7 +31,7 @@ _APIS: dict[str, type[Body]] = {
     "messages": Messages,
     _COUNTING: Messages,
 }
-_MODELS = {"object": "list", "data": [{"id": "policy", "object": "model", "created": 0, "owned_by": "rollwright"}]}
+_MODELS = {"object": "list", "data": [{"id": POLICY, "object": "model", "created": 0, "owned_by": "rollwright"}]}
 _MOST_WARNINGS = 20
 
 
@@ -50,6 +51,7 @@ class Endpoint:
         self._guests: dict[str, _Guest] = {}
         self._warned: set[str] = set()
         self.origin, self.unknown_keys = "", 0
+        self.names = ModelNames(config.policy_names)
 
     async def start(self) -> None:
         await self._runner.setup()
@@ -94,6 +96,7 @@ class Endpoint:
             body = await self._read(request, api, guest.session)
             if route == _COUNTING:
                 return web.json_response({"input_tokens": guest.session.count_tokens(body.ask(guest.kept))})
+            self.names.require_policy(body.model)
             return await self._answer(request, body, guest)
         except Exception as error:
             status, described = self._describe(error, api, guest.session)
@@ -151,11 +154,13 @@ class Endpoint:
         if isinstance(error, web.HTTPRequestEntityTooLarge):
             limit = f"{self._config.max_request_mb:g} MB (agent.max_request_mb)"
             status, code, message = 413, "request_too_large", f"The request is larger than {limit}."
+        elif isinstance(error, UnknownModel):
+            status, code, message = 404, "model_not_found", str(error)
         elif isinstance(error, NotFound):
             status, code, message = 404, "not_found", str(error)
         elif isinstance(error, Refused | web.RequestPayloadError):
             status, code, message = 400, "invalid_request", str(error)
-        if session.is_open:
+        if session.is_open and not self.names.conflict.done():  # which the run reports as it stops
             session.counts["refused_requests"] += 1
             self._warn_once(code, f"The chat endpoint refused a request. {message}")
         return status, api.error(status, code, message)

@@ -13,6 +13,9 @@ Json = dict[str, Any]
 Kept = MutableMapping[str, list[Any]]
 """One rollout's conversations, by the ids of the responses that ended them."""
 
+POLICY = "policy"
+"""The model name that the endpoint lists, and that a request without one stands for."""
+
 _NEUTRAL = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "min_p": 0, "seed": None}
 _HARMLESS = {
     "metadata",
@@ -41,7 +44,7 @@ class Body(BaseModel):
     only: ClassVar[Mapping[str, Sequence[object]]] = {}
     """Fields that cannot be honoured, with the values under which they ask for nothing."""
 
-    model: str = "policy"
+    model: str = POLICY
     stream: bool | None = None
 
     def ask(self, kept: Kept) -> Ask:
