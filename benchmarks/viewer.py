@@ -96,7 +96,7 @@ def measure(browser: Browser, folder: Path, steps: int) -> dict[str, float]:
             figures |= {f"{view}, s": drawn(page, address, view) for view in VIEWS if view != "curves"}
             for step in range(1, steps + 1, 10):
                 for question in ("groups?kind=train&", "timeline?", "fates?"):
-                    page.request.get(f"{address}api/{question}run=0&step={step}").dispose()
+                    page.request.get(address.replace("?", f"api/{question}run=0&step={step}&")).dispose()
             return figures | {"server's memory, MB": psutil.Process(server.pid).memory_info().rss / 1e6}
         finally:
             page.close()

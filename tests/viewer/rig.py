@@ -66,7 +66,10 @@ class Viewer:
         self.address = address
 
     def get(self, path, host=None):
-        """The path is sent as it is written."""
+        """The path is sent as it is written, and then the token of the address."""
+        return self.get_bare(f"{path}{'&' if '?' in path else '?'}{urlsplit(self.address).query}", host)
+
+    def get_bare(self, path, host=None):
         connection = HTTPConnection("127.0.0.1", urlsplit(self.address).port, timeout=30)
         try:
             connection.request("GET", path, headers={"Host": host} if host else {})

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import traceback
 from functools import partial
 from urllib.parse import quote
 
@@ -19,7 +20,7 @@ from rollwright.runs.viewer import export
 from rollwright.runs.viewer.access import Access
 from rollwright.trace import Span
 from tests import tiny
-from tests.viewer.rig import Viewer, add_step, begin, viewing, written
+from tests.viewer.rig import Viewer, add_step, append, begin, viewing, written
 
 IMAGE = "rollouts/images/0.png"
 
@@ -76,17 +77,20 @@ def test_only_names_of_loopback_are_answered_and_under_a_strict_policy(tmp_path)
     assert "unsafe" not in policy
 
 
-def test_beyond_loopback_every_request_needs_the_token(tmp_path):
-    assert [Access.when_listening_on(host).token for host in ("127.0.0.1", "::1", "localhost")] == [None] * 3
-    assert all(Access.when_listening_on(host).token for host in ("", "::", "192.0.2.1", "node.example"))
-    access = Access.when_listening_on("0.0.0.0")  # its rules alone: the server stays on loopback
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "0.0.0.0"])
+def test_every_request_needs_the_token(tmp_path, host):
+    access = Access.when_listening_on(host)  # its rules alone: the server stays on loopback
     with viewing(with_image(begin(tmp_path / "run")), access=access) as viewer:
-        assert viewer.address.endswith(f"/?token={access.token}")
         for path in ("/?", "/api/runs?", "/api/curves?run=0", f"/api/image?run=0&name={IMAGE}"):
             given = ["", "&token=wrong", "&token=%C3%A9", f"&token={access.token}"]
-            assert [viewer.get(path + each)[0] for each in given] == [401, 401, 401, 200]
+            assert [viewer.get_bare(path + each)[0] for each in given] == [401, 401, 401, 200]
+        assert viewer.address.endswith(f"/?token={access.token}")
+
+
+def test_beyond_loopback_the_machines_own_names_are_answered(tmp_path):
+    with viewing(begin(tmp_path / "run"), access=Access.when_listening_on("0.0.0.0")) as viewer:
         hosts = (socket.gethostname(), "192.0.2.1:80", "other.example")
-        assert [viewer.get(f"/?token={access.token}", host)[0] for host in hosts] == [200, 200, 403]
+        assert [viewer.get("/", host)[0] for host in hosts] == [200, 200, 403]
 
 
 def test_bad_input_is_one_message(tmp_path, capsys):
@@ -138,6 +142,28 @@ def test_an_export_holds_all_the_curves_and_a_sample_and_says_what_it_left_out(t
     assert "10 groups: up to the first 8 in 5 of the 21 stored files" in data["statuses"][0]["left_out"]
     assert data["statuses"][0]["left_out"] in capsys.readouterr().out
     assert str(tmp_path) not in json.dumps(data)
+
+
+def test_an_exports_errors_name_none_of_the_users_files(tmp_path):
+    def grade(missing):
+        (tmp_path / "my project" / missing).read_text()
+
+    try:
+        grade("answers.txt")
+    except OSError as error:
+        alone, grouped = ("".join(traceback.format_exception(each)) for each in (error, ExceptionGroup("g", [error])))
+    command = f"{tmp_path}/bin/agent ended with exit status 1. See http://localhost/a/b, or 3/4/5"
+    run = begin(tmp_path / "run")
+    for step, text in enumerate((alone, grouped, command), 1):
+        add_step(run, step, error=text, reward=None, conversations=[[{"role": "tool", "content": f"Error: {text}"}]])
+        append(run / "ledger.jsonl", {"step": step, "group_id": 9, "fate": "failed", "reason": text})
+    (answers,) = exported(run)["runs"]
+    private = (tmp_path.name, "my project", "answers.txt", "test_serving.py", "read_text")
+    assert [each for each in private if each in json.dumps(answers)] == []
+    assert [answers[f"group train {step} {2 * step}"][0]["error"].strip() for step in (1, 3)] == [
+        "FileNotFoundError: [Errno 2] No such file or directory: '⟨path⟩'",
+        "⟨path⟩ ended with exit status 1. See http://localhost/a/b, or 3/4/5",
+    ]
 
 
 def test_an_export_leaves_out_groups_that_would_make_it_too_large(tmp_path, monkeypatch):

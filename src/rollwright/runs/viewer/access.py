@@ -3,22 +3,25 @@
 import ipaddress
 import secrets
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 from urllib.parse import urlsplit
 
 
 @dataclass(frozen=True)
 class Access:
+    """Every request needs the token, since all users of a machine can reach its loopback."""
+
     names: frozenset[str]
-    token: str | None
+    is_local: bool
+    token: str = field(default_factory=lambda: secrets.token_urlsafe(24))
 
     @classmethod
     def when_listening_on(cls, host: str) -> Self:
         if host == "localhost" or ((address := _address(host)) and address.is_loopback):
-            return cls(frozenset({"localhost"}), None)
+            return cls(frozenset({"localhost"}), is_local=True)
         names = {"localhost", host, own := socket.gethostname(), own.partition(".")[0]}
-        return cls(frozenset(name.lower() for name in names), secrets.token_urlsafe(24))
+        return cls(frozenset(name.lower() for name in names), is_local=False)
 
     def knows_host(self, header: str) -> bool:
         """A web site can point its own name at this machine, and would then count as the page's origin.
@@ -30,11 +33,11 @@ class Access:
         except ValueError:
             return False
         if address := _address(name):
-            return address.is_loopback or self.token is not None
+            return address.is_loopback or not self.is_local
         return name in self.names
 
     def takes_token(self, given: str) -> bool:
-        return self.token is None or secrets.compare_digest(given.encode(errors="replace"), self.token.encode())
+        return secrets.compare_digest(given.encode(errors="replace"), self.token.encode())
 
 
 def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

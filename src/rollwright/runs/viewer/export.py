@@ -15,6 +15,7 @@ from rollwright.runs.viewer.lines import Row
 from rollwright.runs.viewer.page import build_page
 from rollwright.runs.viewer.run import Run
 from rollwright.runs.viewer.timeline import timeline
+from rollwright.runs.viewer.tracebacks import without_files
 
 STEPS = 5
 """Of each kind of rollout, and of the timeline."""
@@ -31,7 +32,7 @@ def export(runs: Sequence[Run], path: Path) -> list[str]:
         raise InputError(f"--export is {path}. Name a file that ends in .html.")
     samples = [_Sample(run, GROUP_BYTES // len(runs)) for run in runs]
     statuses = [each.status for each in samples]
-    page = build_page({"statuses": statuses, "runs": [each.answers for each in samples]})
+    page = build_page({"statuses": statuses, "runs": [without_files(each.answers) for each in samples]})
     try:
         path.write_text(page.html, encoding="utf-8")
     except OSError as error:

@@ -36,7 +36,7 @@ async def serving(runs: Sequence[Run], host: str, port: int, access: Access) -> 
         try:
             await _listen(runner, host, port)
             name = socket.gethostname() if host in ("", "0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-            yield f"http://{name}:{runner.addresses[0][1]}/" + (f"?token={access.token}" if access.token else "")
+            yield f"http://{name}:{runner.addresses[0][1]}/?token={access.token}"
         finally:
             await runner.cleanup()
 
