@@ -34,8 +34,9 @@ async def test_a_command_gets_none_of_the_users_secrets_and_still_finds_its_pack
     seen = tmp_path / "seen.json"
     code = f"{ASK}\nimport json, mine, psutil\njson.dump(dict(os.environ), open({str(seen)!r}, 'w'))"
     assert (await played(["a"], command=[sys.executable, "-c", code])).error is None
-    assert "made-up-secret" not in seen.read_text()
-    home = Path(json.loads(seen.read_text())["HOME"])
+    given = json.loads(seen.read_text())
+    assert [name for name, value in given.items() if value == "made-up-secret"] == []
+    home = Path(given["HOME"])
     assert (home != Path.home(), home.exists()) == (True, False)
 
 
