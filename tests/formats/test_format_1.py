@@ -147,7 +147,8 @@ async def test_the_viewer_answers_with_what_is_stored(project):
     ):
 
         async def ask(question, run=0, **query):
-            async with session.get(f"{address}api/{question}?{urlencode({'run': run, **query})}") as response:
+            url = address.replace("?", f"api/{question}?{urlencode({'run': run, **query})}&")
+            async with session.get(url) as response:
                 return await (response.read() if question == "image" else response.json())
 
         metrics, ledger = rows_of(RUN / "metrics.jsonl"), rows_of(RUN / "ledger.jsonl")

@@ -14,7 +14,7 @@ from rollwright.runs.viewer.server import serving
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", metavar="RUN", nargs="+", type=Path, help="a run folder; several are overlaid")
-    parser.add_argument("--host", default="127.0.0.1", help="any but loopback needs a token. Default: %(default)s.")
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on. Default: %(default)s.")
     parser.add_argument("--port", type=int, default=8642, help="0 takes any free one. Default: %(default)s.")
     parser.add_argument("--export", metavar="FILE", type=Path, help="write one HTML file to share, and serve nothing")
 

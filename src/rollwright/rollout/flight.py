@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from weakref import WeakKeyDictionary
 
+from rollwright.agents.retention import as_kept
 from rollwright.errors import RunError, describe_failure
 from rollwright.gate import Gate
 from rollwright.protocols import Agent, Engine, Progress, Scorer
@@ -144,8 +145,7 @@ class Flight:
                 break
             self.retries += retries_left > 0
         for sample, rollout in zip(samples, scored, strict=True):
-            # The environment's attributes were for the reward, and may hold a secret that no file should.
-            draft.rollouts[sample] = replace(rollout, episode=rollout.episode and replace(rollout.episode, state={}))
+            draft.rollouts[sample] = as_kept(rollout)
 
     async def _attempt(self, draft: Draft, sample: int) -> Rollout | None:
         """Generate a rollout as far as it can go. If that fails, returns what there is of it, with the error."""

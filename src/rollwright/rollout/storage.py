@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from rollwright.agents.retention import as_saved
 from rollwright.data.order import PromptOrder
 from rollwright.errors import InputError, RoutesLost
 from rollwright.rollout.buffer import Buffer, Draft
@@ -33,7 +34,8 @@ def write_buffer(folder: Path, buffer: Buffer) -> None:
     """A single file, so that a newer buffer can replace it whole. What rollouts share is written once."""
     writer = Writer()
     drafts = [
-        _fields(draft) | {"prompt": draft.prompt.id, "rollouts": list(map(writer.rollout, draft.rollouts))}
+        _fields(draft)
+        | {"prompt": draft.prompt.id, "rollouts": [writer.rollout(as_saved(each)) for each in draft.rollouts]}
         for draft in buffer.drafts
     ]
     index = {
