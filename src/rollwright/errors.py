@@ -55,10 +55,10 @@ def describe_failure(error: BaseException) -> str:
         inner = inner.tb_next
     if inner is None and error.__traceback__ is not None:  # none of it is the user's
         inner = error.__traceback__.tb_next
-    return shortened("".join(traceback.format_exception(type(error), error, inner)).rstrip())
+    return reportable("".join(traceback.format_exception(type(error), error, inner)).rstrip())
 
 
-def shortened(text: str, size: int = 10_000) -> str:
+def reportable(text: str, size: int = 10_000) -> str:
     """Text without its secrets, and with a mark in place of its middle if it is longer than `size`."""
     text = str(scrubbed(text))
     if len(text) <= size:

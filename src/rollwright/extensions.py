@@ -49,7 +49,7 @@ class DataSource(Protocol):
 
 class Agent(Protocol):
     def __call__(self, prompt: Prompt, policy: Policy, /) -> Awaitable[_Score | str | None]:
-        """Its own reward, or the response to be graded, or None for the model's last reply."""
+        """The response to be graded, None for the model's last reply, or its own reward: beside [reward], a dict."""
 
 
 class Environment(Protocol):

@@ -74,6 +74,12 @@ def masked_command(words: Sequence[str]) -> list[str]:
     return shown
 
 
+def remember(settings: Any, command: Sequence[str] = ()) -> None:
+    """Let `scrubbed` know the secrets in these. Each process that may show one must be told."""
+    masked(settings)
+    masked_command(command)
+
+
 def remember_variables(*names: str) -> None:
     """Let `scrubbed` know these environment variables' values, and those of any that is named like a credential."""
     for name, value in os.environ.items():

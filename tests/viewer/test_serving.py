@@ -144,6 +144,14 @@ def test_an_export_holds_all_the_curves_and_a_sample_and_says_what_it_left_out(t
     assert str(tmp_path) not in json.dumps(data)
 
 
+def test_an_export_replaces_only_an_earlier_one_of_the_same_runs(tmp_path):
+    first, second = (written(tmp_path / name, 1) for name in "ab")
+    page, mine = tmp_path / "page.html", tmp_path / "mine.html"
+    mine.write_text("my page")
+    assert (main(["view", str(first), "--export", str(mine)]), mine.read_text()) == (2, "my page")
+    assert [main(["view", str(run), "--export", str(page)]) for run in (first, first, second)] == [0, 0, 2]
+
+
 def test_an_exports_errors_name_none_of_the_users_files(tmp_path):
     def grade(missing):
         (tmp_path / "my project" / missing).read_text()

@@ -1,9 +1,10 @@
 """The three kinds of agent: tools with perhaps an environment, a user's function, and a command."""
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 from rollwright.agents.config import AgentConfig
@@ -20,6 +21,7 @@ from rollwright.lanes import Lane, Raised, SideLoop
 from rollwright.plugins import Parameters, code_fingerprint, load_plugin, name_of, require_signature
 from rollwright.types import Prompt, Schemas
 
+_SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts")
 _CLEANUP_SECONDS = 30.0
 """For an agent that is cancelled to run its `finally` blocks."""
 
@@ -34,6 +36,8 @@ class Ending:
 class Program(Protocol):
     description: str
     fingerprint: str
+    own_code: Sequence[Any]
+    """The user's functions and classes, or the content of a command's scripts."""
     uses_endpoint: bool
     may_reward: bool
 
@@ -75,6 +79,7 @@ class _Function:
         )
         self._function, self._options = function, options
         self.description, self.fingerprint = name_of(function), code_fingerprint(function)
+        self.own_code: Sequence[Any] = [function]
 
     def check(self, prompt: Prompt) -> None:
         pass
@@ -106,6 +111,8 @@ class _Command:
                 "Give the program and each of its arguments as an item of its own."
             )
         self._command, self.description, self.fingerprint = command, " ".join(command), "a command"
+        scripts = [path for path in map(Path, command) if path.is_absolute() and path.suffix in _SCRIPTS]
+        self.own_code: Sequence[Any] = [path.read_bytes() for path in scripts if path.is_file()]
         self._columns = {name for word in command for name in places_in(word)} - {"prompt"}
 
     def check(self, prompt: Prompt) -> None:
@@ -135,6 +142,7 @@ class _Tools:
         self._needs: dict[str | None, list[str]] = {}
         self.may_reward = bool(environments)
         self.description, self.fingerprint = ", ".join(self._tools), " ".join(map(code_fingerprint, functions))
+        self.own_code: Sequence[Any] = [*functions, *(each.factory for each in environments.values())]
 
     async def inspect(self) -> None:
         """Make one of each environment, to see its methods."""

@@ -20,6 +20,7 @@ from rollwright.errors import RolloutError
 from rollwright.lanes import Lane, Raised, SideLoop, to_its_end
 from rollwright.models.dialogue import Dialogue
 from rollwright.protocols import Generate
+from rollwright.redaction import remember, scrubbed
 from rollwright.rewards.call import Call, Failure
 from rollwright.rewards.on_error import ErrorScores
 from rollwright.types import Attempt, Reward, Rollout
@@ -38,6 +39,7 @@ class AgentRunner:
     ) -> None:
         """With `must_reward` the run has nothing else to learn from. With `has_grader` it has a [reward]."""
         self._config, self._program = config, program
+        remember([config.options, config.variables()], config.command)
         self._must_reward, self._has_grader = must_reward, has_grader
         self._dialogue, self._side = Dialogue(chat), SideLoop()
         self._endpoint = Endpoint(config) if program.uses_endpoint else None
@@ -68,7 +70,7 @@ class AgentRunner:
             if session.has_replies and (scored := self._blame_model(failure, session)):
                 ending = scored
             else:
-                error = str(failure)
+                error = scrubbed(str(failure))
         except (Misbehaved, Refused) as failure:
             error = str(failure)
         finally:

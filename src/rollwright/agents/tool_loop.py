@@ -10,6 +10,7 @@ from rollwright.agents.messages import Ask, Reply, ToolCall
 from rollwright.agents.session import Session
 from rollwright.agents.tools import Tool, as_content, shortened
 from rollwright.lanes import Lane, Raised
+from rollwright.redaction import scrubbed
 from rollwright.trace import span
 from rollwright.types import Content
 
@@ -41,8 +42,8 @@ async def _result(session: Session, lane: Lane, config: AgentConfig, call: ToolC
         session.counts[count] += 1
         if warning is not None and (warning := f"The tool {tool.name} {warning}") not in session.warned:
             session.warned.add(warning)
-            log.warning("%s, which the model gets as its result: %.200s", warning, problem)
-        return shortened(f"Error: {problem}", config.max_result_chars)
+            log.warning("%s, which the model gets as its result: %.200s", warning, scrubbed(problem))
+        return shortened(f"Error: {scrubbed(problem)}", config.max_result_chars)
 
     try:
         arguments = tool.arguments(call.arguments)

@@ -138,7 +138,8 @@ def read_inputs(config: Config) -> Inputs:
     from rollwright.models.chat_loading import check_teacher
 
     own = {"filter": keep, "advantage": make_batch.function, "loss": load_loss(config.algorithm).function}
-    own_functions = {"reward": scorer.own_functions} | {kind: [each] for kind, each in own.items() if _is_users(each)}
+    own_functions = {"reward": scorer.own_functions, "agent": program.own_code if program else []}
+    own_functions |= {kind: [each] for kind, each in own.items() if _is_users(each)}
     known_by = {
         **fingerprints(own_functions),
         "data.path": ", ".join(each.fingerprint for each in train),

@@ -11,7 +11,7 @@ import cloudpickle
 
 from rollwright.errors import InputError, RolloutError, suggest
 from rollwright.plugins import Parameters, code_fingerprint, is_async, name_of
-from rollwright.redaction import masked
+from rollwright.redaction import masked, remember
 from rollwright.rewards.builtins import BUILTINS
 from rollwright.rewards.call import Failure, Outcome
 from rollwright.rewards.callers import NEEDS_SIGNALS, Caller, InProcess, waits
@@ -33,7 +33,7 @@ class Grader:
         assert name is not None
         self._config = config
         self._builtin = builtin = BUILTINS.get(name) if isinstance(name, str) else None
-        masked(config.options)  # so that this process knows their secrets
+        remember(config.options)
         options = config.options | ({"strict": True} if config.strict else {})
         function = load_function(name, options) if isinstance(name, str) else name
         self.name = name.rpartition(":")[2] if isinstance(name, str) else name_of(name)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rollwright.models.allocation import untuned_environment
-from rollwright.redaction import known_secrets, masked, masked_command
+from rollwright.redaction import known_secrets, remember
 from rollwright.tether import end_tethered, tethered
 from rollwright.tether.script import HIDE_VARIABLE
 
@@ -41,8 +41,7 @@ class LocalHost:
             chosen = [own.split(",")[int(place)] if own else place for place in places.split(",")]
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(chosen)
         # A server prints its arguments as it starts.
-        masked_command(command)
-        masked(environment)
+        remember(environment, command)
         variables[HIDE_VARIABLE] = json.dumps(known_secrets())
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as file:

@@ -1,6 +1,7 @@
 """Write the page and a bounded sample of the runs into one file."""
 
 import base64
+import hashlib
 from collections.abc import Sequence
 from itertools import groupby, islice
 from pathlib import Path
@@ -34,10 +35,24 @@ def export(runs: Sequence[Run], path: Path) -> list[str]:
     statuses = [each.status for each in samples]
     page = build_page({"statuses": statuses, "runs": [without_files(each.answers) for each in samples]})
     try:
-        path.write_text(page.html, encoding="utf-8")
+        if path.exists() and not _is_export_of(runs, path.read_bytes()):
+            raise InputError(f"{path} exists, and is no earlier export of these runs. Remove it, or choose another.")
+        content = page.html.encode()
+        path.write_bytes(content + _seal(runs, content))
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --export.") from error
     return [f"{each['name']}: {each['left_out']}" for each in statuses]
+
+
+def _seal(runs: Sequence[Run], content: bytes) -> bytes:
+    """The page's last line. By it a later export knows a page of the same runs that nobody has edited."""
+    digest = hashlib.sha256(content + repr([(run.folder, run.began()) for run in runs]).encode())
+    return f"<!-- {digest.hexdigest()} -->\n".encode()
+
+
+def _is_export_of(runs: Sequence[Run], page: bytes) -> bool:
+    content = page[: -len(_seal(runs, b""))]
+    return page == content + _seal(runs, content)
 
 
 class _Sample:

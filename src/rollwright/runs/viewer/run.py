@@ -39,6 +39,9 @@ class Run:
         """Empty while the run is still loading its model."""
         return (read_versioned(path).get("config") or {}) if (path := self.file("run.json")) else {}
 
+    def began(self) -> str | None:
+        return read_versioned(path).get("began") if (path := self.file("run.json")) else None
+
     def is_training(self) -> bool:
         return time.time() - self._stat(lock.FILES[1])[0] / 1e9 < 6 * lock.BEAT_SECONDS
 

@@ -1,7 +1,9 @@
-"""Take the user's files out of the errors on a page that is meant for sharing."""
+"""Take the user's files and keys out of the errors on a page that is meant for sharing."""
 
 import re
 from typing import Any
+
+from rollwright.redaction import without_credentials
 
 _ERROR_KEYS = ("error", "reason")
 _HEADING = re.compile(r"^.*Traceback \(most recent call last\):\n", re.MULTILINE)
@@ -28,5 +30,5 @@ def _is_error(record: dict[str, Any], key: str) -> bool:
 
 
 def _cleaned(error: str) -> str:
-    error = _FRAME.sub("", _HEADING.sub("", error))
+    error = without_credentials(_FRAME.sub("", _HEADING.sub("", error)))
     return _BARE_PATH.sub("⟨path⟩", _QUOTED_PATH.sub("⟨path⟩", error))
