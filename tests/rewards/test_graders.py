@@ -1,3 +1,4 @@
+import re
 from itertools import pairwise
 
 import pytest
@@ -183,3 +184,10 @@ def test_values_that_are_merely_close_or_alike_are_wrong(n, hour):
     ]
     for one, other in pairs:
         assert math(f"\\boxed{{{one}}}", other)["score"] == math(f"\\boxed{{{other}}}", one)["score"] == 0, (one, other)
+
+
+def test_gsm8ks_solutions_end_in_their_answer_even_without_the_mark(gsm8k_folder):
+    """They are full of dollar signs, units and sums. A few end in a remark with another number."""
+    solutions = [re.sub("<<.*?>>", "", row["answer"]) for row in rows_of(gsm8k_folder / "test.jsonl")]
+    right = [gsm8k(solution.partition("####")[0], solution)["score"] for solution in solutions]
+    assert sum(right) >= 0.95 * len(right)

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rollwright.rewards.graders.answers import label_text
-from rollwright.rewards.graders.choice import label_letter
+from rollwright.rewards.graders.choice_labels import label_letter
+from rollwright.rewards.graders.countdown import read_puzzle
 from rollwright.rewards.graders.gsm8k import label_number
+from rollwright.rewards.graders.labels import label_answer
 from rollwright.rewards.graders.text import accepted_texts
 from rollwright.types import Prompt
 
@@ -27,12 +28,13 @@ def _of_label(read: Callable[[Any], object]) -> Callable[[Prompt], object]:
 
 
 BUILTINS = {
-    "math": Builtin("symbolic:math", _of_label(label_text)),
+    "math": Builtin("symbolic:math", _of_label(label_answer)),
     "gsm8k": Builtin("gsm8k:gsm8k", _of_label(label_number)),
-    "dapo": Builtin("published:Dapo", _of_label(label_text), wrong=-1.0),
+    "dapo": Builtin("published:Dapo", _of_label(label_answer), wrong=-1.0),
     "deepscaler": Builtin("published:Deepscaler"),
-    "geo3k": Builtin("published:geo3k", _of_label(label_text)),
+    "geo3k": Builtin("published:geo3k", _of_label(label_answer)),
     "gpqa": Builtin("choice:gpqa", lambda prompt: label_letter(prompt.label, prompt.columns)),
+    "countdown": Builtin("countdown:countdown", lambda prompt: read_puzzle(prompt.label, prompt.columns)),
     "f1": Builtin("text:f1", _of_label(accepted_texts)),
     "exact": Builtin("text:exact", _of_label(accepted_texts)),
     "regex": Builtin("structured:Regex"),

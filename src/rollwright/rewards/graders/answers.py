@@ -1,25 +1,33 @@
-"""Find the answer in a response."""
+"""Decide what a response gives as its final answer.
+
+An answer is a list of texts. Several texts are the parts of a list or the sides of a hedge, so they match only a label
+that has them all. An empty list is an answer that was taken back, and None is no answer of that kind.
+"""
 
 import re
-from decimal import Decimal
+from collections.abc import Callable, Sequence
 
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-# Markdown headings begin with #### too, so it is a mark only before a lone quantity, or on the last line.
-_HASHES = re.compile(
-    r"####[ \t*]*(?:(?P<number>[-$]*\d[\d,.]*(?: [a-zA-Z]+)?)[ \t*#]*$|\s*(?P<last>[^\n#]+)\s*\Z)", re.MULTILINE
+from rollwright.rewards.graders.dress import DRESS, unwrapped, without_turn_end
+from rollwright.rewards.graders.marks import FORMULA, PROSE, boxes, hash_marks, inside, statements, tags
+from rollwright.rewards.graders.quantities import QUANTITY, is_operand, quantities_in, value_of
+from rollwright.rewards.graders.wording import (
+    SECOND_THOUGHT,
+    Span,
+    alternatives,
+    is_denied,
+    is_hedge,
+    is_list,
+    is_retracted,
 )
-_PHRASE = re.compile(r"\banswer[*_ ]*(?:is\b[*_ ]*:?|:)[*_\s]*", re.IGNORECASE)
-FORMULA = re.compile(r"\$\$([^$]+)\$\$|\$([^$\n]+)\$|\\\((.+?)\\\)|\\\[((?s:.)+?)\\\]")
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
-# A minus sign right after a word or a bracket is a hyphen or a subtraction.
-_NUMBER = re.compile(rf"(?P<minus>(?<![\w)])-)?\$?(?P<top>{_DIGITS})(?:/(?P<bottom>{_DIGITS}))?", re.ASCII)
-_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}")
-_MIXED_NUMBER = re.compile(r"(?<![\d.])(\d{1,9}) ?\\[dt]?frac\{(\d{1,9})\}\{(\d{1,9})\}")
-_QUANTITY = re.compile(r"(?P<value>[-$]*\d[\d,.]*)\** (?P<word>[a-z]{2,})\b")
-_HEDGE = re.compile(r"\b(?:or|and|to|not|more|less|least|most|times|plus|minus|over|divided)\b", re.IGNORECASE)
-PROSE = re.compile(r"(?<![\\a-zA-Z{])[a-zA-Z]{3}")
-SCALES = re.compile(r"\b(?:hundred|thousand|[a-z]+illion|dozen|squared|cubed|factorial)", re.IGNORECASE)
-"""Words after a number that change its value, as a unit does not."""
+
+_BRIEF_CORRECTION = re.compile(
+    rf"(?:{DRESS}|[.,;!]){{0,8}}+(?:{SECOND_THOUGHT.pattern}[.,:!]* ){{1,4}}(?:it is |it's |it should be )?",
+    re.IGNORECASE,
+)
+_CONTRAST = re.compile(rf"{DRESS}*+(?:[a-z]+)??[, (]*(?:and |but )?(?:not|rather than|instead of){DRESS}*")
+_AND = re.compile(rf"{DRESS}*+,? ?and{DRESS}*")
+_COMMA = re.compile(rf"{DRESS}*+,{DRESS}*")
+_RANGE = re.compile(rf"{DRESS}*+(?:to|through){DRESS}*")
 
 
 def split_reasoning(response: str, *, opened: bool = False) -> tuple[str, str]:
@@ -30,88 +38,127 @@ def split_reasoning(response: str, *, opened: bool = False) -> tuple[str, str]:
     return reasoning.strip().removeprefix("<think>").strip(), answer.strip()
 
 
-def marked_answer(text: str) -> str | None:
-    r"""The content of the last \boxed{} or what follows the last ####, whichever stands later."""
-    _, hashes, last = text.rpartition("#### ")
-    if hashes and last.isdecimal():  # GSM8K's labels, of which a run may check millions as it starts
-        return last
-    if "####" not in text and "box" not in text:
+def final_answer(text: str, *, strict: bool = False, is_number: bool = False) -> list[str]:
+    """The marked answer. Unless `strict`, else the tagged one, else the stated one, else the last value.
+
+    With `is_number`, a statement that has no number, such as "the answer is correct", is passed over.
+    """
+    text = without_turn_end(text)
+    marked = marked_answer(text, strict=strict)
+    if marked is not None or strict:
+        return marked or []
+    if (tagged := tagged_answer(text)) is not None:
+        return [value for each in tagged for value in _unmarked_answer(f"Answer: {unwrapped(each)}", is_number)]
+    return _unmarked_answer(text, is_number)
+
+
+def marked_answer(text: str, *, strict: bool = False) -> list[str] | None:
+    """What the last marks hold. Unless `strict`, a correction in plain words may take their place."""
+    marks = last_marks(text)
+    if not marks:
         return None
-    marks = [(match.start(), match["number"] or match["last"]) for match in _HASHES.finditer(text)]
-    for match in reversed(list(_BOX.finditer(text))[-8:]):
-        if (content := _until_closed(text, match.end())) and content.strip():  # an empty one only echoes the prompt
-            marks.append((match.start(), content))
-            break
-    if len(marks) > 1 and text.startswith("####", max(marks)[0]) and not re.search(r"\d", max(marks)[1]):
-        marks.remove(max(marks))  # a closing heading is no second answer
-    return max(marks)[1].strip() if marks else None
+    if corrected := _correction(text, marks[-1]):
+        is_confirmed = corrected == [mark.text for mark in marks]
+        return corrected if is_confirmed or not strict else []
+    return _as_meant(text, marks)
 
 
-def tagged_answer(text: str) -> str | None:
-    """The content of the last <answer></answer>."""
-    _, opened, inside = text.rpartition("</answer>")[0].rpartition("<answer>")
-    return inside.strip() if opened else None
+def last_marks(text: str) -> list[Span]:
+    r"""The last \boxed{} or ####, whichever stands later, and those that are listed or offered with it."""
+    boxed, hashed = boxes(text), hash_marks(text)
+    if hashed and (boxed or len(hashed) > 1) and not re.search(r"\d", hashed[-1].text):
+        hashed.pop()  # a closing heading is no second answer
+    if hashed and not (boxed and boxed[-1].start > hashed[-1].start):
+        return last_group(text, sorted(boxed + hashed, key=lambda mark: mark.start), is_hedge)
+    group = last_group(text, boxed, lambda gap: is_hedge(gap) or is_list(gap) or bool(_CONTRAST.fullmatch(gap)))
+    return [box for box in group if not is_denied(text, box.start, box.end)] or group
 
 
-def stated_answer(text: str) -> str | None:
+def tagged_answer(text: str) -> list[str] | None:
+    """What the last <answer> tags hold."""
+    tagged = last_group(text, tags(text), is_hedge)
+    return [tag.text for tag in tagged] or None
+
+
+def stated_answer(text: str) -> list[str] | None:
     """What follows the last "answer is" or "Answer:", if that begins with a value and not with more working."""
-    if not (phrases := list(_PHRASE.finditer(text))):
+    stated = statements(text)
+    if not stated or stated[-1] is None:
         return None
-    rest = text[phrases[-1].end() :]
-    if "\n" in phrases[-1][0] and re.match(r"1[.)] +\S", rest):  # a numbered list of steps
-        return None
-    if rest.startswith(("$$", "\\[")) and (formula := FORMULA.match(rest)):
-        return inside(formula)
-    stated = re.split(r"\n|\.\s| \((?=[a-z]{3,} )", rest)[0].strip(" *_.\t\r")
-    if (quantity := _QUANTITY.match(stated)) and is_unit(quantity["word"]):
-        return quantity["value"]
-    is_value = " " not in stated or not PROSE.search(stated) or re.match(r"\W*\d", stated)
-    return stated if stated and is_value else None
+    spans = last_group(text, [each for each in stated if each], is_hedge)
+    return _correction(text, spans[-1], is_stated=True) or _as_meant(text, spans)
 
 
-def inside(formula: re.Match[str]) -> str:
-    return formula[formula.lastindex or 0].strip()
+def last_group(text: str, spans: Sequence[Span], joins: Callable[[str], bool]) -> list[Span]:
+    """The last span, and each one before it for as long as the text between them joins them."""
+    first = len(spans) - 1
+    while first > 0 and joins(text[spans[first - 1].end : spans[first].start]):
+        first -= 1
+    return list(spans[first:])
 
 
-def is_unit(words: str) -> bool:
-    """`18 dollars` is 18, but `18 million` and `18 or more` are not."""
-    return not (SCALES.search(words) or _HEDGE.search(words))
+def shown(answer: Sequence[str]) -> str | None:
+    """An answer as it is stored with the rollout."""
+    return ", ".join(dict.fromkeys(answer)) or None
 
 
-def numbers_in(text: str) -> list[Decimal]:
-    for written, plain in (
-        ("\N{MINUS SIGN}", "-"),
-        ("\N{EN DASH}", "-"),
-        ("{,}", ","),
-        (",\\!", ","),
-        ("\\,", ""),
-        ("\\$", "$"),
-    ):
-        text = text.replace(written, plain)
-    text = _MIXED_NUMBER.sub(lambda match: f"{int(match[1]) * int(match[3]) + int(match[2])}/{match[3]}", text)
-    numbers = []
-    for match in _NUMBER.finditer(_FRACTION.sub(r"\1/\2", text)):
-        top, bottom = (Decimal((match[part] or "1").replace(",", "")) for part in ("top", "bottom"))
-        value = top if bottom == 1 else top / bottom if bottom else Decimal("NaN")
-        numbers.append(value.copy_negate() if match["minus"] else value)
-    return numbers
+def _unmarked_answer(text: str, is_number: bool) -> list[str]:
+    stated = stated_answer(text)
+    if stated is not None and (not is_number or not stated or any(map(quantities_in, stated))):
+        return stated
+    numbers = quantities_in(text)
+    return _as_meant(text, _last_formulas(text, numbers) or _last_numbers(text, numbers))
 
 
-def label_text(label: object) -> str:
-    """A label's own answer: a worked solution, as GSM8K and MATH publish them, is reduced to its mark."""
-    if not isinstance(label, str):
-        if isinstance(label, bool) or not isinstance(label, int | float | Decimal) or not Decimal(label).is_finite():
-            raise ValueError(f"the label must be text or a number, but it is {label!r:.80}")
-        return format(Decimal(str(label)), "f")
-    if not (answer := marked_answer(label) or label.strip()):
-        raise ValueError("the label is empty")
-    return answer
+def _as_meant(text: str, spans: Sequence[Span]) -> list[str]:
+    """The spans' texts, without those that the response denies, and with the numbers that it offers beside them."""
+    kept = [span for span in spans if not is_denied(text, span.start, span.end)]
+    if not kept or is_retracted(text, kept[-1]):
+        return []
+    return [span.text for span in kept] + alternatives(text, kept[-1])
 
 
-def _until_closed(text: str, start: int) -> str | None:
-    depth = 1
-    for match in re.finditer(r"\\.|[{}]", text[start:]):
-        depth += {"{": 1, "}": -1}.get(match[0], 0)
-        if depth == 0:
-            return text[start : start + match.start()]
-    return None
+def _correction(text: str, span: Span, *, is_stated: bool = False) -> list[str] | None:
+    """The value that later words put in an answer's place: `No, wait, it is 9`, or `Sorry. The answer is 9`."""
+    if thought := _BRIEF_CORRECTION.match(text, span.end):
+        value = QUANTITY.match(text, thought.end())
+        if value and re.match(r"[$*]*(?:\.?\s*$|\.\s)", text[value.end() :]):
+            return _as_meant(text, [_span_of(value)]) or None
+    cue = None if is_stated else SECOND_THOUGHT.search(text, span.end)
+    stated = stated_answer(text[cue.end() :]) if cue else None
+    return stated if stated and any(map(quantities_in, stated)) else None
+
+
+def _last_formulas(text: str, numbers: Sequence[re.Match[str]]) -> list[Span]:
+    """The formula that the last number is a part of, and those that are listed with it, as in `$x=4$ or $x=9$`."""
+    formulas = [Span(inside(match), *match.span()) for match in FORMULA.finditer(text)]
+    if not formulas or not numbers or not formulas[-1].start <= numbers[-1].start() < formulas[-1].end:
+        return []
+    last = formulas[-1]
+    if PROSE.search(last.text) or QUANTITY.fullmatch(last.text):
+        return []
+    listed = last_group(text, formulas, lambda gap: gap.strip(", ") in ("", "and", "or") and gap.strip() != "")
+    name = last.text.rpartition("=")[0].strip()
+    alike = [each for each in listed if each.text.rpartition("=")[0].strip() == name]
+    return [each._replace(text=each.text.rpartition("=")[2].strip()) for each in alike]
+
+
+def _last_numbers(text: str, numbers: Sequence[re.Match[str]]) -> list[Span]:
+    """The last number if it stands for itself, and those that are listed with it, as in `1, 2 and 3`."""
+    if not numbers or is_operand(numbers[-1]):
+        return []
+    *earlier, last = map(_span_of, numbers)
+    if not earlier:
+        return [last]
+    gap = text[earlier[-1].end : last.start]
+    if _CONTRAST.fullmatch(gap) and not is_operand(numbers[-2]):  # "42, not 41"
+        return [] if value_of(numbers[-2]) == value_of(numbers[-1]) else [earlier[-1]]
+    if _RANGE.fullmatch(gap) and not text[: earlier[-1].start].endswith("from "):
+        return []
+    if _AND.fullmatch(gap):
+        return [*last_group(text, earlier, lambda gap: bool(_COMMA.fullmatch(gap))), last]
+    return [last]
+
+
+def _span_of(quantity: re.Match[str]) -> Span:
+    return Span(quantity[0], *quantity.span())

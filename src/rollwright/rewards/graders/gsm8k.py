@@ -1,55 +1,59 @@
 """The `gsm8k` reward: the answer is one number, compared by its value."""
 
 import re
+from collections.abc import Sequence
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
-from rollwright.rewards.graders.answers import (
-    SCALES,
-    label_text,
-    marked_answer,
-    numbers_in,
-    stated_answer,
-    tagged_answer,
-)
+from rollwright.rewards.graders.answers import final_answer, shown
+from rollwright.rewards.graders.labels import label_answer
+from rollwright.rewards.graders.quantities import POWER_OF_A_UNIT, SCALE_WORD, is_operand, quantities_in, value_of
 
-_EXPRESSION = re.compile(r"\\(?:sqrt|pi|pm|log|ln|sin|cos|tan)(?![a-z])|[\N{SQUARE ROOT}\N{GREEK SMALL LETTER PI}]")
 _OPERATION = re.compile(
-    r"[<>^]|\d!(?!$)|^\d+!$|\d[kxyn]\b|\\(?:neq?|leq?|geq?)\b"
-    r"|frac\{[^}]*\}\{[^}]*[a-z]|frac\{[^}]*[a-z]|\bnot\b|\bor [ml]"
+    r"[<>^√π]|\d!(?!$)|^\d+!$|\\(?:sqrt|pi|pm|log|ln|sin|cos|tan|[dt]?frac|neq?|leq?|geq?)(?![a-z])|\bnot\b|\bor [ml]"
 )
-_POWER_OF_A_UNIT = re.compile(r"(?<=[a-z}])\^\{?[23]\}?|\^\{?\\circ\}?")
 
 
 def gsm8k(answer: str, label: object, *, strict: bool = False) -> dict[str, Any]:
-    found = _find_number(answer, strict)
+    """1 if the response's final answer is the label's number, and nothing else."""
+    found = _only_number(final_answer(answer, strict=strict, is_number=True))
     right = float(found == label_number(label))
-    return {"score": right, "accuracy": right, "extracted": None if found is None else str(found)}
+    return {"score": right, "accuracy": right, "extracted": None if found is None else _written(found)}
 
 
-def label_number(label: object) -> Decimal:
-    if (text := label_text(label)).isdecimal():
-        return Decimal(text)
-    if len(numbers := numbers_in(text)) != 1 or _EXPRESSION.search(text):
-        raise ValueError(f"the label must be one number, or end with '#### number', but it is {text!r:.80}")
-    return numbers[0]
+def label_number(label: object) -> Fraction:
+    """Raises ValueError for a label that is not one number."""
+    answer = label_answer(label)
+    if len(answer) == 1 and answer[0].isdecimal():
+        return Fraction(Decimal(answer[0]))
+    if (number := _only_number(answer)) is None:
+        raise ValueError(f"the label must be one number, or end with '#### number', but it is {shown(answer)!r:.80}")
+    return number
 
 
-def _find_number(text: str, strict: bool) -> Decimal | None:
-    """An answer that is given as such and is not one number is a hedge or an unfinished sum, and no other counts."""
-    if (marked := marked_answer(text)) is not None:
-        return _only_number(marked)
-    if strict:
+def _only_number(answer: Sequence[str]) -> Fraction | None:
+    """An answer that is not one number is a hedge or an unfinished sum, and no other number counts in its place."""
+    numbers = set(map(_number, answer))
+    return numbers.pop() if len(numbers) == 1 else None
+
+
+def _number(text: str) -> Fraction | None:
+    working, _, result = text.rpartition("=")
+    if re.search(r"\bor\b|[<>!]$", working):
         return None
-    if (tagged := tagged_answer(text)) is not None:
-        return _only_number(stated_answer(f"Answer: {tagged}") or tagged)
-    if numbers_in(stated := stated_answer(text) or ""):
-        return _only_number(stated)
-    return next(reversed(numbers_in(text)), None)
+    text = re.sub(r"^- +", "-", POWER_OF_A_UNIT.sub("", result.strip()))
+    quantities = quantities_in(text)
+    if len(quantities) not in (1, 2) or any(map(is_operand, quantities)):
+        return None
+    first, last = quantities[0], quantities[-1]
+    is_restated = value_of(first) == value_of(last) and re.search(r"\bor\b|\(", text[first.end() : last.start()])
+    if first is not last and not is_restated:  # as in "1/2 (0.5)"
+        return None
+    rest = f"{text[: first.start()]}0{text[last.end() :]}"
+    return None if _OPERATION.search(rest) or SCALE_WORD.search(rest) else value_of(first)
 
 
-def _only_number(text: str) -> Decimal | None:
-    text = re.sub(r"^- +", "-", _POWER_OF_A_UNIT.sub("", text.rpartition("=")[2].strip()))
-    numbers = numbers_in(text)
-    is_plain = not (_EXPRESSION.search(text) or _OPERATION.search(text) or SCALES.search(text))
-    return numbers[0] if len(numbers) == 1 and is_plain else None
+def _written(number: Fraction) -> str:
+    decimal = Decimal(number.numerator) / number.denominator
+    return format(decimal, "f") if decimal == number else str(number)

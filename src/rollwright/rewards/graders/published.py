@@ -5,12 +5,15 @@ from typing import Any
 
 from pydantic import Field
 
-from rollwright.rewards.graders.answers import label_text, marked_answer, stated_answer
-from rollwright.rewards.graders.symbolic import equivalent, math
+from rollwright.rewards.graders.answers import last_marks, marked_answer, shown, stated_answer
+from rollwright.rewards.graders.dress import without_turn_end
+from rollwright.rewards.graders.labels import label_answer
+from rollwright.rewards.graders.marks import boxes
+from rollwright.rewards.graders.symbolic import matches_label, math
 from rollwright.section import Section
 from rollwright.types import Prompt, Rollout
 
-_ANSWER_LINE = re.compile(r"\banswer[*_ ]*:[*_\s]*([^\n]+)", re.IGNORECASE)
+_ANSWER_LINE = re.compile(r"\banswer[*_ ]*+:[*_\s]*+([^\n]+)", re.IGNORECASE)
 
 
 def geo3k(answer: str, label: object, rollout: Rollout, *, strict: bool = False) -> dict[str, Any]:
@@ -18,7 +21,7 @@ def geo3k(answer: str, label: object, rollout: Rollout, *, strict: bool = False)
     graded = math(answer, label, strict=strict)
     opened = rollout.starts_in_reasoning or rollout.response.lstrip().startswith("<think>")
     # The answer is empty unless the reasoning was closed.
-    formatted = float(opened and "\\boxed" in answer and marked_answer(answer) is not None)
+    formatted = float(opened and "\\boxed" in answer and bool(boxes(answer)))
     return graded | {"score": 0.9 * graded["accuracy"] + 0.1 * formatted, "format": formatted}
 
 
@@ -30,13 +33,20 @@ class Dapo(Section):
     overlong_penalty: float = Field(default=1.0, ge=0)
 
     def __call__(self, answer: str, label: object, rollout: Rollout) -> dict[str, Any]:
-        found = marked_answer(answer)
-        if not self.strict and (lines := list(_ANSWER_LINE.finditer(answer))):
-            rest = answer[lines[-1].start() :]
-            found = marked_answer(rest) or stated_answer(rest) or found or lines[-1][1].strip(" *_\r")
-        right = found is not None and equivalent(found, label_text(label))
+        found = self._find_answer(without_turn_end(answer))
+        right = matches_label(found, label)
         overlong = self._overlong(rollout)
-        return {"score": 2 * right - 1 + overlong, "accuracy": float(right), "overlong": overlong, "extracted": found}
+        score = 2 * right - 1 + overlong
+        return {"score": score, "accuracy": float(right), "overlong": overlong, "extracted": shown(found)}
+
+    def _find_answer(self, text: str) -> list[str]:
+        """A mark after the last `Answer:`, else the value after it, else an earlier mark, else all of that line."""
+        marked = marked_answer(text, strict=self.strict)
+        lines = list(_ANSWER_LINE.finditer(text))
+        if self.strict or not lines or (marked is not None and last_marks(text)[-1].end > lines[-1].start()):
+            return marked or []
+        readings = (stated_answer(text), marked, [lines[-1][1].strip(" *_`\r")])
+        return next(each for each in readings if each is not None)
 
     def _overlong(self, rollout: Rollout) -> float:
         """Falls in a line over the last tokens. DAPO's buffer is a fifth of its limit."""
@@ -54,7 +64,7 @@ class Deepscaler(Section):
 
     def check(self, prompt: Prompt) -> None:
         for each in _listed(prompt.label):
-            label_text(each)
+            label_answer(each)
 
 
 def _listed(label: object) -> list[object]:

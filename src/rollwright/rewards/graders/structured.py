@@ -1,19 +1,27 @@
 """The `regex` and `json` rewards, for answers that must have a form."""
 
 import json
+import math
 import re
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
 from pydantic import Field, field_validator
 
 from rollwright.data.columns import ABSENT, lookup
+from rollwright.rewards.graders.answers import last_group
+from rollwright.rewards.graders.dress import unwrapped, without_turn_end
 from rollwright.rewards.graders.text import accepted_texts
+from rollwright.rewards.graders.wording import Span, is_hedge
 from rollwright.section import Section
 from rollwright.types import Prompt
 
-_FENCE = re.compile(r"```(\w*)[ \t]*\n(.*?)```", re.DOTALL | re.IGNORECASE)
-_OPENING = re.compile(r"[{\[]")
+_FENCE = re.compile(
+    r"```(?P<language>[\w+-]*+)[ \t\r]*+\n(?P<body>.*?)(?:(?P<closing>^[ \t]*+```|```(?=[ \t\r]*+$))|\Z)",
+    re.DOTALL | re.MULTILINE,
+)
+_DEEPEST = 100
+"""How deep JSON may nest. All that later handles the answer does so by recursion."""
 
 
 class Regex(Section):
@@ -23,11 +31,17 @@ class Regex(Section):
     whole_response: bool = False
 
     def __call__(self, response: str, answer: str, label: object = None) -> dict[str, Any]:
-        matches = list(self.pattern.finditer(response if self.whole_response else answer))
+        written = response if self.whole_response else answer
+        # The pattern may itself ask for what would be taken off, so it is tried on the text as written too.
+        readings = dict.fromkeys([without_turn_end(written), written, unwrapped(without_turn_end(written))])
+        matches = next(filter(None, (list(self.pattern.finditer(text)) for text in readings)), [])
         if "answer" not in self.pattern.groupindex:
             return {"score": float(bool(matches)), "extracted": matches[-1][0] if matches else None}
-        found = (matches[-1]["answer"] or "").strip() if matches else None
-        right = float(any(found == each.strip() for each in accepted_texts(label)))
+        spans = [Span((match["answer"] or "").strip(), *match.span()) for match in matches]
+        offered = last_group(matches[0].string, spans, is_hedge) if matches else []
+        accepted = {each.strip() for each in accepted_texts(label)}
+        right = float(bool(offered) and all({each.text, unwrapped(each.text)} & accepted for each in offered))
+        found = offered[-1].text if offered else None
         return {"score": right, "accuracy": right, "extracted": found}
 
     def check(self, prompt: Prompt) -> None:
@@ -98,16 +112,18 @@ class Json(Section):
 
 
 def find_json(text: str) -> Any:
-    """The last fenced block, or else all from the first bracket to the last. A part of broken JSON is not an answer."""
-    if blocks := [body for language, body in _FENCE.findall(text) if language.lower() in ("", "json")]:
-        return _parse(blocks[-1])
-    if (whole := _parse(text)) is not ABSENT or not (opening := _OPENING.search(text)):
-        return whole
-    found = _parse(text[opening.start() : max(text.rfind("}"), text.rfind("]")) + 1])
-    is_cited = (
-        found is ABSENT and "{" in text and text[: text.find("{")].count("[") == text[: text.find("{")].count("]")
-    )
-    return _parse(text[text.find("{") : text.rfind("}") + 1]) if is_cited else found  # past a [1] in the prose
+    """The JSON that is all of the answer, or all of its one code fence. Anything else is ABSENT."""
+    text = without_turn_end(text).strip()
+    if text.startswith("<answer>") and text.endswith("</answer>"):
+        text = text.removeprefix("<answer>").removesuffix("</answer>")
+    for whole in (text, unwrapped(text)):
+        if (found := _parse(whole)) is not ABSENT:
+            return found
+    fences = [fence for fence in _FENCE.finditer(text) if fence["language"].lower() in ("", "json")]
+    # A brace in the words around the fence is a second answer, or the rest of this one.
+    if len(fences) != 1 or not fences[0]["closing"] or re.search(r"[{}]", _FENCE.sub("", text)):
+        return ABSENT
+    return _parse(fences[0]["body"])
 
 
 def _filled(fields: dict[str, Any]) -> set[str]:
@@ -115,13 +131,33 @@ def _filled(fields: dict[str, Any]) -> set[str]:
 
 
 def _parse(text: str) -> Any:
-    def refuse(constant: str) -> NoReturn:
-        raise ValueError(constant)
-
     try:
-        return json.loads(text, parse_constant=refuse)
+        parsed = json.loads(text, parse_constant=_finite, parse_float=_finite, object_pairs_hook=_object)
     except (ValueError, RecursionError):
         return ABSENT
+    return parsed if _depth(parsed) <= _DEEPEST else ABSENT
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"JSON has no number {text}")
+    return number
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A field that is given two values is a hedge, and parsers differ on which counts."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise ValueError("a field is given twice")
+    return fields
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while containers := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = [inner for each in containers for inner in (each.values() if isinstance(each, dict) else each)]
+    return depth
 
 
 def _same(given: Any, wanted: Any) -> bool:

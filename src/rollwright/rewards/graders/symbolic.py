@@ -3,23 +3,17 @@
 import dataclasses
 import logging
 import re
+from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
-from rollwright.rewards.graders.answers import (
-    FORMULA,
-    PROSE,
-    SCALES,
-    inside,
-    is_unit,
-    label_text,
-    marked_answer,
-    numbers_in,
-    stated_answer,
-    tagged_answer,
-)
+from rollwright.rewards.graders.answers import final_answer, shown
+from rollwright.rewards.graders.labels import label_answer
+from rollwright.rewards.graders.marks import FORMULA, inside
+from rollwright.rewards.graders.quantities import QUANTITY, SCALE_WORD, read_quantity, value_of
 
 # It warns that its own timeouts, which work in a main thread only, are off. The worker's deadline replaces them.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
@@ -28,52 +22,93 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)
 _LATEX = LatexExtractionConfig(
     normalization_config=dataclasses.replace(LatexExtractionConfig().normalization_config, units=False)
 )
+_MOST_PARTS = 32
+"""The most differently written parts of one answer. Each is compared with each."""
+_MOST_EXTRA_LENGTH = 500
+"""An answer that is this much longer than four times its label is wrong, since the parser is far from linear."""
 _CLOCK_TIME = re.compile(r"\d:\d\d(?!\d)")
 _WORD = re.compile(r"(?=.*[eiou])[a-zA-Z ]{2,}|[A-Z]{3,}")
 _UNIT = re.compile(
     r"(?<=[\d}])(?:\s|\\[,; ]|~)*\\(?:text|mbox|mathrm)\{(?P<text>[a-zA-Z ./]+)\}(?:\^\{?[23]\}?)?$"
     r"|(?<=\d) +(?P<words>(?:[a-zA-Z]{3,}|[ckm]m|kg|m[lL]|ft|in|oz|lb)(?: +[a-zA-Z]+)*)(?:\^[23])?$"
 )
+_NO_UNIT = re.compile(
+    r"\b(?:or|and|to|not|more|less|least|most|times|plus|minus|over|divided|sqrt|sin|cos|tan|log"
+    r"|halves|thirds?|fourths?|fifths?|tenths?)\b",
+    re.IGNORECASE,
+)
+_PERCENT = re.compile(r"\\%")
+_ARITHMETIC = re.compile(r"(?:[-+*/^(){}\d\s.,]|\\(?:times|cdot|div|d?frac))+=(?P<result>[^=a-zA-Z]+)")
 _IDLE_SPACE = re.compile(r"(?<!\d) | (?!\d)")
 _BASE = re.compile(r"(\d[\dA-F]*)_\{?(\d+)\}?")
-_CHOICE = re.compile(r"(?:\\[a-z]+\{)?\(([A-E])\)\s*\}?(?:\s|\\ )*(.+)")
+_CHOICE = re.compile(r"(?:\\[a-z]+\{)?\((?P<letter>[A-E])\)\s*+\}?+(?:\s|\\ )*+(?P<value>.+)")
 _SPELLINGS = (
     (r"\N{DEGREE SIGN}", r"^\\circ"),
     (r"\N{SQUARE ROOT}\(?(\d+)\)?", r"\\sqrt{\1}"),
-    (r"(?<=\d)(?:\\,| )(?=\d{3}(?!\d))", ""),
+    (r"\N{MINUS SIGN}", "-"),
+    (r"(?:\s|\\[,; ])*(?:\\text\{ ?(?:\\?%|percent)\}|\\?%|\bper ?cent\b)", r"\\%"),
+    (r"(?<=\d)(?:\\,| )(?!\d+/)(?=\d{3}(?!\d))", ""),
     (r"^\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}$", r"\1"),
-    (r"^(-?[\d.]+)[eE]\+?(-?\d{1,3})$", r"\1 \\times 10^{\2}"),
+    (r"^\(([A-E])\)$", r"\1"),
     (r"^0+(?=\d+$)", ""),
 )
 
 
 def math(answer: str, label: object, *, strict: bool = False) -> dict[str, Any]:
-    found = marked_answer(answer)
-    if found is None and not strict:
-        tagged = tagged_answer(answer)
-        found = _unmarked_answer(answer if tagged is None else f"Answer: {tagged}")
-    right = float(found is not None and equivalent(found, label_text(label)))
-    return {"score": right, "accuracy": right, "extracted": found}
+    """1 if the response's final answer equals the label's."""
+    found = final_answer(answer, strict=strict)
+    right = float(matches_label(found, label))
+    return {"score": right, "accuracy": right, "extracted": shown(found)}
 
 
-def _unmarked_answer(text: str) -> str | None:
-    """What is stated as the answer; else the last number, with the formula that it is a part of."""
-    if stated := stated_answer(text):
-        return FORMULA.sub(inside, stated)
-    if formulas := list(FORMULA.finditer(text)):
-        formula, after = inside(formulas[-1]), text[formulas[-1].end() :]
-        if numbers_in(formula) and not numbers_in(after) and not PROSE.search(formula):
-            return formula.rpartition("=")[2]
-    numbers = numbers_in(text)
-    return format(numbers[-1], "f") if numbers else None
+def matches_label(found: Sequence[str], label: object) -> bool:
+    """An answer of several unequal parts is a list, so a hedge matches no label that is one of its sides."""
+    wanted = label_answer(label)
+    if not 0 < len(set(found)) <= _MOST_PARTS:
+        return False
+    if sum(map(len, set(found))) > 4 * sum(map(len, wanted)) + _MOST_EXTRA_LENGTH:
+        return False
+    # Equal parts are one answer given twice, unless the label has them twice too, as a double root.
+    lists = dict.fromkeys([(_listed(_distinct(found)), _listed(_distinct(wanted)))])
+    if 1 < len(found) <= _MOST_PARTS and "," in _listed(wanted):
+        lists[_listed(found), _listed(wanted)] = None
+    return any(_equivalent(*pair) for pair in lists)
 
 
-def equivalent(found: str, label: str) -> bool:
-    if choice := _CHOICE.fullmatch(found.strip()):  # a letter and its value, of which the label has one
-        found = choice[1] if re.fullmatch(r"\(?[A-E]\)?", _tidy(label)) else choice[2]
+def _distinct(parts: Sequence[str]) -> list[str]:
+    kept: list[str] = []
+    for part in dict.fromkeys(parts):
+        if not any(_equivalent(part, each) for each in kept):
+            kept.append(part)
+    return kept
+
+
+def _listed(parts: Sequence[str]) -> str:
+    return parts[0] if len(parts) == 1 else ", ".join(_in_latex(_tidy(part)) for part in parts)
+
+
+def _equivalent(found: str, label: str) -> bool:
+    choices = [_CHOICE.fullmatch(side.strip()) for side in (found, label)]
+    if any(choices):  # a letter and its value, of which the other side may have one
+        part = "letter" if any(re.fullmatch(r"[A-E]", _tidy(side)) for side in (found, label)) else "value"
+        found, label = (choice[part] if choice else side for choice, side in zip(choices, (found, label), strict=True))
     found, label = _tidy(found), _tidy(label)
+    if _have_equal_values(found, label):
+        return True
+    if arithmetic := _ARITHMETIC.fullmatch(label):  # 5 + 8 = 13
+        return _have_equal_values(found, arithmetic["result"].strip())
+    if bool(_PERCENT.search(found)) != bool(_PERCENT.search(label)):  # 12.5% is 0.125, and it is 12.5 in percent
+        return _have_equal_values(_PERCENT.sub("", found), _PERCENT.sub("", label))
+    return False
+
+
+def _have_equal_values(found: str, label: str) -> bool:
     if _IDLE_SPACE.sub("", found) == _IDLE_SPACE.sub("", label):
         return True
+    numbers = read_quantity(found), read_quantity(label)
+    if None not in numbers and (numbers[0] == numbers[1] or "." not in found + label):
+        return numbers[0] == numbers[1]
+    found, label = _in_latex(found), _in_latex(label)
     if _WORD.fullmatch(found) and _WORD.fullmatch(label):  # read as products, "no" and "on" are equal
         return found.lower() == label.lower()
     if all(bases := [_BASE.fullmatch(side) for side in (found, label)]):
@@ -99,15 +134,40 @@ def _would_mislead(found: str, label: str) -> bool:
             and re.search(r"[-+^]", equations[0])
         )
         or ("\\{" in openings and any(each[:1] in ("(", "[") for each in openings))
-        or bool(SCALES.search(found)) != bool(SCALES.search(label))
+        or bool(SCALE_WORD.search(found)) != bool(SCALE_WORD.search(label))
     )
 
 
 def _tidy(text: str) -> str:
-    text = FORMULA.sub(inside, text).lstrip(" $*\n").rstrip(" $*.\n")
+    text = FORMULA.sub(inside, text).lstrip(" $*`\n").rstrip(" $*`.\n")
     for written, plain in _SPELLINGS:
         text = re.sub(written, plain, text.strip())
-    return _UNIT.sub(lambda unit: "" if is_unit(unit["text"] or unit["words"]) else unit[0], text)
+    scaled = QUANTITY.match(text)
+    if scaled and scaled["scales"]:  # the unit of "5 million dollars" stands after a word
+        rest = text[scaled.end() :]
+        return scaled[0] if re.fullmatch(r"[a-zA-Z ]*\}?", rest) and _is_unit(rest) else text
+    return _UNIT.sub(lambda unit: "" if _is_unit(unit["text"] or unit["words"]) else unit[0], text)
+
+
+def _is_unit(words: str) -> bool:
+    """`18 dollars` is 18, but `18 million` and `18 or more` are not."""
+    return not (SCALE_WORD.search(words) or _NO_UNIT.search(words))
+
+
+def _in_latex(text: str) -> str:
+    """The text with its numbers, such as `3 3/4`, `2^10` or `5 million`, written as math-verify reads them rightly."""
+    parts = re.split(r"(, |= ?|\\%)", text)
+    return "".join(map(_number_in_latex, parts))
+
+
+def _number_in_latex(text: str) -> str:
+    quantity = QUANTITY.fullmatch(text)
+    value = value_of(quantity) if quantity and quantity[0].lstrip("-") != quantity["digits"] else None
+    if value is None:
+        return text
+    if "." in text and value.denominator != 1:  # a decimal may be a rounded value, which a fraction is not
+        return format(Decimal(value.numerator) / value.denominator, "f")
+    return str(value) if value.denominator == 1 else rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
 def _parse(text: str) -> Any:

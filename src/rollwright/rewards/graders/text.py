@@ -7,6 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from rollwright.rewards.graders.answers import tagged_answer
+from rollwright.rewards.graders.dress import unwrapped, without_turn_end
 
 # A number keeps its sign and its point, or 2.5 would pass for -25. Chinese and Japanese have no spaces to split at.
 _WORD = re.compile(r"(?<!\w)-?\d+(?:[.:/]\d+)*(?!\w)|[\u3040-\u30ff\u3400-\u9fff]|[^\s\u3040-\u30ff\u3400-\u9fff]+")
@@ -15,17 +16,20 @@ _VERDICTS = (["yes"], ["no"], ["noanswer"])
 
 
 def exact(answer: str, label: object, *, ignore_case: bool = False) -> dict[str, Any]:
-    """But for white space at the ends."""
+    """1 for the label's text, but for white space at the ends, and for Markdown around all of it."""
     found = _short(answer)
+    # The label itself may have what would be taken off, as `*args*` does.
+    readings = [answer, *(tagged_answer(answer) or ())[-1:], found] if found is not None else []
     fold = str.casefold if ignore_case else str
-    right = float(any(fold(_composed(found)) == fold(_composed(each)) for each in accepted_texts(label)))
+    accepted = {fold(_composed(each)) for each in accepted_texts(label)}
+    right = float(any(fold(_composed(each)) in accepted for each in readings))
     return {"score": right, "accuracy": right, "extracted": found}
 
 
 def f1(answer: str, label: object) -> dict[str, Any]:
     """Of the words in common, without letter case, punctuation and English articles, as SQuAD and HotpotQA score."""
     found = _short(answer)
-    score = max(_overlap(_words(found), _words(each)) for each in accepted_texts(label))
+    score = max(_overlap(_words(found or ""), _words(each)) for each in accepted_texts(label))
     return {"score": score, "accuracy": float(score == 1), "extracted": found}
 
 
@@ -38,8 +42,11 @@ def accepted_texts(label: object) -> list[str]:
     return [format(Decimal(str(each)).normalize(), "f") if isinstance(each, float) else str(each) for each in listed]
 
 
-def _short(answer: str) -> str:
-    return answer.strip() if (tagged := tagged_answer(answer)) is None else tagged
+def _short(answer: str) -> str | None:
+    """What the <answer> tags hold, or else all of the answer. It is None for a hedge between several tags."""
+    text = without_turn_end(answer)
+    offered = {unwrapped(each) for each in tagged_answer(text) or [text]}
+    return offered.pop() if len(offered) == 1 else None
 
 
 def _composed(text: str) -> str:

@@ -1,0 +1,36 @@
+"""Call a built-in in this process, after the check that a run makes of its row."""
+
+import inspect
+
+from rollwright.rewards.builtins import BUILTINS
+from rollwright.rewards.loading import load_function
+from rollwright.types import Prompt, Rollout
+
+TURN_ENDS = [
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|im_end|>\n<|endoftext|>",
+    "</s>",
+    " <end_of_turn>\n",
+    "<|return|>",
+    "<\N{FULLWIDTH VERTICAL LINE}end▁of▁sentence\N{FULLWIDTH VERTICAL LINE}>",
+]
+
+
+def check(name, label, options=None, /, **columns):
+    function = load_function(name, options or {})
+    getattr(function, "check", BUILTINS[name].check)(Prompt("row", "?", label, columns))
+    return function
+
+
+def graded(name, answer, label, options=None, /, **columns):
+    """The answer follows closed reasoning, as `deepscaler` requires."""
+    function = check(name, label, options, **columns)
+    response = f"<think>Hm.</think>{answer}"
+    offered = {"answer": answer, "response": response, "label": label, "rollout": Rollout("0.0", (), response, "stop")}
+    wanted = inspect.signature(function).parameters
+    return function(**{key: value for key, value in offered.items() if key in wanted}, **columns)
+
+
+def is_right(name, answer, label, options=None, /, **columns):
+    return graded(name, answer, label, options, **columns)["accuracy"] == 1
