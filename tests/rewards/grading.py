@@ -1,5 +1,6 @@
 """Call a built-in in this process, after the check that a run makes of its row."""
 
+import functools
 import inspect
 
 from rollwright.rewards.builtins import BUILTINS
@@ -17,8 +18,13 @@ TURN_ENDS = [
 ]
 
 
+@functools.cache
+def _without_options(name):
+    return load_function(name, {})
+
+
 def check(name, label, options=None, /, **columns):
-    function = load_function(name, options or {})
+    function = load_function(name, options) if options else _without_options(name)
     getattr(function, "check", BUILTINS[name].check)(Prompt("row", "?", label, columns))
     return function
 

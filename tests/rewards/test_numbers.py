@@ -266,6 +266,8 @@ def test_a_label_is_reduced_to_its_answer(label, right, wrong):
         (r"33\frac{1}{3}", r"33\frac{1}{3}\%", r"33\%"),
         ("5k", r"k \cdot 5", "5000"),
         (r"\pi", r"\pi", "355/113"),
+        ("0.5", r"\frac{1}{2}", r"0 (or \frac{1}{2})"),
+        ("0.5", r"\frac{1}{2}", r"not \frac{1}{2}"),
     ],
 )
 def test_a_symbolic_label_matches_its_own_value_alone(label, right, wrong):

@@ -30,7 +30,7 @@ _PHRASE = re.compile(
 _END_OF_A_STATEMENT = re.compile(
     rf"""\n | \.[*`]{{0,2}}\s | \u3002 | </ | {TURN_END}
     | [\u2700-\u27bf\U0001f300-\U0001faff]  # an emoji
-    | \ \((?=I\ |[a-zA-Z]{{3,}}[\ )]|\d+\ ?[-+*/x\u00d7]\ ?\d)  # a remark or a sum in brackets
+    | \ \((?=(?:I|or)\ |[a-zA-Z]{{3,}}[\ )]|\d+\ ?[-+*/x\u00d7]\ ?\d)  # a remark or a sum in brackets
     """,
     re.VERBOSE,
 )

@@ -37,6 +37,7 @@ _NO_UNIT = re.compile(
     r"|halves|thirds?|fourths?|fifths?|tenths?)\b",
     re.IGNORECASE,
 )
+_DOUBT = re.compile(r"\b(?:not|maybe|perhaps|possibly|than)\b|\((?:\\text\{ ?)?or\b")
 _PERCENT = re.compile(r"\\%")
 _ARITHMETIC = re.compile(r"(?:[-+*/^(){}\d\s.,]|\\(?:times|cdot|div|d?frac))+=(?P<result>[^=a-zA-Z]+)")
 _IDLE_SPACE = re.compile(r"(?<!\d) | (?!\d)")
@@ -68,8 +69,11 @@ def matches_label(found: Sequence[str], label: object) -> bool:
         return False
     if sum(map(len, set(found))) > 4 * sum(map(len, wanted)) + _MOST_EXTRA_LENGTH:
         return False
+    found_once, wanted_once = _distinct(found), _distinct(wanted)
+    if len(found_once) > 1 and read_quantity(_listed(wanted_once)) is not None:
+        return False
     # Equal parts are one answer given twice, unless the label has them twice too, as a double root.
-    lists = dict.fromkeys([(_listed(_distinct(found)), _listed(_distinct(wanted)))])
+    lists = dict.fromkeys([(_listed(found_once), _listed(wanted_once))])
     if 1 < len(found) <= _MOST_PARTS and "," in _listed(wanted):
         lists[_listed(found), _listed(wanted)] = None
     return any(_equivalent(*pair) for pair in lists)
@@ -105,9 +109,11 @@ def _equivalent(found: str, label: str) -> bool:
 def _have_equal_values(found: str, label: str) -> bool:
     if _IDLE_SPACE.sub("", found) == _IDLE_SPACE.sub("", label):
         return True
-    numbers = read_quantity(found), read_quantity(label)
-    if None not in numbers and (numbers[0] == numbers[1] or "." not in found + label):
-        return numbers[0] == numbers[1]
+    one, other = read_quantity(found), read_quantity(label)
+    if one is not None and other is not None:
+        may_be_rounded = "." in found + label and 0 < abs(one - other) < 1e-5  # math-verify allows for six places
+        if not may_be_rounded:
+            return one == other
     found, label = _in_latex(found), _in_latex(label)
     if _WORD.fullmatch(found) and _WORD.fullmatch(label):  # read as products, "no" and "on" are equal
         return found.lower() == label.lower()
@@ -134,6 +140,8 @@ def _would_mislead(found: str, label: str) -> bool:
             and re.search(r"[-+^]", equations[0])
         )
         or ("\\{" in openings and any(each[:1] in ("(", "[") for each in openings))
+        # Of text that it cannot parse, it reads the last fraction.
+        or (_DOUBT.search(found) and not _DOUBT.search(label))
         or bool(SCALE_WORD.search(found)) != bool(SCALE_WORD.search(label))
     )
 
