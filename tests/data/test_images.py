@@ -59,7 +59,7 @@ def test_text_that_only_resembles_an_image_stays_text(load):
 def test_paths_are_relative_to_the_data_file_or_confined_to_the_media_root(load, tmp_path):
     (folder := tmp_path / "data").mkdir()
     (folder / "rows.jsonl").write_text(json.dumps({"prompt": "x", "image": "../a.png"}))
-    assert load_prompts(DataConfig(path=folder / "rows.jsonl"))[0].images[0].read() == PNG
+    assert load_prompts(DataConfig(path=folder / "rows.jsonl", media_root=tmp_path))[0].images[0].read() == PNG
     with pytest.raises(InputError, match=r"data:1.*outside data\.media_root"):
         load({"prompt": "x", "image": "../a.png"}, media_root=folder)
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from rollwright import InputError
 from rollwright.data.config import DataConfig
-from rollwright.data.order import PromptOrder, hold_out
+from rollwright.data.order import PromptOrder
 from rollwright.data.prompts import load_prompts
 from rollwright.types import Prompt
 
@@ -65,7 +65,7 @@ def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, saved):
         (LINES + '{"answer": 1}', {}, "rows.jsonl:3 has no column 'question'"),
         (LINES, {"label_key": "answr"}, "no column 'answr'.*Did you mean answer"),
         ('{"ask": "q"}', {}, "only 'ask'.*data.prompt_key"),
-        ('{"instruction": "a", "input": "b"}', {}, "both 'instruction' and 'input'"),
+        ('{"question": "a", "input": "b"}', {}, "both 'question' and 'input'"),
         ('[["q"]]', {}, "is a list"),
         ('{"prompt": " "}', {}, "is empty"),
         (LINES, {"template": "Solve {prompt}"}, "no place such as"),
@@ -74,7 +74,11 @@ def test_a_file_gives_the_same_rows_however_it_was_saved(tmp_path, saved):
         ('{"prompt": "\\ud800"}', {}, "surrogate"),
         ('{"prompt": [{"from": "human"}]}', {}, "needs a 'role'"),
         ('{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', {}, "1 places for an image"),
-        (json.dumps({"messages": [*CHAT, {"role": "assistant", "content": "4"}]}), {}, "assistant's turn"),
+        (
+            json.dumps({"messages": [*CHAT, {"role": "assistant", "content": "Four."}], "label": 4}),
+            {},
+            "assistant's turn",
+        ),
     ],
 )
 def test_a_bad_row_is_refused_with_its_place_and_cause(tmp_path, content, keys, message):
@@ -92,12 +96,6 @@ def test_each_epoch_draws_every_prompt_once_in_an_order_of_its_own():
     assert first != second
     assert PromptOrder([PROMPTS], seed=0, shuffle=True)[27].id == second[7]
     assert PromptOrder([PROMPTS], seed=0, shuffle=False)[27].id == "7"
-
-
-def test_held_out_prompts_are_not_trained_on():
-    kept, held = hold_out(load_prompts(DataConfig(path=list("abcdefghijklmnopqrst"))), 0.25, 0, "holdout")
-    assert len(held) == 5
-    assert "".join(sorted(prompt.content for prompt in (*kept, *held))) == "abcdefghijklmnopqrst"
 
 
 @given(st.lists(st.sampled_from([0.1, 0.3, 1, 2, 7]), min_size=1, max_size=4))

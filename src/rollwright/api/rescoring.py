@@ -10,6 +10,7 @@ import numpy as np
 
 from rollwright.data import columns
 from rollwright.data.config import Reading
+from rollwright.data.examples import ExampleReader
 from rollwright.data.readers import read_rows, source_name
 from rollwright.data.rows import as_row
 from rollwright.errors import InputError
@@ -60,19 +61,14 @@ async def _score(scorer: RewardScorer, items: Sequence[Item]) -> list[dict[str, 
 
 
 def _items(config: Reading) -> Iterator[Item]:
-    name, keys = source_name(config.path, "data"), None
+    name, reader = source_name(config.path, "data"), None
     for where, value in read_rows(config, name):
         row = as_row(value, where)
-        keys = keys or (
-            config.prompt_key or columns.detect(row, columns.PROMPT_NAMES, where, "data.prompt_key"),
-            config.label_key or columns.detect(row, columns.LABEL_NAMES, where, "data.label_key"),
-        )
-        content, label = (
-            None if key is None or (found := columns.lookup(row, key)) is columns.ABSENT else found for key in keys
-        )
+        reader = reader or ExampleReader(row, where, config, needs_prompt=False)
+        example = reader.read(row, where)
         source = row["source"] if isinstance(row.get("source"), str) else columns.own_source(row)
-        yield Prompt(where, content or "", label, row, source=source), _rollout(row, where)
-    if keys is None:
+        yield Prompt(where, example.content, example.label, example.columns, source=source), _rollout(row, where)
+    if reader is None:
         raise InputError(f"{name} holds no rows.")
 
 

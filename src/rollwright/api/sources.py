@@ -4,13 +4,14 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rollwright.config import Config
 from rollwright.data.config import DataConfig, NamedReading
-from rollwright.data.prompts import PromptSet, load_prompts
+from rollwright.data.prompts import Equality, PromptSet, load_prompts
 from rollwright.data.readers import source_name
 from rollwright.errors import InputError
 from rollwright.rollout.config import EvalSet
@@ -33,25 +34,39 @@ class HeldOut:
     settings: EvalSet
 
 
-def training_sets(config: DataConfig, check: Check, *, held_out: bool = False) -> list[PromptSet]:
+def equality_of(config: Config) -> Equality:
+    """An environment or the user's own agent may make the task of any column, so there the whole row counts."""
+    agent = config.agent
+    return "row" if agent.environment or agent.name or agent.command else "prompt"
+
+
+def image_fingerprints(train: Sequence[PromptSet], held_out: Sequence[HeldOut]) -> dict[str, str]:
+    """For the run's identity. The rows' own fingerprint knows an image file only by its name."""
+    sets = (*train, *(each.prompts for each in held_out))
+    found = ", ".join(each.image_fingerprint for each in sets if each.has_images)
+    return {"the images": found} if found else {}
+
+
+def training_sets(
+    config: DataConfig, check: Check, *, held_out: bool = False, equality: Equality | None = None
+) -> list[PromptSet]:
+    load = partial(load_prompts, held_out=held_out, check=check, equality=equality)
     if not config.sources:
-        return [load_prompts(config, held_out=held_out, check=check)]
+        return [load(config)]
     names = _names(config.sources, "data.sources")
-    return [
-        load_prompts(each.over(config), source=name, held_out=held_out, check=check)
-        for name, each in zip(names, config.sources, strict=True)
-    ]
+    return [load(each.over(config), source=name) for name, each in zip(names, config.sources, strict=True)]
 
 
 def held_out_sets(config: Config, check: Check) -> list[HeldOut]:
     """They are read as the training data is, but never from its split or its generator's seed."""
     options = {name: value for name, value in config.data.task_options.items() if name not in ("size", "seed")}
     defaults = config.data.model_copy(update={"split": None, "task_options": options})
+    load = partial(load_prompts, held_out=True, check=check, equality=equality_of(config))
     if config.eval.data is not None:
         only = EvalSet.model_construct(path=config.eval.data)
-        return [HeldOut(load_prompts(only.over(defaults), "eval", held_out=True, check=check), only)]
+        return [HeldOut(load(only.over(defaults), "eval"), only)]
     return [
-        HeldOut(load_prompts(each.over(defaults), source=name, held_out=True, check=check), each)
+        HeldOut(load(each.over(defaults), source=name), each)
         for name, each in zip(_names(config.eval.sets, "eval.sets"), config.eval.sets, strict=True)
     ]
 

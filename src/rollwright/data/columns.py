@@ -1,28 +1,20 @@
 """Which of a row's columns holds what."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from rollwright.data.config import Reading
-from rollwright.data.template import places_in
+from rollwright.data.cells import parse_cell
 from rollwright.errors import InputError, suggest
 
 Row = Mapping[str, Any]
 
+QUESTION_NAMES = ("question", "problem", "instruction", "input", "query")
+CONVERSATION_NAMES = ("messages", "conversations", "conversation")
 # Names of one rank are equally likely, so a row with two of them is ambiguous.
-PROMPT_NAMES = (("prompt",), ("messages",), ("question", "problem", "instruction", "input", "query"), ("text",))
+PROMPT_NAMES = (("prompt",), ("messages",), QUESTION_NAMES, ("conversations",), ("text",), ("conversation",))
 LABEL_NAMES = (("label",), ("answer",), ("ground_truth",), ("reward_model.ground_truth",), ("target", "solution"))
 ABSENT = object()
-
-
-def label_names(config: Reading) -> list[str]:
-    return [config.label_key.lower()] if config.label_key else [name for rank in LABEL_NAMES for name in rank]
-
-
-def expected_names(config: Reading) -> set[str]:
-    """In lower case. A table's header has at least one of them."""
-    prompts = [config.prompt_key] if config.prompt_key else [name for rank in PROMPT_NAMES for name in rank]
-    return {name.lower() for name in (*prompts, *label_names(config), *places_in(config.template or ""))}
 
 
 def detect(row: Row, ranks: Sequence[Sequence[str]], where: str, setting: str) -> str | None:
@@ -41,14 +33,15 @@ def spelled(row: Row, name: str) -> str:
 
 
 def lookup(row: Row, key: str) -> Any:
+    """Dots reach into nested objects, also into one that a table's cell holds as text."""
     if key in row:
         return row[key]
-    head, _, rest = key.partition(".")
-    return (
-        lookup(inner, rest)
-        if isinstance(inner := row.get(head), dict | Mapping)
-        else row.get(spelled(row, key), ABSENT)
-    )
+    head, dot, rest = key.partition(".")
+    inner = row.get(head) if dot else None
+    if isinstance(inner, str) and inner.startswith("{"):
+        with suppress(ValueError):
+            inner = parse_cell(inner)
+    return lookup(inner, rest) if isinstance(inner, (dict, Mapping)) else row.get(spelled(row, key), ABSENT)
 
 
 def require(row: Row, key: str, where: str) -> Any:

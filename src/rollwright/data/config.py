@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
@@ -79,6 +79,12 @@ class Reading(Section):
     """The column with the prompt, as text or chat messages. Unset: found by its name."""
     label_key: str | None = None
     """The column with the label; dots reach into nested objects. Unset: found by its name."""
+    choices_key: str | None = None
+    """The column with a list of choices, which are shown with letters after the question. Unset: `choices` or
+    `options`, if there is one. "" shows none."""
+    assistant_turn: Literal["begun", "finished"] | None = None
+    """What the assistant's turn at the end of a prompt's messages is. The model continues one that is `begun`, and does
+    not see one that is `finished`. Unset: [told from each row](data.md#a-last-turn-of-the-assistants)."""
     system_prompt: str | None = None
     """A system message for each prompt that has none."""
     template: str | None = None
@@ -86,7 +92,8 @@ class Reading(Section):
     image_key: str | None = None
     """The column with an image, or a list of them. Unset: `images` or `image`, if there is one. "" uses none."""
     media_root: Annotated[Path | None, MayChange] = None
-    """The folder that image paths are relative to, and may not leave. Unset: they are relative to the data file."""
+    """The folder that image paths are relative to, and may not leave. Unset: the data file's folder. Rows from the
+    hub may name no local file unless this is set."""
 
     def over(self, defaults: "Reading") -> Self:
         """With the other's value for each key that this one does not set."""

@@ -3,13 +3,11 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
 
-from rollwright.data.prompts import PromptSet
-from rollwright.errors import InputError, RolloutError
+from rollwright.errors import RolloutError
 from rollwright.types import Prompt, derive_seed
 
 log = logging.getLogger(__name__)
@@ -45,7 +43,7 @@ class PromptOrder:
         if not self._shuffle:
             return prompts[index]
         if source not in self._epochs or self._epochs[source][0] != epoch:
-            self._epochs[source] = epoch, _permutation(len(prompts), self._seed + source, "epoch", epoch)
+            self._epochs[source] = epoch, permutation(len(prompts), self._seed + source, "epoch", epoch)
         return prompts[int(self._epochs[source][1][index])]
 
     def next_usable(self, start: int) -> int:
@@ -69,15 +67,6 @@ class PromptOrder:
             had[source] += 1
 
 
-def hold_out(prompts: PromptSet, share: float, seed: int, name: str) -> tuple[PromptSet, PromptSet]:
-    """The prompts to train on and those held out, each in file order."""
-    count = max(1, round(share * len(prompts)))
-    if count >= len(prompts):
-        raise InputError(f"eval.holdout = {share} leaves none of the {len(prompts)} prompts to train on.")
-    order = _permutation(len(prompts), seed, "holdout")
-    return prompts.select(np.sort(order[count:])), replace(prompts.select(np.sort(order[:count])), name=name)
-
-
-def _permutation(size: int, *seed: int | str) -> np.ndarray:
+def permutation(size: int, *seed: int | str) -> np.ndarray:
     # NumPy promises a bit generator's raw stream across releases, and makes no such promise for `permutation`.
     return np.argsort(np.random.PCG64(derive_seed(*seed)).random_raw(size), kind="stable")

@@ -1,22 +1,20 @@
 """Read a source into a set of prompts."""
 
 import hashlib
-import json
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from datetime import date, time, timedelta
-from decimal import Decimal
 from itertools import chain, islice
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rollwright.data.config import Reading, is_function
+from rollwright.data.hashing import hash_rows, prompt_key
 from rollwright.data.readers import Rows, read_rows, source_name
-from rollwright.data.rows import RowLayout, as_row
+from rollwright.data.rows import PromptReader, ReadRow, as_row
 from rollwright.data.spool import Spool
 from rollwright.errors import InputError
 from rollwright.types import Prompt
@@ -25,16 +23,26 @@ _IMAGE_SIZE = 4000
 """What an image counts for in a prompt's size."""
 _BATCH = 64
 
+KEYS = np.dtype([("shown", "<u8"), ("bare", "<u8")])
+"""Two hashes of a prompt: as the model is shown it, and without the template and the system prompt."""
+Equality = Literal["prompt", "row"]
+"""What two rows must share to count as equal."""
+
 
 @dataclass(frozen=True, eq=False)
 class PromptSet(Sequence[Prompt]):
     name: str
-    layout: RowLayout
+    reading: str
+    """How the rows were read, in words."""
     fingerprint: str
     """Changes when the rows do, and not when their file is moved or saved in another way."""
+    image_fingerprint: str
+    """Changes when an image does. It is empty if there are none."""
     with_images: int
     """How many of the source's rows have some."""
     store: Spool | list[Prompt]
+    stored_keys: NDArray[np.void]
+    """The `KEYS` of each prompt in the store. There are none unless the prompts were loaded to be compared."""
     places: NDArray[np.int64]
     """Of this set's prompts in the store."""
     sizes: NDArray[np.int64]
@@ -50,31 +58,31 @@ class PromptSet(Sequence[Prompt]):
     def has_images(self) -> bool:
         return self.with_images > 0
 
+    @property
+    def keys(self) -> NDArray[np.void]:
+        return self.stored_keys[self.places]
+
     def describe(self) -> str:
-        return (
-            describe_layout(self.name, len(self), self.layout)
-            + f"; {self.with_images:,} of the source's have images" * self.has_images
-        )
+        images = f"; {self.with_images:,} of the source's have images" if self.has_images else ""
+        return describe_rows(self.name, len(self), self.reading) + images
 
     def select(self, which: NDArray[Any] | slice) -> Self:
         return replace(self, places=self.places[which], sizes=self.sizes[which])
 
 
-def describe_layout(name: str, rows: int, layout: RowLayout) -> str:
-    prompt = f"prompt in {layout.prompt_key!r}" if layout.prompt_key else "prompt from the template"
-    label = f"label in {layout.label_key!r}" if layout.label_key else "no label"
-    return f"{rows:,} row{'s' * (rows != 1)} of {name} ({prompt}, {label})"
+def describe_rows(name: str, rows: int, reading: str) -> str:
+    return f"{rows:,} row{'s' * (rows != 1)} of {name} {reading}"
 
 
 def read_prompts(
     config: Reading, name: str, *, source: str | None = None, held_out: bool = False
-) -> tuple[RowLayout, Iterator[tuple[Prompt, int]]]:
-    """Each prompt with its size, as it is read."""
+) -> tuple[PromptReader, Iterator[ReadRow]]:
+    """Each row's prompt, as it is read."""
     rows = read_rows(config, name, held_out=held_out)
     if (first := next(rows, None)) is None:
         raise InputError(f"{name} holds no rows.")
-    layout = RowLayout.of(as_row(first[1], first[0]), first[0], config, source)
-    return layout, _prompts(chain([first], rows), layout)
+    reader = PromptReader(as_row(first[1], first[0]), first[0], config, source)
+    return reader, _read(chain([first], rows), reader)
 
 
 def load_prompts(
@@ -84,43 +92,53 @@ def load_prompts(
     source: str | None = None,
     held_out: bool = False,
     check: Callable[[Prompt], None] = lambda prompt: None,
+    equality: Equality | None = None,
 ) -> PromptSet:
-    """`source` names the set, and is given to each prompt. `check` sees every prompt, and may refuse it."""
+    """`source` names the set, and is given to each prompt. `check` sees every prompt, and may refuse it.
+
+    With `equality`, the set has the keys by which its prompts can be compared.
+    """
     name = source or source_name(config.path, fallback_name)
-    layout, prompts = read_prompts(config, name, source=source, held_out=held_out)
+    reader, rows = read_prompts(config, name, source=source, held_out=held_out)
     # A caller's own rows are in memory already, and may hold objects that cannot be copied.
     store: Spool | list[Prompt] = [] if isinstance(config.path, list) or is_function(config.path) else Spool()
-    sizes, with_images, digest = array("q"), 0, hashlib.sha256()
-    while batch := list(islice(prompts, _BATCH)):
-        for prompt, size in batch:
-            check(prompt)
-            store.append(prompt)
-            sizes.append(size)
-            with_images += bool(prompt.images)
-            for image in prompt.images:
-                digest.update(image.source if isinstance(image.source, bytes) else b"")
-        digest.update(_spelled([prompt.columns for prompt, _ in batch]).encode(errors="surrogatepass"))
-    fingerprint = f"{len(sizes)} rows with the hash {digest.hexdigest()[:12]}"
-    return PromptSet(name, layout, fingerprint, with_images, store, np.arange(len(sizes)), np.array(sizes))
+    sizes, keys, with_images = array("q"), bytearray(), 0
+    digest, image_digest = hashlib.sha256(), hashlib.sha256()
+    while batch := list(islice(rows, _BATCH)):
+        for row in batch:
+            check(row.prompt)
+            store.append(row.prompt)
+            sizes.append(row.size + _IMAGE_SIZE * len(row.images))
+            if equality is not None:
+                keys += _keys(row, equality)
+            if row.images:
+                with_images += 1
+                image_digest.update(b"".join(row.image_hashes))
+                digest.update(b"".join(each.source for each in row.prompt.images if isinstance(each.source, bytes)))
+        hash_rows(digest, [row.original for row in batch])
+    return PromptSet(
+        name,
+        reader.examples.describe(),
+        f"{len(sizes)} rows with the hash {digest.hexdigest()[:12]}",
+        f"images with the hash {image_digest.hexdigest()[:12]}" if with_images else "",
+        with_images,
+        store,
+        np.frombuffer(keys, KEYS),
+        np.arange(len(sizes)),
+        np.array(sizes),
+    )
 
 
-def _prompts(rows: Rows, layout: RowLayout) -> Iterator[tuple[Prompt, int]]:
+def _read(rows: Rows, reader: PromptReader) -> Iterator[ReadRow]:
     with ThreadPoolExecutor() as pool:  # Pillow decodes outside the interpreter's lock
-        while batch := [layout.read(as_row(row, where), where) for where, row in islice(rows, _BATCH)]:
-            opening = [
-                pool.submit(layout.with_images, prompt, images) if images else None for prompt, _, images in batch
-            ]
-            for (prompt, size, images), opened in zip(batch, opening, strict=True):
-                yield opened.result() if opened else prompt, size + _IMAGE_SIZE * len(images)
+        while batch := [reader.read(as_row(row, where), where) for where, row in islice(rows, _BATCH)]:
+            opening = [pool.submit(reader.open_images, row) if row.images else None for row in batch]
+            for row, opened in zip(batch, opening, strict=True):
+                yield opened.result() if opened else row
 
 
-def _spelled(rows: Sequence[Mapping[str, Any]]) -> str:
-    try:  # several times as fast, where all is text
-        return "\0".join(chain.from_iterable(chain.from_iterable(row.items() for row in rows)))
-    except TypeError:
-        return json.dumps(rows, default=_spelled_cell, skipkeys=True)
-
-
-def _spelled_cell(value: object) -> str:
-    """Other objects may be spelled with their address, which differs on a resume."""
-    return str(value) if isinstance(value, Decimal | date | time | timedelta) else type(value).__name__
+def _keys(row: ReadRow, equality: Equality) -> bytes:
+    prompt, columns = row.prompt, row.original if equality == "row" else None
+    bare = prompt_key(prompt.content, row.image_hashes, prompt.tools, columns)
+    shown = bare if prompt.turns is None else prompt_key(prompt.turns, row.image_hashes, prompt.tools, columns)
+    return shown + bare

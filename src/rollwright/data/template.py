@@ -13,11 +13,11 @@ def places_in(template: str) -> list[str]:
 
 def fill(template: str, value_of: Callable[[str], object]) -> str:
     """A value that looks like a place is not filled in turn."""
+    return _PLACE.sub(lambda place: as_text(value_of(place[1])), template)
 
-    def text(place: re.Match[str]) -> str:
-        value = value_of(place[1])
-        if isinstance(value, list | dict):
-            return json.dumps(value, ensure_ascii=False, default=str)
-        return "" if value is None else str(value)
 
-    return _PLACE.sub(text, template)
+def as_text(value: object) -> str:
+    """A column's value as the model is shown it."""
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "" if value is None else str(value)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from rollwright.data.nesting import TOO_DEEP, is_too_deep
 from rollwright.errors import InputError
 from rollwright.types import Schemas, tool_schema
 
@@ -20,12 +21,20 @@ def tools_in(value: Any, where: str) -> Schemas:
         ):
             return ()
         return tuple(tool_schema(_without_nulls(each)) for each in tools)
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise InputError(f"{where}: the column 'tools' must hold schemas, as a list or as JSON. {error}") from None
 
 
 def _parsed(value: Any) -> Any:
-    return json.loads(value) if isinstance(value, str) and re.match(r"(?s)\s*[\[{].*name", value) else value
+    if not isinstance(value, str) or not re.match(r"(?s)\s*[\[{].*name", value):
+        return value
+    try:
+        parsed = json.loads(value)
+    except RecursionError:
+        raise ValueError(f"It {TOO_DEEP}.") from None
+    if is_too_deep(parsed):
+        raise ValueError(f"It {TOO_DEEP}.")
+    return parsed
 
 
 def _inner(tool: Any) -> Any:

@@ -121,6 +121,8 @@ class EvalConfig(EvalSampling):
     keys above and of the keys that a source in `data.sources` has."""
     holdout: float | None = Field(default=None, gt=0, lt=1)
     """Instead of either: the share of the training data to set aside."""
+    allow_overlap: bool = False
+    """Train also on the rows whose prompts are held out. The held-out score then says little of new prompts."""
     every: Annotated[int, MayChange] = Field(default=10, ge=0)
     """Steps between evaluations. 0 leaves only the first and the last."""
 

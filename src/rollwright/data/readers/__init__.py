@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollwright.data.config import GYM_PREFIX, Reading, is_function
+from rollwright.data.nesting import TOO_DEEP, is_too_deep
 from rollwright.data.readers import arrow, function, gym
 from rollwright.data.readers.json_rows import read_array, read_lines
 from rollwright.data.readers.tables import read_table
@@ -43,7 +44,15 @@ def read_rows(config: Reading, name: str, *, held_out: bool = False) -> Rows:
         rows = arrow.dataset_rows(arrow.open_dataset(source, config, held_out=held_out))
     else:
         rows = arrow.dataset_rows(source) if hasattr(source, "column_names") else iter(source or ())
-    return _placed(name, enumerate(rows, 1))
+    return _placed(name, _numbered(rows, name))
+
+
+def _numbered(rows: Iterator[Any], name: str) -> Iterator[tuple[int, Any]]:
+    """For rows that have no lines. The readers of text check the depth of theirs."""
+    for number, row in enumerate(rows, 1):
+        if is_too_deep(row):
+            raise InputError(f"{name}:{number} {TOO_DEEP}.")
+        yield number, row
 
 
 def _placed(name: str, numbered: Iterator[tuple[int, Any]]) -> Rows:
@@ -63,7 +72,7 @@ def _matching(path: Path) -> dict[Path, str]:
 def _file(path: Path, config: Reading) -> Iterator[tuple[int, Any]]:
     kind = Path(path.name.lower().removesuffix(".gz")).suffix
     if arrow.is_parquet(path):
-        yield from enumerate(arrow.parquet_rows(path), 1)
+        yield from _numbered(arrow.parquet_rows(path), path.name)
         return
     with open_text(path) as text:
         if kind in (".csv", ".tsv") or (kind not in (".json", ".jsonl") and text.first not in ("{", "[", '"')):

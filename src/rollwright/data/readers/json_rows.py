@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
+from rollwright.data.nesting import MAX_DEPTH, TOO_DEEP, is_too_deep
 from rollwright.data.readers.text import MAX_ROW, Text
 from rollwright.errors import InputError
 
@@ -17,13 +18,17 @@ _CHUNK = 1 << 20
 def read_lines(text: Text) -> Iterator[tuple[int, Any]]:
     """The number and the value of each line that is not blank."""
     for number, line in enumerate(text.lines(), 1):
-        if line := line.strip():
+        if first := _NOT_SPACE.search(line):
             try:
-                value, end = _DECODER.raw_decode(line)
-                if end < len(line):
+                value, end = _DECODER.raw_decode(line, first.start())
+                if end < len(line) and not line[end:].isspace():
                     raise json.JSONDecodeError("More follows the value", line, end)
-            except (ValueError, RecursionError) as error:
-                raise _invalid(text, number, error, line) from error
+            except RecursionError:
+                raise text.error(number, f"{TOO_DEEP}.") from None
+            except ValueError as error:
+                raise _invalid(text, number, error, line[:200].strip()) from error
+            if _may_be_deep(line, 0, end) and is_too_deep(value):
+                raise text.error(number, f"{TOO_DEEP}.")
             yield number, value
 
 
@@ -65,19 +70,27 @@ class _Window:
         self.peek()
         while True:
             try:
-                value, self._at = _DECODER.raw_decode(self._held, self._at)
+                value, end = _DECODER.raw_decode(self._held, self._at)
             except json.JSONDecodeError as error:
                 may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self._held) - 16
                 if not (may_be_cut and self._read()):
                     self._at = error.pos
                     raise self.invalid(error.msg) from error
-            except (ValueError, RecursionError) as error:
+            except RecursionError:
+                raise self._too_deep() from None
+            except ValueError as error:
                 raise self.invalid(error) from error
             else:
+                if _may_be_deep(self._held, self._at, end) and is_too_deep(value):
+                    raise self._too_deep()
+                self._at = end
                 return value
 
     def invalid(self, cause: object) -> InputError:
         return _invalid(self._text, self._line(self._at), cause, self._held[self._at : self._at + 80].split("\n")[0])
+
+    def _too_deep(self) -> InputError:
+        return self._text.error(self._line(self._at), f"{TOO_DEEP}.")
 
     def _line(self, place: int) -> int:
         return self._first_line + self._held.count("\n", 0, place)
@@ -89,6 +102,13 @@ class _Window:
             self._text.check(more, self._line(len(self._held)))
             self._first_line, self._held, self._at = self._line(self._at), self._held[self._at :] + more, 0
         return bool(more)
+
+
+def _may_be_deep(text: str, start: int, end: int) -> bool:
+    """Counting brackets is quicker than walking the value, and finding none is quicker still."""
+    if text.find("[", start, end) < 0 and text.find("{", start + 1, end) < 0:
+        return False
+    return text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH
 
 
 def _invalid(text: Text, line: int, cause: object, near: str) -> InputError:

@@ -7,13 +7,14 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from rollwright.data.columns import expected_names, label_names
 from rollwright.data.config import Reading
+from rollwright.data.layouts import expected_names, label_names
 from rollwright.data.readers.text import MAX_ROW, Text
 
 log = logging.getLogger(__name__)
 
 _HEADER_WITHIN = 50
+_HEADER_LENGTH = 100_000
 _SWALLOWED = re.compile(r"[^\n\t]\t[^\n]*\n")
 _DECIMAL_COMMA = re.compile(r"\s*-?[\d.]*\d,\d+\s*")
 
@@ -32,7 +33,8 @@ def read_table(text: Text, usual_delimiter: str, config: Reading) -> Iterator[tu
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
     lines = text.lines()
     top = list(islice(lines, _HEADER_WITHIN))
-    if (header := _find_header(top, usual_delimiter, expected_names(config))) is None:
+    starts = [line[:_HEADER_LENGTH] for line in top]
+    if (header := _find_header(starts, usual_delimiter, expected_names(config))) is None:
         return
     if titles := [line.strip() for line in top[: header.line - 1] if line.strip(' \n",;\t|')]:
         log.warning("%s: left out %d lines above the header, from %r.", text.path.name, len(titles), titles[0][:60])

@@ -34,7 +34,7 @@ class Text:
     """The first character that is not white space."""
 
     def lines(self) -> Iterator[str]:
-        return chain.from_iterable(map(io.StringIO, self._blocks()))
+        return chain.from_iterable(self._blocks())
 
     def check(self, text: str, line: int) -> None:
         """`text` begins on that line."""
@@ -42,16 +42,25 @@ class Text:
             bad = next(index for index, each in enumerate(text) if each == "\0" or not is_unicode(each))
             raise self.error(line + text.count("\n", 0, bad), "is not UTF-8 text. Save the file as UTF-8.")
 
-    def _blocks(self) -> Iterator[str]:
-        """Of whole lines, since checking each line by itself would take as long as parsing it."""
+    def _blocks(self) -> Iterator[list[str]]:
+        """Lists of whole lines, since checking each line by itself would take as long as parsing it."""
         line = 1
         while block := self.file.read(min(_BLOCK, MAX_ROW)):
-            unfinished = len(block) - 1 - block.rfind("\n")
-            if unfinished + len(rest := self.file.readline(MAX_ROW + 1 - unfinished)) > MAX_ROW:
-                raise self.too_long(line + block.count("\n"))
-            self.check(block := block + rest, line)
-            line += block.count("\n")
-            yield block.removeprefix("\ufeff").replace("\n\ufeff", "\n")  # files that were joined have marks within
+            self.check(block, line)
+            # Files that were joined have byte-order marks within.
+            lines = io.StringIO(block.removeprefix("\ufeff").replace("\n\ufeff", "\n")).readlines()
+            if lines and not block.endswith("\n"):
+                lines[-1] = self._finish_line(lines[-1], line + len(lines) - 1)
+            line += len(lines)
+            yield lines
+
+    def _finish_line(self, start: str, line: int) -> str:
+        """The line may be huge, so it is copied as little as can be."""
+        rest = self.file.readline(MAX_ROW + 1 - len(start))
+        if len(start) + len(rest) > MAX_ROW:
+            raise self.too_long(line)
+        self.check(rest, line)
+        return start + rest
 
     def error(self, line: int, problem: str) -> InputError:
         return InputError(f"{self.path}, line {line} {problem}")

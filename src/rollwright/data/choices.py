@@ -1,0 +1,145 @@
+"""The choices of a multiple-choice row: where they stand, and how they are shown to the model."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from string import ascii_uppercase as letters
+from typing import Any, Self
+
+from rollwright.data.cells import parse_cell
+from rollwright.data.columns import Row, lookup, spelled
+from rollwright.types import derive_seed
+
+_LIST_NAMES = ("choices", "options")
+_ONE_CHOICE = re.compile(r"(?:(?:option|choice)[ _-]?(?P<key>[a-z]|\d+)|(?P<bare>[a-j]))")
+_MARK = re.compile(r"(?<![^\W_])([A-Za-z])(?:[).:\]]| [-\N{EN DASH}])[\s*}\\]*")
+_OWN_MARK = re.compile(r"[(\[]?([A-Za-z])[).:\]]\s*")
+_CHAT_MARKUP = re.compile(r"\A\s*(?:<s>|<bos>|\[INST\]|<start_of_turn>|<[|\N{FULLWIDTH VERTICAL LINE}])")
+_WAYS_OUT = 'Give the choices as a list, place the column with data.template, or ignore it with data.choices_key = ""'
+
+
+@dataclass(frozen=True)
+class Choices:
+    texts: Sequence[str]
+    keys: Sequence[str] = ()
+    """What the row itself calls each choice, if anything. ARC has letters in some rows, and numbers in others."""
+
+    @classmethod
+    def of(cls, values: Sequence[Any], keys: Sequence[Any] = ()) -> Self:
+        """Empty cells at the end are no choices, since a table has as many columns as its longest row needs."""
+        values = list(values)
+        while values and values[-1] is None:
+            values.pop()
+        if None in values:
+            raise ValueError(f"has no text for its choice number {values.index(None) + 1}")
+        if len(values) > len(letters):
+            raise ValueError(f"has {len(values)} choices, and there are {len(letters)} letters. {_WAYS_OUT}")
+        texts = [str(value).strip() for value in values]
+        marks = [mark for text in texts if (mark := _OWN_MARK.match(text))]
+        if "".join(mark[1].upper() for mark in marks) == letters[: len(texts)]:  # they are lettered already
+            texts = [text[mark.end() :] for text, mark in zip(texts, marks, strict=True)]
+        return cls(texts, [str(key).strip().upper() for key in keys[: len(texts)]])
+
+    @classmethod
+    def shuffled(cls, question: str, answers: Sequence[Any]) -> Self:
+        """The order depends on the row alone. The key of the first answer, which is the right one, is "0"."""
+        texts = cls.of(answers).texts
+        order = sorted(range(len(texts)), key=lambda index: derive_seed(question.strip(), texts[index], index))
+        return cls([texts[index] for index in order], list(map(str, order)))
+
+    def after(self, question: str) -> str:
+        if _CHAT_MARKUP.search(question):  # they would land in the assistant's turn
+            raise ValueError(
+                "is already rendered by a chat template, and lacks its choices. Write them into it with their letters, "
+                'or ignore them with data.choices_key = ""'
+            )
+        lines = (f"{letter}. {text}" for letter, text in zip(letters, self.texts, strict=False))
+        return "\n".join([question.rstrip(), "", *lines])
+
+    def are_in(self, question: str) -> bool:
+        """Whether the question has each choice after its letter. To mention the choices is not enough."""
+        missing = {letter: _plain(text) for letter, text in zip(letters, self.texts, strict=False)}
+        for mark in _MARK.finditer(question):
+            letter = mark[1].upper()
+            if (text := missing.get(letter)) is not None:
+                following = _plain(question[mark.end() : mark.end() + 2 * len(text) + 20])
+                if following.startswith(text) or text == letter.lower():
+                    del missing[letter]
+        return not missing
+
+    def letter_for(self, label: Any) -> Any:
+        """A label that is one of the row's own keys becomes the letter that is shown. Any other stays as it is."""
+        key = str(label).strip().upper()
+        if key in self.keys:
+            return letters[self.keys.index(key)]
+        if key.isdecimal() and self.keys and self.keys[0].isdecimal():
+            raise ValueError(f"has the label {label!r}, and choices numbered {', '.join(self.keys)}. Give its letter")
+        return label
+
+
+def choice_columns(row: Row, label: Any) -> tuple[str, ...]:
+    """The columns that may list the choices, or else the columns that hold one choice each."""
+    if lists := tuple(key for name in _LIST_NAMES if (key := spelled(row, name)) in row):
+        return lists
+    matches = {name: match for name in row if (match := _ONE_CHOICE.fullmatch(str(name).strip().lower()))}
+    if len(named := [name for name, match in matches.items() if match["key"]]) > 1:
+        return tuple(sorted(named, key=lambda name: _key_of(name).zfill(3)))
+    bare = {_key_of(name): name for name, match in matches.items() if match["bare"]}
+    keys = next(letters[:count] for count in range(len(letters)) if letters[count] not in bare)
+    # Columns `a` and `b` may as well hold the terms of a sum, so the label must point at one of them.
+    label = str(label).strip()
+    is_letter = label.strip("().").upper() in set(keys)
+    is_index = len(keys) >= 4 and label in map(str, range(len(keys)))
+    is_text = re.search(r"[^\W\d]", label) and label in (str(row[bare[key]]).strip() for key in keys)
+    return tuple(bare[key] for key in keys) if len(keys) > 1 and (is_letter or is_index or is_text) else ()
+
+
+def read_choices(row: Row, names: Sequence[str], question: str) -> Choices | None:
+    """None if these columns hold no choices. Raises ValueError if they seem to, and cannot be read."""
+    if len(names) > 1 and all(map(_key_of, names)):
+        return Choices.of([row[name] for name in names], list(map(_key_of, names)))
+    found = (_listed(parse_cell(lookup(row, name)), name, question) for name in names)
+    return next((choices for choices in found if choices is not None and choices.texts), None)
+
+
+def _listed(value: Any, name: str, question: str) -> Choices | None:
+    if isinstance(value, str):
+        return _written_out(value.strip(), name, question)
+    if isinstance(value, Mapping):
+        if isinstance(value.get("text"), list):
+            return Choices.of(value["text"], value.get("label") or ())
+        are_keys = all(re.fullmatch(r"[A-Za-z]|\d+", str(key)) for key in value)
+        keys = sorted(value, key=lambda key: str(key).zfill(3))
+        return Choices.of([value[key] for key in keys], keys) if are_keys else None
+    if not isinstance(value, list | tuple):
+        return None
+    if not any(isinstance(each, Mapping) for each in value):
+        return Choices.of(value)
+    if all(isinstance(each, Mapping) and "text" in each for each in value):
+        return Choices.of([each["text"] for each in value], [each.get("label", "") for each in value])
+    return None
+
+
+def _written_out(text: str, name: str, question: str) -> Choices | None:
+    """Reads text such as `A. sand B. ice`. Without letters, where one choice ends could only be guessed."""
+    if text in question:
+        return None
+    marks: list[re.Match[str]] = []
+    for mark in re.finditer(r"(?:^|(?<=[\s,;|]))\(?([A-Za-z]) ?[).:]\s*", text):
+        if mark[1].upper() == letters[len(marks) : len(marks) + 1]:
+            marks.append(mark)
+    if len(marks) < 2 or marks[0].start() > 0:
+        if name.lower() == "options" and not re.search(r"[,;|\n]", text):
+            return None  # a setting of some kind
+        raise ValueError(f"has {text!r:.60} in {name!r}, which is not a list. {_WAYS_OUT}")
+    ends = [*(mark.start() for mark in marks[1:]), len(text)]
+    return Choices.of([text[mark.end() : end].rstrip(",;| \n") for mark, end in zip(marks, ends, strict=True)])
+
+
+def _key_of(name: str) -> str:
+    match = _ONE_CHOICE.fullmatch(name.strip().lower())
+    return (match["key"] or match["bare"]).upper() if match else ""
+
+
+def _plain(text: str) -> str:
+    return "".join(text.casefold().replace("$", "").split()).lstrip("*\\").rstrip(".")

@@ -1,0 +1,127 @@
+"""Chat messages as data sets write them, and the checks that every prompt must pass."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rollwright.data.cells import parse_cell
+from rollwright.data.columns import ABSENT, Row, lookup
+from rollwright.data.images import IMAGE_PARTS
+from rollwright.data.readers.text import MAX_ROW, is_unicode
+from rollwright.types import Content, Message, as_messages
+
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
+_ROLES = {"human": "user", "observation": "tool", "function_response": "tool"} | dict.fromkeys(
+    ("gpt", "chatgpt", "bing", "bard", "model", "bot"), "assistant"
+)
+
+
+def read_content(value: Any) -> Any:
+    """Messages in ShareGPT's form, or in a table's cell, become chat messages. Anything else stays as it is."""
+    if isinstance(value, str):
+        if not _MESSAGES_AS_TEXT.match(value):
+            return value
+        parsed = parse_cell(value)
+        are_messages = isinstance(parsed, list) and all(_is_message(each) or _is_sharegpt(each) for each in parsed)
+        return read_content(parsed) if are_messages else value
+    if isinstance(value, list | tuple) and value and _is_sharegpt(value[0]):
+        return [_from_sharegpt(each) if _is_sharegpt(each) else each for each in value]
+    return value
+
+
+def check_content(content: Any) -> None:
+    """Raises ValueError if this is not a prompt."""
+    if not content or (isinstance(content, str) and content.isspace()):
+        raise ValueError("is empty")
+    if not isinstance(content, str | list | tuple):
+        raise ValueError(f"must be text or a list of chat messages, but it is {content!r:.80}")
+    text = content if isinstance(content, str) else "".join(map(message_text, content))
+    if len(text) > MAX_ROW:
+        raise ValueError(f"has more than {MAX_ROW:,} characters, which is the limit")
+    if not is_unicode(text):
+        raise ValueError("holds half of a surrogate pair, which is not valid Unicode")
+
+
+def is_plain_text(value: Any) -> bool:
+    """A quick test that most prompts pass. `read_content` and `check_content` have nothing to do for those."""
+    return type(value) is str and value[:1].isalnum() and len(value) <= MAX_ROW and value.isascii()
+
+
+def size_of(content: Content) -> int:
+    """The length of a prompt in characters."""
+    return len(content) if isinstance(content, str) else sum(map(len, map(message_text, content)))
+
+
+def message_text(message: Any) -> str:
+    if isinstance(message, (dict, Mapping)) and isinstance(message.get("role"), str):
+        content = message.get("content")
+        if isinstance(content, str) or (content is None and message.get("tool_calls")):
+            return content or ""
+        if isinstance(content, list) and all(isinstance(part, Mapping) for part in content):
+            texts = [part.get("text") for part in content if part.get("type") not in IMAGE_PARTS]
+            if all(isinstance(text, str) for text in texts):
+                return "".join(texts)
+    raise ValueError(f"holds {message!r:.80}. A message needs a 'role', and a 'content' of text and images only")
+
+
+def users_text(content: Content) -> str:
+    """All that the user and the system say."""
+    return "\n".join(message_text(each) for each in as_messages(content) if each["role"] != "assistant")
+
+
+def with_question(content: Content, change: Callable[[str], str]) -> Content:
+    """Changes the last text that the user wrote."""
+    if isinstance(content, str):
+        return change(content)
+    if not (users := [index for index, message in enumerate(content) if message["role"] == "user"]):
+        raise ValueError("has no user's message")
+    said = content[users[-1]]["content"]
+    if isinstance(said, list):
+        last = max((at for at, part in enumerate(said) if part.get("type") not in IMAGE_PARTS), default=len(said))
+        text = change(said[last]["text"] if last < len(said) else "")
+        said = [*said[:last], {"type": "text", "text": text}, *said[last + 1 :]]
+    changed = {**content[users[-1]], "content": said if isinstance(said, list) else change(said)}
+    return [*content[: users[-1]], changed, *content[users[-1] + 1 :]]
+
+
+def with_system_message(content: Content, text: str) -> Content:
+    turns = as_messages(content)
+    return content if turns[0]["role"] == "system" else [{"role": "system", "content": text}, *turns]
+
+
+def with_context(content: Content, row: Row) -> Content:
+    """Puts the row's `system` text, and its `history` of questions and answers, before the content."""
+    history, system = parse_cell(lookup(row, "history")), lookup(row, "system")
+    if history is not ABSENT and history:
+        if not isinstance(history, list) or not all(_is_exchange(each) for each in history):
+            raise ValueError(f"has the history {history!r:.60}, which must be a list of [question, answer] pairs")
+        roles = ("user", "assistant")
+        earlier = [{"role": role, "content": text} for pair in history for role, text in zip(roles, pair, strict=True)]
+        content = [*earlier, *as_messages(content)]
+    return with_system_message(content, system) if isinstance(system, str) and system.strip() else content
+
+
+def _is_exchange(value: Any) -> bool:
+    return isinstance(value, Sequence) and len(value) == 2 and all(isinstance(text, str) for text in value)
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and "role" in value and "content" in value
+
+
+def _is_sharegpt(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("from"), str) and "value" in value
+
+
+def _from_sharegpt(turn: Mapping[str, Any]) -> Message:
+    speaker = turn["from"].strip().lower()
+    if speaker == "function_call":
+        calls = parse_cell(turn["value"])
+        calls = calls if isinstance(calls, list) else [calls]
+        if not all(isinstance(call, dict) and "name" in call for call in calls):
+            raise ValueError(f"has the function call {json.dumps(turn['value']):.60}, which names no function")
+        return {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": c} for c in calls]}
+    if (role := _ROLES.get(speaker, speaker)) not in ("system", "user", "assistant", "tool"):
+        raise ValueError(f"has a turn from {turn['from']!r:.40}, who is not known. Write 'human', 'gpt' or 'system'")
+    return {"role": role, "content": turn["value"]}

@@ -1,0 +1,280 @@
+"""Find the question and the label of each row, by its layout."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rollwright.data import columns
+from rollwright.data.choices import Choices, choice_columns, read_choices
+from rollwright.data.columns import ABSENT, Row, lookup
+from rollwright.data.config import Reading
+from rollwright.data.conversations import (
+    check_content,
+    is_plain_text,
+    message_text,
+    read_content,
+    users_text,
+    with_context,
+    with_question,
+)
+from rollwright.data.last_turn import kind_of_turn
+from rollwright.data.layouts import Layout, layout_of
+from rollwright.data.template import as_text, places_in
+from rollwright.errors import InputError
+from rollwright.types import Content, as_messages
+
+log = logging.getLogger(__name__)
+
+_MAX_SHAPES = 1000
+
+
+@dataclass(slots=True)
+class Example:
+    content: Content
+    """The prompt, before any template or system prompt. It is empty if the template makes all of it."""
+    label: Any
+    columns: Row
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """What follows from the names of a row's columns. It is worked out once for each set of names."""
+
+    layout: Layout
+    has_label: bool
+    choices: tuple[str, ...]
+    problem: str | None
+    """The column with the bare question, which may stand beside a whole conversation."""
+
+
+class ExampleReader:
+    """The first row decides which columns hold the prompt and the label. All else is read row by row."""
+
+    def __init__(self, first: Row, where: str, config: Reading, *, needs_prompt: bool = True) -> None:
+        """Rows that are only scored need no prompt, so without `needs_prompt` none is refused."""
+        self._config, self._needs_prompt = config, needs_prompt
+        places = ["prompt"] if config.template is None else places_in(config.template)
+        if not places:
+            raise InputError("data.template has no place such as {{prompt}}, so every row would give the same text.")
+        self._placed = {name for place in map(str.lower, places) for name in (place, place.partition(".")[0])}
+        self._shows_prompt = "prompt" in places
+        self._layout = layout = layout_of(first)
+        self._prompt_key = self._find_prompt(first, where) if self._shows_prompt else None
+        self._label_key = config.label_key or columns.detect(first, layout.labels, where, "data.label_key")
+        if config.choices_key:
+            columns.require(first, config.choices_key, where)
+        self._shapes: dict[tuple[str, ...], _Shape] = {}
+        # What the rows have needed so far, for `describe`.
+        self._prompt_keys = dict.fromkeys([self._prompt_key] if self._prompt_key else [])
+        self._label_keys = dict.fromkeys([self._label_key] if self._label_key else [])
+        self._rows = 0
+        self._counts: Counter[str] = Counter()
+
+    def read(self, row: Row, where: str) -> Example:
+        self._rows += 1
+        try:
+            shape = self._shapes.get(tuple(row)) or self._new_shape(row)
+            content = row.get(self._prompt_key) if self._prompt_key else None
+            label = row.get(self._label_key) if self._label_key else None
+            example = Example(
+                content if content and is_plain_text(content) else self._content(row, where),
+                self._label(row, where, shape) if label is None else label,
+                row,
+            )
+            if not isinstance(example.content, str) and example.content[-1]["role"] == "assistant":
+                example = self._settle_last_turn(example, shape)
+            if shape.layout.detail or shape.layout.has_context:
+                example = self._with_other_texts(example, shape.layout)
+            return self._with_choices(example, shape) if shape.choices else example
+        except InputError:
+            raise
+        except ValueError as error:
+            raise InputError(f"{where} {error}.") from None
+
+    def describe(self) -> str:
+        """How the rows so far were read."""
+        keys = list(self._prompt_keys)
+        if self._counts["problem"] == self._rows:  # the conversation was never shown
+            keys = keys[1:]
+        prompt = f"prompt in {' and '.join(map(repr, keys))}" if keys else "prompt from the template"
+        if self._shows_prompt and not keys:
+            prompt = f"prompt made of {' and '.join(map(repr, self._layout.columns))}"
+        labels = [*map(repr, self._label_keys), *["the assistant's last turn"] * bool(self._counts["reference"])]
+        label = f"label in {' or '.join(labels)}" if labels else "no label"
+        remarks = {
+            "lettered": "with lettered choices added",
+            "begun": "with a begun turn that the model continues",
+            "finished": "with a finished answer that the model does not see",
+        }
+        named = f", laid out as {self._layout.name}" if self._layout.name else ""
+        counted = (f"; {self._counts[kind]:,} {text}" for kind, text in remarks.items() if self._counts[kind])
+        return f"({prompt}, {label}){named}{''.join(counted)}"
+
+    def _find_prompt(self, first: Row, where: str) -> str | None:
+        layout, key = self._layout, self._config.prompt_key
+        if key is not None:
+            if layout.detail and layout.detail not in (key.lower(), *self._placed) and key.lower() in layout.columns:
+                log.warning(
+                    "data.prompt_key is set, so the column %r is not shown. Unset it to show both.", layout.detail
+                )
+            return key
+        setting = "data.prompt_key, or show both with data.template"
+        key = layout.prompt or columns.detect(_without(first, layout.detail), columns.PROMPT_NAMES, where, setting)
+        if key is None and layout.write_prompt is None and self._needs_prompt:
+            raise InputError(
+                f"{where} has no column that is known to hold a prompt, only {columns.listed(first)}. "
+                "Name the right one with data.prompt_key."
+            )
+        return key
+
+    def _new_shape(self, row: Row) -> _Shape:
+        layout, choices_key = layout_of(row), self._config.choices_key
+        labels = [key for rank in layout.labels for key in rank if lookup(row, key) is not ABSENT]
+        if choices_key is not None:
+            choices: tuple[str, ...] = (choices_key,) if choices_key else ()
+        elif layout.choices:
+            choices = (layout.choices,)
+        else:
+            label_key = self._config.label_key or next(iter(labels), "")
+            choices = choice_columns(row, lookup(row, label_key)) or layout.answers
+        problem = None
+        if self._config.prompt_key is None and str(self._prompt_key).strip().lower() == "messages":
+            names = (columns.spelled(row, name) for name in columns.QUESTION_NAMES if name != layout.detail)
+            problem = next((name for name in names if name in row), None)
+        shape = _Shape(layout, bool(labels), choices, problem)
+        if len(self._shapes) < _MAX_SHAPES:
+            self._shapes[tuple(row)] = shape
+        return shape
+
+    def _content(self, row: Row, where: str) -> Content:
+        if self._prompt_key is None:
+            if not self._shows_prompt or self._layout.write_prompt is None:
+                return ""
+            for name in self._layout.columns:
+                columns.require(row, name, where)
+            return self._layout.write_prompt(row)
+        if self._needs_prompt:
+            value = columns.require(row, self._prompt_key, where)
+        elif (value := lookup(row, self._prompt_key)) is ABSENT:
+            return ""
+        try:
+            content: Content = read_content(value)
+            check_content(content)
+        except ValueError as error:
+            if self._needs_prompt:
+                raise InputError(f"{where}: the prompt from {self._prompt_key!r} {error}.") from None
+            return "" if value is None else str(value)
+        return content
+
+    def _label(self, row: Row, where: str, shape: _Shape) -> Any:
+        """A row that has nothing in the first row's column may have its label under another of the usual names."""
+        if self._config.label_key and self._needs_prompt:
+            return columns.require(row, self._config.label_key, where)
+        label = ABSENT if self._label_key is None else lookup(row, self._label_key)
+        if label is not ABSENT and label is not None:
+            return label
+        if not shape.has_label or self._config.label_key:
+            return None
+        if self._label_key is None and self._needs_prompt:
+            raise ValueError("has a label, and the first row has none. Give that one too, if only a null")
+        filled = {key: value for key, value in row.items() if value is not None}
+        if label is None:  # a worked solution does not stand in for an answer that was left empty
+            filled = dict(_without(filled, "solution"))
+        if (key := columns.detect(filled, shape.layout.labels, where, "data.label_key")) is None:
+            return None
+        self._label_keys[key] = None
+        return lookup(row, key)
+
+    def _settle_last_turn(self, example: Example, shape: _Shape) -> Example:
+        """A begun turn stays. A finished one is taken off, and is the label of a row that has no other."""
+        messages, label, row = as_messages(example.content), example.label, example.columns
+        last = messages[-1]
+        problem = row[shape.problem] if shape.problem else None
+        problem = problem if isinstance(problem, str) and problem.strip() else None
+        kind = self._config.assistant_turn or kind_of_turn(
+            last, label, is_prompt_column=self._is_prompt_column, has_problem=problem is not None
+        )
+        if kind is None and self._needs_prompt:
+            raise ValueError(
+                f"ends with the assistant's turn {message_text(last)[-60:]!r}, which may be begun or finished. Set "
+                'data.assistant_turn to "begun" for the model to continue it, or to "finished" to hide it'
+            )
+        while messages and messages[-1]["role"] == "assistant":
+            messages = messages[:-1]
+        if self._needs_prompt and problem is None and all(message["role"] == "system" for message in messages):
+            raise ValueError("has no question before the assistant's turn")
+        if kind != "finished":
+            self._counts["begun"] += 1
+            return example
+        self._counts["finished"] += 1
+        if shape.problem and problem:
+            self._prompt_keys[shape.problem] = None
+            self._counts["problem"] += 1
+        if label is None and not self._config.label_key:
+            label = last.get("tool_calls") or message_text(last) or None
+            self._counts["reference"] += label is not None
+        return Example(problem or messages or "", label, row)
+
+    @property
+    def _is_prompt_column(self) -> bool:
+        return str(self._prompt_key).strip().lower() not in columns.CONVERSATION_NAMES
+
+    def _with_other_texts(self, example: Example, layout: Layout) -> Example:
+        """Adds Alpaca's `input`, and the messages in `system` and `history`, unless the user chose what to show."""
+        content, row = example.content, example.columns
+        is_own_prompt = any(str(key).strip().lower() == layout.columns[0] for key in self._prompt_keys)
+        if not content or not is_own_prompt or self._config.prompt_key:
+            return example
+        if layout.detail and layout.detail not in self._placed and isinstance(content, str):
+            detail = as_text(lookup(row, layout.detail))
+            if detail.strip():
+                content = f"{content}\n\n{detail}"
+                self._prompt_keys[columns.spelled(row, layout.detail)] = None
+        if layout.has_context and self._placed.isdisjoint(("system", "history")):
+            content = with_context(content, row)
+        return replace(example, content=content)
+
+    def _with_choices(self, example: Example, shape: _Shape) -> Example:
+        content, label, row = example.content, example.label, example.columns
+        names = {name.strip().lower() for name in shape.choices}
+        is_placed = not self._placed.isdisjoint(names)
+        if shape.choices == shape.layout.answers:
+            return example if is_placed else self._with_shuffled_answers(example, shape.layout)
+        question = users_text(content)
+        try:
+            choices = read_choices(row, shape.choices, question)
+        except ValueError:
+            if is_placed or not content or not self._needs_prompt:
+                return example  # the choices are not ours to show
+            raise
+        if choices is None or len(choices.texts) < 2:
+            return example
+        if len(names) > 1 and "choices" not in names:
+            row = {**row, "choices": list(choices.texts)}
+        if content and not is_placed and "choices" not in self._placed and not choices.are_in(question):
+            content = self._lettered(content, choices)
+        return Example(content, choices.letter_for(label), row)
+
+    def _with_shuffled_answers(self, example: Example, layout: Layout) -> Example:
+        content, label, row = example.content, example.label, example.columns
+        answers = [lookup(row, name) for name in layout.answers]
+        if answers[0] is None:
+            raise ValueError(f"has nothing in {layout.answers[0]!r}")
+        # A label of the row's own, such as a letter, is of an order of its own.
+        if str(label).strip() != str(answers[0]).strip() or not (content or "choices" in self._placed):
+            return example
+        question = lookup(row, "question")
+        choices = Choices.shuffled(question if isinstance(question, str) else users_text(content), answers)
+        if "choices" not in self._placed:
+            content = self._lettered(content, choices)
+        label = label if self._config.label_key else choices.letter_for("0")
+        return Example(content, label, {**row, "choices": list(choices.texts)})
+
+    def _lettered(self, content: Content, choices: Choices) -> Content:
+        self._counts["lettered"] += 1
+        return with_question(content, choices.after)
+
+
+def _without(row: Row, name: str | None) -> Row:
+    return {key: value for key, value in row.items() if str(key).strip().lower() != name}

@@ -1,0 +1,62 @@
+"""Tell an assistant's turn that the model is to continue from an answer that it must not see."""
+
+import re
+from typing import Any, Literal
+
+from rollwright.data.conversations import message_text
+from rollwright.types import Message
+
+TurnKind = Literal["begun", "finished"]
+
+_TAIL = 300
+"""How a turn ends is read from so many of its last characters."""
+_BREAKS_OFF = re.compile(
+    r"(?:[:,=(\[{\N{HORIZONTAL ELLIPSIS}\N{FULLWIDTH COLON}]|\.\.\.|:\*\*|####|```\w+|<[a-z_]+>"
+    r"|\b(?:is|are|equals|the|so|because|and|of)"
+    r"|\b(?:let me|let's|let us|I will|I'll|I need to) (?:first |now )?"
+    r"(?:think|reason|see|solve|work|start|begin|break|calculate|compute|figure)\b[^.!?:=\n\d]*[.!]?)\Z",
+    re.IGNORECASE,
+)
+_MARKS_AN_ANSWER = re.compile(r"\\boxed\s*\{.+\}|####[ \t]*-?\d|</answer>|\banswer(?: is\b|:)\W*\w", re.IGNORECASE)
+_FINAL_ANSWER = re.compile(r"####\s*(.+)|\\boxed\{(.+)\}")
+
+
+def kind_of_turn(turn: Message, label: Any, *, is_prompt_column: bool, has_problem: bool) -> TurnKind | None:
+    """None where it cannot be told. docs/data.md states these rules as a table.
+
+    `has_problem` says that the row has its bare question in another column, as rows with a worked solution do.
+    """
+    text = message_text(turn).strip()
+    if turn.get("prefix") is True:  # as in the APIs of Mistral and DeepSeek
+        return "begun"
+    if has_problem or turn.get("tool_calls") or not text:
+        return "finished"
+    gives_answer = _gives_label(text, label) or bool(_MARKS_AN_ANSWER.search(text[-_TAIL:]))
+    if _breaks_off(text):
+        return None if gives_answer else "begun"
+    if gives_answer:
+        return "finished"
+    if is_prompt_column:  # TRL continues such a turn, but with no label there is no telling what it gives away
+        return None if label is None else "begun"
+    return "finished" if label is None else None
+
+
+def _breaks_off(text: str) -> bool:
+    is_reasoning = text.rfind("<think>") > text.rfind("</think>")
+    return is_reasoning or text.count("```") % 2 == 1 or bool(_BREAKS_OFF.search(text[-_TAIL:]))
+
+
+def _gives_label(text: str, label: Any) -> bool:
+    """Whether the text has the label, or the result of a worked solution, as a word or a number of its own."""
+    if isinstance(label, list | tuple):
+        return any(_gives_label(text, each) for each in label)
+    if label is None or not (answer := str(label).strip()):
+        return False
+    if marked := _FINAL_ANSWER.findall(answer[-_TAIL:]):
+        answer = "".join(marked[-1]).strip()
+    if len(answer) > 1:  # the choice A is not the word a
+        text, answer = text.casefold(), answer.casefold()
+    text, answer = (re.sub(r"(?<=\d),(?=\d{3})|(?<=\d)\.0+\b", "", each) for each in (text, answer))
+    if answer not in text:
+        return False
+    return len(answer) > _TAIL or bool(re.search(rf"(?a)(?<!\w)(?<!\d\.){re.escape(answer)}(?!\w|\.\d)", text))

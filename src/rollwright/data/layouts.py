@@ -1,0 +1,95 @@
+"""The layouts of the public data sets that people train on."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rollwright.data.columns import ABSENT, LABEL_NAMES, PROMPT_NAMES, Row, lookup, spelled
+from rollwright.data.config import Reading
+from rollwright.data.template import places_in
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How rows with certain columns are read. What is not stated here is found by its usual name."""
+
+    name: str
+    columns: tuple[str, ...]
+    """A row is of this layout if it has all of these, in any letter case."""
+    prompt: str | None = None
+    """The column with the question."""
+    detail: str | None = None
+    """A column whose text follows the question."""
+    write_prompt: Callable[[Row], str] | None = None
+    """Makes the question of a row that has none. Such a layout fits no row that has one."""
+    labels: tuple[tuple[str, ...], ...] = LABEL_NAMES
+    """The names of the label's column, from the likeliest on."""
+    choices: str | None = None
+    """The column that lists the choices."""
+    answers: tuple[str, ...] = ()
+    """The columns of the right answer and then of the wrong ones, which become choices in a shuffled order."""
+    has_context: bool = False
+    """The columns `system` and `history` hold the messages that go before the question."""
+
+
+def _countdown(row: Row) -> str:
+    numbers = re.findall(r"-?\d+(?:\.\d+)?", str(lookup(row, "nums")))
+    if not numbers or lookup(row, "target") is None:
+        raise ValueError("needs a list of numbers in 'nums', and a number in 'target'")
+    return (
+        f"Using the numbers [{', '.join(numbers)}], write an expression that equals {lookup(row, 'target')}. "
+        "Use each number exactly once, and only +, -, *, / and parentheses. "
+        "Give the expression in <answer> </answer> tags, such as <answer>(1 + 2) / 3</answer>."
+    )
+
+
+def _or_else(label: str) -> tuple[tuple[str, ...], ...]:
+    return (*LABEL_NAMES, (label,))
+
+
+_GPQA = ("correct answer", "incorrect answer 1", "incorrect answer 2", "incorrect answer 3")
+_ARC = _or_else("answerkey")
+
+# A row has the first layout that fits it.
+LAYOUTS = (
+    Layout("GPQA", _GPQA, answers=_GPQA, labels=_or_else("correct answer")),
+    Layout("ARC", ("question.stem", "answerkey"), prompt="question.stem", choices="question.choices", labels=_ARC),
+    Layout("ARC", ("choices", "answerkey"), labels=_ARC),
+    Layout("Alpaca", ("instruction", "input"), detail="input", labels=_or_else("output"), has_context=True),
+    Layout("Alpaca", ("instruction", "output"), labels=_or_else("output"), has_context=True),
+    Layout("MMLU", ("question", "choices", "answer")),
+    Layout("MMLU", ("question", "a", "b", "c", "d", "answer")),
+    Layout("MMLU-Pro", ("question", "options", "answer")),
+    Layout("Countdown", ("nums", "target"), write_prompt=_countdown, labels=(("target",),)),
+    Layout("DAPO-Math", ("prompt", "reward_model.ground_truth")),
+    Layout("OpenR1-Math", ("problem", "answer", "messages")),
+    Layout("NuminaMath-CoT", ("problem", "solution", "messages")),
+    Layout("NuminaMath-1.5", ("problem", "answer", "problem_type")),
+    Layout("DeepScaleR or AIME", ("problem", "answer")),
+    Layout("MATH", ("problem", "solution")),
+    Layout("AIME", ("question", "answer", "year")),
+    Layout("GSM8K", ("question", "answer")),
+    Layout("ShareGPT", ("conversations",), has_context=True),
+)
+PLAIN = Layout("", ())
+
+
+def layout_of(row: Row) -> Layout:
+    has_prompt = any(spelled(row, name) in row for rank in PROMPT_NAMES for name in rank)
+    for layout in LAYOUTS:
+        if all(lookup(row, name) is not ABSENT for name in layout.columns) and not (layout.write_prompt and has_prompt):
+            return layout
+    return PLAIN
+
+
+def label_names(config: Reading) -> list[str]:
+    """The names that the label's column may have, in lower case and from the likeliest on."""
+    if config.label_key:
+        return [config.label_key.lower()]
+    return list(dict.fromkeys(name for layout in (PLAIN, *LAYOUTS) for rank in layout.labels for name in rank))
+
+
+def expected_names(config: Reading) -> set[str]:
+    """In lower case. A table's header has at least one of them."""
+    prompts = [config.prompt_key] if config.prompt_key else [name for rank in PROMPT_NAMES for name in rank]
+    return {name.lower() for name in (*prompts, *label_names(config), *places_in(config.template or ""))}
