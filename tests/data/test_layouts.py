@@ -136,6 +136,19 @@ def test_countdown_gets_a_prompt_of_its_numbers(tmp_path):
     assert shown(load(row, template="{{nums}} -> {{target}}")[0]) == "[44, 19, 35] -> 98"
 
 
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([{"nums": [1, 2], "target": 3}, {"nums": [1, 2], "target": "n/a"}], "but has 'n/a'"),
+        ([{"nums": [1, 2], "target": 3}, {"nums": "1 or 2", "target": 3}], "but has 'or'"),
+        ([{"input": "5 and 8"}, {"instruction": "Add.", "input": "1 and 2"}], "'instruction', and the first row"),
+    ],
+)
+def test_a_row_that_would_give_a_wrong_prompt_is_refused(rows, message):
+    with pytest.raises(InputError, match=f"^data:2 .*{message}"):
+        load(*rows)
+
+
 def test_gpqa_is_shuffled_by_each_rows_own_content(tmp_path):
     rows = [GPQA | {"Question": f"{number}. {MELTS}"} for number in range(80)]
     prompts = load(*rows)
@@ -167,6 +180,7 @@ def test_gpqa_has_no_letter_for_a_label_unless_the_shuffled_choices_are_shown():
         {"option_a": "sand", "option_b": "ice", "option_c": None},
         {"Choice 1": "sand", "Choice 2": "ice"},
         {"A": "sand", "B": "ice"},
+        {"A": "sand", "B": "ice", "C": None, "D": None, "answer": "ice"},
     ],
     ids=str,
 )

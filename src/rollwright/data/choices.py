@@ -86,12 +86,13 @@ def choice_columns(row: Row, label: Any) -> tuple[str, ...]:
         return tuple(sorted(named, key=lambda name: _key_of(name).zfill(3)))
     bare = {_key_of(name): name for name, match in matches.items() if match["bare"]}
     keys = next(letters[:count] for count in range(len(letters)) if letters[count] not in bare)
-    # Columns `a` and `b` may as well hold the terms of a sum, so the label must point at one of them.
+    names = tuple(bare[key] for key in keys)
+    # Columns `a` and `b` may as well hold the terms of a sum, so it takes more than their names.
     label = str(label).strip()
-    is_letter = label.strip("().").upper() in set(keys)
-    is_index = len(keys) >= 4 and label in map(str, range(len(keys)))
-    is_text = re.search(r"[^\W\d]", label) and label in (str(row[bare[key]]).strip() for key in keys)
-    return tuple(bare[key] for key in keys) if len(keys) > 1 and (is_letter or is_index or is_text) else ()
+    has_letter = label.strip("().").upper() in set(keys)
+    has_index = label in map(str, range(len(keys)))
+    has_words = any(isinstance(row[name], str) and re.search(r"[^\W\d]", row[name]) for name in names)
+    return names if (len(keys) > 1 and has_letter) or (len(keys) > 3 and (has_index or has_words)) else ()
 
 
 def read_choices(row: Row, names: Sequence[str], question: str) -> Choices | None:

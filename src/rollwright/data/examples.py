@@ -130,6 +130,8 @@ class ExampleReader:
 
     def _new_shape(self, row: Row) -> _Shape:
         layout, choices_key = layout_of(row), self._config.choices_key
+        if self._config.prompt_key is None and str(self._prompt_key).strip().lower() == layout.detail:
+            raise ValueError(f"has {layout.columns[0]!r}, and the first row has none. Give that one too")
         labels = [key for rank in layout.labels for key in rank if lookup(row, key) is not ABSENT]
         if choices_key is not None:
             choices: tuple[str, ...] = (choices_key,) if choices_key else ()

@@ -33,11 +33,12 @@ class Layout:
 
 
 def _countdown(row: Row) -> str:
-    numbers = re.findall(r"-?\d+(?:\.\d+)?", str(lookup(row, "nums")))
-    if not numbers or lookup(row, "target") is None:
-        raise ValueError("needs a list of numbers in 'nums', and a number in 'target'")
+    numbers, target = re.findall(r"[^\s,;()\[\]'\"]+", str(lookup(row, "nums"))), str(lookup(row, "target")).strip()
+    for text in (*(numbers or [""]), target):
+        if not re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", text):
+            raise ValueError(f"needs a list of numbers in 'nums' and a number in 'target', but has {text!r:.40}")
     return (
-        f"Using the numbers [{', '.join(numbers)}], write an expression that equals {lookup(row, 'target')}. "
+        f"Using the numbers [{', '.join(numbers)}], write an expression that equals {target}. "
         "Use each number exactly once, and only +, -, *, / and parentheses. "
         "Give the expression in <answer> </answer> tags, such as <answer>(1 + 2) / 3</answer>."
     )
