@@ -88,7 +88,7 @@ def test_a_tiny_model_learns_to_call_a_tool_and_to_use_its_result(settings):
         return [len(said) > 1 and said[-1]["content"] == box.inside for said, box in pairs]  # a guess earns nothing
 
     settings |= {"steps": 60, "optim": {"lr": 4e-3}, "algorithm": {"entropy_coef": 0.05}}
-    settings |= {"eval": {"data": settings["data"][:3], "every": 0}}
+    settings |= {"eval": {"data": settings["data"][:3], "allow_overlap": True, "every": 0}}
     settings["rollout"] |= {"samples_per_prompt": 16}
     agent = {"environment": Box, "max_turns": 2, "max_turn_tokens": 1}
     result = rollwright.train(**settings, agent=agent, reward=as_in_trl)
@@ -147,7 +147,7 @@ def test_held_over_environments_leave_room_for_an_evaluation_and_a_resume_goes_o
         return {"score": rollout.length / 10, "accuracy": state["inside"] == "x"}
 
     settings |= {"agent": {"environment": Slow, "max_open": 4}, "reward": state_is_there}
-    settings |= {"eval": {"data": settings["data"][:3], "every": 1}}
+    settings |= {"eval": {"data": settings["data"][:3], "allow_overlap": True, "every": 1}}
     settings["rollout"] |= {"oversample": 2.0, "samples_per_prompt": 2}
     rollwright.train(**settings)
     assert (held["now"], held["most"] <= 4) == (0, True)

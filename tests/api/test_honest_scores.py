@@ -183,3 +183,22 @@ def test_standard_output_holds_only_the_data(run_settings, tmp_path, capfd):
     (tmp_path / "said.jsonl").write_text('{"response": "a", "label": 1}\n')
     assert main(["score", str(tmp_path / "said.jsonl"), *reward]) == 0
     assert json.loads(capfd.readouterr().out)["score"] == 1
+
+
+def test_proofs_in_a_maths_set_are_left_out_and_counted(run_settings, caplog):
+    proof = "Assume that it is false. Then we reach a contradiction, so the claim holds."
+    rows = [{"problem": f"{n}+1=?", "solution": proof if n % 4 == 0 else rf"It is $\boxed{{{n}}}$."} for n in range(8)]
+    settings = with_rows(run_settings, rows, reward="math", eval={"data": rows, "allow_overlap": True})
+    result = rollwright.train(**settings | {"data": {"path": rows, "shuffle": False}})
+    assert "Left out 4 of 16 rows whose labels give no answer" in caplog.text
+    assert (result.evaluations[0]["prompts"], result.metrics[0]["data/skipped"]) == (6, 2)
+    with pytest.raises(InputError, match="marks no final answer"):
+        rollwright.evaluate(**run_settings | {"data": rows[::4], "reward": "math"})
+
+
+def test_an_evaluation_reads_the_columns_that_training_read_where_the_rows_have_them(run_settings, tmp_path):
+    rows = [{"task": "a", "final": 1, "prompt": "b", "answer": 2}]
+    data = {"path": rows, "prompt_key": "task", "label_key": "final"}
+    model = rollwright.train(**with_rows(run_settings, data)).model_path
+    for given, label in ((rows, 1), ([{"prompt": "b", "answer": 3}], 3)):
+        assert rollwright.evaluate(model=model, data=given, reward=lambda label: label)[0]["reward/mean"] == label

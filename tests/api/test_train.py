@@ -83,7 +83,7 @@ def test_only_the_devices_thread_computes(run_settings, tmp_path, preset):
 
 
 def test_the_run_folder_holds_what_the_docs_say(run_settings):
-    result = rollwright.train(run_settings, eval={"data": run_settings["data"]})
+    result = rollwright.train(run_settings, eval={"data": run_settings["data"], "allow_overlap": True})
     record = json.loads((result.out / "run.json").read_text())
     assert (record["format_version"], record["config"]["rollout"]["max_new_tokens"]) == (1, 6)
     assert record["packages"]["torch"] == importlib.metadata.version("torch")

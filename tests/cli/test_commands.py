@@ -17,7 +17,8 @@ def command(tmp_path, monkeypatch, model_folder):
 
 
 def test_flags_suffice_and_the_output_is_plain_lines(command, tmp_path, capsys):
-    flags = ["--eval.data", "rows.jsonl", "--reward.strict", "--rollout.stop", "zz", "007", "--data.shuffle", "false"]
+    flags = ["--eval.data", "rows.jsonl", "--eval.allow_overlap"]
+    flags += ["--reward.strict", "--rollout.stop", "zz", "007", "--data.shuffle", "false"]
     assert main([*command, *flags, "--model.chat-template-kwargs", '{"opening": "x"}']) == 0
     config = json.loads((tmp_path / "run/run.json").read_text())["config"]
     assert (config["reward"]["strict"], config["rollout"]["stop"], config["data"]["shuffle"]) == (

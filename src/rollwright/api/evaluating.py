@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from rollwright.agents.programs import Program
 from rollwright.api.agents import read_program, start_agents
-from rollwright.api.inputs import read_chat, read_inputs, row_check
+from rollwright.api.inputs import read_chat, read_inputs
 from rollwright.api.preview import preview
 from rollwright.api.prompt_setup import with_recorded_setup
+from rollwright.api.row_check import RowCheck
 from rollwright.api.sources import HeldOut, LengthLimit, held_out_sets, training_sets
 from rollwright.blocking import run_blocking
 from rollwright.config import Config, read_config
@@ -72,16 +73,24 @@ def evaluate(
 
 def _read(config: Config, *, prefer_data: bool) -> tuple[list[HeldOut], RewardScorer, Program | None, "Chat"]:
     if config.eval.holdout is not None and not prefer_data:  # the very rows that training sets aside
-        inputs = read_inputs(config)
+        inputs = read_inputs(_in_models_run(config))
         return inputs.held_out, inputs.scorer, inputs.program, inputs.chat
-    check = row_check(scorer := RewardScorer(config.reward), program := read_program(config))
+    check = RowCheck(scorer := RewardScorer(config.reward), program := read_program(config))
     sets = [] if prefer_data else held_out_sets(config, check)
     if not sets and not prefer_data:
         log.warning("The config has no held-out data, so this scores its training data. Name other rows with --data.")
     sets = sets or [HeldOut(each, EvalSet(path=[])) for each in training_sets(config.data, check, held_out=True)]
-    chat = read_chat(config)
+    check.report()
+    sets, chat = list(map(check.without_answerless, sets)), read_chat(config)
     limit = LengthLimit(chat, config.data.max_prompt_tokens)
     return [replace(each, prompts=limit.apply(each.prompts)) for each in sets], scorer, program, chat
+
+
+def _in_models_run(config: Config) -> Config:
+    """A trained model's holdout is that of its own run, wherever `out` points."""
+    model = Path(config.model.name)
+    is_trained = model.name == "model" and (model.parent / "run.json").is_file()
+    return config.model_copy(update={"out": model.parent}) if is_trained else config
 
 
 async def _sit(

@@ -13,12 +13,21 @@ from rollwright.agents.programs import Program
 from rollwright.algorithms.batch import BatchMaker
 from rollwright.api.agents import read_program, require_fit
 from rollwright.api.origin import Origin
-from rollwright.api.sources import MEASURED_AT_START, Check, HeldOut, LengthLimit, held_out_sets, training_sets
+from rollwright.api.row_check import RowCheck
+from rollwright.api.sources import (
+    MEASURED_AT_START,
+    HeldOut,
+    LengthLimit,
+    held_out_sets,
+    image_fingerprints,
+    training_sets,
+)
+from rollwright.api.splitting import comparison, split_data
 from rollwright.config import Config
 from rollwright.config.identity import identity
 from rollwright.config.schema import total_steps
 from rollwright.config.stored import stored_form
-from rollwright.data.order import PromptOrder, hold_out
+from rollwright.data.order import PromptOrder
 from rollwright.data.prompts import PromptSet
 from rollwright.engines.plugin import load_engine
 from rollwright.errors import InputError
@@ -26,9 +35,9 @@ from rollwright.fingerprints import fingerprints
 from rollwright.plugins import code_fingerprint
 from rollwright.redaction import secret_names
 from rollwright.rewards.scorer import RewardScorer
-from rollwright.rollout.config import EvalSet
 from rollwright.rollout.filters import Filter, load_filter
 from rollwright.runs.callbacks import Callbacks
+from rollwright.runs.folder import RunFolder
 from rollwright.runs.terminal import counted
 from rollwright.types import Prompt
 
@@ -52,6 +61,9 @@ class Inputs:
     identity: dict[str, object]
     own_functions: Mapping[str, Sequence[Any]]
     """The user's code that shapes the run, by its kind."""
+    split: dict[str, Any]
+    """What the run stores in order to keep its holdout."""
+    row_check: RowCheck
     origin: Origin | None = None
 
     @property
@@ -72,7 +84,11 @@ class Inputs:
     def order(self) -> PromptOrder:
         data = self.config.data
         weights = [source.weight for source in data.sources if source.weight is not None]
-        objection = LengthLimit(self.chat, data.max_prompt_tokens).objection
+        limit = LengthLimit(self.chat, data.max_prompt_tokens)
+
+        def objection(prompt: Prompt) -> str | None:
+            return self.row_check.objection(prompt) or limit.objection(prompt)
+
         return PromptOrder(self.train, self.config.seed, shuffle=data.shuffle, weights=weights, objection=objection)
 
     def describe(self) -> Iterator[str]:
@@ -122,15 +138,19 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def read_inputs(config: Config) -> Inputs:
+def read_inputs(config: Config, *, fresh: bool = False) -> Inputs:
+    """A run that `out` holds keeps its holdout, unless this one starts `fresh`."""
     scorer, keep = RewardScorer(config.reward), load_filter(config.rollout.filter)
     make_batch = BatchMaker(config.algorithm, config.rollout.max_token_staleness)
     origin, callbacks = Origin.of(config), Callbacks(config.callbacks, config.out or Path())
     program = read_program(config) if origin is None else None
     if config.engine.is_own and origin is None:
         load_engine(config.engine.kind, config.engine.options)
-    check = row_check(scorer, program)
-    train, held_out = training_sets(config.data, check), held_out_sets(config, check)
+    check = RowCheck(scorer, program)
+    earlier = origin.record if origin else None if fresh else RunFolder(config.out or Path()).record_to_resume()
+    train = training_sets(config.data, check, equality=comparison(config, earlier))
+    held_out = held_out_sets(config, check)
+    check.report()
     for source in scorer.unused_sources():
         log.warning("reward.by_source has %r, but no row has that source.", source)
 
@@ -144,6 +164,7 @@ def read_inputs(config: Config) -> Inputs:
         **fingerprints(own_functions),
         "data.path": ", ".join(each.fingerprint for each in train),
         "eval.data": ", ".join(each.prompts.fingerprint for each in held_out),
+        **image_fingerprints(train, held_out),
         "the reward's code": scorer.fingerprint,
         **{f"the {kind}'s code": code_fingerprint(function) for kind, function in own.items() if _is_users(function)},
         **({"the agent's code": program.fingerprint} if program else {}),
@@ -152,12 +173,8 @@ def read_inputs(config: Config) -> Inputs:
     chat = read_chat(config)
     limit = LengthLimit(chat, config.data.max_prompt_tokens)
     train = [limit.apply(each, MEASURED_AT_START) for each in train]
-    if config.eval.holdout is not None:
-        names = [f"{each.name} holdout" if config.data.sources else "holdout" for each in train]
-        pairs = [
-            hold_out(each, config.eval.holdout, config.seed, name) for each, name in zip(train, names, strict=True)
-        ]
-        train, held_out = [kept for kept, _ in pairs], [HeldOut(held, EvalSet(path=[])) for _, held in pairs]
+    split = split_data(config, train, held_out, earlier)
+    train, held_out = split.train, list(map(check.without_answerless, split.held_out))
     held_out = [replace(each, prompts=limit.apply(each.prompts)) for each in held_out]
     if program is not None:
         require_fit(program, chat, train[0][0])
@@ -174,6 +191,8 @@ def read_inputs(config: Config) -> Inputs:
         chat,
         identity(config, known_by),
         own_functions,
+        split.stored,
+        check,
         origin,
     )
     scorer.total_steps = inputs.steps
@@ -182,15 +201,6 @@ def read_inputs(config: Config) -> Inputs:
     if origin is not None:
         origin.check(config, inputs.steps, chat)
     return inputs
-
-
-def row_check(scorer: RewardScorer, program: Program | None) -> Check:
-    def both(prompt: Prompt) -> None:
-        scorer.check(prompt)
-        if program is not None:
-            program.check(prompt)
-
-    return both if program else scorer.check
 
 
 def read_chat(config: Config) -> "Chat":

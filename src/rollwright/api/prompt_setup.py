@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from rollwright.config import Config
+from rollwright.data.columns import ABSENT, lookup
+from rollwright.data.readers import read_rows, source_name
 from rollwright.errors import InputError
 from rollwright.runs.files import read_versioned, write_versioned
 
 log = logging.getLogger(__name__)
 
 FILE = "rollwright.json"
+_COLUMNS = ("prompt_key", "label_key", "choices_key", "image_key")
 _KEYS = {
-    "data": ("system_prompt", "template", "raw"),
+    "data": ("system_prompt", "template", "raw", "assistant_turn", *_COLUMNS),
     "model": ("chat_template_kwargs", "response_template", "image_kwargs"),
     "rollout": ("stop", "stop_ids", "max_new_tokens"),
 }
@@ -32,7 +35,9 @@ def with_recorded_setup(config: Config) -> tuple[Config, list[str]]:
         section_name, key = name.split(".")
         section = getattr(config, section_name)
         value = tuple(value) if isinstance(value, list) else value
-        if key not in section.model_fields_set and value != getattr(section, key):
+        if key in section.model_fields_set or value == getattr(section, key):
+            continue
+        if key not in _COLUMNS or not value or _has_column(config, value):
             config = config.model_copy(update={section_name: section.model_copy(update={key: value})})
             taken.append(name)
     for key in recorded.get("by_source", ()):
@@ -46,8 +51,21 @@ def with_recorded_setup(config: Config) -> tuple[Config, list[str]]:
     return config, taken
 
 
+def _has_column(config: Config, name: str) -> bool:
+    """Whether the data's first row has it. Rows of another layout are read by their own names."""
+    if config.data.path is None:
+        return False
+    first = next(read_rows(config.data, source_name(config.data.path, "data"), held_out=True), None)
+    return first is not None and isinstance(first[1], Mapping) and lookup(first[1], name) is not ABSENT
+
+
 def _setup_of(stored: Mapping[str, Any]) -> dict[str, Any]:
-    settings = {f"{section}.{key}": stored[section][key] for section, keys in _KEYS.items() for key in keys}
+    settings = {
+        f"{section}.{key}": stored[section][key]
+        for section, keys in _KEYS.items()
+        for key in keys
+        if key in stored[section]
+    }
     by_source = []
     for key in _OF_A_SOURCE:
         values = {stored["data"][key] if each[key] is None else each[key] for each in stored["data"]["sources"]}

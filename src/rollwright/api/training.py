@@ -61,7 +61,7 @@ def train(config: ConfigSource = None, *, accept_changes: bool = False, fresh: b
     config = with_defaults(config, replayed | ({} if fresh else folder.defaults()))
     with terminal.showing():
         terminal.begin("reading the data and the model", 0, "")
-        inputs = read_inputs(config)
+        inputs = read_inputs(config, fresh=fresh)
         inputs.identity["the model's weights"] = weights_digest(config.model.name)
         with folder.locked(), own_changes_ignored(inputs.own_functions, inputs.identity):
             if fresh and (moved := folder.set_aside()):
@@ -131,7 +131,15 @@ async def _train(inputs: Inputs, folder: RunFolder, terminal: Terminal, stop: St
             parts.producer.load(checkpoint.folder, same_settings=same, store=parts.store, restore=restore)
         stored, after = stored_form(config), checkpoint.step if checkpoint else None
         tokenizer = inputs.chat.tokenizer_json()
-        folder.begin(stored, inputs.identity, after, tokenizer, defaults=defaults_in(config), same_settings=same)
+        folder.begin(
+            stored,
+            inputs.identity,
+            after,
+            tokenizer,
+            defaults=defaults_in(config),
+            split=inputs.split,
+            same_settings=same,
+        )
         parts.recorder.open(stored, after)
         await loop.run(parts, config.rollout, stop, after or 0, inputs.steps)
         if not config.batches.sample_only:

@@ -3,11 +3,11 @@
 import argparse
 
 from rollwright.cli.flags import add_config_flags, settings_of
+from rollwright.cli.output import json_lines
 from rollwright.config.reading import read_section
 from rollwright.data.config import DataConfig, Reading
 from rollwright.data.prompts import describe_rows, read_prompts
 from rollwright.data.readers import source_name
-from rollwright.runs.files import to_json
 from rollwright.runs.terminal import Terminal
 
 
@@ -20,11 +20,11 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config = read_section(DataConfig, settings_of(args) | {"data.path": args.file})
     terminal, name, count = Terminal.for_remarks(), source_name(config.path, "data"), 0
-    with terminal.showing():
+    with terminal.showing(), json_lines() as print_row:
         reader, rows = read_prompts(config, name)
         for row in rows:
             prompt, count = row.prompt, count + 1
             images = [{"height": height, "width": width} for height, width in (each.size for each in prompt.images)]
             more = {key: value for key, value in (("images", images), ("source", prompt.source)) if value}
-            print(to_json({"prompt": prompt.turns or prompt.content, "label": prompt.label, **more}))
+            print_row({"prompt": prompt.turns or prompt.content, "label": prompt.label, **more})
         terminal.say(describe_rows(name, count, reader.examples.describe()))

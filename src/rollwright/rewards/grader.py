@@ -17,6 +17,7 @@ from rollwright.rewards.call import Failure, Outcome
 from rollwright.rewards.callers import NEEDS_SIGNALS, Caller, InProcess, waits
 from rollwright.rewards.config import Grading
 from rollwright.rewards.conventions import CONVENTIONS, Asked, infer_convention
+from rollwright.rewards.graders.labels import NoAnswerError
 from rollwright.rewards.loading import load_function
 from rollwright.rewards.on_error import ErrorScores
 from rollwright.rewards.own_arguments import columns_meant
@@ -25,6 +26,10 @@ from rollwright.rewards.worker_pool import InWorkers
 from rollwright.types import Prompt, Reward, Rollout
 
 log = logging.getLogger(__name__)
+
+
+class Answerless(InputError):
+    """A row's label is a proof, or a worked solution that marks no answer."""
 
 
 class Grader:
@@ -82,7 +87,8 @@ class Grader:
             if self._check_row is not None:
                 self._check_row(prompt)
         except ValueError as error:
-            raise InputError(f"{prompt.id}: {str(error).removesuffix('.')}.") from None
+            kind = Answerless if isinstance(error, NoAnswerError) else InputError
+            raise kind(f"{prompt.id}: {str(error).removesuffix('.')}.") from None
 
     async def __call__(self, prompt: Prompt, rollouts: Sequence[Rollout], total_steps: int) -> Outcome:
         asked = self._asked(prompt, rollouts, total_steps)

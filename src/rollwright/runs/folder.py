@@ -62,6 +62,16 @@ class RunFolder:
                 return dict(self.record().get("defaults", {}))
         return {}
 
+    def record_to_resume(self) -> dict[str, Any] | None:
+        """None if the folder holds no run, or one that failed before its first result."""
+        with suppress(OSError):  # `locked` reports a folder that cannot be entered
+            if self._record.is_file() and self._has_results():
+                return self.record()
+        return None
+
+    def _has_results(self) -> bool:
+        return bool(self.checkpoints.latest() or any(self.logs.read("metrics")) or any(self.logs.read("eval")))
+
     def require_known_format(self) -> None:
         for pattern in _VERSIONED:
             with suppress(OSError):  # a live run may be removing a checkpoint
@@ -120,7 +130,7 @@ class RunFolder:
         if not self._record.exists():
             return
         stored = self.record().get("identity", {})
-        if not (self.checkpoints.latest() or any(self.logs.read("metrics")) or any(self.logs.read("eval"))):
+        if not self._has_results():
             return  # it failed before its first result, so there is nothing to lose
         changed = compare(stored)
         if any(key.startswith("batches.") for key in changed):  # their checkpoints hold different things
@@ -165,6 +175,7 @@ class RunFolder:
         tokenizer: str | None,
         *,
         defaults: Mapping[str, Any],
+        split: Mapping[str, Any],
         same_settings: bool,
     ) -> None:
         """The first change to the folder, made once nothing is left that could refuse the run."""
@@ -183,7 +194,8 @@ class RunFolder:
         kept = same_settings and earlier.get("settings_hash")
         hashed = kept or hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
         write_versioned(
-            self._record, record | {"defaults": defaults, "settings_changed": changed, "settings_hash": hashed}
+            self._record,
+            record | {"defaults": defaults, "settings_changed": changed, "settings_hash": hashed, "split": split},
         )
         if tokenizer is not None:  # so that the viewer can show tokens, wherever the folder is taken
             write_whole(self.tokenizer, [tokenizer])

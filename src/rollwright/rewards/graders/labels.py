@@ -24,7 +24,7 @@ _MOST_WORDS = 25
 
 
 class NoAnswerError(ValueError):
-    """The label is of the right type, and gives no answer: it is empty, a proof, or a solution that marks none."""
+    """The label is of the right type, and gives no answer: it is a proof, or a solution that marks none."""
 
 
 def label_answer(label: object) -> list[str]:
@@ -37,7 +37,7 @@ def label_answer(label: object) -> list[str]:
         return [last]
     text = without_turn_end(label).strip()
     if not text:
-        raise NoAnswerError("the label is empty")
+        raise ValueError("the label is empty")
     if marks := last_marks(text):
         return [mark.text for mark in marks]
     stated = tagged_answer(text) or stated_answer(text)
