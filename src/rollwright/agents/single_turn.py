@@ -1,6 +1,6 @@
 """The default agent: one prompt, one response."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from rollwright.protocols import Generate
@@ -10,23 +10,33 @@ if TYPE_CHECKING:
     from rollwright.models.chat import Chat
 
 
+@dataclass(frozen=True)
+class _Rendered:
+    prompt: Prompt
+    starts_in_reasoning: bool
+    stop: tuple[str, ...]
+    """Texts that end the assistant's turn."""
+
+
 class SingleTurn:
     can_be_interrupted = True
 
     def __init__(self, chat: "Chat") -> None:
         self._chat = chat
-        self._last: tuple[Prompt, Segment, bool] | None = None
+        self._last_rendered: _Rendered | None = None
+        self._last_read: tuple[Prompt, Segment] | None = None
 
     async def __call__(self, attempt: Attempt, generate: Generate) -> Rollout:
         sampling, so_far = attempt.sampling, attempt.so_far
-        segment, in_reasoning = (so_far.segments[0], so_far.starts_in_reasoning) if so_far else self._open(attempt)
+        rendered = self._render(attempt.prompt)
+        segment = so_far.segments[0] if so_far else self._read(attempt.prompt)
         budget = sampling.max_new_tokens - segment.trained_tokens
         if self._chat.context is not None:
             budget = min(budget, self._chat.context - len(segment.ids))
         request = Request(
             attempt.id,
             segment.ids,
-            replace(sampling, max_new_tokens=budget),
+            replace(sampling, max_new_tokens=budget, stop=(*sampling.stop, *rendered.stop)),
             attempt.seed,
             prompt_length=len(segment.ids) - segment.trained_tokens,
             pixels=segment.pixels,
@@ -38,11 +48,20 @@ class SingleTurn:
         # A stop id is trained like any other token, but it is no part of the text.
         spoken = [token for token in segment.ids[segment.mask].tolist() if token not in sampling.stop_ids]
         text, reason = self._chat.decode(spoken), generation.finish_reason
-        return Rollout(attempt.id, (segment,), text, reason, in_reasoning, max_length=sampling.max_new_tokens)
+        for end in rendered.stop:  # and neither is a text that stands in for one
+            text = text.partition(end)[0]
+        return Rollout(
+            attempt.id, (segment,), text, reason, rendered.starts_in_reasoning, max_length=sampling.max_new_tokens
+        )
 
-    def _open(self, attempt: Attempt) -> tuple[Segment, bool]:
+    def _render(self, prompt: Prompt) -> _Rendered:
+        if self._last_rendered is None or self._last_rendered.prompt is not prompt:
+            text = self._chat.render(prompt)
+            self._last_rendered = _Rendered(prompt, self._chat.starts_in_reasoning(text), self._chat.stop_after(text))
+        return self._last_rendered
+
+    def _read(self, prompt: Prompt) -> Segment:
         """A group's rollouts begin one after another, so its prompt and images are processed once."""
-        if self._last is None or self._last[0] is not attempt.prompt:
-            prompt = attempt.prompt
-            self._last = prompt, self._chat.read(prompt), self._chat.render(prompt).rstrip().endswith("<think>")
-        return self._last[1:]
+        if self._last_read is None or self._last_read[0] is not prompt:
+            self._last_read = prompt, self._chat.read(prompt)
+        return self._last_read[1]

@@ -9,6 +9,7 @@ from typing import Any
 
 from rollwright.data.config import is_named
 from rollwright.errors import InputError
+from rollwright.models.template_source import TEMPLATE_SUFFIXES, is_jinja
 from rollwright.section import Section, given
 
 _FOLDERS = ("out", "media_root", "replay")
@@ -42,6 +43,9 @@ def anchor(key: str, value: Any, home: Path) -> Any:
         return _absolute(text, home)
     if key == "engine.python" and "/" in text:  # its link is not followed, which would leave the environment
         return _absolute(text, home)
+    if key == "model.chat_template" and not is_jinja(text):
+        path = _absolute(text, home)
+        return path if text.endswith(TEMPLATE_SUFFIXES) or os.path.exists(path) else text  # noqa: PTH110
     if key in _MODELS:
         return folder if os.path.isdir(folder := _absolute(text, home)) else text  # noqa: PTH112
     return _function(value, home) if key in _FUNCTIONS else value

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from transformers import (
@@ -10,16 +11,21 @@ from transformers import (
     AutoConfig,
     AutoTokenizer,
     GenerationConfig,
+    PreTrainedConfig,
 )
 from transformers.utils.hub import cached_file
 
 from rollwright.errors import InputError
 from rollwright.models.chat import Chat
+from rollwright.models.chat_export import as_ids
+from rollwright.models.chat_templates import read_template
 from rollwright.models.config import ModelConfig
 from rollwright.models.deferred import deferred
 from rollwright.models.images import ImageReader
 from rollwright.models.pretrained import OPTIONAL, quiet, reading, takes_images
+from rollwright.models.rendered import USUAL_ENDS
 from rollwright.models.tool_use import check_response_template
+from rollwright.models.turn_markers import first_marker, has_tag
 
 # Exported as they came, so that the parts that training does not load, such as video's, are not lost.
 _PROCESSOR_FILES = (
@@ -53,18 +59,25 @@ def load_chat(config: ModelConfig, *, raw: bool = False, defers_pixels: bool = F
         check_response_template(config.response_template)
     if images is not None and defers_pixels:
         images = replace(images, defer=partial(deferred, config.name, config.image_kwargs))
-    text_config = model_config.get_text_config()
-    ends = [tokenizer.eos_token_id, getattr(text_config, "eos_token_id", None), _generation_eos(config.name)]
-    return Chat(
+    if config.chat_template is not None:
+        _replace_template(tokenizer, images, read_template(config.chat_template))
+        files = [file for file in files if file and Path(file).name != "chat_template.json"]
+    text_config, generation = model_config.get_text_config(), _generation_settings(config.name, model_config)
+    ends = [tokenizer.eos_token_id, getattr(text_config, "eos_token_id", None), generation.get("eos_token_id")]
+    chat = Chat(
         tokenizer,
         template_kwargs=config.chat_template_kwargs,
         raw=raw,
-        stop_ids=frozenset(i for ids in ends if ids is not None for i in (ids if isinstance(ids, list) else [ids])),
+        stop_ids=frozenset(token for ids in ends for token in as_ids(ids)),
         context=getattr(text_config, "max_position_embeddings", None),
         images=images,
         processor_files=[Path(file) for file in files if file],
         response_template=config.response_template,
+        generation=generation,
     )
+    if config.chat_template is not None:
+        _require_working_template(chat)
+    return _stopping_at_end_of_turn(chat)
 
 
 def check_teacher(name: str, student: ModelConfig, chat: Chat, *, with_images: bool) -> None:
@@ -84,11 +97,51 @@ def _is_encoder(architectures: list[str] | None) -> bool:
     return any(name.endswith("ForMaskedLM") for name in architectures or ())
 
 
-def _generation_eos(name: str) -> int | list[int] | None:
-    """The one thing taken from generation_config.json. Its sampling settings never override the run's."""
+def _replace_template(tokenizer: Any, images: ImageReader | None, template: str | dict[str, str]) -> None:
+    if template != tokenizer.chat_template:
+        tokenizer.response_template = None  # it describes what the model's own template writes
+    tokenizer.chat_template = template
+    if images is not None:
+        images.processor.chat_template = template
+
+
+def _require_working_template(chat: Chat) -> None:
+    question = "What is the question?"
     try:
-        with quiet():
-            eos: int | list[int] | None = GenerationConfig.from_pretrained(name).eos_token_id
-    except OSError:
-        return None
-    return eos
+        text = chat.render_messages([{"role": "user", "content": question}])
+    except InputError as error:
+        if chat.markers.header:  # it demands a system message
+            return
+        raise InputError(f"model.chat_template cannot render a user's message: {error.__cause__}") from error
+    if question not in text:
+        raise InputError(f"model.chat_template leaves the user's message out. It gives only {text!r:.200}.")
+
+
+def _stopping_at_end_of_turn(chat: Chat) -> Chat:
+    """A base model's EOS is often not what its template ends a turn with, and that may be no token at all."""
+    special = {
+        token: text
+        for text, token in chat.tokenizer.get_added_vocab().items()
+        if text.strip() and token != chat.tokenizer.unk_token_id
+    }
+    if not chat.has_template:  # its prompts may be rendered ones
+        return replace(chat, stop_ids=chat.stop_ids | {token for token in special if special[token] in USUAL_ENDS})
+    ending = chat.markers.end_of_turn
+    ids = chat.encode(ending).tolist()
+    if not ending.strip() or any(token in chat.stop_ids and chat.decode([token]) in ending for token in ids):
+        return chat
+    if (token := next((each for each in ids if each in special), None)) is not None:
+        return replace(chat, stop_ids=chat.stop_ids | {token})
+    if has_tag(tag := first_marker(ending)):
+        return replace(chat, stop=(tag,))
+    # Plain words, such as "User:", end a turn only at the start of a line if that is where the template puts them.
+    return replace(chat, stop=("\n" * ending.startswith("\n") + ending.strip(),))
+
+
+def _generation_settings(name: str, model_config: PreTrainedConfig) -> dict[str, Any]:
+    """A run takes only the end ids from these, and never the sampling settings. The export keeps them all."""
+    with quiet():
+        try:
+            return GenerationConfig.from_pretrained(name).to_diff_dict()
+        except OSError:
+            return GenerationConfig.from_model_config(model_config).to_diff_dict()

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from rollwright.errors import InputError
@@ -75,7 +75,7 @@ class Dialogue:
 
     def _read_anew(self, text: str, pictures: tuple[Picture, ...]) -> Passage:
         text, context = text.encode(errors="replace").decode(), self.chat.context
-        if context is not None and len(text) > context * self._longest_token:
+        if context is not None and self.chat.proven_over(text, context):
             raise TooLong(f"{len(text):,} characters")
         if not pictures or self.chat.images is None:
             return Passage(text, Segment.of_context(self.chat.encode(text)))
@@ -83,10 +83,6 @@ class Dialogue:
             return Passage(text, self.chat.images.encode(text, [each.read() for each in pictures]))
         except Exception as error:  # from the file system, Pillow or the processor
             raise InputError(f"The model cannot take these images: {error!r}") from error
-
-    @cached_property
-    def _longest_token(self) -> int:
-        return max(map(len, self.chat.tokenizer.get_vocab()))
 
 
 def pictures_in(messages: Sequence[Message]) -> list[Picture]:
