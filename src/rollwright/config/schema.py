@@ -1,7 +1,7 @@
 """The config's top level, which gathers each part's section, and the list of all its keys."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -15,15 +15,21 @@ from rollwright.algorithms.config import AlgorithmConfig, CorrectionConfig, Guar
 from rollwright.cluster.config import ClusterConfig
 from rollwright.data.config import DataConfig
 from rollwright.engines.config import EngineConfig
+from rollwright.errors import InputError
 from rollwright.learner.config import LearnerConfig, OptimConfig
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.rewards.config import RewardConfig
-from rollwright.rollout.config import BatchesConfig, EvalConfig, RolloutConfig
+from rollwright.rollout.config import BatchesConfig, EvalConfig, EvalSet, RolloutConfig
 from rollwright.runs.config import CallbacksConfig, CheckpointConfig, LogConfig
 from rollwright.section import MayChange, Section
 
 SHORT_FORMS = {"model": "name", "data": "path", "reward": "name", "agent": "name"}
 """A section given as a single value sets this key of it."""
+
+# The driver holds 10 kB for each rollout, and all its tokens. A count beyond these is far more likely a slip.
+MAX_SAMPLES_PER_PROMPT = 16_384
+MAX_ROLLOUTS_IN_FLIGHT = 500_000
+MAX_EVALUATED_ROLLOUTS = 1_000_000
 
 
 class Config(Section):
@@ -102,6 +108,34 @@ class Config(Section):
                 + (" (one more than algorithm.pass_k)" if self.algorithm.advantage == "pass_at_k" else "")
             )
         return self
+
+    @model_validator(mode="after")
+    def _rollouts_within_limits(self) -> Self:
+        rollout = self.rollout
+        samples = {"rollout.samples_per_prompt": rollout.samples_per_prompt, "eval.samples": self.eval.samples}
+        samples |= {f"eval.sets[{index}].samples": each.samples for index, each in enumerate(self.eval.sets)}
+        for key, count in samples.items():
+            if count is not None and count > MAX_SAMPLES_PER_PROMPT:
+                raise ValueError(f"{key} is {count:,}, and the limit is {MAX_SAMPLES_PER_PROMPT:,} for each prompt")
+        per_step = rollout.prompts_per_step * rollout.samples_per_prompt
+        if per_step > MAX_ROLLOUTS_IN_FLIGHT / (1 + rollout.oversample):
+            extra = f" x (1 + rollout.oversample = {rollout.oversample:g})" if rollout.oversample else ""
+            raise ValueError(
+                f"a step has rollout.prompts_per_step = {rollout.prompts_per_step:,} x rollout.samples_per_prompt = "
+                f"{rollout.samples_per_prompt:,}{extra} rollouts in flight, and the limit is {MAX_ROLLOUTS_IN_FLIGHT:,}"
+            )
+        return self
+
+
+def evaluated_rollouts(config: Config, sets: Iterable[tuple[int, EvalSet]]) -> int:
+    """The rollouts of one evaluation, given each set's count of prompts. Raises `InputError` beyond the limit."""
+    total = sum(prompts * (settings.samples or config.eval.samples or 1) for prompts, settings in sets)
+    if total > MAX_EVALUATED_ROLLOUTS:
+        raise InputError(
+            f"An evaluation would have {total:,} rollouts, and the limit is {MAX_EVALUATED_ROLLOUTS:,}. Lower "
+            "eval.samples or a set's own samples, or evaluate fewer rows (eval.data, eval.sets or eval.holdout)."
+        )
+    return total
 
 
 def total_steps(config: Config, prompts: int) -> int:

@@ -23,6 +23,8 @@ class ModelSize:
     width: int
     cached: int
     """Keys and values for one token."""
+    routes: int
+    """The experts that one token goes through, in all layers."""
 
 
 def measure(config: ModelConfig, lora: LoraConfig) -> ModelSize:
@@ -53,4 +55,5 @@ def measure(config: ModelConfig, lora: LoraConfig) -> ModelSize:
         layers=text.num_hidden_layers,
         width=text.hidden_size,
         cached=per_layer * sum("attention" in kind and "linear" not in kind for kind in kinds),
+        routes=text.num_hidden_layers * (getattr(text, "num_experts_per_tok", None) or 0),
     )

@@ -1,7 +1,9 @@
 """Estimate the memory and the disk that a run needs."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import psutil
 
 from rollwright.config import Config
 from rollwright.models.config import LoraConfig
@@ -11,6 +13,14 @@ from rollwright.models.size import ModelSize, measure
 
 _RUNTIME_BYTES = {"cpu": 600_000_000, "cuda": 2_000_000_000}
 _LOGGED_BYTES_PER_TOKEN = 35
+
+# Measured as the growth of the driver's peak resident memory over one step, with up to 32,000 rollouts.
+_BYTES_PER_ROLLOUT = 10_000
+"""Its task, request and spans, and then its reward and its example."""
+_BYTES_PER_PROMPT_TOKEN = 14
+"""Each rollout's segment has its own id, mask, logprob and version for every token."""
+_BYTES_PER_RESPONSE_TOKEN = 40
+"""The same, with the response's text and what the learner and the rollout log make of it."""
 
 
 @dataclass(frozen=True)
@@ -34,18 +44,69 @@ class Estimate:
     device: str
     size: int
     """Of one number, in bytes."""
+    evaluated: int = 0
+    """The rollouts of one evaluation, which are all kept until it ends."""
 
     @classmethod
-    def of(cls, config: Config, prompt_tokens: int) -> "Estimate":
+    def of(cls, config: Config, prompt_tokens: int, evaluated: int = 0) -> "Estimate":
         """A cluster is taken to have GPUs with bfloat16, whatever this machine has, unless the config differs."""
         if config.cluster.learners is not None and config.model.device != "cpu":
             device, size = "cuda", 4 if config.model.dtype == "float32" else 2
         else:
             here = Device(config.model)
             device, size = "cuda" if here.torch.type == "cuda" else "cpu", here.dtype.itemsize
-        return cls(config, measure(config.model, config.lora), prompt_tokens, device, size)
+        return cls(config, measure(config.model, config.lora), prompt_tokens, device, size, evaluated)
 
     def memory(self) -> list[Need]:
+        """Rollouts lie in the driver's main memory, which a run in one process on a CPU shares with the model."""
+        config, rollouts = self.config, {"rollouts": self._rollouts()}
+        needs = self._model_memory()
+        if self.device == "cpu" and config.cluster.learners is None and config.engine.kind == "builtin":
+            return [replace(need, items=need.items | rollouts) for need in needs]
+        driver = rollouts | {"runtime": _RUNTIME_BYTES["cpu"]}
+        return [*needs, Need("CPU memory for the driver", driver, psutil.virtual_memory().available)]
+
+    def disk(self, steps: int) -> Need:
+        config, model, rollout, saving = self.config, self.model, self.config.rollout, self.config.checkpoint
+        saves = steps if saving.every_minutes else 1 + (steps // saving.every if saving.every else 0)
+        logged = steps // config.log.rollouts_every if config.log.rollouts_every else 0
+        row = rollout.max_new_tokens * _LOGGED_BYTES_PER_TOKEN + 4 * self.prompt_tokens
+        is_adapter = config.lora.rank is not None and config.lora.export == "adapter"
+        is_embedded = config.cluster.learners is None and config.engine.kind == "builtin"
+        items = {
+            "checkpoints": model.trained * 12 * min(saves, saving.keep + 1),
+            "the model": model.trained * 4 if is_adapter else model.weights * self.size,
+            "published weights": 0 if is_embedded else model.weights * self.size,
+            "rollout files": logged * rollout.prompts_per_step * rollout.samples_per_prompt * row,
+        }
+        assert config.out is not None
+        existing = next(folder for folder in (config.out, *config.out.parents) if folder.exists())
+        return Need(f"disk at {config.out}", items, shutil.disk_usage(existing).free)
+
+    def can_sample_here(self) -> bool:
+        device = Device(self.config.model)
+        copies = 2.2 if device.torch.type == "cpu" else 1.1  # a CPU packs the weights
+        return copies * self.model.weights * device.dtype.itemsize < device.free_bytes()
+
+    def _rollouts(self) -> int:
+        """In bytes. Where generation overlaps learning, one step's batch is held while the next is in flight."""
+        config, rollout = self.config, self.config.rollout
+        groups = rollout.groups_in_flight + rollout.prompts_per_step * config.overlaps
+        longest_evaluated = max(
+            each.max_new_tokens or rollout.max_new_tokens for each in (config.eval, *config.eval.sets)
+        )
+        routes = self.model.routes * config.model.routing_replay
+        if config.cluster.learners is not None:
+            routes = 8 * bool(routes)  # they lie in Ray's store, and the driver has a digest of each token's
+
+        def one(response_tokens: int, routes: int) -> int:
+            prompt = self.prompt_tokens * (_BYTES_PER_PROMPT_TOKEN + routes)
+            return _BYTES_PER_ROLLOUT + prompt + response_tokens * (_BYTES_PER_RESPONSE_TOKEN + routes)
+
+        training = groups * rollout.samples_per_prompt * one(rollout.max_new_tokens, routes)
+        return training + self.evaluated * one(longest_evaluated, 0)
+
+    def _model_memory(self) -> list[Need]:
         config, model, runtime = self.config, self.model, {"runtime": _RUNTIME_BYTES[self.device]}
         held, learning = self._held(), self._learning()
         if config.cluster.learners is None and config.engine.kind == "builtin":
@@ -69,28 +130,6 @@ class Estimate:
                 Need("CPU memory for each learner", {"optimizer": 16 * model.trained // config.cluster.sizes.ranks})
             )
         return needs
-
-    def disk(self, steps: int) -> Need:
-        config, model, rollout, saving = self.config, self.model, self.config.rollout, self.config.checkpoint
-        saves = steps if saving.every_minutes else 1 + (steps // saving.every if saving.every else 0)
-        logged = steps // config.log.rollouts_every if config.log.rollouts_every else 0
-        row = rollout.max_new_tokens * _LOGGED_BYTES_PER_TOKEN + 4 * self.prompt_tokens
-        is_adapter = config.lora.rank is not None and config.lora.export == "adapter"
-        is_embedded = config.cluster.learners is None and config.engine.kind == "builtin"
-        items = {
-            "checkpoints": model.trained * 12 * min(saves, saving.keep + 1),
-            "the model": model.trained * 4 if is_adapter else model.weights * self.size,
-            "published weights": 0 if is_embedded else model.weights * self.size,
-            "rollout files": logged * rollout.prompts_per_step * rollout.samples_per_prompt * row,
-        }
-        assert config.out is not None
-        existing = next(folder for folder in (config.out, *config.out.parents) if folder.exists())
-        return Need(f"disk at {config.out}", items, shutil.disk_usage(existing).free)
-
-    def can_sample_here(self) -> bool:
-        device = Device(self.config.model)
-        copies = 2.2 if device.torch.type == "cpu" else 1.1  # a CPU packs the weights
-        return copies * self.model.weights * device.dtype.itemsize < device.free_bytes()
 
     def _held(self) -> dict[str, int]:
         """What a rank of the learner keeps for the whole run."""
