@@ -101,7 +101,7 @@ class Session:
             segments(ends),
             last.text,
             last.finish_reason if self.limit is None else "length",
-            ends[-1].lead.passage.text.rstrip().endswith("<think>"),
+            self._dialogue.chat.starts_in_reasoning(ends[-1].lead.passage.text),
             max_length=self.attempt.sampling.max_new_tokens,
             episode=episode,
         )

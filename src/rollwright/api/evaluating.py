@@ -17,6 +17,7 @@ from rollwright.api.sources import HeldOut, LengthLimit, held_out_sets, training
 from rollwright.blocking import run_blocking
 from rollwright.config import Config, read_config
 from rollwright.config.reading import ConfigSource, flatten
+from rollwright.config.schema import evaluated_rollouts
 from rollwright.errors import InputError, RunError
 from rollwright.rewards.scorer import RewardScorer
 from rollwright.rollout.config import EvalSet
@@ -56,6 +57,7 @@ def evaluate(
             log.warning("The servers in engine.urls may hold other weights, so the built-in engine samples here.")
             config = config.in_one_process()
         sets, scorer, program, chat = _read(config, prefer_data=names_data)
+        evaluated_rollouts(config, [(len(each.prompts), each.settings) for each in sets])
         for each in sets:
             terminal.say(f"data     {each.prompts.describe()}")
         for line in scorer.describe():

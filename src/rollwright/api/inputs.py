@@ -25,7 +25,7 @@ from rollwright.api.sources import (
 from rollwright.api.splitting import comparison, split_data
 from rollwright.config import Config
 from rollwright.config.identity import identity
-from rollwright.config.schema import total_steps
+from rollwright.config.schema import evaluated_rollouts, total_steps
 from rollwright.config.stored import stored_form
 from rollwright.data.order import PromptOrder
 from rollwright.data.prompts import PromptSet
@@ -99,6 +99,7 @@ class Inputs:
             return
         for each in self.train:
             yield f"data     {each.describe()}"
+            yield from (f"         {line}" for line in self.chat.describe(each[0]))
         for held in self.held_out:
             yield f"held out {held.prompts.describe()}"
         for line in self.scorer.describe():
@@ -171,11 +172,14 @@ def read_inputs(config: Config, *, fresh: bool = False) -> Inputs:
         **({"batches.replay": origin.fingerprint} if origin else {}),
     }
     chat = read_chat(config)
+    if config.model.chat_template is not None:
+        known_by["model.chat_template"] = chat.template_fingerprint
     limit = LengthLimit(chat, config.data.max_prompt_tokens)
     train = [limit.apply(each, MEASURED_AT_START) for each in train]
     split = split_data(config, train, held_out, earlier)
     train, held_out = split.train, list(map(check.without_answerless, split.held_out))
     held_out = [replace(each, prompts=limit.apply(each.prompts)) for each in held_out]
+    evaluated_rollouts(config, [(len(each.prompts), each.settings) for each in held_out])
     if program is not None:
         require_fit(program, chat, train[0][0])
 
@@ -209,6 +213,8 @@ def read_chat(config: Config) -> "Chat":
     chat = load_chat(config.model, raw=config.data.raw, defers_pixels=config.cluster.learners is not None)
     if beyond := [token for token in config.rollout.stop_ids if token >= len(chat.tokenizer)]:
         raise InputError(f"rollout.stop_ids has {beyond[0]}, but the tokenizer has {len(chat.tokenizer):,} tokens.")
+    if config.agent.is_set:
+        chat.require_end_token()
     return chat
 
 

@@ -145,7 +145,7 @@ async def _train(inputs: Inputs, folder: RunFolder, terminal: Terminal, stop: St
         if not config.batches.sample_only:
             with exporting_to(folder.model) as draft:
                 await parts.learner.export(draft)
-                inputs.chat.save(draft)
+                inputs.chat.save(draft, config.rollout.stop_ids)
                 record_setup(stored, draft)
 
 

@@ -7,6 +7,7 @@ from rollwright.api.inputs import read_inputs
 from rollwright.api.preview import preview
 from rollwright.blocking import run_blocking
 from rollwright.config import Config
+from rollwright.config.schema import evaluated_rollouts
 from rollwright.contracts import check_advantage, check_loss
 from rollwright.errors import InputError
 from rollwright.runs.constant_parts import ConstantParts
@@ -34,7 +35,8 @@ def check(config: Config, seconds: float) -> None:
             show(title, lines)
 
         longest = max(len(inputs.chat.read(each[each.sizes.argmax()]).ids) for each in inputs.train)
-        estimate = needs.Estimate.of(config, longest)
+        evaluated = evaluated_rollouts(config, [(len(each.prompts), each.settings) for each in inputs.held_out])
+        estimate = needs.Estimate.of(config, longest, evaluated)
         memory, disk = estimate.memory(), estimate.disk(inputs.steps)
         show("What the run needs", [*report.need_lines([*memory, disk]), ""])
         advice = [*report.need_advice(memory, disk), *_broken_contracts(config.algorithm)]

@@ -41,6 +41,8 @@ def need_advice(memory: Sequence[Need], disk: Need) -> Iterator[str]:
     for need in (*memory, disk):
         if need.free is not None and need.total > need.free:
             remedy = less_disk if need is disk else less_memory
+            if 2 * need.items.get("rollouts", 0) > need.total:
+                remedy = "Lower rollout.prompts_per_step, rollout.samples_per_prompt or eval.samples."
             yield f"The run needs about {_size(need.total)} of {need.what}, and {_size(need.free)} is free. {remedy}"
 
 
