@@ -119,11 +119,14 @@ class Learner(Protocol):
     async def send_weights(self, sink: WeightSink) -> None:
         """All of them, in the compute type, with any adapter merged in and a tied output head under its own name."""
 
-    async def nudge(self) -> None:
-        """Change every matrix, to test a transport. A second call restores them exactly."""
+    async def set_nudged(self, nudged: bool) -> None:
+        """Change every matrix, to test a transport, or restore them exactly. Asking twice is the same as once."""
 
     async def export(self, folder: Path) -> None:
         """Write the model so that `from_pretrained` loads it."""
+
+    async def export_adapter(self, folder: Path) -> None:
+        """Under LoRA only: write the adapter so that peft loads it."""
 
 
 class Transport(Protocol):

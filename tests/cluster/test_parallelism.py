@@ -6,6 +6,7 @@ import traceback
 from dataclasses import replace
 from functools import partial
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -28,7 +29,7 @@ pytestmark = pytest.mark.cluster
 
 PPO = {"advantage": "gae", "kl_coef": 0.1, "entropy_coef": 0.1}
 LONELY = [[0.0, 0.0, 0.0, 1.0], ADVANTAGES[1]]
-CASES = {
+IN_FLOAT32 = {
     "data-dense": ("llama", {}, {}),
     "data-moe": ("qwen3_moe", {}, {}),
     "data-idle-rank": ("qwen2", {}, {"advantages": LONELY}),
@@ -49,6 +50,8 @@ CASES = {
     "context-expert": ("deepseek_v3", {"cp": 2, "ep": 2}, {"recompute": True}),
     "context-vision": ("qwen3_vl", {"cp": 2}, {"image": True}),
 }
+HALF = "expert-lora-bfloat16"
+CASES = IN_FLOAT32 | {HALF: ("qwen3_moe", {"ep": 2}, {"lora": 2, "dtype": "bfloat16"})}
 
 
 def plan_of(case, folders, ranks):
@@ -57,7 +60,7 @@ def plan_of(case, folders, ranks):
     optim, memory = {"lr": 1e-3, "eps": 1e-3}, {"micro_batch_tokens": 30, "recompute": extra.get("recompute", False)}
     settings = tiny.learner_settings(algorithm=algorithm, optim=optim, max_mismatch_kl=1e9, **memory)
     sees = {"train_vision_tower": True, "train_projector": True} if extra.get("image") else {}
-    model = ModelConfig(name=folders[family], device="cpu", **sees)
+    model = ModelConfig(name=folders[family], device="cpu", dtype=extra.get("dtype", "auto"), **sees)
     image = load_chat(model).read_sample_image() if sees else None
     lora = LoraConfig(rank=extra.get("lora"), export=extra.get("export", "merged"))
     split = Parallelism(ranks, **sizes) if ranks > 1 else Parallelism()
@@ -89,6 +92,8 @@ async def learn(case, folders, out, rank, ranks, resume_from=None):
     out.mkdir(parents=True, exist_ok=True)
     await learner.save(out)
     await learner.export(out)
+    if plan.lora.rank is not None:
+        await learner.export_adapter(out.with_name(f"{out.name}-adapter"))
     device.close()
     return gradients, metrics
 
@@ -141,7 +146,7 @@ def exported(folder):
     return tiny.weights_of(model)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", IN_FLOAT32)
 def test_two_ranks_give_the_gradient_and_the_model_of_one_process(case, runs):
     (expected, expected_metrics), (gradients, metrics), _, home, _ = runs(case)
     assert max(each.abs().max() for each in expected[0].values()) > 1e-3
@@ -154,7 +159,16 @@ def test_two_ranks_give_the_gradient_and_the_model_of_one_process(case, runs):
     torch.testing.assert_close(exported(home / "two"), exported(home / "one"), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("case", CASES)
+def test_two_ranks_in_bfloat16_export_the_held_base_plus_their_adapter_in_float32(runs):
+    *_, home, folders = runs(HALF)
+    base = transformers.AutoModelForCausalLM.from_pretrained(folders["qwen3_moe"], dtype=torch.bfloat16).float()
+    before = tiny.weights_of(base)
+    expected = tiny.weights_of(peft.PeftModel.from_pretrained(base, home / "two-adapter").merge_and_unload())
+    assert max((expected[name] - before[name]).abs().max() for name in before) > 1e-4
+    torch.testing.assert_close(exported(home / "two"), expected, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("case", IN_FLOAT32)
 async def test_a_checkpoint_resumes_on_another_number_of_ranks(case, runs):
     *_, (gradients, _), home, folders = runs(case)
     expected, _ = await learn(case, folders, home / "two-one", 0, 1, home / "two")

@@ -1,15 +1,18 @@
 """A learner, an engine and a transport that belong together, and the steps that every way of placing them takes."""
 
+import tempfile
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rollwright.api.inputs import Inputs
+from rollwright.api.rounded_copies import RoundedCopies
 from rollwright.config import Config
 from rollwright.engines.builtin.engine import BuiltinEngine
 from rollwright.engines.plugin import PluginReplica, load_engine
 from rollwright.engines.pool import Pool
+from rollwright.engines.published import PublishedFolder
 from rollwright.engines.publisher import Publisher, Streamer
 from rollwright.engines.servers import ServerSpec
 from rollwright.learner.config import Blueprint, LearnerSettings
@@ -67,11 +70,31 @@ def own_engine(config: Config) -> tuple[list[Replica], Streamer]:
     return [PluginReplica(factory, config.model.name, config.engine.options)], lambda replicas: None
 
 
-def blueprint(inputs: Inputs, model: ModelConfig) -> Blueprint:
+def claim_published(site: Site, path: Path) -> PublishedFolder:
+    """Clear away what a killed run left in the folder, and have it cleared again when this run ends."""
+    published = PublishedFolder(path)
+    published.clear()
+    site.cleanup.callback(published.clear)
+    return published
+
+
+def temporary_folder(site: Site, within: Path | None = None) -> Path:
+    """Make a folder that lasts as long as the site, by default among the system's temporary files."""
+    if within is not None:
+        within.mkdir(parents=True, exist_ok=True)
+    folder = tempfile.TemporaryDirectory(prefix="rollwright-", dir=within, ignore_cleanup_errors=True)
+    return Path(site.cleanup.enter_context(folder))
+
+
+async def blueprint(inputs: Inputs, model: ModelConfig, copies: RoundedCopies) -> Blueprint:
     """`model` names its device and its type."""
     config, sampling = inputs.config, inputs.config.rollout.sampling(inputs.chat.stop_ids)
     limit = inputs.mismatch_limit(float32=model.dtype == "float32")
-    sections = config.algorithm, config.correction, config.optim, config.learner
+    loaded, algorithm = await copies.to_load(model), config.algorithm
+    if algorithm.teacher is not None:
+        teacher = await copies.to_load(model.model_copy(update={"name": algorithm.teacher}))
+        algorithm = algorithm.model_copy(update={"teacher": teacher.name})
+    sections = algorithm, config.correction, config.optim, config.learner
     settings = LearnerSettings(
         *sections,
         sampling.logprob_temperature,
@@ -82,7 +105,9 @@ def blueprint(inputs: Inputs, model: ModelConfig) -> Blueprint:
     )
     with_image = inputs.chat.read_sample_image() if inputs.has_images else None
     seed = derive_seed(config.seed, "lora")
-    return Blueprint(settings, model, config.lora, seed, with_image, config.cluster.sizes, config.cluster.offloads)
+    copied_from = None if loaded is model else model.name
+    cluster = config.cluster
+    return Blueprint(settings, loaded, config.lora, seed, with_image, cluster.sizes, cluster.offloads, copied_from)
 
 
 def server_spec(site: Site, model: ModelConfig, routes: RouteShape | None) -> ServerSpec:
@@ -111,12 +136,10 @@ async def start_pool(site: Site, replicas: Sequence[Replica]) -> Pool:
 
 
 def publisher(
-    site: Site, model: ModelConfig, pool: Pool, learner: Learner, streamer: Streamer, folder: Path
+    site: Site, model: ModelConfig, pool: Pool, learner: Learner, streamer: Streamer, published: PublishedFolder
 ) -> Publisher:
     def describe(files: Path) -> None:
         export_description(model.name, model.dtype, files)
         site.chat.save(files)
 
-    made = Publisher(pool, learner, folder, describe, streamer)
-    site.cleanup.callback(made.close)
-    return made
+    return Publisher(pool, learner, published.path, describe, streamer)

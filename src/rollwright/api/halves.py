@@ -26,8 +26,11 @@ class NoLearner:
     async def send_weights(self, sink: WeightSink) -> None:
         raise RunError("This run has no learner.")
 
-    sleep = wake = nudge = _nothing
-    save = load = export = _no_files
+    async def set_nudged(self, nudged: bool) -> None:
+        raise RunError("This run has no learner.")
+
+    sleep = wake = _nothing
+    save = load = export = export_adapter = _no_files
 
 
 class NoEngine:

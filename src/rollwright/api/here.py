@@ -4,9 +4,20 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from rollwright.api.deployment import Deployment, Site, blueprint, own_engine, publisher, server_spec, start_pool
+from rollwright.api.deployment import (
+    Deployment,
+    Site,
+    blueprint,
+    claim_published,
+    own_engine,
+    publisher,
+    server_spec,
+    start_pool,
+    temporary_folder,
+)
 from rollwright.api.halves import NoEngine, NoLearner, NoWeights
 from rollwright.api.inputs import Inputs
+from rollwright.api.rounded_copies import RoundedCopies
 from rollwright.engines.builtin.engine import BuiltinEngine
 from rollwright.engines.builtin.transport import CopiedWeights, SharedWeights
 from rollwright.engines.pool import Pool
@@ -27,13 +38,15 @@ from rollwright.protocols import Engine, Learner, Transport
 
 async def deploy_here(site: Site, inputs: Inputs, published: Path) -> Deployment:
     config, (device, deployed) = site.config, _prepare(site)
-    plan = blueprint(inputs, _pinned(config.model, device))
+    folder = claim_published(site, published)
+    copies = RoundedCopies(site.terminal, partial(folder.new, "rounded"), device.prepare)
+    plan = await blueprint(inputs, _pinned(config.model, device), copies)
     learner: LocalLearner = await device.prepare(partial(build_learner, plan, device, site.terminal))
     if config.batches.replay is not None:
         return deployed(learner, NoEngine(), NoWeights())
     if config.engine.kind != "builtin":
         pool, streamer = await _serve(site, plan.model, learner.routers)
-        return deployed(learner, pool, publisher(site, plan.model, pool, learner, streamer, published))
+        return deployed(learner, pool, publisher(site, plan.model, pool, learner, streamer, folder))
     policy = learner.policy
     served = policy if config.rollout.sync_interval == 1 else frozen_copy(policy)
     engine = _builtin(site, served, device)
@@ -45,12 +58,16 @@ async def deploy_here(site: Site, inputs: Inputs, published: Path) -> Deployment
 async def sample_here(site: Site) -> Deployment:
     """The engine on the model as it is, with no learner."""
     config, (device, deployed) = site.config, _prepare(site)
+    model = _pinned(config.model, device)
+    if not config.engine.is_apart:
+        copies = RoundedCopies(site.terminal, partial(temporary_folder, site), device.prepare)
+        model = await copies.to_load(model)
     engine: BuiltinEngine | Pool
     if config.engine.kind == "builtin":
-        load = partial(load_policy, config.model, LoraConfig(), device, 0, site.sample_image())
+        load = partial(load_policy, model, LoraConfig(), device, 0, site.sample_image())
         engine = _builtin(site, await device.prepare(load), device)
     else:
-        engine, _ = await _serve(site, _pinned(config.model, device), None)
+        engine, _ = await _serve(site, model, None)
     return deployed(NoLearner(), engine, NoWeights(engine.adopt))
 
 

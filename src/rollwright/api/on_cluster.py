@@ -1,14 +1,26 @@
 """The deployment on Ray."""
 
+import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rollwright.api.deployment import Deployment, Site, blueprint, own_engine, publisher, server_spec, start_pool
+from rollwright.api.deployment import (
+    Deployment,
+    Site,
+    blueprint,
+    claim_published,
+    own_engine,
+    publisher,
+    server_spec,
+    start_pool,
+    temporary_folder,
+)
 from rollwright.api.halves import NoEngine, NoLearner, NoWeights
 from rollwright.api.inputs import Inputs
+from rollwright.api.rounded_copies import RoundedCopies
 from rollwright.cluster.runtime import connected
 from rollwright.engines.publisher import Streamer
 from rollwright.engines.servers import stream_sink
@@ -35,12 +47,15 @@ class _Reserved:
 async def deploy_on_cluster(site: Site, inputs: Inputs, published: Path) -> Deployment:
     config = site.config
     check_parallelism(config.model, config.lora, config.cluster.sizes)
+    folder = claim_published(site, published)
     reserved = await _reserve(site, config.cluster.sizes.ranks)
 
     from rollwright.cluster.learners import ClusterLearner  # imports Ray
 
+    copies = RoundedCopies(site.terminal, partial(folder.new, "rounded"), asyncio.to_thread)
+    plan = await blueprint(inputs, reserved.model, copies)
+    reserved = replace(reserved, model=plan.model)
     site.terminal.begin("starting the learners", 0, "")
-    plan = blueprint(inputs, reserved.model)
     learner = ClusterLearner(plan, reserved.places.learners, site.logs, site.terminal, config.cluster.timeout)
     site.cleanup.callback(learner.close)
     await learner.start(config.engine.timeout)
@@ -50,12 +65,16 @@ async def deploy_on_cluster(site: Site, inputs: Inputs, published: Path) -> Depl
 
     engines, streamer = _engines(site, reserved, learner.routers)
     pool = await start_pool(site, engines)
-    return deployed(pool, publisher(site, reserved.model, pool, learner, streamer, published))
+    return deployed(pool, publisher(site, reserved.model, pool, learner, streamer, folder))
 
 
 async def sample_on_cluster(site: Site) -> Deployment:
     """The engines on the model as it is, with no learner."""
     reserved = await _reserve(site, ranks=0)
+    if not site.config.engine.is_apart:
+        new_folder = partial(temporary_folder, site, site.logs)  # which every node can see
+        copies = RoundedCopies(site.terminal, new_folder, asyncio.to_thread)
+        reserved = replace(reserved, model=await copies.to_load(reserved.model))
     pool = await start_pool(site, _engines(site, reserved, None)[0])
     return reserved.deployed(NoLearner(), pool, NoWeights(pool.adopt))
 

@@ -75,11 +75,14 @@ class ClusterLearner:
     async def send_weights(self, sink: WeightSink) -> None:
         await self._all("send_weights", sink, to_the_end=True)
 
-    async def nudge(self) -> None:
-        await self._all("nudge")
+    async def set_nudged(self, nudged: bool) -> None:
+        await self._all("set_nudged", nudged)
 
     async def export(self, folder: Path) -> None:
         await self._all("export", folder)
+
+    async def export_adapter(self, folder: Path) -> None:
+        await self._all("export_adapter", folder)
 
     async def peak_bytes(self) -> int:
         return int(max(await self._all("peak_bytes")))

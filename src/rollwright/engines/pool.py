@@ -50,6 +50,10 @@ class Pool:
         self.revive: Revive = _start_afresh
 
     @property
+    def config(self) -> EngineConfig:
+        return self._config
+
+    @property
     def logprob_kind(self) -> LogprobKind:
         return self._members[0].replica.logprob_kind
 
@@ -57,6 +61,11 @@ class Pool:
     def replicas(self) -> list[Replica]:
         """Those that are up."""
         return [member.replica for member in self._up()]
+
+    @property
+    def attached(self) -> dict[str, Replica]:
+        """The servers of `engine.urls` by their URL, up or not. They are the user's, and outlive the run."""
+        return {url: member.replica for url, member in zip(self._config.urls, self._members, strict=False)}
 
     async def start(self) -> None:
         try:
@@ -112,11 +121,15 @@ class Pool:
     async def health(self) -> bool:
         return self._failure is None
 
-    async def close(self) -> None:
+    async def disband(self) -> None:
+        """Stop using, watching and restarting the engines, and leave them running."""
         self._fail(RunError("The engine is closed."))
         for task in (tasks := [*self._watches, *self._recoveries]):
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def close(self) -> None:
+        await self.disband()
         await asyncio.gather(*(member.replica.close() for member in self._members), return_exceptions=True)
 
     async def on_each(self, action: Callable[[Replica], Coroutine[Any, Any, None]]) -> None:

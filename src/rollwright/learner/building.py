@@ -10,8 +10,13 @@ from rollwright.protocols import Progress
 
 def build_learner(plan: Blueprint, device: Device, progress: Progress) -> LocalLearner:
     """On the device's thread. With several ranks, their process group must be there."""
-    if plan.sizes.ranks > 1:
-        return ShardedLearner(plan, device)
+    learner = ShardedLearner(plan, device) if plan.sizes.ranks > 1 else _build_local(plan, device, progress)
+    if plan.copied_from is not None and learner.policy.adapter is not None:
+        learner.policy.adapter.name_base(plan.copied_from)
+    return learner
+
+
+def _build_local(plan: Blueprint, device: Device, progress: Progress) -> LocalLearner:
     policy = load_policy(plan.model, plan.lora, device, plan.seed, plan.with_image)
     name = plan.settings.algorithm.teacher
     teacher = None if name is None else load_teacher(name, plan.model, device, plan.with_image)

@@ -77,3 +77,5 @@ class Blueprint:
     with_image: Segment | None
     sizes: Parallelism = field(default_factory=Parallelism)
     offload: bool = False
+    copied_from: str | None = None
+    """The model that the user named, if `model` is a rounded copy of it that will not outlast the run."""

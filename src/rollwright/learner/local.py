@@ -39,8 +39,10 @@ class LocalLearner:
 
     def _take_up(self, stepper: Stepper, policy: Policy, rank: int, track: str) -> None:
         self._stepper, self.policy, self._device = stepper, policy, stepper.device
-        self._sender, self._track = weights.Sender(policy.model, rank), track
+        self._rank, self._track = rank, track
+        self._sender = weights.Sender(policy.model, rank)
         self._steady = asyncio.Lock()  # weights are never sent from the middle of a step
+        self._is_nudged = False
         self.version: int | None = None
 
     async def update(self, batch: Batch) -> Update:
@@ -85,8 +87,25 @@ class LocalLearner:
             with on_track(self._track), span("send weights"):
                 await self._device.run(partial(self._sender.send, sink))
 
-    async def nudge(self) -> None:
-        await self._device.run(partial(weights.nudge, self.policy.model))
+    async def set_nudged(self, nudged: bool) -> None:
+        await self._device.run(partial(self._set_nudged, nudged))
 
     async def export(self, folder: Path) -> None:
-        await self._device.run(partial(export_policy, self.policy, folder))
+        if self.policy.adapter is None or self.policy.adapter.merge:
+            await self._device.run(partial(self._export_whole, folder))
+        else:
+            await self.export_adapter(folder)
+
+    async def export_adapter(self, folder: Path) -> None:
+        assert self.policy.adapter is not None
+        if self._rank == 0:  # every rank has the whole adapter
+            await self._device.run(partial(self.policy.adapter.export, folder))
+
+    def _set_nudged(self, nudged: bool) -> None:
+        """The state is kept on the device's thread, since a caller that is cancelled cannot tell if its job ran."""
+        if nudged != self._is_nudged:
+            weights.nudge(self.policy.model)
+            self._is_nudged = nudged
+
+    def _export_whole(self, folder: Path) -> None:
+        export_policy(self.policy, folder)

@@ -17,7 +17,7 @@ from rollwright.learner.stepper import Stepper
 from rollwright.models import weights
 from rollwright.models.config import LoraConfig
 from rollwright.models.device import Device
-from rollwright.models.export import export_description
+from rollwright.models.export import export_description, exported_dtype
 from rollwright.models.sharding import load_sharded, recompute_layers
 from rollwright.protocols import Progress
 
@@ -48,17 +48,8 @@ class ShardedLearner(LocalLearner):
         stepper = Stepper(settings, objective, optimizer, layout, device, Progress(), self._ranks.gather, sizes.ranks)
         self._take_up(stepper, policy, self._ranks.rank, f"learner-{self._ranks.rank}")
 
-    async def export(self, folder: Path) -> None:
-        await self._device.run(partial(self._export, folder))
-
-    @torch.no_grad()
-    def _export(self, folder: Path) -> None:
-        adapter, rank = self.policy.adapter, self._ranks.rank
-        if adapter is None or adapter.merge:
-            stream = weights.buckets(self.policy.model, checkpoint_layout=True, tied_head=False)
-            weights.FolderSink(folder).write(rank, stream)
-            if rank == 0:
-                export_description(self._plan.model.name, self._device.dtype_name, folder)
-        elif rank == 0:  # every rank has the whole adapter
-            adapter.export(folder)
+    def _export_whole(self, folder: Path) -> None:
+        weights.export_weights(self.policy.model, folder, self._rank)
+        if self._rank == 0:
+            export_description(self._plan.model.name, exported_dtype(self.policy), folder)
         dist.barrier()

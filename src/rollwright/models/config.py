@@ -52,7 +52,8 @@ class LoraConfig(Section):
     """Last names of the linear layers to adapt, such as `q_proj`. Empty: all but the output head. Routers and
     routed experts are not linear layers, and stay frozen."""
     export: Annotated[Literal["merged", "adapter"], MayChange] = "merged"
-    """What `model/` holds: the whole model with the adapter added in, or the adapter alone."""
+    """What `model/` holds: the whole model in float32 with the adapter added in, or the adapter alone. `adapter/`
+    holds the adapter either way."""
 
 
 @dataclass(frozen=True)

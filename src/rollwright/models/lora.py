@@ -1,14 +1,14 @@
 """Which weights train: all of them or LoRA adapters, with or without the vision part."""
 
-import copy
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
@@ -25,15 +25,13 @@ class Adapter:
     wrapped: Any
     merge: bool
 
+    def name_base(self, name: str) -> None:
+        """Set the name under which peft will look for the base model of an exported adapter."""
+        self.wrapped.peft_config["default"].base_model_name_or_path = name
+
     def export(self, folder: Path) -> None:
-        if not self.merge:
-            self.wrapped.save_pretrained(folder, save_embedding_layers=False)
-            (folder / "README.md").unlink(missing_ok=True)  # an empty form
-            return
-        # Merging writes to the adapted weights, so those alone are copied.
-        adapted = {id(weight) for layer in lora_layers(self.wrapped).values() for weight in layer.parameters()}
-        shared = {id(weight): weight for weight in self.wrapped.parameters() if id(weight) not in adapted}
-        copy.deepcopy(self.wrapped, shared).merge_and_unload().save_pretrained(folder)
+        self.wrapped.save_pretrained(folder, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # an empty form
 
 
 def freeze_all_but(model: PreTrainedModel, trained: Collection[Part]) -> None:
@@ -60,6 +58,9 @@ def add_adapter(model: PreTrainedModel, config: LoraConfig, trained: Collection[
         torch.default_generator.manual_seed(seed)
         wrapped: Any = peft.get_peft_model(model, options)
     wrapped.peft_config["default"].target_modules = set(targets)  # it has shortened them, and would export those
+    for layer in lora_layers(model).values():
+        if layer.get_base_layer().weight.dtype == torch.bfloat16:
+            layer.forward = MethodType(_forward_rounding_once, layer)
     return Adapter(wrapped.eval(), config.export == "merged")
 
 
@@ -73,6 +74,31 @@ def remove_adapters(view: nn.Module) -> bool:
 
 def lora_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
+
+
+def merged_weight(layer: Any, base: Tensor) -> Tensor:
+    """The float32 sum of a LoRA layer's whole base weight and its adapter's product, on the device of `base`."""
+    down, up = (each["default"].weight.detach().to(base.device, torch.float32) for each in (layer.lora_A, layer.lora_B))
+    factors = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
+    return base.to(torch.float32, copy=True).addmm_(*factors, alpha=layer.scaling["default"])
+
+
+def _forward_rounding_once(layer: Any, x: Tensor) -> Tensor:
+    """A LoRA layer's forward, in which the adapter's output joins the base product in its float32 accumulator.
+
+    peft adds it to a product that is bfloat16 already. Rounding that sum gives the product back wherever the adapter's
+    output is small, so the policy would show only a part of what it has learned.
+    """
+    base = layer.get_base_layer()
+    if layer.disable_adapters:
+        unadapted: Tensor = base(x)
+        return unadapted
+    rows, down, up = x.reshape(-1, x.shape[-1]), layer.lora_A["default"], layer.lora_B["default"]
+    change = up(down(rows.to(down.weight.dtype)) * layer.scaling["default"])
+    y = torch.addmm(change.to(x.dtype), rows, base.weight if layer.fan_in_fan_out else base.weight.T)
+    if base.bias is not None:  # not added to `change` first, which it would swallow in the same way
+        y = y + base.bias
+    return y.view(*x.shape[:-1], y.shape[-1])
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -15,11 +15,15 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from rollwright.models.lora import lora_layers
+from rollwright.models.lora import lora_layers, merged_weight
+from rollwright.models.rounding import round_stochastically
 from rollwright.models.vision import parts_of
 from rollwright.protocols import WeightSink
 
 BUCKET_BYTES = 512 << 20
+EXPORT_FILE_BYTES = 2 << 30
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
 
 Bucket = Mapping[str, Tensor]
 
@@ -34,13 +38,35 @@ def whole(tensor: Tensor) -> Tensor:
     return plain.full_tensor() if isinstance(plain := tensor.detach(), DTensor) else plain
 
 
-def buckets(model: Any, *, checkpoint_layout: bool, tied_head: bool = True) -> Iterator[Bucket]:
-    """With any adapter merged in. A layer stays in one bucket, since a checkpoint may fuse or split its weights."""
+def buckets(model: Any, *, checkpoint_layout: bool) -> Iterator[Bucket]:
+    """The weights for an engine: on their device and in their type, with any adapter merged in."""
+    tensors = ((name, _for_engine(name, weight, layer)) for name, weight, layer in _whole_weights(model))
+    return grouped(_by_layer(model, tensors, checkpoint_layout=checkpoint_layout), BUCKET_BYTES)
+
+
+def export_weights(model: Any, folder: Path, rank: int) -> None:
+    """Write the weights with any adapter merged in. It is a collective if the model is sharded.
+
+    Adapted weights are merged on the CPU and stored in float32. The others are stored as they are held.
+    """
+    weights = _whole_weights(model)
+    if rank != 0:
+        _exhaust(weights)
+        return
+    tensors = (
+        (name, weight.cpu() if layer is None else merged_weight(layer, weight.cpu()))
+        for name, weight, layer in weights
+        if name not in model.all_tied_weights_keys
+    )
+    write_files(folder, grouped(_by_layer(model, tensors, checkpoint_layout=True), EXPORT_FILE_BYTES))
+
+
+def grouped(parts: Iterable[Bucket], size: int) -> Iterator[Bucket]:
+    """Join the parts into buckets, each of which is closed once it holds `size` bytes."""
     bucket: dict[str, Tensor] = {}
-    for _, members in groupby(_merged(model, tied_head), lambda each: re.sub(r"(\.\d+)\..*", r"\1", each[0])):
-        layer = dict(members)
-        bucket |= revert_weight_conversion(model, layer) if checkpoint_layout else layer
-        if sum(tensor.nbytes for tensor in bucket.values()) >= BUCKET_BYTES:
+    for part in parts:
+        bucket |= part
+        if sum(tensor.nbytes for tensor in bucket.values()) >= size:
             yield bucket
             bucket = {}
     if bucket:
@@ -63,8 +89,7 @@ class Sender:
             self._sink.write(self._rank, stream)
         except Exception:
             self._sink = None
-            for _ in stream:  # the other ranks wait for this one's part of each
-                pass
+            _exhaust(stream)
             raise
 
 
@@ -80,16 +105,27 @@ class FolderSink:
         return str(self.folder)
 
     def write(self, rank: int, buckets: Iterator[Bucket]) -> None:
-        files: dict[str, str] = {}
-        size = 0
-        for number, bucket in enumerate(buckets, 1):
-            if rank == 0:
-                write_tensors(self.folder / (file := f"model-{number:05d}.safetensors"), bucket)
-                files |= dict.fromkeys(bucket, file)
-                size += sum(tensor.nbytes for tensor in bucket.values())
         if rank == 0:
-            index = {"metadata": {"total_size": size}, "weight_map": files}
-            (self.folder / "model.safetensors.index.json").write_text(json.dumps(index), encoding="utf-8")
+            write_files(self.folder, buckets)
+        else:
+            _exhaust(buckets)
+
+
+def write_files(folder: Path, buckets: Iterable[Bucket]) -> None:
+    """Write a file for each bucket, and an index if there are several."""
+    folder.mkdir(parents=True, exist_ok=True)
+    files: dict[str, str] = {}
+    size = 0
+    for number, bucket in enumerate(buckets, 1):
+        file = f"model-{number:05d}.safetensors"
+        write_tensors(folder / file, bucket)
+        files |= dict.fromkeys(bucket, file)
+        size += sum(tensor.nbytes for tensor in bucket.values())
+    if len(set(files.values())) == 1:
+        (folder / file).replace(folder / SINGLE_FILE)
+    else:
+        index = {"metadata": {"total_size": size}, "weight_map": files}
+        (folder / INDEX_FILE).write_text(json.dumps(index), encoding="utf-8")
 
 
 def write_tensors(path: Path, tensors: Bucket) -> None:
@@ -110,10 +146,29 @@ def nudge(model: Any) -> None:
             local(weight).view(-1)[::31].neg_()
 
 
-def _merged(model: Any, tied_head: bool) -> Iterator[tuple[str, Tensor]]:
-    adapted, tied = lora_layers(model), () if tied_head else model.all_tied_weights_keys
+def _whole_weights(model: Any) -> Iterator[tuple[str, Tensor, Any]]:
+    """Yield each weight of the base model under its plain name, with its LoRA layer or None."""
+    adapted = lora_layers(model)
     for name, tensor in model.state_dict().items():
-        if ".lora_" not in name and name not in tied:
-            weight, layer = whole(tensor), adapted.get(name.removesuffix(".base_layer.weight"))
-            merged = weight if layer is None else (weight + layer.get_delta_weight("default")).to(weight.dtype)
-            yield name.replace(".base_layer.", "."), merged
+        if ".lora_" not in name:
+            yield name.replace(".base_layer.", "."), whole(tensor), adapted.get(name.removesuffix(".base_layer.weight"))
+
+
+def _for_engine(name: str, weight: Tensor, layer: Any) -> Tensor:
+    if layer is None:
+        return weight
+    merged = merged_weight(layer, weight)
+    return round_stochastically(merged, name) if weight.dtype == torch.bfloat16 else merged
+
+
+def _by_layer(model: Any, tensors: Iterable[tuple[str, Tensor]], *, checkpoint_layout: bool) -> Iterator[Bucket]:
+    """A layer stays together, since a checkpoint may fuse or split its weights."""
+    for _, members in groupby(tensors, lambda each: re.sub(r"(\.\d+)\..*", r"\1", each[0])):
+        layer = dict(members)
+        yield revert_weight_conversion(model, layer) if checkpoint_layout else layer
+
+
+def _exhaust(stream: Iterable[object]) -> None:
+    """The other ranks wait for this one's part of each weight."""
+    for _ in stream:
+        pass

@@ -15,8 +15,8 @@ import torch
 from aiohttp import web
 from torch import distributed as dist
 
-from rollwright.models.chat_loading import load_chat
-from rollwright.models.config import ModelConfig
+from rollwright.api.inputs import read_chat
+from rollwright.config import read_config
 from rollwright.models.fast_path import choose_policy
 from rollwright.models.loading import model_class
 from rollwright.types import Request, Sampling, Segment
@@ -28,7 +28,8 @@ class StandIn:
 
     def __init__(self, folder, flags, device, judge):
         self.flags, self._device, self._judge = flags, device, judge
-        self.chat, self.calls, self.requests = load_chat(ModelConfig(name=folder)), [], {}
+        self.chat = read_chat(read_config({"model": folder, "data": "unread", "reward": "math"}, {}))
+        self.calls, self.requests = [], {}
         self.awake, self.open, self.staged, self.groups = {"weights", "kv_cache"}, asyncio.Event(), None, []
         self.tamper = lambda reply: reply
         self.open.set()
