@@ -69,10 +69,11 @@ def lora_run(base, tmp_path_factory):
     return rollwright.train(run, lora={"export": "merged"}), policy
 
 
-def test_the_merged_model_gives_the_trained_policys_logprobs(base, lora_run):
+@pytest.mark.parametrize("options", [{}, {"dtype": torch.float32}], ids=["plain", "float32"])
+def test_the_merged_model_gives_the_trained_policys_logprobs(base, lora_run, options):
     result, policy = lora_run
     trained, initial = logprobs(policy), logprobs(load(base, dtype=torch.float32))
-    lost = (logprobs(load(result.model_path)) - trained).abs().mean() / (trained - initial).abs().mean()
+    lost = (logprobs(load(result.model_path, **options)) - trained).abs().mean() / (trained - initial).abs().mean()
     assert lost < 0.01
 
 
