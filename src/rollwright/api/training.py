@@ -17,6 +17,7 @@ from rollwright.config.reading import ConfigSource
 from rollwright.config.stored import stored_form
 from rollwright.errors import InputError, LearnerDown, NodeLost, RunError
 from rollwright.fingerprints import own_changes_ignored
+from rollwright.protocols import Learner
 from rollwright.runs.advice import explain_no_update
 from rollwright.runs.checkpoints import Checkpoint
 from rollwright.runs.exports import exporting_to
@@ -143,10 +144,18 @@ async def _train(inputs: Inputs, folder: RunFolder, terminal: Terminal, stop: St
         parts.recorder.open(stored, after)
         await loop.run(parts, config.rollout, stop, after or 0, inputs.steps)
         if not config.batches.sample_only:
-            with exporting_to(folder.model) as draft:
-                await parts.learner.export(draft)
-                inputs.chat.save(draft, config.rollout.stop_ids)
-                record_setup(stored, draft)
+            await _export(inputs, parts.learner, folder)
+
+
+async def _export(inputs: Inputs, learner: Learner, folder: RunFolder) -> None:
+    """The adapter comes first, since it is small and the merged model may fill the disk."""
+    config = inputs.config
+    adapter = [] if config.lora.rank is None else [(folder.adapter, learner.export_adapter)]
+    for target, write_weights in [*adapter, (folder.model, learner.export)]:
+        with exporting_to(target) as draft:
+            await write_weights(draft)
+            inputs.chat.save(draft, config.rollout.stop_ids)
+            record_setup(stored_form(config), draft)
 
 
 def _way_on(folder: RunFolder) -> str:
@@ -181,3 +190,8 @@ def _conclude(terminal: Terminal, inputs: Inputs, result: Result) -> None:
         log.warning("The weights are unchanged, so %s is the model that you began with. %s", result.model_path, cause)
     else:
         terminal.say(f"The model is in {result.model_path}", "bold")
+        if inputs.config.lora.rank is not None and inputs.config.lora.export == "merged":
+            terminal.say(
+                "It is merged in float32. A loader that casts it to bfloat16 rounds much of the training away, so to "
+                f"serve in bfloat16 use the adapter in {RunFolder(result.out).adapter}"
+            )

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 MANIFEST = ".rollwright-files.json"
 """The digest of each file that the last export wrote, by its name."""
-_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_model\.safetensors")
+_WEIGHTS = re.compile(r"model(-\d{5}(-of-\d{5})?)?\.safetensors(\.index\.json)?|adapter_model\.safetensors")
 _ENTRY_POINTS = ("config.json", "adapter_config.json")
 """Without these no loader takes the folder, so they go first and come last, and half an export is never loaded."""
 

@@ -41,6 +41,7 @@ class RunFolder:
         self.logs = Logs(path)
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.model = path / "model"
+        self.adapter = path / "adapter"
         self.child_logs = path / "logs"
         self.published = path / ".rollwright-weights"
         self.earlier = path / "earlier"
