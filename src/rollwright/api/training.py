@@ -189,9 +189,9 @@ def _conclude(terminal: Terminal, inputs: Inputs, result: Result) -> None:
     if cause := explain_no_update(result.metrics, stored_form(inputs.config)):
         log.warning("The weights are unchanged, so %s is the model that you began with. %s", result.model_path, cause)
     else:
-        terminal.say(f"The model is in {result.model_path}", "bold")
         if inputs.config.lora.rank is not None and inputs.config.lora.export == "merged":
             terminal.say(
-                "It is merged in float32. A loader that casts it to bfloat16 rounds much of the training away, so to "
-                f"serve in bfloat16 use the adapter in {RunFolder(result.out).adapter}"
+                f"The adapter is in {RunFolder(result.out).adapter}. Serve that where bfloat16 is needed: the merged "
+                "model is float32, and a cast rounds much of the training away."
             )
+        terminal.say(f"The model is in {result.model_path}", "bold")

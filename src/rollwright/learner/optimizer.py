@@ -97,7 +97,9 @@ class Optimizer:
     def _state(self) -> dict[str, Tensor]:
         tensors = {f"weight/{name}": master.detach().contiguous() for name, master in self.masters.items()}
         for name, master in self.masters.items():
-            tensors |= {f"{kind}/{name}": moment for kind, moment in self._adam.state.get(master, {}).items()}
+            moments = self._adam.state.get(master, {})
+            if len(moments) == len(_MOMENTS):  # memory may have run out while Adam was making them
+                tensors |= {f"{kind}/{name}": moment for kind, moment in moments.items()}
         return tensors
 
     def _master_of(self, weight: Tensor) -> Tensor:

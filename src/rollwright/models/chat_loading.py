@@ -40,8 +40,8 @@ def load_chat(config: ModelConfig, *, raw: bool = False, defers_pixels: bool = F
     """All of a model but its weights, so that bad input is found before the long download."""
     if (Path(config.name) / "adapter_config.json").exists() and not (Path(config.name) / "config.json").exists():
         raise InputError(
-            f"{config.name} holds an adapter, and not a whole model. Run its training command again with "
-            "--lora.export merged."
+            f"{config.name} holds an adapter, and not a whole model. Name its run's model/ folder. If that is an "
+            "adapter too, run the training command again with --lora.export merged."
         )
     with reading(config.name, "config"):
         model_config = AutoConfig.from_pretrained(config.name, trust_remote_code=False)

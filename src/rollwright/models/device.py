@@ -36,6 +36,7 @@ class Device:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._abandon, self._collected = False, time.monotonic()
+        self._is_stuck = False
         if self.torch.type == "cpu":
             tune_allocation()
 
@@ -58,11 +59,13 @@ class Device:
         return result
 
     async def run(self, job: Callable[[], T]) -> T:
+        if self._is_stuck:
+            raise RunError(f"{self.torch} is still busy with a pass that passed engine.timeout.")
         try:
             async with asyncio.timeout(self._timeout):
                 return await self._submit(job)
         except TimeoutError:
-            self._abandon = True
+            self._abandon = self._is_stuck = True
             raise RunError(
                 f"One pass of the model on {self.torch} took more than {self._timeout:g} s. "
                 "If the device is that slow and not stuck, raise engine.timeout."
@@ -70,7 +73,7 @@ class Device:
         except torch.OutOfMemoryError as error:
             raise RunError(
                 f"{self.torch} ran out of memory. Lower learner.micro_batch_tokens or engine.cache_gb, "
-                "or set learner.recompute; the run can be resumed with those changed."
+                "or set learner.recompute. A resume takes those changes."
             ) from error
 
     def close(self) -> None:

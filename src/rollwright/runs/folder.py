@@ -43,7 +43,7 @@ class RunFolder:
         self.model = path / "model"
         self.adapter = path / "adapter"
         self.child_logs = path / "logs"
-        self.published = path / ".rollwright-weights"
+        self.published = path / ".weights"
         self.earlier = path / "earlier"
         self.tokenizer = path / "tokenizer.json"
         self._record = path / "run.json"
@@ -150,7 +150,7 @@ class RunFolder:
     def starting_point(self, steps: int) -> Checkpoint | None:
         """The checkpoint that a run of so many steps goes on from, or None if it starts afresh."""
         checkpoint = self.checkpoints.latest()
-        if checkpoint is None and self.model.exists():
+        if checkpoint is None and (self.model.exists() or self.adapter.exists()):
             raise InputError(
                 f"{self.path} holds a trained model and no checkpoint to go on from. Pass --fresh, or choose a new "
                 f"out; to train that model further, choose a new out and set model.name to {self.model}."
