@@ -232,7 +232,7 @@ def _run_with_everything(scratch):
     settings = {
         "model": {"name": model, "device": "cpu"},
         "data": {"sources": [{"name": "rows", "path": ["a", "b"]}]},
-        "reward": lambda rollout: {"score": sum(rollout.response_ids) / 100, "part": 1},
+        "reward": lambda rollout: {"score": sum(rollout.response_ids) / 100, "accuracy": 1, "part": 1},
         "agent": _one_reply,
         "rollout": {"prompts_per_step": 2, "samples_per_prompt": 2, "max_new_tokens": 3, "filter": lambda g: g.id > 0},
         "algorithm": {"preset": "ppo", "kl_coef": 0.1, "teacher": model},
