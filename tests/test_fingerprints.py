@@ -86,3 +86,50 @@ def test_an_edit_shows_under_its_name_and_a_move_or_a_restart_does_not(tmp_path,
     before, after = digests(tmp_path / "a"), digests(tmp_path / "b", old, new)
     changed = [name for name in after if before.get(name) != after[name]]
     assert changed == ([f"the reward's {named}"] if named else [])
+
+
+def of_cell(source):
+    exec(source, cell := {"__name__": "__main__"})
+    return fingerprints({"reward": [cell["score"]]})
+
+
+@pytest.mark.parametrize(
+    ("value", "old", "new"),
+    [
+        ("re.compile('a').search", "'a'", "'b'"),
+        ("string.Template('$a')", "$a", "$b"),
+        ("datetime.timedelta(1)", "(1)", "(2)"),
+        ("types.MappingProxyType({1: 2})", "2}", "3}"),
+        ("collections.defaultdict(int)", "(int)", "(float)"),
+        ("math.sqrt", "sqrt", "log"),
+        ("pathlib.Path('v1/tests.json')", "v1", "v2"),
+        ("dataclasses.make_dataclass('A', ['k'], slots=True)(7)", "(7)", "(8)"),
+        ("{'FINAL_TOKEN': 'FINAL_ANSWER:'}", "ANSWER", "RESULT"),
+        ("{'SECRET': 'the cat sat on the mat'}", "cat", "dog"),
+    ],
+)
+def test_an_edit_to_any_usual_kind_of_constant_shows(value, old, new):
+    source = "import collections, dataclasses, datetime, math, pathlib, re, string, types\n"
+    source += f"VALUE = {value}\nif hasattr(VALUE, 'k'): type(VALUE).__module__ = '__main__'\n"
+    source += "def score(): return VALUE.k"
+    assert of_cell(source) == of_cell(source) != of_cell(source.replace(old, new))
+
+
+def test_a_variable_that_shares_a_methods_name_is_not_the_rewards():
+    source = "split = 'train'\ndef score(response): return len(response.split())"
+    assert of_cell(source) == of_cell(source.replace("train", "test"))
+
+
+@pytest.mark.parametrize(
+    "reward", ["import limits\ndef score(): return limits.K", "def score():\n from limits import K\n return K"]
+)
+def test_an_edit_to_an_imported_module_shows_within_one_process(tmp_path, monkeypatch, reward):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    name = f"limits_{len(reward)}"
+    reward = reward.replace("limits", name)
+    (tmp_path / "reward.py").write_text(reward)
+    found = []
+    for value in (1, 200):
+        (tmp_path / f"{name}.py").write_text(f"K = {value}")
+        found.append(fingerprints({"reward": [load_plugin(f"{tmp_path / 'reward.py'}:score", "reward")]}))
+    assert found[0]["the reward's K"] != found[1]["the reward's K"]

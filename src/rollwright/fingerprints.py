@@ -4,40 +4,51 @@ A resume compares them, so that an edit to any of these counts as a change. Inst
 """
 
 import argparse
-import ast
+import dis
 import functools
 import hashlib
+import importlib.util
 import inspect
 import re
+import string
 import sys
-import sysconfig
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
-from pathlib import Path, PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from pathlib import PurePath
+from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from rollwright.own_modules import is_installed, is_own, note_source, volatile_variables
 from rollwright.plugins import spelled_code
-from rollwright.redaction import masked
+from rollwright.redaction import HIDDEN, is_secret, remember, without_credentials
 
-_INSTALLED = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parent) + "/",
+_Spell = Callable[..., str]
+_SPELLED_BY_REPR = (
+    type(None),
+    int,
+    float,
+    complex,
+    bytes,
+    range,
+    Decimal,
+    Fraction,
+    Enum,
+    PurePath,
+    date,
+    time,
+    timedelta,
 )
-_VOLATILE = frozenset(
-    {"__file__", "time", "datetime", "now", "random", "secrets", "tempfile", "mkdtemp", "uuid", "uuid4"}
-    | {"getpid", "getcwd", "cwd", "gethostname", "cpu_count", "perf_counter", "monotonic"}
-)
-"""A module's variable that is computed from one of these differs at each start, so its source stands for it."""
+_COLLECTIONS = (dict, MappingProxyType, list, tuple, deque, set, frozenset)
+_READ_AN_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _MAX_DEPTH = 32
 _SHORTEST_KEY = 12
-"""An API key in the code may be changed freely. A shorter text, such as a game's secret word, is no such key."""
 
 _began_as: dict[tuple[str, str], str] = {}
 """What a run of this process has itself made of a value, such as a counter or a cache, and what it was before."""
@@ -69,149 +80,152 @@ class _Walk:
     def __init__(self, functions: Sequence[Any]) -> None:
         self._spelled: defaultdict[str, list[str]] = defaultdict(list)
         self._seen: dict[int, Any] = {}
-        self._names: set[str] = set()
-        self._unread: list[tuple[str, Any, Mapping[str, Any]]] = []
-        self._read: set[tuple[int, str]] = set()
+        self._followed: set[tuple[int, str]] = set()
+        self._attributes: set[str] = set()
+        self._owners: list[Mapping[str, Any]] = []
         self._waiting: deque[tuple[str, Any]] = deque(("definition", each) for each in functions)
         while self._waiting:
             name, value = self._waiting.popleft()
             self._spelled[name].append(self._spell(value, name, 0))
             if not self._waiting:
-                self._read_named_members()
+                self._follow_attributes()
 
     @property
     def digests(self) -> dict[str, str]:
         return {name: _digest(repr(sorted(each)).encode()) for name, each in self._spelled.items()}
 
-    def _read_named_members(self) -> None:
-        members, self._unread = self._unread, []
-        for name, value, owner in members:
-            if name not in self._names:
-                self._unread.append((name, value, owner))
-            elif (id(owner), name) not in self._read:
-                self._read.add((id(owner), name))
-                self._waiting.append((name, _volatile_in(owner.get("__file__")).get(name, value)))
+    def _follow_attributes(self) -> None:
+        for owner in self._owners:
+            takes_any = "getattr" in self._attributes and "__name__" not in owner  # but not a whole module
+            for name in [name for name in owner if takes_any or name in self._attributes]:
+                self._follow(owner, name)
 
-    def _offer(self, owner: Mapping[str, Any]) -> None:
-        if id(owner) not in self._seen:
-            self._seen[id(owner)] = owner
-            self._unread += [(name, value, owner) for name, value in owner.items() if not name.startswith("__")]
+    def _follow(self, owner: Mapping[str, Any], name: str) -> None:
+        if name in owner and not name.startswith("__") and (id(owner), name) not in self._followed:
+            self._followed.add((id(owner), name))
+            self._waiting.append((name, volatile_variables(owner.get("__file__")).get(name, owner[name])))
 
     def _spell(self, value: Any, name: str, depth: int) -> str:
         def inner(each: Any, called: Any = name) -> str:
             return self._spell(each, str(called), depth + 1) if depth < _MAX_DEPTH else ""
 
         if isinstance(value, str):
-            return repr(masked(value, name) if len(value) >= _SHORTEST_KEY else value)
-        if value is None or isinstance(value, int | float | complex | bytes | range | Decimal | Fraction | Enum):
+            return repr(_without_key(value, name))
+        if isinstance(value, _SPELLED_BY_REPR):
             return repr(value)
-        if isinstance(value, re.Pattern):
-            return repr((value.pattern, value.flags))
-        if isinstance(value, PurePath):
-            return value.name  # a project may be moved
         if isinstance(value, np.ndarray | np.generic):
             return inner(value.tolist()) if value.dtype.hasobject else _digest(value.tobytes())
-        if isinstance(value, dict | list | tuple | set | frozenset):
-            return self._spell_collection(value, inner)
-        if isinstance(value, functools.partial):
-            return inner([value.func, value.args, value.keywords])
-        if isinstance(value, MethodType):
-            return inner([value.__func__, value.__self__])
-        if isinstance(value, property):
-            return inner(value.fget)
-        if isinstance(value, functools.cached_property):
-            return inner(value.func)
+        if (parts := _parts_of(value)) is not None:
+            return inner(parts)
         if id(value) in self._seen:
             return ""
         self._seen[id(value)] = value
+        if isinstance(value, _COLLECTIONS):
+            spelled = _spell_collection(value, inner)
+            del self._seen[id(value)]  # it was there only in case it holds itself
+            return spelled
         if isinstance(value, FunctionType):
             return self._spell_function(value, inner)
         return self._spell_object(value, inner)
 
-    def _spell_collection(self, value: Any, inner: Any) -> str:
-        if id(value) in self._seen:  # it holds itself
-            return ""
-        self._seen[id(value)] = value
-        if isinstance(value, dict):
-            items = [inner(key, "") + ":" + inner(each, key) for key, each in list(value.items())]
-        else:
-            items = list(map(inner, value))
-        del self._seen[id(value)]
-        return _digest(repr(items if isinstance(value, list | tuple) else sorted(items)).encode())
-
-    def _spell_function(self, function: FunctionType, inner: Any) -> str:
+    def _spell_function(self, function: FunctionType, inner: _Spell) -> str:
         """A package's function is known by its name, and by what it closes over, as one from a factory does."""
         code, cells = function.__code__, {}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # not yet assigned
                 cells[name] = cell.cell_contents
-        if _is_installed(code.co_filename):
-            return function.__name__ + str(inner(cells))
-        self._names.update(_names_in(code))
-        self._offer(function.__globals__)
+        if is_installed(code.co_filename):
+            return function.__name__ + inner(cells)
         self._waiting += cells.items()
-        for name in code.co_names:  # a module that is imported within the function
-            if (module := sys.modules.get(name)) is not None and _is_users(module):
-                self._offer(vars(module))
-        positional = zip(
-            reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False
-        )
-        return spelled_code(code) + str(inner(dict(positional) | (function.__kwdefaults__ or {})))
+        for instruction in _instructions(code):
+            if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                self._follow(function.__globals__, instruction.argval)
+            if instruction.opname == "IMPORT_NAME":
+                inner(_own_module(instruction.argval))
+            if instruction.opname in _READ_AN_ATTRIBUTE or instruction.argval == "getattr":
+                self._attributes.add(instruction.argval)
+        names, defaults = code.co_varnames[: code.co_argcount], function.__defaults__ or ()
+        by_name = dict(zip(reversed(names), reversed(defaults), strict=False)) | (function.__kwdefaults__ or {})
+        self._note(sys.modules.get(function.__module__))
+        return spelled_code(code) + inner(by_name)
 
-    def _spell_object(self, value: Any, inner: Any) -> str:
+    def _spell_object(self, value: Any, inner: _Spell) -> str:
         if isinstance(value, ModuleType):
-            if _is_users(value):
-                self._offer(vars(value))
+            if is_own(value):
+                self._owners.append(vars(value))
+                self._note(value)
             return ""
         kind = value if isinstance(value, type) else type(value)
-        if not (_is_users(sys.modules.get(kind.__module__)) or kind in (argparse.Namespace, SimpleNamespace)):
+        if not (is_own(sys.modules.get(kind.__module__)) or kind in (argparse.Namespace, SimpleNamespace)):
             wrapped = None if value is kind else inspect.getattr_static(value, "__wrapped__", None)
-            wrapped = value.__func__ if isinstance(value, staticmethod | classmethod) else wrapped
-            return kind.__name__ if wrapped is None else str(inner(wrapped))
-        self._offer(getattr(value, "__dict__", {}))
+            return kind.__name__ if wrapped is None else inner(wrapped)
         if value is not kind:
-            return str(inner(kind))
+            slots = {name: getattr(value, name, None) for name in getattr(kind, "__slots__", ())}
+            self._owners.append(getattr(value, "__dict__", None) or slots)
+            return inner(kind)
+        self._owners.append(vars(kind))
         methods = [each for each in vars(kind).values() if isinstance(each, FunctionType)]
-        return str(
-            inner([*(each for each in methods if not each.__code__.co_filename.startswith("<s")), *kind.__bases__])
-        )
+        written = [each for each in methods if each.__code__.co_filename != "<string>"]  # not a dataclass's own
+        fields = re.sub(r" at 0x\w+", "", repr(vars(kind).get("__pydantic_fields__")))
+        return inner([*written, *kind.__bases__]) + fields
+
+    def _note(self, module: ModuleType | None) -> None:
+        if module is not None and is_own(module):
+            note_source(module)
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _without_key(text: str, name: str) -> str:
+    """An API key in the code may be changed freely. A short text, such as a game's secret word, is no such key."""
+    if len(text) < _SHORTEST_KEY:
+        return text
+    if is_secret(name, text):
+        remember({name: text})
+        return HIDDEN
+    return without_credentials(text) if "://" in text else text
+
+
+def _parts_of(value: Any) -> list[Any] | None:
+    """What a value of one of the standard library's small types is made of."""
+    if isinstance(value, re.Pattern):
+        return [value.pattern, int(value.flags)]
+    if isinstance(value, string.Template):
+        return [value.template]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, BuiltinFunctionType):
+        return [value.__qualname__, value.__self__]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, property):
+        return [value.fget]
+    return [value.func] if isinstance(value, functools.cached_property) else None
+
+
+def _spell_collection(value: Any, inner: _Spell) -> str:
+    if isinstance(value, Mapping):
+        items = sorted(inner(key, "") + ":" + inner(each, key) for key, each in list(value.items()))
+        items.append(inner(getattr(value, "default_factory", None)))
+    else:
+        items = sorted(map(inner, value)) if isinstance(value, set | frozenset) else list(map(inner, value))
+    return _digest(repr(items).encode())
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
     for each in code.co_consts:
         if isinstance(each, CodeType):
-            yield from _names_in(each)
+            yield from _instructions(each)
 
 
-def _is_installed(file: str) -> bool:
-    return file.startswith((*_INSTALLED, "<frozen")) or "site-packages" in file
-
-
-def _is_users(module: ModuleType | None) -> bool:
-    """A notebook's module has no file."""
-    file = getattr(module, "__file__", None)
-    return module is not None and (not _is_installed(file) if file else module.__name__ == "__main__")
-
-
-def _volatile_in(file: str | None) -> dict[str, str]:
-    try:
-        return _volatile_in_source(Path(file).read_bytes()) if file else {}
-    except (OSError, SyntaxError, ValueError):
-        return {}
-
-
-@functools.lru_cache(16)
-def _volatile_in_source(source: bytes) -> dict[str, str]:
-    """The source of each of a module's variables that has another value at each start."""
-    found: dict[str, str] = {}
-    for statement in ast.parse(source).body:
-        if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value is not None:
-            used = {getattr(node, "id", None) or getattr(node, "attr", "") for node in ast.walk(statement.value)}
-            if used & (_VOLATILE | found.keys()) and not used & {"open", "read_text", "read_bytes"}:
-                stored = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
-                found |= {node.id: ast.unparse(statement) for node in stored if isinstance(node.ctx, ast.Store)}
-    return found
+def _own_module(name: str) -> ModuleType | None:
+    """One that a function imports when it is called. A package is not imported just to be passed over."""
+    with suppress(Exception):  # the function will meet the same error, and it is reported then
+        spec = importlib.util.find_spec(name.partition(".")[0])
+        if spec is not None and spec.has_location and not is_installed(str(spec.origin)):
+            return importlib.import_module(name)
+    return None
 
 
 def _digest(content: bytes) -> str:

@@ -13,6 +13,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from rollwright.errors import InputError, suggest
+from rollwright.own_modules import forget_edited
 
 
 def load_plugin(
@@ -153,6 +154,7 @@ def _import(location: str, kind: str) -> ModuleType:
     # At the end of the search path, so that a plugin finds its neighbours and they shadow no installed package.
     if (folder := str(path.parent if path.suffix == ".py" else Path.cwd())) not in sys.path:
         sys.path.append(folder)
+    forget_edited()
     try:
         if path.suffix != ".py":
             return importlib.import_module(location)

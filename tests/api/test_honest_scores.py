@@ -27,7 +27,8 @@ def test_a_reward_that_names_the_answer_column_gets_the_column(run_settings, cap
     )
     assert "\n".join(f"    | {line}" for line in rendered.split("\n")) in shown
     assert "label: 'never written 0'" in shown
-    assert "response = <all that the model wrote>\n    answer = 'never written 0'" in shown
+    assert "    response = <all that the model wrote>\n" in shown
+    assert "    answer = 'never written 0'\n" in shown
 
 
 @pytest.mark.parametrize(
@@ -63,6 +64,10 @@ async def test_a_name_that_fits_both_a_column_and_the_models_text_follows_the_ru
         (lambda response, answer, label: answer in response, {"answer": "other"}),
         (lambda response, reasoning: reasoning in response, {"reasoning": "gold"}),
         (lambda responses, answers: [True], {"answer": "4"}),
+        (lambda response, answer, question: answer in response, {"question": "2+2?", "solution": "4"}),
+        (lambda response, answer: answer in response, {"final_answer": "4", "label": None}),
+        (lambda answer, **row: answer in row["response"], {"answer": "4"}),
+        (lambda answer, rollout: len(answer) / rollout.max_length, {"answer": "4"}),
         (lambda **row: row["answer"] in row["response"], {"answer": "4"}),
     ],
 )
@@ -88,6 +93,15 @@ async def test_a_trl_function_that_needs_messages_is_told_the_setting():
     with pytest.raises(RunError, match=r'reward.completions = "messages"'):
         await grade({"name": reward, "on_error": {"Exception": 0}}, "abc")
     assert scores(await grade({"parts": [reward], "completions": "messages"}, "abc")) == [3]
+
+    def guarded(completions):
+        try:
+            return [len(each[0]["content"]) for each in completions]
+        except TypeError:
+            return [0] * len(completions)
+
+    with pytest.raises(RunError, match=r'reward.completions = "messages"'):
+        await grade(guarded, "a", "abc")
 
 
 def format_correct(response):
@@ -144,8 +158,9 @@ def test_an_evaluation_prompts_a_model_as_its_training_did(run_settings, tmp_pat
     assert rows_of(tmp_path / "untold.jsonl") == rows_of(tmp_path / "told.jsonl")
 
 
-def test_a_run_with_no_signal_says_that_the_weights_are_unchanged(run_settings, capsys):
-    rollwright.train(**run_settings | {"steps": 3, "reward": lambda: 0})
+@pytest.mark.parametrize("kl_coef", [0, 0.04])
+def test_a_run_with_no_signal_says_that_the_weights_are_unchanged(run_settings, capsys, kl_coef):
+    rollwright.train(**run_settings | {"steps": 3, "reward": lambda: 0, "algorithm": {"kl_coef": kl_coef}})
     shown = "".join(capsys.readouterr())
     assert "The weights are unchanged" in shown
     assert "The model is in" not in shown

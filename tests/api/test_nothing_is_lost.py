@@ -1,5 +1,6 @@
 """A run deletes only what it wrote, saves before it fails, and notices an edit to the user's code."""
 
+import json
 import textwrap
 
 import pytest
@@ -189,3 +190,13 @@ def test_a_fresh_start_keeps_the_earlier_run_whole(run_settings):
     assert rollwright.train(**run_settings | {"out": out / "earlier/1"}).metrics == first.metrics
     with pytest.raises(InputError, match="--fresh would move"):
         rollwright.train(**run_settings | {"model": str(out / "model")}, fresh=True)
+
+
+def test_an_export_of_format_1_is_renewed_and_only_an_edited_file_is_kept_aside(run_settings):
+    model = rollwright.train(**run_settings | {"steps": 1}).model_path
+    (model / ".rollwright-files.json").unlink()
+    generation, config = (json.loads((model / name).read_text()) for name in ("generation_config.json", "config.json"))
+    (model / "generation_config.json").write_text(json.dumps(generation | {"eos_token_id": 1}))
+    (model / "config.json").write_text(edited := json.dumps(config | {"max_position_embeddings": 7}))
+    rollwright.train(**run_settings)
+    assert {path.name: path.read_text() for path in model.glob("*.yours-*")} == {"config.json.yours-1": edited}

@@ -39,7 +39,7 @@ class AgentRunner:
     ) -> None:
         """With `must_reward` the run has nothing else to learn from. With `has_grader` it has a [reward]."""
         self._config, self._program = config, program
-        remember([config.options, config.variables()], config.command)
+        remember(config.options, config.variables(), config.command)
         self._must_reward, self._has_grader = must_reward, has_grader
         self._dialogue, self._side = Dialogue(chat), SideLoop()
         self._endpoint = Endpoint(config) if program.uses_endpoint else None

@@ -3,9 +3,9 @@
 from typing import Any
 
 from rollwright.config.schema import Config
-from rollwright.redaction import masked, masked_command
+from rollwright.redaction import masked
 
-_FREE_TABLES = ("options", "task_options", "env")
+_FREE_FORM = ("options", "task_options", "env", "command")
 """The keys under which users give names and values of their own."""
 
 
@@ -17,10 +17,8 @@ def stored_form(config: Config) -> dict[str, Any]:
 def without_secrets(value: Any, name: str = "") -> Any:
     """Of a config's JSON, of a part of it, or of a run's identity, whose keys are dotted."""
     last = name.rpartition(".")[2]
-    if last in _FREE_TABLES:
+    if last in _FREE_FORM:
         return masked(value)
-    if last == "command" and isinstance(value, list):
-        return masked_command(value)
     if isinstance(value, dict):
         return {key: without_secrets(each, key) for key, each in value.items()}
     return [without_secrets(each) for each in value] if isinstance(value, list) else value

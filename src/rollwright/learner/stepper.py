@@ -1,5 +1,6 @@
 """One rank's work in a step. It is the same for a learner that is alone and for one of many."""
 
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -20,6 +21,13 @@ from rollwright.models.profiling import peak_flops
 from rollwright.protocols import Progress
 from rollwright.trace import span
 from rollwright.types import Example, Mismatch, Segment, Update
+
+log = logging.getLogger(__name__)
+
+_BROKEN_OFF = (
+    "Step %d broke off after %d of its updates. If the weights are now saved as step %d, they hold those updates too, "
+    "and a resume learns from the step's prompts again."
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,12 @@ class Stepper:
             if work.step == 1:
                 compare = partial(self.objective.compare_with_reference, work.plans[0][0].segments[0])
                 tally.reference = await self.device.run(compare)
-            await self._learn(work.plans, rate, tally)
+            try:
+                await self._learn(work.plans, rate, tally)
+            except Exception:
+                if done := len(tally.grad_norms):
+                    log.warning(_BROKEN_OFF, work.step, done, work.step - 1)
+                raise
         tally.flops = self.objective.flops - before
         possible = (time.perf_counter() - began) * peak
         return await self.device.run(

@@ -27,6 +27,9 @@ from rollwright.types import Prompt, Reward, Rollout
 
 log = logging.getLogger(__name__)
 
+_MOST_DOUBTS = 64
+"""For so many groups, a TRL function that has not yet told texts apart is also tried with messages."""
+
 
 class Answerless(InputError):
     """A row's label is a proof, or a worked solution that marks no answer."""
@@ -42,7 +45,7 @@ class Grader:
         options = config.options | ({"strict": True} if config.strict else {})
         function = load_function(name, options) if isinstance(name, str) else name
         self.name = name.rpartition(":")[2] if isinstance(name, str) else name_of(name)
-        self.fingerprint = "built in" if builtin else code_fingerprint(function)
+        self._code = "built in" if builtin else code_fingerprint(function)
         self.function = function
         self.is_own, self.is_remote = builtin is None, builtin is not None and builtin.is_remote
         self.is_local_builtin = not (self.is_own or self.is_remote)
@@ -54,7 +57,7 @@ class Grader:
         # TRL's own rewards all read messages, and one of them looks for the tag that opens the reasoning.
         self._is_trls = str(getattr(function, "__module__", "")).startswith("trl.rewards")
         self._completions = "messages" if self._is_trls and config.completions == "auto" else config.completions
-        self._reads_text = False
+        self._doubts = _MOST_DOUBTS
         self._first_meanings: tuple[str, set[str]] | None = None
         self._check_row = getattr(function, "check", builtin.check) if builtin else None
         self._on_error = ErrorScores(config.on_error, "reward.on_error")
@@ -65,6 +68,12 @@ class Grader:
             if isinstance(name, str) and not waits(function)
             else InProcess(function, self._timeout, config.workers or (64 if is_async(function) else 2))
         )
+
+    @property
+    def fingerprint(self) -> str:
+        """Once the rows have been checked, it also tells which arguments are columns."""
+        columns = sorted(self._first_meanings[1]) if self._first_meanings else []
+        return self._code + "".join(f", with the column {name}" for name in columns)
 
     def check(self, prompt: Prompt) -> None:
         """Refuse, before any training, a row that could never be scored."""
@@ -121,16 +130,23 @@ class Grader:
         return Asked(prompt, rollouts, *function, total_steps, self.is_own, self._completions, self._is_trls)
 
     async def _require_reader_of_text(self, asked: Asked, outcome: Outcome) -> None:
-        """A function that has never scored text, and scores the same responses as messages, was written for those."""
-        if not isinstance(outcome, Failure):
-            self._reads_text = True
-        elif not self._reads_text and {"TypeError", "AttributeError", "IndexError"}.intersection(outcome.kinds):
-            as_messages = await self._call(self.convention.make_call(replace(asked, completions="messages")))
-            if not isinstance(as_messages, Failure) and not self._reads_text:
-                raise RolloutError(
-                    f"The reward {self.name} needs messages. {asked.prompt.id} is plain text, so it was given text, "
-                    f'as in TRL. Set reward.completions = "messages". It failed with:\n{outcome.text}'
-                )
+        """A function that gets nowhere with text, and tells the same responses apart as messages, is for those."""
+        if isinstance(outcome, Failure):
+            is_suspect = bool({"TypeError", "AttributeError", "IndexError"}.intersection(outcome.kinds))
+        else:  # it may have caught its own exception
+            is_suspect = not _varies(outcome) and "content" in self._parameters.constants
+            self._doubts = self._doubts - 1 if is_suspect else 0
+        if not is_suspect or self._doubts <= 0:
+            return
+        other = await self._call(self.convention.make_call(replace(asked, completions="messages")))
+        if isinstance(other, Failure) or self._doubts <= 0:
+            return
+        if isinstance(outcome, Failure) or _varies(other):
+            seen = f"It failed with:\n{outcome.text}" if isinstance(outcome, Failure) else "It scored all texts alike."
+            raise RolloutError(
+                f"The reward {self.name} needs messages. {asked.prompt.id} is plain text, so it was given text, "
+                f'as in TRL. Set reward.completions = "messages". {seen}'
+            )
 
     def _check_meanings(self, prompt: Prompt) -> None:
         """An argument must not be a column in one row and the model's text in another."""
@@ -175,3 +191,7 @@ class Grader:
                 return False
             log.warning("The reward %s uses signals, so a copy of it runs in worker processes from now on.", self.name)
         return True
+
+
+def _varies(rewards: Sequence[Reward | None]) -> bool:
+    return len({each and each.score for each in rewards}) > 1

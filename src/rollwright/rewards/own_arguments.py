@@ -3,70 +3,77 @@
 `lambda response, answer: answer in response` wants the column. Given the model's own answer, it would be always true.
 """
 
-from collections.abc import Collection
-
 from rollwright.errors import InputError
 from rollwright.plugins import Parameters
 from rollwright.types import Prompt
 
-_WRITTEN = ("response", "answer", "reasoning", "rollout", "conversation", "model_answer", "model_reasoning")
 _TWO_FACED = ("answer", "reasoning")
+_UNLESS_A_COLUMN = ("conversation", "model_answer", "model_reasoning")
+"""These hold the model's text, unless the row has a column of that name."""
 
 
 def columns_meant(parameters: Parameters, prompt: Prompt, *, plural: bool) -> dict[str, str]:
     """Those of `answer` and `reasoning` that stand for a column, each with that column. Raises if it cannot be told."""
-    ending = "s" * plural
-    written = {name + ending for name in _WRITTEN}.intersection(parameters.named)
-    if not plural and prompt.columns.keys() & {"conversation", "model_answer", "model_reasoning"}:
-        written -= prompt.columns.keys() - {"response", "rollout", *_TWO_FACED}
-    meant = {}
-    for name in (each + ending for each in _TWO_FACED):
-        is_named = name in parameters.named
-        if (is_named or parameters.takes_all) and (column := _column_meant(name, written, parameters, prompt)):
-            meant[name] = column
+    signature, meant = _Signature(parameters, prompt, "s" * plural), {}
+    for name in _TWO_FACED:
+        if column := signature.column_meant(name):
+            meant[name + signature.ending] = column
     return meant
 
 
-def _column_meant(name: str, written: Collection[str], parameters: Parameters, prompt: Prompt) -> str | None:
-    column = next((key for key in prompt.columns if str(key).strip().lower() == name), None)
-    is_named, is_answer = name in parameters.named, name.startswith("answer")
-    takes_label = "label" in parameters.named
-    takes_response = any(each.removesuffix("s") not in _TWO_FACED for each in written)
-    if is_named and len(written) == 1:
-        return None  # the function has no other way to the model's text
-    if column is None:
-        # Beside the whole response, an `answer` that is compared with nothing from the row is meant as the truth.
-        takes_from_row = (
-            takes_label or "row" in parameters.named or any(map(prompt.columns.__contains__, _others(parameters)))
+class _Signature:
+    """A function's arguments beside one row. Names are in the singular, also for a function that takes a group."""
+
+    def __init__(self, parameters: Parameters, prompt: Prompt, ending: str) -> None:
+        self._parameters, self._prompt, self.ending = parameters, prompt, ending
+        plain = [name for name in _UNLESS_A_COLUMN if name + ending not in prompt.columns]
+        self._takes_text = any(map(self._names, ("response", *plain)))
+        self._takes_label = "label" in parameters.named
+
+    def column_meant(self, name: str) -> str | None:
+        if not (self._names(name) or self._parameters.takes_all):
+            return None
+        column = next((key for key in self._prompt.columns if str(key).strip().lower() == name + self.ending), None)
+        if column is None:
+            if name == "answer" and self._is_compared_with_nothing():
+                raise self._ambiguous(name, "the row's right answer", "`label` or that column's own name")
+            return None
+        if self._is_the_models(name, column):
+            return None
+        if not self._names(name) and (self._takes_text or any(map(self._names, _TWO_FACED))):
+            return column
+        if name == "answer" and self._takes_text and not (self._takes_label or self._names("reasoning")):
+            return column
+        raise self._ambiguous(name, f"the column {column!r}", f'`row`, and take row["{column}"],')
+
+    def _is_the_models(self, name: str, column: str) -> bool:
+        if name == "answer" and self._takes_label:
+            if self._prompt.columns[column] == self._prompt.label or self._names("reasoning"):
+                return True  # it has that column as `label`, or it takes the response apart
+            return self._names(name) and not self._takes_text
+        others = ("rollout", *(each for each in _TWO_FACED if each != name))
+        has_another_way = self._takes_text or self._parameters.takes_all or any(map(self._names, others))
+        return not has_another_way if self._names(name) else name == "reasoning" and not self._takes_text
+
+    def _is_compared_with_nothing(self) -> bool:
+        """Whether it takes `answer` beside the whole response, and leaves what the row holds to compare with."""
+        if not (self._names("answer") and self._takes_text):
+            return False
+        if self._takes_label or self._names("reasoning") or "row" in self._parameters.named:
+            return False
+        prompt = self._prompt
+        if prompt.label is not None:
+            truths = [key for key, value in prompt.columns.items() if value == prompt.label]
+        elif not (truths := [key for key, value in prompt.columns.items() if value != prompt.content]):
+            return False
+        return not any(key in self._parameters.named for key in truths if key != "prompt")
+
+    def _names(self, name: str) -> bool:
+        return name + self.ending in self._parameters.named
+
+    def _ambiguous(self, name: str, other: str, way: str) -> InputError:
+        name += self.ending
+        return InputError(
+            f"The reward's argument {name!r} could mean what the model wrote, or {other} ({self._prompt.id}). Ask for "
+            f"`model_{name}` to get the first, or for {way} to get the second."
         )
-        only_response = takes_response and len(written) == 2
-        if is_named and is_answer and only_response and not takes_from_row and prompt.label is not None:
-            raise _ambiguous(name, "label", "the row's label", prompt)
-        return None
-    if is_answer and takes_label and prompt.columns[column] == prompt.label:
-        return None  # it has asked for that column as `label`
-    if is_answer and takes_label and name.replace("answer", "reasoning") in written:
-        return None  # it takes the response apart
-    if not is_named and written:
-        return column
-    if is_answer and takes_response and not takes_label and len(written) == 2:
-        return column
-    if not is_named and not is_answer:
-        return None
-    if not is_named:
-        raise InputError(
-            f"Among the reward's keywords, {name!r} could mean what the model wrote, or the column {column!r} "
-            f"({prompt.id}). Name `model_{name}` or `response` as an argument, and the keywords have the column."
-        )
-    raise _ambiguous(name, f'row["{column}"]', f"the column {column!r}", prompt)
-
-
-def _others(parameters: Parameters) -> list[str]:
-    return [name for name in parameters.named if name.removesuffix("s") not in (*_WRITTEN, "prompt")]
-
-
-def _ambiguous(name: str, way: str, other: str, prompt: Prompt) -> InputError:
-    return InputError(
-        f"The reward's argument {name!r} could mean what the model wrote, or {other} ({prompt.id}). Ask for "
-        f"`model_{name}` to get the first, or for `{way}` to get the second."
-    )

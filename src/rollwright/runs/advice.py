@@ -49,9 +49,10 @@ def advise(rows: Sequence[Mapping[str, Any]], config: Mapping[str, Any]) -> list
 
 def explain_no_update(rows: Sequence[Mapping[str, Any]], config: Mapping[str, Any]) -> str | None:
     """If none of a run's steps has changed the weights: why not, and what to do."""
-    if any(row.get("optim/updates") for row in rows):
-        return None
     whole = _Recent(rows, config)
+    updated = [row for row in rows if row.get("optim/updates")]
+    if any(row.get("optim/grad_norm") != 0 or whole.setting("optim.weight_decay") for row in updated):
+        return None
     if whole.mean("reward/no_signal") == 1:
         return f"In every group all rewards were equal. {_way_to_signal(whole)}"
     return "Each update had no gradient or was skipped; the warnings above say why."

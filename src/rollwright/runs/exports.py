@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 MANIFEST = ".rollwright-files.json"
 """The digest of each file that the last export wrote, by its name."""
 _WEIGHTS = re.compile(r"model(-\d{5}(-of-\d{5})?)?\.safetensors(\.index\.json)?|adapter_model\.safetensors")
+_FOLLOW_THE_EXPORT = ("dtype", "transformers_version", "peft_version")
 _ENTRY_POINTS = ("config.json", "adapter_config.json")
 """Without these no loader takes the folder, so they go first and come last, and half an export is never loaded."""
 
@@ -44,7 +45,7 @@ def exporting_to(folder: Path) -> Iterator[Path]:
 
 
 def _replace_files(folder: Path, draft: Path, new: Mapping[str, str]) -> None:
-    old, kept = _written_before(folder), set()
+    old, kept = _written_before(folder, draft), set()
     for name in sorted(old.keys() | new.keys(), key=lambda name: name not in _ENTRY_POINTS):
         if not (path := folder / name).is_file():
             continue
@@ -61,14 +62,34 @@ def _replace_files(folder: Path, draft: Path, new: Mapping[str, str]) -> None:
         shutil.move(draft / name, folder / name)
 
 
-def _written_before(folder: Path) -> dict[str, str]:
-    """An export of format 1 has no manifest. There the weights are known by their names."""
+def _written_before(folder: Path, draft: Path) -> dict[str, str]:
     files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
     if MANIFEST in files:
         listed = json.loads(files[MANIFEST].read_text(encoding="utf-8"))
         return {name: digest for name, digest in listed.items() if name in files}
-    own = [name for name in files if _WEIGHTS.fullmatch(name) or name in _ENTRY_POINTS]
+    # An export of format 1 has no manifest. Its weights are known by their names, and its settings by their content.
+    own = [name for name in files if _WEIGHTS.fullmatch(name) or _is_unedited(files[name], draft / name)]
     return {name: _digest(files[name]) for name in own}
+
+
+def _is_unedited(old: Path, new: Path) -> bool:
+    if not old.name.endswith("config.json"):
+        return False
+    if not new.is_file():  # the other kind of export
+        return old.name in _ENTRY_POINTS
+    try:
+        return _says_nothing_else(json.loads(old.read_bytes()), json.loads(new.read_bytes()))
+    except ValueError:
+        return False
+
+
+def _says_nothing_else(old: object, new: object) -> bool:
+    """Whether all of the old settings are among the new ones, which may list more, as of stop tokens."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return all(key in _FOLLOW_THE_EXPORT or _says_nothing_else(each, new.get(key)) for key, each in old.items())
+    if isinstance(new, list):
+        return all(each in new for each in (old if isinstance(old, list) else [old]))
+    return old == new
 
 
 def _digest(path: Path) -> str:
