@@ -23,7 +23,9 @@ NUMBER = {"pattern": r"result=(?P<answer>\d+)"}
 def reward(name, response, label, options=None, **columns):
     """As a worker calls it."""
     function = load_function(name, options or {})
-    asked = Asked(Prompt("row", "?", label, columns), [rollout_of(response)], Parameters(function), {}, 0)
+    asked = Asked(
+        Prompt("row", "?", label, columns), [rollout_of(response)], Parameters(function), {}, 0, is_users=False
+    )
     call = CONVENTIONS["rollwright"].make_call(asked)
     return call.read(function(**call.kwargs))[0]
 
@@ -219,7 +221,7 @@ def test_whatever_a_model_writes_is_scored_and_unclosed_reasoning_is_never_right
         ({"name": "json", "options": {"schema": {"type": "thing"}}}, "4", "not a JSON Schema"),
         ({"name": "json"}, "4", "rows:3: the label must be a JSON object"),
         ({"name": "gpqa"}, "Paris", "rows:3: the label must be a letter"),
-        ({"name": "exact"}, [], "rows:3: the label must be text"),
+        ({"name": "exact"}, [None], "rows:3: the label must be text"),
         ({"name": "remote", "options": {"url": "http://me:secret@localhost"}}, "4", "hold no password"),
     ],
 )

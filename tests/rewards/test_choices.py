@@ -93,6 +93,17 @@ def test_a_letter_is_read_whether_or_not_the_row_lists_its_choices(response):
         ("High tide has nothing to do with it. So it must be oxygen.", "D"),
         ("B\nSome think that it is oxygen.", "B"),
         ("Answer: B. Oxygen plays no part.", "B"),
+        ("I think C.", "C"),
+        ("I believe C", "C"),
+        ("A and B are wrong. C.", "C"),
+        ("答案\N{FULLWIDTH COLON}C", "C"),
+        ("答案是C。", "C"),
+        ("答案是C或D", None),
+        ("I don't think C.", None),
+        ("A. B. C.", None),
+        ("The answer is B (the high one) or C.", None),
+        ("The answer is B, I think, or maybe oxygen.", None),
+        ("The answer is B, or maybe C", None),
         ("Surely not oxygen.", None),
         ("Oxygen is wrong.", None),
         ("Oxygen is not what we need.", None),
@@ -123,6 +134,8 @@ def test_a_choice_counts_only_where_it_is_taken(response, letter):
         (["red", "blue", "A and B"], "Answer: A and B", "C"),
         (["vitamin C", "vitamin A", "iron"], "The answer is vitamin C.", "A"),
         ([r"$\frac{1}{2}$", "$2$"], r"\boxed{\frac{1}{2}}", "A"),
+        (["sand", "ice"], "Ice melts first.", "B"),
+        (["one", "two"], "One must think about this.", None),
         (["yes", "no"], "I have no idea.", None),
         (["A) sand", "B) ice"], "Surely ice.", "B"),
     ],
@@ -145,6 +158,20 @@ def test_a_hedge_chooses_nothing(hedge):
             assert chosen(hedge.format(*pair)) is None, pair
 
 
+@pytest.mark.parametrize(
+    "response",
+    [
+        "The answer is B, as ice melts long before sand or iron.",
+        "The answer is B (ice), which melts well before iron or gold.",
+        "The answer is B. Ice melts first, while sand or iron stay solid.",
+        "The answer is B, while A or C would be wrong.",
+        "The answer is B, which melts before glass or iron.",
+    ],
+)
+def test_other_choices_in_an_explanation_are_no_hedge(response):
+    assert chosen(response, ["sand", "ice", "iron", "gold"]) == "B"
+
+
 @pytest.mark.parametrize("label", [None, "B", "C", "the second", 0])
 @pytest.mark.parametrize("metadata", [{"correct_letter": "b"}, '{"correct_letter": " B "}'])
 def test_slimes_correct_letter_goes_before_the_label(label, metadata):
@@ -164,6 +191,15 @@ def test_slimes_correct_letter_goes_before_the_label(label, metadata):
         ("Ice", {"choices": "['sand', 'ice']"}),
         ("B", {"choices": json.dumps({"text": ["sand", "ice"], "label": ["1", "2"]})}),
         ("ice", {"metadata": {"choices": {"B": "ice", "A": "sand"}}}),
+        ("ice", {"choices": "['sand' 'ice' 'iron']"}),
+        ("2", {"choices": "{'text': array(['sand', 'ice'], dtype=object), 'label': array(['1', '2'], dtype=object)}"}),
+        ("B", {"choices": "A. sand B. ice"}),
+        ("B", {"option_a": "sand", "option_b": "ice"}),
+        ("ice", {"choices": {"first": "sand", "second": "ice"}}),
+        (r"\boxed{B}", {"choices": ["sand", "ice"]}),
+        (r"It melts at 0 degrees, so $\boxed{\text{(B)}}$.", {"choices": ["sand", "ice"]}),
+        (r"\boxed{\text{ice}}", {"choices": ["sand", "ice"]}),
+        ("The answer is B.", {"choices": ["sand", "ice"]}),
         ("B. ice", {"A": "sand", "B": "ice"}),
     ],
 )
@@ -195,6 +231,7 @@ def test_an_integer_is_an_index_among_choices_that_are_numbers():
         ("ice", ["ice", "sand", "ice"], "the text of A and C"),
         ("C", '["sand", "ice"]', "must be a letter"),
         (2, ["1", "2"], "must be a letter"),
+        (r"\boxed{A} or \boxed{B}", ["sand", "ice"], "must be a letter"),
         ("A. ice", ["sand", "ice"], "must be a letter"),
     ],
 )

@@ -34,7 +34,7 @@ FORMS = [
     ("1.2 Billion", "1,200,000,000", "1.2"),
     ("3 hundred thousand", "300000", "300"),
     (r"5\text{ million}", "5000000", "5"),
-    ("2 dozen", "24", "2"),
+    ("2 dozen", "2", "24"),
     ("negative 7", "-7", "7"),
     ("12 000", "12000", "0"),
     (r"12.5\%", "12.5", "125"),
@@ -75,6 +75,15 @@ def test_a_number_is_read_whole(written, label, part):
         ("The answer is 2 hours 30 minutes.", 2),
         ("The answer is 2 pi", 2),
         ("The area is 18 cm^2", 2),
+        ("It's 20% of 42", 42),
+        ("It is 1/3 of 42", 42),
+        ("It is two thirds of $42", 42),
+        ("It's 4, 5, 6, 7, 8, 9", 9),
+        ("It is 4; 9", 9),
+        ("It is 3x", 3),
+        ("It is 15/n", 15),
+        ("It is 2 third of the cake", 2),
+        ("It is 1 third cup", 1),
     ],
 )
 def test_a_part_of_what_is_said_is_not_the_answer(response, label):
@@ -128,6 +137,25 @@ def test_a_denied_answer_is_wrong(response):
         r"\boxed{42}. Wait, let me check: 6 * 7. The answer is correct.",
         "6 * 7 = <<6*7=42>>42",
         "He pays $6 x 7 = $42 in all.",
+        "She earns $42/h.",
+        "The answer is $42/h.",
+        "#### 42/hr",
+        "It is 42x faster.",
+        "The answer is 42x as much.",
+        "So there are 42 third graders.",
+        "The answer is 42 fifth graders.",
+        "#### 42 fourth-graders",
+        r"\boxed{42 \text{ fifth graders}}",
+        "#### 42 dozen",
+        "504/12 = 42 dozen eggs",
+        "On day 3, 42 are left.",
+        "The answer is 42!",
+        r"The answer is \boxed{42}. If you wait another day, the answer is 36.",
+        r"The answer is \boxed{42}. With the correction for tax, the answer is 36.",
+        r"The answer is \boxed{42}. If he says no, the answer is 36.",
+        r"\boxed{41}. But wait, the answer is 42.",
+        r"\boxed{41}. I'm sorry, the answer is 42.",
+        r"\boxed{41}. Wait no, it is 42.",
     ],
 )
 def test_the_answer_survives_the_words_around_it(response):
@@ -166,7 +194,6 @@ def test_a_numbered_heading_is_no_mark(heading):
         r"The roots are $\boxed{4}$ and $\boxed{9}$.",
         r"The roots are \(\boxed{9}\), \(\boxed{4}\).",
         r"So $x = \boxed{4}$ or $x = \boxed{9}$.",
-        r"The least is \boxed{4} and the greatest is \boxed{9}.",
         "The roots are\n\\[\\boxed{4}\\]\nand\n\\[\\boxed{9}\\]",
         "- $x_1 = \\boxed{4}$\n- $x_2 = \\boxed{9}$",
         r"I got \boxed{1}. That is wrong. They are \boxed{4} and \boxed{9}.",
@@ -176,6 +203,36 @@ def test_boxes_in_one_statement_are_a_list(response):
     for name in SYMBOLIC:
         verdicts = [is_right(name, response, label) for label in ("4, 9", "9,4", "9", "4", "4, 9, 1")]
         assert verdicts == [True, True, False, False, False], name
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        r"She has \boxed{4} eggs left and earns \boxed{9}.",
+        r"So $x = \boxed{4}$ and the perimeter is $\boxed{9}$.",
+        r"The least is \boxed{4} and the greatest is \boxed{9}.",
+        "Eggs left: \\boxed{4}\n\n\\boxed{9}",
+    ],
+)
+def test_boxes_with_more_between_them_are_a_list_only_if_the_label_is(response):
+    for name in ALL:
+        assert [is_right(name, response, label) for label in (9, 4, response)] == [True, False, True], name
+    assert all(is_right(name, response, "4, 9") for name in SYMBOLIC)
+
+
+@pytest.mark.parametrize("label", ["(2, 3)", "1,000"])
+def test_a_comma_in_the_label_does_not_make_a_step_a_part_of_the_answer(label):
+    assert is_right("math", rf"The radius is \boxed{{5}} and we get \boxed{{{label}}}.", label)
+
+
+def test_an_exclamation_mark_may_end_a_sentence_but_not_a_box():
+    assert [is_right("dapo", "Answer: 5!", label) for label in (5, 120, "5!", 6)] == [True, True, True, False]
+    assert not any(is_right(name, response, 5) for name in ALL for response in (r"\boxed{5!}", "Answer: $5!$"))
+
+
+@pytest.mark.parametrize("response", ["The probability is 25%.", "It is 25 percent.", r"It is $\boxed{25}\%$."])
+def test_a_percentage_keeps_its_sign(response):
+    assert [is_right("math", response, label) for label in (0.25, 25, 2.5)] == [True, True, False]
 
 
 @pytest.mark.parametrize("response", ["The roots are 4 and 9.", "The roots are $4$ and $9$.", "So $x=4$ or $x=9$."])
@@ -189,6 +246,10 @@ HEDGES = [
     r"It is \boxed{%s}. Or maybe \boxed{%s}.",
     "It is \\boxed{%s}.\n\nIt could also be \\boxed{%s}.",
     r"\boxed{%s} \boxed{%s}",
+    r"It is \boxed{%s} if n is odd, otherwise \boxed{%s}.",
+    r"It is $\boxed{%s}$ when $n$ is odd and $\boxed{%s}$ when it is even.",
+    r"If n is odd, it is \boxed{%s}. Otherwise it is \boxed{%s}.",
+    "It is %s if n is odd, otherwise %s.",
     r"It is \boxed{%s} or %s.",
     r"It is %s or \boxed{%s}.",
     "#### %s or %s",
@@ -289,6 +350,11 @@ def test_a_symbolic_label_matches_its_own_value_alone(label, right, wrong):
 def test_a_label_that_marks_no_answer_is_refused(name, label):
     with pytest.raises(ValueError, match="the label"):
         check(name, label)
+
+
+@pytest.mark.parametrize("label", ["There are 3 apples left.", "So the total is $3."])
+def test_gsm8k_reads_a_sentence_with_one_number(label):
+    assert [is_right("gsm8k", f"#### {each}", label) for each in (3, 4)] == [True, False]
 
 
 @pytest.mark.parametrize("label", ["x > 5", "2x", r"\boxed{4} and \boxed{9}", "not 5"])

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from rollwright.rewards.graders.dress import DRESS, unwrapped, without_turn_end
 from rollwright.rewards.graders.marks import FORMULA, PROSE, boxes, hash_marks, inside, statements, tags
-from rollwright.rewards.graders.quantities import QUANTITY, is_operand, quantities_in, value_of
+from rollwright.rewards.graders.quantities import PERCENT, QUANTITY, is_operand, quantities_in, value_of
 from rollwright.rewards.graders.wording import (
     SECOND_THOUGHT,
     Span,
@@ -26,7 +26,7 @@ _BRIEF_CORRECTION = re.compile(
 )
 _CONTRAST = re.compile(rf"{DRESS}*+(?:[a-z]+)??[, (]*(?:and |but )?(?:not|rather than|instead of){DRESS}*")
 _AND = re.compile(rf"{DRESS}*+,? ?and{DRESS}*")
-_COMMA = re.compile(rf"{DRESS}*+,{DRESS}*")
+_COMMA = re.compile(rf"{DRESS}*+[,;]{DRESS}*")
 _RANGE = re.compile(rf"{DRESS}*+(?:to|through){DRESS}*")
 
 
@@ -38,13 +38,14 @@ def split_reasoning(response: str, *, opened: bool = False) -> tuple[str, str]:
     return reasoning.strip().removeprefix("<think>").strip(), answer.strip()
 
 
-def final_answer(text: str, *, strict: bool = False, is_number: bool = False) -> list[str]:
+def final_answer(text: str, *, strict: bool = False, is_number: bool = False, wants_list: bool = False) -> list[str]:
     """The marked answer. Unless `strict`, else the tagged one, else the stated one, else the last value.
 
     With `is_number`, a statement that has no number, such as "the answer is correct", is passed over.
+    With `wants_list`, the boxes of one sentence are parts of the answer, where otherwise the earlier ones are steps.
     """
     text = without_turn_end(text)
-    marked = marked_answer(text, strict=strict)
+    marked = marked_answer(text, strict=strict, wants_list=wants_list)
     if marked is not None or strict:
         return marked or []
     if (tagged := tagged_answer(text)) is not None:
@@ -52,9 +53,9 @@ def final_answer(text: str, *, strict: bool = False, is_number: bool = False) ->
     return _unmarked_answer(text, is_number)
 
 
-def marked_answer(text: str, *, strict: bool = False) -> list[str] | None:
+def marked_answer(text: str, *, strict: bool = False, wants_list: bool = False) -> list[str] | None:
     """What the last marks hold. Unless `strict`, a correction in plain words may take their place."""
-    marks = last_marks(text)
+    marks = last_marks(text, wants_list=wants_list)
     if not marks:
         return None
     if corrected := _correction(text, marks[-1]):
@@ -63,14 +64,19 @@ def marked_answer(text: str, *, strict: bool = False) -> list[str] | None:
     return _as_meant(text, marks)
 
 
-def last_marks(text: str) -> list[Span]:
+def last_marks(text: str, *, wants_list: bool = False) -> list[Span]:
     r"""The last \boxed{} or ####, whichever stands later, and those that are listed or offered with it."""
     boxed, hashed = boxes(text), hash_marks(text)
     if hashed and (boxed or len(hashed) > 1) and not re.search(r"\d", hashed[-1].text):
         hashed.pop()  # a closing heading is no second answer
     if hashed and not (boxed and boxed[-1].start > hashed[-1].start):
         return last_group(text, sorted(boxed + hashed, key=lambda mark: mark.start), is_hedge)
-    group = last_group(text, boxed, lambda gap: is_hedge(gap) or is_list(gap) or bool(_CONTRAST.fullmatch(gap)))
+    wants_more = wants_list and bool(boxed) and "," not in boxed[-1].text  # the last box may hold all of the list
+
+    def joins(gap: str) -> bool:
+        return is_hedge(gap) or is_list(gap, wants_list=wants_more) or bool(_CONTRAST.fullmatch(gap))
+
+    group = last_group(text, boxed, joins)
     return [box for box in group if not is_denied(text, box.start, box.end)] or group
 
 
@@ -115,7 +121,8 @@ def _as_meant(text: str, spans: Sequence[Span]) -> list[str]:
     kept = [span for span in spans if not is_denied(text, span.start, span.end)]
     if not kept or is_retracted(text, kept[-1]):
         return []
-    return [span.text for span in kept] + alternatives(text, kept[-1])
+    own = [f"{span.text}%" if PERCENT.match(text, span.end) else span.text for span in kept]
+    return own + alternatives(text, kept[-1])
 
 
 def _correction(text: str, span: Span, *, is_stated: bool = False) -> list[str] | None:
@@ -155,9 +162,10 @@ def _last_numbers(text: str, numbers: Sequence[re.Match[str]]) -> list[Span]:
         return [] if value_of(numbers[-2]) == value_of(numbers[-1]) else [earlier[-1]]
     if _RANGE.fullmatch(gap) and not text[: earlier[-1].start].endswith("from "):
         return []
-    if _AND.fullmatch(gap):
-        return [*last_group(text, earlier, lambda gap: bool(_COMMA.fullmatch(gap))), last]
-    return [last]
+    listed = [*last_group(text, earlier, lambda gap: bool(_COMMA.fullmatch(gap))), last]
+    # In "on day 3, 42 are left" the comma ends a phrase.
+    is_series = _COMMA.fullmatch(gap) and (len(listed) > 2 or not re.search(r"\w", text[last.end :]))
+    return listed if is_series or _AND.fullmatch(gap) else [last]
 
 
 def _span_of(quantity: re.Match[str]) -> Span:

@@ -41,12 +41,16 @@ _LINE = re.compile(
     re.IGNORECASE,
 )
 _CONCLUDED = re.compile(
-    r"(?:^|[,:(]|\b(?:but|so|thus|hence|therefore|then|is|be|option|choice|[a-z]+ly)) ?\(?$", re.IGNORECASE
+    r"(?:^|[,:(]|\b(?:but|so|thus|hence|therefore|then|is|be|think|believe|guess|option|choice|[a-z]+ly)) ?\(?$",
+    re.IGNORECASE,
 )
 _BESIDE = rf"[)\]⟧]{{0,2}}(?:\ ?(?:[,/&]|,?\ ?and\b)|[\s.,;?(]{{0,4}}{OR})?"
 _NEXT_OFFERED = re.compile(
     rf"{_BESIDE}(?!\n){_LEAD_IN}{_ANY}(?![)\]]?\ (?:is|are|was|fails|does)\b|(?<=(?-i:[a-z])»)\ \w)"
-    rf"|(?:(?!\b(?:because|since|not|than|unlike|neither)\b)[^.\n]){{0,80}}?\bor\b{_LEAD_IN}«(?P<later>.)»",
+    # After a gloss, only the very next choice can be offered, and only by its letter or in a clause of its own.
+    rf"|(?:(?!\b(?:because|since|not|than|unlike|neither)\b)[^.\n«]){{0,80}}?"
+    rf"(?:\b(?=or){OR}{_LEAD_IN}(?=«(?-i:[A-Z]))|,\ {OR}{_LEAD_IN}(?=«.»(?!\ \w)))«(?P<later>.)»"
+    rf"|\ ?{OR}{_LEAD_IN}«(?P<next>.)»",
     re.IGNORECASE | re.VERBOSE,
 )
 _LAST_OFFERED = re.compile(
@@ -58,6 +62,8 @@ _END_OF_A_SENTENCE = re.compile(r"(?<=[.!?])\s|\n")
 _END_OF_A_CLAUSE = re.compile(r"[,;:]|\b(?:so|but)\b")
 _REASON = re.compile(r"\b(?:because|since)\b|, not\b")
 _CLOSING = re.compile(r"\)?(?:[.,!⟧]| ?$| (?:because|since|it is)\b)")
+_COMMON_TEXT = re.compile(r".{0,2}|[^a-z]{3}|yes|one|two|all|any", re.IGNORECASE)
+"""A choice with such a text also occurs by chance."""
 _UNSURE = re.compile(r"\?|\b(?:not|no|never|cannot|unsure|whether|if|or|either)\b|n't", re.IGNORECASE)
 
 
@@ -124,12 +130,12 @@ def _concluded(text: str, choices: Mapping[str, str]) -> re.Match[str] | None:
         return None  # "Take vitamin C."
     others = [match for match in named if match["letter"].upper() != letter]
     if not others:
-        # A short text, such as "no" or "1", also occurs by chance.
-        return last if ends_clause or after.startswith(" is ") or len(choices[letter]) > 3 else None
+        return last if ends_clause or after.startswith(" is ") or not _COMMON_TEXT.fullmatch(choices[letter]) else None
     is_last_sentence = not re.search(r"\w", text[last.end() + len(after) :])
     conclusion = re.split(r"\b(?:so|thus|therefore)(?=\W)", before)[-1]
     is_alone = others[-1].end() <= last.start() - len(conclusion)
-    has_words = bool(re.search(r"[a-zA-Z]{2}", before))
+    # Words lead up to it, or say something of the choice before it. Otherwise it is the end of a list.
+    has_words = re.search(r"[a-zA-Z]{2}", before) or re.match(r"\)? (?!or\b|and\b)[a-z]{2}", text[others[-1].end() :])
     return last if ends_clause and is_last_sentence and is_alone and has_words else None
 
 
@@ -148,7 +154,7 @@ def _is_hedged(match: re.Match[str], choices: Mapping[str, str]) -> bool:
     text, (start, end) = match.string, match.span("mention")
     others = []
     if after := _NEXT_OFFERED.match(text, end):
-        others.append(after["letter"] or after["later"])
+        others.append(after["letter"] or after["later"] or after["next"])
     if (before := _LAST_OFFERED.search(text, max(0, start - 80), start)) and not _is_denied(before):
         others.append(before["letter"])
     return any(other.upper() in choices and other.upper() != match["letter"].upper() for other in others)

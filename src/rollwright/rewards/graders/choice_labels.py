@@ -2,36 +2,45 @@
 
 import re
 from collections.abc import Mapping
-from itertools import takewhile
+from contextlib import suppress
 from string import ascii_uppercase as letters
 from typing import Any
 
-from rollwright.rewards.graders.cells import entry
+from rollwright.data.choices import Choices, choice_columns, read_choices
+from rollwright.rewards.graders.columns import entry
+from rollwright.rewards.graders.dress import unwrapped
+from rollwright.rewards.graders.labels import NoAnswerError, label_answer
 
 _LETTERED = re.compile(r"[(\[]?(?P<letter>[A-Za-z])(?:[).:\]]\s*(?P<text>.*))?", re.DOTALL)
+_LATEX_DRESS = re.compile(r"\\(?:text[a-z]*|math[a-z]+)\{([^{}]*)\}|\\(?= )|\$")
 
 
 def choices_of(columns: Mapping[str, Any]) -> dict[str, str]:
     """The text of each choice by its letter. It is empty if the row does not list its choices."""
-    texts = [text for _, text in _keyed_choices(columns)]
-    lettered = [match for text in texts if (match := _LETTERED.fullmatch(text)) and match["text"]]
-    if "".join(match["letter"].upper() for match in lettered) == letters[: len(texts)]:
-        texts = [match["text"] for match in lettered]
-    return dict(zip(letters, texts, strict=False))
+    return _by_letter(_read_choices(columns))
 
 
 def label_letter(label: object, columns: Mapping[str, Any]) -> str:
     """The label is a letter, the text of a choice, or a choice's index from 0. slime's `correct_letter` goes first."""
     label = entry(columns, "correct_letter") or label
-    choices, text = choices_of(columns), str(label).strip()
+    if not str(label).strip():
+        raise NoAnswerError("the label is empty")
+    choices = _read_choices(columns)
+    if found := _named_letter(label, choices) or _marked_letter(label, choices):
+        return found
+    raise ValueError(f"the label must be a letter, an index from 0, or one of the choices, but it is {label!r:.80}")
+
+
+def _named_letter(label: object, row_choices: Choices) -> str | None:
+    """Raises ValueError for a label that may name either of two choices."""
+    choices, text = _by_letter(row_choices), str(label).strip()
     known = list(choices or letters)
     if (lettered := _LETTERED.fullmatch(text)) and (letter := lettered["letter"].upper()) in known:
         own_text = choices.get(letter, "")
         if not lettered["text"] or _plain(lettered["text"]) == _plain(own_text):
             return letter
-    keys = [key for key, _ in _keyed_choices(columns)][: len(known)]
-    if text and text in keys:  # some of ARC's rows number their choices from 1
-        return letters[keys.index(text)]
+    if text and text.upper() in row_choices.keys:  # some of ARC's rows number their choices from 1
+        return str(row_choices.letter_for(text))
 
     is_index = re.fullmatch(r"[0-9]{1,2}(?:\.0)?", text) and float(text) < len(known)
     by_index = known[int(float(text))] if is_index else None
@@ -40,31 +49,34 @@ def label_letter(label: object, columns: Mapping[str, Any]) -> str:
         raise ValueError(f"the label {label!r} may be an index or the text of a choice. Give the choice's letter")
     if by_index is None and len(by_text) > 1:
         raise ValueError(f"the label {label!r:.80} is the text of {' and '.join(by_text)}. Give the choice's letter")
-    if found := by_index or next(iter(by_text), None):
-        return found
-    raise ValueError(f"the label must be a letter, an index from 0, or one of the choices, but it is {label!r:.80}")
+    return by_index or next(iter(by_text), None)
 
 
-def _keyed_choices(columns: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """Each choice in the order of its letter: what the row itself calls it, if anything, and its text."""
+def _marked_letter(label: object, choices: Choices) -> str | None:
+    r"""The choice that a label marks or states, as `\boxed{B}` and `The answer is B.` do."""
+    try:
+        parts = label_answer(label) if isinstance(label, str) else []
+    except NoAnswerError:
+        return None
+    named = {_named_letter(unwrapped(_LATEX_DRESS.sub(r"\1", part)), choices) for part in parts}
+    return named.pop() if len(named) == 1 else None
+
+
+def _read_choices(columns: Mapping[str, Any]) -> Choices:
+    """The choices as the prompt shows them. Without any that can be read, a choice is known by its letter alone."""
     listed = entry(columns, "choices", "options")
-    if listed is None:
-        listed = {letter: columns[letter] for letter in takewhile(columns.__contains__, letters)}
-    if isinstance(listed, Mapping) and isinstance(listed.get("text"), list | tuple):
-        pairs = list(zip(listed.get("label") or letters, listed["text"], strict=False))
-    elif isinstance(listed, Mapping):
-        are_ordered = all(re.fullmatch(r"[A-Za-z]|\d\d?", str(key)) for key in listed)
-        keys = sorted(listed, key=lambda key: str(key).upper().zfill(2)) if are_ordered else list(listed)
-        pairs = [(key, listed[key]) for key in keys]
-    elif isinstance(listed, list | tuple):
-        pairs = [
-            (each.get("label", ""), each.get("text")) if isinstance(each, Mapping) else ("", each) for each in listed
-        ]
-    else:
-        pairs = []
-    while pairs and pairs[-1][1] is None:  # a table has as many columns as its longest row needs
-        pairs.pop()
-    return [(str(key), str(text).strip()) for key, text in pairs] if len(pairs) > 1 else []
+    row = columns if listed is None else {"choices": listed}
+    with suppress(ValueError):
+        choices = read_choices(row, choice_columns(row, label="A"), question="")
+        if choices is None and isinstance(listed, Mapping):  # the keys are names of the row's own
+            choices = Choices.of(list(listed.values()), list(listed))
+        if choices is not None and len(choices.texts) > 1:
+            return choices
+    return Choices(())
+
+
+def _by_letter(choices: Choices) -> dict[str, str]:
+    return dict(zip(letters, choices.texts, strict=False))
 
 
 def _letters_of(text: str, choices: Mapping[str, str]) -> list[str]:

@@ -10,6 +10,13 @@ from collections.abc import Mapping
 from rollwright.rewards.graders.marks import boxes, hash_marks
 
 _DRESS = re.compile(r"\\(?:text[a-z]*|math[a-z]+|mbox|[()\[\]])|</?[bi]>|[*_`$\"“”«»{}]")
+_CHINESE = (
+    (r"答案(?:[是为选] ?[:\uff1a]?|[:\uff1a])", " answer: "),
+    (r"或者?", " or "),
+    (r"[\uff0c\u3001]", ", "),
+    (r"\u3002", ". "),
+)
+"""Multilingual models often close in Chinese. These are its words and signs for stating a choice, or several."""
 _DRESSED_LETTER = re.compile(r"(?<![\w^])(?:[*`{⟦]([A-Za-z])[*`}⟧]|[$\"']([A-Z])[$\"'])(?!\w)")
 _AFTER_A_LETTER = "is|because|since|as|or|and|given|based|which|with|due|seems|fits|looks|over|but|not|instead|rather"
 # "A" and "I" are words too, so before another word they count only if that word cannot follow them as such.
@@ -49,6 +56,8 @@ def _bracketed(match: re.Match[str]) -> str:
 
 
 def _undressed(text: str) -> str:
+    for chinese, english in _CHINESE:
+        text = re.sub(chinese, english, text)
     return re.sub(r"(?:[^\S\n]|\\[ ,;]|~)+", " ", _DRESS.sub("", text))
 
 

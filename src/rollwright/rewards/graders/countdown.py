@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from rollwright.data.cells import parse_cell
 from rollwright.rewards.graders.answers import last_group, shown, tagged_answer
-from rollwright.rewards.graders.cells import entry, parsed
+from rollwright.rewards.graders.columns import entry
 from rollwright.rewards.graders.dress import DRESS, unwrapped, without_turn_end
 from rollwright.rewards.graders.marks import boxes
 from rollwright.rewards.graders.quantities import read_quantity
@@ -51,7 +52,7 @@ def countdown(answer: str, label: object, **columns: Any) -> dict[str, Any]:
 
 def read_puzzle(label: object, columns: Mapping[str, Any]) -> Puzzle:
     """The label is the target, or it holds both `target` and `numbers`, as in verl's rows."""
-    if isinstance(held := parsed(label), Mapping):
+    if isinstance(held := parse_cell(label), Mapping):
         label, columns = held.get("target"), held
     if (target := read_quantity(str(label).strip())) is None:
         raise ValueError(f"the label must be the number to reach, but it is {label!r:.80}")

@@ -10,6 +10,7 @@ DRESS = r"(?:[\s*_`$\"\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION MA
 """A pattern for white space, or for one sign of emphasis, code, quotation or math mode."""
 
 _TURN_ENDS = re.compile(rf"(?:(?:{TURN_END})\s*)+")
+_EXCLAMATION = re.compile(r"(?<=\d)!++(?=[*_]*+(?:[ \t\r]*+$| [A-Z]))", re.MULTILINE)
 _WRAPPED = re.compile(
     r"```\w*[ \t\r]*\n(?P<block>.+)```|(?P<sign>`{1,3}+|\*{1,3}+)(?P<line>[^`*]+)(?P=sign)", re.DOTALL
 )
@@ -19,6 +20,11 @@ def without_turn_end(text: str) -> str:
     """The text without the end-of-turn tokens at its end, which a server or a log of responses may have left there."""
     runs = list(_TURN_ENDS.finditer(text))
     return text[: runs[-1].start()].rstrip() if runs and runs[-1].end() == len(text) else text
+
+
+def without_exclamations(text: str) -> str:
+    """The text with a full stop where a sentence ends in a number and `!`. A factorial in a box or a formula stays."""
+    return _EXCLAMATION.sub(".", text)
 
 
 def unwrapped(text: str) -> str:

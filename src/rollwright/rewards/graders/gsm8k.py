@@ -7,9 +7,12 @@ from fractions import Fraction
 from typing import Any
 
 from rollwright.rewards.graders.answers import final_answer, shown
-from rollwright.rewards.graders.labels import label_answer
+from rollwright.rewards.graders.dress import without_exclamations, without_turn_end
+from rollwright.rewards.graders.labels import NoAnswerError, label_answer
 from rollwright.rewards.graders.quantities import POWER_OF_A_UNIT, SCALE_WORD, is_operand, quantities_in, value_of
 
+_LONGEST_SENTENCE = 200
+"""The most characters of a label that gives its one number in a sentence, without a mark."""
 _OPERATION = re.compile(
     r"[<>^√π]|\d!(?!$)|^\d+!$|\\(?:sqrt|pi|pm|log|ln|sin|cos|tan|[dt]?frac|neq?|leq?|geq?)(?![a-z])|\bnot\b|\bor [ml]"
 )
@@ -17,14 +20,22 @@ _OPERATION = re.compile(
 
 def gsm8k(answer: str, label: object, *, strict: bool = False) -> dict[str, Any]:
     """1 if the response's final answer is the label's number, and nothing else."""
-    found = _only_number(final_answer(answer, strict=strict, is_number=True))
+    text = without_exclamations(without_turn_end(answer))
+    found = _only_number(final_answer(text, strict=strict, is_number=True))
     right = float(found == label_number(label))
     return {"score": right, "accuracy": right, "extracted": None if found is None else _written(found)}
 
 
 def label_number(label: object) -> Fraction:
     """Raises ValueError for a label that is not one number."""
-    answer = label_answer(label)
+    try:
+        answer = label_answer(label)
+    except NoAnswerError:
+        text = str(label)
+        is_plain = len(text) <= _LONGEST_SENTENCE and len(quantities_in(text)) == 1
+        if not is_plain or (number := _number(text)) is None:
+            raise
+        return number
     if len(answer) == 1 and answer[0].isdecimal():
         return Fraction(Decimal(answer[0]))
     if (number := _only_number(answer)) is None:

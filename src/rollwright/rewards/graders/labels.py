@@ -21,10 +21,12 @@ _WORKING = re.compile(
 )
 _MOST_WORDS = 25
 """An answer in words, such as "all odd primes", is no longer than this."""
+_MOST_READ = 50_000
+"""How many characters at the end of a label are read. A longer one must mark or state its answer within them."""
 
 
 class NoAnswerError(ValueError):
-    """The label is of the right type, and gives no answer: it is a proof, or a solution that marks none."""
+    """The label is of the right type, and gives no answer: it is empty, a proof, or a solution that marks none."""
 
 
 def label_answer(label: object) -> list[str]:
@@ -33,17 +35,20 @@ def label_answer(label: object) -> list[str]:
         if isinstance(label, bool) or not isinstance(label, int | float | Decimal) or not Decimal(label).is_finite():
             raise ValueError(f"the label must be text or a number, but it is {label!r:.80}")
         return [format(Decimal(str(label)), "f")]
-    if (last := label.rpartition("#### ")[2]).isdecimal():  # as in GSM8K; a run may check millions as it starts
+    label = label.strip()
+    is_cut = len(label) > _MOST_READ
+    last = label.rpartition("#### ")[2]
+    if not is_cut and last.isdecimal():  # as in GSM8K; a run may check millions as it starts
         return [last]
-    text = without_turn_end(label).strip()
+    text = without_turn_end(label[-_MOST_READ:]).strip()
     if not text:
-        raise ValueError("the label is empty")
+        raise NoAnswerError("the label is empty")
     if marks := last_marks(text):
         return [mark.text for mark in marks]
     stated = tagged_answer(text) or stated_answer(text)
     if stated and all(map(_is_value, stated)):
         return stated
-    if text.lower() in _NO_ANSWER or "\\boxed" in text or _is_worked_solution(text):
+    if is_cut or text.lower() in _NO_ANSWER or "\\boxed" in text or _is_worked_solution(text):
         raise NoAnswerError(
             f"the label marks no final answer: {text!r:.80}. Put the answer in \\boxed{{}}, name the column that "
             "has it with data.label_key, or leave out the row if it is a proof"

@@ -4,7 +4,7 @@ import re
 from itertools import pairwise
 
 from rollwright.rewards.graders.dress import DRESS, TURN_END
-from rollwright.rewards.graders.quantities import QUANTITY, is_operand
+from rollwright.rewards.graders.quantities import PERCENT, QUANTITY, is_operand
 from rollwright.rewards.graders.wording import Span
 
 # As in Pandoc, a dollar sign before a digit closes no formula, or "$5 + $8" would hold one.
@@ -35,7 +35,8 @@ _END_OF_A_STATEMENT = re.compile(
     re.VERBOSE,
 )
 _AROUND_A_STATEMENT = ' *_`"\t\r\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION MARK}'
-_PERCENT = re.compile(r" ?(?:\\?%|percent\b)")
+_RATE = re.compile(r"(?:x|/(?:h|hr|(?!sqrt|sin|cos|tan|log)[a-z]{3,}))(?: [a-z]{2,})*")
+"""All that follows the number in `3x faster` and `15/hour`."""
 _REMARK = re.compile(r"[*_`\"]{0,3}(?:[,;:]| [-\u2013\u2014])? +(?:[a-zA-Z]{2}|I )")
 _MORE_OF_THE_VALUE = re.compile(
     rf"""(?:{DRESS}|,){{0,8}}+ (?:
@@ -105,7 +106,9 @@ def leading_value(text: str) -> Span | None:
     quantity = QUANTITY.match(sentence, start)
     values = [FORMULA.match(sentence, start)]
     if quantity and not is_operand(quantity):
-        values.insert(0, _PERCENT.match(sentence, quantity.end()) or quantity)
+        if _RATE.fullmatch(sentence, quantity.end()) and (quantity["currency"] or not sentence.endswith("/h")):
+            return Span(quantity[0], start, len(sentence))
+        values.insert(0, PERCENT.match(sentence, quantity.end()) or quantity)
     for end in (value.end() for value in values if value):
         if _REMARK.match(sentence, end) and not _MORE_OF_THE_VALUE.match(sentence, end):
             return Span(sentence[start:end], start, end)

@@ -6,10 +6,9 @@ from typing import Any
 from pydantic import Field
 
 from rollwright.rewards.graders.answers import last_marks, marked_answer, shown, stated_answer
-from rollwright.rewards.graders.dress import without_turn_end
 from rollwright.rewards.graders.labels import label_answer
 from rollwright.rewards.graders.marks import boxes
-from rollwright.rewards.graders.symbolic import matches_label, math
+from rollwright.rewards.graders.symbolic import find_and_compare, math
 from rollwright.section import Section
 from rollwright.types import Prompt, Rollout
 
@@ -33,15 +32,14 @@ class Dapo(Section):
     overlong_penalty: float = Field(default=1.0, ge=0)
 
     def __call__(self, answer: str, label: object, rollout: Rollout) -> dict[str, Any]:
-        found = self._find_answer(without_turn_end(answer))
-        right = matches_label(found, label)
+        found, right = find_and_compare(answer, label, self._find_answer)
         overlong = self._overlong(rollout)
         score = 2 * right - 1 + overlong
         return {"score": score, "accuracy": float(right), "overlong": overlong, "extracted": shown(found)}
 
-    def _find_answer(self, text: str) -> list[str]:
+    def _find_answer(self, text: str, *, wants_list: bool) -> list[str]:
         """A mark after the last `Answer:`, else the value after it, else an earlier mark, else all of that line."""
-        marked = marked_answer(text, strict=self.strict)
+        marked = marked_answer(text, strict=self.strict, wants_list=wants_list)
         lines = list(_ANSWER_LINE.finditer(text))
         if self.strict or not lines or (marked is not None and last_marks(text)[-1].end > lines[-1].start()):
             return marked or []

@@ -9,7 +9,6 @@ _LONGEST = 300
 _MOST_DIGITS = 2000
 """The most digits of a power that is worked out."""
 _SCALES = {
-    "dozen": 12,
     "hundred": 100,
     "thousand": 10**3,
     "lakh": 10**5,
@@ -54,8 +53,12 @@ QUANTITY = re.compile(
     """,
     re.VERBOSE | re.ASCII,
 )
-SCALE_WORD = re.compile(r"\b(?:hundred|thousand|[a-z]{1,8}illion|dozen|squared|cubed|factorial)", re.IGNORECASE)
+SCALE_WORD = re.compile(r"\b(?:hundred|thousand|[a-z]{1,8}illion|squared|cubed|factorial)", re.IGNORECASE)
 """Words after a number that change its value, as a unit does not."""
+_ORDINAL = r"(?:third|fourth|fifth|tenth|hundredth|thousandth|[a-z]{2,8}illionth)"
+DENOMINATOR = rf"(?:halves|{_ORDINAL}s|(?<=\b1\ ){_ORDINAL}|{_ORDINAL}(?![\ -](?!of\b)[a-z]))\b"
+"""A pattern for the word that makes a fraction of `2 thirds`. That of `12 third graders` belongs to its noun."""
+PERCENT = re.compile(r" ?(?:\\?%|percent\b)")
 POWER_OF_A_UNIT = re.compile(r"(?:(?<=[a-z]{2})|(?<=[ {]m)|(?<=[a-z]\}))\^\{?[23]\}?(?!\d)|\^\{?\\circ\}?")
 
 _QUANTITY_OR_UNIT = re.compile(rf"(?-x:(?P<unit>{POWER_OF_A_UNIT.pattern}))|{QUANTITY.pattern}", QUANTITY.flags)
@@ -66,15 +69,18 @@ _OPERATOR_BEFORE = re.compile(
         | [\d)]\ ?[+*·÷\u00d7] | \d\ ?x | \d\ - | \d[:,\u2013]\Z
         | \d\ (?:times|plus|minus|divided\ by|multiplied\ by|out\ of|to\ the)
         | \b(?:sqrt|log|ln|sin|cos|tan|twice|than|(?:root|half|power)\ of)
+        | (?:[\d%}¼-¾]|percent|(?:third|quarter|fourth|fifth|tenth)s?)\$?\ of
         | \b(?:is|be)\ (?:over|under|above|below)
         | (?:\banswer(?:\ is|:)|\{|\A)\ ?(?:at\ least|at\ most|up\ to)
     ) [\ ({$\\]* \Z""",
     re.VERBOSE | re.IGNORECASE,
 )
 _OPERATOR_AFTER = re.compile(
-    r"""[kxynKMB]\b | \ ?(?:bn|mn|mil)\b | \^(?!\{?\\circ) | \)\^ | \ ?(?:\\?(?:pi|sqrt)\b|[π√]|\\d?frac) | /[a-z]\b
+    rf"""[kynKMB]\b | \ ?(?:bn|mn|mil)\b | \^(?!\{{?\\circ) | \)\^ | \ ?(?:\\?(?:pi|sqrt)\b|[π√]|\\d?frac)
+    | x\b (?!\ (?:[a-z]{{3,}}er|more|less|as)\b)  # "3x faster" has no unknown
+    | /(?![dghlms])[a-z]\b  # nor has "15/h"
     | \ ?(?:[-+*/·÷\u00d7]|\\times|\\cdot|\\div)[\ ($]*\d
-    | \ (?:squared|cubed|factorial|halves|(?:third|fourth|fifth|tenth|hundredth|thousandth|[a-z]{2,8}illionth?)s?)\b
+    | \ (?:squared|cubed|factorial|{DENOMINATOR})\b
     | (?:\ [a-z]+)?\ or\ (?:more|less|fewer|higher|lower|greater|above|below)\b
     """,
     re.VERBOSE,

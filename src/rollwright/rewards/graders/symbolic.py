@@ -3,17 +3,19 @@
 import dataclasses
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
 from rollwright.rewards.graders.answers import final_answer, shown
+from rollwright.rewards.graders.dress import without_exclamations, without_turn_end
 from rollwright.rewards.graders.labels import label_answer
 from rollwright.rewards.graders.marks import FORMULA, inside
-from rollwright.rewards.graders.quantities import QUANTITY, SCALE_WORD, read_quantity, value_of
+from rollwright.rewards.graders.quantities import DENOMINATOR, QUANTITY, SCALE_WORD, read_quantity, value_of
 
 # It warns that its own timeouts, which work in a main thread only, are off. The worker's deadline replaces them.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
@@ -34,10 +36,11 @@ _UNIT = re.compile(
 )
 _NO_UNIT = re.compile(
     r"\b(?:or|and|to|not|more|less|least|most|times|plus|minus|over|divided|sqrt|sin|cos|tan|log"
-    r"|halves|thirds?|fourths?|fifths?|tenths?)\b",
+    rf"|{DENOMINATOR})\b",
     re.IGNORECASE,
 )
 _DOUBT = re.compile(r"\b(?:not|maybe|perhaps|possibly|than)\b|\((?:\\text\{ ?)?or\b")
+_SEPARATOR = re.compile(r"[,;]|\b(?:and|or)\b|\\pm")
 _PERCENT = re.compile(r"\\%")
 _ARITHMETIC = re.compile(r"(?:[-+*/^(){}\d\s.,]|\\(?:times|cdot|div|d?frac))+=(?P<result>[^=a-zA-Z]+)")
 _IDLE_SPACE = re.compile(r"(?<!\d) | (?!\d)")
@@ -57,14 +60,24 @@ _SPELLINGS = (
 
 def math(answer: str, label: object, *, strict: bool = False) -> dict[str, Any]:
     """1 if the response's final answer equals the label's."""
-    found = final_answer(answer, strict=strict)
-    right = float(matches_label(found, label))
-    return {"score": right, "accuracy": right, "extracted": shown(found)}
+    found, right = find_and_compare(answer, label, partial(final_answer, strict=strict))
+    return {"score": float(right), "accuracy": float(right), "extracted": shown(found)}
 
 
-def matches_label(found: Sequence[str], label: object) -> bool:
+def find_and_compare(answer: str, label: object, find: Callable[..., list[str]]) -> tuple[list[str], bool]:
+    """What `find(text, wants_list=...)` takes for the final answer, and whether that equals the label's."""
+    wanted, text = label_answer(label), without_turn_end(answer)
+    wants_list = len(wanted) > 1 or (bool(_SEPARATOR.search(wanted[0])) and read_quantity(_tidy(wanted[0])) is None)
+    # "Answer: 5!" is a factorial or an exclamation, and the text does not tell which.
+    for reading in dict.fromkeys([text, without_exclamations(text)]):
+        found = find(reading, wants_list=wants_list)
+        if _matches(found, wanted):
+            return found, True
+    return found, False
+
+
+def _matches(found: Sequence[str], wanted: Sequence[str]) -> bool:
     """An answer of several unequal parts is a list, so a hedge matches no label that is one of its sides."""
-    wanted = label_answer(label)
     if not 0 < len(set(found)) <= _MOST_PARTS:
         return False
     if sum(map(len, set(found))) > 4 * sum(map(len, wanted)) + _MOST_EXTRA_LENGTH:

@@ -8,6 +8,7 @@ from typing import Any
 
 from rollwright.rewards.graders.answers import tagged_answer
 from rollwright.rewards.graders.dress import unwrapped, without_turn_end
+from rollwright.rewards.graders.labels import NoAnswerError
 
 # A number keeps its sign and its point, or 2.5 would pass for -25. Chinese and Japanese have no spaces to split at.
 _WORD = re.compile(r"(?<!\w)-?\d+(?:[.:/]\d+)*(?!\w)|[\u3040-\u30ff\u3400-\u9fff]|[^\s\u3040-\u30ff\u3400-\u9fff]+")
@@ -37,7 +38,9 @@ def accepted_texts(label: object) -> list[str]:
     if isinstance(label, dict):  # SQuAD's layout, and that of verl's search data
         label = label.get("text", label.get("target", label))
     listed = list(label) if isinstance(label, list | tuple) else [label]
-    if not listed or not all(isinstance(each, str | int | float | Decimal) and str(each).strip() for each in listed):
+    if all(isinstance(each, str) and not each.strip() for each in listed):
+        raise NoAnswerError("the label is empty")
+    if not all(isinstance(each, str | int | float | Decimal) and str(each).strip() for each in listed):
         raise ValueError(f"the label must be text, a number or a list of those, but it is {label!r:.80}")
     return [format(Decimal(str(each)).normalize(), "f") if isinstance(each, float) else str(each) for each in listed]
 

@@ -34,7 +34,10 @@ _DENIAL_AFTER = re.compile(
 )
 _RETRACTION = re.compile(rf"\b(?:it|answer)(?: is|'s| can)? ?(?:not|n't)(?: be)?{DRESS}{{1,8}}+", re.IGNORECASE)
 SECOND_THOUGHT = re.compile(
-    r"\b(?:no(?=[,:.!])|wait|(?<!\w )actually|sorry|oops|or rather|i meant?|on second thoughts?|correction|scratch that"
+    # These count only as interjections, and not in "if you wait" or "with the correction".
+    r"\b(?:(?:(?:but|oh|ah|hmm|no|wait|actually|i'm|i am) |(?<!\w ))"
+    r"(?:no(?=[,:.!])|wait(?! (?:for|another|until|times?|\d+)\b)|actually|sorry|correction)"
+    r"|oops|or rather|i meant?|on second thoughts?|scratch that"
     r"|(?:my|i made a) mistake|(?:that|this|i)(?: is|'s| was| am) (?:wrong|incorrect))\b",
     re.IGNORECASE,
 )
@@ -48,12 +51,17 @@ _DOUBT = r"(?:or|maybe|perhaps|possibly|alternatively)"
 _MIGHT = r"(?:could|might|may|can also)"
 _HEDGE = re.compile(rf"\b(?:{_DOUBT}|{_MIGHT} (?:also )?be)\b", re.IGNORECASE)
 _HEDGE_AT_THE_START = re.compile(rf"\W*{_DOUBT}\b|.*\b(?:{_MIGHT} also|can also) be\W*$", re.IGNORECASE)
+_CASES = re.compile(
+    rf"{DRESS}{{0,8}}+(?:if|when|unless|for (?:odd|even))\b(?!.*(?:[.!?]\s|\n))|.*\botherwise\b[^.\n]{{0,30}}\Z",
+    re.IGNORECASE | re.DOTALL,
+)
+"""The text between the answers to two cases."""
 OR = rf"""(?: {_DOUBT} | (?:(?:but|though|although)\ )?(?:it|the\ answer)\ {_MIGHT} )
     (?:,?\ (?:{_DOUBT}|{_MIGHT}|else|even|also|it's|it|the\ answer|is|be)){{0,5}} \b,?"""
 """A verbose pattern for the words that bring in an alternative: `or`, `or maybe it is`, `but it could also be`."""
 _BETWEEN_ALTERNATIVES = re.compile(
     rf"""{DRESS}{{0,8}}+ (?P<unit>\\?%|(?!{_DOUBT}\b)[a-z]+)?? (?:{DRESS}|[,;.?(]){{0,8}}+
-    \b{OR} {DRESS}{{0,8}}+ (?P<name>[a-z]\ ?=\ ?)?""",
+    \b(?: {OR} | (?:if|when)\ [^.\n]{{1,40}}?\ (?:otherwise|else),? ) {DRESS}{{0,8}}+ (?P<name>[a-z]\ ?=\ ?)?""",
     re.VERBOSE | re.IGNORECASE,
 )
 _UNIT = re.compile(rf"{DRESS}{{0,8}}+(\\?%|[a-z]+)")
@@ -87,20 +95,25 @@ def is_hedge(gap: str) -> bool:
     sentences = _sentences(gap)
     if not sentences or _CORRECTION.search(gap):
         return False
+    if _CASES.match(gap) and not _CONCLUSION.search(gap):
+        return True
     if len(sentences) == 1 and not _ends_a_sentence(gap):
         last_clause = gap.rpartition(",")[2]
         return bool(_HEDGE.search(last_clause if _CONCLUSION.search(gap) else gap))
     return bool(_HEDGE_AT_THE_START.match(sentences[-1][:_REACH]))
 
 
-def is_list(gap: str) -> bool:
-    """Whether the text between two answers makes them parts of one, as `and` or a comma does."""
+def is_list(gap: str, *, wants_list: bool) -> bool:
+    """Whether the text between two answers makes them parts of one, as a bare `and` or comma does.
+
+    Where a list is wanted, so does any `and` within the sentence: "the least is 4 and the greatest is 9".
+    """
     if _CORRECTION.search(gap) or _CONCLUSION.search(gap) or _ARITHMETIC.match(gap):
         return False
     words = re.findall(r"(?<![\\a-z])[a-z]{2,}", gap.lower())
     if set(words) <= {"and"}:
-        return True
-    return "and" in (words[:1] if "\n" in gap else words) and not _ends_a_sentence(gap)
+        return wants_list or bool(words) or "," in gap or "\n\n" not in gap
+    return wants_list and "and" in (words[:1] if "\n" in gap else words) and not _ends_a_sentence(gap)
 
 
 def alternatives(text: str, span: Span) -> list[str]:
