@@ -48,8 +48,8 @@ def test_ppo_needs_one_sample_and_its_value_head_survives_a_resume(run_settings,
 
 def test_distillation_needs_no_reward_and_refuses_another_vocabulary(run_settings, teacher, tmp_path):
     del run_settings["reward"]
-    result = rollwright.train(run_settings, algorithm={"preset": "distill", "teacher": teacher})
-    assert result.metrics[1]["loss/teacher_kl"] < result.metrics[0]["loss/teacher_kl"]
+    result = rollwright.train(run_settings, steps=6, algorithm={"preset": "distill", "teacher": teacher})
+    assert result.metrics[-1]["loss/teacher_kl"] < result.metrics[0]["loss/teacher_kl"]
     (tokenizer := tiny.make_tokenizer()).add_tokens(["new"])
     other = tiny.save_model(tmp_path / "other", tokenizer=tokenizer)
     with pytest.raises(rollwright.InputError, match=r"another vocabulary.*'new'"):

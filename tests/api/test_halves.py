@@ -34,7 +34,7 @@ def test_a_replay_gives_the_runs_weights_exactly_and_starts_no_engine(
     elif kind == "agent":
 
         async def forking(prompt, policy):
-            return sum([(await policy.chat(prompt.messages, max_tokens=3)).tokens for _ in range(2)])
+            return {"score": sum([(await policy.chat(prompt.messages, max_tokens=3)).tokens for _ in range(2)])}
 
         settings |= {"model": rig.save_caller(tmp_path / "caller"), "agent": forking}
     else:

@@ -217,3 +217,10 @@ def test_an_evaluation_reads_the_columns_that_training_read_where_the_rows_have_
     model = rollwright.train(**with_rows(run_settings, data)).model_path
     for given, label in ((rows, 1), ([{"prompt": "b", "answer": 3}], 3)):
         assert rollwright.evaluate(model=model, data=given, reward=lambda label: label)[0]["reward/mean"] == label
+
+
+def test_repeating_the_rows_does_not_shrink_the_error_bar(run_settings):
+    rows = [{"prompt": f"{n}=?", "label": n % 2} for n in range(5)]
+    settings = run_settings | {"reward": lambda label: label}
+    once, often = (rollwright.evaluate(**settings | {"data": rows * copies})[0] for copies in (1, 10))
+    assert often["accuracy_stderr"] == pytest.approx(once["accuracy_stderr"]) == pytest.approx((0.4 * 0.6 / 4) ** 0.5)

@@ -117,7 +117,7 @@ def test_bfloat16_trains_a_hybrid_with_experts_and_images(settings_for):
 def test_a_row_whose_images_pass_the_length_limit_is_left_out_whole(settings_for, family, capsys):
     rows = [SEEING[0], {"prompt": "<image>" * 5, "images": [tiny.picture(0, 32, 32)] * 5}]
     result = rollwright.train(settings_for(family), steps=1, data={"path": rows, "max_prompt_tokens": 80})
-    assert "Left out 1 of 2 prompts" in capsys.readouterr().out
+    assert "Left out 1 of 2 prompts" in capsys.readouterr().err
     assert {row["prompt_id"] for row in rows_of(result.out / "ledger.jsonl")} == {"data:1"}
 
 

@@ -30,7 +30,7 @@ data = {{ path = "rows.jsonl", shuffle = false }}
 reward = "reward.py:score"
 optim.lr = 1e-4
 log.quiet = true
-eval = {{ data = "rows.jsonl", every = 4 }}
+eval = {{ data = "rows.jsonl", allow_overlap = true, every = 4 }}
 checkpoint = {{ every = 2, keep = 1 }}
 
 [rollout]

@@ -92,7 +92,7 @@ def test_a_run_traces_each_phase_across_threads_and_processes(tmp_path):
         "agent": {"tools": [look]},
         "rollout": {"prompts_per_step": 2, "samples_per_prompt": 4, "oversample": 4.0, "max_new_tokens": 40},
         "engine": {"max_running": 2},
-        "eval": {"data": ["?"]},
+        "eval": {"data": ["?"], "allow_overlap": True},
     }
     for steps in (2, 3):
         out = rollwright.train(**settings, steps=steps).out

@@ -22,7 +22,7 @@ class Asked:
     parameters: Parameters
     options: Mapping[str, Any]
     total_steps: int
-    is_users: bool
+    is_users: bool = False
     """A built-in's `answer` is always the model's."""
     completions: str = "auto"
     """As `reward.completions`."""

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from statistics import fmean, pstdev, stdev
+from statistics import fmean, pstdev
 
 import numpy as np
 
@@ -66,12 +66,25 @@ def evaluation_metrics(groups: Sequence[Group]) -> Metrics:
     metrics, samples = {"prompts": len(groups), **rollout_metrics(groups)}, len(groups[0].rollouts)
     if "accuracy" not in metrics:
         return metrics
-    if len(groups) > 1:
-        shares = [sum(group.accuracies) / len(group.rollouts) for group in groups]
-        metrics["accuracy_stderr"] = stdev(shares) / math.sqrt(len(groups))
+    if (error := _standard_error(groups)) is not None:
+        metrics["accuracy_stderr"] = error
     for k in sorted({2**power for power in range(samples.bit_length())} | {samples}) if samples > 1 else ():
         metrics[f"pass@{k}"] = fmean(chance_to_pass(samples, group.accuracies.count(1), k) for group in groups)
     return metrics
+
+
+def _standard_error(groups: Sequence[Group]) -> float | None:
+    """Of the accuracy. Rows that repeat a prompt are one cluster, since they tell no more of other prompts."""
+    shares = [sum(group.accuracies) / len(group.rollouts) for group in groups]
+    mean, residuals = fmean(shares), defaultdict[object, float](float)
+    for group, share in zip(groups, shares, strict=True):
+        prompt = group.prompt
+        # An agent may make its task of any column.
+        rest = prompt.columns if group.rollouts[0].episode else None
+        residuals[repr((prompt.content, prompt.turns, prompt.label, rest)), prompt.images] += share - mean
+    if (count := len(residuals)) < 2:
+        return None
+    return math.sqrt(count / (count - 1) * math.fsum(each**2 for each in residuals.values())) / len(groups)
 
 
 def rollout_metrics(groups: Sequence[Group]) -> Metrics:
