@@ -80,7 +80,7 @@ def drag_across(page, element):
 def test_a_real_run_shows_its_curves_groups_ledger_and_timeline(page, run_settings, tmp_path):
     def reward(response):
         vowels = sum(letter in "aeiou" for letter in response)
-        return {"score": vowels / 4, "vowels": vowels}
+        return {"score": vowels / 4, "accuracy": vowels > 1, "vowels": vowels}
 
     result = rollwright.train(run_settings, steps=4, reward=reward, eval={"holdout": 0.2, "every": 2})
     rows = rows_of(result.out / "rollouts/train_rollout_4.jsonl")
