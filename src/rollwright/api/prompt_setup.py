@@ -37,7 +37,7 @@ def with_recorded_setup(config: Config) -> tuple[Config, list[str]]:
         value = tuple(value) if isinstance(value, list) else value
         if key in section.model_fields_set or value == getattr(section, key):
             continue
-        if key not in _COLUMNS or not value or _has_column(config, value):
+        if key not in _COLUMNS or not value or _has_column(config, str(value)):
             config = config.model_copy(update={section_name: section.model_copy(update={key: value})})
             taken.append(name)
     for key in recorded.get("by_source", ()):

@@ -13,9 +13,8 @@ from rollwright.runs.files import to_json
 def json_lines() -> Iterator[Callable[[Any], None]]:
     """A function that prints a row. Whatever else is printed meanwhile, by users' code too, goes to standard error."""
     with ExitStack() as stack:
-        output = sys.stdout
-        if output is sys.__stdout__:  # child processes and C libraries write to the descriptor
-            output.flush()
+        (output := sys.stdout).flush()
+        if sys.stdout is sys.__stdout__:  # child processes and C libraries write to the descriptor
             output = stack.enter_context(os.fdopen(os.dup(1), "w", encoding="utf-8"))
             os.dup2(2, 1)
             stack.callback(os.dup2, output.fileno(), 1)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-from rollwright.runs.files import draft_of, sync, write_whole
+from rollwright.runs.files import draft_folder, sync, sync_all, write_whole
 
 log = logging.getLogger(__name__)
 
@@ -25,23 +25,17 @@ _ENTRY_POINTS = ("config.json", "adapter_config.json")
 @contextmanager
 def exporting_to(folder: Path) -> Iterator[Path]:
     """A folder to fill. Once all of it is on disk, its files take the place of the last export's."""
-    draft = draft_of(folder)
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    try:
+    with draft_folder(folder) as draft:
         yield draft
         new = {path.relative_to(draft).as_posix(): _digest(path) for path in draft.rglob("*") if path.is_file()}
         write_whole(draft / MANIFEST, [json.dumps(new, indent=2)])
-        for path in (*draft.rglob("*"), draft):
-            sync(path)
+        sync_all(draft)
         if folder.exists():
             _replace_files(folder, draft, new)
         else:
             draft.rename(folder)
         sync(folder)
         sync(folder.parent)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _replace_files(folder: Path, draft: Path, new: Mapping[str, str]) -> None:

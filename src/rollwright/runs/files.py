@@ -74,7 +74,7 @@ def write_whole(path: Path, lines: Iterable[str]) -> None:
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
     """A path to write to, which takes the place of `path` only once all of it is on disk."""
-    draft = draft_of(path)
+    draft = _beside(path, "draft")
     yield draft
     sync(draft)
     draft.replace(path)
@@ -83,16 +83,22 @@ def whole_file(path: Path) -> Iterator[Path]:
 @contextmanager
 def whole_folder(path: Path) -> Iterator[Path]:
     """A folder to fill, which takes the place of `path` only once all of it is on disk."""
-    draft = draft_of(path)
+    with draft_folder(path) as draft:
+        yield draft
+        sync_all(draft)
+        remove_folder(path)
+        draft.rename(path)
+        sync(path.parent)
+
+
+@contextmanager
+def draft_folder(path: Path) -> Iterator[Path]:
+    """An empty folder beside `path`. Whatever is left of it at the end is removed."""
+    draft = _beside(path, "draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
         yield draft
-        for each in (*draft.rglob("*"), draft):
-            sync(each)
-        remove_folder(path)
-        draft.rename(path)
-        sync(path.parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -122,8 +128,9 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def draft_of(path: Path) -> Path:
-    return _beside(path, "draft")
+def sync_all(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        sync(path)
 
 
 def _beside(path: Path, suffix: str) -> Path:
