@@ -53,7 +53,7 @@ def sides(model_folder, tmp_path_factory):
 def test_equal_prompts_fall_on_one_side(sides, copies):
     trained, held = sides(data=rows(NAMES * copies), eval=HOLDOUT)
     assert not set(trained) & set(held)
-    assert (len(set(held)), len(trained) + len(held)) == (5, 20 * copies)
+    assert (len(set(held)), len(held), len(trained)) == (5, 5, 15 * copies)
 
 
 def test_equal_means_what_the_model_is_shown_in_whichever_source(sides):
@@ -72,7 +72,7 @@ def test_every_row_is_on_one_side_and_every_source_on_both(sides, shared, seed):
     sources = [[*names, *(f"{at}-{own}" for own in range(8))] for at, names in enumerate(shared)]
     trained, held = sides(data={"sources": [{"path": rows(each)} for each in sources]}, eval=HOLDOUT, seed=seed)
     assert not set(trained) & set(held)
-    assert sorted(trained + held) == sorted(name for source in sources for name in source)
+    assert trained == [name for source in sources for name in source if name not in held]
     assert all(set(source) & set(held) and set(source) & set(trained) for source in sources)
 
 
@@ -91,13 +91,62 @@ def test_data_without_repeats_is_split_by_position(sides, monkeypatch, differing
     assert sides(data={"path": data, **settings}, eval=HOLDOUT, seed=3) == drawn_by_position(NAMES, 0.25, 3)
 
 
-def test_an_agents_rows_are_equal_only_if_all_their_columns_are(sides):
-    async def agent(prompt, policy):
-        return 0.0
+async def any_agent(prompt, policy):
+    return 0.0
 
-    data = [{"prompt": "Play.", "name": name} for name in NAMES * 2]
-    trained, held = sides(data=data, eval=HOLDOUT, agent={"name": agent})
-    assert (len(set(trained)), len(set(held))) == (15, 5)
+
+class Game:
+    def reset(self, name):
+        pass
+
+
+class AnyGame:
+    def reset(self, **row):
+        pass
+
+
+AGENTS = [{"name": any_agent}, {"environment": Game}, {"environment": AnyGame}, {"command": ["echo", "{{name}}"]}]
+AGENT_IDS = ["function", "environment", "environment of any column", "command"]
+
+
+@pytest.mark.parametrize("agent", AGENTS, ids=AGENT_IDS)
+@pytest.mark.parametrize(("column", "copies"), [("id", 30), ("split", 2), ("origin", 3)])
+def test_an_agents_equal_prompts_fall_on_one_side_whatever_else_their_rows_note(sides, agent, column, copies):
+    data = [row | {column: at} for at, row in enumerate(rows(NAMES * copies))]
+    trained, held = sides(data=data, eval=HOLDOUT, agent=agent)
+    assert (len(held), len(trained), set(trained) & set(held)) == (5, 15 * copies, set())
+    evaluated = [row | {column: "test"} for row in rows(NAMES[:3])]
+    assert sides(data=data, eval={"data": evaluated}, agent=agent)[0] == NAMES[3:] * copies
+
+
+@pytest.mark.parametrize("agent", AGENTS, ids=AGENT_IDS)
+def test_tasks_with_one_generic_prompt_are_told_apart_by_what_the_agent_reads(sides, agent):
+    data = [{"prompt": "Play.", "name": name, "extra_info": {"index": at}} for at, name in enumerate(NAMES * 2)]
+    trained, held = sides(data=data, eval=HOLDOUT, agent=agent)
+    assert (len(trained), len(held), set(trained) & set(held)) == (30, 5, set())
+    assert sides(data=data, eval={"data": data[:1]}, agent=agent)[0] == NAMES[1:] * 2
+
+
+def instructed(system, question, name):
+    return {"prompt": [{"role": "system", "content": system}, {"role": "user", "content": question}], "name": name}
+
+
+@pytest.mark.parametrize("template", [None, "{{prompt}} Box it.", "Solve {{question}}."])
+@pytest.mark.parametrize("systems", [0, 1, 3])
+def test_a_held_out_question_is_left_out_whatever_stands_around_it(sides, template, systems):
+    data = [instructed(f"Be {at}.", name, name) for at in range(systems) for name in NAMES] or rows(NAMES)
+    evaluated = {"path": [{"question": name, "name": name} for name in NAMES[:3]], "template": template}
+    assert set(sides(data=data, eval={"sets": [evaluated]})[0]) == set(NAMES[3:])
+
+
+def test_tasks_in_the_system_message_are_not_equal_for_their_generic_question(sides):
+    data = [instructed(name, "Go.", name) for name in NAMES]
+    assert sides(data=data, eval={"data": data[:1]})[0] == NAMES[1:]
+    assert sides(data=data, eval=HOLDOUT) == drawn_by_position(NAMES, 0.25, 0)
+
+
+def test_an_evaluation_set_keeps_its_repeats(sides):
+    assert sides(data=rows(NAMES), eval={"data": rows(["other"] * 4)})[1] == ["other"] * 4
 
 
 @pytest.mark.parametrize("key", ["data", "sets"])
@@ -155,6 +204,13 @@ def test_no_change_of_rows_or_settings_moves_a_prompt_to_the_other_side(run, sid
     without = [name for name in NAMES if name != min(held)]
     rollwright.train(run | {"data": rows(without)}, steps=2, accept_changes=True)
     assert set(sides(run)[1]) == held, "a row that comes back is still held out"
+
+
+def test_a_held_out_prompt_stays_held_out_when_new_rows_make_it_generic(run, sides):
+    settings = run | {"agent": {"environment": AnyGame}}
+    rollwright.train(settings, steps=2, accept_changes=True)
+    relabelled = [row | {"label": label} for row in rows(NAMES) for label in (1, 2)]
+    assert tuple(map(set, sides(settings | {"data": relabelled}))) == tuple(map(set, sides(run)))
 
 
 def test_a_run_that_began_without_a_holdout_cannot_take_one_from_its_training_rows(run_settings):

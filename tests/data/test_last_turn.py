@@ -29,7 +29,6 @@ def read(row, **settings):
         "The answer is",
         "5 + 8 = ",
         "```python\n",
-        "Answer:",
     ],
 )
 def test_a_turn_that_breaks_off_is_kept(column, label, text):
@@ -37,7 +36,7 @@ def test_a_turn_that_breaks_off_is_kept(column, label, text):
 
 
 def test_a_prompt_column_is_continued_as_trl_does_if_it_gives_nothing_away():
-    begun = ending_in("First, 5 + 5 = 10, not 130 or 1.13.")
+    begun = ending_in("First, 5 + 5 = 10, not 130 or 1.13, which leaves")
     assert read({"prompt": begun, "label": 13}) == (begun, 13)
 
 
@@ -53,16 +52,33 @@ def test_a_prompt_column_is_continued_as_trl_does_if_it_gives_nothing_away():
         (r"<think>Hm.</think> \boxed{12}", 13),
         ("The answer is twelve.", 13),
         ("", 13),
+        ("A is right", "A"),
+        ("I pick A here.", "A"),
     ],
 )
 def test_a_turn_that_gives_an_answer_is_hidden(column, text, label):
     assert read({column: ending_in(text), "label": label}) == (ASKED, label)
 
 
-@pytest.mark.parametrize("text", ["13", "Thirteen. Let me know if you need more!", "```python\nprint(13)\n```"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "13",
+        "Thirteen. Let me know if you need more!",
+        "```python\nprint(13)\n```",
+        "Well...",
+        "See below:",
+        "Run this. " * 12 + "```python\nprint(",
+    ],
+)
 def test_without_a_label_the_last_answer_of_a_conversation_becomes_the_label(text):
     earlier = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hello!"}]
     assert read({"messages": [*earlier, *ending_in(text)]}) == ([*earlier, *ASKED], text)
+
+
+@pytest.mark.parametrize(("text", "label"), [("A good way to start", "A"), ("I would first", "I"), ("Answer:", "A")])
+def test_a_letter_that_is_a_word_does_not_finish_a_turn(text, label):
+    assert read({"prompt": ending_in(text), "label": label}) == (ending_in(text), label)
 
 
 def test_a_problem_wins_over_finished_messages_only():
@@ -77,6 +93,9 @@ def test_a_problem_wins_over_finished_messages_only():
     [
         {"messages": ending_in("Thirteen."), "label": 13},
         {"prompt": ending_in("Thirteen."), "label": None},
+        {"prompt": ending_in("Five plus eight makes thirteen."), "label": "13"},
+        {"prompt": ending_in("It makes **thirteen!**"), "label": "13"},
+        {"prompt": ending_in("Thirteen"), "label": "13"},
         {"prompt": ending_in("<think>It is 13"), "label": 13},
     ],
 )

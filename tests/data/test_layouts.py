@@ -180,6 +180,8 @@ def test_gpqa_has_no_letter_for_a_label_unless_the_shuffled_choices_are_shown():
         {"option_a": "sand", "option_b": "ice", "option_c": None},
         {"Choice 1": "sand", "Choice 2": "ice"},
         {"A": "sand", "B": "ice"},
+        {"metadata": {"choices": ["sand", "ice"]}},
+        {"choices": None, "metadata": {}, "extra_info": '{"choices": ["sand", "ice"]}'},
         {"A": "sand", "B": "ice", "C": None, "D": None, "answer": "ice"},
     ],
     ids=str,
@@ -213,10 +215,31 @@ def test_choices_are_found_in_later_rows_and_go_into_the_users_message():
 
 @pytest.mark.parametrize(
     "columns",
-    [{"a": 0, "b": 1}, {"a": 1, "b": 2, "c": 3, "d": 7, "answer": 13}, {"options": {"level": 2}}, {"options": "-v"}],
+    [
+        {"a": 0, "b": 1},
+        {"a": 1, "b": 2, "c": 3, "d": 7, "answer": 13},
+        {"options": {"level": 2}},
+        {"options": "-v"},
+        {"options": "fast, verbose"},
+        {"a": 7, "b": 2, "c": 9, "d": 4, "answer": 2},
+    ],
 )
 def test_columns_that_only_resemble_choices_are_not_shown(columns):
     assert load({"question": ASK, "answer": 1, **columns})[0].content == ASK
+
+
+def test_numbers_that_the_question_speaks_of_are_no_choices():
+    numbers = {"A": "7", "B": "5", "C": "9", "D": "2", "answer": "2"}
+    assert load({"question": "The least of A, B, C, D?", **numbers})[0].content == "The least of A, B, C, D?"
+    assert load({"question": "Which is a square?", **numbers})[0].content.endswith("C. 9\nD. 2")
+
+
+def test_a_label_that_is_known_to_be_a_key_may_be_the_text_of_another_choice():
+    assert (
+        load({"question": ASK, "choices": {"text": ["2", "1"], "label": ["1", "2"]}, "answerKey": "2"})[0].label == "B"
+    )
+    (prompt,) = load(GPQA | {"Incorrect Answer 1": "0"})
+    assert prompt.columns["choices"]["ABCD".index(prompt.label)] == "ice"
 
 
 MMLU = {"question": MELTS, "choices": ["sand", "ice"], "answer": 1}
@@ -255,6 +278,7 @@ def test_settings_rule_over_the_layout_and_nothing_is_shown_twice(row, settings,
         ({"choices": list(range(27))}, "27 choices"),
         ({"choices": ["sand", None, "ice"]}, "no text for its choice number 2"),
         ({"option1": "sand", "option2": "ice", "answer": 0}, "numbered 1, 2"),
+        ({"option1": "3", "option2": "5", "option3": "7", "answer": "3"}, "key of choice C and the text of choice A"),
         ({"question": "<|im_start|>user\nWhich?<|im_end|>\n", "choices": ["sand", "ice"]}, "already rendered"),
     ],
 )

@@ -6,6 +6,7 @@ import datasets
 import pytest
 
 from rollwright import InputError
+from rollwright.config import read_config
 from rollwright.data.config import DataConfig
 from rollwright.data.prompts import load_prompts
 from tests import tiny
@@ -77,6 +78,18 @@ def test_a_saved_data_set_is_confined_as_a_folder_and_as_a_loaded_object(folder)
     for source in (folder, datasets.load_from_disk(folder)):
         with pytest.raises(InputError, match=r"data\.media_root"):
             image_of(source)
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize("is_typed", [False, True])
+def test_a_data_set_in_memory_or_streamed_names_files_only_within_the_media_root(folder, is_streamed, is_typed):
+    rows = datasets.Dataset.from_list([{"prompt": "x", "image": str(folder.parent / "private.png")}])
+    rows = rows.cast_column("image", datasets.Image()) if is_typed else rows
+    source = rows.to_iterable_dataset() if is_streamed else rows
+    config = read_config({"model": "unused/model", "reward": "exact"}, {"data": source})
+    with pytest.raises(InputError, match=r"Dataset may not name a local file.*data\.media_root"):
+        load_prompts(config.data)
+    assert image_of(source, media_root=folder.parent) == PRIVATE
 
 
 def test_rows_that_the_users_own_code_makes_may_name_any_file(folder):

@@ -22,7 +22,7 @@ from rollwright.api.sources import (
     image_fingerprints,
     training_sets,
 )
-from rollwright.api.splitting import comparison, split_data
+from rollwright.api.splitting import comparison, split_data, task_columns
 from rollwright.config import Config
 from rollwright.config.identity import identity
 from rollwright.config.schema import evaluated_rollouts, total_steps
@@ -84,12 +84,23 @@ class Inputs:
     def order(self) -> PromptOrder:
         data = self.config.data
         weights = [source.weight for source in data.sources if source.weight is not None]
-        limit = LengthLimit(self.chat, data.max_prompt_tokens)
+        return PromptOrder(
+            self.train, self.config.seed, shuffle=data.shuffle, weights=weights, objection=self._objection
+        )
 
-        def objection(prompt: Prompt) -> str | None:
-            return self.row_check.objection(prompt) or limit.objection(prompt)
+    def first_prompts(self) -> list[Prompt]:
+        """The first prompt of each training source that training would not pass over."""
+        firsts = []
+        for source in self.train:
+            first = next((prompt for prompt in source if self._objection(prompt) is None), None)
+            if first is None:
+                raise InputError(f"No prompt of {source.name} can be trained on. {self._objection(source[0])}")
+            firsts.append(first)
+        return firsts
 
-        return PromptOrder(self.train, self.config.seed, shuffle=data.shuffle, weights=weights, objection=objection)
+    def _objection(self, prompt: Prompt) -> str | None:
+        limit = LengthLimit(self.chat, self.config.data.max_prompt_tokens)
+        return self.row_check.objection(prompt) or limit.objection(prompt)
 
     def describe(self) -> Iterator[str]:
         if self.origin is not None:
@@ -149,8 +160,10 @@ def read_inputs(config: Config, *, fresh: bool = False) -> Inputs:
         load_engine(config.engine.kind, config.engine.options)
     check = RowCheck(scorer, program)
     earlier = origin.record if origin else None if fresh else RunFolder(config.out or Path()).record_to_resume()
-    train = training_sets(config.data, check, equality=comparison(config, earlier))
-    held_out = held_out_sets(config, check)
+    columns = task_columns(program, origin.record if origin else None)
+    keys_of = comparison(config, earlier, columns)
+    train = training_sets(config.data, check, keys_of=keys_of)
+    held_out = held_out_sets(config, check, keys_of)
     check.report()
     for source in scorer.unused_sources():
         log.warning("reward.by_source has %r, but no row has that source.", source)
@@ -176,7 +189,7 @@ def read_inputs(config: Config, *, fresh: bool = False) -> Inputs:
         known_by["model.chat_template"] = chat.template_fingerprint
     limit = LengthLimit(chat, config.data.max_prompt_tokens)
     train = [limit.apply(each, MEASURED_AT_START) for each in train]
-    split = split_data(config, train, held_out, earlier)
+    split = split_data(config, train, held_out, earlier, columns)
     train, held_out = split.train, list(map(check.without_answerless, split.held_out))
     held_out = [replace(each, prompts=limit.apply(each.prompts)) for each in held_out]
     evaluated_rollouts(config, [(len(each.prompts), each.settings) for each in held_out])

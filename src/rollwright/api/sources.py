@@ -5,14 +5,16 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rollwright.config import Config
-from rollwright.data.config import DataConfig, NamedReading
-from rollwright.data.prompts import Equality, PromptSet, load_prompts
+from rollwright.data.config import DataConfig, NamedReading, Reading
+from rollwright.data.layouts import label_names
+from rollwright.data.prompts import PromptSet, load_prompts
 from rollwright.data.readers import source_name
+from rollwright.data.rows import ReadRow
 from rollwright.errors import InputError
 from rollwright.rollout.config import EvalSet
 from rollwright.types import Prompt
@@ -25,19 +27,15 @@ log = logging.getLogger(__name__)
 MEASURED_AT_START = 4000
 """Of each training source, so many of the longest prompts. Any other is measured when it is drawn."""
 
-Check = Callable[[Prompt], None]
+Check = Callable[[Prompt, Sequence[str]], None]
+"""It is given each prompt, and the names that its source's label column may have."""
+KeysOf = Callable[[ReadRow], bytes]
 
 
 @dataclass(frozen=True)
 class HeldOut:
     prompts: PromptSet
     settings: EvalSet
-
-
-def equality_of(config: Config) -> Equality:
-    """An environment or the user's own agent may make the task of any column, so there the whole row counts."""
-    agent = config.agent
-    return "row" if agent.environment or agent.name or agent.command else "prompt"
 
 
 def image_fingerprints(train: Sequence[PromptSet], held_out: Sequence[HeldOut]) -> dict[str, str]:
@@ -48,20 +46,20 @@ def image_fingerprints(train: Sequence[PromptSet], held_out: Sequence[HeldOut]) 
 
 
 def training_sets(
-    config: DataConfig, check: Check, *, held_out: bool = False, equality: Equality | None = None
+    config: DataConfig, check: Check, *, held_out: bool = False, keys_of: KeysOf | None = None
 ) -> list[PromptSet]:
-    load = partial(load_prompts, held_out=held_out, check=check, equality=equality)
+    load = partial(_load, held_out=held_out, check=check, keys_of=keys_of)
     if not config.sources:
         return [load(config)]
     names = _names(config.sources, "data.sources")
     return [load(each.over(config), source=name) for name, each in zip(names, config.sources, strict=True)]
 
 
-def held_out_sets(config: Config, check: Check) -> list[HeldOut]:
+def held_out_sets(config: Config, check: Check, keys_of: KeysOf | None = None) -> list[HeldOut]:
     """They are read as the training data is, but never from its split or its generator's seed."""
     options = {name: value for name, value in config.data.task_options.items() if name not in ("size", "seed")}
     defaults = config.data.model_copy(update={"split": None, "task_options": options})
-    load = partial(load_prompts, held_out=True, check=check, equality=equality_of(config))
+    load = partial(_load, held_out=True, check=check, keys_of=keys_of)
     if config.eval.data is not None:
         only = EvalSet.model_construct(path=config.eval.data)
         return [HeldOut(load(only.over(defaults), "eval"), only)]
@@ -110,6 +108,11 @@ class LengthLimit:
         counts = len(over), len(prompts), self.limit
         log.warning("Left out %d of %d prompts for having more than %d tokens. The first is %s.", *counts, where)
         return prompts.select(np.delete(np.arange(len(prompts)), list(over)))
+
+
+def _load(reading: Reading, fallback_name: str = "data", *, check: Check, **options: Any) -> PromptSet:
+    names = [reading.label_key] if reading.label_key else label_names(reading)
+    return load_prompts(reading, fallback_name, check=lambda prompt: check(prompt, names), **options)
 
 
 def _names(readings: Sequence[NamedReading], key: str) -> list[str]:

@@ -3,16 +3,19 @@
 import hashlib
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from rollwright.api.sources import HeldOut, equality_of
+from rollwright.agents.programs import Program
+from rollwright.api.sources import HeldOut, KeysOf
 from rollwright.config import Config
 from rollwright.data.config import Reading
+from rollwright.data.equality import Keys, TaskColumns, first_copies, is_among, row_keys, settle_generic, with_task
 from rollwright.data.holdout import Holdout, Mask, draw_prompts, draw_rows, rows_fingerprint
-from rollwright.data.prompts import Equality, PromptSet
+from rollwright.data.prompts import PromptSet
 from rollwright.errors import InputError
 from rollwright.rollout.config import EvalSet
 
@@ -33,7 +36,9 @@ class Split:
     """For run.json, under the key `split`."""
 
 
-def split_data(config: Config, train: list[PromptSet], held_out: list[HeldOut], earlier: Record | None) -> Split:
+def split_data(
+    config: Config, train: list[PromptSet], held_out: list[HeldOut], earlier: Record | None, columns: TaskColumns | None
+) -> Split:
     """`held_out` are the sets of `eval.data` or `eval.sets`. `earlier` is the record of the run that is resumed.
 
     A replay must count the same rows as the run that it replays, so for a replay `earlier` is the record of that.
@@ -41,10 +46,13 @@ def split_data(config: Config, train: list[PromptSet], held_out: list[HeldOut], 
     # Runs without a stored split were begun when prompts were not compared, and their cursor counts on every row.
     keeps_overlap = earlier is not None and earlier.get("split", {"keeps_overlap": True})["keeps_overlap"]
     allows_overlap = config.eval.allow_overlap or keeps_overlap
+    if _compares(config, earlier):
+        train, held_out = _with_generic_settled(train, held_out)
+    setup = _setup(config, columns)
     if earlier is None or config.batches.replay is not None:
-        masks, holdout = _draw(config, train, allows_overlap=allows_overlap)
+        masks, holdout = _draw(config, train, setup, allows_overlap=allows_overlap)
     else:
-        masks, holdout = _find_again(config, train, earlier)
+        masks, holdout = _find_again(config, train, setup, earlier)
 
     compared = [each.prompts for each in held_out]
     if masks is not None:
@@ -52,17 +60,43 @@ def split_data(config: Config, train: list[PromptSet], held_out: list[HeldOut], 
         train = [_trained_part(source, mask) for source, mask in zip(train, masks, strict=True)]
         compared += aside
         if config.eval.holdout is not None:
-            held_out = [HeldOut(each, EvalSet(path=[])) for each in aside]
+            scored = aside if keeps_overlap else [each.select(first_copies(each.keys)) for each in aside]
+            held_out = [HeldOut(each, EvalSet(path=[])) for each in scored]
     if compared and not config.eval.allow_overlap:
-        keys = np.concatenate([each.keys["shown"] for each in compared])
+        keys = np.concatenate([each.keys for each in compared])
         train = [_without_overlap(source, keys, keeps_overlap=keeps_overlap) for source in train]
-    return Split(train, held_out, {"keeps_overlap": keeps_overlap, "holdout": holdout and holdout.to_json()})
+    stored = {
+        "keeps_overlap": keeps_overlap,
+        "holdout": holdout and holdout.to_json(),
+        "task_columns": columns and asdict(columns),
+    }
+    return Split(train, held_out, stored)
 
 
-def comparison(config: Config, earlier: Record | None) -> Equality | None:
-    """How the training prompts are to be compared. None where nothing is held out, which saves hashing them."""
+def task_columns(program: Program | None, replayed: Record | None) -> TaskColumns | None:
+    """A replay loads no agent, so it takes them from the record of the run that it replays."""
+    if program is not None:
+        return program.task_columns
+    stored = replayed.get("split", {}).get("task_columns") if replayed else None
+    return TaskColumns(tuple(stored["named"]), stored["reads_any"]) if stored else None
+
+
+def comparison(config: Config, earlier: Record | None, columns: TaskColumns | None) -> KeysOf | None:
+    """How the prompts are to be compared. None where nothing is held out, which saves hashing them."""
+    return partial(row_keys, columns=columns) if _compares(config, earlier) else None
+
+
+def _compares(config: Config, earlier: Record | None) -> bool:
     evaluates = config.eval.data is not None or config.eval.holdout is not None or bool(config.eval.sets)
-    return equality_of(config) if evaluates or (earlier is not None and _has_holdout(earlier)) else None
+    return evaluates or (earlier is not None and _has_holdout(earlier))
+
+
+def _with_generic_settled(train: list[PromptSet], held_out: list[HeldOut]) -> tuple[list[PromptSet], list[HeldOut]]:
+    sets = [*train, *(each.prompts for each in held_out)]
+    settled = settle_generic([each.stored_keys for each in sets])
+    sets = [replace(each, stored_keys=keys) for each, keys in zip(sets, settled, strict=True)]
+    train, evaluated = sets[: len(train)], sets[len(train) :]
+    return train, [replace(each, prompts=prompts) for each, prompts in zip(held_out, evaluated, strict=True)]
 
 
 def _has_holdout(earlier: Record) -> bool:
@@ -70,17 +104,21 @@ def _has_holdout(earlier: Record) -> bool:
     return (earlier["split"] if "split" in earlier else earlier["config"]["eval"])["holdout"] is not None
 
 
-def _draw(config: Config, train: list[PromptSet], *, allows_overlap: bool) -> tuple[list[Mask] | None, Holdout | None]:
+def _draw(
+    config: Config, train: list[PromptSet], setup: str, *, allows_overlap: bool
+) -> tuple[list[Mask] | None, Holdout | None]:
     if (share := config.eval.holdout) is None:
         return None, None
     if allows_overlap:
         masks = [draw_rows(source, share, config.seed) for source in train]
     else:
         masks = draw_prompts(train, share, config.seed)
-    return masks, Holdout.of(train, masks, _setup(config))
+    return masks, Holdout.of(train, masks, setup)
 
 
-def _find_again(config: Config, train: list[PromptSet], earlier: Record) -> tuple[list[Mask] | None, Holdout | None]:
+def _find_again(
+    config: Config, train: list[PromptSet], setup: str, earlier: Record
+) -> tuple[list[Mask] | None, Holdout | None]:
     share = config.eval.holdout
     if not _has_holdout(earlier):
         if share is not None:
@@ -92,8 +130,8 @@ def _find_again(config: Config, train: list[PromptSet], earlier: Record) -> tupl
     if "split" in earlier:
         holdout = Holdout.from_json(earlier["split"]["holdout"])
     else:
-        holdout = _from_config(config, train, earlier)
-    masks, found = holdout.find_in(train, _setup(config))
+        holdout = _from_config(config, train, setup, earlier)
+    masks, found = holdout.find_in(train, setup)
     if share != earlier["config"]["eval"]["holdout"]:
         log.warning("A run keeps its holdout out of training, so the change to eval.holdout moves no prompt.")
     if len(found.absent) > len(holdout.absent):
@@ -104,7 +142,7 @@ def _find_again(config: Config, train: list[PromptSet], earlier: Record) -> tupl
     return masks, found
 
 
-def _from_config(config: Config, train: Sequence[PromptSet], earlier: Record) -> Holdout:
+def _from_config(config: Config, train: Sequence[PromptSet], setup: str, earlier: Record) -> Holdout:
     """The holdout of a run that stored only its config. It was drawn by position, so the rows must be the same."""
     was, now = earlier["config"]["data"], config.data.model_dump(mode="json")
     has_limit = was["max_prompt_tokens"] is not None or now["max_prompt_tokens"] is not None
@@ -117,13 +155,13 @@ def _from_config(config: Config, train: Sequence[PromptSet], earlier: Record) ->
             "holds out. Choose a new out, or resume once without that change, which records them."
         )
     share, seed = earlier["config"]["eval"]["holdout"], earlier["config"]["seed"]
-    return Holdout.of(train, [draw_rows(source, share, seed) for source in train], _setup(config))
+    return Holdout.of(train, [draw_rows(source, share, seed) for source in train], setup)
 
 
-def _setup(config: Config) -> str:
+def _setup(config: Config, columns: TaskColumns | None) -> str:
     readings: list[Reading] = [source.over(config.data) for source in config.data.sources] or [config.data]
     settings = {repr([getattr(reading, key) for key in _SETUP]) for reading in readings}
-    return hashlib.sha256(repr([sorted(settings), equality_of(config)]).encode()).hexdigest()[:12]
+    return hashlib.sha256(repr([sorted(settings), columns]).encode()).hexdigest()[:12]
 
 
 def _held_part(config: Config, source: PromptSet, mask: Mask) -> PromptSet:
@@ -135,13 +173,13 @@ def _trained_part(source: PromptSet, mask: Mask) -> PromptSet:
         repeats = f" Equal prompts fall on one side, unless {_ALLOW}."
         raise InputError(
             f"eval.holdout leaves none of the {len(source):,} prompts of {source.name} to train on."
-            + (repeats if len(np.unique(source.keys["shown"])) < len(source) else "")
+            + (repeats if len(np.unique(with_task(source.keys, "question"))) < len(source) else "")
         )
     return source.select(~mask)
 
 
-def _without_overlap(source: PromptSet, held_out_keys: np.ndarray, *, keeps_overlap: bool) -> PromptSet:
-    overlap = np.isin(source.keys["shown"], held_out_keys)
+def _without_overlap(source: PromptSet, held_out_keys: Keys, *, keeps_overlap: bool) -> PromptSet:
+    overlap = is_among(source.keys, held_out_keys)
     if not overlap.any():
         return source
     found = f"{overlap.sum():,} of the {len(source):,} training rows of {source.name}"

@@ -11,6 +11,7 @@ from rollwright.data.columns import Row, lookup, spelled
 from rollwright.types import derive_seed
 
 _LIST_NAMES = ("choices", "options")
+_HOLDERS = ("metadata", "extra_info")
 _ONE_CHOICE = re.compile(r"(?:(?:option|choice)[ _-]?(?P<key>[a-z]|\d+)|(?P<bare>[a-j]))")
 _MARK = re.compile(r"(?<![^\W_])([A-Za-z])(?:[).:\]]| [-\N{EN DASH}])[\s*}\\]*")
 _OWN_MARK = re.compile(r"[(\[]?([A-Za-z])[).:\]]\s*")
@@ -67,11 +68,21 @@ class Choices:
                     del missing[letter]
         return not missing
 
-    def letter_for(self, label: Any) -> Any:
-        """A label that is one of the row's own keys becomes the letter that is shown. Any other stays as it is."""
+    def letter_for(self, label: Any, *, is_key: bool = False) -> Any:
+        """A label that is one of the row's own keys becomes the letter that is shown. Any other stays as it is.
+
+        `is_key` says that the label is known to be a key, and not the text of a choice.
+        """
         key = str(label).strip().upper()
         if key in self.keys:
-            return letters[self.keys.index(key)]
+            letter = letters[self.keys.index(key)]
+            by_text = [letters[at] for at, text in enumerate(self.texts) if _plain(text) == _plain(key)]
+            if by_text and letter not in by_text and letter != key and not is_key:
+                raise ValueError(
+                    f"has the label {label!r}, which is the key of choice {letter} and the text of choice "
+                    f"{by_text[0]}. Give its letter"
+                )
+            return letter
         if key.isdecimal() and self.keys and self.keys[0].isdecimal():
             raise ValueError(f"has the label {label!r}, and choices numbered {', '.join(self.keys)}. Give its letter")
         return label
@@ -90,22 +101,47 @@ def choice_columns(row: Row, label: Any) -> tuple[str, ...]:
     # Columns `a` and `b` may as well hold the terms of a sum, so it takes more than their names.
     label = str(label).strip()
     has_letter = label.strip("().").upper() in set(keys)
-    has_index = label in map(str, range(len(keys)))
+    has_index = label in map(str, range(len(keys))) and not _are_variables(row, names)
     has_words = any(isinstance(row[name], str) and re.search(r"[^\W\d]", row[name]) for name in names)
     return names if (len(keys) > 1 and has_letter) or (len(keys) > 3 and (has_index or has_words)) else ()
 
 
-def read_choices(row: Row, names: Sequence[str], question: str) -> Choices | None:
-    """None if these columns hold no choices. Raises ValueError if they seem to, and cannot be read."""
-    if len(names) > 1 and all(map(_key_of, names)):
+def nested_choice_columns(row: Row) -> tuple[str, ...]:
+    """Where slime and verl keep a row's choices. Each row of a set may have them or not."""
+    return tuple(f"{holder}.choices" for holder in _HOLDERS if holder in row)
+
+
+def has_column_each(names: Sequence[str]) -> bool:
+    return len(names) > 1 and all(map(_key_of, names))
+
+
+def read_choices(row: Row, names: Sequence[str], question: str, *, is_chosen: bool) -> Choices | None:
+    """None if these columns hold no choices. Raises ValueError if they seem to, and cannot be read.
+
+    `is_chosen` says that the user named the column. Otherwise only `choices` is sure to be meant as choices.
+    """
+    if has_column_each(names):
         return Choices.of([row[name] for name in names], list(map(_key_of, names)))
-    found = (_listed(parse_cell(lookup(row, name)), name, question) for name in names)
-    return next((choices for choices in found if choices is not None and choices.texts), None)
+    for name in names:
+        value = parse_cell(lookup(row, name))
+        if isinstance(value, str):
+            is_meant = is_chosen or name.strip().lower() == "choices"
+            choices = _written_out(value.strip(), name, question, is_meant=is_meant)
+        else:
+            choices = _listed(value)
+        if choices is not None and choices.texts:
+            return choices
+    return None
 
 
-def _listed(value: Any, name: str, question: str) -> Choices | None:
-    if isinstance(value, str):
-        return _written_out(value.strip(), name, question)
+def _are_variables(row: Row, names: Sequence[str]) -> bool:
+    """Whether these columns are a problem's variables: a text speaks of each, or they are numbers named `a`, `b`."""
+    words = {word.lower() for text in row.values() if isinstance(text, str) for word in re.findall(r"\w+", text)}
+    are_spoken_of = all(name.strip().lower() in words for name in names)
+    return are_spoken_of or all(name.islower() and isinstance(row[name], int | float) for name in names)
+
+
+def _listed(value: Any) -> Choices | None:
     if isinstance(value, Mapping):
         if isinstance(value.get("text"), list):
             return Choices.of(value["text"], value.get("label") or ())
@@ -121,7 +157,7 @@ def _listed(value: Any, name: str, question: str) -> Choices | None:
     return None
 
 
-def _written_out(text: str, name: str, question: str) -> Choices | None:
+def _written_out(text: str, name: str, question: str, *, is_meant: bool) -> Choices | None:
     """Reads text such as `A. sand B. ice`. Without letters, where one choice ends could only be guessed."""
     if text in question:
         return None
@@ -130,7 +166,7 @@ def _written_out(text: str, name: str, question: str) -> Choices | None:
         if mark[1].upper() == letters[len(marks) : len(marks) + 1]:
             marks.append(mark)
     if len(marks) < 2 or marks[0].start() > 0:
-        if name.lower() == "options" and not re.search(r"[,;|\n]", text):
+        if not is_meant:
             return None  # a setting of some kind
         raise ValueError(f"has {text!r:.60} in {name!r}, which is not a list. {_WAYS_OUT}")
     ends = [*(mark.start() for mark in marks[1:]), len(text)]

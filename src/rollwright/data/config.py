@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -29,7 +29,23 @@ def is_function(source: object) -> bool:
     return callable(source) or (isinstance(source, str) and bool(re.fullmatch(r"(.+\.py|\w[\w.]*):\w+", source)))
 
 
+class StreamedRows:
+    """The rows of an `IterableDataset`. They are no plain list, since a list may name any local file as an image."""
+
+    def __init__(self, dataset: Any) -> None:
+        # Decoding an image would open whichever file its row names.
+        self._rows = list(dataset.decode(False) if dataset.features else dataset)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._rows)
+
+
 def _read_source(value: Any) -> Any:
+    if isinstance(value, StreamedRows):
+        return value
     if callable(value) or (is_function(value) and not Path(value).exists()):
         return value
     if isinstance(value, str | os.PathLike):
@@ -37,7 +53,9 @@ def _read_source(value: Any) -> Any:
     if hasattr(value, "iterrows"):  # a DataFrame iterates over its column names
         return _without_arrays(value.astype(object).where(value.notna(), None).to_dict("records"))
     if isinstance(value, Iterable) and not isinstance(value, Mapping | bytes):
-        return value if hasattr(value, "column_names") and hasattr(value, "__len__") else list(value)
+        if not hasattr(value, "column_names"):
+            return list(value)
+        return value if hasattr(value, "__len__") else StreamedRows(value)
     raise ValueError("should be a file's path, or from Python a list of rows or one split of a Dataset")
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rollwright.data import columns
-from rollwright.data.choices import Choices, choice_columns, read_choices
+from rollwright.data.choices import Choices, choice_columns, has_column_each, nested_choice_columns, read_choices
 from rollwright.data.columns import ABSENT, Row, lookup
 from rollwright.data.config import Reading
 from rollwright.data.conversations import (
@@ -140,6 +140,8 @@ class ExampleReader:
         else:
             label_key = self._config.label_key or next(iter(labels), "")
             choices = choice_columns(row, lookup(row, label_key)) or layout.answers
+            if not layout.answers and not has_column_each(choices):
+                choices += nested_choice_columns(row)
         problem = None
         if self._config.prompt_key is None and str(self._prompt_key).strip().lower() == "messages":
             names = (columns.spelled(row, name) for name in columns.QUESTION_NAMES if name != layout.detail)
@@ -245,18 +247,19 @@ class ExampleReader:
             return example if is_placed else self._with_shuffled_answers(example, shape.layout)
         question = users_text(content)
         try:
-            choices = read_choices(row, shape.choices, question)
+            choices = read_choices(row, shape.choices, question, is_chosen=bool(self._config.choices_key))
         except ValueError:
             if is_placed or not content or not self._needs_prompt:
                 return example  # the choices are not ours to show
             raise
         if choices is None or len(choices.texts) < 2:
             return example
-        if len(names) > 1 and "choices" not in names:
+        if has_column_each(shape.choices):
             row = {**row, "choices": list(choices.texts)}
         if content and not is_placed and "choices" not in self._placed and not choices.are_in(question):
             content = self._lettered(content, choices)
-        return Example(content, choices.letter_for(label), row)
+        is_key = str(self._label_key).strip().lower() == "answerkey"
+        return Example(content, choices.letter_for(label, is_key=is_key), row)
 
     def _with_shuffled_answers(self, example: Example, layout: Layout) -> Example:
         content, label, row = example.content, example.label, example.columns
@@ -270,7 +273,7 @@ class ExampleReader:
         choices = Choices.shuffled(question if isinstance(question, str) else users_text(content), answers)
         if "choices" not in self._placed:
             content = self._lettered(content, choices)
-        label = label if self._config.label_key else choices.letter_for("0")
+        label = label if self._config.label_key else choices.letter_for("0", is_key=True)
         return Example(content, label, {**row, "choices": list(choices.texts)})
 
     def _lettered(self, content: Content, choices: Choices) -> Content:

@@ -8,8 +8,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from rollwright.data.equality import Hashes, Keys, with_task
 from rollwright.data.order import permutation
-from rollwright.data.prompts import KEYS, PromptSet
+from rollwright.data.prompts import PromptSet
 from rollwright.errors import InputError
 
 Mask = NDArray[np.bool_]
@@ -17,7 +18,8 @@ Mask = NDArray[np.bool_]
 
 _SHARED = 0
 """In place of a bare key that a training prompt has too, and by which a held-out one thus cannot be known."""
-_NO_KEYS = np.empty(0, KEYS)
+_STORED = np.dtype([("shown", "<u8"), ("bare", "<u8")])
+_NO_KEYS = np.empty(0, _STORED)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,13 +33,13 @@ class Holdout:
     places: Sequence[NDArray[np.uint32]]
     """Of the held-out rows in each source. They are valid while the rows stay the same."""
     keys: NDArray[np.void]
-    """The `KEYS` of those rows, by which they are found among other rows."""
+    """Two hashes of each of those rows, by which they are found among other rows."""
     absent: NDArray[np.void]
     """The keys of prompts that were held out once and are not in the data at present. They may come back."""
 
     @classmethod
     def of(cls, sources: Sequence[PromptSet], masks: Sequence[Mask], setup: str) -> Self:
-        all_keys, is_held = _keys_of(sources), np.concatenate(masks)
+        all_keys, is_held = _stored(_keys_of(sources)), np.concatenate(masks)
         keys = all_keys[is_held]
         keys["bare"][np.isin(keys["bare"], all_keys["bare"][~is_held])] = _SHARED
         places = [source.places[mask].astype(np.uint32) for source, mask in zip(sources, masks, strict=True)]
@@ -46,7 +48,7 @@ class Holdout:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         places = [_decode(each, "<u4") for each in stored["places"]]
-        keys, absent = _decode(stored["keys"], KEYS), _decode(stored["absent"], KEYS)
+        keys, absent = _decode(stored["keys"], _STORED), _decode(stored["absent"], _STORED)
         return cls(stored["rows"], stored["setup"], places, keys, absent)
 
     def to_json(self) -> dict[str, Any]:
@@ -62,22 +64,20 @@ class Holdout:
             keys = Holdout.of(sources, masks, setup).keys
             # Rows that are too long at present stay held out too.
             too_long = [source.stored_keys[np.setdiff1d(places, source.places)] for source, places in pairs]
-            unused = np.concatenate(too_long)
+            unused = _stored(np.concatenate(too_long))
             unused["bare"] = _SHARED
             return masks, Holdout(self.rows, setup, self.places, np.concatenate([keys, unused]), self.absent)
 
         wanted, present = np.concatenate([self.keys, self.absent]), _keys_of(sources)
-        moved = wanted[~np.isin(wanted["shown"], present["shown"])]
-        absent = moved[~np.isin(moved["bare"], present["bare"])]
+        moved = wanted[~np.isin(wanted["shown"], _either_way(present, "shown"))]
+        absent = moved[~np.isin(moved["bare"], _either_way(present, "bare"))]
         if setup != self.setup and np.isin(absent["shown"], self.keys["shown"]).any():
             raise InputError(
                 "The folder holds a different run: both the rows and the way in which they become prompts have "
                 "changed, so its held-out prompts cannot all be found. Choose a new out, or resume with one change "
                 "at a time."
             )
-        masks = [
-            np.isin(each.keys["shown"], wanted["shown"]) | np.isin(each.keys["bare"], moved["bare"]) for each in sources
-        ]
+        masks = [_has_one_of(each.keys, wanted, "shown") | _has_one_of(each.keys, moved, "bare") for each in sources]
         found = Holdout.of(sources, masks, setup)
         return masks, Holdout(found.rows, setup, found.places, found.keys, absent)
 
@@ -86,13 +86,13 @@ def draw_prompts(sources: Sequence[PromptSet], share: float, seed: int) -> list[
     """A share of each source's distinct prompts, with every row in any source that has one of them."""
     held = seen = np.empty(0, np.uint64)
     for source in sources:
-        shown = source.keys["shown"]
-        distinct = shown[np.sort(np.unique(shown, return_index=True)[1])]
+        questions = with_task(source.keys, "question")
+        distinct = questions[np.sort(np.unique(questions, return_index=True)[1])]
         undecided = distinct[~np.isin(distinct, seen)]
         count = max(0, _count(len(distinct), share) - int(np.isin(distinct, held).sum()))
         held = np.concatenate([held, undecided[permutation(len(undecided), seed, "holdout")[:count]]])
         seen = np.concatenate([seen, undecided])
-    return [np.isin(source.keys["shown"], held) for source in sources]
+    return [np.isin(with_task(source.keys, "question"), held) for source in sources]
 
 
 def draw_rows(source: PromptSet, share: float, seed: int) -> Mask:
@@ -112,6 +112,21 @@ def _count(size: int, share: float) -> int:
 
 def _keys_of(sources: Sequence[PromptSet]) -> NDArray[np.void]:
     return np.concatenate([source.keys for source in sources])
+
+
+def _stored(keys: Keys) -> Keys:
+    stored = np.empty(len(keys), _STORED)
+    stored["shown"], stored["bare"] = with_task(keys, "shown"), with_task(keys, "bare")
+    return stored
+
+
+def _either_way(keys: Keys, field: str) -> Hashes:
+    """The hashes without the task and with it, since a change of the rows may change which prompts are generic."""
+    return np.stack([keys[field], keys[field] ^ keys["task"]])
+
+
+def _has_one_of(keys: Keys, stored: Keys, field: str) -> Mask:
+    return np.asarray(np.isin(_either_way(keys, field), stored[field]).any(axis=0))
 
 
 def _encode(array: NDArray[Any]) -> str:

@@ -9,7 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Self
 
-from rollwright.data.config import GYM_PREFIX, Reading, is_function
+from rollwright.data.config import GYM_PREFIX, Reading, StreamedRows, is_function
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,9 @@ class MediaFolder:
             return cls(homes, _real(homes[0]), f"it leads outside the data's own folder, {homes[0]}. {advice}")
         if isinstance(source, str) and not is_function(source) and not source.startswith(GYM_PREFIX):
             return cls(homes, _hub_cache(source), f"a row from the hub may not name a local file. {advice}")
-        if getattr(source, "cache_files", None):  # a Dataset that was loaded, and not built in memory
-            return cls(homes, None, f"a row of a loaded Dataset may not name a local file. {advice}")
+        # A Dataset in memory does not tell whether it was built there or loaded.
+        if isinstance(source, StreamedRows) or hasattr(source, "column_names"):
+            return cls(homes, None, f"a row of a Dataset may not name a local file. {advice}")
         return cls(homes, Path(homes[0].anchor), "")  # the user's own code made the rows
 
     def locate(self, name: str) -> Path:

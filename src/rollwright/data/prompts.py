@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rollwright.data.config import Reading, is_function
-from rollwright.data.hashing import hash_rows, prompt_key
+from rollwright.data.equality import KEYS
+from rollwright.data.hashing import hash_rows
 from rollwright.data.readers import Rows, read_rows, source_name
 from rollwright.data.rows import PromptReader, ReadRow, as_row
 from rollwright.data.spool import Spool
@@ -22,11 +23,6 @@ from rollwright.types import Prompt
 _IMAGE_SIZE = 4000
 """What an image counts for in a prompt's size."""
 _BATCH = 64
-
-KEYS = np.dtype([("shown", "<u8"), ("bare", "<u8")])
-"""Two hashes of a prompt: as the model is shown it, and without the template and the system prompt."""
-Equality = Literal["prompt", "row"]
-"""What two rows must share to count as equal."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,11 +88,11 @@ def load_prompts(
     source: str | None = None,
     held_out: bool = False,
     check: Callable[[Prompt], None] = lambda prompt: None,
-    equality: Equality | None = None,
+    keys_of: Callable[[ReadRow], bytes] | None = None,
 ) -> PromptSet:
     """`source` names the set, and is given to each prompt. `check` sees every prompt, and may refuse it.
 
-    With `equality`, the set has the keys by which its prompts can be compared.
+    With `keys_of`, the set has the keys by which its prompts can be compared.
     """
     name = source or source_name(config.path, fallback_name)
     reader, rows = read_prompts(config, name, source=source, held_out=held_out)
@@ -109,8 +105,8 @@ def load_prompts(
             check(row.prompt)
             store.append(row.prompt)
             sizes.append(row.size + _IMAGE_SIZE * len(row.images))
-            if equality is not None:
-                keys += _keys(row, equality)
+            if keys_of is not None:
+                keys += keys_of(row)
             if row.images:
                 with_images += 1
                 image_digest.update(b"".join(row.image_hashes))
@@ -135,10 +131,3 @@ def _read(rows: Rows, reader: PromptReader) -> Iterator[ReadRow]:
             opening = [pool.submit(reader.open_images, row) if row.images else None for row in batch]
             for row, opened in zip(batch, opening, strict=True):
                 yield opened.result() if opened else row
-
-
-def _keys(row: ReadRow, equality: Equality) -> bytes:
-    prompt, columns = row.prompt, row.original if equality == "row" else None
-    bare = prompt_key(prompt.content, row.image_hashes, prompt.tools, columns)
-    shown = bare if prompt.turns is None else prompt_key(prompt.turns, row.image_hashes, prompt.tools, columns)
-    return shown + bare

@@ -12,7 +12,7 @@ from rollwright.data.examples import ExampleReader
 from rollwright.data.image_files import open_image
 from rollwright.data.images import ImageColumn, place_images
 from rollwright.data.media import MediaFolder
-from rollwright.data.template import fill
+from rollwright.data.template import as_text, fill, places_in
 from rollwright.data.tools import tools_in
 from rollwright.errors import InputError
 from rollwright.types import Content, Prompt
@@ -28,6 +28,8 @@ class ReadRow:
     images: Sequence[Any]
     """As the row gives them. `PromptReader.open_images` puts them into the prompt."""
     image_hashes: Sequence[bytes] = ()
+    question: str | None = None
+    """The row's question, where the template places its column by name and the prompt thus has no bare form."""
 
 
 class PromptReader:
@@ -36,6 +38,7 @@ class PromptReader:
         if config.image_key:
             columns.require(first, config.image_key, where)
         self._template, self._system_prompt, self._source = config.template, config.system_prompt, source
+        self._question_key = _placed_question(config)
         self._images, self._media = ImageColumn(first, config.image_key), MediaFolder.of(config)
 
     def read(self, original: Row, where: str) -> ReadRow:
@@ -54,9 +57,9 @@ class PromptReader:
         own_turns = None if turns is content else turns
         tools = tools_in(row["tools"], where) if "tools" in row else ()
         size += len(str(tools)) if tools else 0
-        return ReadRow(
-            Prompt(where, content or turns, label, row, (), own_turns, source, tools), original, size, images
-        )
+        prompt = Prompt(where, content or turns, label, row, (), own_turns, source, tools)
+        question = as_text(columns.lookup(row, self._question_key)) if self._question_key else None
+        return ReadRow(prompt, original, size, images, question=question)
 
     def open_images(self, row: ReadRow) -> ReadRow:
         pictures, hashes = zip(*(open_image(each, self._media, row.prompt.id) for each in row.images), strict=True)
@@ -69,6 +72,15 @@ def as_row(value: Any, where: str) -> Row:
     if not isinstance(value, str):
         raise InputError(f'{where} is a {type(value).__name__}. Each row must be an object, like {{"prompt": "..."}}.')
     return {"prompt": value}
+
+
+def _placed_question(config: Reading) -> str | None:
+    """The column of the question, if the template places it by its own name and not as `{{prompt}}`."""
+    places = places_in(config.template or "")
+    if "prompt" in places:
+        return None
+    names = [config.prompt_key.lower()] if config.prompt_key else [*columns.QUESTION_NAMES, "text"]
+    return next((place for name in names for place in places if place.lower() == name), None)
 
 
 def _templated(content: Content, template: str, row: Row, where: str) -> Content:

@@ -32,7 +32,7 @@ _MOST_DOUBTS = 64
 
 
 class Answerless(InputError):
-    """A row's label is a proof, or a worked solution that marks no answer."""
+    """A row's label is missing, a proof, or a worked solution that marks no answer."""
 
 
 class Grader:
@@ -78,7 +78,7 @@ class Grader:
     def check(self, prompt: Prompt) -> None:
         """Refuse, before any training, a row that could never be scored."""
         if prompt.label is None and "label" in self._parameters.required:
-            raise InputError(
+            raise Answerless(
                 f"The reward needs a label, and {prompt.id} has none. Its columns are "
                 f"{', '.join(map(repr, prompt.columns))}. Fill it in, or name its column with data.label_key."
             )
