@@ -15,6 +15,7 @@ from rollwright.agents.session import Session
 from rollwright.agents.tool_loop import use_tools
 from rollwright.agents.tools import by_name
 from rollwright.data import columns
+from rollwright.data.equality import TaskColumns
 from rollwright.data.template import fill, places_in
 from rollwright.errors import InputError, suggest
 from rollwright.lanes import Lane, Raised, SideLoop
@@ -40,6 +41,8 @@ class Program(Protocol):
     """The user's functions and classes, or the content of a command's scripts."""
     uses_endpoint: bool
     may_reward: bool
+    task_columns: TaskColumns | None
+    """None if it makes no task of a row's columns."""
 
     def check(self, prompt: Prompt) -> None:
         """Refuse, before any training, a row that it could never take."""
@@ -70,6 +73,7 @@ async def load_program(config: AgentConfig) -> Program:
 
 class _Function:
     uses_endpoint = may_reward = True
+    task_columns: TaskColumns | None = TaskColumns(reads_any=True)
 
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         self._by_name = {"prompt", "policy"} <= Parameters(function).named.keys()
@@ -114,6 +118,7 @@ class _Command:
         scripts = [path for path in map(Path, command) if path.is_absolute() and path.suffix in _SCRIPTS]
         self.own_code: Sequence[Any] = [path.read_bytes() for path in scripts if path.is_file()]
         self._columns = {name for word in command for name in places_in(word)} - {"prompt"}
+        self.task_columns: TaskColumns | None = TaskColumns(tuple(sorted(self._columns)))
 
     def check(self, prompt: Prompt) -> None:
         for name in self._columns:
@@ -140,6 +145,7 @@ class _Tools:
         self._tools = by_name(functions)
         self._schemas: dict[str | None, Schemas] = {None: [tool.schema for tool in self._tools.values()]}
         self._needs: dict[str | None, list[str]] = {}
+        self.task_columns: TaskColumns | None = None
         self.may_reward = bool(environments)
         self.description, self.fingerprint = ", ".join(self._tools), " ".join(map(code_fingerprint, functions))
         self.own_code: Sequence[Any] = [*functions, *(each.factory for each in environments.values())]
@@ -195,7 +201,10 @@ class _Tools:
         require_shape(opened, name := type(opened.instance).__name__)
         tools = by_name([*self._functions, *opened.tools])
         self._schemas[key] = [tool.schema for tool in tools.values()]
-        self._needs[key] = Parameters(opened.instance.reset).required
+        reset, known = Parameters(opened.instance.reset), self.task_columns or TaskColumns()
+        self._needs[key] = reset.required
+        named = {*known.named, *reset.named, *(() if key is None else ("environment",))} - {"prompt"}
+        self.task_columns = TaskColumns(tuple(sorted(named)), known.reads_any or reset.takes_all)
         self.may_reward &= hasattr(opened.instance, "get_reward")
         own = ", ".join(each for each in tools if each not in self._tools)
         self.description = "; ".join(filter(None, (self.description, f"{name} with {own or 'no tools'}")))

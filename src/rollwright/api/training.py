@@ -175,8 +175,8 @@ def _announce(terminal: Terminal, inputs: Inputs, checkpoint: Checkpoint | None)
         terminal.say(f"out      {inputs.config.out} (already finished: raise steps to train further, or pass --fresh)")
         return
     if inputs.origin is None:
-        for prompts in inputs.train:
-            terminal.say("\n".join(["", *preview(prompts[0], inputs.chat, inputs.scorer, inputs.program), ""]))
+        for prompt in inputs.first_prompts():
+            terminal.say("\n".join(["", *preview(prompt, inputs.chat, inputs.scorer, inputs.program), ""]))
 
 
 def _conclude(terminal: Terminal, inputs: Inputs, result: Result) -> None:

@@ -30,8 +30,8 @@ def check(config: Config, seconds: float) -> None:
         from rollwright.api.check import needs, report, trial  # these import torch
 
         show(None, inputs.describe())
-        for each in inputs.train:
-            title, *lines = preview(each[0], inputs.chat, inputs.scorer, inputs.program)
+        for prompt in inputs.first_prompts():
+            title, *lines = preview(prompt, inputs.chat, inputs.scorer, inputs.program)
             show(title, lines)
 
         longest = max(len(inputs.chat.read(each[each.sizes.argmax()]).ids) for each in inputs.train)
