@@ -23,7 +23,7 @@ def choices_of(columns: Mapping[str, Any]) -> dict[str, str]:
 def label_letter(label: object, columns: Mapping[str, Any]) -> str:
     """The label is a letter, the text of a choice, or a choice's index from 0. slime's `correct_letter` goes first."""
     label = entry(columns, "correct_letter") or label
-    if not str(label).strip():
+    if label is None or not str(label).strip():
         raise NoAnswerError("the label is empty")
     choices = _read_choices(columns)
     if found := _named_letter(label, choices) or _marked_letter(label, choices):
@@ -40,11 +40,11 @@ def _named_letter(label: object, row_choices: Choices) -> str | None:
         if not lettered["text"] or _plain(lettered["text"]) == _plain(own_text):
             return letter
     if text and text.upper() in row_choices.keys:  # some of ARC's rows number their choices from 1
-        return str(row_choices.letter_for(text))
+        return str(row_choices.letter_for(text, is_key=True))
 
     is_index = re.fullmatch(r"[0-9]{1,2}(?:\.0)?", text) and float(text) < len(known)
     by_index = known[int(float(text))] if is_index else None
-    by_text = [] if type(label) is int or label is None else _letters_of(text, choices)
+    by_text = [] if type(label) is int else _letters_of(text, choices)
     if by_index and by_text and by_index not in by_text:
         raise ValueError(f"the label {label!r} may be an index or the text of a choice. Give the choice's letter")
     if by_index is None and len(by_text) > 1:
@@ -67,7 +67,7 @@ def _read_choices(columns: Mapping[str, Any]) -> Choices:
     listed = entry(columns, "choices", "options")
     row = columns if listed is None else {"choices": listed}
     with suppress(ValueError):
-        choices = read_choices(row, choice_columns(row, label="A"), question="")
+        choices = read_choices(row, choice_columns(row, label="A"), question="", is_chosen=True)
         if choices is None and isinstance(listed, Mapping):  # the keys are names of the row's own
             choices = Choices.of(list(listed.values()), list(listed))
         if choices is not None and len(choices.texts) > 1:
