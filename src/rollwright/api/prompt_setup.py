@@ -53,7 +53,7 @@ def with_recorded_setup(config: Config) -> tuple[Config, list[str]]:
 
 def _has_column(config: Config, name: str) -> bool:
     """Whether the data's first row has it. Rows of another layout are read by their own names."""
-    if config.data.path is None:
+    if (path := config.data.path) is None or (isinstance(path, Path) and path.is_fifo()):  # a pipe is read only once
         return False
     first = next(read_rows(config.data, source_name(config.data.path, "data"), held_out=True), None)
     return first is not None and isinstance(first[1], Mapping) and lookup(first[1], name) is not ABSENT
