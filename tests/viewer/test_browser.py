@@ -109,7 +109,7 @@ def test_a_real_run_shows_its_curves_groups_ledger_and_timeline(page, run_settin
         card = page.locator(".card", has_text=f"Rollout {rows[0]['rollout_id']}")
         titles = [each.get_attribute("title") for each in card.locator(".token").all()]
         assert [float(title.split()[1].rstrip(",")) for title in titles] == pytest.approx(rows[0]["logprobs"], rel=0.01)
-        expect(card.locator(".fact")).to_have_text(f"vowels {rows[0]['reward']['vowels']}")
+        expect(card.locator(".fact").last).to_have_text(f"vowels {rows[0]['reward']['vowels']}")
         page.fill("#search", wanted := max((row["response"] for row in rows[4:]), key=len).strip())
         page.press("#search", "Enter")
         expect(page.locator(".card")).to_have_count(1)
