@@ -80,8 +80,8 @@ def test_a_rendered_prompt_and_a_begun_turn_take_images(folder_of):
     expected = chat.read(prompt_of({"prompt": "see <image> here", "images": images})).ids.tolist()
     for mark in ("<image>", "<|vision_start|><|image_pad|><|vision_end|>"):
         assert chat.read(prompt_of({"prompt": f"u:see {mark} here<end>a:", "images": images})).ids.tolist() == expected
-    begun = [{"role": "user", "content": "see <image> here"}, {"role": "assistant", "content": "b"}]
-    assert chat.read(prompt_of({"prompt": begun, "images": images, "label": 13})).ids.tolist() == [*expected, B]
+    begun = [{"role": "user", "content": "see <image> here"}, {"role": "assistant", "content": "b", "prefix": True}]
+    assert chat.read(prompt_of({"prompt": begun, "images": images})).ids.tolist() == [*expected, B]
     with pytest.raises(InputError, match="does not mark the place"):
         chat.read(prompt_of({"prompt": "u:see<end>a:", "images": images}))
 

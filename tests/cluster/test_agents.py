@@ -10,7 +10,7 @@ from rollwright.runs.tracefile import read_step
 from tests import tiny
 from tests.conftest import rows_of
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.long]
 
 
 def test_spread_agents_overlap_learning_and_outlive_a_killed_process_as_the_reward_does(tmp_path):

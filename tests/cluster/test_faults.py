@@ -21,7 +21,7 @@ from tests.cluster.rig import (
 from tests.conftest import rows_of
 
 __all__ = ["launch", "nodes"]
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.long]
 
 STEPS = 60
 TRAIN = "rollwright", "train", "run.toml"
@@ -64,7 +64,7 @@ def lose_node_of(out, name):
 
 @pytest.mark.parametrize(
     ("family", "engines", "restarts"),
-    [("llama", 1, 0), *(pytest.param(each, 2, 5, marks=pytest.mark.long) for each in ("llama", "qwen3_moe"))],
+    [("llama", 1, 0), ("llama", 2, 5), ("qwen3_moe", 2, 5)],
 )
 def test_a_run_moves_to_a_spare_node_when_an_engines_is_lost(launch, nodes, tmp_path, family, engines, restarts):
     (address, variables), out = nodes(0, *[1] * (engines + 2)), tmp_path / "run"
@@ -87,7 +87,6 @@ def test_a_run_moves_to_a_spare_node_when_an_engines_is_lost(launch, nodes, tmp_
     check_all_gone(out, "learner-0", "engine-0", last)
 
 
-@pytest.mark.long
 def test_without_a_spare_node_the_run_stops_and_a_smaller_one_resumes_it(launch, nodes, tmp_path):
     (address, variables), out = nodes(0, 1, 1), tmp_path / "run"
     flags = "--cluster.address", address, "--cluster.timeout", "30"
@@ -103,7 +102,6 @@ def test_without_a_spare_node_the_run_stops_and_a_smaller_one_resumes_it(launch,
     check_books(out, 20)
 
 
-@pytest.mark.long
 def test_a_run_outlives_a_frozen_rank(launch, tmp_path):
     out = tmp_path / "run"
     run = launch(*TRAIN, "--cluster.learners", "2", "--cluster.timeout", "15", steps=12)

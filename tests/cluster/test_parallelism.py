@@ -25,7 +25,7 @@ from rollwright.types import Batch, Example
 from tests import tiny
 from tests.learner.test_update import ADVANTAGES, batch_for
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.long]
 
 PPO = {"advantage": "gae", "kl_coef": 0.1, "entropy_coef": 0.1}
 LONELY = [[0.0, 0.0, 0.0, 1.0], ADVANTAGES[1]]

@@ -248,7 +248,7 @@ async def test_an_engine_that_comes_back_with_old_weights_is_not_let_in(device, 
         await learner.update(batch_for(plain(learner)))
         await publisher.publish(1)
         await pool.resume()
-        first.fault, first.keeps, second.fault = "dead", "lm_head", "frozen"
+        first.fault, first.keeps, second.fault = "dead", "lm_head", "dead"
         second.start = lambda: asyncio.Event().wait()
         with pytest.raises(RunError, match="came back with other weights"):
             await pool.generate(ASKED)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.smoke
+pytestmark = [pytest.mark.smoke, pytest.mark.long]
 ROOT = Path(__file__).parents[2]
 
 
@@ -16,7 +16,7 @@ def run(*command, cwd):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_trains(source, tmp_path, model_folder):
     if source == "git" and not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")

@@ -33,6 +33,7 @@ def test_gsm8k_as_published_trains_from_three_flags(gsm8k_folder, tmp_path):
     assert row["mismatch/max_abs"] < 5e-4
 
 
+@pytest.mark.long
 def test_the_demo_begins_to_learn(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["demo", "--model", require(SMOL), "--model.dtype", "float32", "--steps", "8"]) == 0
@@ -59,6 +60,7 @@ def test_a_name_that_the_hub_does_not_know_gets_one_message(tmp_path, capsys):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.long
 def test_smolvlm_trains_on_geometry3k(real_data, tmp_path, caplog):
     name = require("HuggingFaceTB/SmolVLM-256M-Instruct")
     result = rollwright.train(

@@ -102,6 +102,7 @@ function rolloutCard(run, row, { shade, baseline, shown = row.images ?? [], head
   const lead = isNumber(score) && isNumber(baseline) && Math.abs(score - baseline) > 1e-9 ? score - baseline : 0;
   const title = lead ? `${plain(Math.abs(lead))} ${lead > 0 ? "above" : "below"} the group's mean` : "";
   const fact = ([name, value]) => h("span.fact", `${name} `, h("b", isNumber(value) ? plain(value) : asText(value)));
+  if (parts.accuracy === null) delete parts.accuracy; // a sum that has none
   const counts = Object.entries(row.counts ?? {}).filter(([name, count]) => count && name !== "turns");
   return h(
     "article.card",
