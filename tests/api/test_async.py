@@ -39,18 +39,18 @@ DEPLOYMENTS = {
     "real": {},
     "lmdeploy": {"cluster": {"learners": 8, "engines": 4, "ep": 8}, "engine": {"kind": "lmdeploy", "tp": 1, "ep": 2}},
 }
-TIERS = {"colocated": "cluster", "disaggregated": "cluster", "real": "gpu", "lmdeploy": "gpu"}
+TIERS = {"colocated": ["cluster"], "disaggregated": ["cluster", "long"], "real": ["gpu"], "lmdeploy": ["gpu"]}
 
 
 @pytest.fixture(
     params=[
-        pytest.param(each, marks=[getattr(pytest.mark, TIERS[each])] if each in TIERS else []) for each in DEPLOYMENTS
+        pytest.param(each, marks=[getattr(pytest.mark, tier) for tier in TIERS.get(each, ())]) for each in DEPLOYMENTS
     ]
 )
 def geometry(request, tmp_path):
     """Settings to lay over the geo3k recipe, and the longest response."""
     where = DEPLOYMENTS[request.param]
-    if TIERS.get(request.param) != "gpu":
+    if "gpu" not in TIERS.get(request.param, ()):
         return where | {"model": {"name": long_tailed_model(tmp_path / "model"), "device": "cpu"}}, 64
     if not (model := os.environ.get("ROLLWRIGHT_GEO3K_MODEL")) or not (data := os.environ.get("ROLLWRIGHT_GEO3K_DATA")):
         pytest.skip("ROLLWRIGHT_GEO3K_MODEL and ROLLWRIGHT_GEO3K_DATA do not name a model and a JSON Lines file")
