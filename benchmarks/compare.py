@@ -16,7 +16,7 @@ from stand_ins import write_stand_ins
 from turns import Player, take_turns
 from workloads import MODEL, WORKLOADS, Measurement, Task
 
-from rollwright.models.matmul import PackedProduct, has_onednn
+from rollwright.models.kernels.matmul import PackedProduct, has_onednn
 
 # The fastest of the settings that were tried; docs/performance.md lists them.
 TRL_SETTINGS = {

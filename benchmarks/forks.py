@@ -12,18 +12,18 @@ from workloads import MODEL
 
 from rollwright.agents.config import AgentConfig
 from rollwright.algorithms.config import AlgorithmConfig, CorrectionConfig
+from rollwright.chat.chat import Chat
+from rollwright.chat.loading import load_chat
 from rollwright.contracts.agents import play, scripted
+from rollwright.core.protocols import Progress
+from rollwright.core.types import Attempt, Batch, Example, Generation, Request, Sampling, Segment
 from rollwright.extensions import Policy, Prompt
 from rollwright.learner.batching import Layout
 from rollwright.learner.config import LearnerConfig, LearnerSettings, OptimConfig
 from rollwright.learner.local import LocalLearner
-from rollwright.models.chat import Chat
-from rollwright.models.chat_loading import load_chat
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device
 from rollwright.models.loading import load_policy
-from rollwright.protocols import Progress
-from rollwright.types import Attempt, Batch, Example, Generation, Request, Sampling, Segment
 
 TURNS, FORKS = 8, (2, 5)
 TASK, REPLY, RESULT = 128, 32, 32

@@ -14,7 +14,7 @@ from workloads import MODEL
 
 import rollwright
 from rollwright.runs.tracefile import TraceWriter
-from rollwright.trace import Recording, recording
+from rollwright.runtime.trace import Recording, recording
 
 
 def small_model(folder: Path) -> Path:

@@ -14,9 +14,9 @@ from workloads import LEARNING_RATE, MODEL
 
 import rollwright
 from rollwright.agents.single_turn import SingleTurn
-from rollwright.protocols import Generate
+from rollwright.core.protocols import Generate
+from rollwright.core.types import Attempt, Rollout
 from rollwright.recipes import arithmetic
-from rollwright.types import Attempt, Rollout
 
 MEDIAN, LONGEST = 24, 512
 MODES: dict[str, dict[str, Any]] = {
@@ -40,7 +40,7 @@ class WithSetLengths(SingleTurn):
 
 def tokens_per_second(mode: str, rows: list[Any], args: argparse.Namespace) -> float:
     agent = partial(WithSetLengths, sigma=args.sigma)
-    with tempfile.TemporaryDirectory() as out, patch("rollwright.api.assembly.SingleTurn", agent):
+    with tempfile.TemporaryDirectory() as out, patch("rollwright.build.SingleTurn", agent):
         metrics = rollwright.train(
             out=out,
             steps=args.warm_up + args.steps,

@@ -37,9 +37,9 @@ def start(data: Path) -> tuple[float, int]:
     """The seconds and the resident bytes at which the run has probed its engine, just before the first step."""
     out = data.with_name(f"run-{data.name}")
     code = (
-        "import sys, rollwright.cli, rollwright.runs.guard as guard\n"
+        "import sys, rollwright.commands, rollwright.runs.guard as guard\n"
         "guard.Guard.check_start = lambda *_: (print('READY', flush=True), sys.stdin.read(), sys.exit())\n"
-        "rollwright.cli.main()"
+        "rollwright.commands.main()"
     )
     flags = ["train", "--model", MODEL, "--data", str(data), "--reward", "gsm8k", "--out", str(out)]
     began, pipes = time.perf_counter(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

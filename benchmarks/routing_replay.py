@@ -10,16 +10,16 @@ import torch
 
 from rollwright.agents.single_turn import SingleTurn
 from rollwright.algorithms.mismatch import measure_mismatch
+from rollwright.chat.loading import load_chat
+from rollwright.core.protocols import Progress
+from rollwright.core.types import Attempt, Sampling
 from rollwright.data.config import DataConfig
 from rollwright.data.prompts import load_prompts
 from rollwright.engines.builtin.engine import BuiltinEngine
 from rollwright.engines.config import EngineConfig
-from rollwright.models.chat_loading import load_chat
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device
 from rollwright.models.loading import load_policy
-from rollwright.protocols import Progress
-from rollwright.types import Attempt, Sampling
 
 
 async def measure(config: ModelConfig, data: Path, prompts: int, samples: int, tokens: int) -> None:

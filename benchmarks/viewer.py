@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, decoders, models
 from rollwright.runs.files import write_versioned
 from rollwright.runs.logs import Logs
 from rollwright.runs.tracefile import TraceWriter
-from rollwright.trace import Span
+from rollwright.runtime.trace import Span
 
 GROUPS, SAMPLES, PROMPTS, WORDS, METRICS = 64, 8, 2000, 1000, 80
 CHARTED = (

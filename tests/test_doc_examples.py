@@ -19,12 +19,13 @@ import numpy as np
 import pytest
 
 import rollwright
-from rollwright import cli, contracts
+from rollwright import commands as cli
+from rollwright import contracts
 from rollwright.config import reading
+from rollwright.core.types import Sampling
 from rollwright.engines.plugin import load_engine
 from rollwright.extensions import Request
-from rollwright.trace import Recording, recording
-from rollwright.types import Sampling
+from rollwright.runtime.trace import Recording, recording
 from tests import tiny
 from tests.agents.rig import byte_tokenizer, results_of
 from tests.conftest import rows_of

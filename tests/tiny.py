@@ -12,12 +12,12 @@ from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from rollwright.algorithms.config import AlgorithmConfig, CorrectionConfig
+from rollwright.core.protocols import Progress
+from rollwright.core.types import Generation, Request, Sampling, Segment
 from rollwright.engines.builtin.engine import BuiltinEngine
 from rollwright.engines.config import EngineConfig
 from rollwright.learner.config import LearnerConfig, LearnerSettings, OptimConfig
 from rollwright.learner.local import LocalLearner
-from rollwright.protocols import Progress
-from rollwright.types import Generation, Request, Sampling, Segment
 
 WORDS = ["<s>", "</s>", "<end>", *"abcdefghijklmnopqrstuvwxyz0123456789 \n:+=?", "ab"]
 BOS, EOS, END = 0, 1, 2

@@ -3,23 +3,24 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rollwright.errors import InputError, RunError
-from rollwright.trace import span
+from rollwright.core.errors import InputError, RunError
+from rollwright.runtime.trace import span
 
 if TYPE_CHECKING:
-    from rollwright.api import Result, evaluate, train
     from rollwright.config import Config
+    from rollwright.evaluation import evaluate
+    from rollwright.training import Result, train
 
 __all__ = ["Config", "InputError", "Result", "RunError", "evaluate", "span", "train"]
 
 # Loaded on first use, so that reward workers, which import this package, start quickly.
-_HOMES = {"Config": "rollwright.config"} | dict.fromkeys(("Result", "evaluate", "train"), "rollwright.api")
+_HOMES = {"Config": "config", "Result": "training", "evaluate": "evaluation", "train": "training"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'rollwright' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(f"rollwright.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,5 +1,5 @@
 """`python -m rollwright`."""
 
-from rollwright.cli import main
+from rollwright.commands import main
 
 raise SystemExit(main())

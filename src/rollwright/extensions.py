@@ -11,7 +11,7 @@ from rollwright.agents.messages import LimitReached, Reply, ToolCall
 from rollwright.agents.policy import Policy
 from rollwright.agents.sandbox import Ran, Sandbox
 from rollwright.algorithms.config import AlgorithmConfig
-from rollwright.types import Content, Generation, Group, Message, Prompt, Request, Rollout
+from rollwright.core.types import Content, Generation, Group, Message, Prompt, Request, Rollout
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -5,20 +5,20 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from rollwright.algorithms.batch import BatchMaker
-from rollwright.errors import LearnerDown, RolloutError
-from rollwright.protocols import Engine, Learner, Transport
+from rollwright.core.errors import LearnerDown, RolloutError
+from rollwright.core.protocols import Engine, Learner, Transport
+from rollwright.core.routes import RouteStore
+from rollwright.core.types import Mismatch
 from rollwright.rollout.batches import Replayer
 from rollwright.rollout.config import RolloutConfig
 from rollwright.rollout.evaluation import Evaluator
 from rollwright.rollout.probe import computes_numbers
 from rollwright.rollout.producer import Producer
-from rollwright.routes import RouteStore
 from rollwright.runs.guard import Guard
 from rollwright.runs.metrics import Metrics, step_metrics
 from rollwright.runs.recorder import Recorder
 from rollwright.runs.saver import Saver
-from rollwright.runs.stopping import Stop, Stopped
-from rollwright.types import Mismatch
+from rollwright.runtime.stopping import Stop, Stopped
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rollwright.agents.config import AgentConfig
+from rollwright.chat.chat import Chat
 from rollwright.contracts.agents import play, scripted
-from rollwright.models.chat import Chat
-from rollwright.types import Attempt, Prompt, Sampling
+from rollwright.core.types import Attempt, Prompt, Sampling
 from tests import tiny
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"

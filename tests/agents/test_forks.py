@@ -9,10 +9,10 @@ import torch
 
 from rollwright.algorithms.batch import BatchMaker
 from rollwright.algorithms.config import AlgorithmConfig
+from rollwright.chat.chat import Chat
+from rollwright.core.types import Group, Reward
 from rollwright.learner.optimizer import Optimizer
-from rollwright.models.chat import Chat
 from rollwright.models.fast_path import choose_policy
-from rollwright.types import Group, Reward
 from tests import tiny
 from tests.agents.rig import PROMPT, played
 

@@ -7,7 +7,7 @@ import sys
 import openai
 import pytest
 
-from rollwright.errors import RunError
+from rollwright.core.errors import RunError
 from tests.agents.clients import anthropic_client, openai_client
 from tests.agents.rig import played, text_of
 

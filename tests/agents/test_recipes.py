@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from rollwright import contracts
-from rollwright.cli import main
+from rollwright.commands import main
 from rollwright.contracts.functions import prompt_of
 from rollwright.recipes import write_recipe
 from tests.agents.rig import chat_of, played, results_of

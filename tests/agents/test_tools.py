@@ -11,11 +11,12 @@ from typing import Literal
 
 import pytest
 
-from rollwright import InputError, lanes
+from rollwright import InputError
 from rollwright.agents.config import AgentConfig
 from rollwright.agents.programs import load_program
 from rollwright.agents.tools import Tool
 from rollwright.contracts.agents import scripted
+from rollwright.runtime import executor as lanes
 from tests.agents.rig import ADD, PROMPT, add, chat_of, played, results_of, text_of
 
 

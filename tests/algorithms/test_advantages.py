@@ -12,7 +12,7 @@ from rollwright.algorithms.batch import BatchMaker
 from rollwright.algorithms.config import AlgorithmConfig
 from rollwright.algorithms.credit import gae, whitened
 from rollwright.algorithms.normalization import denominators
-from rollwright.types import Example, Generation, Group, Prompt, Reward, Rollout, Segment
+from rollwright.core.types import Example, Generation, Group, Prompt, Reward, Rollout, Segment
 
 BY_GROUP = ["grpo", "dr_grpo", "rloo", "opo", "pass_at_k"]
 

@@ -3,7 +3,7 @@
 import pickle
 import weakref
 
-from rollwright.errors import RoutesLost
+from rollwright.core.errors import RoutesLost
 
 STORED = weakref.WeakValueDictionary()
 

@@ -4,7 +4,7 @@ import pytest
 from ray.exceptions import RayTaskError
 
 from rollwright.cluster.actors import Actor
-from rollwright.errors import RoutesLost
+from rollwright.core.errors import RoutesLost
 
 
 async def test_an_error_in_an_actor_is_raised_as_itself_with_the_actors_traceback():

@@ -10,22 +10,22 @@ import numpy as np
 import pytest
 
 import rollwright
-from rollwright.api.inputs import read_chat
+from rollwright.chat.loading import load_chat
 from rollwright.cluster import engines, learners, replicas, servers
 from rollwright.cluster.placement import Place
 from rollwright.config import read_config
+from rollwright.core.errors import EngineDown, LearnerDown, RolloutError
+from rollwright.core.protocols import Progress
+from rollwright.core.routes import RoutesHandle, resolve_routes
+from rollwright.core.types import Batch, Example, Generation, Picture, Prompt, Segment
 from rollwright.engines.config import EngineConfig
-from rollwright.engines.servers import stream_sink
-from rollwright.errors import EngineDown, LearnerDown, RolloutError
+from rollwright.inputs.reading import read_chat
 from rollwright.learner.batching import Layout, plan_work
-from rollwright.learner.config import Blueprint
-from rollwright.models.chat_loading import load_chat
+from rollwright.learner.config import LearnerSpec
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.fast_path import choose_policy
-from rollwright.protocols import Progress
 from rollwright.rollout.producer import Producer
-from rollwright.routes import RoutesHandle, resolve_routes
-from rollwright.types import Batch, Example, Generation, Picture, Prompt, Segment
+from rollwright.weight_sync.sinks import stream_sink
 from tests import tiny
 from tests.cluster import standins
 from tests.engines.servers.rig import StandInHost, spec_of
@@ -115,7 +115,7 @@ async def test_a_rank_learns_from_handles_as_from_arrays_and_a_lost_one_is_a_cle
     resolved = [replace(each, pixels=plain.pixels, routes=resolve_routes(each.routes)) for each in segments]
 
     async def learn(given):
-        plan = Blueprint(tiny.learner_settings(), model, LoraConfig(), 0, light)
+        plan = LearnerSpec(tiny.learner_settings(), model, LoraConfig(), 0, light)
         learner = learners.ClusterLearner(plan, [PLACE], around.logs, Progress(), 10)
         await learner._ranks[0].build(learners._Rank, plan, 60)
         learner._layout, _ = await learner._ranks[0].call("join", 0, "", 0)

@@ -13,15 +13,15 @@ import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
 
+from rollwright.chat.loading import load_chat
 from rollwright.cluster.rendezvous import join_store, open_store
+from rollwright.core.protocols import Progress
+from rollwright.core.types import Batch, Example
 from rollwright.learner.batching import plan_work
 from rollwright.learner.building import build_learner
-from rollwright.learner.config import Blueprint
-from rollwright.models.chat_loading import load_chat
+from rollwright.learner.config import LearnerSpec
 from rollwright.models.config import LoraConfig, ModelConfig, Parallelism
 from rollwright.models.device import Device
-from rollwright.protocols import Progress
-from rollwright.types import Batch, Example
 from tests import tiny
 from tests.learner.test_update import ADVANTAGES, batch_for
 
@@ -64,7 +64,7 @@ def plan_of(case, folders, ranks):
     image = load_chat(model).read_sample_image() if sees else None
     lora = LoraConfig(rank=extra.get("lora"), export=extra.get("export", "merged"))
     split = Parallelism(ranks, **sizes) if ranks > 1 else Parallelism()
-    return Blueprint(settings, model, lora, 0, image, split)
+    return LearnerSpec(settings, model, lora, 0, image, split)
 
 
 def batch_of(case, plan):

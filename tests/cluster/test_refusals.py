@@ -39,9 +39,7 @@ def test_generation_overlaps_learning_only_where_the_staleness_allows(run_settin
 
 
 def test_a_run_without_a_cluster_does_not_import_ray():
-    code = (
-        "import sys, rollwright.cli, rollwright.api.assembly, rollwright.api.on_cluster; sys.exit('ray' in sys.modules)"
-    )
+    code = "import sys, rollwright.commands, rollwright.build; sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

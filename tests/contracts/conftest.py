@@ -6,12 +6,12 @@ from functools import partial
 
 import pytest
 
-from rollwright.engines.builtin.transport import CopiedWeights, SharedWeights
+from rollwright.core.protocols import Engine, Learner, Transport
+from rollwright.core.types import Sampling
 from rollwright.engines.servers.host import LocalHost
 from rollwright.models.fast_path import choose_policy
 from rollwright.models.views import frozen_copy
-from rollwright.protocols import Engine, Learner, Transport
-from rollwright.types import Sampling
+from rollwright.weight_sync.shared import CopiedWeights, SharedWeights
 from tests import tiny
 from tests.engines.servers import rig
 

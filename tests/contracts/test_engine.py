@@ -8,15 +8,15 @@ from rollwright import InputError, RunError
 from rollwright.agents.config import AgentConfig
 from rollwright.agents.programs import load_program
 from rollwright.agents.runner import AgentRunner
-from rollwright.models.chat import Chat
-from rollwright.protocols import Progress
+from rollwright.chat.chat import Chat
+from rollwright.core.protocols import Progress
+from rollwright.core.types import Prompt, Sampling
 from rollwright.rewards.config import RewardConfig
 from rollwright.rewards.scorer import RewardScorer
-from rollwright.rollout.buffer import Draft
+from rollwright.rollout.buffer import PendingGroup
 from rollwright.rollout.config import RolloutConfig
-from rollwright.rollout.flight import Flight, Recipe
 from rollwright.rollout.probe import require_full_logprobs
-from rollwright.types import Prompt, Sampling
+from rollwright.rollout.tasks import Recipe, RolloutTasks
 from tests import tiny
 
 PROMPT = [0, 5, 6, 7]
@@ -126,10 +126,12 @@ async def test_an_agents_turns_go_on_through_a_pause_with_the_plain_forwards_log
     chat, config = Chat(tiny.make_tokenizer(), {}, False, frozenset(), 128), AgentConfig(name=agent, max_turn_tokens=15)
     async with aclosing(AgentRunner(config, await load_program(config), chat, must_reward=True)) as runner:
         await runner.start()
-        flight = Flight(
+        flight = RolloutTasks(
             Recipe(runner, stack.engine, RewardScorer(RewardConfig()), Sampling(99), 0), RolloutConfig(retries=0)
         )
-        flying = asyncio.create_task(flight.complete([draft := Draft(0, 0, Prompt("row", "a"), [None])], Progress()))
+        flying = asyncio.create_task(
+            flight.complete([draft := PendingGroup(0, 0, Prompt("row", "a"), [None])], Progress())
+        )
         while not flight.generated:
             await after_some_tokens(stack.engine)
         flight.gate.shut()

@@ -1,7 +1,7 @@
 import pytest
 import transformers
 
-from rollwright.types import Batch, Example, Segment
+from rollwright.core.types import Batch, Example, Segment
 from tests import tiny
 
 ASKED = tiny.request([0, 5, 6, 7])

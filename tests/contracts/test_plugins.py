@@ -11,7 +11,7 @@ import transformers
 import rollwright
 from rollwright import InputError, RunError, contracts, extensions
 from rollwright.algorithms import advantages, losses
-from rollwright.cli import main
+from rollwright.commands import main
 from rollwright.extensions import Generation
 from tests.agents import rig
 from tests.conftest import rows_of
@@ -160,9 +160,9 @@ def test_a_callback_that_fails_ends_the_run_with_a_checkpoint(run_settings):
 
 def test_the_protocols_name_what_is_really_offered():
     from rollwright.algorithms import batch
-    from rollwright.plugins import Parameters
     from rollwright.rewards.conventions import CONVENTIONS
     from rollwright.runs import callbacks
+    from rollwright.runtime.plugins import Parameters
 
     offered = {
         extensions.Advantage: batch.ARGUMENTS,

@@ -4,8 +4,8 @@ import pytest
 
 import rollwright
 from rollwright import InputError
-from rollwright.api.inputs import read_inputs
 from rollwright.config import read_config
+from rollwright.inputs.reading import read_inputs
 
 
 def sums(count, column="answer"):

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 import rollwright
 from rollwright import InputError
-from rollwright.api.inputs import read_inputs
 from rollwright.config import read_config
-from rollwright.types import derive_seed
+from rollwright.core.types import derive_seed
+from rollwright.inputs.reading import read_inputs
 from tests import tiny
 from tests.conftest import rows_of
 
@@ -42,7 +42,7 @@ def sides(model_folder, tmp_path_factory):
 
     def split(config=base, **settings):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("rollwright.api.inputs.read_chat", lambda _: chat)
+            patch.setattr("rollwright.inputs.reading.read_chat", lambda _: chat)
             inputs = read_inputs(read_config(config, settings))
         return names_in(inputs.train), names_in(each.prompts for each in inputs.held_out)
 
@@ -86,7 +86,7 @@ def test_every_row_is_on_one_side_and_every_source_on_both(sides, shared, seed):
     ids=["template", "tools", "images"],
 )
 def test_data_without_repeats_is_split_by_position(sides, monkeypatch, differing, settings):
-    monkeypatch.setattr("rollwright.api.sources.LengthLimit.apply", lambda self, prompts, *_: prompts)
+    monkeypatch.setattr("rollwright.inputs.sources.LengthLimit.apply", lambda self, prompts, *_: prompts)
     data = [{"prompt": "the same", "name": name, **differing(at)} for at, name in enumerate(NAMES)]
     assert sides(data={"path": data, **settings}, eval=HOLDOUT, seed=3) == drawn_by_position(NAMES, 0.25, 3)
 
@@ -235,7 +235,7 @@ def test_a_run_that_stored_only_its_config_goes_on_with_its_own_rows(run_setting
 
 
 def test_a_resume_notices_an_edited_image_file(run_settings, tmp_path, monkeypatch):
-    monkeypatch.setattr("rollwright.api.sources.LengthLimit.apply", lambda self, prompts, *_: prompts)
+    monkeypatch.setattr("rollwright.inputs.sources.LengthLimit.apply", lambda self, prompts, *_: prompts)
     config = read_config(run_settings, {"data": [{"prompt": "x", "image": tmp_path / "a.png"}]})
     identities = []
     for seed in (0, 0, 1):

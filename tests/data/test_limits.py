@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from rollwright import InputError
-from rollwright.cli import main
+from rollwright.commands import main
 from rollwright.data.config import DataConfig
 from rollwright.data.prompts import load_prompts
 

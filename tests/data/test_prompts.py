@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollwright import InputError
+from rollwright.core.types import Prompt
 from rollwright.data.config import DataConfig
 from rollwright.data.order import PromptOrder
 from rollwright.data.prompts import load_prompts
-from rollwright.types import Prompt
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2+2?"}]
 LINES = '{"question": "Zoë\u2028?", "answer": "007"}\n{"question": "b", "answer": 0}\n'

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from rollwright import RunError
+from rollwright.core.protocols import Progress
 from rollwright.engines.builtin import scheduler
-from rollwright.engines.builtin.transport import SharedWeights
 from rollwright.models import views
 from rollwright.models.fast_path import choose_policy
-from rollwright.protocols import Progress
+from rollwright.weight_sync.shared import SharedWeights
 from tests import tiny
 
 BYTES_PER_TOKEN = 2 * 2 * 2 * 8 * 4  # layers, keys and values, heads, their size, float32

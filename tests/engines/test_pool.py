@@ -11,13 +11,13 @@ import torch
 from safetensors.torch import load_file
 
 from rollwright import InputError, RunError
+from rollwright.core.errors import EngineDown
+from rollwright.core.types import Generation, Segment
 from rollwright.engines.config import EngineConfig
 from rollwright.engines.pool import Pool
-from rollwright.engines.publisher import Publisher
-from rollwright.errors import EngineDown
 from rollwright.models import weights
 from rollwright.models.fast_path import choose_policy
-from rollwright.types import Generation, Segment
+from rollwright.weight_sync.publisher import Publisher
 from tests import tiny
 from tests.engines.cost import lines_per_request
 from tests.learner.test_update import batch_for
@@ -113,9 +113,13 @@ async def until(condition):
 
 async def test_load_is_spread_and_a_group_stays_on_one_engine(device, tmp_path):
     async with running(device, tmp_path) as (pool, replicas, *_):
-        asked = [replace(ASKED, id=f"{group}.{sample}", kin=str(group)) for sample in range(3) for group in range(4)]
+        asked = [
+            replace(ASKED, id=f"{group}.{sample}", conversation_id=str(group))
+            for sample in range(3)
+            for group in range(4)
+        ]
         await asyncio.gather(*map(pool.generate, asked))
-        await pool.generate(replace(ASKED, id="3.later", kin="3"))
+        await pool.generate(replace(ASKED, id="3.later", conversation_id="3"))
         assert [sorted({name[0] for name in each.served}) for each in replicas] == [["0", "2"], ["1", "3"]]
 
 
@@ -125,7 +129,9 @@ async def test_a_request_costs_no_more_with_thousands_in_flight(device, tmp_path
         return Generation((5,), (0.0,), (0,), "length")
 
     async def fly(count):
-        await asyncio.gather(*(pool.generate(replace(ASKED, id=str(n), kin=str(n // 8))) for n in range(count)))
+        await asyncio.gather(
+            *(pool.generate(replace(ASKED, id=str(n), conversation_id=str(n // 8))) for n in range(count))
+        )
 
     async with running(device, tmp_path, health_interval=1000) as (pool, replicas, *_):
         replicas[0].generate = replicas[1].generate = answer
@@ -208,7 +214,7 @@ async def test_an_engine_that_comes_back_is_resumed_once_for_all_its_requests(de
     async with running(device, tmp_path) as (pool, (first, _), *_):
         first.fault, first.resume, resumes = "dead", resume, []
         await until(lambda: first.starts == 2 and len(pool.replicas) == 2)
-        made = await asyncio.gather(*(pool.generate(replace(ASKED, id=str(n), kin="0")) for n in range(8)))
+        made = await asyncio.gather(*(pool.generate(replace(ASKED, id=str(n), conversation_id="0")) for n in range(8)))
         assert (resumes, {each.finish_reason for each in made}) == ([2], {"length"})
 
 

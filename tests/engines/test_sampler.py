@@ -3,8 +3,8 @@ import pytest
 import torch
 from scipy import stats
 
+from rollwright.core.types import Sampling, derive_seed
 from rollwright.engines.builtin.sampler import sample
-from rollwright.types import Sampling, derive_seed
 
 DRAWS = 12_000
 

@@ -14,12 +14,12 @@ from pydantic import create_model
 from safetensors.numpy import load_file
 
 import rollwright
-from rollwright.cli import main
+from rollwright.commands import main
 from rollwright.config import Config, reading, schema
 from rollwright.runs.files import FORMAT_VERSION
-from rollwright.runs.viewer.access import Access
-from rollwright.runs.viewer.run import open_runs
-from rollwright.runs.viewer.server import serving
+from rollwright.viewer.access import Access
+from rollwright.viewer.run import open_runs
+from rollwright.viewer.server import serving
 from tests.conftest import rows_of
 
 STORED = Path(__file__).parent / "1"

@@ -15,10 +15,10 @@ from rollwright.models.fast_path import choose_policy
 from rollwright.models.policy import PackedPolicy
 from rollwright.models.views import for_learning
 from tests import tiny
-from tests.api.test_lora_and_vision import SEEING, load
 from tests.engines.test_builtin import generate_all, mixed_requests
 from tests.gpu.simulated import simulated_cuda
 from tests.models.test_policy import check_against_plain
+from tests.training.test_lora_and_vision import SEEING, load
 
 
 @pytest.fixture(autouse=True, params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])

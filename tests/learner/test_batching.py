@@ -2,10 +2,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollwright.core.types import Batch, Example, Generation, Segment
 from rollwright.learner.batching import Layout, plan_work
 from rollwright.models.context import Context
 from rollwright.models.packing import pack
-from rollwright.types import Batch, Example, Generation, Segment
 from tests import tiny
 
 

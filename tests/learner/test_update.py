@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from rollwright.core.protocols import Progress
+from rollwright.core.types import Batch, Example, Segment
 from rollwright.learner.local import LocalLearner
 from rollwright.learner.optimizer import Optimizer
 from rollwright.models.fast_path import choose_policy
-from rollwright.protocols import Progress
-from rollwright.types import Batch, Example, Segment
 from tests import tiny
 
 ADVANTAGES = [[1.2, -0.4, 0.0, -0.8], [0.0, 0.0, 0.0, 0.0], [-1.0, 0.5, 0.25, 0.25]]

@@ -8,14 +8,14 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from rollwright.chat.loading import load_chat
+from rollwright.core.types import Generation, Segment
 from rollwright.models import flops
-from rollwright.models.chat_loading import load_chat
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.fast_path import choose_policy
 from rollwright.models.flops import Flops
 from rollwright.models.loading import load_policy
 from rollwright.models.policy import PlainPolicy
-from rollwright.types import Generation, Segment
 from tests import tiny
 
 FAMILIES = {

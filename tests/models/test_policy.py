@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from rollwright.models import attention, logprobs, matmul
+from rollwright.models import attention, logprobs
 from rollwright.models.fast_path import choose_policy
 from rollwright.models.host_memory import Ceiling
+from rollwright.models.kernels import matmul
 from rollwright.models.policy import PackedPolicy, PlainPolicy
 from rollwright.models.recompute import partly_recomputed
 from rollwright.models.views import for_learning, for_sampling

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 
+from rollwright.core.types import Batch, Example, Segment
 from rollwright.models.context import Context
 from rollwright.models.fast_path import choose_policy
 from rollwright.models.views import for_learning
-from rollwright.types import Batch, Example, Segment
 from tests import tiny
 
 FAMILIES = [*tiny.EXPERTS, "qwen3_5_moe"]

@@ -4,8 +4,8 @@ import torch
 from hypothesis import given, settings
 from torch.nn import functional as F
 
+from rollwright.models.kernels.tree_attention import TreeAttention, has_tree_attention
 from rollwright.models.packing import pack
-from rollwright.models.tree_attention import TreeAttention, has_tree_attention
 from tests.models.test_packing import sequences
 
 CPU = torch.device("cpu")

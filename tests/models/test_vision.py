@@ -11,15 +11,15 @@ import pytest
 from PIL import Image
 
 from rollwright import InputError
+from rollwright.chat.images import upright_rgb
+from rollwright.chat.loading import load_chat
+from rollwright.core.types import Segment
 from rollwright.data.config import DataConfig
 from rollwright.data.prompts import load_prompts
-from rollwright.models.chat_loading import load_chat
 from rollwright.models.config import ModelConfig
 from rollwright.models.fast_path import choose_policy
-from rollwright.models.images import upright_rgb
 from rollwright.models.policy import PackedPolicy, PlainPolicy
 from rollwright.models.views import for_learning
-from rollwright.types import Segment
 from tests import tiny
 from tests.models.test_policy import check_against_plain
 

@@ -4,9 +4,9 @@ import textwrap
 import numpy as np
 import pytest
 
+from rollwright.core.types import Generation, Prompt, Rollout, Segment
 from rollwright.rewards.config import RewardConfig
 from rollwright.rewards.scorer import RewardScorer
-from rollwright.types import Generation, Prompt, Rollout, Segment
 
 
 def rollout_of(response, index=0):

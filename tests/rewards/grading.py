@@ -3,9 +3,9 @@
 import functools
 import inspect
 
+from rollwright.core.types import Prompt, Rollout
 from rollwright.rewards.builtins import BUILTINS
 from rollwright.rewards.loading import load_function
-from rollwright.types import Prompt, Rollout
 
 TURN_ENDS = [
     "<|im_end|>",

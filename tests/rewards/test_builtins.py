@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollwright import InputError
+from rollwright.core.types import Prompt
 from rollwright.data.readers.gym import generate
-from rollwright.plugins import Parameters
 from rollwright.rewards.builtins import BUILTINS
 from rollwright.rewards.conventions import CONVENTIONS, Asked
 from rollwright.rewards.graders.choice import gpqa
 from rollwright.rewards.loading import load_function
-from rollwright.types import Prompt
+from rollwright.runtime.plugins import Parameters
 from tests.rewards.conftest import grade, rollout_of
 
 CHOICES = ["Paris", "a red giant", "10 eV", "None of these"]

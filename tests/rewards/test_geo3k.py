@@ -1,8 +1,8 @@
 import pytest
 
+from rollwright.core.types import Prompt, Rollout
 from rollwright.rewards.config import RewardConfig
 from rollwright.rewards.scorer import RewardScorer
-from rollwright.types import Prompt, Rollout
 
 CASES = [
     (r"<think>hm</think> \boxed{30}", False, "30", 1, 1),

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from rollwright.cli import main
+from rollwright.commands import main
+from rollwright.core.types import Group, Prompt
 from rollwright.runs.metrics import rollout_metrics
-from rollwright.types import Group, Prompt
 from tests.rewards.conftest import grade, scores
 
 

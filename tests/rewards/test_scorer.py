@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from rollwright import InputError
+from rollwright.core.types import Prompt, Reward, Rollout
 from rollwright.rewards.config import RewardConfig
 from rollwright.rewards.scorer import RewardScorer
-from rollwright.types import Prompt, Reward, Rollout
 
 PROMPT = Prompt("rows:3", "2+2?", "4", {"prompt": "2+2?", "answer": "a column", "topic": "sums"})
 

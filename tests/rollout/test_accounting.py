@@ -1,9 +1,9 @@
 import pytest
 
 from rollwright import InputError, RunError
+from rollwright.core.types import Group, Prompt, Sampling
 from rollwright.rollout.ledger import Ledger
 from rollwright.rollout.probe import require_full_logprobs
-from rollwright.types import Group, Prompt, Sampling
 
 
 def test_a_group_that_is_neither_ended_nor_held_is_noticed():

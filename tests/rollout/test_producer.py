@@ -17,15 +17,15 @@ from rollwright import RunError
 from rollwright.agents.single_turn import SingleTurn
 from rollwright.algorithms.batch import BatchMaker
 from rollwright.algorithms.config import AlgorithmConfig
+from rollwright.chat.chat import Chat
+from rollwright.core.protocols import Progress
+from rollwright.core.types import Generation, Prompt, Reward
 from rollwright.data.order import PromptOrder
-from rollwright.models.chat import Chat
 from rollwright.models.fast_path import choose_policy
-from rollwright.protocols import Progress
 from rollwright.rollout.config import RolloutConfig
 from rollwright.rollout.filters import load_filter
-from rollwright.rollout.flight import Flight, Recipe
 from rollwright.rollout.producer import Producer
-from rollwright.types import Generation, Prompt, Reward
+from rollwright.rollout.tasks import Recipe, RolloutTasks
 from tests import tiny
 
 CHAT = Chat(tiny.make_tokenizer(), {}, False, frozenset({tiny.EOS}), None)
@@ -86,7 +86,7 @@ class Scoring:
 def make_producer(engine, scorer=by_sample, agent=None, by_group=False, overlaps=False, **settings):
     scorer = scorer if isinstance(scorer, Scoring) else Scoring(scorer, by_group)
     config = RolloutConfig(**{"prompts_per_step": 2, "samples_per_prompt": 2, "max_new_tokens": 200} | settings)
-    flight = Flight(Recipe(agent or SingleTurn(CHAT), engine, scorer, config.sampling(CHAT.stop_ids), 0), config)
+    flight = RolloutTasks(Recipe(agent or SingleTurn(CHAT), engine, scorer, config.sampling(CHAT.stop_ids), 0), config)
     order, keep = PromptOrder([PROMPTS], 0, shuffle=False), load_filter(config.filter)
     return Producer(config, order, flight, engine, keep, Progress(), overlaps=overlaps)
 

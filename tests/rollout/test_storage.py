@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from rollwright.chat.loading import load_chat
+from rollwright.core.routes import RoutesHandle, resolve_routes
+from rollwright.core.types import Generation, Pixels, Prompt, Reward, Rollout, Segment
 from rollwright.data.order import PromptOrder
-from rollwright.models.chat_loading import load_chat
 from rollwright.models.config import ModelConfig
 from rollwright.rollout.buffer import Buffer
 from rollwright.rollout.storage import FILE, read_buffer, write_buffer
-from rollwright.routes import RoutesHandle, resolve_routes
-from rollwright.types import Generation, Pixels, Prompt, Reward, Rollout, Segment
 from tests.cluster.standins import Store
 
 

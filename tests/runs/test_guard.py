@@ -1,8 +1,8 @@
 import pytest
 
 from rollwright import RunError
+from rollwright.core.types import Mismatch, Update
 from rollwright.runs.guard import Guard
-from rollwright.types import Mismatch, Update
 
 
 def check(guard, k3_kl=0.0, *, max_abs=0.0, finite=True):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import rollwright
 from rollwright.runs.tracefile import TraceWriter, read_step
-from rollwright.trace import Recording, Span, recording
+from rollwright.runtime.trace import Recording, Span, recording
 from tests.agents import rig
 
 

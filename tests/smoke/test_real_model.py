@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 import rollwright
-from rollwright.cli import main
+from rollwright.commands import main
 from rollwright.recipes import write_recipe
 from tests.conftest import rows_of
 

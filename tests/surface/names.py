@@ -16,20 +16,22 @@ from pathlib import Path
 import aiohttp
 
 import rollwright
-from rollwright import cli, contracts, extensions, types
+from rollwright import commands as cli
+from rollwright import contracts, extensions
 from rollwright.agents.endpoint import server
 from rollwright.algorithms import advantages, losses
 from rollwright.algorithms.presets import PRESETS
-from rollwright.cli.flags import Parser
+from rollwright.commands.flags import Parser
 from rollwright.config.reading import flatten, read_config
 from rollwright.config.schema import SHORT_FORMS, Key, keys
+from rollwright.core import types
+from rollwright.core.section import Section
 from rollwright.engines import config as engines
-from rollwright.plugins import load_plugin
 from rollwright.recipes import RECIPES
 from rollwright.rewards import builtins as rewards
 from rollwright.rewards.conventions import CONVENTIONS
 from rollwright.rollout import filters
-from rollwright.section import Section
+from rollwright.runtime.plugins import load_plugin
 from tests import tiny
 from tests.conftest import rows_of
 

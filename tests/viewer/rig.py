@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from http.client import HTTPConnection
 from urllib.parse import urlencode, urlsplit
 
-from rollwright.runs.viewer.access import Access
-from rollwright.runs.viewer.run import open_runs
-from rollwright.runs.viewer.server import serving
+from rollwright.viewer.access import Access
+from rollwright.viewer.run import open_runs
+from rollwright.viewer.server import serving
 
 
 def append(path, *rows):

@@ -9,11 +9,11 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import rollwright
-from rollwright.cli import main
+from rollwright.commands import main
 from rollwright.runs.logs import Logs
 from rollwright.runs.tracefile import TraceWriter
-from rollwright.runs.viewer.access import Access
-from rollwright.trace import Span
+from rollwright.runtime.trace import Span
+from rollwright.viewer.access import Access
 from tests import tiny
 from tests.agents import rig
 from tests.conftest import rows_of

@@ -8,10 +8,10 @@ from tokenizers import Tokenizer, decoders, models
 
 from rollwright.runs.logs import Logs
 from rollwright.runs.tracefile import TraceWriter
-from rollwright.runs.viewer import curves, lines
-from rollwright.runs.viewer.pieces import pieces
-from rollwright.runs.viewer.run import Run, open_runs
-from rollwright.trace import Span
+from rollwright.runtime.trace import Span
+from rollwright.viewer import curves, lines
+from rollwright.viewer.pieces import pieces
+from rollwright.viewer.run import Run, open_runs
 from tests import tiny
 from tests.agents.rig import byte_tokenizer
 from tests.viewer.rig import add_step, append, begin, rollout, viewing, written

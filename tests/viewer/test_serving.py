@@ -14,11 +14,11 @@ from urllib.parse import quote
 import pytest
 from PIL import Image
 
-from rollwright.cli import main
+from rollwright.commands import main
 from rollwright.runs.tracefile import TraceWriter
-from rollwright.runs.viewer import export
-from rollwright.runs.viewer.access import Access
-from rollwright.trace import Span
+from rollwright.runtime.trace import Span
+from rollwright.viewer import export
+from rollwright.viewer.access import Access
 from tests import tiny
 from tests.viewer.rig import Viewer, add_step, append, begin, viewing, written
 

@@ -7,7 +7,7 @@ import torch
 
 from rollwright import RunError
 from rollwright.engines.servers.client import Call, Client, Server
-from rollwright.engines.servers.streams.wires import WIRES
+from rollwright.weight_sync.wires import WIRES
 from tests import tiny
 from tests.engines.servers.rig import StandInHost, servers_python, serving, spec_of, verdict
 from tests.engines.servers.test_replica import until

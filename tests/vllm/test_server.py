@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 from rollwright import RunError
+from rollwright.core.types import Picture, Prompt
 from rollwright.engines.servers.client import Call, Client, Server
 from rollwright.engines.servers.host import LocalHost
-from rollwright.types import Picture, Prompt
 from tests import tiny
 from tests.engines.servers.rig import real_vllm, serving
 

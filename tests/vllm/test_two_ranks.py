@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
+from rollwright.core.types import Sampling
 from rollwright.engines.servers.host import LocalHost
-from rollwright.types import Sampling
 from tests import tiny
 from tests.engines.servers.rig import real_vllm, serving
 

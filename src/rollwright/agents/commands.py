@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import IO
 
 from rollwright.agents.variables import plain_variables
-from rollwright.lanes import to_its_end
-from rollwright.tether import end_tethered, tethered
+from rollwright.runtime.executor import to_its_end
+from rollwright.runtime.supervisor import end_tethered, tethered
 
 _OUTPUT_BYTES = 1 << 20
 _ERROR_BYTES = 2000

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from rollwright.agents.variables import ENDPOINT_VARIABLES
-from rollwright.errors import InputError
-from rollwright.section import Function, MayChange, Section
+from rollwright.core.errors import InputError
+from rollwright.core.section import Function, MayChange, Section
 
 
 class AgentConfig(Section):

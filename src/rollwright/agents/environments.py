@@ -9,11 +9,11 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rollwright.errors import InputError
-from rollwright.lanes import Lane, Raised, to_its_end
-from rollwright.plugins import Parameters, name_of, require_signature
-from rollwright.trace import span
-from rollwright.types import Prompt
+from rollwright.core.errors import InputError
+from rollwright.core.types import Prompt
+from rollwright.runtime.executor import Lane, Raised, to_its_end
+from rollwright.runtime.plugins import Parameters, name_of, require_signature
+from rollwright.runtime.trace import span
 
 log = logging.getLogger(__name__)
 

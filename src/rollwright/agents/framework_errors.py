@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rollwright.agents.commands import CommandFailed
-from rollwright.lanes import Raised
+from rollwright.runtime.executor import Raised
 
 LIMITS = frozenset(
     {

@@ -7,8 +7,8 @@ from itertools import accumulate
 
 from rollwright.agents.messages import digest
 from rollwright.agents.turns import Lead, Turn
-from rollwright.models.dialogue import Dialogue, pictures_in
-from rollwright.types import Message, Schemas
+from rollwright.chat.dialogue import Dialogue, pictures_in
+from rollwright.core.types import Message, Schemas
 
 
 def digests_of(messages: Sequence[Message], tools: Schemas) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from PIL import Image
 
-from rollwright.types import FinishReason, Message, Picture, Schemas, tool_schema
+from rollwright.core.types import FinishReason, Message, Picture, Schemas, tool_schema
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 

@@ -12,7 +12,7 @@ from rollwright.agents.messages import Ask, Refused, Reply
 from rollwright.agents.session import Session
 from rollwright.agents.tools import Tool, by_name
 from rollwright.agents.variables import endpoint_variables
-from rollwright.lanes import Lane
+from rollwright.runtime.executor import Lane
 
 T = TypeVar("T")
 

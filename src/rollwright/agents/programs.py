@@ -14,13 +14,13 @@ from rollwright.agents.policy import Policy
 from rollwright.agents.session import Session
 from rollwright.agents.tool_loop import use_tools
 from rollwright.agents.tools import by_name
+from rollwright.core.errors import InputError, suggest
+from rollwright.core.types import Prompt, Schemas
 from rollwright.data import columns
 from rollwright.data.equality import TaskColumns
 from rollwright.data.template import fill, places_in
-from rollwright.errors import InputError, suggest
-from rollwright.lanes import Lane, Raised, SideLoop
-from rollwright.plugins import Parameters, code_fingerprint, load_plugin, name_of, require_signature
-from rollwright.types import Prompt, Schemas
+from rollwright.runtime.executor import Lane, Raised, SideLoop
+from rollwright.runtime.plugins import Parameters, code_fingerprint, load_plugin, name_of, require_signature
 
 _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts")
 _CLEANUP_SECONDS = 30.0

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rollwright.agents.tools import shortened
-from rollwright.types import Rollout
+from rollwright.core.types import Rollout
 
 _RESPONSE_CHARS = 20_000
 _CHARS_PER_TOKEN = 32

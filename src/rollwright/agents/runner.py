@@ -16,17 +16,17 @@ from rollwright.agents.policy import Policy
 from rollwright.agents.programs import Ending, Program
 from rollwright.agents.session import Session
 from rollwright.agents.tools import shortened
-from rollwright.errors import RolloutError
-from rollwright.lanes import Lane, Raised, SideLoop, to_its_end
-from rollwright.models.dialogue import Dialogue
-from rollwright.protocols import Generate
-from rollwright.redaction import remember, scrubbed
+from rollwright.chat.dialogue import Dialogue
+from rollwright.core.errors import RolloutError
+from rollwright.core.protocols import Generate
+from rollwright.core.redaction import remember, scrubbed
+from rollwright.core.types import Attempt, Reward, Rollout
 from rollwright.rewards.call import Call, Failure
 from rollwright.rewards.on_error import ErrorScores
-from rollwright.types import Attempt, Reward, Rollout
+from rollwright.runtime.executor import Lane, Raised, SideLoop, to_its_end
 
 if TYPE_CHECKING:
-    from rollwright.models.chat import Chat
+    from rollwright.chat.chat import Chat
 
 _ERROR_CHARS = 8000
 

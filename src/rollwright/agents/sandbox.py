@@ -19,7 +19,7 @@ from typing import Literal
 import psutil
 
 from rollwright.agents.tool_clock import queueing
-from rollwright.errors import InputError
+from rollwright.core.errors import InputError
 
 Limit = Literal["time", "memory", "output", "processes"]
 

@@ -12,11 +12,11 @@ from rollwright.agents.history import History, digests_of
 from rollwright.agents.messages import Ask, LimitReached, Refused, Reply, ToolCall, as_stored, read_messages, read_tools
 from rollwright.agents.tool_clock import ToolClock
 from rollwright.agents.turns import Lead, Turn, leaves, replies, segments
-from rollwright.errors import InputError
-from rollwright.models.dialogue import Dialogue, TooLong
-from rollwright.models.tool_use import Parsed
-from rollwright.protocols import Generate
-from rollwright.types import Attempt, Episode, Generation, Message, Request, Rollout, Schemas, derive_seed
+from rollwright.chat.dialogue import Dialogue, TooLong
+from rollwright.chat.tool_use import Parsed
+from rollwright.core.errors import InputError
+from rollwright.core.protocols import Generate
+from rollwright.core.types import Attempt, Episode, Generation, Message, Request, Rollout, Schemas, derive_seed
 
 UNKNOWN_FORMAT = (
     "The model's chat template writes tool calls in a form that is not known, and its tokenizer has no response "
@@ -134,7 +134,7 @@ class Session:
                 prompt_length=len(lead.root.ids),
                 pixels=lead.pixels,
                 routes=lead.routes,
-                kin=attempt.kin,
+                conversation_id=attempt.conversation_id,
                 reply_start=len(ids),
                 is_turn=True,
             )

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from rollwright.protocols import Generate
-from rollwright.types import Attempt, Prompt, Request, Rollout, Segment
+from rollwright.core.protocols import Generate
+from rollwright.core.types import Attempt, Prompt, Request, Rollout, Segment
 
 if TYPE_CHECKING:
-    from rollwright.models.chat import Chat
+    from rollwright.chat.chat import Chat
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class SingleTurn:
             prompt_length=len(segment.ids) - segment.trained_tokens,
             pixels=segment.pixels,
             routes=segment.routes,
-            kin=attempt.kin,
+            conversation_id=attempt.conversation_id,
         )
         generation = await generate(request)
         segment = segment.extended(generation)

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
-from rollwright.gate import Gate
+from rollwright.runtime.pause_gate import PauseGate
 
 
 class ToolClock:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._gate = Gate()
+        self._gate = PauseGate()
         self._pauses = 0
 
     @contextmanager

@@ -9,10 +9,10 @@ from rollwright.agents.config import AgentConfig
 from rollwright.agents.messages import Ask, Reply, ToolCall
 from rollwright.agents.session import Session
 from rollwright.agents.tools import Tool, as_content, shortened
-from rollwright.lanes import Lane, Raised
-from rollwright.redaction import scrubbed
-from rollwright.trace import span
-from rollwright.types import Content
+from rollwright.core.redaction import scrubbed
+from rollwright.core.types import Content
+from rollwright.runtime.executor import Lane, Raised
+from rollwright.runtime.trace import span
 
 log = logging.getLogger(__name__)
 

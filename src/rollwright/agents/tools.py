@@ -13,9 +13,9 @@ from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, crea
 from pydantic.json_schema import GenerateJsonSchema
 
 from rollwright.agents.messages import read_content
-from rollwright.errors import InputError
-from rollwright.plugins import Parameters, name_of
-from rollwright.types import Message
+from rollwright.core.errors import InputError
+from rollwright.core.types import Message
+from rollwright.runtime.plugins import Parameters, name_of
 
 
 class Tool:

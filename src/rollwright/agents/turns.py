@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rollwright.models.dialogue import Passage
-from rollwright.routes import AnyRoutes, join_routes
-from rollwright.types import Generation, Ids, Message, Pixels, Segment
+from rollwright.chat.dialogue import Passage
+from rollwright.core.routes import AnyRoutes, join_routes
+from rollwright.core.types import Generation, Ids, Message, Pixels, Segment
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from rollwright.algorithms.advantages import BUILTINS
 from rollwright.algorithms.config import AlgorithmConfig
-from rollwright.errors import RunError, describe_failure
-from rollwright.plugins import ByName, choose_function, require_plain
-from rollwright.types import NOT_SAMPLED, Batch, Example, Group, Rollout
+from rollwright.core.errors import RunError, describe_failure
+from rollwright.core.types import NOT_SAMPLED, Batch, Example, Group, Rollout
+from rollwright.runtime.plugins import ByName, choose_function, require_plain
 
 ARGUMENTS = ("scores", "accuracies", "lengths", "config")
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from rollwright.algorithms.presets import PRESETS
-from rollwright.section import Function, MayChange, Section
+from rollwright.core.section import Function, MayChange, Section
 
 Normalization = Literal["token", "rollout", "constant", "sign"]
 KlEstimator = Literal["k1", "k2", "k3"]

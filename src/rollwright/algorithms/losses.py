@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from rollwright.algorithms.config import AlgorithmConfig, KlEstimator
-from rollwright.errors import RunError, describe_failure
-from rollwright.plugins import ByName, choose_function, require_plain
+from rollwright.core.errors import RunError, describe_failure
+from rollwright.runtime.plugins import ByName, choose_function, require_plain
 
 ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "entropy", "lengths", "config")
 

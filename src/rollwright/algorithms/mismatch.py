@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from rollwright.types import Mismatch
+from rollwright.core.types import Mismatch
 
 
 def measure_mismatch(learner: NDArray[np.float32], sampler: NDArray[np.float32]) -> Mismatch | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rollwright.algorithms.config import Normalization
-from rollwright.types import Example
+from rollwright.core.types import Example
 
 
 def denominators(examples: Sequence[Example], kind: Normalization, max_new_tokens: int) -> list[int]:

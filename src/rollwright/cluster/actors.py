@@ -16,9 +16,9 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollwright.cluster.placement import Place
-from rollwright.errors import RunError
-from rollwright.trace import Recording, Span, absorb, current_track, recording
-from rollwright.usage import memory_now
+from rollwright.core.errors import RunError
+from rollwright.runtime.memory import memory_now
+from rollwright.runtime.trace import Recording, Span, absorb, current_track, recording
 
 _BUILD_SECONDS = 900
 """For a process to start and import torch, perhaps from a slow shared disk. No weights are loaded in that time."""

@@ -13,13 +13,13 @@ from pathlib import Path
 from rollwright.agents.config import AgentConfig
 from rollwright.agents.programs import load_program
 from rollwright.agents.runner import AgentRunner
+from rollwright.chat.loading import load_chat
 from rollwright.cluster.actors import Actor
 from rollwright.cluster.spread import ActorDown, Spread
-from rollwright.lanes import to_its_end
-from rollwright.models.chat_loading import load_chat
+from rollwright.core.protocols import Generate
+from rollwright.core.types import Attempt, Generation, Request, Rollout
 from rollwright.models.config import ModelConfig
-from rollwright.protocols import Generate
-from rollwright.types import Attempt, Generation, Request, Rollout
+from rollwright.runtime.executor import to_its_end
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import TCPStore
 
 from rollwright.cluster.rendezvous import join_store, open_store
-from rollwright.errors import EngineDown
+from rollwright.core.errors import EngineDown
 
 Manifest = Sequence[tuple[str, torch.Size, torch.dtype]]
 

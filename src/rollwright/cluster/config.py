@@ -4,8 +4,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from rollwright.core.section import MayChange, Section
 from rollwright.models.config import Parallelism
-from rollwright.section import MayChange, Section
 
 
 class ClusterConfig(Section):

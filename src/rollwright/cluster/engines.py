@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
+from rollwright.chat.loading import load_chat
 from rollwright.cluster.broadcast import BroadcastSink, Manifest, ProcessGroup
 from rollwright.cluster.placement import Place
 from rollwright.cluster.replicas import ActorReplica, Reply, Surroundings, split_reply
+from rollwright.core.errors import EngineDown, RunError
+from rollwright.core.protocols import Progress
+from rollwright.core.routes import resolve_routes
+from rollwright.core.types import ABORTED, Generation, Request, Segment
 from rollwright.engines.builtin.engine import BuiltinEngine
 from rollwright.engines.config import EngineConfig
-from rollwright.errors import EngineDown, RunError
-from rollwright.models.chat_loading import load_chat
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device
 from rollwright.models.loading import load_model, load_policy, model_class
-from rollwright.protocols import Progress
-from rollwright.routes import resolve_routes
-from rollwright.types import ABORTED, Generation, Request, Segment
 
 
 @dataclass(frozen=True)

@@ -14,15 +14,15 @@ from torch._C._distributed_c10d import TCPStore
 from rollwright.cluster.actors import Actor
 from rollwright.cluster.placement import Place
 from rollwright.cluster.rendezvous import join_store, open_store
-from rollwright.errors import InputError, LearnerDown, RoutesLost, RunError
+from rollwright.core.errors import InputError, LearnerDown, RoutesLost, RunError
+from rollwright.core.protocols import Progress, WeightSink
+from rollwright.core.types import Batch, Mismatch, Segment, Update
 from rollwright.learner.batching import Layout, plan_work
 from rollwright.learner.building import build_learner
-from rollwright.learner.config import Blueprint
+from rollwright.learner.config import LearnerSpec
 from rollwright.models.device import Device
 from rollwright.models.profiling import Profiler
 from rollwright.models.routing import RouteShape
-from rollwright.protocols import Progress, WeightSink
-from rollwright.types import Batch, Mismatch, Segment, Update
 
 _PING_SECONDS = 5.0
 _GRACE_SECONDS = 3.0
@@ -30,7 +30,7 @@ _GRACE_SECONDS = 3.0
 
 class ClusterLearner:
     def __init__(
-        self, plan: Blueprint, places: Sequence[Place], logs: Path, progress: Progress, silence: float
+        self, plan: LearnerSpec, places: Sequence[Place], logs: Path, progress: Progress, silence: float
     ) -> None:
         """A rank that does not answer for `silence` seconds counts as dead."""
         self._plan, self._progress, self._address, self._silence = plan, progress, places[0].address, silence
@@ -133,7 +133,7 @@ class ClusterLearner:
 class _Rank:
     """In the actor. Whatever it does not define is the learner's."""
 
-    def __init__(self, plan: Blueprint, timeout: float) -> None:
+    def __init__(self, plan: LearnerSpec, timeout: float) -> None:
         self._plan, self._timeout, self._device = plan, timeout, Device(plan.model, timeout)
         self._profiler = Profiler(self._device)
         self._store: TCPStore | None = None

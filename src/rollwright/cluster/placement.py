@@ -14,7 +14,7 @@ from ray.util.placement_group import placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from rollwright.cluster.config import ClusterConfig
-from rollwright.errors import EngineDown, InputError, NodeLost, RolloutError
+from rollwright.core.errors import EngineDown, InputError, NodeLost, RolloutError
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import Any, cast
 
 from rollwright.cluster.actors import Actor
 from rollwright.cluster.placement import Place
-from rollwright.errors import EngineDown
-from rollwright.protocols import LogprobKind, Progress
-from rollwright.routes import Piece, Routes, RoutesHandle, RouteStore, resolve_routes
-from rollwright.types import Generation, Request
+from rollwright.core.errors import EngineDown
+from rollwright.core.protocols import LogprobKind, Progress
+from rollwright.core.routes import Piece, Routes, RoutesHandle, RouteStore, resolve_routes
+from rollwright.core.types import Generation, Request
 
 Reply = tuple[tuple[Generation, Piece | None], Routes | None]
 """What an actor's `generate` returns: the part for the driver, and the part that stays."""

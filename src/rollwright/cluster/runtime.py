@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rollwright.errors import InputError
+from rollwright.core.errors import InputError
 
 _MANY_MACHINES = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 """Its name aside, this is what keeps Ray on loopback, on Linux too."""

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from rollwright.cluster.actors import Actor
 from rollwright.cluster.spread import ActorDown, Spread
+from rollwright.core.types import Prompt, Rollout
 from rollwright.rewards.config import RewardConfig
 from rollwright.rewards.scorer import RewardScorer
-from rollwright.types import Prompt, Rollout
 
 
 class SpreadScorer:

@@ -7,17 +7,17 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from rollwright.chat.loading import load_chat
 from rollwright.cluster.actors import Actor
 from rollwright.cluster.placement import Place
 from rollwright.cluster.replicas import ActorReplica, Reply, Surroundings, split_reply
+from rollwright.core.errors import EngineDown
+from rollwright.core.types import Request, derive_seed
 from rollwright.engines.config import TOKEN_VARIABLE, EngineConfig
 from rollwright.engines.servers import ServerSpec, make_replica
 from rollwright.engines.servers.host import LocalHost
 from rollwright.engines.servers.processes import Running
-from rollwright.errors import EngineDown
-from rollwright.models.chat_loading import load_chat
 from rollwright.models.config import ModelConfig
-from rollwright.types import Request, derive_seed
 
 _KILL_SECONDS = 90
 

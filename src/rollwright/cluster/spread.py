@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from rollwright.cluster.actors import Actor
-from rollwright.errors import RunError
+from rollwright.core.errors import RunError
 
 _PING_SECONDS = 10.0
 _FROZEN_SECONDS = 300.0

@@ -7,8 +7,8 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
-from rollwright.errors import RoutesLost, RunError
-from rollwright.routes import Routes
+from rollwright.core.errors import RoutesLost, RunError
+from rollwright.core.routes import Routes
 
 
 @dataclass(frozen=True)

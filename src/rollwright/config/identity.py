@@ -15,7 +15,7 @@ from pydantic_core import to_jsonable_python
 
 from rollwright.config.schema import Config, Key, keys
 from rollwright.config.stored import without_secrets
-from rollwright.section import Section
+from rollwright.core.section import Section
 
 T = TypeVar("T")
 

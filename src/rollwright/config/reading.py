@@ -16,9 +16,9 @@ from rollwright.config.other_frameworks import explain_foreign
 from rollwright.config.paths import anchor, expanded
 from rollwright.config.schema import SHORT_FORMS, Config, keys, sections
 from rollwright.config.stored import stored_form
-from rollwright.errors import InputError, suggest
-from rollwright.redaction import masked, remember_variables, without_credentials
-from rollwright.section import Section, given
+from rollwright.core.errors import InputError, suggest
+from rollwright.core.redaction import masked, remember_variables, without_credentials
+from rollwright.core.section import Section, given
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 Flat = dict[str, Any]

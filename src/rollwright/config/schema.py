@@ -13,15 +13,15 @@ from pydantic_core import to_jsonable_python
 from rollwright.agents.config import AgentConfig
 from rollwright.algorithms.config import AlgorithmConfig, CorrectionConfig, GuardConfig
 from rollwright.cluster.config import ClusterConfig
+from rollwright.core.errors import InputError
+from rollwright.core.section import MayChange, Section
 from rollwright.data.config import DataConfig
 from rollwright.engines.config import EngineConfig
-from rollwright.errors import InputError
 from rollwright.learner.config import LearnerConfig, OptimConfig
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.rewards.config import RewardConfig
 from rollwright.rollout.config import BatchesConfig, EvalConfig, EvalSet, RolloutConfig
 from rollwright.runs.config import CallbacksConfig, CheckpointConfig, LogConfig
-from rollwright.section import MayChange, Section
 
 SHORT_FORMS = {"model": "name", "data": "path", "reward": "name", "agent": "name"}
 """A section given as a single value sets this key of it."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rollwright.config.schema import Config
-from rollwright.redaction import masked
+from rollwright.core.redaction import masked
 
 _FREE_FORM = ("options", "task_options", "env", "command")
 """The keys under which users give names and values of their own."""

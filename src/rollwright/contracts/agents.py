@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 from rollwright.agents.config import AgentConfig
 from rollwright.agents.programs import load_program
 from rollwright.agents.runner import AgentRunner
-from rollwright.blocking import run_blocking
 from rollwright.config.reading import flatten, read_section
 from rollwright.contracts.functions import Plugin, Row, prompt_of
-from rollwright.errors import InputError
+from rollwright.core.errors import InputError
+from rollwright.core.protocols import Generate
+from rollwright.core.types import Attempt, Generation, Request, Rollout, Sampling
 from rollwright.models.config import ModelConfig
-from rollwright.protocols import Generate
-from rollwright.types import Attempt, Generation, Request, Rollout, Sampling
+from rollwright.runtime.event_loop import run_blocking
 
 if TYPE_CHECKING:
-    from rollwright.models.chat import Chat
+    from rollwright.chat.chat import Chat
 
 _SECONDS = 600
 _TOKENS = 1_000_000
@@ -31,7 +31,7 @@ def check_agent(
 
     `agent` is a function, or the keys of [agent]. Of `model` only the tokenizer and the chat template are used.
     """
-    from rollwright.models.chat_loading import load_chat
+    from rollwright.chat.loading import load_chat
 
     config = read_section(AgentConfig, flatten({"agent": agent}))
     if not config.is_set or isinstance(replies, str) or not replies:

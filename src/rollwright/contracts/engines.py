@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from rollwright.algorithms.config import GuardConfig
 from rollwright.algorithms.mismatch import exceeds, measure_mismatch
-from rollwright.blocking import run_blocking
 from rollwright.config.reading import flatten, read_section
 from rollwright.contracts.functions import Plugin
+from rollwright.core.errors import InputError, RunError
+from rollwright.core.types import Request, Sampling, Segment
 from rollwright.engines.plugin import PluginReplica, load_engine
-from rollwright.errors import InputError, RunError
 from rollwright.models.config import LoraConfig, ModelConfig
-from rollwright.types import Request, Sampling, Segment
+from rollwright.runtime.event_loop import run_blocking
 
 if TYPE_CHECKING:
     from rollwright.models.policy import Policy

@@ -11,18 +11,18 @@ import numpy as np
 
 from rollwright.algorithms.batch import BatchMaker
 from rollwright.algorithms.config import AlgorithmConfig
-from rollwright.blocking import run_blocking
 from rollwright.config.reading import flatten, read_section
+from rollwright.core.errors import InputError, RunError, describe_failure
+from rollwright.core.types import Generation, Group, Prompt, Reward, Rollout, Segment
 from rollwright.data.config import DataConfig
 from rollwright.data.prompts import load_prompts
-from rollwright.errors import InputError, RunError, describe_failure
 from rollwright.rewards.config import RewardConfig
 from rollwright.rewards.scorer import RewardScorer
 from rollwright.rollout.filters import load_filter
 from rollwright.runs.callbacks import Callbacks
 from rollwright.runs.config import CallbacksConfig
 from rollwright.runs.metrics import rollout_metrics
-from rollwright.types import Generation, Group, Prompt, Reward, Rollout, Segment
+from rollwright.runtime.event_loop import run_blocking
 
 Plugin = str | Callable[..., Any]
 Row = Mapping[str, Any] | str

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from string import ascii_uppercase as letters
 from typing import Any, Self
 
+from rollwright.core.types import derive_seed
 from rollwright.data.cells import parse_cell
 from rollwright.data.columns import Row, lookup, spelled
-from rollwright.types import derive_seed
 
 _LIST_NAMES = ("choices", "options")
 _HOLDERS = ("metadata", "extra_info")

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from rollwright.core.errors import InputError, suggest
 from rollwright.data.cells import parse_cell
-from rollwright.errors import InputError, suggest
 
 Row = Mapping[str, Any]
 

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
-from rollwright.plugins import name_of
-from rollwright.section import MayChange, Section
+from rollwright.core.section import MayChange, Section
+from rollwright.runtime.plugins import name_of
 
 GYM_PREFIX = "reasoning-gym:"
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")

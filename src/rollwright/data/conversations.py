@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from rollwright.core.types import Content, Message, as_messages
 from rollwright.data.cells import parse_cell
 from rollwright.data.columns import ABSENT, Row, lookup
 from rollwright.data.images import IMAGE_PARTS
 from rollwright.data.readers.text import MAX_ROW, is_unicode
-from rollwright.types import Content, Message, as_messages
 
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
 _ROLES = {"human": "user", "observation": "tool", "function_response": "tool"} | dict.fromkeys(

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rollwright.core.types import Content
 from rollwright.data.columns import ABSENT, Row, lookup
 from rollwright.data.hashing import prompt_key
 from rollwright.data.rows import ReadRow
 from rollwright.data.template import as_text
-from rollwright.types import Content
 
 Keys = NDArray[np.void]
 Hashes = NDArray[np.uint64]

@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rollwright.core.errors import InputError
+from rollwright.core.types import Content, as_messages
 from rollwright.data import columns
 from rollwright.data.choices import Choices, choice_columns, has_column_each, nested_choice_columns, read_choices
 from rollwright.data.columns import ABSENT, Row, lookup
@@ -21,8 +23,6 @@ from rollwright.data.conversations import (
 from rollwright.data.last_turn import kind_of_turn
 from rollwright.data.layouts import Layout, layout_of
 from rollwright.data.template import as_text, places_in
-from rollwright.errors import InputError
-from rollwright.types import Content, as_messages
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from decimal import Decimal
 from itertools import chain
 from typing import Any
 
+from rollwright.core.types import Content, Message, Schemas
 from rollwright.data.columns import Row
 from rollwright.data.images import IMAGE_PARTS
-from rollwright.types import Content, Message, Schemas
 
 _PIECE = 1 << 20
 """A longer text is encoded piece by piece, so that a huge row is not copied once more."""

@@ -8,10 +8,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from rollwright.core.errors import InputError
 from rollwright.data.equality import Hashes, Keys, with_task
 from rollwright.data.order import permutation
 from rollwright.data.prompts import PromptSet
-from rollwright.errors import InputError
 
 Mask = NDArray[np.bool_]
 """True for each prompt of a set that is held out."""

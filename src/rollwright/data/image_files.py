@@ -12,9 +12,9 @@ from urllib.parse import unquote
 
 from PIL import Image, UnidentifiedImageError
 
+from rollwright.core.errors import InputError
+from rollwright.core.types import Picture
 from rollwright.data.media import MediaFolder
-from rollwright.errors import InputError
-from rollwright.types import Picture
 
 _MAX_PIXELS = 64_000_000
 _MAX_BYTES = 64_000_000

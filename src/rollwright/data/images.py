@@ -8,9 +8,9 @@ from typing import Any
 
 from PIL import Image
 
+from rollwright.core.errors import InputError
+from rollwright.core.types import Content, Message, as_messages
 from rollwright.data.columns import spelled
-from rollwright.errors import InputError
-from rollwright.types import Content, Message, as_messages
 
 log = logging.getLogger(__name__)
 

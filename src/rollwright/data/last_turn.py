@@ -3,8 +3,8 @@
 import re
 from typing import Any, Literal
 
+from rollwright.core.types import Message
 from rollwright.data.conversations import message_text
-from rollwright.types import Message
 
 TurnKind = Literal["begun", "finished"]
 

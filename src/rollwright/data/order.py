@@ -7,8 +7,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from rollwright.errors import RolloutError
-from rollwright.types import Prompt, derive_seed
+from rollwright.core.errors import RolloutError
+from rollwright.core.types import Prompt, derive_seed
 
 log = logging.getLogger(__name__)
 

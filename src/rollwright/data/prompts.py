@@ -11,14 +11,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from rollwright.core.errors import InputError
+from rollwright.core.types import Prompt
 from rollwright.data.config import Reading, is_function
 from rollwright.data.equality import KEYS
 from rollwright.data.hashing import hash_rows
 from rollwright.data.readers import Rows, read_rows, source_name
 from rollwright.data.rows import PromptReader, ReadRow, as_row
 from rollwright.data.spool import Spool
-from rollwright.errors import InputError
-from rollwright.types import Prompt
 
 _IMAGE_SIZE = 4000
 """What an image counts for in a prompt's size."""

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rollwright.core.errors import InputError
+from rollwright.core.types import Content, Prompt
 from rollwright.data import columns
 from rollwright.data.columns import Row
 from rollwright.data.config import Reading
@@ -14,8 +16,6 @@ from rollwright.data.images import ImageColumn, place_images
 from rollwright.data.media import MediaFolder
 from rollwright.data.template import as_text, fill, places_in
 from rollwright.data.tools import tools_in
-from rollwright.errors import InputError
-from rollwright.types import Content, Prompt
 
 
 @dataclass(slots=True)

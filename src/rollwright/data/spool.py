@@ -6,8 +6,8 @@ import tempfile
 import weakref
 from array import array
 
-from rollwright.errors import InputError
-from rollwright.types import Prompt
+from rollwright.core.errors import InputError
+from rollwright.core.types import Prompt
 
 
 class Spool:

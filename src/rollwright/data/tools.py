@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from rollwright.core.errors import InputError
+from rollwright.core.types import Schemas, tool_schema
 from rollwright.data.nesting import TOO_DEEP, is_too_deep
-from rollwright.errors import InputError
-from rollwright.types import Schemas, tool_schema
 
 _SIGNS = ("function", "parameters", "input_schema", "description")
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from rollwright.plugins import name_of
-from rollwright.section import Function, MayChange, Section
+from rollwright.core.section import Function, MayChange, Section
+from rollwright.runtime.plugins import name_of
 
 TOKEN_VARIABLE = "ROLLWRIGHT_ENGINE_TOKEN"
 _KINDS = ("builtin", "vllm", "sglang", "lmdeploy")

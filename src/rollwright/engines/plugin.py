@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rollwright.errors import EngineDown, InputError, RunError, describe_failure
-from rollwright.plugins import is_async, load_plugin, name_of, require_signature
-from rollwright.protocols import LogprobKind
-from rollwright.types import ABORTED, Generation, Request
+from rollwright.core.errors import EngineDown, InputError, RunError, describe_failure
+from rollwright.core.protocols import LogprobKind
+from rollwright.core.types import ABORTED, Generation, Request
+from rollwright.runtime.plugins import is_async, load_plugin, name_of, require_signature
 
 _METHODS = {"generate": "async def generate(self, request)", "load": "async def load(self, folder)"}
 

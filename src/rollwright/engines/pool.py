@@ -9,10 +9,10 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from rollwright.core.errors import EngineDown, InputError, LearnerDown, RolloutError, RunError
+from rollwright.core.protocols import LogprobKind, Replica
+from rollwright.core.types import ABORTED, Generation, Request
 from rollwright.engines.config import EngineConfig
-from rollwright.errors import EngineDown, InputError, LearnerDown, RolloutError, RunError
-from rollwright.protocols import LogprobKind, Replica
-from rollwright.types import ABORTED, Generation, Request
 
 log = logging.getLogger(__name__)
 
@@ -176,11 +176,11 @@ class Pool:
 
     def _route(self, request: Request) -> _Member | None:
         """A group or a conversation stays where its prefix is cached."""
-        home = self._homes.get(request.kin or "")
+        home = self._homes.get(request.conversation_id or "")
         if home is None or home.up_since is None:
             home = min(self._up(), key=lambda member: len(member.calls), default=None)
-        if home is not None and request.kin:
-            self._homes[request.kin] = home
+        if home is not None and request.conversation_id:
+            self._homes[request.conversation_id] = home
         return home
 
     async def _generate_on(self, member: _Member, request: Request) -> Generation:

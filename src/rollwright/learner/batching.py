@@ -8,11 +8,11 @@ from typing import Self
 import numpy as np
 
 from rollwright.algorithms.normalization import denominators
+from rollwright.core.types import Batch, Example, Generation, Segment
 from rollwright.learner.config import LearnerSettings
 from rollwright.models.context import keys_to_score
 from rollwright.models.packing import Keys, shared_length, tree_order
 from rollwright.models.policy import PackedPolicy, Policy
-from rollwright.types import Batch, Example, Generation, Segment
 
 
 @dataclass(frozen=True)

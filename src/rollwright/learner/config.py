@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from rollwright.algorithms.config import AlgorithmConfig, CorrectionConfig
+from rollwright.core.section import MayChange, Section
+from rollwright.core.types import Segment
 from rollwright.models.config import LoraConfig, ModelConfig, Parallelism
-from rollwright.section import MayChange, Section
-from rollwright.types import Segment
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -67,7 +67,7 @@ class LearnerSettings:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class LearnerSpec:
     """All that a process needs to build its rank."""
 
     settings: LearnerSettings

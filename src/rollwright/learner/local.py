@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from rollwright.core.protocols import Progress, WeightSink
+from rollwright.core.types import Batch, Mismatch, Segment, Update
 from rollwright.learner.batching import Layout, Work, plan_work
 from rollwright.learner.config import LearnerSettings
 from rollwright.learner.objective import Objective
@@ -16,9 +18,7 @@ from rollwright.models.export import export_policy
 from rollwright.models.policy import PackedPolicy, Policy
 from rollwright.models.routing import RouteShape
 from rollwright.models.views import as_reference, for_learning
-from rollwright.protocols import Progress, WeightSink
-from rollwright.trace import on_track, span
-from rollwright.types import Batch, Mismatch, Segment, Update
+from rollwright.runtime.trace import on_track, span
 
 
 class LocalLearner:

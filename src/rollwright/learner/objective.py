@@ -12,13 +12,13 @@ from rollwright.algorithms import losses
 from rollwright.algorithms.correction import correct
 from rollwright.algorithms.credit import gae, whitened
 from rollwright.algorithms.mismatch import measure_mismatch
+from rollwright.core.types import Mismatch, Segment
 from rollwright.learner.batching import MicroBatch
 from rollwright.learner.config import LearnerSettings
 from rollwright.learner.tally import Tally
 from rollwright.models.flops import Flops
 from rollwright.models.logprobs import Scores
 from rollwright.models.policy import Policy
-from rollwright.types import Mismatch, Segment
 
 Gather = Callable[[Any], list[Any]]
 """From this rank's value to those of all the shares of the batch."""

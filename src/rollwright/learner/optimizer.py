@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from rollwright.errors import InputError
+from rollwright.core.errors import InputError
 from rollwright.learner.config import OptimConfig
 
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")

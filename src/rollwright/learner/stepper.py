@@ -11,6 +11,8 @@ from typing import Any
 import torch
 
 from rollwright.algorithms.mismatch import exceeds
+from rollwright.core.protocols import Progress
+from rollwright.core.types import Example, Mismatch, Segment, Update
 from rollwright.learner.batching import Layout, MicroBatch, UpdatePlan, Work, fill_micro_batches
 from rollwright.learner.config import LearnerSettings
 from rollwright.learner.objective import Gather, Objective, Prior
@@ -18,9 +20,7 @@ from rollwright.learner.optimizer import Optimizer, schedule
 from rollwright.learner.tally import Tally
 from rollwright.models.device import Device
 from rollwright.models.profiling import peak_flops
-from rollwright.protocols import Progress
-from rollwright.trace import span
-from rollwright.types import Example, Mismatch, Segment, Update
+from rollwright.runtime.trace import span
 
 log = logging.getLogger(__name__)
 

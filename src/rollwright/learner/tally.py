@@ -12,9 +12,9 @@ from torch import Tensor
 
 from rollwright.algorithms.correction import Correction
 from rollwright.algorithms.mismatch import measure_mismatch
+from rollwright.core.types import NOT_SAMPLED, Mismatch, Segment, Update
 from rollwright.learner.batching import Work
 from rollwright.models.logprobs import Scores
-from rollwright.types import NOT_SAMPLED, Mismatch, Segment, Update
 
 _MEANS = ("loss/kl", "loss/clipped", "loss/teacher_kl", "loss/value", "policy/value")
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from rollwright.section import MayChange, Section
+from rollwright.core.section import MayChange, Section
 
 
 def _check_device(name: str) -> str:

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from rollwright.routes import AnyRoutes, Routes, resolve_routes, route_digests
-from rollwright.types import Ids, Pixels, Segment
+from rollwright.core.routes import AnyRoutes, Routes, resolve_routes, route_digests
+from rollwright.core.types import Ids, Pixels, Segment
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
-from rollwright.errors import InputError, RunError
-from rollwright.models.allocation import tune_allocation
+from rollwright.core.errors import InputError, RunError
 from rollwright.models.config import ModelConfig
 from rollwright.models.host_memory import peak_resident_bytes, release_free_memory
+from rollwright.runtime.allocation import tune_allocation
 
 T = TypeVar("T")
 

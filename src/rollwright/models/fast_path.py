@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from rollwright.core.types import Generation, Segment
 from rollwright.models.attention import IMPLEMENTATION, Kernel, SpanAttention, VarlenAttention
 from rollwright.models.context import Context
+from rollwright.models.kernels.tree_attention import TreeAttention, has_tree_attention
 from rollwright.models.policy import KeyValueShape, PackedPolicy, PlainPolicy, Policy, StateShape
 from rollwright.models.recurrence import RememberingRecurrence, intercept_mixers
 from rollwright.models.routing import intercept_routers
-from rollwright.models.tree_attention import TreeAttention, has_tree_attention
 from rollwright.models.views import view_of
 from rollwright.models.vision import decoder_of
-from rollwright.types import Generation, Segment
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from rollwright.core.types import Pixels, Segment
 from rollwright.models.context import Context
 from rollwright.models.packing import pack
 from rollwright.models.policy import PackedPolicy, Policy
 from rollwright.models.vision import Part, parts_of
-from rollwright.types import Pixels, Segment
 
 _CHUNK = 64
 """Of the gated delta rule's chunked form."""

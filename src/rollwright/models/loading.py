@@ -12,7 +12,8 @@ from transformers import (
     AutoModelForImageTextToText,
 )
 
-from rollwright.errors import InputError
+from rollwright.core.errors import InputError
+from rollwright.core.types import Segment
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device
 from rollwright.models.fast_path import choose_policy
@@ -20,7 +21,6 @@ from rollwright.models.lora import Adapter, add_adapter, freeze_all_but
 from rollwright.models.policy import Policy
 from rollwright.models.pretrained import reading, takes_images
 from rollwright.models.vision import Part
-from rollwright.types import Segment
 
 
 def load_policy(config: ModelConfig, lora: LoraConfig, device: Device, seed: int, with_image: Segment | None) -> Policy:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from rollwright.errors import InputError
+from rollwright.core.errors import InputError
 from rollwright.models.config import LoraConfig
-from rollwright.models.matmul import weight_matrix
+from rollwright.models.kernels.matmul import weight_matrix
 from rollwright.models.vision import Part, parts_of
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from rollwright.core.types import Pixels, Segment
 from rollwright.models import vision
 from rollwright.models.attention import Attend, Kernel
 from rollwright.models.context import Context
@@ -19,7 +20,6 @@ from rollwright.models.lora import Adapter
 from rollwright.models.packing import Pack, pack, pack_rests
 from rollwright.models.recurrence import Recur, RowRecurrence
 from rollwright.models.routing import FREE, RouteShape, Routing
-from rollwright.types import Pixels, Segment
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from transformers import (
 )
 from transformers.utils import logging as transformers_logging
 
-from rollwright.errors import InputError
+from rollwright.core.errors import InputError
 
 OPTIONAL = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from rollwright.models.device import Device
-from rollwright.models.matmul import PackedProduct, has_onednn
+from rollwright.models.kernels.matmul import PackedProduct, has_onednn
 
 
 class Profiler:

@@ -8,7 +8,7 @@ average.
 import torch
 from torch import Tensor
 
-from rollwright.types import derive_seed
+from rollwright.core.types import derive_seed
 
 _DROPPED_BITS = 16
 """A bfloat16 is the upper half of a float32."""

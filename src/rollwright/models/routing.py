@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rollwright.routes import Routes
+from rollwright.core.routes import Routes
 
 FREE = -1
 """In place of an expert's number: the router chooses."""

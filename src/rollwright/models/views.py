@@ -11,14 +11,14 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rollwright.models.host_memory import Ceiling
-from rollwright.models.lora import remove_adapters
-from rollwright.models.matmul import (
+from rollwright.models.kernels.matmul import (
     LearningLookup,
     LearningProduct,
     PackedProduct,
     has_onednn,
     weight_matrix,
 )
+from rollwright.models.lora import remove_adapters
 from rollwright.models.policy import Policy
 from rollwright.models.recompute import partly_recomputed, recomputed
 

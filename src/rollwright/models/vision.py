@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from rollwright.core.types import Pixels
 from rollwright.models.context import Context
-from rollwright.types import Pixels
 
 Part = Literal["decoder", "head", "projector", "tower"]
 

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from rollwright.core.protocols import WeightSink
 from rollwright.models.lora import lora_layers, merged_weight
 from rollwright.models.rounding import round_stochastically
 from rollwright.models.vision import parts_of
-from rollwright.protocols import WeightSink
 
 BUCKET_BYTES = 512 << 20
 EXPORT_FILE_BYTES = 2 << 30

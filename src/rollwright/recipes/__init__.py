@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from rollwright.errors import InputError, suggest
+from rollwright.core.errors import InputError, suggest
 from rollwright.recipes import arithmetic, calculator, coding, geo3k, slurm
 
 CONFIG_FILE = "config.toml"

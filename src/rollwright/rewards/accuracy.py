@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from rollwright.core.types import Reward
 from rollwright.rewards.config import Part
-from rollwright.types import Reward
 
 OF_FORM = ("regex", "json")
 """Beside other parts these check a format as a rule, and a right format is no right answer."""

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from rollwright.core.types import Prompt
 from rollwright.rewards.graders.choice_labels import label_letter
 from rollwright.rewards.graders.countdown import read_puzzle
 from rollwright.rewards.graders.gsm8k import label_number
 from rollwright.rewards.graders.labels import label_answer
 from rollwright.rewards.graders.text import accepted_texts
-from rollwright.types import Prompt
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from decimal import Decimal
 from itertools import takewhile
 from typing import Any
 
-from rollwright.errors import describe_failure, reportable
-from rollwright.types import Reward
+from rollwright.core.errors import describe_failure, reportable
+from rollwright.core.types import Reward
 
 MAX_SCORE = 1e15
 """The square of a larger one, summed over a batch, would overflow the learner's float32."""

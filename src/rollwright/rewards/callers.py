@@ -9,9 +9,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from rollwright.plugins import code_of, is_async
 from rollwright.rewards import printing, signals
 from rollwright.rewards.call import Call, Failure, Outcome
+from rollwright.runtime.plugins import code_of, is_async
 
 NEEDS_SIGNALS = Failure("The reward sets a signal handler, which it cannot do in a thread. Give it by its name.")
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rollwright.section import Function, MayChange, Section
+from rollwright.core.section import Function, MayChange, Section
 
 ConventionName = Literal["auto", "rollwright", "group", "trl", "verl", "verl_batch", "slime", "slime_group"]
 

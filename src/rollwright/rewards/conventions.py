@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
-from rollwright.plugins import Parameters
+from rollwright.core.types import Message, Prompt, Rollout, as_messages
 from rollwright.rewards.call import Call, Notes
 from rollwright.rewards.graders.answers import split_reasoning
 from rollwright.rewards.own_arguments import columns_meant
 from rollwright.rewards.slime import Sample
-from rollwright.types import Message, Prompt, Rollout, as_messages
+from rollwright.runtime.plugins import Parameters
 
 
 @dataclass(frozen=True)

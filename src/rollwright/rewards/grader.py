@@ -9,9 +9,9 @@ from typing import Any
 
 import cloudpickle
 
-from rollwright.errors import InputError, RolloutError, suggest
-from rollwright.plugins import Parameters, code_fingerprint, is_async, name_of
-from rollwright.redaction import masked, remember
+from rollwright.core.errors import InputError, RolloutError, suggest
+from rollwright.core.redaction import masked, remember
+from rollwright.core.types import Prompt, Reward, Rollout
 from rollwright.rewards.builtins import BUILTINS
 from rollwright.rewards.call import Failure, Outcome
 from rollwright.rewards.callers import NEEDS_SIGNALS, Caller, InProcess, waits
@@ -23,7 +23,7 @@ from rollwright.rewards.on_error import ErrorScores
 from rollwright.rewards.own_arguments import columns_meant
 from rollwright.rewards.worker import Assignment
 from rollwright.rewards.worker_pool import InWorkers
-from rollwright.types import Prompt, Reward, Rollout
+from rollwright.runtime.plugins import Parameters, code_fingerprint, is_async, name_of
 
 log = logging.getLogger(__name__)
 

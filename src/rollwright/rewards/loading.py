@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rollwright.errors import InputError, suggest
-from rollwright.plugins import Parameters, load_plugin
+from rollwright.core.errors import InputError, suggest
 from rollwright.rewards.builtins import BUILTINS
 from rollwright.rewards.slime import stand_in_for_slime
+from rollwright.runtime.plugins import Parameters, load_plugin
 
 
 def load_function(name: str, options: Mapping[str, Any]) -> Callable[..., Any]:

@@ -3,9 +3,9 @@
 `lambda response, answer: answer in response` wants the column. Given the model's own answer, it would be always true.
 """
 
-from rollwright.errors import InputError
-from rollwright.plugins import Parameters
-from rollwright.types import Prompt
+from rollwright.core.errors import InputError
+from rollwright.core.types import Prompt
+from rollwright.runtime.plugins import Parameters
 
 _TWO_FACED = ("answer", "reasoning")
 _UNLESS_A_COLUMN = ("conversation", "model_answer", "model_reasoning")

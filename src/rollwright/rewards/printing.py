@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TextIO
 
-from rollwright.redaction import scrubbed
+from rollwright.core.redaction import scrubbed
 
 PER_CALL = 10_000
 _MARK = f"\n[... cut: a reward may print {PER_CALL:,} characters in each call ...]\n"

@@ -5,14 +5,14 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from rollwright.core.errors import InputError, suggest
+from rollwright.core.redaction import scrubbed
+from rollwright.core.types import Prompt, Reward, Rollout
 from rollwright.data.columns import own_source
-from rollwright.errors import InputError, suggest
-from rollwright.redaction import scrubbed
 from rollwright.rewards.accuracy import OF_FORM, AccuracyRule
 from rollwright.rewards.call import MAX_SCORE, Failure
 from rollwright.rewards.config import Grading, RewardConfig, Sum
 from rollwright.rewards.grader import Grader
-from rollwright.types import Prompt, Reward, Rollout
 
 G = TypeVar("G", bound=Grading)
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from enum import Enum
 from types import ModuleType
 from typing import Any, Self
 
-from rollwright.types import Content, Prompt, Rollout
+from rollwright.core.types import Content, Prompt, Rollout
 
 
 class _Status(Enum):

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from rollwright.rewards.call import Failure, Outcome
 from rollwright.rewards.loading import load_function
-from rollwright.trace import Recording, recording
+from rollwright.runtime.trace import Recording, recording
 
 
 @dataclass(frozen=True)

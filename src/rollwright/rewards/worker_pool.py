@@ -14,11 +14,11 @@ from typing import Any
 
 import psutil
 
-from rollwright import trace
-from rollwright.errors import RunError
+from rollwright.core.errors import RunError
 from rollwright.rewards.call import Call, Failure, Outcome
 from rollwright.rewards.printing import Allowance
 from rollwright.rewards.worker import Assignment, frame
+from rollwright.runtime import trace
 
 _START_TIMEOUT = 600.0
 _MEMORY_CHECK_SECONDS = 0.1

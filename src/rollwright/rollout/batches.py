@@ -6,17 +6,17 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rollwright.errors import InputError, RolloutError
+from rollwright.core.errors import InputError, RolloutError
+from rollwright.core.routes import RouteStore
+from rollwright.core.types import Fate, Group, Prompt, RolloutBatch
 from rollwright.rollout.storage import Restore, Writer, reading
-from rollwright.routes import RouteStore
 from rollwright.runs.files import to_json
 from rollwright.runs.folder import RunFolder
-from rollwright.types import Fate, Group, Harvest, Prompt
 
 _OF_PROMPT = ("id", "content", "label", "source")
 
 
-def write_batch(path: Path, harvest: Harvest) -> None:
+def write_batch(path: Path, harvest: RolloutBatch) -> None:
     """With rewards and not advantages, so that a replay can use another algorithm. Dropped groups lose their bulk."""
     writer, fates = Writer(), []
     for fate in harvest.fates:
@@ -28,13 +28,13 @@ def write_batch(path: Path, harvest: Harvest) -> None:
     writer.write(path, {"fates": fates, "ledger": harvest.ledger, "skipped": harvest.skipped})
 
 
-def read_batch(path: Path, store: RouteStore | None = None, restore: Restore | None = None) -> Harvest:
+def read_batch(path: Path, store: RouteStore | None = None, restore: Restore | None = None) -> RolloutBatch:
     with reading(path, store, restore) as (index, reader):
         fates = []
         for each in index["fates"]:
             rollouts = tuple(filter(None, map(reader.rollout, each["rollouts"])))
             fates.append(Fate(Group(each["id"], Prompt(**each["prompt"]), rollouts), each["name"], each["reason"]))
-        return Harvest(fates, index["ledger"], generated=0, skipped=index["skipped"])
+        return RolloutBatch(fates, index["ledger"], generated=0, skipped=index["skipped"])
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Replayer:
     store: RouteStore | None = None
     restore: Restore | None = field(default=None, repr=False)
 
-    async def take(self, version: int) -> Harvest:
+    async def take(self, version: int) -> RolloutBatch:
         try:
             harvest = read_batch(self.source.batch(version + 1), self.store, self.restore)
         except InputError as error:

@@ -3,15 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from rollwright.core.types import Group, Prompt, Rollout
 from rollwright.data.order import PromptOrder
 from rollwright.rollout.ledger import Ledger
-from rollwright.types import Group, Prompt, Rollout
 
 Verdict = Literal["completed", "filtered", "failed", "expired"]
 
 
 @dataclass(eq=False)
-class Draft:
+class PendingGroup:
     """A group in the making."""
 
     id: int
@@ -58,24 +58,24 @@ class Buffer:
 
     ledger: Ledger = field(default_factory=Ledger.empty)
     cursor: int = 0
-    drafts: list[Draft] = field(default_factory=list)
+    drafts: list[PendingGroup] = field(default_factory=list)
     expired: list[int] = field(default_factory=list)
     """The places of the prompts that wait for a tail batch."""
     skipped: int = 0
     """Prompts that were passed over because the model cannot take them."""
 
-    def draw(self, order: PromptOrder, size: int, *, tail: bool = False) -> Draft:
+    def draw(self, order: PromptOrder, size: int, *, tail: bool = False) -> PendingGroup:
         if tail:
             place = self.expired.pop(0)
         else:
             place = order.next_usable(self.cursor)
             self.skipped, self.cursor = self.skipped + place - self.cursor, place + 1
-        self.drafts.append(Draft(self.ledger.draw(), place, order[place], [None] * size, tail))
+        self.drafts.append(PendingGroup(self.ledger.draw(), place, order[place], [None] * size, tail))
         return self.drafts[-1]
 
-    def expire(self, draft: Draft, reason: str) -> None:
+    def expire(self, draft: PendingGroup, reason: str) -> None:
         draft.verdict, draft.reason = "expired", reason
         self.expired.append(draft.place)
 
-    def having(self, *verdicts: Verdict | None) -> list[Draft]:
+    def having(self, *verdicts: Verdict | None) -> list[PendingGroup]:
         return [draft for draft in self.drafts if draft.verdict in verdicts]

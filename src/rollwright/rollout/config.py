@@ -6,9 +6,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
+from rollwright.core.section import Function, MayChange, Section
+from rollwright.core.types import Sampling
 from rollwright.data.config import NamedReading, Source
-from rollwright.section import Function, MayChange, Section
-from rollwright.types import Sampling
 
 
 class RolloutConfig(Section):

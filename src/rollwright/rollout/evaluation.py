@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rollwright.core.errors import RolloutError
+from rollwright.core.protocols import Progress
+from rollwright.core.types import Group
 from rollwright.data.prompts import PromptSet
-from rollwright.errors import RolloutError
-from rollwright.protocols import Progress
-from rollwright.rollout.buffer import Draft
-from rollwright.rollout.flight import Flight
+from rollwright.rollout.buffer import PendingGroup
+from rollwright.rollout.tasks import RolloutTasks
 from rollwright.runs.recorder import Recorder, is_due
-from rollwright.trace import span
-from rollwright.types import Group
+from rollwright.runtime.trace import span
 
 _IN_FLIGHT = 512
 """Rollouts: enough to keep an engine full, without starting every deadline at once."""
@@ -24,7 +24,7 @@ class Exam:
 
     prompts: PromptSet
     samples: int
-    flight: Flight
+    flight: RolloutTasks
 
     async def sit(self, progress: Progress) -> list[Group]:
         """One group for each prompt, in their order."""
@@ -34,7 +34,7 @@ class Exam:
         size = max(1, min(_IN_FLIGHT // self.samples, _IN_FLIGHT_WITH_IMAGES if self.prompts.has_images else count))
         for first in range(0, count, size):
             places = range(first, min(count, first + size))
-            drafts = [Draft(place, place, self.prompts[place], [None] * self.samples) for place in places]
+            drafts = [PendingGroup(place, place, self.prompts[place], [None] * self.samples) for place in places]
             await self.flight.complete(drafts, progress)
             groups += [draft.group.lightened() for draft in drafts]
         if not any(group.scores for group in groups):

@@ -1,7 +1,7 @@
 """Stop a run in which most rollouts fail, though enough are left to fill each batch."""
 
-from rollwright.errors import RolloutError
-from rollwright.types import Group
+from rollwright.core.errors import RolloutError
+from rollwright.core.types import Group
 
 _FEWEST = 16
 """Fewer failures than this may be chance."""

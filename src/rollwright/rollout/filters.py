@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from rollwright.algorithms.advantages import all_equal
-from rollwright.plugins import choose_function, require_plain, require_signature
-from rollwright.types import Group
+from rollwright.core.types import Group
+from rollwright.runtime.plugins import choose_function, require_plain, require_signature
 
 Filter = Callable[[Group], object]
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from rollwright.errors import RunError
-from rollwright.types import Fate, Group
+from rollwright.core.errors import RunError
+from rollwright.core.types import Fate, Group
 
 Stage = Literal["completed", "aborted", "running"]
 End = Literal["trained", "filtered", "failed", "expired"]

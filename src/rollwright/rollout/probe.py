@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from rollwright.errors import InputError
-from rollwright.protocols import Agent, Engine, Learner, LogprobKind
-from rollwright.types import Attempt, Generation, Mismatch, Prompt, Sampling, Segment
+from rollwright.core.errors import InputError
+from rollwright.core.protocols import Agent, Engine, Learner, LogprobKind
+from rollwright.core.types import Attempt, Generation, Mismatch, Prompt, Sampling, Segment
 
 _TOKENS = 8
 

@@ -7,19 +7,19 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from rollwright.core.errors import RolloutError, describe_failure
+from rollwright.core.protocols import Engine, Progress
+from rollwright.core.routes import RouteStore
+from rollwright.core.types import Fate, RolloutBatch
 from rollwright.data.order import PromptOrder
-from rollwright.errors import RolloutError, describe_failure
-from rollwright.protocols import Engine, Progress
 from rollwright.rollout.batches import write_batch
-from rollwright.rollout.buffer import Buffer, Draft, Verdict
+from rollwright.rollout.buffer import Buffer, PendingGroup, Verdict
 from rollwright.rollout.config import RolloutConfig
 from rollwright.rollout.failures import FailureWatch
 from rollwright.rollout.filters import Filter, describe_rejected
-from rollwright.rollout.flight import Flight
 from rollwright.rollout.ledger import Stage
 from rollwright.rollout.storage import Restore, read_buffer, write_buffer
-from rollwright.routes import RouteStore
-from rollwright.types import Fate, Harvest
+from rollwright.rollout.tasks import RolloutTasks
 
 _MIN_FAILURE_BUDGET = 4
 _REJECTIONS: tuple[Verdict, Verdict] = ("failed", "filtered")
@@ -32,7 +32,7 @@ class Producer:
         self,
         config: RolloutConfig,
         order: PromptOrder,
-        flight: Flight,
+        flight: RolloutTasks,
         engine: Engine,
         keep: Filter,
         progress: Progress,
@@ -48,10 +48,10 @@ class Producer:
         self._overlaps, self._is_synchronous = overlaps, not (config.oversample or overlaps)
         self._buffer = Buffer()
         self._before_step: Buffer | None = None
-        self._handed_out: dict[Draft, Fate] = {}
-        self._judged_before_resume: set[Draft] = set()
+        self._handed_out: dict[PendingGroup, Fate] = {}
+        self._judged_before_resume: set[PendingGroup] = set()
 
-    async def take(self, version: int) -> Harvest:
+    async def take(self, version: int) -> RolloutBatch:
         """A batch for the weights of `version`. On return the engine is paused; rewards may still be running."""
         self.commit()
         self._before_step = copy.deepcopy(self._buffer) if self._is_synchronous else None
@@ -150,7 +150,7 @@ class Producer:
             if draft.verdict == "expired":
                 self._flight.cancel(draft)
 
-    def _judge(self, drafts: Sequence[Draft]) -> None:
+    def _judge(self, drafts: Sequence[PendingGroup]) -> None:
         for draft in drafts:
             if draft.verdict or draft in self._flight or draft.unsettled:
                 continue
@@ -172,14 +172,14 @@ class Producer:
             for _ in range(min(len(buffer.expired), config.prompts_per_step)):
                 buffer.draw(self._order, config.samples_per_prompt, tail=True)
 
-    def _tail(self) -> list[Draft]:
+    def _tail(self) -> list[PendingGroup]:
         return [draft for draft in self._buffer.having(None, "completed") if draft.tail]
 
     def _is_ready(self) -> bool:
         enough = len(self._buffer.having("completed")) >= self._config.prompts_per_step
         return enough and all(draft.verdict for draft in self._tail())
 
-    def _top_up(self, held: list[Draft]) -> None:
+    def _top_up(self, held: list[PendingGroup]) -> None:
         """Take groups from `held`, which were drawn earlier and have not been launched in this step, then new ones."""
         # A synchronous run replaces groups in rounds, so that what shares a batch does not depend on timing.
         if self._is_synchronous and len(self._flight):
@@ -210,7 +210,7 @@ class Producer:
                 "rollout.max_new_tokens, choose prompts that the model sometimes solves, or raise rollout.max_filtered."
             )
 
-    def _harvest(self, version: int) -> Harvest:
+    def _harvest(self, version: int) -> RolloutBatch:
         buffer, flight = self._buffer, self._flight
         completed = sorted(buffer.having("completed"), key=lambda draft: draft.priority(version))
         ended = {*completed[: self._config.prompts_per_step], *buffer.having("filtered", "failed", "expired")}
@@ -221,7 +221,7 @@ class Producer:
         }
         buffer.drafts = [draft for draft in buffer.drafts if draft not in ended]
         held = Counter(map(self._stage, buffer.drafts))
-        harvest = Harvest(
+        harvest = RolloutBatch(
             list(self._handed_out.values()),
             buffer.ledger.balance(held),
             flight.generated,
@@ -232,5 +232,5 @@ class Producer:
         flight.generated, flight.retries, flight.generating_seconds = 0, 0, 0.0
         return harvest
 
-    def _stage(self, draft: Draft) -> Stage:
+    def _stage(self, draft: PendingGroup) -> Stage:
         return "completed" if draft.verdict else "running" if draft in self._flight else "aborted"

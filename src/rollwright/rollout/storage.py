@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from rollwright.agents.retention import as_saved
+from rollwright.core.errors import InputError, RoutesLost
+from rollwright.core.routes import AnyRoutes, Piece, Routes, RoutesHandle, RouteStore, join_routes
+from rollwright.core.types import Episode, Pixels, Reward, Rollout, Segment
 from rollwright.data.order import PromptOrder
-from rollwright.errors import InputError, RoutesLost
-from rollwright.rollout.buffer import Buffer, Draft
+from rollwright.rollout.buffer import Buffer, PendingGroup
 from rollwright.rollout.ledger import Ledger
 from rollwright.rollout.tensor_file import Entry, write_tensors
-from rollwright.routes import AnyRoutes, Piece, Routes, RoutesHandle, RouteStore, join_routes
 from rollwright.runs.files import FORMAT_VERSION, require_known_format, whole_file
-from rollwright.types import Episode, Pixels, Reward, Rollout, Segment
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def read_buffer(
     folder: Path, order: PromptOrder, store: RouteStore | None = None, restore: Restore | None = None
 ) -> Buffer:
     with reading(folder / FILE, store, restore) as (index, reader):
-        drafts = [Draft(**each) for each in index["drafts"]]
+        drafts = [PendingGroup(**each) for each in index["drafts"]]
         buffer = Buffer(Ledger(index["totals"]), index["cursor"], drafts, index["expired"], index["skipped"])
         for draft, each in zip(drafts, index["drafts"], strict=True):
             draft.prompt = replace(order[draft.place], id=each["prompt"])

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rollwright.errors import RolloutError
-from rollwright.lanes import Lane, Raised, SideLoop
-from rollwright.plugins import ByName, load_plugin, name_of
+from rollwright.core.errors import RolloutError
+from rollwright.core.types import Group
 from rollwright.runs.config import CallbacksConfig
-from rollwright.types import Group
+from rollwright.runtime.executor import Lane, Raised, SideLoop
+from rollwright.runtime.plugins import ByName, load_plugin, name_of
 
 ARGUMENTS = ("step", "metrics", "groups", "out")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rollwright.errors import InputError
+from rollwright.core.errors import InputError
 from rollwright.runs.files import read_versioned, remove_folder, whole_folder, write_versioned
 
 _OWN_FILE = re.compile(r"state\.json|(buffer|state(-\d+-\d+)?)\.safetensors|\..*\.rollwright-draft")

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from rollwright.section import Function, MayChange, Section
+from rollwright.core.section import Function, MayChange, Section
 
 
 class CheckpointConfig(Section):

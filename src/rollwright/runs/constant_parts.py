@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
+from rollwright.core.types import Group
 from rollwright.runs.metrics import part_values
-from rollwright.types import Group
 
 
 class ConstantParts:

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from rollwright.errors import InputError
+from rollwright.core.errors import InputError
 
 FORMAT_VERSION = 1
 """Of the run folder and all that is in it. A file states it within its first bytes, in every format to come too."""

@@ -12,7 +12,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from rollwright.errors import InputError
+from rollwright.core.errors import InputError
 from rollwright.runs import lock
 from rollwright.runs.checkpoints import Checkpoint, Checkpoints
 from rollwright.runs.files import read_versioned, remove_leftovers, require_known_format, write_versioned, write_whole

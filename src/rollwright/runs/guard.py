@@ -4,8 +4,8 @@ import logging
 import math
 
 from rollwright.algorithms.mismatch import exceeds
-from rollwright.errors import RunError
-from rollwright.types import Mismatch, Update
+from rollwright.core.errors import RunError
+from rollwright.core.types import Mismatch, Update
 
 log = logging.getLogger(__name__)
 

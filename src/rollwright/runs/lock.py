@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from rollwright.errors import InputError
+from rollwright.core.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from typing import Any, Literal, get_args
 import pydantic_core
 from PIL import Image
 
-from rollwright.errors import InputError
+from rollwright.core.errors import InputError
+from rollwright.core.types import Fate, Group, Rollout
 from rollwright.runs.files import sync, to_json, whole_file, write_whole
-from rollwright.types import Fate, Group, Rollout
 
 Log = Literal["metrics", "eval", "ledger"]
 Kind = Literal["train", "dropped", "eval"]

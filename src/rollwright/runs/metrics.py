@@ -10,8 +10,8 @@ from statistics import fmean, pstdev
 import numpy as np
 
 from rollwright.algorithms.advantages import all_equal, chance_to_pass
-from rollwright.trace import span
-from rollwright.types import Group, Harvest, Mismatch, Rollout, Update
+from rollwright.core.types import Group, Mismatch, Rollout, RolloutBatch, Update
+from rollwright.runtime.trace import span
 
 Metrics = dict[str, float]
 
@@ -35,7 +35,7 @@ class Stopwatch:
 
 
 def step_metrics(
-    step: int, served: int, harvest: Harvest, update: Update, mismatch: Mismatch | None, watch: Stopwatch
+    step: int, served: int, harvest: RolloutBatch, update: Update, mismatch: Mismatch | None, watch: Stopwatch
 ) -> Metrics:
     """`served` is the version that the engine holds after the step."""
     times = watch.read()

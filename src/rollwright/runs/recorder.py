@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rollwright.errors import reportable
+from rollwright.core.errors import reportable
+from rollwright.core.types import Group, RolloutBatch
 from rollwright.runs.advice import FEWEST, WINDOW, advise
 from rollwright.runs.callbacks import Callbacks
 from rollwright.runs.config import LogConfig
@@ -16,8 +17,7 @@ from rollwright.runs.metrics import Metrics, Stopwatch, evaluation_metrics
 from rollwright.runs.terminal import Terminal, counted
 from rollwright.runs.tracefile import TraceWriter
 from rollwright.runs.trackers import Trackers
-from rollwright.trace import Recording
-from rollwright.types import Group, Harvest
+from rollwright.runtime.trace import Recording
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class Recorder:
             await self.profile(self._folder.path / "profiles" / f"step-{step}")
         return Stopwatch()
 
-    async def step(self, step: int, harvest: Harvest, metrics: Metrics) -> None:
+    async def step(self, step: int, harvest: RolloutBatch, metrics: Metrics) -> None:
         logs = self._folder.logs
         if is_due(step, self._config.rollouts_every):
             logs.record_rollouts("train", step, ((group, {}) for group in harvest.groups))

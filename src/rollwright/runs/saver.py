@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rollwright.protocols import Learner
+from rollwright.core.protocols import Learner
 from rollwright.runs.config import CheckpointConfig
 from rollwright.runs.folder import RunFolder
 from rollwright.runs.recorder import is_due
-from rollwright.trace import span
+from rollwright.runtime.trace import span
 
 
 @dataclass

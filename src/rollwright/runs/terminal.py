@@ -12,8 +12,8 @@ from typing import Any, Self
 from rich import progress as bars
 from rich.console import Console
 
-from rollwright.protocols import Progress
-from rollwright.redaction import scrubbed
+from rollwright.core.protocols import Progress
+from rollwright.core.redaction import scrubbed
 
 _PLAIN_PROGRESS_SECONDS = 30.0
 _SAME_DATA = ("dataset", "response/count")

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO
 
 from rollwright.runs.files import FORMAT_VERSION
-from rollwright.trace import Span
+from rollwright.runtime.trace import Span
 
 FILE = "trace.json"
 _FIRST = {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": "rollouts"}, "format_version": FORMAT_VERSION}

@@ -14,12 +14,12 @@ from pathlib import Path
 
 import pytest
 
+from rollwright.chat.loading import load_chat
+from rollwright.core.types import Sampling
 from rollwright.engines.config import TOKEN_VARIABLE, EngineConfig
 from rollwright.engines.servers import ServerSpec, inside, make_replica
 from rollwright.engines.servers.host import LocalHost
-from rollwright.models.chat_loading import load_chat
 from rollwright.models.config import ModelConfig
-from rollwright.types import Sampling
 from tests import tiny
 from tests.engines.servers import standins
 

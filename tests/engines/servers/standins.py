@@ -15,11 +15,11 @@ import torch
 from aiohttp import web
 from torch import distributed as dist
 
-from rollwright.api.inputs import read_chat
 from rollwright.config import read_config
+from rollwright.core.types import Request, Sampling, Segment
+from rollwright.inputs.reading import read_chat
 from rollwright.models.fast_path import choose_policy
 from rollwright.models.loading import model_class
-from rollwright.types import Request, Sampling, Segment
 from tests import tiny
 
 

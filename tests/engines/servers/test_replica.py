@@ -10,14 +10,14 @@ import psutil
 import pytest
 
 from rollwright import InputError, RunError
+from rollwright.core.errors import EngineDown
+from rollwright.core.types import Picture, Prompt, Sampling, Segment
 from rollwright.engines.config import TOKEN_VARIABLE, EngineConfig
 from rollwright.engines.servers import make_replica
 from rollwright.engines.servers.client import Client
 from rollwright.engines.servers.host import GPU_PLACES, LocalHost
-from rollwright.errors import EngineDown
 from rollwright.models.fast_path import choose_policy
 from rollwright.models.routing import RouteShape
-from rollwright.types import Picture, Prompt, Sampling, Segment
 from tests import tiny
 from tests.engines.cost import lines_per_request
 from tests.engines.servers.rig import JUDGED, StandInHost, serving, spec_of

@@ -9,11 +9,11 @@ from aiohttp import web
 from torch.multiprocessing import reductions
 
 from rollwright import RunError
+from rollwright.core.errors import EngineDown
 from rollwright.engines.config import EngineConfig
-from rollwright.engines.servers import stream_sink
-from rollwright.engines.servers.streams import sinks
-from rollwright.engines.servers.streams.wires import WIRES
-from rollwright.errors import EngineDown
+from rollwright.weight_sync import sinks
+from rollwright.weight_sync.sinks import stream_sink
+from rollwright.weight_sync.wires import WIRES
 from tests import tiny
 from tests.engines.servers.rig import JUDGED, StandInHost, serving, spec_of, verdict
 

@@ -19,7 +19,7 @@ from rollwright.agents.endpoint.responses import Responses
 from rollwright.agents.endpoint.wire import POLICY, Body, Json, Kept, NotFound, NoThreads, event
 from rollwright.agents.messages import LimitReached, Refused, Reply
 from rollwright.agents.session import Session
-from rollwright.errors import InputError
+from rollwright.core.errors import InputError
 
 log = logging.getLogger(__name__)
 

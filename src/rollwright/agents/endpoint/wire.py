@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, ConfigDict
 
 from rollwright.agents.messages import Ask, Refused, Reply
-from rollwright.types import Sampling
+from rollwright.core.types import Sampling
 
 Json = dict[str, Any]
 Kept = MutableMapping[str, list[Any]]

@@ -8,14 +8,14 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from rollwright.core.errors import InputError, suggest
 from rollwright.data.config import GYM_PREFIX, Reading, is_function
 from rollwright.data.nesting import TOO_DEEP, is_too_deep
 from rollwright.data.readers import arrow, function, gym
 from rollwright.data.readers.json_rows import read_array, read_lines
 from rollwright.data.readers.tables import read_table
 from rollwright.data.readers.text import open_text
-from rollwright.errors import InputError, suggest
-from rollwright.plugins import name_of
+from rollwright.runtime.plugins import name_of
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from rollwright.core.errors import InputError
 from rollwright.data.config import Reading
-from rollwright.errors import InputError
 
 _BATCH = 256
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from rollwright.errors import InputError, describe_failure
-from rollwright.plugins import Parameters, load_plugin, name_of, require_signature
+from rollwright.core.errors import InputError, describe_failure
+from rollwright.runtime.plugins import Parameters, load_plugin, name_of, require_signature
 
 MOST_ROWS = 20_000_000
 """All rows are read at the start, so a function that gives more is taken for one that never ends."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
-from rollwright.errors import InputError, suggest
+from rollwright.core.errors import InputError, suggest
 
 # A problem's seed is the task's plus its index, so held-out problems must start far away.
 _TRAINING, _HELD_OUT = {"size": 2000, "seed": 0}, {"size": 200, "seed": 1_000_000_000}

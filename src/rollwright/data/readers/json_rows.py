@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
+from rollwright.core.errors import InputError
 from rollwright.data.nesting import MAX_DEPTH, TOO_DEEP, is_too_deep
 from rollwright.data.readers.text import MAX_ROW, Text
-from rollwright.errors import InputError
 
 _DECODER = json.JSONDecoder()
 _NOT_SPACE = re.compile(r"\S")

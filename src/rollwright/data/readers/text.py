@@ -11,7 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
-from rollwright.errors import InputError
+from rollwright.core.errors import InputError
 
 MAX_ROW = 100_000_000
 """In characters. A row of a million tokens has some four million."""

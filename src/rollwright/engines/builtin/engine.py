@@ -8,19 +8,19 @@ from functools import partial
 
 import torch
 
+from rollwright.core.errors import RunError
+from rollwright.core.protocols import LogprobKind, Progress
+from rollwright.core.routes import Routes
+from rollwright.core.types import Generation, Request
 from rollwright.engines.builtin.job import Decode, Job
+from rollwright.engines.builtin.prefix_cache import PrefixCache
 from rollwright.engines.builtin.runner import Runner, make_runner
 from rollwright.engines.builtin.sampler import sample
 from rollwright.engines.builtin.scheduler import Budget, Footprint, Scheduler
-from rollwright.engines.builtin.shelf import Shelf
 from rollwright.engines.config import EngineConfig
-from rollwright.errors import RunError
 from rollwright.models.device import Device
 from rollwright.models.policy import PackedPolicy, Policy
 from rollwright.models.views import for_sampling
-from rollwright.protocols import LogprobKind, Progress
-from rollwright.routes import Routes
-from rollwright.types import Generation, Request
 
 
 class BuiltinEngine:
@@ -35,7 +35,7 @@ class BuiltinEngine:
         budget = 0.3 * device.free_bytes() if config.cache_gb is None else config.cache_gb * 1e9
         self._budget = _in_tokens(budget, policy)
         self._scheduler = Scheduler(self._budget, config.max_running)
-        self._shelf = Shelf(self._budget.state_tokens, 2 * config.max_running)
+        self._shelf = PrefixCache(self._budget.state_tokens, 2 * config.max_running)
         self._view: Policy | None = None
         self._runner: Runner | None = None
         self._serving: asyncio.Task[None] | None = None

@@ -8,9 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
+from rollwright.core.routes import Routes, join_routes, resolve_routes
+from rollwright.core.types import FinishReason, Generation, Request
 from rollwright.models.context import Context
-from rollwright.routes import Routes, join_routes, resolve_routes
-from rollwright.types import FinishReason, Generation, Request
 
 Decode = Callable[[Sequence[int]], str]
 

@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollwright.core.routes import Routes
 from rollwright.engines.builtin.cache import Rows
 from rollwright.engines.builtin.decoding import DecodeAttention
 from rollwright.engines.builtin.job import Job
+from rollwright.engines.builtin.prefix_cache import Entry, PrefixCache, Stretch
 from rollwright.engines.builtin.scheduler import Budget, Footprint
-from rollwright.engines.builtin.shelf import Entry, Shelf, Stretch
 from rollwright.models.context import Context
 from rollwright.models.flops import Flops
 from rollwright.models.packing import Pack
 from rollwright.models.policy import Flat, PackedPolicy, PlainPolicy, Policy
 from rollwright.models.recurrence import RememberingRecurrence, SteppingRecurrence
-from rollwright.routes import Routes
 
 
 class Runner(Protocol):
@@ -37,7 +37,7 @@ class Runner(Protocol):
         """Keep what these jobs have read for their next turns. They ended with the last call."""
 
 
-def make_runner(policy: Policy, budget: Budget, shelf: Shelf) -> Runner:
+def make_runner(policy: Policy, budget: Budget, shelf: PrefixCache) -> Runner:
     if isinstance(policy, PackedPolicy):
         return PackedRunner(policy, budget, shelf)
     assert isinstance(policy, PlainPolicy)
@@ -55,7 +55,7 @@ class _Reading:
 
 
 class PackedRunner:
-    def __init__(self, policy: PackedPolicy, budget: Budget, shelf: Shelf) -> None:
+    def __init__(self, policy: PackedPolicy, budget: Budget, shelf: PrefixCache) -> None:
         self._policy, self._budget, self._shelf, self._device = policy, budget, shelf, policy.model.device
         self._prefixes: Rows[bytes] = Rows(policy.layers, (), policy.model.dtype, self._device)
         self._responses: Rows[Job] = Rows(policy.layers, policy.states, policy.model.dtype, self._device)
@@ -84,7 +84,7 @@ class PackedRunner:
             prefix = self._shelf.prefix_like(keys[: job.start])
             prefix = prefix or Stretch(self._prefixes.copy_of(job.prefix, job.start)[0])
             own, states = self._responses.copy_of(job, len(keys) - job.start)
-            self._shelf.put(Entry(job.request.kin, keys, prefix, Stretch(own), states))
+            self._shelf.put(Entry(job.request.conversation_id, keys, prefix, Stretch(own), states))
         self._make_room()
 
     def _make_room(self) -> None:

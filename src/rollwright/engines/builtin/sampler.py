@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rollwright.types import Sampling
+from rollwright.core.types import Sampling
 
 _BLOCK = 128
 _LIKELY_ENOUGH = 512

@@ -9,8 +9,8 @@ from typing import Any
 
 import aiohttp
 
+from rollwright.core.errors import EngineDown, RunError
 from rollwright.engines.config import TOKEN_VARIABLE
-from rollwright.errors import EngineDown, RunError
 
 _CONNECT_SECONDS = 30
 _OTHER_FILES = 1024

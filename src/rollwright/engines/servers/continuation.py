@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from rollwright.engines.servers.dialect import Answer
+from rollwright.core.errors import RunError
+from rollwright.core.routes import Routes
+from rollwright.core.types import FinishReason, Generation, Ids, Request, Sampling
+from rollwright.engines.servers.backend import Answer
 from rollwright.engines.servers.spec import ServerSpec
-from rollwright.errors import RunError
 from rollwright.models.routing import RouteShape
-from rollwright.routes import Routes
-from rollwright.types import FinishReason, Generation, Ids, Request, Sampling
 
 _FIRST_STRETCH = 64
 

@@ -7,10 +7,10 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from rollwright.models.allocation import untuned_environment
-from rollwright.redaction import known_secrets, remember
-from rollwright.tether import end_tethered, tethered
-from rollwright.tether.script import HIDE_VARIABLE
+from rollwright.core.redaction import known_secrets, remember
+from rollwright.runtime.allocation import untuned_environment
+from rollwright.runtime.supervised import HIDE_VARIABLE
+from rollwright.runtime.supervisor import end_tethered, tethered
 
 GPU_PLACES = "ROLLWRIGHT_GPU_PLACES"
 """In `spawn`'s environment: which of the host's GPUs the process gets, counted from 0, such as `2,3`."""

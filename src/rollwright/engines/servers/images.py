@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rollwright.errors import RunError
-from rollwright.models.chat import Chat
-from rollwright.models.images import ImageReader, upright_rgb
-from rollwright.types import Ids, Pixels
+from rollwright.chat.chat import Chat
+from rollwright.chat.images import ImageReader, upright_rgb
+from rollwright.core.errors import RunError
+from rollwright.core.types import Ids, Pixels
 
 _KEPT = 64
 

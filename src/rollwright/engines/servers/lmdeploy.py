@@ -5,21 +5,21 @@ from typing import Any
 
 import numpy as np
 
+from rollwright.core.errors import InputError
+from rollwright.core.protocols import Host, LogprobKind
 from rollwright.engines.config import EngineConfig
-from rollwright.engines.servers.client import Call
-from rollwright.engines.servers.dialect import (
+from rollwright.engines.servers.backend import (
     COLOCATED_SHARE,
     TOKEN,
     Answer,
-    Dialect,
     Launch,
     Question,
+    ServerBackend,
     finish_reason,
     flags,
 )
+from rollwright.engines.servers.client import Call
 from rollwright.engines.servers.spec import ServerSpec
-from rollwright.errors import InputError
-from rollwright.protocols import Host, LogprobKind
 
 _RESERVED = (
     *("backend", "server_name", "server_port", "dtype", "api_keys", "logprobs_mode", "generation_config"),
@@ -29,7 +29,7 @@ _RESERVED = (
 )
 
 
-class Lmdeploy(Dialect):
+class Lmdeploy(ServerBackend):
     health_path = paused_health_path = "/health"
     metrics_prefix = "lmdeploy"
     finds_stop_strings = False  # it turns each into single tokens

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rollwright.core.errors import EngineDown
+from rollwright.core.protocols import Host
 from rollwright.engines.config import TOKEN_VARIABLE
+from rollwright.engines.servers.backend import Launch, ServerBackend
 from rollwright.engines.servers.client import Client, Server
-from rollwright.engines.servers.dialect import Dialect, Launch
 from rollwright.engines.servers.host import GPU_PLACES
-from rollwright.errors import EngineDown
-from rollwright.protocols import Host
 
 _GPU_FILE = "ROLLWRIGHT_GPU_FILE"
 _LOG_LINES = 25
@@ -30,7 +30,7 @@ class Running:
     life: str = field(default_factory=lambda: secrets.token_hex(8))
 
 
-async def attach(dialect: Dialect, client: Client, url: str) -> Running:
+async def attach(dialect: ServerBackend, client: Client, url: str) -> Running:
     server = Server(url, os.environ.get(TOKEN_VARIABLE), dialect.config.server_gpus)
     deadline = time.monotonic() + dialect.config.start_timeout
     while (problem := await _problem(client, server, dialect.paused_health_path)) is not None:
@@ -40,7 +40,7 @@ async def attach(dialect: Dialect, client: Client, url: str) -> Running:
     return Running([server])
 
 
-async def launch(dialect: Dialect, client: Client, host: Host, name: str, model: str, seed: int) -> Running:
+async def launch(dialect: ServerBackend, client: Client, host: Host, name: str, model: str, seed: int) -> Running:
     """Even on loopback there is a token, because whoever can call a server can make it run code."""
     token = os.environ.get(TOKEN_VARIABLE) or secrets.token_hex(24)
     launches = await dialect.launches(host, model, seed)

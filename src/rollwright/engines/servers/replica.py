@@ -11,14 +11,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, TypeVar
 
+from rollwright.core.errors import EngineDown, RunError
+from rollwright.core.protocols import Host, LogprobKind
+from rollwright.core.types import ABORTED, Generation, Request, derive_seed
+from rollwright.engines.servers.backend import Answer, Question, ServerBackend
 from rollwright.engines.servers.client import Call, Client, Server, ServerError, allow_connections
 from rollwright.engines.servers.continuation import Continuation
-from rollwright.engines.servers.dialect import Answer, Dialect, Question
 from rollwright.engines.servers.images import Images
 from rollwright.engines.servers.processes import Running, attach, launch
-from rollwright.errors import EngineDown, RunError
-from rollwright.protocols import Host, LogprobKind
-from rollwright.types import ABORTED, Generation, Request, derive_seed
 
 T = TypeVar("T")
 _METRICS = {"drafted": "draft_tokens", "accepted": "accepted_tokens", "passes": "drafts"}
@@ -39,7 +39,7 @@ class _Job:
 class ServerReplica:
     """Requests beyond `engine.max_running` wait here and not in the server, so that an abort always reaches them."""
 
-    def __init__(self, dialect: Dialect, index: int, host: Host) -> None:
+    def __init__(self, dialect: ServerBackend, index: int, host: Host) -> None:
         self._dialect, self._config, self._spec = dialect, dialect.config, dialect.spec
         self._index, self._host, self._images = index, host, Images(dialect.spec.chat)
         self._patience = max(60.0, self._config.health_timeout * self._config.health_misses)

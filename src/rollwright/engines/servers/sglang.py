@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
+from rollwright.core.errors import InputError
+from rollwright.core.protocols import Host, LogprobKind
 from rollwright.engines.config import EngineConfig
-from rollwright.engines.servers.client import Call
-from rollwright.engines.servers.dialect import (
+from rollwright.engines.servers.backend import (
     COLOCATED_SHARE,
     TOKEN,
     Answer,
-    Dialect,
     Launch,
     Question,
     Role,
+    ServerBackend,
     finish_reason,
     flags,
 )
+from rollwright.engines.servers.client import Call
 from rollwright.engines.servers.spec import ServerSpec
-from rollwright.errors import InputError
-from rollwright.protocols import Host, LogprobKind
 
 _COUNTS = {"drafted": "spec_num_proposed_drafts", "accepted": "spec_num_correct_drafts", "passes": "spec_verify_ct"}
 _RESERVED = (
@@ -32,7 +32,7 @@ _RESERVED = (
 )
 
 
-class Sglang(Dialect):
+class Sglang(ServerBackend):
     health_path = "/health_generate"
     paused_health_path = "/model_info"  # /health would generate too, and wait for the pause to end
 

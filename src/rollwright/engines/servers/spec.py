@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rollwright.models.chat import Chat
+from rollwright.chat.chat import Chat
+from rollwright.core.protocols import Progress
+from rollwright.core.types import Sampling
 from rollwright.models.routing import RouteShape
-from rollwright.protocols import Progress
-from rollwright.types import Sampling
 
 
 @dataclass(frozen=True)

@@ -8,23 +8,23 @@ from typing import Any
 
 import numpy as np
 
+from rollwright.core.errors import InputError
+from rollwright.core.protocols import Host, LogprobKind
+from rollwright.core.types import derive_seed
 from rollwright.engines.config import EngineConfig
-from rollwright.engines.servers.client import Call
-from rollwright.engines.servers.dialect import (
+from rollwright.engines.servers.backend import (
     COLOCATED_SHARE,
     TOKEN,
     Answer,
-    Dialect,
     Launch,
     Question,
     Role,
+    ServerBackend,
     finish_reason,
     flags,
 )
+from rollwright.engines.servers.client import Call
 from rollwright.engines.servers.spec import ServerSpec
-from rollwright.errors import InputError
-from rollwright.protocols import Host, LogprobKind
-from rollwright.types import derive_seed
 
 DROP_CACHES = (Call("/reset_prefix_cache"), Call("/reset_encoder_cache"))
 _CPU_CACHE_GB = 2.0
@@ -36,7 +36,7 @@ _RESERVED = (
 )
 
 
-class Vllm(Dialect):
+class Vllm(ServerBackend):
     health_path = "/is_paused"  # /health is answered by the front process alone
     paused_health_path = "/health"
     metrics_prefix = "vllm"

@@ -5,12 +5,12 @@ from typing import Any
 
 from pydantic import Field
 
+from rollwright.core.section import Section
+from rollwright.core.types import Prompt, Rollout
 from rollwright.rewards.graders.answers import last_marks, marked_answer, shown, stated_answer
 from rollwright.rewards.graders.labels import label_answer
 from rollwright.rewards.graders.marks import boxes
 from rollwright.rewards.graders.symbolic import find_and_compare, math
-from rollwright.section import Section
-from rollwright.types import Prompt, Rollout
 
 _ANSWER_LINE = re.compile(r"\banswer[*_ ]*+:[*_\s]*+([^\n]+)", re.IGNORECASE)
 

@@ -11,12 +11,12 @@ from urllib.parse import urlsplit
 import aiohttp
 from pydantic import Field, field_validator
 
+from rollwright.core.redaction import remember_variables, scrubbed, without_credentials
+from rollwright.core.section import Section
+from rollwright.core.types import Content, Prompt
 from rollwright.data.columns import require
 from rollwright.data.template import fill, places_in
-from rollwright.redaction import remember_variables, scrubbed, without_credentials
 from rollwright.rewards.graders.answers import split_reasoning
-from rollwright.section import Section
-from rollwright.types import Content, Prompt
 
 _WORTH_RETRYING = (408, 409, 425, 429)
 _LONGEST_WAIT = 30.0

@@ -8,13 +8,13 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
+from rollwright.core.section import Section
+from rollwright.core.types import Prompt
 from rollwright.data.columns import ABSENT, lookup
 from rollwright.rewards.graders.answers import last_group
 from rollwright.rewards.graders.dress import unwrapped, without_turn_end
 from rollwright.rewards.graders.text import accepted_texts
 from rollwright.rewards.graders.wording import Span, is_hedge
-from rollwright.section import Section
-from rollwright.types import Prompt
 
 _FENCE = re.compile(
     r"```(?P<language>[\w+-]*+)[ \t\r]*+\n(?P<body>.*?)(?:(?P<closing>^[ \t]*+```|```(?=[ \t\r]*+$))|\Z)",

@@ -1,0 +1,1 @@
+"""Between messages and token ids: templates, turn boundaries, images and tool-call formats."""

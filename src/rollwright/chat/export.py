@@ -1,0 +1,40 @@
+"""Write the files beside an exported model that make transformers prompt it and stop it as the run did."""
+
+import json
+import shutil
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rollwright.chat.images import ImageReader
+
+
+def save_generation_config(folder: Path, fallback: Mapping[str, Any], stop_ids: Collection[int]) -> None:
+    """Stop strings are left out, since with them `generate` raises unless it is given the tokenizer."""
+    file = folder / "generation_config.json"
+    settings = json.loads(file.read_text(encoding="utf-8")) if file.exists() else dict(fallback)
+    own = as_ids(settings.get("eos_token_id"))
+    if added := sorted(set(stop_ids) - set(own)):
+        settings["eos_token_id"] = [*own, *added]  # the first also pads, where the model has no token for that
+    file.write_text(json.dumps(settings, indent=2), encoding="utf-8")
+
+
+def save_processor_file(folder: Path, source: Path, images: ImageReader) -> None:
+    """The exported processor is to see images, and to render messages, as the model did in training."""
+    file = folder / source.name
+    shutil.copyfile(source, file)
+    stored = json.loads(file.read_text(encoding="utf-8"))
+    updated = dict(stored)
+    if file.name == "preprocessor_config.json":
+        updated |= images.options
+    elif file.name == "processor_config.json" and "image_processor" in stored:
+        updated["image_processor"] = {**stored["image_processor"], **images.options}
+    if stored.get("chat_template"):
+        updated["chat_template"] = images.processor.chat_template or stored["chat_template"]
+    if updated != stored:
+        file.write_text(json.dumps(updated, indent=2), encoding="utf-8")
+
+
+def as_ids(given: int | Sequence[int] | None) -> list[int]:
+    """transformers' configs hold one token id, several or none under the same key."""
+    return [given] if isinstance(given, int) else list(given or ())

@@ -1,0 +1,147 @@
+"""Read a model's tokenizer, chat template and image processor."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+)
+from transformers.utils.hub import cached_file
+
+from rollwright.chat.chat import Chat
+from rollwright.chat.deferred_pixels import deferred
+from rollwright.chat.export import as_ids
+from rollwright.chat.images import ImageReader
+from rollwright.chat.rendered import USUAL_ENDS
+from rollwright.chat.templates import read_template
+from rollwright.chat.tool_use import check_response_template
+from rollwright.chat.turn_markers import first_marker, has_tag
+from rollwright.core.errors import InputError
+from rollwright.models.config import ModelConfig
+from rollwright.models.pretrained import OPTIONAL, quiet, reading, takes_images
+
+# Exported as they came, so that the parts that training does not load, such as video's, are not lost.
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
+
+
+def load_chat(config: ModelConfig, *, raw: bool = False, defers_pixels: bool = False) -> Chat:
+    """All of a model but its weights, so that bad input is found before the long download."""
+    if (Path(config.name) / "adapter_config.json").exists() and not (Path(config.name) / "config.json").exists():
+        raise InputError(
+            f"{config.name} holds an adapter, and not a whole model. Name its run's model/ folder. If that is an "
+            "adapter too, run the training command again with --lora.export merged."
+        )
+    with reading(config.name, "config"):
+        model_config = AutoConfig.from_pretrained(config.name, trust_remote_code=False)
+    sees = takes_images(model_config)
+    if not (sees or type(model_config) in MODEL_FOR_CAUSAL_LM_MAPPING) or _is_encoder(model_config.architectures):
+        raise InputError(f"The model {config.name!r} is a {model_config.model_type}, not a causal language model.")
+    with reading(config.name, "tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(config.name, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes an empty one without files
+            raise ValueError("there are no tokenizer files")
+    with reading(config.name, "image processor"):
+        images = ImageReader.load(config.name, model_config, config.image_kwargs) if sees else None
+        files = [cached_file(config.name, name, **OPTIONAL) for name in _PROCESSOR_FILES if sees]
+    if config.response_template:
+        check_response_template(config.response_template)
+    if images is not None and defers_pixels:
+        images = replace(images, defer=partial(deferred, config.name, config.image_kwargs))
+    if config.chat_template is not None:
+        _replace_template(tokenizer, images, read_template(config.chat_template))
+        files = [file for file in files if file and Path(file).name != "chat_template.json"]
+    text_config, generation = model_config.get_text_config(), _generation_settings(config.name, model_config)
+    ends = [tokenizer.eos_token_id, getattr(text_config, "eos_token_id", None), generation.get("eos_token_id")]
+    chat = Chat(
+        tokenizer,
+        template_kwargs=config.chat_template_kwargs,
+        raw=raw,
+        stop_ids=frozenset(token for ids in ends for token in as_ids(ids)),
+        context=getattr(text_config, "max_position_embeddings", None),
+        images=images,
+        processor_files=[Path(file) for file in files if file],
+        response_template=config.response_template,
+        generation=generation,
+    )
+    if config.chat_template is not None:
+        _require_working_template(chat)
+    return _stopping_at_end_of_turn(chat)
+
+
+def check_teacher(name: str, student: ModelConfig, chat: Chat, *, with_images: bool) -> None:
+    """It is given the student's ids and pixels, so both must mean the same to it."""
+    own = load_chat(student.model_copy(update={"name": name}))
+    if clash := chat.tokenizer.get_vocab().items() - own.tokenizer.get_vocab().items():
+        raise InputError(
+            f"The teacher {name!r} has another vocabulary than the policy: {len(clash):,} tokens differ, such as "
+            f"{min(clash)[0]!r}. Choose a teacher of the same family."
+        )
+    if with_images and not np.array_equal(own.read_sample_image().ids, chat.read_sample_image().ids):
+        raise InputError(f"The teacher {name!r} reads images in another way than the policy.")
+
+
+def _is_encoder(architectures: list[str] | None) -> bool:
+    """BERT and its kin have a causal class too, which their published weights were not trained for."""
+    return any(name.endswith("ForMaskedLM") for name in architectures or ())
+
+
+def _replace_template(tokenizer: Any, images: ImageReader | None, template: str | dict[str, str]) -> None:
+    if template != tokenizer.chat_template:
+        tokenizer.response_template = None  # it describes what the model's own template writes
+    tokenizer.chat_template = template
+    if images is not None:
+        images.processor.chat_template = template
+
+
+def _require_working_template(chat: Chat) -> None:
+    question = "What is the question?"
+    try:
+        text = chat.render_messages([{"role": "user", "content": question}])
+    except InputError as error:
+        if chat.markers.header:  # it demands a system message
+            return
+        raise InputError(f"model.chat_template cannot render a user's message: {error.__cause__}") from error
+    if question not in text:
+        raise InputError(f"model.chat_template leaves the user's message out. It gives only {text!r:.200}.")
+
+
+def _stopping_at_end_of_turn(chat: Chat) -> Chat:
+    """A base model's EOS is often not what its template ends a turn with, and that may be no token at all."""
+    special = {
+        token: text
+        for text, token in chat.tokenizer.get_added_vocab().items()
+        if text.strip() and token != chat.tokenizer.unk_token_id
+    }
+    if not chat.has_template:  # its prompts may be rendered ones
+        return replace(chat, stop_ids=chat.stop_ids | {token for token in special if special[token] in USUAL_ENDS})
+    ending = chat.markers.end_of_turn
+    ids = chat.encode(ending).tolist()
+    if not ending.strip() or any(token in chat.stop_ids and chat.decode([token]) in ending for token in ids):
+        return chat
+    if (token := next((each for each in ids if each in special), None)) is not None:
+        return replace(chat, stop_ids=chat.stop_ids | {token})
+    if has_tag(tag := first_marker(ending)):
+        return replace(chat, stop=(tag,))
+    # Plain words, such as "User:", end a turn only at the start of a line if that is where the template puts them.
+    return replace(chat, stop=("\n" * ending.startswith("\n") + ending.strip(),))
+
+
+def _generation_settings(name: str, model_config: PreTrainedConfig) -> dict[str, Any]:
+    """A run takes only the end ids from these, and never the sampling settings. The export keeps them all."""
+    with quiet():
+        try:
+            return GenerationConfig.from_pretrained(name).to_diff_dict()
+        except OSError:
+            return GenerationConfig.from_model_config(model_config).to_diff_dict()

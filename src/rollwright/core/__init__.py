@@ -1,0 +1,1 @@
+"""The data model, the errors and the protocols that every other package shares."""

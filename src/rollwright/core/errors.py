@@ -1,0 +1,66 @@
+"""The ways in which a run can be refused or end badly."""
+
+import difflib
+import traceback
+from collections.abc import Iterable
+
+from rollwright.core.redaction import scrubbed
+
+
+class _Reported(Exception):
+    """Its message is for the user, and so holds no secret."""
+
+    def __str__(self) -> str:
+        return str(scrubbed(super().__str__()))
+
+
+class InputError(_Reported, ValueError):
+    """The config, data, model or run folder cannot be used as given. Raised before any training."""
+
+
+class RunError(_Reported, RuntimeError):
+    """A run that had started cannot go on."""
+
+
+class RolloutError(RunError):
+    """No batch or evaluation could be made. The weights are sound, so they can still be saved."""
+
+
+class RoutesLost(RolloutError):
+    """The routes that a handle stands for are no longer in the store."""
+
+
+class EngineDown(RunError):
+    """One engine of a pool is dead, hung or out of reach. The others can take its work."""
+
+
+class LearnerDown(RunError):
+    """A rank of the learner has died, or its batch is lost. The run can go on from its last checkpoint."""
+
+
+class NodeLost(RunError):
+    """An engine's node is gone. The run has saved if it could, and can go on with the nodes that there are."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error, naming the known word nearest to a mistyped one; empty if none is near."""
+    matches = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def describe_failure(error: BaseException) -> str:
+    """The traceback from a user's function down, without the frames that called it."""
+    inner = error.__traceback__
+    while inner is not None and inner.tb_frame.f_globals.get("__name__", "").split(".")[0] in ("rollwright", "asyncio"):
+        inner = inner.tb_next
+    if inner is None and error.__traceback__ is not None:  # none of it is the user's
+        inner = error.__traceback__.tb_next
+    return reportable("".join(traceback.format_exception(type(error), error, inner)).rstrip())
+
+
+def reportable(text: str, size: int = 10_000) -> str:
+    """Text without its secrets, and with a mark in place of its middle if it is longer than `size`."""
+    text = str(scrubbed(text))
+    if len(text) <= size:
+        return text
+    return f"{text[: size // 2]} [... {len(text) - size:,} characters cut ...] {text[len(text) - size // 2 :]}"

@@ -1,0 +1,180 @@
+"""What the loop asks of the parts. tests/contracts holds every implementation to these promises."""
+
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Protocol
+
+from rollwright.core.types import Attempt, Batch, Generation, Mismatch, Prompt, Request, Rollout, Segment, Update
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+LogprobKind = Literal["raw", "tempered", "processed"]
+"""What an engine's logprobs are: before the temperature, after it, or after top-p and top-k as well."""
+Generate = Callable[[Request], Awaitable[Generation]]
+
+
+class Engine(Protocol):
+    """Turns token ids into more token ids."""
+
+    @property
+    def logprob_kind(self) -> LogprobKind: ...
+
+    async def generate(self, request: Request) -> Generation:
+        """Continue a sequence. Cancelling the call frees its place; a broken engine raises `RunError`."""
+
+    async def abort(self, request_id: str) -> None:
+        """Make a running or waiting request return the tokens that it has. An unknown id is ignored."""
+
+    async def pause(self) -> None:
+        """Abort every request, and each later one until `resume`. On return the weights are not in use."""
+
+    async def resume(self) -> None: ...
+
+    async def sleep(self) -> None:
+        """While paused, give up the memory that a learner on the same device needs."""
+
+    async def wake(self) -> None:
+        """Get ready to receive weights and to generate."""
+
+    async def health(self) -> bool: ...
+
+    async def close(self) -> None: ...
+
+
+class Replica(Engine, Protocol):
+    """One engine of a pool, in a process of its own. Whatever it cannot do for being down raises `EngineDown`.
+
+    It need not know its version, which the pool stamps on its tokens.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    async def start(self, weights: Path | None = None) -> None:
+        """Launch it on a model folder, or on the run's model, or wait for one that is attached. It is then paused."""
+
+    async def kill(self) -> None:
+        """End its processes, even frozen ones. It may then be started again."""
+
+    async def load(self, weights: Path) -> None:
+        """While paused, take the weights of a model folder, and drop every cache."""
+
+    async def counters(self) -> Mapping[str, float]:
+        """Totals since its start: with speculative decoding, `drafted` and `accepted` tokens, and `passes`."""
+
+
+class Host(Protocol):
+    """Where one server runs. On a cluster it is used from an actor on the node that has the server's GPUs."""
+
+    async def endpoint(self) -> tuple[str, int]:
+        """The address to listen on, which is loopback unless other nodes must reach it, and a free port."""
+
+    async def spawn(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
+        """The process and its descendants do not outlive the run, however that ends."""
+
+    async def is_running(self) -> bool: ...
+
+    async def kill(self) -> None: ...
+
+
+class WeightSink(Protocol):
+    """Where weights go. It is pickled and sent to every rank of the learner, which then calls it on its own thread."""
+
+    @property
+    def key(self) -> str:
+        """A rank keeps the sink that it was last given for as long as the key is the same, with its connections."""
+
+    @property
+    def checkpoint_layout(self) -> bool:
+        """Names and shapes are those of the model's checkpoint, and not those of transformers' modules."""
+
+    def write(self, rank: int, buckets: Iterator[Mapping[str, "Tensor"]]) -> None:
+        """Every rank is given every bucket, whole and on its device, and must go through them all."""
+
+
+class Learner(Protocol):
+    """Owns the weights and the optimizer, on however many ranks."""
+
+    @property
+    def version(self) -> int | None:
+        """The step of the last batch, if it has had one."""
+
+    async def update(self, batch: Batch) -> Update:
+        """Learn from a batch. Afterwards the weights are version `batch.step`, even if they did not change."""
+
+    async def compare(self, segments: Sequence[Segment]) -> Mismatch:
+        """Measure the segments' logprobs against the present weights, and learn nothing."""
+
+    async def sleep(self) -> None:
+        """Give up the memory that an engine on the same device needs. Publishing still works."""
+
+    async def wake(self) -> None: ...
+
+    async def save(self, folder: Path) -> None:
+        """Write all that `load` needs to go on exactly."""
+
+    async def load(self, folder: Path) -> None: ...
+
+    async def send_weights(self, sink: WeightSink) -> None:
+        """All of them, in the compute type, with any adapter merged in and a tied output head under its own name."""
+
+    async def set_nudged(self, nudged: bool) -> None:
+        """Change every matrix, to test a transport, or restore them exactly. Asking twice is the same as once."""
+
+    async def export(self, folder: Path) -> None:
+        """Write the model so that `from_pretrained` loads it."""
+
+    async def export_adapter(self, folder: Path) -> None:
+        """Under LoRA only: write the adapter so that peft loads it."""
+
+
+class Transport(Protocol):
+    """Carries weights from the learner to the engine, without passing them through the loop."""
+
+    async def publish(self, version: int) -> None:
+        """Make the paused engine serve the learner's weights as `version`, with nothing cached from before."""
+
+
+class Agent(Protocol):
+    """Makes one rollout, not yet scored. One that fails raises, or returns what it has with an `error`."""
+
+    @property
+    def can_be_interrupted(self) -> bool:
+        """Whether it can return an aborted rollout and later go on from it. If not, `generate` waits out each pause."""
+
+    async def __call__(self, attempt: Attempt, generate: Generate) -> Rollout: ...
+
+
+class AgentService(Agent, Protocol):
+    """An agent that has servers, threads or processes of its own."""
+
+    async def start(self) -> None: ...
+
+    async def counters(self) -> Mapping[str, float]:
+        """Metrics that belong to no rollout."""
+
+    async def aclose(self) -> None:
+        """After its calls have been cancelled. It waits for their teardowns, each of which has a deadline."""
+
+
+class Scorer(Protocol):
+    """Gives each rollout its reward, or the reason why it has none."""
+
+    def takes_group(self, prompt: Prompt) -> bool:
+        """Whether it must be given all of this prompt's rollouts at once."""
+
+    async def __call__(self, prompt: Prompt, rollouts: Sequence[Rollout]) -> list[Rollout]: ...
+
+
+class Progress:
+    """Hears how far the present phase of a step has come. This base class shows nothing."""
+
+    def begin(self, phase: str, total: int, unit: str) -> None:
+        pass
+
+    def advance(self, amount: int = 1) -> None:
+        pass
+
+    def count_tokens(self, generated: int) -> None:
+        pass

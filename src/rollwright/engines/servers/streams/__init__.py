@@ -1,1 +1,0 @@
-"""Weights from the learner's GPUs to the servers', without files."""

@@ -1,0 +1,130 @@
+"""`rollwright.evaluate`."""
+
+import logging
+import os
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rollwright.agents.programs import Program
+from rollwright.config import Config, read_config
+from rollwright.config.reading import ConfigSource, flatten
+from rollwright.config.schema import evaluated_rollouts
+from rollwright.core.errors import InputError, RunError
+from rollwright.core.types import Group
+from rollwright.inputs.agent import read_program, start_agents
+from rollwright.inputs.preview import preview
+from rollwright.inputs.prompt_setup import with_recorded_setup
+from rollwright.inputs.reading import read_chat, read_inputs
+from rollwright.inputs.row_check import RowCheck
+from rollwright.inputs.sources import HeldOut, LengthLimit, held_out_sets, training_sets
+from rollwright.rewards.scorer import RewardScorer
+from rollwright.rollout.config import EvalSet
+from rollwright.runs.files import to_json, write_whole
+from rollwright.runs.folder import RunFolder
+from rollwright.runs.logs import rollout_row
+from rollwright.runs.metrics import evaluation_metrics
+from rollwright.runs.recorder import warn_of_failures
+from rollwright.runs.terminal import Terminal
+from rollwright.runtime.event_loop import run_blocking
+
+if TYPE_CHECKING:
+    from rollwright.chat.chat import Chat
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(
+    config: ConfigSource = None, *, save: str | os.PathLike[str] | None = None, **settings: Any
+) -> list[dict[str, Any]]:
+    """Score a model, and return a row like those of eval.jsonl for each data set.
+
+    The arguments are those of `train`. It scores the config's held-out data; if there is none, or if `data` is
+    given here, it scores that. `save` names a new JSON Lines file for every rollout.
+    """
+    given = flatten(settings).keys()
+    names_data = bool(given & {"data.path", "data.sources"}) and not given & {"eval.data", "eval.sets", "eval.holdout"}
+    config = read_config(config, settings)
+    if save is not None and (Path(save).exists() or not os.access(Path(save).parent, os.W_OK)):
+        raise InputError(f"Cannot save to {save}: it exists already, or its folder cannot be written to.")
+    terminal = Terminal(quiet=config.log.quiet)
+    with terminal.showing():
+        config, recorded = with_recorded_setup(config)
+        if recorded:
+            terminal.say(f"set-up   {', '.join(recorded)} as in the model's training")
+        if config.engine.urls:
+            log.warning("The servers in engine.urls may hold other weights, so the built-in engine samples here.")
+            config = config.in_one_process()
+        sets, scorer, program, chat = _read(config, prefer_data=names_data)
+        evaluated_rollouts(config, [(len(each.prompts), each.settings) for each in sets])
+        for each in sets:
+            terminal.say(f"data     {each.prompts.describe()}")
+        for line in scorer.describe():
+            terminal.say(f"reward   {line}")
+        for line in scorer.describe_accuracy():
+            terminal.say(f"accuracy {line}")
+        terminal.say("\n".join(["", *preview(sets[0].prompts[0], chat, scorer, program), ""]))
+        if config.out is not None and (trained := config.out / "model").is_dir() and str(trained) != config.model.name:
+            terminal.say(f"This scores model.name. For the trained model, pass --model {trained}")
+        results = run_blocking(_sit(config, sets, scorer, program, chat, terminal))
+    if save is not None:
+        _save(Path(save), results)
+    return [{"dataset": name, **evaluation_metrics(groups)} for name, groups in results.items()]
+
+
+def _read(config: Config, *, prefer_data: bool) -> tuple[list[HeldOut], RewardScorer, Program | None, "Chat"]:
+    if config.eval.holdout is not None and not prefer_data:  # the very rows that training sets aside
+        inputs = read_inputs(_in_models_run(config))
+        return inputs.held_out, inputs.scorer, inputs.program, inputs.chat
+    check = RowCheck(scorer := RewardScorer(config.reward), program := read_program(config))
+    sets = [] if prefer_data else held_out_sets(config, check)
+    if not sets and not prefer_data:
+        log.warning("The config has no held-out data, so this scores its training data. Name other rows with --data.")
+    sets = sets or [HeldOut(each, EvalSet(path=[])) for each in training_sets(config.data, check, held_out=True)]
+    check.report()
+    sets, chat = list(map(check.without_answerless, sets)), read_chat(config)
+    limit = LengthLimit(chat, config.data.max_prompt_tokens)
+    return [replace(each, prompts=limit.apply(each.prompts)) for each in sets], scorer, program, chat
+
+
+def _in_models_run(config: Config) -> Config:
+    """A trained model's holdout is that of its own run, wherever `out` points."""
+    model = Path(config.model.name)
+    is_trained = model.name == "model" and (model.parent / "run.json").is_file()
+    return config.model_copy(update={"out": model.parent}) if is_trained else config
+
+
+async def _sit(
+    config: Config, sets: list[HeldOut], scorer: RewardScorer, program: Program | None, chat: "Chat", terminal: Terminal
+) -> dict[str, list[Group]]:
+    from rollwright.build import deploy_sampler, make_exam, training_recipe  # imports torch
+    from rollwright.deployment.common import Site
+
+    assert config.out is not None
+    results, logs = {}, RunFolder(config.out).child_logs / "eval"
+    has_images = any(each.prompts.has_images for each in sets)
+    async with aclosing(scorer), AsyncExitStack() as cleanup:
+        deployed = await deploy_sampler(Site(config, chat, scorer, has_images, logs, terminal, cleanup))
+        await deployed.engine.resume()
+        agents = await start_agents(config, program, chat, cleanup, logs)
+        recipe = training_recipe(config, agents, deployed.engine, chat, deployed.scorer)
+        for each in sets:
+            exam = make_exam(config, agents, recipe, each)
+            results[name := each.prompts.name] = groups = await exam.sit(terminal)
+            terminal.evaluation({"dataset": name, **evaluation_metrics(groups)})
+            warn_of_failures(groups)
+    return results
+
+
+def _save(path: Path, results: dict[str, list[Group]]) -> None:
+    rows = (
+        {"dataset": name, **rollout_row(group, rollout)}
+        for name, groups in results.items()
+        for group in groups
+        for rollout in group.rollouts
+    )
+    try:
+        write_whole(path, map(to_json, rows))
+    except OSError as error:
+        raise RunError(f"Cannot save to {path}: {error.strerror}.") from error

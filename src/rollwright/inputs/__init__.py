@@ -1,0 +1,1 @@
+"""Read and check what the user brought, before any weights are loaded."""

@@ -1,0 +1,1 @@
+"""Operators that replace transformers' own on some devices."""

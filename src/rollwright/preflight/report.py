@@ -1,0 +1,169 @@
+"""Put what a check has found into words. Each function gives lines to show, or advice."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from rollwright.algorithms.advantages import all_equal
+from rollwright.config import Config
+from rollwright.core.types import Group, Rollout
+from rollwright.inputs.preview import excerpt
+from rollwright.preflight.needs import Need
+from rollwright.preflight.trial import Trial
+from rollwright.runs.advice import FILTERABLE
+from rollwright.runs.metrics import rollout_metrics
+
+_REMEDIES = {
+    "all cut off": "Raise rollout.max_new_tokens, or ask for brevity in data.system_prompt.",
+    "all the same text": "Raise rollout.temperature.",
+    "no answer found": "Say in data.system_prompt or data.template what form the answer must take.",
+    "all wrong": "Compare the responses with their labels. If they are wrong, try easier prompts or more samples.",
+    "all right": "Read the responses. If they are right, use harder prompts.",
+    "all scored the same": "Read the responses, and check that the reward tells better ones from worse.",
+    "too few scored": "Mend the reward.",
+}
+_PARSING = re.compile(r"\b(?:\w*(?:Decode|Parse|Syntax|Validation)Error|ValueError)\b")
+_EXCEPTION = re.compile(r'^  File ".*\n(?: .*\n)*(?:\w+\.|<locals>\.)*(\w+)', re.MULTILINE)
+
+
+def need_lines(needs: Sequence[Need]) -> Iterator[str]:
+    for need in needs:
+        yield f"  {need.what}: about {_size(need.total)}" + (
+            "" if need.free is None else f", with {_size(need.free)} free"
+        )
+        yield "    " + ", ".join(f"{name} {_size(size)}" for name, size in need.items.items() if size)
+
+
+def need_advice(memory: Sequence[Need], disk: Need) -> Iterator[str]:
+    less_memory = "Add [lora] or [cluster], set learner.recompute, or lower learner.micro_batch_tokens."
+    less_disk = "Lower checkpoint.keep, raise log.rollouts_every, or choose another out."
+    for need in (*memory, disk):
+        if need.free is not None and need.total > need.free:
+            remedy = less_disk if need is disk else less_memory
+            if 2 * need.items.get("rollouts", 0) > need.total:
+                remedy = "Lower rollout.prompts_per_step, rollout.samples_per_prompt or eval.samples."
+            yield f"The run needs about {_size(need.total)} of {need.what}, and {_size(need.free)} is free. {remedy}"
+
+
+def sample_lines(trial: Trial) -> Iterator[str]:
+    """The best and the worst of a few groups."""
+    for group in (trial.groups or trial.unfinished)[:3]:
+        scores = " ".join(f"{score:.3g}" for score in group.scores) or "none"
+        yield f"  {group.prompt.id}, label {_short(repr(group.prompt.label))}, scores: {scores}"
+        ranked = sorted(group.rollouts, key=lambda each: -each.reward.score if each.reward else float("inf"))
+        for rollout in ranked[:1] + ranked[1:][-1:]:
+            yield f"    {_verdict(rollout)}"
+            yield excerpt(rollout.response, 400)
+
+
+def count_lines(trial: Trial, config: Config) -> Iterator[str]:
+    rollouts = _rollouts(trial.groups)
+    if rewards := [each.reward for each in rollouts if each.reward]:
+        metrics = rollout_metrics(trial.groups)
+        accuracy = f", accuracy {metrics['accuracy']:.0%}" if "accuracy" in metrics else ""
+        yield f"  reward {metrics['reward/mean']:.3f}{accuracy}"
+    if rollouts:
+        causes = _causes(trial.groups, config)
+        why = ": " + ", ".join(f"{count} {cause}" for cause, count in causes.most_common()) if causes else ""
+        yield f"  {causes.total()} of {len(trial.groups)} groups have no signal{why}"
+        yield (
+            f"  {_cut_off(rollouts)} of {len(rollouts)} responses were cut off; the mean length is "
+            f"{fmean(each.length for each in rollouts):.0f} tokens, and the limit {config.rollout.max_new_tokens}"
+        )
+        yield f"  {len(rollouts) - len(rewards)} of {len(rollouts)} rewards failed"
+    if rest := _rollouts(trial.unfinished):
+        yield (
+            f"  {len(rest)} more responses are not counted: time ran out at up to {max(each.length for each in rest)} "
+            "tokens. They may yet be cut off, or give their groups a signal."
+        )
+
+
+def trial_advice(trial: Trial, config: Config) -> Iterator[str]:
+    rollouts, causes = _rollouts(trial.groups), _causes(trial.groups, config)
+    if not trial.groups:
+        yield "No group was finished in time. Raise --seconds, or lower rollout.max_new_tokens."
+    if causes.total() * 2 > len(trial.groups):
+        cause = causes.most_common(1)[0][0]
+        can_filter = cause == "all right" and causes.total() < FILTERABLE * len(trial.groups)
+        other = ' Or set rollout.filter = "dapo".' if can_filter and not config.rollout.filter else ""
+        yield f"Most groups have no signal, and so teach nothing ({cause}). {_REMEDIES[cause]}{other}"
+    if _cut_off(rollouts) * 2 > len(rollouts):
+        yield f"Most responses are cut off at rollout.max_new_tokens = {config.rollout.max_new_tokens}."
+    tried = [each for each in _rollouts(trial.groups + trial.unfinished) if each.error or each.reward]
+    errors, on_malformed = ([each.error for each in some if each.error] for some in (tried, trial.malformed))
+    if errors and len(errors) == len(tried) and not _PARSING.search(errors[0]):
+        yield f"The reward failed on every response, so mend it or set reward.convention:\n{errors[0]}"
+    elif errors:
+        yield f"The reward failed on {len(errors)} responses:\n{errors[0]}{_mapping(errors + on_malformed)}"
+    elif mapping := _mapping(on_malformed):
+        yield f"The reward raises on an empty or malformed response:\n{on_malformed[0]}{mapping}"
+    if passed := [
+        each for each in trial.malformed if each.reward and each.reward.has_accuracy and each.reward.accuracy == 1
+    ]:
+        yield f"The reward takes the response {passed[0].response!r} for a right answer, and a model may find that out."
+
+
+def _mapping(errors: Sequence[str]) -> str:
+    names = dict.fromkeys(found[-1] for error in errors if (found := _EXCEPTION.findall(error)))
+    if not (table := ", ".join(f"{name} = 0" for name in names if name != "ConnectionError")):
+        return ""
+    return (
+        "\nA response whose reward fails is left out, so the model never learns to avoid it. If the fault is the "
+        f"response's, give it a score, under [reward]: on_error = {{ {table} }}"
+    )
+
+
+def _causes(groups: Sequence[Group], config: Config) -> Counter[str]:
+    """Why groups have no signal. With a baseline from outside the group, or a teacher, equal rewards still teach."""
+    algorithm = config.algorithm
+    compares = not (algorithm.credits_tokens or algorithm.teacher)
+
+    def compared(group: Group) -> list[float]:
+        return [float(each >= 1) for each in group.accuracies] if algorithm.advantage == "pass_at_k" else group.scores
+
+    return Counter(
+        "too few scored" if len(group.scores) < algorithm.min_scored else _cause(group)
+        for group in groups
+        if len(group.scores) < algorithm.min_scored or (compares and all_equal(compared(group)))
+    )
+
+
+def _cause(group: Group) -> str:
+    if group.has_accuracy and min(group.accuracies) == 1:
+        return "all right"
+    if len({each.response for each in group.rollouts}) == 1:
+        return "all the same text"
+    if _cut_off(group.rollouts) == len(group.rollouts):
+        return "all cut off"
+    if not group.has_accuracy:
+        return "all scored the same"
+    return "no answer found" if all(_extracted(each) == [None] for each in group.rollouts) else "all wrong"
+
+
+def _verdict(rollout: Rollout) -> str:
+    ending = {"stop": "", "length": ", cut off", "abort": ", unfinished"}[rollout.finish_reason]
+    score = f"score {rollout.reward.score:.3g}" if rollout.reward else "no score"
+    found = "".join(f", extracted {_short(repr(each))}" for each in _extracted(rollout))
+    return f"{score}{found}, {rollout.length} tokens{ending}"
+
+
+def _extracted(rollout: Rollout) -> list[object]:
+    parts = rollout.reward.parts if rollout.reward else {}
+    return [value for name, value in parts.items() if name.rpartition("/")[2] in ("extracted", "pred")][:1]
+
+
+def _rollouts(groups: Sequence[Group]) -> list[Rollout]:
+    return [rollout for group in groups for rollout in group.rollouts]
+
+
+def _cut_off(rollouts: Sequence[Rollout]) -> int:
+    return sum(each.finish_reason == "length" for each in rollouts)
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= 70 else f"{text[:20]}...{text[-45:]}"
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{max(1, count / 1e6):.0f} MB"

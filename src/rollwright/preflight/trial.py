@@ -1,0 +1,85 @@
+"""Sample and score a few groups, for as long as there is time."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rollwright.build import training_recipe
+from rollwright.core.types import Group, Rollout
+from rollwright.deployment.common import Site
+from rollwright.deployment.local import sample_here
+from rollwright.inputs.agent import start_agents
+from rollwright.inputs.reading import Inputs
+from rollwright.rollout.buffer import Buffer, PendingGroup
+from rollwright.rollout.tasks import RolloutTasks
+from rollwright.runs.terminal import Terminal
+
+_ROUNDS = (4, 12, 16)
+_MALFORMED = ("", 'I am not sure: {"a": \\boxed{')
+_GRACE_SECONDS = 15.0
+
+
+@dataclass(frozen=True)
+class Trial:
+    groups: list[Group]
+    """With the rollouts that were finished, where at least half were."""
+    unfinished: list[Group]
+    """With the other rollouts."""
+    malformed: list[Rollout]
+    """Made up to be of no use, and scored."""
+
+
+async def try_out(inputs: Inputs, terminal: Terminal, seconds: float) -> Trial:
+    """These are the first groups that training would draw."""
+    config, order, buffer = inputs.config, inputs.order(), Buffer()
+    async with aclosing(inputs.scorer), AsyncExitStack() as cleanup:
+        site = Site(config.in_one_process(), inputs.chat, inputs.scorer, inputs.has_images, Path(), terminal, cleanup)
+        engine = (await sample_here(site)).engine
+        agents = await start_agents(config, inputs.program, inputs.chat, cleanup)
+        recipe = training_recipe(config, agents, engine, inputs.chat, inputs.scorer)
+        flight = RolloutTasks(recipe, config.rollout.model_copy(update={"partial": True, "retries": 0}))
+        began = time.monotonic()
+        for most in _ROUNDS:
+            spent, done = time.monotonic() - began, len(buffer.drafts)
+            # A larger round is cheaper for each group, by about half.
+            affordable = int(2 * done * (seconds / spent - 1)) if done else most
+            size = min(most, affordable, sum(map(len, inputs.train)) - done)
+            if size < 1:
+                break
+            drafts = [buffer.draw(order, config.rollout.samples_per_prompt) for _ in range(size)]
+            terminal.begin("sampling", size, "groups")
+            work = asyncio.create_task(flight.complete(drafts, terminal))
+            if not (await asyncio.wait([work], timeout=seconds - spent))[0]:
+                flight.gate.shut()
+                await engine.pause()
+                await asyncio.wait([work], timeout=_GRACE_SECONDS)
+                work.cancel()
+                await asyncio.wait([work])
+                break
+            work.result()
+        malformed = await _try_malformed(inputs, buffer.drafts)
+    finished, unfinished = [], []
+    for draft in buffer.drafts:
+        counts = 2 * len(draft.unsettled) <= len(draft.rollouts)
+        ended = tuple(each for each in draft.group.rollouts if counts and (each.reward or each.error))
+        rest = tuple(each for each in draft.group.rollouts if not (counts and (each.reward or each.error)))
+        finished += [replace(draft.group, rollouts=ended)] if ended else []
+        unfinished += [replace(draft.group, rollouts=rest)] if rest else []
+    return Trial(finished, unfinished, malformed)
+
+
+async def _try_malformed(inputs: Inputs, drafts: Sequence[PendingGroup]) -> list[Rollout]:
+    """Sooner or later a model writes such a thing, though none of the few samples may have."""
+    examples = {
+        each.prompt.source: each.group for each in drafts if each.group.rollouts and each.group.rollouts[0].segments
+    }
+    scored = []
+    for group in examples.values():
+        graders = inputs.scorer.graders_of(group.prompt)
+        if graders and not any(each.is_remote for each in graders):
+            made_up = [replace(group.rollouts[0], response=text, reward=None, error=None) for text in _MALFORMED]
+            scored += await inputs.scorer(group.prompt, made_up)
+    return scored

@@ -1,0 +1,1 @@
+"""Running things: users' code, child processes, deadlines, signals and tracing."""

@@ -1,0 +1,1 @@
+"""Carry the learner's weights to each kind of engine."""

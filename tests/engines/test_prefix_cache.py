@@ -1,0 +1,79 @@
+"""The built-in engine keeps a conversation's cache between turns."""
+
+import asyncio
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from rollwright.chat.loading import load_chat
+from rollwright.core.types import Generation, Segment
+from rollwright.models.config import ModelConfig
+from rollwright.models.fast_path import choose_policy
+from rollwright.models.policy import PackedPolicy
+from tests import tiny
+
+
+@pytest.fixture
+def read(monkeypatch):
+    """How many tokens each forward pass read."""
+    sizes, hidden = [], PackedPolicy.hidden
+    monkeypatch.setattr(PackedPolicy, "hidden", lambda *args: sizes.append(len(args[1].ids)) or hidden(*args))
+    return sizes
+
+
+def opening(seed=0, context=None):
+    context = context or Segment.of_context(tiny.random_ids(12, 0))
+    return replace(tiny.request(context.ids, seed, 5), pixels=context.pixels, conversation_id="group", is_turn=True)
+
+
+def next_turn(asked, generation, added=3):
+    later = asked.after(generation).after(Generation(tiny.random_ids(added, asked.seed), (), (), "stop"))
+    return replace(later, sampling=asked.sampling, reply_start=len(later.ids))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2", "deepseek_v3", "qwen3_5_moe", "qwen3_vl"])
+async def test_a_later_turn_reads_only_what_is_new_and_gives_the_plain_forward(device, read, folder_of, family):
+    model, context = tiny.make_model(family), None
+    if family in tiny.VISION:
+        context = load_chat(ModelConfig(name=folder_of(family))).read_sample_image()
+    engine = tiny.make_engine(choose_policy(model, with_image=context), device)
+    requests = [opening(seed, context) for seed in range(3)]
+    for turn in range(3):
+        read.clear()
+        generations = await asyncio.gather(*map(engine.generate, requests))
+        assert read[0] == (len(requests[0].ids) if turn == 0 else 2 + 3 + 4)
+        for asked, generation in zip(requests, generations, strict=True):
+            assert tiny.gap(model, asked, generation) < 2e-4
+            if generation.routes is not None:
+                assert len(asked.after(generation).routes) == len(asked.ids) + 4
+        requests = [next_turn(*pair, added=1 + at) for at, pair in enumerate(zip(requests, generations, strict=True))]
+
+
+async def test_a_fork_borrows_as_much_as_it_shares(device, read):
+    engine = tiny.make_engine(choose_policy(model := tiny.make_model()), device)
+    await engine.generate(first := opening())
+    fork = replace(first, ids=np.append(first.ids[:7], first.ids[7:9] % 40 + 1))
+    read.clear()
+    assert tiny.gap(model, fork, await engine.generate(fork)) < 1e-4
+    assert read[0] == 2
+
+
+async def test_nothing_is_kept_across_a_pause_or_beyond_the_budget(device, read):
+    policy = choose_policy(model := tiny.make_model())
+    token = sum(layer.heads * (layer.key_dim + layer.value_dim) for layer in policy.layers) * 4
+    roomy, tight = (tiny.make_engine(policy, device, cache_gb=tokens * token / 1e9) for tokens in (1000, 30))
+    for engine in (roomy, tight):
+        later = next_turn(first := opening(), await engine.generate(first))
+        if engine is roomy:
+            await engine.pause()
+            await engine.resume()
+        read.clear()
+        assert tiny.gap(model, later, await engine.generate(later)) < 1e-4
+        assert read[0] == len(later.ids)
+
+
+async def test_a_stop_string_is_not_found_in_an_earlier_turn(device):
+    engine = tiny.make_engine(choose_policy(tiny.make_model()), device)
+    asked = replace(tiny.request([0, 5, 28, 28, 28], max_new_tokens=3, stop=("zzz",)), prompt_length=2, reply_start=5)
+    assert (await engine.generate(asked)).finish_reason == "length"
