@@ -103,8 +103,8 @@ def _producer(
     inputs: Inputs, deployed: Deployment, recipe: Recipe, folder: RunFolder, terminal: Terminal, cleanup: AsyncExitStack
 ) -> Producer | Replayer:
     config, images = inputs.config, inputs.chat.images
-    if (origin := inputs.origin) is not None:
-        return Replayer(origin.folder, origin.only_sampled, deployed.store, images.restore if images else None)
+    if (replay := inputs.replay) is not None:
+        return Replayer(replay.folder, replay.only_sampled, deployed.store, images.restore if images else None)
     rollout = config.rollout.overlapped() if config.overlaps else config.rollout
     cleanup.push_async_callback((flight := RolloutTasks(recipe, rollout)).close)
     parts = rollout, inputs.order(), flight, deployed.engine, inputs.filter, terminal, config.algorithm.min_scored

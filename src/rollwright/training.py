@@ -174,7 +174,7 @@ def _announce(terminal: Terminal, inputs: Inputs, checkpoint: Checkpoint | None)
     else:
         terminal.say(f"out      {inputs.config.out} (already finished: raise steps to train further, or pass --fresh)")
         return
-    if inputs.origin is None:
+    if inputs.replay is None:
         for prompt in inputs.first_prompts():
             terminal.say("\n".join(["", *preview(prompt, inputs.chat, inputs.scorer, inputs.program), ""]))
 

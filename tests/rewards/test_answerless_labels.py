@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from rollwright.rewards.graders.labels import NoAnswerError
+from rollwright.core.errors import NoAnswerError
 from tests.rewards.grading import check, is_right
 
 

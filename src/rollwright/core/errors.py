@@ -18,6 +18,10 @@ class InputError(_Reported, ValueError):
     """The config, data, model or run folder cannot be used as given. Raised before any training."""
 
 
+class NoAnswerError(InputError):
+    """A row's label gives no answer: it is missing or empty, a proof, or a worked solution that marks none."""
+
+
 class RunError(_Reported, RuntimeError):
     """A run that had started cannot go on."""
 
@@ -55,10 +59,10 @@ def describe_failure(error: BaseException) -> str:
         inner = inner.tb_next
     if inner is None and error.__traceback__ is not None:  # none of it is the user's
         inner = error.__traceback__.tb_next
-    return reportable("".join(traceback.format_exception(type(error), error, inner)).rstrip())
+    return safe_excerpt("".join(traceback.format_exception(type(error), error, inner)).rstrip())
 
 
-def reportable(text: str, size: int = 10_000) -> str:
+def safe_excerpt(text: str, size: int = 10_000) -> str:
     """Text without its secrets, and with a mark in place of its middle if it is longer than `size`."""
     text = str(scrubbed(text))
     if len(text) <= size:

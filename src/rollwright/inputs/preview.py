@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from rollwright.agents.programs import Program
-from rollwright.core.errors import reportable
+from rollwright.core.errors import safe_excerpt
 from rollwright.core.types import Episode, Generation, Prompt, Rollout
 from rollwright.rewards.scorer import RewardScorer
 
@@ -42,11 +42,11 @@ def preview(prompt: Prompt, chat: "Chat", scorer: RewardScorer, program: Program
 
 def excerpt(text: str, size: int) -> str:
     """Indented. Both ends are kept, since that is where a template and an answer show."""
-    return "\n".join(f"    | {line}" for line in reportable(text, size).split("\n"))
+    return "\n".join(f"    | {line}" for line in safe_excerpt(text, size).split("\n"))
 
 
 def _shown(value: Any) -> str:
     text = repr(value)
     for piece, meaning in _WRITTEN.items():
         text = text.replace(repr(piece), meaning)
-    return reportable(text, 160)
+    return safe_excerpt(text, 160)

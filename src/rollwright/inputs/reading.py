@@ -64,11 +64,11 @@ class Inputs:
     split: dict[str, Any]
     """What the run stores in order to keep its holdout."""
     row_check: RowCheck
-    origin: ReplaySource | None = None
+    replay: ReplaySource | None = None
 
     @property
     def follows_sampler(self) -> bool:
-        return self.origin is None or self.origin.is_retraced_by(self.config, self.identity)
+        return self.replay is None or self.replay.is_retraced_by(self.config, self.identity)
 
     def mismatch_limit(self, *, float32: bool) -> float:
         return self.config.guard.limit(float32=float32) if self.follows_sampler else math.inf
@@ -103,8 +103,8 @@ class Inputs:
         return self.row_check.objection(prompt) or limit.objection(prompt)
 
     def describe(self) -> Iterator[str]:
-        if self.origin is not None:
-            yield f"batches  from {self.origin.folder.path}, with the groups and rewards that they hold, and no engine"
+        if self.replay is not None:
+            yield f"batches  from {self.replay.folder.path}, with the groups and rewards that they hold, and no engine"
             unguarded = "" if self.follows_sampler else "; other weights sampled them, so the mismatch guard is off"
             yield f"plan     {counted(self.steps, 'step')} of {self.config.algorithm.preset}{unguarded}"
             return
@@ -154,13 +154,13 @@ def read_inputs(config: Config, *, fresh: bool = False) -> Inputs:
     """A run that `out` holds keeps its holdout, unless this one starts `fresh`."""
     scorer, keep = RewardScorer(config.reward), load_filter(config.rollout.filter)
     make_batch = BatchMaker(config.algorithm, config.rollout.max_token_staleness)
-    origin, callbacks = ReplaySource.of(config), Callbacks(config.callbacks, config.out or Path())
-    program = read_program(config) if origin is None else None
-    if config.engine.is_own and origin is None:
+    replay, callbacks = ReplaySource.of(config), Callbacks(config.callbacks, config.out or Path())
+    program = read_program(config) if replay is None else None
+    if config.engine.is_own and replay is None:
         load_engine(config.engine.kind, config.engine.options)
     check = RowCheck(scorer, program)
-    earlier = origin.record if origin else None if fresh else RunFolder(config.out or Path()).record_to_resume()
-    columns = task_columns(program, origin.record if origin else None)
+    earlier = replay.record if replay else None if fresh else RunFolder(config.out or Path()).record_to_resume()
+    columns = task_columns(program, replay.record if replay else None)
     keys_of = comparison(config, earlier, columns)
     train = training_sets(config.data, check, keys_of=keys_of)
     held_out = held_out_sets(config, check, keys_of)
@@ -182,7 +182,7 @@ def read_inputs(config: Config, *, fresh: bool = False) -> Inputs:
         "the reward's code": scorer.fingerprint,
         **{f"the {kind}'s code": code_fingerprint(function) for kind, function in own.items() if _is_users(function)},
         **({"the agent's code": program.fingerprint} if program else {}),
-        **({"batches.replay": origin.fingerprint} if origin else {}),
+        **({"batches.replay": replay.fingerprint} if replay else {}),
     }
     chat = read_chat(config)
     if config.model.chat_template is not None:
@@ -210,13 +210,13 @@ def read_inputs(config: Config, *, fresh: bool = False) -> Inputs:
         own_functions,
         split.stored,
         check,
-        origin,
+        replay,
     )
     scorer.total_steps = inputs.steps
     if config.algorithm.teacher is not None:
         check_teacher(config.algorithm.teacher, config.model, chat, with_images=inputs.has_images)
-    if origin is not None:
-        origin.check(config, inputs.steps, chat)
+    if replay is not None:
+        replay.check(config, inputs.steps, chat)
     return inputs
 
 

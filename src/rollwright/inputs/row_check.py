@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rollwright.agents.programs import Program
-from rollwright.core.errors import InputError
+from rollwright.core.errors import InputError, NoAnswerError
 from rollwright.core.types import Prompt, as_messages
 from rollwright.data.columns import ABSENT, lookup
 from rollwright.inputs.sources import HeldOut
-from rollwright.rewards.grader import Answerless
 from rollwright.rewards.scorer import RewardScorer
 
 log = logging.getLogger(__name__)
@@ -27,7 +26,7 @@ class _LeftOut:
     first_id: str = ""
     first_error: str = ""
 
-    def add(self, prompt: Prompt, error: Answerless) -> None:
+    def add(self, prompt: Prompt, error: NoAnswerError) -> None:
         if not self.count:
             self.first_id, self.first_error = prompt.id, str(error)
         self.count += 1
@@ -47,7 +46,7 @@ class RowCheck:
         self._rows += 1
         try:
             self._scorer.check(prompt)
-        except Answerless as error:
+        except NoAnswerError as error:
             if prompt.label is None and all(lookup(prompt.columns, name) is ABSENT for name in label_names):
                 raise
             is_empty = prompt.label is None or not str(prompt.label).strip()
@@ -82,7 +81,7 @@ class RowCheck:
             return None
         try:  # two files of one name give their rows the same ids, so the id alone does not settle it
             self._scorer.check(prompt)
-        except Answerless as error:
+        except NoAnswerError as error:
             return str(error)
         return None
 

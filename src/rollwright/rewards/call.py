@@ -7,7 +7,7 @@ from decimal import Decimal
 from itertools import takewhile
 from typing import Any
 
-from rollwright.core.errors import describe_failure, reportable
+from rollwright.core.errors import describe_failure, safe_excerpt
 from rollwright.core.types import Reward
 
 MAX_SCORE = 1e15
@@ -94,7 +94,7 @@ def _to_reward(result: object, score_key: str, noted: Mapping[str, Any]) -> Rewa
     names = list(given)
     reducer = _Reducer()
     parts = {
-        reportable(str(name), 200): reducer.plain(given[name])
+        safe_excerpt(str(name), 200): reducer.plain(given[name])
         for at, name in enumerate(names)
         if at < _MAX_PARTS or name in ("accuracy", "acc")
     }
@@ -131,7 +131,7 @@ class _Reducer:
         if isinstance(value, int | float) and MAX_SCORE < abs(value) < math.inf:
             value = f"{Decimal(value):.6g}"  # as text, it stays out of the means
         if isinstance(value, str):
-            value = reportable(value, max(200, self._room // 2))
+            value = safe_excerpt(value, max(200, self._room // 2))
         self._room -= len(value) if isinstance(value, str) else 4
         return value
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import cloudpickle
 
-from rollwright.core.errors import InputError, RolloutError, suggest
+from rollwright.core.errors import InputError, NoAnswerError, RolloutError, suggest
 from rollwright.core.redaction import masked, remember
 from rollwright.core.types import Prompt, Reward, Rollout
 from rollwright.rewards.builtins import BUILTINS
@@ -17,7 +17,6 @@ from rollwright.rewards.call import Failure, Outcome
 from rollwright.rewards.callers import NEEDS_SIGNALS, Caller, InProcess, waits
 from rollwright.rewards.config import Grading
 from rollwright.rewards.conventions import CONVENTIONS, Asked, infer_convention
-from rollwright.rewards.graders.labels import NoAnswerError
 from rollwright.rewards.loading import load_function
 from rollwright.rewards.on_error import ErrorScores
 from rollwright.rewards.own_arguments import columns_meant
@@ -29,10 +28,6 @@ log = logging.getLogger(__name__)
 
 _MOST_DOUBTS = 64
 """For so many groups, a TRL function that has not yet told texts apart is also tried with messages."""
-
-
-class Answerless(InputError):
-    """A row's label is missing, a proof, or a worked solution that marks no answer."""
 
 
 class Grader:
@@ -78,7 +73,7 @@ class Grader:
     def check(self, prompt: Prompt) -> None:
         """Refuse, before any training, a row that could never be scored."""
         if prompt.label is None and "label" in self._parameters.required:
-            raise Answerless(
+            raise NoAnswerError(
                 f"The reward needs a label, and {prompt.id} has none. Its columns are "
                 f"{', '.join(map(repr, prompt.columns))}. Fill it in, or name its column with data.label_key."
             )
@@ -96,7 +91,7 @@ class Grader:
             if self._check_row is not None:
                 self._check_row(prompt)
         except ValueError as error:
-            kind = Answerless if isinstance(error, NoAnswerError) else InputError
+            kind = NoAnswerError if isinstance(error, NoAnswerError) else InputError
             raise kind(f"{prompt.id}: {str(error).removesuffix('.')}.") from None
 
     async def __call__(self, prompt: Prompt, rollouts: Sequence[Rollout], total_steps: int) -> Outcome:

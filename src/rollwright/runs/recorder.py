@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rollwright.core.errors import reportable
+from rollwright.core.errors import safe_excerpt
 from rollwright.core.types import Group, RolloutBatch
 from rollwright.runs.advice import FEWEST, WINDOW, advise
 from rollwright.runs.callbacks import Callbacks
@@ -137,5 +137,5 @@ def warn_of_failures(groups: Sequence[Group]) -> None:
         where, error = failures[0]
         log.warning(
             "Left out %s with no reward. On %s: %s",
-            *(counted(len(failures), "rollout"), where, reportable(error.split("\n")[-1], 500)),
+            *(counted(len(failures), "rollout"), where, safe_excerpt(error.split("\n")[-1], 500)),
         )

@@ -7,12 +7,12 @@ that has them all. An empty list is an answer that was taken back, and None is n
 import re
 from collections.abc import Callable, Sequence
 
-from rollwright.rewards.graders.dress import DRESS, unwrapped, without_turn_end
 from rollwright.rewards.graders.marks import FORMULA, PROSE, boxes, hash_marks, inside, statements, tags
+from rollwright.rewards.graders.markup import MARKUP, unwrapped, without_turn_end
 from rollwright.rewards.graders.quantities import PERCENT, QUANTITY, is_operand, quantities_in, value_of
 from rollwright.rewards.graders.wording import (
     SECOND_THOUGHT,
-    Span,
+    AnswerSpan,
     alternatives,
     is_denied,
     is_hedge,
@@ -21,13 +21,13 @@ from rollwright.rewards.graders.wording import (
 )
 
 _BRIEF_CORRECTION = re.compile(
-    rf"(?:{DRESS}|[.,;!]){{0,8}}+(?:{SECOND_THOUGHT.pattern}[.,:!]* ){{1,4}}(?:it is |it's |it should be )?",
+    rf"(?:{MARKUP}|[.,;!]){{0,8}}+(?:{SECOND_THOUGHT.pattern}[.,:!]* ){{1,4}}(?:it is |it's |it should be )?",
     re.IGNORECASE,
 )
-_CONTRAST = re.compile(rf"{DRESS}*+(?:[a-z]+)??[, (]*(?:and |but )?(?:not|rather than|instead of){DRESS}*")
-_AND = re.compile(rf"{DRESS}*+,? ?and{DRESS}*")
-_COMMA = re.compile(rf"{DRESS}*+[,;]{DRESS}*")
-_RANGE = re.compile(rf"{DRESS}*+(?:to|through){DRESS}*")
+_CONTRAST = re.compile(rf"{MARKUP}*+(?:[a-z]+)??[, (]*(?:and |but )?(?:not|rather than|instead of){MARKUP}*")
+_AND = re.compile(rf"{MARKUP}*+,? ?and{MARKUP}*")
+_COMMA = re.compile(rf"{MARKUP}*+[,;]{MARKUP}*")
+_RANGE = re.compile(rf"{MARKUP}*+(?:to|through){MARKUP}*")
 
 
 def split_reasoning(response: str, *, opened: bool = False) -> tuple[str, str]:
@@ -64,7 +64,7 @@ def marked_answer(text: str, *, strict: bool = False, wants_list: bool = False) 
     return _as_meant(text, marks)
 
 
-def last_marks(text: str, *, wants_list: bool = False) -> list[Span]:
+def last_marks(text: str, *, wants_list: bool = False) -> list[AnswerSpan]:
     r"""The last \boxed{} or ####, whichever stands later, and those that are listed or offered with it."""
     boxed, hashed = boxes(text), hash_marks(text)
     if hashed and (boxed or len(hashed) > 1) and not re.search(r"\d", hashed[-1].text):
@@ -95,7 +95,7 @@ def stated_answer(text: str) -> list[str] | None:
     return _correction(text, spans[-1], is_stated=True) or _as_meant(text, spans)
 
 
-def last_group(text: str, spans: Sequence[Span], joins: Callable[[str], bool]) -> list[Span]:
+def last_group(text: str, spans: Sequence[AnswerSpan], joins: Callable[[str], bool]) -> list[AnswerSpan]:
     """The last span, and each one before it for as long as the text between them joins them."""
     first = len(spans) - 1
     while first > 0 and joins(text[spans[first - 1].end : spans[first].start]):
@@ -116,7 +116,7 @@ def _unmarked_answer(text: str, is_number: bool) -> list[str]:
     return _as_meant(text, _last_formulas(text, numbers) or _last_numbers(text, numbers))
 
 
-def _as_meant(text: str, spans: Sequence[Span]) -> list[str]:
+def _as_meant(text: str, spans: Sequence[AnswerSpan]) -> list[str]:
     """The spans' texts, without those that the response denies, and with the numbers that it offers beside them."""
     kept = [span for span in spans if not is_denied(text, span.start, span.end)]
     if not kept or is_retracted(text, kept[-1]):
@@ -125,7 +125,7 @@ def _as_meant(text: str, spans: Sequence[Span]) -> list[str]:
     return own + alternatives(text, kept[-1])
 
 
-def _correction(text: str, span: Span, *, is_stated: bool = False) -> list[str] | None:
+def _correction(text: str, span: AnswerSpan, *, is_stated: bool = False) -> list[str] | None:
     """The value that later words put in an answer's place: `No, wait, it is 9`, or `Sorry. The answer is 9`."""
     if thought := _BRIEF_CORRECTION.match(text, span.end):
         value = QUANTITY.match(text, thought.end())
@@ -136,9 +136,9 @@ def _correction(text: str, span: Span, *, is_stated: bool = False) -> list[str] 
     return stated if stated and any(map(quantities_in, stated)) else None
 
 
-def _last_formulas(text: str, numbers: Sequence[re.Match[str]]) -> list[Span]:
+def _last_formulas(text: str, numbers: Sequence[re.Match[str]]) -> list[AnswerSpan]:
     """The formula that the last number is a part of, and those that are listed with it, as in `$x=4$ or $x=9$`."""
-    formulas = [Span(inside(match), *match.span()) for match in FORMULA.finditer(text)]
+    formulas = [AnswerSpan(inside(match), *match.span()) for match in FORMULA.finditer(text)]
     if not formulas or not numbers or not formulas[-1].start <= numbers[-1].start() < formulas[-1].end:
         return []
     last = formulas[-1]
@@ -150,7 +150,7 @@ def _last_formulas(text: str, numbers: Sequence[re.Match[str]]) -> list[Span]:
     return [each._replace(text=each.text.rpartition("=")[2].strip()) for each in alike]
 
 
-def _last_numbers(text: str, numbers: Sequence[re.Match[str]]) -> list[Span]:
+def _last_numbers(text: str, numbers: Sequence[re.Match[str]]) -> list[AnswerSpan]:
     """The last number if it stands for itself, and those that are listed with it, as in `1, 2 and 3`."""
     if not numbers or is_operand(numbers[-1]):
         return []
@@ -168,5 +168,5 @@ def _last_numbers(text: str, numbers: Sequence[re.Match[str]]) -> list[Span]:
     return listed if is_series or _AND.fullmatch(gap) else [last]
 
 
-def _span_of(quantity: re.Match[str]) -> Span:
-    return Span(quantity[0], *quantity.span())
+def _span_of(quantity: re.Match[str]) -> AnswerSpan:
+    return AnswerSpan(quantity[0], *quantity.span())

@@ -10,7 +10,7 @@ from typing import Any
 from rollwright.rewards.graders.answers import tagged_answer
 from rollwright.rewards.graders.choice_labels import choices_of, label_letter
 from rollwright.rewards.graders.choice_mentions import with_mentions
-from rollwright.rewards.graders.dress import unwrapped, without_turn_end
+from rollwright.rewards.graders.markup import unwrapped, without_turn_end
 from rollwright.rewards.graders.wording import OR, SECOND_THOUGHT, is_denied
 
 _USUAL_LETTERS = "ABCDEFGHIJ"

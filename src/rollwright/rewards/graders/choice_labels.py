@@ -6,13 +6,14 @@ from contextlib import suppress
 from string import ascii_uppercase as letters
 from typing import Any
 
+from rollwright.core.errors import NoAnswerError
 from rollwright.data.choices import Choices, choice_columns, read_choices
 from rollwright.rewards.graders.columns import entry
-from rollwright.rewards.graders.dress import unwrapped
-from rollwright.rewards.graders.labels import NoAnswerError, label_answer
+from rollwright.rewards.graders.labels import label_answer
+from rollwright.rewards.graders.markup import unwrapped
 
 _LETTERED = re.compile(r"[(\[]?(?P<letter>[A-Za-z])(?:[).:\]]\s*(?P<text>.*))?", re.DOTALL)
-_LATEX_DRESS = re.compile(r"\\(?:text[a-z]*|math[a-z]+)\{([^{}]*)\}|\\(?= )|\$")
+_LATEX_MARKUP = re.compile(r"\\(?:text[a-z]*|math[a-z]+)\{([^{}]*)\}|\\(?= )|\$")
 
 
 def choices_of(columns: Mapping[str, Any]) -> dict[str, str]:
@@ -58,7 +59,7 @@ def _marked_letter(label: object, choices: Choices) -> str | None:
         parts = label_answer(label) if isinstance(label, str) else []
     except NoAnswerError:
         return None
-    named = {_named_letter(unwrapped(_LATEX_DRESS.sub(r"\1", part)), choices) for part in parts}
+    named = {_named_letter(unwrapped(_LATEX_MARKUP.sub(r"\1", part)), choices) for part in parts}
     return named.pop() if len(named) == 1 else None
 
 

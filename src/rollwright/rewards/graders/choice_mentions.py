@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from rollwright.rewards.graders.marks import boxes, hash_marks
 
-_DRESS = re.compile(r"\\(?:text[a-z]*|math[a-z]+|mbox|[()\[\]])|</?[bi]>|[*_`$\"“”«»{}]")
+_MARKUP = re.compile(r"\\(?:text[a-z]*|math[a-z]+|mbox|[()\[\]])|</?[bi]>|[*_`$\"“”«»{}]")
 _CHINESE = (
     (r"答案(?:[是为选] ?[:\uff1a]?|[:\uff1a])", " answer: "),
     (r"或者?", " or "),
@@ -17,7 +17,7 @@ _CHINESE = (
     (r"\u3002", ". "),
 )
 """Multilingual models often close in Chinese. These are its words and signs for stating a choice, or several."""
-_DRESSED_LETTER = re.compile(r"(?<![\w^])(?:[*`{⟦]([A-Za-z])[*`}⟧]|[$\"']([A-Z])[$\"'])(?!\w)")
+_MARKED_UP_LETTER = re.compile(r"(?<![\w^])(?:[*`{⟦]([A-Za-z])[*`}⟧]|[$\"']([A-Z])[$\"'])(?!\w)")
 _AFTER_A_LETTER = "is|because|since|as|or|and|given|based|which|with|due|seems|fits|looks|over|but|not|instead|rather"
 # "A" and "I" are words too, so before another word they count only if that word cannot follow them as such.
 _LETTER = rf"""(?<![\w'\\^°-])(?<![a-z\d]/)(?:
@@ -34,8 +34,8 @@ _TEXT_AND_LETTER = re.compile(r"«([a-z])»,? ?\(?(?:(?:option|choice) )?«([A-Z
 
 def with_mentions(response: str, choices: Mapping[str, str]) -> str:
     """The response in the form that this module describes."""
-    text = _DRESSED_LETTER.sub(_bracketed, _with_marks(response))
-    text = _with_texts(_undressed(text), choices)
+    text = _MARKED_UP_LETTER.sub(_bracketed, _with_marks(response))
+    text = _with_texts(_without_markup(text), choices)
     text = re.sub(rf"«.»|(?P<letter>{_LETTER})", _letter_mention, text, flags=re.VERBOSE | re.MULTILINE)
     text = _LETTER_AND_TEXT.sub(_joined, text)
     return _TEXT_AND_LETTER.sub(lambda match: f"«{match[2]}»" if match[1].upper() == match[2] else match[0], text)
@@ -55,15 +55,15 @@ def _bracketed(match: re.Match[str]) -> str:
     return f"{match[0][0]}({match[1] or match[2]}){match[0][-1]}".replace("'", "")
 
 
-def _undressed(text: str) -> str:
+def _without_markup(text: str) -> str:
     for chinese, english in _CHINESE:
         text = re.sub(chinese, english, text)
-    return re.sub(r"(?:[^\S\n]|\\[ ,;]|~)+", " ", _DRESS.sub("", text))
+    return re.sub(r"(?:[^\S\n]|\\[ ,;]|~)+", " ", _MARKUP.sub("", text))
 
 
 def _with_texts(text: str, choices: Mapping[str, str]) -> str:
     """A choice that is one letter, as a blood group is, cannot be told from a letter, and is known by its own alone."""
-    plain = {letter: " ".join(_undressed(choice).split()).removesuffix(".") for letter, choice in choices.items()}
+    plain = {letter: " ".join(_without_markup(choice).split()).removesuffix(".") for letter, choice in choices.items()}
     texts = {letter: each for letter, each in plain.items() if not re.fullmatch(r"\(?[A-Za-z]?\)?", each)}
     if not texts:
         return text

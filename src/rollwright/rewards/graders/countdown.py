@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from rollwright.data.cells import parse_cell
 from rollwright.rewards.graders.answers import last_group, shown, tagged_answer
 from rollwright.rewards.graders.columns import entry
-from rollwright.rewards.graders.dress import DRESS, unwrapped, without_turn_end
 from rollwright.rewards.graders.marks import boxes
+from rollwright.rewards.graders.markup import MARKUP, unwrapped, without_turn_end
 from rollwright.rewards.graders.quantities import read_quantity
 from rollwright.rewards.graders.wording import is_denied, is_hedge
 
@@ -76,7 +76,7 @@ def _find_expressions(text: str) -> list[str]:
 
 def _last_line(text: str) -> str:
     """The last line that has more than Markdown, without the words that lead in to its expression."""
-    lines = [line for line in text.splitlines() if re.sub(DRESS, "", line)]
+    lines = [line for line in text.splitlines() if re.sub(MARKUP, "", line)]
     line = unwrapped(lines[-1]) if lines else ""
     lead_in = _LEAD_IN.match(line)
     start = lead_in.end() if lead_in else 0

@@ -6,9 +6,10 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
+from rollwright.core.errors import NoAnswerError
 from rollwright.rewards.graders.answers import final_answer, shown
-from rollwright.rewards.graders.dress import without_exclamations, without_turn_end
-from rollwright.rewards.graders.labels import NoAnswerError, label_answer
+from rollwright.rewards.graders.labels import label_answer
+from rollwright.rewards.graders.markup import without_exclamations, without_turn_end
 from rollwright.rewards.graders.quantities import POWER_OF_A_UNIT, SCALE_WORD, is_operand, quantities_in, value_of
 
 _LONGEST_SENTENCE = 200

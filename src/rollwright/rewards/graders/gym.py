@@ -7,7 +7,7 @@ from typing import Any
 
 from rollwright.data.readers.gym import make_task
 from rollwright.rewards.graders.answers import last_marks, shown, tagged_answer
-from rollwright.rewards.graders.dress import without_turn_end
+from rollwright.rewards.graders.markup import without_turn_end
 
 
 def reasoning_gym(

@@ -3,8 +3,9 @@
 import re
 from decimal import Decimal
 
+from rollwright.core.errors import NoAnswerError
 from rollwright.rewards.graders.answers import last_marks, stated_answer, tagged_answer
-from rollwright.rewards.graders.dress import without_turn_end
+from rollwright.rewards.graders.markup import without_turn_end
 
 _NO_ANSWER = ("proof", "notfound")
 """What NuminaMath has as the answer of a problem that has none."""
@@ -23,10 +24,6 @@ _MOST_WORDS = 25
 """An answer in words, such as "all odd primes", is no longer than this."""
 _MOST_READ = 50_000
 """How many characters at the end of a label are read. A longer one must mark or state its answer within them."""
-
-
-class NoAnswerError(ValueError):
-    """The label is of the right type, and gives no answer: it is empty, a proof, or a solution that marks none."""
 
 
 def label_answer(label: object) -> list[str]:

@@ -12,9 +12,9 @@ from rollwright.core.section import Section
 from rollwright.core.types import Prompt
 from rollwright.data.columns import ABSENT, lookup
 from rollwright.rewards.graders.answers import last_group
-from rollwright.rewards.graders.dress import unwrapped, without_turn_end
+from rollwright.rewards.graders.markup import unwrapped, without_turn_end
 from rollwright.rewards.graders.text import accepted_texts
-from rollwright.rewards.graders.wording import Span, is_hedge
+from rollwright.rewards.graders.wording import AnswerSpan, is_hedge
 
 _FENCE = re.compile(
     r"```(?P<language>[\w+-]*+)[ \t\r]*+\n(?P<body>.*?)(?:(?P<closing>^[ \t]*+```|```(?=[ \t\r]*+$))|\Z)",
@@ -37,7 +37,7 @@ class Regex(Section):
         matches = next(filter(None, (list(self.pattern.finditer(text)) for text in readings)), [])
         if "answer" not in self.pattern.groupindex:
             return {"score": float(bool(matches)), "extracted": matches[-1][0] if matches else None}
-        spans = [Span((match["answer"] or "").strip(), *match.span()) for match in matches]
+        spans = [AnswerSpan((match["answer"] or "").strip(), *match.span()) for match in matches]
         offered = last_group(matches[0].string, spans, is_hedge) if matches else []
         accepted = {each.strip() for each in accepted_texts(label)}
         right = float(bool(offered) and all({each.text, unwrapped(each.text)} & accepted for each in offered))

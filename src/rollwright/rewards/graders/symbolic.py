@@ -12,9 +12,9 @@ import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
 from rollwright.rewards.graders.answers import final_answer, shown
-from rollwright.rewards.graders.dress import without_exclamations, without_turn_end
 from rollwright.rewards.graders.labels import label_answer
 from rollwright.rewards.graders.marks import FORMULA, inside
+from rollwright.rewards.graders.markup import without_exclamations, without_turn_end
 from rollwright.rewards.graders.quantities import DENOMINATOR, QUANTITY, SCALE_WORD, read_quantity, value_of
 
 # It warns that its own timeouts, which work in a main thread only, are off. The worker's deadline replaces them.

@@ -6,9 +6,9 @@ from collections import Counter
 from decimal import Decimal
 from typing import Any
 
+from rollwright.core.errors import NoAnswerError
 from rollwright.rewards.graders.answers import tagged_answer
-from rollwright.rewards.graders.dress import unwrapped, without_turn_end
-from rollwright.rewards.graders.labels import NoAnswerError
+from rollwright.rewards.graders.markup import unwrapped, without_turn_end
 
 # A number keeps its sign and its point, or 2.5 would pass for -25. Chinese and Japanese have no spaces to split at.
 _WORD = re.compile(r"(?<!\w)-?\d+(?:[.:/]\d+)*(?!\w)|[\u3040-\u30ff\u3400-\u9fff]|[^\s\u3040-\u30ff\u3400-\u9fff]+")

@@ -6,7 +6,7 @@ Each pattern reads a bounded stretch of text, so that the time to grade grows in
 import re
 from typing import NamedTuple
 
-from rollwright.rewards.graders.dress import DRESS
+from rollwright.rewards.graders.markup import MARKUP
 from rollwright.rewards.graders.quantities import QUANTITY, is_operand, quantities_in, read_quantity, value_of
 
 _REACH = 80
@@ -19,20 +19,20 @@ _DENIAL_BEFORE = re.compile(
         | (?:{_NOT}\ (?:think|believe)|\bdoubt|\bno\ way) (?:\ that)?\ (?:it|the\ answer)(?:\ is|'s)
         | \b(?:no\ longer|rather\ than|instead\ of|other\ than|anything\ but|except|neither|nor|rules?\ out|eliminates?)
         | ≠ | != | \\neq?
-    ) (?:\ (?:option|choice|the|an?))? (?:{DRESS}|[(\[]|\\text\{{)* \Z""",
+    ) (?:\ (?:option|choice|the|an?))? (?:{MARKUP}|[(\[]|\\text\{{)* \Z""",
     re.VERBOSE | re.IGNORECASE,
 )
 _HINT_OF_DENIAL = re.compile(r"no|n['\u2019]t|ne|doubt|than|instead|but|except|rule|elim|≠|!=")
 """Every match of `_DENIAL_BEFORE` has one of these, and they are far quicker to look for."""
 _DENIAL_AFTER = re.compile(
-    rf"""(?:{DRESS}|[)\]]){{0,8}}+ (?:,\ which\ |[.,]?\s*(?:(?:no|wait|but),?\ )+(?:that|this)\ ?)?
+    rf"""(?:{MARKUP}|[)\]]){{0,8}}+ (?:,\ which\ |[.,]?\s*(?:(?:no|wait|but),?\ )+(?:that|this)\ ?)?
     (?:is|'s|was|would\ be|can) \ ?
     (?: wrong|incorrect|impossible|ruled\ out
         | (?:not|n't)\ (?:be\ )?(?:it\b|right|correct|(?:the|my)\ (?:\w+\ )?answer) )
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-_RETRACTION = re.compile(rf"\b(?:it|answer)(?: is|'s| can)? ?(?:not|n't)(?: be)?{DRESS}{{1,8}}+", re.IGNORECASE)
+_RETRACTION = re.compile(rf"\b(?:it|answer)(?: is|'s| can)? ?(?:not|n't)(?: be)?{MARKUP}{{1,8}}+", re.IGNORECASE)
 SECOND_THOUGHT = re.compile(
     # These count only as interjections, and not in "if you wait" or "with the correction".
     r"\b(?:(?:(?:but|oh|ah|hmm|no|wait|actually|i'm|i am) |(?<!\w ))"
@@ -52,7 +52,7 @@ _MIGHT = r"(?:could|might|may|can also)"
 _HEDGE = re.compile(rf"\b(?:{_DOUBT}|{_MIGHT} (?:also )?be)\b", re.IGNORECASE)
 _HEDGE_AT_THE_START = re.compile(rf"\W*{_DOUBT}\b|.*\b(?:{_MIGHT} also|can also) be\W*$", re.IGNORECASE)
 _CASES = re.compile(
-    rf"{DRESS}{{0,8}}+(?:if|when|unless|for (?:odd|even))\b(?!.*(?:[.!?]\s|\n))|.*\botherwise\b[^.\n]{{0,30}}\Z",
+    rf"{MARKUP}{{0,8}}+(?:if|when|unless|for (?:odd|even))\b(?!.*(?:[.!?]\s|\n))|.*\botherwise\b[^.\n]{{0,30}}\Z",
     re.IGNORECASE | re.DOTALL,
 )
 """The text between the answers to two cases."""
@@ -60,14 +60,14 @@ OR = rf"""(?: {_DOUBT} | (?:(?:but|though|although)\ )?(?:it|the\ answer)\ {_MIG
     (?:,?\ (?:{_DOUBT}|{_MIGHT}|else|even|also|it's|it|the\ answer|is|be)){{0,5}} \b,?"""
 """A verbose pattern for the words that bring in an alternative: `or`, `or maybe it is`, `but it could also be`."""
 _BETWEEN_ALTERNATIVES = re.compile(
-    rf"""{DRESS}{{0,8}}+ (?P<unit>\\?%|(?!{_DOUBT}\b)[a-z]+)?? (?:{DRESS}|[,;.?(]){{0,8}}+
-    \b(?: {OR} | (?:if|when)\ [^.\n]{{1,40}}?\ (?:otherwise|else),? ) {DRESS}{{0,8}}+ (?P<name>[a-z]\ ?=\ ?)?""",
+    rf"""{MARKUP}{{0,8}}+ (?P<unit>\\?%|(?!{_DOUBT}\b)[a-z]+)?? (?:{MARKUP}|[,;.?(]){{0,8}}+
+    \b(?: {OR} | (?:if|when)\ [^.\n]{{1,40}}?\ (?:otherwise|else),? ) {MARKUP}{{0,8}}+ (?P<name>[a-z]\ ?=\ ?)?""",
     re.VERBOSE | re.IGNORECASE,
 )
-_UNIT = re.compile(rf"{DRESS}{{0,8}}+(\\?%|[a-z]+)")
+_UNIT = re.compile(rf"{MARKUP}{{0,8}}+(\\?%|[a-z]+)")
 
 
-class Span(NamedTuple):
+class AnswerSpan(NamedTuple):
     """An answer, and where it stands in the response together with its mark."""
 
     text: str
@@ -83,7 +83,7 @@ def is_denied(text: str, start: int, end: int) -> bool:
     )
 
 
-def is_retracted(text: str, span: Span) -> bool:
+def is_retracted(text: str, span: AnswerSpan) -> bool:
     """Whether a later sentence says that the answer is not this number."""
     value = read_quantity(span.text)
     later = (QUANTITY.match(text, each.end()) for each in _RETRACTION.finditer(text, span.end))
@@ -116,7 +116,7 @@ def is_list(gap: str, *, wants_list: bool) -> bool:
     return wants_list and "and" in (words[:1] if "\n" in gap else words) and not _ends_a_sentence(gap)
 
 
-def alternatives(text: str, span: Span) -> list[str]:
+def alternatives(text: str, span: AnswerSpan) -> list[str]:
     """The numbers that stand beside an answer as other answers: the 17 and the 19 of `17 or 18, or maybe 19`."""
     found = []
     for before in quantities_in(text, max(0, span.start - _REACH), span.start)[-1:]:

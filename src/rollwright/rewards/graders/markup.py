@@ -6,7 +6,7 @@ TURN_END = (
     r"<[|\N{FULLWIDTH VERTICAL LINE}][^<>\s]{1,40}>"
     r"|</s>|<(?:eos|pad|end_of_turn|turn\||seed:eos)>|\[(?:EOS|\|endofturn\|)\]"
 )
-DRESS = r"(?:[\s*_`$\"\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION MARK}]|\\[()\[\]$,; ])"
+MARKUP = r"(?:[\s*_`$\"\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION MARK}]|\\[()\[\]$,; ])"
 """A pattern for white space, or for one sign of emphasis, code, quotation or math mode."""
 
 _TURN_ENDS = re.compile(rf"(?:(?:{TURN_END})\s*)+")
