@@ -16,7 +16,7 @@ import rollwright
 from rollwright.agents.single_turn import SingleTurn
 from rollwright.core.protocols import Generate
 from rollwright.core.types import Attempt, Rollout
-from rollwright.recipes import arithmetic
+from rollwright.recipes.arithmetic import make_data
 
 MEDIAN, LONGEST = 24, 512
 MODES: dict[str, dict[str, Any]] = {
@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--warm-up", type=int, default=3, help="steps before those, which fill the buffer")
     args = parser.parse_args()
-    text = args.data.read_text(encoding="utf-8") if args.data else arithmetic.files()["train.jsonl"]
+    text = args.data.read_text(encoding="utf-8") if args.data else make_data.files()["train.jsonl"]
     slow, fast = (tokens_per_second(mode, list(map(json.loads, text.splitlines())), args) for mode in MODES)
     print(f"Over-sampling with partial rollouts trains {fast / slow:.2f}x as many tokens a second.")
 

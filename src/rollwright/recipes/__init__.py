@@ -1,32 +1,42 @@
-"""Starter projects for `rollwright init`. A recipe is a function that gives file names and their content."""
+"""Starter projects. Each is a folder here, which `rollwright init` copies.
 
-from collections.abc import Callable, Mapping
+A recipe's `make_data.py` is not copied but run: its `files()` gives the content of each data file, by its name.
+"""
+
+from importlib import import_module
 from pathlib import Path
 
 from rollwright.core.errors import InputError, suggest
-from rollwright.recipes import arithmetic, calculator, coding, geo3k, slurm
 
 CONFIG_FILE = "config.toml"
-RECIPES: dict[str, Callable[[], Mapping[str, str | bytes]]] = {
-    "arithmetic": arithmetic.files,
-    "calculator": calculator.files,
-    "coding": coding.files,
-    "geo3k": geo3k.files,
-    "slurm": slurm.files,
-}
+_README = "README.md"
+_GENERATOR = "make_data.py"
+_HERE = Path(__file__).parent
+RECIPES = sorted(readme.parent.name for readme in _HERE.glob(f"*/{_README}"))
 
 
 def write_recipe(name: str, folder: Path) -> Path:
-    """Returns the path of its config, or else of its only file. No file is overwritten."""
+    """Write a recipe into a folder, and return the path of its config or its job script. No file is overwritten."""
     if name not in RECIPES:
         raise InputError(f"There is no recipe {name!r}, only {', '.join(RECIPES)}.{suggest(name, RECIPES)}")
-    files = RECIPES[name]()
+    files = _files(name)
+    if (folder / _README).exists():  # a recipe may join a project that has its own
+        del files[_README]
     if taken := [file for file in files if (folder / file).exists()]:
         raise InputError(f"{folder} already holds {', '.join(taken[:3])}. Choose another folder.")
     try:
         for file in sorted(files, key=lambda file: file == CONFIG_FILE):  # with a config there, the rest is too
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            (folder / file).write_bytes(content.encode() if isinstance(content := files[file], str) else content)
+            (folder / file).write_bytes(files[file])
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
-    return folder / (CONFIG_FILE if CONFIG_FILE in files else next(iter(files)))
+    return folder / (CONFIG_FILE if CONFIG_FILE in files else "job.sbatch")
+
+
+def _files(name: str) -> dict[str, bytes]:
+    files = {path.name: path.read_bytes() for path in sorted((_HERE / name).glob("[!.]*")) if path.is_file()}
+    if _GENERATOR in files:
+        del files[_GENERATOR]
+        for file, content in import_module(f"{__name__}.{name}.make_data").files().items():
+            files[file] = content.encode() if isinstance(content, str) else content
+    return files

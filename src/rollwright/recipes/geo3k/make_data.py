@@ -1,4 +1,4 @@
-"""Geometry from diagrams, for a vision mixture of experts, with over-sampling and partial rollouts."""
+"""Generate diagrams of polygons, each with one angle to find."""
 
 import io
 import json
@@ -7,67 +7,12 @@ import random
 
 from PIL import Image, ImageDraw
 
-_CONFIG = """\
-out = "run"
-steps = 2
-
-[model]
-name = "Qwen/Qwen3.5-35B-A3B"
-routing_replay = true
-
-# Training all 35 billion weights takes a cluster, such as 8 GPUs of 80 GB:
-# [cluster]
-# learners = 8
-# engines = 4
-# ep = 8
-# [engine]
-# kind = "lmdeploy"
-# ep = 2
-
-# On one GPU of 141 GB, train adapters instead:
-# [lora]
-# rank = 16
-
-[data]
-# Generated problems. For Geometry3K itself, name its file here, and as media_root the folder that its paths start from.
-path = "train.jsonl"
-media_root = "."
-max_prompt_tokens = 4096
-system_prompt = 'Reason inside <think> and </think>, then give the answer in \\boxed{}.'
-
-[reward]
-name = "geo3k"
-
-[rollout]
-prompts_per_step = 32
-samples_per_prompt = 2
-max_new_tokens = 2048
-oversample = 1.0
-partial = true
-max_staleness = 1
-
-[algorithm]
-clip_high = 0.28
-dual_clip = 10.0
-
-[correction]
-mode = "both"
-truncate_high = 5.0
-veto_high = 20.0
-
-[optim]
-updates_per_step = 8
-
-[learner]
-recompute = true
-"""
-
 _SHAPES = {3: "triangle", 4: "quadrilateral", 5: "pentagon", 6: "hexagon", 7: "heptagon", 8: "octagon"}
 
 
 def files() -> dict[str, str | bytes]:
     rng = random.Random(0)
-    made: dict[str, str | bytes] = {"config.toml": _CONFIG}
+    made: dict[str, str | bytes] = {}
     rows = []
     for index in range(128):
         # Most shapes are triangles, and a few have many angles to add up: the long tail.
@@ -81,7 +26,7 @@ def files() -> dict[str, str | bytes]:
 
 
 def _polygon(rng: random.Random, corners: int) -> tuple[bytes, int]:
-    """A polygon inscribed in a circle, with every angle labelled but one. Returns its PNG and that angle."""
+    """Draw a polygon in a circle, with every angle labelled but one. Return its PNG and that angle."""
     # Even degrees, so that every angle, which is half of the arc that it faces, is whole.
     turns = [2 * (180 * corner // corners + rng.randint(-45 // corners, 45 // corners)) for corner in range(corners)]
     angles = [180 - (turns[(at + 1) % corners] - turns[at - 1]) % 360 // 2 for at in range(corners)]
@@ -96,5 +41,6 @@ def _polygon(rng: random.Random, corners: int) -> tuple[bytes, int]:
     pen.polygon([point(turn, 0.46) for turn in turns], outline="black", width=2)
     for corner, (turn, angle) in enumerate(zip(turns, angles, strict=True)):
         pen.text(point(turn, 0.32), "x" if corner == unknown else str(angle), "black", anchor="mm", font_size=16)
-    image.save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    image.save(file, "PNG")
     return file.getvalue(), angles[unknown]

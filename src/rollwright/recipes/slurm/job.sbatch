@@ -1,6 +1,4 @@
-"""A Slurm job that forms one Ray cluster on its nodes, and goes on from its last checkpoint after a pre-emption."""
-
-_SCRIPT = r"""#!/usr/bin/env bash
+#!/usr/bin/env bash
 # Submit from a folder that every node sees, with Rollwright's environment active:
 #   sbatch job.sbatch config.toml [FLAGS]
 #SBATCH --job-name=rollwright
@@ -57,10 +55,3 @@ if ((stopped && status != 0)); then
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"
-"""
-
-FILE = "job.sbatch"
-
-
-def files() -> dict[str, str]:
-    return {FILE: _SCRIPT}

@@ -1,0 +1,32 @@
+"""What `rollwright init` writes."""
+
+import hashlib
+
+import pytest
+
+from rollwright.recipes import write_recipe
+
+DATA = ["test.jsonl", "train.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "names", "rows"),
+    [
+        ("arithmetic", ["config.toml", "reward.py", *DATA], "0e0d48b97df5f9bc"),
+        ("calculator", ["config.toml", "reward.py", "tools.py", *DATA], "bd67b012c8428e49"),
+        ("coding", ["config.toml", "repository.py", "train.jsonl"], "78a352188e0344fd"),
+        ("geo3k", ["config.toml", "images", "train.jsonl"], "1d46a6eec4727e3d"),
+    ],
+)
+def test_a_recipe_has_its_files_and_always_the_same_rows(tmp_path, recipe, names, rows):
+    assert write_recipe(recipe, tmp_path) == tmp_path / "config.toml"
+    assert {path.name for path in tmp_path.iterdir()} == {"README.md", *names}
+    written = b"".join(path.read_bytes() for path in sorted(tmp_path.glob("*.jsonl")))
+    assert hashlib.sha256(written).hexdigest().startswith(rows)
+
+
+def test_a_recipe_joins_a_project_and_leaves_its_readme(tmp_path):
+    (tmp_path / "README.md").write_text("mine")
+    assert write_recipe("slurm", tmp_path) == tmp_path / "job.sbatch"
+    write_recipe("arithmetic", tmp_path)
+    assert (tmp_path / "README.md").read_text() == "mine"
