@@ -7,10 +7,10 @@ import transformers
 
 import rollwright
 from rollwright import InputError
+from rollwright.check.resources import Estimate
 from rollwright.config import read_config
 from rollwright.core.types import Prompt
 from rollwright.inputs.reading import read_chat, read_inputs
-from rollwright.preflight.needs import Estimate
 from tests import tiny
 
 HUGE = "one and two " * 850_000

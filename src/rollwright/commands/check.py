@@ -2,9 +2,9 @@
 
 import argparse
 
+from rollwright.check import check
 from rollwright.commands.flags import add_config, settings_of
 from rollwright.config import read_config
-from rollwright.preflight import check
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

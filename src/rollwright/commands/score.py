@@ -7,11 +7,11 @@ from typing import Any
 
 from rollwright.commands.flags import add_config_flags, settings_of
 from rollwright.commands.output import json_lines
-from rollwright.commands.rescoring import rescore
 from rollwright.config.reading import read_section
 from rollwright.core.errors import InputError
 from rollwright.data.config import DataConfig
 from rollwright.rewards.config import RewardConfig
+from rollwright.rewards.rescoring import rescore
 from rollwright.rewards.scorer import RewardScorer
 from rollwright.runs.terminal import Terminal, counted
 from rollwright.runtime.event_loop import run_blocking

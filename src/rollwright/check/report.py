@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from rollwright.algorithms.advantages import all_equal
+from rollwright.check.resources import Need
+from rollwright.check.trial import Trial
 from rollwright.config import Config
 from rollwright.core.types import Group, Rollout
 from rollwright.inputs.preview import excerpt
-from rollwright.preflight.needs import Need
-from rollwright.preflight.trial import Trial
 from rollwright.runs.advice import FILTERABLE
 from rollwright.runs.metrics import rollout_metrics
 

@@ -27,7 +27,7 @@ def check(config: Config, seconds: float) -> None:
 
     with terminal.showing():
         inputs = read_inputs(config)
-        from rollwright.preflight import needs, report, trial  # these import torch
+        from rollwright.check import report, resources, trial  # these import torch
 
         show(None, inputs.describe())
         for prompt in inputs.first_prompts():
@@ -36,7 +36,7 @@ def check(config: Config, seconds: float) -> None:
 
         longest = max(len(inputs.chat.read(each[each.sizes.argmax()]).ids) for each in inputs.train)
         evaluated = evaluated_rollouts(config, [(len(each.prompts), each.settings) for each in inputs.held_out])
-        estimate = needs.Estimate.of(config, longest, evaluated)
+        estimate = resources.Estimate.of(config, longest, evaluated)
         memory, disk = estimate.memory(), estimate.disk(inputs.steps)
         show("What the run needs", [*report.need_lines([*memory, disk]), ""])
         advice = [*report.need_advice(memory, disk), *_broken_contracts(config.algorithm)]
