@@ -1,26 +1,20 @@
 """Build the loop's parts from their sections of the config."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 
-from rollwright.agents.single_turn import SingleTurn
 from rollwright.chat.chat import Chat
 from rollwright.config import Config
 from rollwright.core.protocols import Engine, Scorer
-from rollwright.core.types import Mismatch, Sampling, derive_seed
-from rollwright.deployment.common import Deployment, Site
-from rollwright.deployment.local import deploy_here, sample_here
-from rollwright.deployment.on_cluster import deploy_on_cluster, sample_on_cluster
-from rollwright.engines.pool import Pool
+from rollwright.core.types import derive_seed
+from rollwright.deployment import Deployment, deploy
 from rollwright.inputs.agent import Agents, start_agents
 from rollwright.inputs.reading import Inputs
 from rollwright.inputs.sources import HeldOut
 from rollwright.loop import Parts
 from rollwright.rollout.batches import Replayer
-from rollwright.rollout.config import BatchesConfig
 from rollwright.rollout.evaluation import Evaluator, Exam
-from rollwright.rollout.probe import probe, require_full_logprobs
 from rollwright.rollout.producer import Producer
 from rollwright.rollout.tasks import Recipe, RolloutTasks
 from rollwright.runs.folder import RunFolder
@@ -29,7 +23,6 @@ from rollwright.runs.recorder import Recorder
 from rollwright.runs.saver import Saver
 from rollwright.runs.terminal import Terminal
 from rollwright.runtime.trace import recording
-from rollwright.weight_sync.publisher import Publisher
 
 
 @asynccontextmanager
@@ -41,27 +34,13 @@ async def assemble(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> Asy
         recorder = Recorder(config.log, folder, terminal, inputs.steps, inputs.callbacks, inputs.scorer.part_names)
         cleanup.callback(recorder.close)
         cleanup.enter_context(recording(recorder.spans, "loop"))
-        site = Site(config, chat, inputs.scorer, inputs.has_images, folder.child_logs, terminal, cleanup)
-        deploy = deploy_here if config.cluster.learners is None else deploy_on_cluster
-        deployed = await (
-            deploy_sampler(site) if config.batches.sample_only else deploy(site, inputs, folder.published)
-        )
+        deployed = await deploy(inputs, folder, terminal, cleanup)
         limit = inputs.mismatch_limit(float32=deployed.is_float32)
         agents = await start_agents(config, inputs.program, chat, cleanup, folder.child_logs)
         recipe = training_recipe(config, agents, deployed.engine, chat, deployed.scorer)
-        require_full_logprobs(deployed.engine.logprob_kind, recipe.sampling)
-        probing = _probing(inputs, deployed, recipe.sampling)
 
         async def gauges() -> dict[str, float]:
             return {**await deployed.gauges(), **await agents.counters()}
-
-        async def no_probe() -> None:
-            return None
-
-        if isinstance(deployed.transport, Publisher):
-            terminal.begin("testing that weights arrive", 0, "")
-            await deployed.transport.choose(config.engine.transport, probing, limit)
-            terminal.say(f"engine   {config.engine.name}; weights go by {deployed.transport.way}")
 
         recorder.profile = deployed.profile
         producer = _producer(inputs, deployed, recipe, folder, terminal, cleanup)
@@ -76,27 +55,10 @@ async def assemble(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> Asy
             recorder=recorder,
             evaluator=Evaluator(exams, config.eval.every, recorder, terminal),
             saver=Saver(config.checkpoint, folder, inputs.identity, deployed.learner, producer.save),
-            probe=probing if config.batches.is_whole_run else no_probe,
+            probe=deployed.probe,
             gauges=gauges,
             store=deployed.store,
         )
-
-
-async def deploy_sampler(site: Site) -> Deployment:
-    """Engines alone, whatever the config says of a learner or of saved batches. They may still be paused."""
-    alone = replace(site, config=site.config.model_copy(update={"batches": BatchesConfig(sample_only=True)}))
-    return await (sample_here if site.config.cluster.learners is None else sample_on_cluster)(alone)
-
-
-def _probing(inputs: Inputs, deployed: Deployment, sampling: Sampling) -> Callable[..., Awaitable[Mismatch]]:
-    order = inputs.order()
-    first = order[order.next_usable(0)]
-
-    async def probing(probed: Engine = deployed.engine) -> Mismatch:
-        engines = len(probed.replicas) if isinstance(probed, Pool) else 1
-        return await probe(SingleTurn(inputs.chat), probed, deployed.learner, first, sampling, max(1, engines))
-
-    return probing
 
 
 def _producer(

@@ -98,14 +98,14 @@ def _in_models_run(config: Config) -> Config:
 async def _sit(
     config: Config, sets: list[HeldOut], scorer: RewardScorer, program: Program | None, chat: "Chat", terminal: Terminal
 ) -> dict[str, list[Group]]:
-    from rollwright.build import deploy_sampler, make_exam, training_recipe  # imports torch
-    from rollwright.deployment.common import Site
+    from rollwright.build import make_exam, training_recipe  # imports torch
+    from rollwright.deployment import deploy_engines
 
     assert config.out is not None
     results, logs = {}, RunFolder(config.out).child_logs / "eval"
     has_images = any(each.prompts.has_images for each in sets)
     async with aclosing(scorer), AsyncExitStack() as cleanup:
-        deployed = await deploy_sampler(Site(config, chat, scorer, has_images, logs, terminal, cleanup))
+        deployed = await deploy_engines(config, chat, scorer, logs, terminal, cleanup, images=has_images)
         await deployed.engine.resume()
         agents = await start_agents(config, program, chat, cleanup, logs)
         recipe = training_recipe(config, agents, deployed.engine, chat, deployed.scorer)

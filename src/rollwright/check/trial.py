@@ -9,8 +9,7 @@ from pathlib import Path
 
 from rollwright.build import training_recipe
 from rollwright.core.types import Group, Rollout
-from rollwright.deployment.common import Site
-from rollwright.deployment.local import sample_here
+from rollwright.deployment import deploy_engines
 from rollwright.inputs.agent import start_agents
 from rollwright.inputs.reading import Inputs
 from rollwright.rollout.buffer import Buffer, PendingGroup
@@ -36,8 +35,10 @@ async def try_out(inputs: Inputs, terminal: Terminal, seconds: float) -> Trial:
     """These are the first groups that training would draw."""
     config, order, buffer = inputs.config, inputs.order(), Buffer()
     async with aclosing(inputs.scorer), AsyncExitStack() as cleanup:
-        site = Site(config.in_one_process(), inputs.chat, inputs.scorer, inputs.has_images, Path(), terminal, cleanup)
-        engine = (await sample_here(site)).engine
+        deployed = await deploy_engines(
+            config.in_one_process(), inputs.chat, inputs.scorer, Path(), terminal, cleanup, images=inputs.has_images
+        )
+        engine = deployed.engine
         agents = await start_agents(config, inputs.program, inputs.chat, cleanup)
         recipe = training_recipe(config, agents, engine, inputs.chat, inputs.scorer)
         flight = RolloutTasks(recipe, config.rollout.model_copy(update={"partial": True, "retries": 0}))

@@ -10,7 +10,7 @@ from rollwright.chat.chat import Chat
 from rollwright.config import Config
 from rollwright.core.protocols import Engine, Learner, Replica, Scorer, Transport
 from rollwright.core.routes import RouteStore
-from rollwright.core.types import Segment, derive_seed
+from rollwright.core.types import Mismatch, Segment, derive_seed
 from rollwright.deployment.rounded_copies import RoundedCopies
 from rollwright.engines.builtin.engine import BuiltinEngine
 from rollwright.engines.plugin import PluginReplica, load_engine
@@ -44,6 +44,10 @@ class Site:
         return self.chat.read_sample_image() if self.has_images else None
 
 
+async def _no_probe() -> None:
+    return None
+
+
 @dataclass(frozen=True)
 class Deployment:
     learner: Learner
@@ -51,6 +55,8 @@ class Deployment:
     transport: Transport
     scorer: Scorer
     is_float32: bool
+    probe: Callable[[], Awaitable[Mismatch | None]] = _no_probe
+    """Compares the running engine with the learner on a few tokens. It gives None in a run that lacks either."""
     peak_bytes: Callable[[], Awaitable[int]] | None = None
     profile: Callable[[Path | None], Awaitable[None]] | None = None
     """Switches PyTorch's profiler to a file, or off."""
