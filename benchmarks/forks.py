@@ -18,9 +18,9 @@ from rollwright.contracts.agents import play, scripted
 from rollwright.core.protocols import Progress
 from rollwright.core.types import Attempt, Batch, Example, Generation, Request, Sampling, Segment
 from rollwright.extensions import Policy, Prompt
-from rollwright.learner.batching import Layout
+from rollwright.learner.batching import TokenBudget
 from rollwright.learner.config import LearnerConfig, LearnerSettings, OptimConfig
-from rollwright.learner.local import LocalLearner
+from rollwright.learner.learner import LocalLearner
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device
 from rollwright.models.loading import load_policy
@@ -74,7 +74,7 @@ async def measure(rollouts: int, device_name: str) -> None:
     shared, apart = ([each for pair in made for each in pair[side]] for side in (0, 1))
     learner = LocalLearner(settings, policy, device, Progress())
 
-    async def seconds(name: str, group: list[Example], layout: Layout) -> float:
+    async def seconds(name: str, group: list[Example], layout: TokenBudget) -> float:
         with patch.object(learner, "_stepper", replace(learner._stepper, layout=layout)):
             began = time.perf_counter()
             metrics = (await learner.update(Batch(1, [group]))).metrics

@@ -17,7 +17,7 @@ from rollwright.core.types import Generation, Request, Sampling, Segment
 from rollwright.engines.builtin.engine import BuiltinEngine
 from rollwright.engines.config import EngineConfig
 from rollwright.learner.config import LearnerConfig, LearnerSettings, OptimConfig
-from rollwright.learner.local import LocalLearner
+from rollwright.learner.learner import LocalLearner
 
 WORDS = ["<s>", "</s>", "<end>", *"abcdefghijklmnopqrstuvwxyz0123456789 \n:+=?", "ab"]
 BOS, EOS, END = 0, 1, 2

@@ -12,7 +12,7 @@ from rollwright.algorithms.config import AlgorithmConfig
 from rollwright.chat.chat import Chat
 from rollwright.core.types import Group, Reward
 from rollwright.learner.optimizer import Optimizer
-from rollwright.models.fast_path import choose_policy
+from rollwright.models.fast_path import wrap_model
 from tests import tiny
 from tests.agents.rig import PROMPT, played
 
@@ -37,7 +37,7 @@ def forking(forks):
 @pytest.mark.parametrize("normalize", ["token", "rollout"])
 async def test_forks_give_the_gradient_of_their_calls_worked_out_one_by_one(device, monkeypatch, family, normalize):
     model, calls, rollouts = tiny.make_model(family), [], []
-    plain, policy = copy.deepcopy(model), choose_policy(model)
+    plain, policy = copy.deepcopy(model), wrap_model(model)
     engine = tiny.make_engine(policy, device)
 
     async def generate(request):

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollwright import InputError, RunError
+from rollwright.algorithms.advantages import gae, whitened
 from rollwright.algorithms.batch import BatchMaker
 from rollwright.algorithms.config import AlgorithmConfig
-from rollwright.algorithms.credit import gae, whitened
 from rollwright.algorithms.normalization import denominators
 from rollwright.core.types import Example, Generation, Group, Prompt, Reward, Rollout, Segment
 

@@ -20,10 +20,10 @@ from rollwright.core.routes import RoutesHandle, resolve_routes
 from rollwright.core.types import Batch, Example, Generation, Picture, Prompt, Segment
 from rollwright.engines.config import EngineConfig
 from rollwright.inputs.reading import read_chat
-from rollwright.learner.batching import Layout, plan_work
+from rollwright.learner.batching import TokenBudget, plan_work
 from rollwright.learner.config import LearnerSpec
 from rollwright.models.config import LoraConfig, ModelConfig
-from rollwright.models.fast_path import choose_policy
+from rollwright.models.fast_path import wrap_model
 from rollwright.rollout.producer import Producer
 from rollwright.weight_sync.sinks import stream_sink
 from tests import tiny
@@ -56,7 +56,7 @@ def builtin(model, around, with_image=None):
 
 @pytest.mark.parametrize("kind", ["builtin", "sglang", "lmdeploy"])
 async def test_routes_stay_out_of_the_driver_and_outlive_their_engine(kind, around, folder_of, device, monkeypatch):
-    policy, model = choose_policy(tiny.make_model("qwen3_moe")), ModelConfig(name=folder_of("qwen3_moe"), device="cpu")
+    policy, model = wrap_model(tiny.make_model("qwen3_moe")), ModelConfig(name=folder_of("qwen3_moe"), device="cpu")
     if kind == "builtin":
         replica = builtin(model, around)
     else:
@@ -148,7 +148,7 @@ def test_a_step_is_planned_alike_from_handles_that_are_never_resolved_and_are_a_
         pairs = zip((shared, shared, other), rests, strict=True)
         wholes = [turn(np.concatenate([first, rest[:50]]), 50).then(turn(rest[50:], 150)) for first, rest in pairs]
         batch = Batch(1, [[Example(context.extended(each), 1.0) for each in wholes]])
-        return plan_work(batch, tiny.learner_settings(), Layout(1000, 1 / 32), 1)[0]
+        return plan_work(batch, tiny.learner_settings(), TokenBudget(1000, 1 / 32), 1)[0]
 
     light, plain = planned(lambda routes: RoutesHandle.of(routes, standins.Sealed())), planned(lambda routes: routes)
     assert light.computed == plain.computed == 3 * 299 - 99

@@ -14,7 +14,7 @@ import rollwright
 from rollwright.commands import main
 from rollwright.core.types import Prompt
 from rollwright.data.order import PromptOrder
-from rollwright.learner.local import LocalLearner
+from rollwright.learner.learner import LocalLearner
 from rollwright.rollout.storage import read_buffer
 from rollwright.runs.checkpoints import Checkpoints
 from tests.conftest import letters, rows_of

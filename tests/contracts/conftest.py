@@ -9,7 +9,7 @@ import pytest
 from rollwright.core.protocols import Engine, Learner, Transport
 from rollwright.core.types import Sampling
 from rollwright.engines.servers.host import LocalHost
-from rollwright.models.fast_path import choose_policy
+from rollwright.models.fast_path import wrap_model
 from rollwright.models.views import frozen_copy
 from rollwright.weight_sync.shared import CopiedWeights, SharedWeights
 from tests import tiny
@@ -30,13 +30,13 @@ class Stack:
 
 
 def embedded(model, device):
-    initial, policy = copy.deepcopy(model), choose_policy(model)
+    initial, policy = copy.deepcopy(model), wrap_model(model)
     engine = tiny.make_engine(policy, device, max_running=4)
     return Stack(engine, tiny.make_learner(policy, device, optim={"lr": 0.02}), SharedWeights(engine), initial)
 
 
 def copied(model, device):
-    initial, policy = copy.deepcopy(model), choose_policy(model)
+    initial, policy = copy.deepcopy(model), wrap_model(model)
     engine = tiny.make_engine(served := frozen_copy(policy), device, max_running=4)
     learner = tiny.make_learner(policy, device, optim={"lr": 0.02})
     return Stack(engine, learner, CopiedWeights(engine, policy, served, device), initial)
@@ -46,7 +46,7 @@ GREEDY = {"temperature": 0}
 
 
 def served(model, device, config, spec, host, **traits):
-    initial, learner = copy.deepcopy(model), tiny.make_learner(choose_policy(model), device, optim={"lr": 0.02})
+    initial, learner = copy.deepcopy(model), tiny.make_learner(wrap_model(model), device, optim={"lr": 0.02})
     engine = rig.Pooled({**config, "max_running": 4}, spec, host, learner)
     return Stack(engine, learner, engine, initial, **traits)
 

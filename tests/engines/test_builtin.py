@@ -7,7 +7,7 @@ from rollwright import RunError
 from rollwright.core.protocols import Progress
 from rollwright.engines.builtin import scheduler
 from rollwright.models import views
-from rollwright.models.fast_path import choose_policy
+from rollwright.models.fast_path import wrap_model
 from rollwright.weight_sync.shared import SharedWeights
 from tests import tiny
 
@@ -35,7 +35,7 @@ def tokens_per_pass(model):
 @pytest.mark.parametrize("family", tiny.FAST + tiny.EXPERTS + tiny.VISION + tiny.SLOW)
 async def test_logprobs_equal_the_plain_forwards_while_requests_come_and_go(family, device):
     model, requests = tiny.make_model(family), mixed_requests()
-    generations = await generate_all(tiny.make_engine(choose_policy(model), device, max_running=5), requests)
+    generations = await generate_all(tiny.make_engine(wrap_model(model), device, max_running=5), requests)
     for asked, generation in zip(requests, generations, strict=True):
         assert len(generation.ids) == asked.sampling.max_new_tokens
         assert tiny.gap(model, asked, generation) < 1e-4
@@ -44,12 +44,12 @@ async def test_logprobs_equal_the_plain_forwards_while_requests_come_and_go(fami
 async def test_the_portable_matrix_path_agrees_too(device, monkeypatch):
     monkeypatch.setattr(views, "has_onednn", lambda *args: False)
     model, asked = tiny.make_model(), tiny.request([3, 4, 5])
-    assert tiny.gap(model, asked, await tiny.make_engine(choose_policy(model), device).generate(asked)) < 1e-4
+    assert tiny.gap(model, asked, await tiny.make_engine(wrap_model(model), device).generate(asked)) < 1e-4
 
 
 @pytest.mark.parametrize("limits", [{"max_running": 1}, {"max_running": 3}, {"cache_gb": 60 * BYTES_PER_TOKEN / 1e9}])
 async def test_samples_do_not_depend_on_scheduling(limits, device, monkeypatch):
-    policy, requests = choose_policy(tiny.make_model()), mixed_requests()
+    policy, requests = wrap_model(tiny.make_model()), mixed_requests()
     together = await generate_all(tiny.make_engine(policy, device), requests)
     monkeypatch.setattr(scheduler, "PREFILL_TOKENS", 6)
     limited = await generate_all(tiny.make_engine(policy, device, **limits), requests[::-1])
@@ -64,7 +64,7 @@ async def test_the_cache_stays_within_its_budget(device):
             stores = engine._runner._prefixes, engine._runner._responses
             held.append((generated, sum(tensor.nbytes for rows in stores for tensor in rows.keys + rows.values)))
 
-    engine = tiny.make_engine(choose_policy(tiny.make_model()), device, Watch(), cache_gb=60 * BYTES_PER_TOKEN / 1e9)
+    engine = tiny.make_engine(wrap_model(tiny.make_model()), device, Watch(), cache_gb=60 * BYTES_PER_TOKEN / 1e9)
     await generate_all(engine, mixed_requests())
     assert 1 < max(running for running, _ in held) < len(mixed_requests())
     assert max(size for _, size in held) <= 60 * BYTES_PER_TOKEN
@@ -73,7 +73,7 @@ async def test_the_cache_stays_within_its_budget(device):
 
 
 async def test_a_shared_prefix_is_read_once_and_a_finished_rollout_leaves_at_once(device):
-    policy = choose_policy(tiny.make_model())
+    policy = wrap_model(tiny.make_model())
     sizes, system = tokens_per_pass(policy.model), list(tiny.random_ids(10, 0))
     requests = [tiny.request([*system, 3 + seed // 2, 9], seed, length) for seed, length in enumerate((1, 2, 4, 4))]
     await generate_all(tiny.make_engine(policy, device), requests)
@@ -81,7 +81,7 @@ async def test_a_shared_prefix_is_read_once_and_a_finished_rollout_leaves_at_onc
 
 
 async def test_a_waiting_request_takes_a_place_as_soon_as_it_is_free(device):
-    policy = choose_policy(tiny.make_model())
+    policy = wrap_model(tiny.make_model())
     sizes = tokens_per_pass(policy.model)
     requests = [tiny.request([3, 4, 5], seed, length) for seed, length in enumerate((6, 2, 3))]
     await generate_all(tiny.make_engine(policy, device, max_running=2), requests)
@@ -90,7 +90,7 @@ async def test_a_waiting_request_takes_a_place_as_soon_as_it_is_free(device):
 
 async def test_a_model_that_gives_nan_fails_every_request_clearly(device):
     model = tiny.make_model()
-    engine = tiny.make_engine(choose_policy(model), device, max_running=1)
+    engine = tiny.make_engine(wrap_model(model), device, max_running=1)
     with torch.no_grad():
         model.model.norm.weight.fill_(torch.nan)
     results = await asyncio.gather(*map(engine.generate, mixed_requests()), return_exceptions=True)
@@ -100,4 +100,4 @@ async def test_a_model_that_gives_nan_fails_every_request_clearly(device):
 
 async def test_weights_cannot_change_under_a_running_engine(device):
     with pytest.raises(RuntimeError, match="paused"):
-        await SharedWeights(tiny.make_engine(choose_policy(tiny.make_model()), device)).publish(1)
+        await SharedWeights(tiny.make_engine(wrap_model(tiny.make_model()), device)).publish(1)

@@ -16,7 +16,7 @@ from rollwright.core.types import Generation, Segment
 from rollwright.engines.config import EngineConfig
 from rollwright.engines.pool import Pool
 from rollwright.models import weights
-from rollwright.models.fast_path import choose_policy
+from rollwright.models.fast_path import wrap_model
 from rollwright.weight_sync.publisher import Publisher
 from tests import tiny
 from tests.engines.cost import lines_per_request
@@ -38,7 +38,7 @@ class Replica:
         if self.fault == "for good":
             raise EngineDown("It does not start.")
         self.model = copy.deepcopy(self.initial) if folder is None else type(self.initial).from_pretrained(folder)
-        self.engine = tiny.make_engine(choose_policy(self.model), self.device)
+        self.engine = tiny.make_engine(wrap_model(self.model), self.device)
         self.fault, self.starts = None, self.starts + 1
         await self.engine.pause()
 
@@ -90,7 +90,7 @@ async def running(device, folder, family="qwen2", keeps="none", sink=None, **con
     replicas = [Replica(f"engine-{index}", copy.deepcopy(model), device, keeps) for index in range(2)]
     health = {"health_interval": 0.01, "health_timeout": 0.3, "health_first_wait": 0, "health_misses": 2}
     pool = Pool(EngineConfig(**health | config), replicas, sleeps=True)
-    learner = tiny.make_learner(choose_policy(model), device, optim={"lr": 0.02})
+    learner = tiny.make_learner(wrap_model(model), device, optim={"lr": 0.02})
     publisher = Publisher(pool, learner, folder / "weights", model.config.save_pretrained, lambda replicas: sink)
     await pool.start()
     await pool.resume()

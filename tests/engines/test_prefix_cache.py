@@ -9,16 +9,16 @@ import pytest
 from rollwright.chat.loading import load_chat
 from rollwright.core.types import Generation, Segment
 from rollwright.models.config import ModelConfig
-from rollwright.models.fast_path import choose_policy
-from rollwright.models.policy import PackedPolicy
+from rollwright.models.fast_path import wrap_model
+from rollwright.models.language_model import PackedModel
 from tests import tiny
 
 
 @pytest.fixture
 def read(monkeypatch):
     """How many tokens each forward pass read."""
-    sizes, hidden = [], PackedPolicy.hidden
-    monkeypatch.setattr(PackedPolicy, "hidden", lambda *args: sizes.append(len(args[1].ids)) or hidden(*args))
+    sizes, hidden = [], PackedModel.hidden
+    monkeypatch.setattr(PackedModel, "hidden", lambda *args: sizes.append(len(args[1].ids)) or hidden(*args))
     return sizes
 
 
@@ -37,7 +37,7 @@ async def test_a_later_turn_reads_only_what_is_new_and_gives_the_plain_forward(d
     model, context = tiny.make_model(family), None
     if family in tiny.VISION:
         context = load_chat(ModelConfig(name=folder_of(family))).read_sample_image()
-    engine = tiny.make_engine(choose_policy(model, with_image=context), device)
+    engine = tiny.make_engine(wrap_model(model, with_image=context), device)
     requests = [opening(seed, context) for seed in range(3)]
     for turn in range(3):
         read.clear()
@@ -51,7 +51,7 @@ async def test_a_later_turn_reads_only_what_is_new_and_gives_the_plain_forward(d
 
 
 async def test_a_fork_borrows_as_much_as_it_shares(device, read):
-    engine = tiny.make_engine(choose_policy(model := tiny.make_model()), device)
+    engine = tiny.make_engine(wrap_model(model := tiny.make_model()), device)
     await engine.generate(first := opening())
     fork = replace(first, ids=np.append(first.ids[:7], first.ids[7:9] % 40 + 1))
     read.clear()
@@ -60,7 +60,7 @@ async def test_a_fork_borrows_as_much_as_it_shares(device, read):
 
 
 async def test_nothing_is_kept_across_a_pause_or_beyond_the_budget(device, read):
-    policy = choose_policy(model := tiny.make_model())
+    policy = wrap_model(model := tiny.make_model())
     token = sum(layer.heads * (layer.key_dim + layer.value_dim) for layer in policy.layers) * 4
     roomy, tight = (tiny.make_engine(policy, device, cache_gb=tokens * token / 1e9) for tokens in (1000, 30))
     for engine in (roomy, tight):
@@ -74,6 +74,6 @@ async def test_nothing_is_kept_across_a_pause_or_beyond_the_budget(device, read)
 
 
 async def test_a_stop_string_is_not_found_in_an_earlier_turn(device):
-    engine = tiny.make_engine(choose_policy(tiny.make_model()), device)
+    engine = tiny.make_engine(wrap_model(tiny.make_model()), device)
     asked = replace(tiny.request([0, 5, 28, 28, 28], max_new_tokens=3, stop=("zzz",)), prompt_length=2, reply_start=5)
     assert (await engine.generate(asked)).finish_reason == "length"

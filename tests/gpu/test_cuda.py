@@ -11,13 +11,13 @@ import rollwright
 from rollwright.models.attention import SpanAttention, VarlenAttention
 from rollwright.models.config import ModelConfig
 from rollwright.models.device import Device
-from rollwright.models.fast_path import choose_policy
-from rollwright.models.policy import PackedPolicy
+from rollwright.models.fast_path import wrap_model
+from rollwright.models.language_model import PackedModel
 from rollwright.models.views import for_learning
 from tests import tiny
 from tests.engines.test_builtin import generate_all, mixed_requests
 from tests.gpu.simulated import simulated_cuda
-from tests.models.test_policy import check_against_plain
+from tests.models.test_language_model import check_against_plain
 from tests.training.test_lora_and_vision import SEEING, load
 
 
@@ -30,8 +30,8 @@ def cuda(request):
 @pytest.mark.parametrize("family", tiny.FAST + tiny.EXPERTS + tiny.VISION)
 def test_float32_logprobs_and_gradients_equal_the_plain_forwards(family):
     model = tiny.make_model(family).cuda()
-    policy = for_learning(choose_policy(copy.deepcopy(model)), recompute=True)
-    assert isinstance(policy, PackedPolicy)
+    policy = for_learning(wrap_model(copy.deepcopy(model)), recompute=True)
+    assert isinstance(policy, PackedModel)
     check_against_plain(policy, model)
 
 
@@ -39,7 +39,7 @@ def test_float32_logprobs_and_gradients_equal_the_plain_forwards(family):
 async def test_the_engine_agrees_with_the_plain_forward(family):
     model, requests = tiny.make_model(family).cuda(), mixed_requests()
     device = Device(ModelConfig(name="tiny", device="cuda", dtype="float32"))
-    generations = await generate_all(tiny.make_engine(choose_policy(model), device, max_running=5), requests)
+    generations = await generate_all(tiny.make_engine(wrap_model(model), device, max_running=5), requests)
     device.close()
     assert max(tiny.gap(model, *each) for each in zip(requests, generations, strict=True)) < 5e-4
 
@@ -48,7 +48,7 @@ async def test_the_engine_agrees_with_the_plain_forward(family):
 def test_bfloat16_takes_flash_attention(family):
     if not torch.cuda.is_bf16_supported(including_emulation=False):
         pytest.skip("this GPU has no bfloat16")
-    assert choose_policy(tiny.make_model(family).to("cuda", torch.bfloat16)).kernel is VarlenAttention
+    assert wrap_model(tiny.make_model(family).to("cuda", torch.bfloat16)).kernel is VarlenAttention
 
 
 def test_a_release_whose_flash_attention_takes_no_grouped_heads_is_served(monkeypatch):
@@ -56,12 +56,12 @@ def test_a_release_whose_flash_attention_takes_no_grouped_heads_is_served(monkey
         return kernel(query, key, value, *bounds, scale=scale, window_size=window_size)
 
     monkeypatch.setattr(varlen, "varlen_attn", older)
-    assert choose_policy(tiny.make_model().to("cuda", torch.bfloat16)).kernel is VarlenAttention
+    assert wrap_model(tiny.make_model().to("cuda", torch.bfloat16)).kernel is VarlenAttention
 
 
 def test_heads_that_flash_attention_cannot_take_go_span_by_span(caplog):
     model = tiny.make_model("deepseek_v3", spread=0.05).to("cuda", torch.bfloat16)
-    assert choose_policy(model).kernel is SpanAttention
+    assert wrap_model(model).kernel is SpanAttention
     assert "span by span" in caplog.text
 
 

@@ -6,7 +6,7 @@ import torch
 
 from rollwright.models.config import ModelConfig
 from rollwright.models.device import Device
-from rollwright.models.fast_path import choose_policy
+from rollwright.models.fast_path import wrap_model
 from tests import tiny
 from tests.engines.test_builtin import generate_all
 from tests.gpu.simulated import Simulation, simulated_cuda
@@ -39,7 +39,7 @@ def test_a_tensor_on_the_wrong_device_is_refused(fault):
 @pytest.mark.parametrize(("family", "each_pass"), [("llama", 2), ("qwen3_5", 2), ("qwen3_moe", 3)])
 async def test_a_decoding_pass_reads_back_only_its_ids_logprobs_and_routes(family, each_pass):
     device = Device(ModelConfig(name="tiny", device="cuda"))
-    policy, reads = choose_policy(tiny.make_model(family, spread=0.05).to("cuda", device.dtype)), []
+    policy, reads = wrap_model(tiny.make_model(family, spread=0.05).to("cuda", device.dtype)), []
     for length in (4, 14):
         before, requests = Simulation.reads, [tiny.request([3, 4, 5], seed, length, top_p=0.9) for seed in range(6)]
         await generate_all(tiny.make_engine(policy, device), requests)

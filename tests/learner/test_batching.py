@@ -3,9 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollwright.core.types import Batch, Example, Generation, Segment
-from rollwright.learner.batching import Layout, plan_work
-from rollwright.models.context import Context
-from rollwright.models.packing import pack
+from rollwright.learner.batching import TokenBudget, plan_work
+from rollwright.models.packing import Context, pack
 from tests import tiny
 
 
@@ -17,7 +16,7 @@ def group_of(index, lengths):
 
 def plan(groups, budget, updates=1):
     settings = tiny.learner_settings(optim={"updates_per_step": updates})
-    return plan_work(Batch(1, groups), settings, Layout(budget, 1 / 32), shares=1)[0].plans
+    return plan_work(Batch(1, groups), settings, TokenBudget(budget, 1 / 32), shares=1)[0].plans
 
 
 @given(
@@ -43,7 +42,7 @@ def test_a_group_that_fits_is_never_split():
 @given(st.lists(st.integers(1, 60), min_size=1, max_size=24), st.integers(2, 4))
 def test_ranks_get_equal_numbers_of_micro_batches_and_like_loads(lengths, shares):
     groups = [group_of(index, [length]) for index, length in enumerate(lengths)]
-    works = plan_work(Batch(1, groups), tiny.learner_settings(), Layout(80, 1 / 32, parity=20), shares)
+    works = plan_work(Batch(1, groups), tiny.learner_settings(), TokenBudget(80, 1 / 32, parity=20), shares)
     hands = [work.plans[0] for work in works]
     assert len({len(hand) for hand in hands}) == 1
     real = [micro for hand in hands for micro in hand if not micro.is_filler]

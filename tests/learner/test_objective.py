@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rollwright import RunError
 from rollwright.learner.optimizer import Optimizer
-from rollwright.models.fast_path import choose_policy
+from rollwright.models.fast_path import wrap_model
 from tests import tiny
 from tests.learner.test_update import ADVANTAGES, batch_for, gradients  # noqa: F401
 
@@ -58,7 +58,7 @@ async def test_the_gradient_is_trls_on_the_same_batch(ours, theirs, device, monk
     monkeypatch.setattr(Optimizer, "step", step)
     plain = shrink(copy.deepcopy(model), 0.9)
     settings = {"algorithm": ours | {"dual_clip": 1e9}, "optim": {"updates_per_step": 2}, "micro_batch_tokens": 30}
-    update = await tiny.make_learner(choose_policy(model), device, **settings).update(batch)
+    update = await tiny.make_learner(wrap_model(model), device, **settings).update(batch)
     assert update.metrics["loss/clipped"] > 0.01
 
     args = trl.GRPOConfig(
@@ -107,7 +107,7 @@ async def test_each_normalisation_with_kl_and_entropy_gives_one_gradient_for_any
     model = tiny.make_model()
     reference = copy.deepcopy(model)
     algorithm = {"loss": "oreal", "normalize": normalize, "kl_coef": 0.3, "kl_estimator": "k2", "entropy_coef": 0.2}
-    learner = tiny.make_learner(choose_policy(model), device, algorithm=algorithm, micro_batch_tokens=budget)
+    learner = tiny.make_learner(wrap_model(model), device, algorithm=algorithm, micro_batch_tokens=budget)
     plain = copy.deepcopy(shrink(model, 0.9))
     await learner.update(batch := batch_for(plain))
 
@@ -135,7 +135,7 @@ async def test_token_level_advantages_follow_their_papers(advantage, family, bud
     model = tiny.make_model(family)
     reference = copy.deepcopy(model)
     algorithm = {"advantage": advantage, "kl_coef": 0.1, "kl_estimator": "k1", "gamma": 0.9, "gae_lambda": 0.8}
-    learner = tiny.make_learner(choose_policy(model), device, algorithm=algorithm, micro_batch_tokens=budget)
+    learner = tiny.make_learner(wrap_model(model), device, algorithm=algorithm, micro_batch_tokens=budget)
     if (head := learner._stepper.objective.value_head) is not None:
         torch.nn.init.normal_(head.weight, std=0.1, generator=torch.Generator().manual_seed(0))
     plain, head = copy.deepcopy((shrink(model, 0.9), head))
@@ -163,7 +163,7 @@ async def test_distillation_follows_the_reverse_kl_of_each_token(device, gradien
     model, teacher = tiny.make_model(), tiny.make_model("qwen3")
     plain, batch = copy.deepcopy(model), batch_for(model)
     learner = tiny.make_learner(
-        choose_policy(model), device, teacher=choose_policy(teacher), algorithm={"teacher": "t", "teacher_coef": 0.5}
+        wrap_model(model), device, teacher=wrap_model(teacher), algorithm={"teacher": "t", "teacher_coef": 0.5}
     )
     update = await learner.update(batch)
     own, taught = (
@@ -180,7 +180,7 @@ async def test_a_users_own_loss_sees_every_token_and_its_result_is_checked(devic
     plain, batch = copy.deepcopy(model), batch_for(model)
 
     def learn(loss):
-        return tiny.make_learner(choose_policy(model), device, algorithm={"loss": loss}, optim={"lr": 0}).update(batch)
+        return tiny.make_learner(wrap_model(model), device, algorithm={"loss": loss}, optim={"lr": 0}).update(batch)
 
     await learn(lambda logprobs: -logprobs)
     (-torch.cat([tiny.plain_logprobs(plain, each.segment) for each in examples_of(batch)]).mean()).backward()

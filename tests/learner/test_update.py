@@ -9,9 +9,9 @@ import torch
 
 from rollwright.core.protocols import Progress
 from rollwright.core.types import Batch, Example, Segment
-from rollwright.learner.local import LocalLearner
+from rollwright.learner.learner import LocalLearner
 from rollwright.learner.optimizer import Optimizer
-from rollwright.models.fast_path import choose_policy
+from rollwright.models.fast_path import wrap_model
 from tests import tiny
 
 ADVANTAGES = [[1.2, -0.4, 0.0, -0.8], [0.0, 0.0, 0.0, 0.0], [-1.0, 0.5, 0.25, 0.25]]
@@ -61,7 +61,7 @@ async def test_any_split_gives_the_plain_gradient(family, budget, kl_coef, devic
     model = tiny.make_model(family)
     reference = copy.deepcopy(model)
     options = {"algorithm": {"kl_coef": kl_coef}, "temperature": 0.8, "micro_batch_tokens": budget}
-    learner = tiny.make_learner(choose_policy(model), device, **options)
+    learner = tiny.make_learner(wrap_model(model), device, **options)
     with torch.no_grad():  # away from the reference, so that the KL has a gradient
         for weight in model.parameters():
             weight.mul_(0.95)
@@ -88,7 +88,7 @@ async def test_several_updates_follow_adamw_with_clipping_of_ratio_and_gradient(
         "eps": 1e-4,
     }
     algorithm = {"clip_low": 0.1, "clip_high": 0.28, "dual_clip": 1.5}
-    update = await tiny.make_learner(choose_policy(model), device, optim=optim, algorithm=algorithm).update(batch)
+    update = await tiny.make_learner(wrap_model(model), device, optim=optim, algorithm=algorithm).update(batch)
 
     decay = [{"params": [weight], "weight_decay": 0.1 * (weight.ndim > 1)} for weight in plain.parameters()]
     adam = torch.optim.AdamW(decay, lr=0.01, eps=1e-4)
@@ -104,7 +104,7 @@ async def test_several_updates_follow_adamw_with_clipping_of_ratio_and_gradient(
 
 
 async def test_one_update_reads_each_prompt_once_and_only_the_tokens_that_give_a_gradient(device):
-    policy = choose_policy(tiny.make_model())
+    policy = wrap_model(tiny.make_model())
     batch, read, scored = batch_for(tiny.make_model()), [], []
     policy.model.model.embed_tokens.register_forward_hook(lambda module, args, output: read.append(args[0].numel()))
     policy.model.lm_head.register_forward_hook(lambda module, args, output: scored.append(len(output)))
@@ -118,7 +118,7 @@ async def test_one_update_reads_each_prompt_once_and_only_the_tokens_that_give_a
 async def test_a_batch_without_any_signal_changes_nothing_and_reports_no_mismatch(device):
     model = tiny.make_model()
     before = tiny.weights_of(model)
-    learner = tiny.make_learner(choose_policy(model), device, optim={"lr": 0.1, "weight_decay": 0.1})
+    learner = tiny.make_learner(wrap_model(model), device, optim={"lr": 0.1, "weight_decay": 0.1})
     update = await learner.update(batch_for(model, [ADVANTAGES[1]]))
     assert (update.mismatch, update.metrics["optim/updates"], update.metrics["tokens/computed"]) == (None, 0, 0)
     assert tiny.same_weights(before, tiny.weights_of(model))
@@ -129,7 +129,7 @@ async def test_a_mismatch_over_the_limit_skips_the_update_and_leaves_no_gradient
     model = tiny.make_model()
     before, batch = tiny.weights_of(model), batch_for(model)
     batch.groups[2][3].segment.logprobs[-5:] -= 0.5
-    learner = tiny.make_learner(choose_policy(model), device, optim={"lr": 0.1, "updates_per_step": updates})
+    learner = tiny.make_learner(wrap_model(model), device, optim={"lr": 0.1, "updates_per_step": updates})
     update = await learner.update(batch)
     assert update.mismatch.max_abs == pytest.approx(0.5, abs=1e-4)
     assert tiny.same_weights(before, tiny.weights_of(model))
@@ -141,7 +141,7 @@ async def test_stale_tokens_count_as_off_policy_and_not_as_mismatch(device):
     batch = batch_for(model, step=3, version=2)
     stale = batch.groups[2][3].segment
     stale.versions[8:12], stale.logprobs[8:12] = 1, stale.logprobs[8:12] - 0.5
-    update = await tiny.make_learner(choose_policy(model), device).update(batch)
+    update = await tiny.make_learner(wrap_model(model), device).update(batch)
     assert update.mismatch.tokens == update.offpolicy.tokens - 4
     assert update.mismatch.max_abs < 1e-4
     assert update.offpolicy.max_abs == pytest.approx(0.5, abs=1e-4)
@@ -149,7 +149,7 @@ async def test_stale_tokens_count_as_off_policy_and_not_as_mismatch(device):
 
 async def test_a_nan_leaves_weights_and_optimizer_untouched(device, tmp_path):
     model = tiny.make_model()
-    learner = tiny.make_learner(choose_policy(model), device, optim={"lr": 0.01})
+    learner = tiny.make_learner(wrap_model(model), device, optim={"lr": 0.01})
     await learner.update(batch_for(model))
     await learner.save(tmp_path)
     before = (tmp_path / "state.safetensors").read_bytes()
@@ -164,7 +164,7 @@ async def test_stale_tokens_are_weighted_by_default_with_their_truncated_ratio(b
     batch = batch_for(tiny.make_model(), step=2)  # sampled by version 0
     model = tiny.make_model(spread=0.2)
     plain = copy.deepcopy(model)
-    update = await tiny.make_learner(choose_policy(model), device, micro_batch_tokens=budget).update(batch)
+    update = await tiny.make_learner(wrap_model(model), device, micro_batch_tokens=budget).update(batch)
 
     terms, weights = [], []
     for example in (each for group in batch.groups for each in group):
@@ -185,7 +185,7 @@ async def test_a_mixture_of_experts_gets_the_same_gradient_bit_for_bit_each_time
     await device.run(lambda: torch.set_num_threads(2))
     model = tiny.make_model("granitemoe", num_experts_per_tok=5, hidden_size=128, spread=0.05)
     model.set_experts_implementation("grouped_mm")
-    learner, batch = tiny.make_learner(choose_policy(model), device, optim={"lr": 0}), batch_for(model)
+    learner, batch = tiny.make_learner(wrap_model(model), device, optim={"lr": 0}), batch_for(model)
     for _ in range(30):
         await learner.update(batch)
     assert all(tiny.same_weights(each, gradients[0]) for each in gradients)
@@ -193,7 +193,7 @@ async def test_a_mixture_of_experts_gets_the_same_gradient_bit_for_bit_each_time
 
 @pytest.mark.parametrize(("replays", "current"), [(True, 3), (False, 0)])
 async def test_after_a_server_has_routed_older_tokens_anew_no_token_is_current(device, replays, current):
-    engine = tiny.make_engine(policy := choose_policy(tiny.make_model("qwen3_moe")), device)
+    engine = tiny.make_engine(policy := wrap_model(tiny.make_model("qwen3_moe")), device)
     segment = Segment.of_context((asked := tiny.request([0, 5, 6], max_new_tokens=6)).ids)
     segment = segment.extended(replace(await engine.generate(asked), versions=[0, 0, 0, 1, 1, 1]))
     learner = LocalLearner(replace(tiny.learner_settings(), engine_replays_routes=replays), policy, device, Progress())

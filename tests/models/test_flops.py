@@ -10,12 +10,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from rollwright.chat.loading import load_chat
 from rollwright.core.types import Generation, Segment
-from rollwright.models import flops
+from rollwright.models import costs
 from rollwright.models.config import LoraConfig, ModelConfig
-from rollwright.models.fast_path import choose_policy
-from rollwright.models.flops import Flops
+from rollwright.models.costs import Flops
+from rollwright.models.fast_path import wrap_model
+from rollwright.models.language_model import PlainModel
 from rollwright.models.loading import load_policy
-from rollwright.models.policy import PlainPolicy
 from tests import tiny
 
 FAMILIES = {
@@ -41,7 +41,7 @@ def reply(context, size, seed=0):
 @pytest.fixture
 def unmasked(monkeypatch):
     """PyTorch counts the pairs that a causal mask or a window hides, and we do not."""
-    monkeypatch.setattr(flops, "_pairs", lambda lengths, window: float((lengths**2).sum()))
+    monkeypatch.setattr(costs, "_pairs", lambda lengths, window: float((lengths**2).sum()))
 
 
 def by_groups(gradient, given, weight, *settings, **_):
@@ -57,7 +57,7 @@ def ratio(model, segment, learns):
         logits = tiny.plain_logits(model, segment.ids[:-1], segment.pixels)
         if learns:
             logits.sum().backward()
-    return Flops(PlainPolicy(model)).of_scoring([segment], learns=learns) / counter.get_total_flops()
+    return Flops(PlainModel(model)).of_scoring([segment], learns=learns) / counter.get_total_flops()
 
 
 @pytest.mark.parametrize("learns", [False, True])
@@ -80,18 +80,18 @@ def test_frozen_weights_get_no_gradient(unmasked, folder_of, device):
         weight.requires_grad_(weight.ndim == 1 or weight is plain.get_input_embeddings().weight)
     assert ratio(plain, segment, True) == pytest.approx(1, abs=0.05)
     frozen, adapted, whole = (
-        Flops(PlainPolicy(each)).of_scoring([segment], learns=True) for each in (plain, model, tiny.make_model("qwen3"))
+        Flops(PlainModel(each)).of_scoring([segment], learns=True) for each in (plain, model, tiny.make_model("qwen3"))
     )
     assert frozen < adapted < whole
 
 
 def test_attention_counts_the_pairs_that_are_seen():
     for window, pairs in ((np.inf, 1 + 2 + 3 + 4 + 5), (2, 1 + 2 + 2 + 2 + 2)):
-        assert flops._pairs(np.array([5.0]), window) == pairs
+        assert costs._pairs(np.array([5.0]), window) == pairs
 
 
 def test_a_shared_prompt_counts_once_and_the_head_only_where_there_is_a_loss():
-    count, prompt = Flops(choose_policy(tiny.make_model())), Segment.of_context(tiny.random_ids(40, 9))
+    count, prompt = Flops(wrap_model(tiny.make_model())), Segment.of_context(tiny.random_ids(40, 9))
     first, second = reply(prompt, 5), reply(prompt, 5, seed=1)
     one_token = replace(first, mask=np.arange(45) == 40)
     alone, both, of_prompt = (count.of_scoring(each, learns=False) for each in ([first], [first, second], [one_token]))
@@ -100,7 +100,7 @@ def test_a_shared_prompt_counts_once_and_the_head_only_where_there_is_a_loss():
 
 
 async def test_the_engine_counts_what_the_learner_does_for_the_same_tokens(device):
-    engine = tiny.make_engine(policy := choose_policy(tiny.make_model("qwen3_moe")), device)
+    engine = tiny.make_engine(policy := wrap_model(tiny.make_model("qwen3_moe")), device)
     generation = await engine.generate(asked := tiny.request(tiny.random_ids(9, 0)))
     segment = Segment.of_context(asked.ids).extended(generation)
     assert await engine.metrics() == {"flops/engine": Flops(policy).of_scoring([segment], learns=False)}

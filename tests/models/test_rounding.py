@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from rollwright.models import export, rounded_copy
-from rollwright.models.rounding import round_stochastically
+from rollwright.models import export
+from rollwright.models.weights import round_stochastically
 from tests import tiny
 
 
@@ -38,17 +38,17 @@ def test_the_dither_follows_the_name_and_the_position_and_nothing_else():
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3", "qwen3_5_moe"])
 def test_a_rounded_copy_in_many_files_loads_whole_and_keeps_float32_weights_exact(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(rounded_copy, "EXPORT_FILE_BYTES", 10_000)
+    monkeypatch.setattr(export, "EXPORT_FILE_BYTES", 10_000)
     model, source, copy = tiny.make_model(family), tmp_path / "source", tmp_path / "copy"
     model.save_pretrained(source, max_shard_size=50_000)
-    assert not rounded_copy.needs_rounded_copy(str(source))
+    assert not export.needs_rounded_copy(str(source))
     export.export_description(str(source), "float32", tmp_path)
     (tmp_path / "config.json").replace(source / "config.json")
-    assert rounded_copy.needs_rounded_copy(str(source))
+    assert export.needs_rounded_copy(str(source))
 
     copy.mkdir()
-    rounded_copy.write_rounded_copy(str(source), copy)
-    assert not rounded_copy.needs_rounded_copy(str(copy))
+    export.write_rounded_copy(str(source), copy)
+    assert not export.needs_rounded_copy(str(copy))
     loaded = type(model).from_pretrained(copy)
     assert loaded.dtype == torch.bfloat16
     for name, weight in loaded.state_dict().items():

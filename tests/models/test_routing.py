@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from rollwright.core.types import Batch, Example, Segment
-from rollwright.models.context import Context
-from rollwright.models.fast_path import choose_policy
+from rollwright.models.fast_path import wrap_model
+from rollwright.models.packing import Context
 from rollwright.models.views import for_learning
 from tests import tiny
 
@@ -58,7 +58,7 @@ async def extend(engine, segment, seed, tokens):
 @pytest.mark.parametrize("family", FAMILIES)
 async def test_old_routes_are_replayed_and_the_router_still_learns(family, recompute, device):
     model, prompt = tiny.make_model(family), Segment.of_context(tiny.random_ids(9, 0))
-    policy = choose_policy(model)
+    policy = wrap_model(model)
     engine = tiny.make_engine(policy, device)
     segments = await asyncio.gather(*(extend(engine, prompt, seed, 12) for seed in range(2)))
     assert segments[0].routes.dtype == np.uint8
@@ -84,7 +84,7 @@ async def test_old_routes_are_replayed_and_the_router_still_learns(family, recom
 @pytest.mark.parametrize("family", FAMILIES)
 async def test_after_three_interruptions_each_token_keeps_the_routes_that_made_its_logprob(family, device):
     model = tiny.make_model(family)
-    policy = choose_policy(model)
+    policy = wrap_model(model)
     engine, segments = tiny.make_engine(policy, device), [Segment.of_context(tiny.random_ids(6, 0))] * 3
     for version, tokens in enumerate((1, 4, 6, 5)):
         await engine.pause()
@@ -105,7 +105,7 @@ async def test_after_three_interruptions_each_token_keeps_the_routes_that_made_i
 
 async def test_routes_that_the_reference_would_not_choose_raise_no_alarm_but_other_weights_do(device):
     model = tiny.make_model("granitemoe")
-    policy = choose_policy(model)
+    policy = wrap_model(model)
     segment = await extend(tiny.make_engine(policy, device), Segment.of_context(tiny.random_ids(6, 0)), 0, 8)
     batch = Batch(1, [[Example(replace(segment, routes=(segment.routes + 1) % 6), 1.0)]])
     options = {"algorithm": {"kl_coef": 0.1}, "optim": {"lr": 0}}
@@ -116,5 +116,5 @@ async def test_routes_that_the_reference_would_not_choose_raise_no_alarm_but_oth
 
 
 async def test_replay_can_be_turned_off(device):
-    engine = tiny.make_engine(choose_policy(tiny.make_model("qwen3_moe"), replay=False), device)
+    engine = tiny.make_engine(wrap_model(tiny.make_model("qwen3_moe"), replay=False), device)
     assert (await engine.generate(tiny.request([3, 4]))).routes is None

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from torch.nn import functional as F
 
-from rollwright.models.kernels.tree_attention import TreeAttention, has_tree_attention
+from rollwright.models.kernels.cpu_attention import TreeAttention, has_tree_attention
 from rollwright.models.packing import pack
 from tests.models.test_packing import sequences
 

@@ -17,11 +17,11 @@ from rollwright.core.types import Segment
 from rollwright.data.config import DataConfig
 from rollwright.data.prompts import load_prompts
 from rollwright.models.config import ModelConfig
-from rollwright.models.fast_path import choose_policy
-from rollwright.models.policy import PackedPolicy, PlainPolicy
+from rollwright.models.fast_path import wrap_model
+from rollwright.models.language_model import PackedModel, PlainModel
 from rollwright.models.views import for_learning
 from tests import tiny
-from tests.models.test_policy import check_against_plain
+from tests.models.test_language_model import check_against_plain
 
 ROWS = [
     {"prompt": "no image"},
@@ -48,8 +48,8 @@ def requests_for(contexts):
 @pytest.mark.parametrize("family", tiny.VISION)
 def test_rows_with_no_one_and_two_images_each_match_their_solo_forward(family, folder_of):
     model, (chat, contexts) = tiny.make_model(family), read(folder_of(family))
-    policy = choose_policy(copy.deepcopy(model), with_image=chat.read_sample_image())
-    assert isinstance(policy, PackedPolicy)
+    policy = wrap_model(copy.deepcopy(model), with_image=chat.read_sample_image())
+    assert isinstance(policy, PackedModel)
     assert all(context.ids.tolist().count(tiny.BOS) == 1 for context in contexts)
     segments = [tiny.segment_of(model, each, tiny.random_ids(size, size)) for each in contexts for size in (1, 5)]
     check_against_plain(for_learning(policy, recompute=False), model, segments=segments)
@@ -59,7 +59,7 @@ def test_rows_with_no_one_and_two_images_each_match_their_solo_forward(family, f
 async def test_the_engine_matches_it_too_even_with_the_placeholder_as_its_likeliest_token(family, folder_of, device):
     model, requests = tiny.make_model(family), requests_for(read(folder_of(family))[1])
     model.lm_head.register_forward_hook(lambda module, args, logits: logits + 5 * (logits.new_ones(56).cumsum(0) == 47))
-    engine = tiny.make_engine(policy := choose_policy(model), device, max_running=5)
+    engine = tiny.make_engine(policy := wrap_model(model), device, max_running=5)
     generations = await asyncio.gather(*map(engine.generate, requests))
     assert sum(each.ids.count(tiny.IMAGE) for each in generations) > 10
     assert max(tiny.gap(model, *each) for each in zip(requests, generations, strict=True)) < 1e-4
@@ -69,7 +69,7 @@ async def test_the_engine_matches_it_too_even_with_the_placeholder_as_its_likeli
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "idefics3"])
 async def test_on_the_slow_path_sampler_and_learner_agree(family, folder_of, device):
-    policy, requests = PlainPolicy(tiny.make_model(family)), requests_for(read(folder_of(family))[1])
+    policy, requests = PlainModel(tiny.make_model(family)), requests_for(read(folder_of(family))[1])
     generations = await asyncio.gather(*map(tiny.make_engine(policy, device).generate, requests))
     segments = [Segment.of_context(r.ids, r.pixels).extended(g) for r, g in zip(requests, generations, strict=True)]
     assert (await tiny.make_learner(policy, device).compare(segments)).max_abs < 1e-4
@@ -77,7 +77,7 @@ async def test_on_the_slow_path_sampler_and_learner_agree(family, folder_of, dev
 
 async def test_an_image_goes_through_the_tower_once_for_a_group_and_again_after_an_update(folder_of, device):
     model, (_, contexts) = tiny.make_model("qwen3_5"), read(folder_of("qwen3_5"))
-    policy, passes = choose_policy(model), []
+    policy, passes = wrap_model(model), []
     policy.model.model.visual.register_forward_hook(lambda *args: passes.append(1))
     engine, requests = tiny.make_engine(policy, device, max_running=3), requests_for([contexts[1]] * 2)
     await asyncio.gather(*map(engine.generate, requests))

@@ -21,7 +21,7 @@ from rollwright.chat.chat import Chat
 from rollwright.core.protocols import Progress
 from rollwright.core.types import Generation, Prompt, Reward
 from rollwright.data.order import PromptOrder
-from rollwright.models.fast_path import choose_policy
+from rollwright.models.fast_path import wrap_model
 from rollwright.rollout.config import RolloutConfig
 from rollwright.rollout.filters import load_filter
 from rollwright.rollout.producer import Producer
@@ -192,7 +192,7 @@ async def test_an_agent_that_raises_or_never_returns_is_counted_and_replaced():
 
 
 async def test_a_dead_engine_ends_the_run_clearly(device):
-    engine = tiny.make_engine(choose_policy(tiny.make_model()), device)
+    engine = tiny.make_engine(wrap_model(tiny.make_model()), device)
     await engine.close()
     with pytest.raises(RunError, match="engine is closed"):
         await make_producer(engine, oversample=1.0).take(0)
@@ -213,7 +213,7 @@ async def test_a_pause_does_not_wait_for_a_slow_judge_and_loses_no_token(device)
             await verdict.wait()  # for as long as the step lasts
         return await by_sample(prompt, rollout)
 
-    engine = tiny.make_engine(choose_policy(tiny.make_model("qwen3_moe")), device, count := Count(), max_running=4)
+    engine = tiny.make_engine(wrap_model(tiny.make_model("qwen3_moe")), device, count := Count(), max_running=4)
     producer = make_producer(engine, judge, oversample=9.0, partial=True, max_new_tokens=20, max_staleness=99)
     harvest = await asyncio.wait_for(producer.take(0), 20)
     assert (harvest.ledger["running"], harvest.ledger["trained"]) == (1, 2)

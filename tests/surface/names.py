@@ -20,7 +20,7 @@ from rollwright import commands as cli
 from rollwright import contracts, extensions
 from rollwright.agents.endpoint import server
 from rollwright.algorithms import advantages, losses
-from rollwright.algorithms.presets import PRESETS
+from rollwright.algorithms.config import PRESETS
 from rollwright.commands.flags import Parser
 from rollwright.config.reading import flatten, read_config
 from rollwright.config.schema import SHORT_FORMS, Key, keys

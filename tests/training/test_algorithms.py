@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import rollwright
-from rollwright.algorithms.presets import PRESETS
+from rollwright.algorithms.config import PRESETS
 from rollwright.config import read_config
 from tests import tiny
 

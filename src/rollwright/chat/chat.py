@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -16,11 +16,41 @@ from rollwright.chat.export import save_generation_config, save_processor_file
 from rollwright.chat.images import ImageReader, sample_image
 from rollwright.chat.message_content import first_question, has_image, text_of, with_parts, with_text
 from rollwright.chat.rendered import RenderedText
-from rollwright.chat.token_count import MAX_UNLIMITED_PROMPT, AtLeast, proven_over
 from rollwright.chat.tool_use import ToolUse
 from rollwright.chat.turn_markers import TurnMarkers
 from rollwright.core.errors import InputError
 from rollwright.core.types import Ids, Message, Picture, Prompt, Schemas, Segment, as_messages
+
+MAX_UNLIMITED_PROMPT = 1_000_000
+"""The most tokens in a prompt where neither the model nor the config sets a limit."""
+
+_PIECE = 32_768
+"""In characters."""
+_SLACK = 128
+"""Tokens that a cut is allowed to add. It splits one word or one special token, which adds a few dozen at most."""
+
+
+class AtLeast(int):
+    """A lower bound on a count. It says so wherever it is formatted, so that a message stays true."""
+
+    def __format__(self, spec: str) -> str:
+        return f"at least {int(self):{spec}}"
+
+
+def proven_over(text: str, limit: int, count_tokens: Callable[[str], int]) -> AtLeast | None:
+    """A lower bound on the text's tokens, if one above `limit` is found piece by piece.
+
+    None says nothing: the text is short, or near enough to the limit that tokenizing it whole is affordable.
+    """
+    if len(text) <= _PIECE:
+        return None
+    fewest = 0
+    for start in range(0, len(text), _PIECE):
+        fewest += max(0, count_tokens(text[start : start + _PIECE]) - _SLACK)
+        if fewest > limit:
+            return AtLeast(fewest)
+    return None
+
 
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _IMAGE_MARK = re.compile("<image>|<IMG_CONTEXT>")

@@ -1,5 +1,6 @@
 """Read a model's tokenizer, chat template and image processor."""
 
+import json
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,15 +17,13 @@ from transformers import (
 from transformers.utils.hub import cached_file
 
 from rollwright.chat.chat import Chat
-from rollwright.chat.deferred_pixels import deferred
 from rollwright.chat.export import as_ids
-from rollwright.chat.images import ImageReader
+from rollwright.chat.images import ImageReader, deferred
 from rollwright.chat.rendered import USUAL_ENDS
-from rollwright.chat.templates import read_template
 from rollwright.chat.tool_use import check_response_template
 from rollwright.chat.turn_markers import first_marker, has_tag
 from rollwright.core.errors import InputError
-from rollwright.models.config import ModelConfig
+from rollwright.models.config import TEMPLATE_SUFFIXES, ModelConfig, is_jinja
 from rollwright.models.pretrained import OPTIONAL, quiet, reading, takes_images
 
 # Exported as they came, so that the parts that training does not load, such as video's, are not lost.
@@ -145,3 +144,48 @@ def _generation_settings(name: str, model_config: PreTrainedConfig) -> dict[str,
             return GenerationConfig.from_pretrained(name).to_diff_dict()
         except OSError:
             return GenerationConfig.from_model_config(model_config).to_diff_dict()
+
+
+Template = str | dict[str, str]
+"""Jinja text, or several by their names, such as `default` and `tool_use`."""
+
+_MODEL_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
+
+
+def read_template(source: str) -> Template:
+    """`source` is Jinja text, a file, or a model's name or folder."""
+    if is_jinja(source):
+        return source
+    is_file = source.endswith(TEMPLATE_SUFFIXES) or (Path(source).is_absolute() and Path(source).is_file())
+    template = _read_file(Path(source)) if is_file else _read_model(source)
+    if not template:
+        raise InputError(f"model.chat_template names {source}, but no chat template was found there.")
+    return template
+
+
+def _read_model(name: str) -> Template | None:
+    for file_name in _MODEL_FILES:
+        try:
+            with quiet():
+                file = cached_file(name, file_name, _raise_exceptions_for_missing_entries=False)
+        except Exception as error:  # the hub client has its own kinds
+            raise InputError(
+                f"model.chat_template is {name!r:.200}, which is no Jinja text, no file or folder here, and no model "
+                f"that the Hugging Face hub gave. The cause: {' '.join(str(error).split())[:300]}"
+            ) from error
+        if file is not None and (template := _read_file(Path(file))):
+            return template
+    return None
+
+
+def _read_file(file: Path) -> Template | None:
+    """A JSON file holds it under `chat_template`, as a tokenizer's config does."""
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+        if file.suffix != ".json":
+            return text
+        stored = json.loads(text).get("chat_template")
+        return {each["name"]: each["template"] for each in stored} if isinstance(stored, list) else stored
+    except (OSError, ValueError, AttributeError, LookupError, TypeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise InputError(f"Cannot read model.chat_template from {file}: {cause}.") from None

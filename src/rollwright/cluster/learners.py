@@ -17,11 +17,10 @@ from rollwright.cluster.rendezvous import join_store, open_store
 from rollwright.core.errors import InputError, LearnerDown, RoutesLost, RunError
 from rollwright.core.protocols import Progress, WeightSink
 from rollwright.core.types import Batch, Mismatch, Segment, Update
-from rollwright.learner.batching import Layout, plan_work
+from rollwright.learner.batching import TokenBudget, plan_work
 from rollwright.learner.building import build_learner
 from rollwright.learner.config import LearnerSpec
-from rollwright.models.device import Device
-from rollwright.models.profiling import Profiler
+from rollwright.models.device import Device, Profiler
 from rollwright.models.routing import RouteShape
 
 _PING_SECONDS = 5.0
@@ -36,7 +35,7 @@ class ClusterLearner:
         self._plan, self._progress, self._address, self._silence = plan, progress, places[0].address, silence
         self._ranks = [Actor(f"learner-{rank}", place, logs, LearnerDown) for rank, place in enumerate(places)]
         self._turn = asyncio.Lock()  # every rank must get the collectives in the same order
-        self._layout = Layout(1, None)
+        self._layout = TokenBudget(1, None)
         self.routers: RouteShape | None = None
         self.version: int | None = None
 
@@ -146,7 +145,7 @@ class _Rank:
         self._store = open_store(address, self._timeout)
         return int(self._store.port)
 
-    async def join(self, rank: int, address: str, port: int) -> tuple[Layout, RouteShape | None]:
+    async def join(self, rank: int, address: str, port: int) -> tuple[TokenBudget, RouteShape | None]:
         await self._device.prepare(partial(self._join, rank, address, port))
         return self._learner.layout, self._learner.routers
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rollwright.chat.template_source import TEMPLATE_SUFFIXES, is_jinja
 from rollwright.core.errors import InputError
 from rollwright.core.section import Section, given
 from rollwright.data.config import is_named
+from rollwright.models.config import TEMPLATE_SUFFIXES, is_jinja
 
 _FOLDERS = ("out", "media_root", "replay")
 _DATA = ("path", "data")

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from rollwright.algorithms.presets import PRESETS
+from rollwright.algorithms.config import PRESETS
 from rollwright.config.other_frameworks import explain_foreign
 from rollwright.config.paths import anchor, expanded
 from rollwright.config.schema import SHORT_FORMS, Config, keys, sections

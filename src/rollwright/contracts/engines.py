@@ -18,7 +18,7 @@ from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.runtime.event_loop import run_blocking
 
 if TYPE_CHECKING:
-    from rollwright.models.policy import Policy
+    from rollwright.models.language_model import LanguageModel
 
 _SECONDS = 1800
 _SETTINGS: tuple[dict[str, Any], ...] = (
@@ -43,9 +43,10 @@ def check_engine(engine: Plugin, model: str | os.PathLike[str], **options: Any) 
 
 
 async def _check(engine: PluginReplica, config: ModelConfig) -> None:
-    from rollwright.models import chat_loading, device, export, loading, weights  # these import torch
+    from rollwright.chat.loading import load_chat
+    from rollwright.models import device, export, loading, weights  # these import torch
 
-    chat, place = chat_loading.load_chat(config), device.Device(config)
+    chat, place = load_chat(config), device.Device(config)
     try:
         policy = loading.load_policy(config, LoraConfig(), place, 0, None)
         limit = GuardConfig().limit(float32=place.is_float32)
@@ -69,7 +70,7 @@ async def _check(engine: PluginReplica, config: ModelConfig) -> None:
         place.close()
 
 
-async def _compare(engine: PluginReplica, policy: "Policy", request: Request, limit: float, when: str) -> None:
+async def _compare(engine: PluginReplica, policy: "LanguageModel", request: Request, limit: float, when: str) -> None:
     generation = await engine.generate(request)
     segment = Segment.of_context(request.ids).extended(replace(generation, versions=[0] * len(generation.ids)))
     learned = policy.score([segment], request.sampling.logprob_temperature).logprobs.detach().cpu().numpy()

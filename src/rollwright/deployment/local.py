@@ -24,12 +24,11 @@ from rollwright.engines.servers import make_replica
 from rollwright.engines.servers.host import LocalHost
 from rollwright.inputs.reading import Inputs
 from rollwright.learner.building import build_learner
-from rollwright.learner.local import LocalLearner
+from rollwright.learner.learner import LocalLearner
 from rollwright.models.config import LoraConfig, ModelConfig
-from rollwright.models.device import Device
+from rollwright.models.device import Device, Profiler
+from rollwright.models.language_model import LanguageModel
 from rollwright.models.loading import load_policy
-from rollwright.models.policy import Policy
-from rollwright.models.profiling import Profiler
 from rollwright.models.routing import RouteShape
 from rollwright.models.views import frozen_copy
 from rollwright.weight_sync.publisher import Streamer
@@ -86,7 +85,7 @@ def _prepare(site: Site) -> tuple[Device, Callable[[Learner, Engine, Transport],
     )
 
 
-def _builtin(site: Site, policy: Policy, device: Device) -> BuiltinEngine:
+def _builtin(site: Site, policy: LanguageModel, device: Device) -> BuiltinEngine:
     engine = BuiltinEngine(site.config.engine, policy, device, site.chat.decode, site.terminal)
     site.cleanup.push_async_callback(engine.close)
     return engine

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rollwright.core.errors import InputError
 from rollwright.models.config import ModelConfig
-from rollwright.models.rounded_copy import needs_rounded_copy, write_rounded_copy
+from rollwright.models.export import needs_rounded_copy, write_rounded_copy
 from rollwright.runs.terminal import Terminal
 
 

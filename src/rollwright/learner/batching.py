@@ -10,13 +10,12 @@ import numpy as np
 from rollwright.algorithms.normalization import denominators
 from rollwright.core.types import Batch, Example, Generation, Segment
 from rollwright.learner.config import LearnerSettings
-from rollwright.models.context import keys_to_score
-from rollwright.models.packing import Keys, shared_length, tree_order
-from rollwright.models.policy import PackedPolicy, Policy
+from rollwright.models.language_model import LanguageModel, PackedModel
+from rollwright.models.packing import Keys, keys_to_score, shared_length, tree_order
 
 
 @dataclass(frozen=True)
-class Layout:
+class TokenBudget:
     budget: int
     """Of one micro-batch, in tokens."""
     borrowing: float | None
@@ -25,9 +24,9 @@ class Layout:
     """The length of context at which a token's attention costs as many FLOPs as its matrix products."""
 
     @classmethod
-    def of(cls, policy: Policy, budget: int) -> Self:
+    def of(cls, policy: LanguageModel, budget: int) -> Self:
         borrowing = None
-        if isinstance(policy, PackedPolicy):
+        if isinstance(policy, PackedModel):
             # A recurrent layer reads a borrowed token again. Attention needs at most a copy of its keys and values.
             borrowing = 1 / 2 if policy.hybrid else 1 / 32 if policy.copies_prefixes else 1 / 256
         # A usual layer's products take 24 x width² FLOPs for a token, and its attention 4 x width for each pair.
@@ -74,7 +73,7 @@ class Work:
     computed: int
 
 
-def plan_work(batch: Batch, settings: LearnerSettings, layout: Layout, shares: int) -> list[Work]:
+def plan_work(batch: Batch, settings: LearnerSettings, layout: TokenBudget, shares: int) -> list[Work]:
     groups, count = batch.groups, settings.optim.updates_per_step
     parts = (groups[index * len(groups) // count : (index + 1) * len(groups) // count] for index in range(count))
     plans = [plan for part in parts if (plan := _plan(part, settings, layout, shares))]
@@ -84,7 +83,9 @@ def plan_work(batch: Batch, settings: LearnerSettings, layout: Layout, shares: i
     return [Work(batch.step, [each[share] for each in dealt], trained, computed) for share in range(shares)]
 
 
-def _plan(groups: Sequence[Sequence[Example]], settings: LearnerSettings, layout: Layout, shares: int) -> UpdatePlan:
+def _plan(
+    groups: Sequence[Sequence[Example]], settings: LearnerSettings, layout: TokenBudget, shares: int
+) -> UpdatePlan:
     algorithm, examples = settings.algorithm, [example for group in groups for example in group]
     of = dict(zip(examples, denominators(examples, algorithm.normalize, settings.max_new_tokens), strict=True))
     total = sum(example.segment.trained_tokens for example in examples)
@@ -123,7 +124,7 @@ def _filler() -> MicroBatch:
     return MicroBatch([Example(segment, 0.0)], denominators=[1], update_tokens=1, is_filler=True)
 
 
-def fill_micro_batches(groups: Sequence[Sequence[Example]], layout: Layout) -> list[MicroBatch]:
+def fill_micro_batches(groups: Sequence[Sequence[Example]], layout: TokenBudget) -> list[MicroBatch]:
     """Fill micro-batches in turn. A group is split only if it alone is over the budget."""
     batches, budget, borrowing = [MicroBatch()], layout.budget, layout.borrowing
 

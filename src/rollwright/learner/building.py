@@ -2,7 +2,7 @@
 
 from rollwright.core.protocols import Progress
 from rollwright.learner.config import LearnerSpec
-from rollwright.learner.local import LocalLearner
+from rollwright.learner.learner import LocalLearner
 from rollwright.learner.parallel.learner import ShardedLearner
 from rollwright.models.device import Device
 from rollwright.models.loading import load_policy, load_teacher

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from rollwright.algorithms import losses
+from rollwright.algorithms.advantages import gae, whitened
 from rollwright.algorithms.correction import correct
-from rollwright.algorithms.credit import gae, whitened
 from rollwright.algorithms.mismatch import measure_mismatch
 from rollwright.core.types import Mismatch, Segment
 from rollwright.learner.batching import MicroBatch
 from rollwright.learner.config import LearnerSettings
-from rollwright.learner.tally import Tally
-from rollwright.models.flops import Flops
+from rollwright.learner.stats import StepStats
+from rollwright.models.costs import Flops
+from rollwright.models.language_model import LanguageModel
 from rollwright.models.logprobs import Scores
-from rollwright.models.policy import Policy
 
 Gather = Callable[[Any], list[Any]]
 """From this rank's value to those of all the shares of the batch."""
@@ -39,7 +39,11 @@ class Prior:
 
 class Objective:
     def __init__(
-        self, settings: LearnerSettings, policy: Policy, reference: Policy | None, teacher: Policy | None
+        self,
+        settings: LearnerSettings,
+        policy: LanguageModel,
+        reference: LanguageModel | None,
+        teacher: LanguageModel | None,
     ) -> None:
         self._settings, self._algorithm = settings, settings.algorithm
         self._policy, self._reference, self._teacher = policy, reference, teacher
@@ -58,9 +62,9 @@ class Objective:
         return measure_mismatch(*(side.logprobs.cpu().numpy() for side in sides))
 
     @torch.no_grad()
-    def survey(self, micro: MicroBatch, tally: Tally) -> Prior:
+    def survey(self, micro: MicroBatch, stats: StepStats) -> Prior:
         scores = self._score(micro)
-        tally.saw(micro.segments, scores)
+        stats.saw(micro.segments, scores)
         reference = self._opinion(self._reference, micro) if self._algorithm.credits_tokens else None
         return Prior(scores.logprobs, scores.values, self._kl(scores.logprobs, reference))
 
@@ -83,7 +87,7 @@ class Objective:
         for (_, prior), each in zip(surveyed, whitened(advantages, among=everyones), strict=True):
             prior.advantages = prior.logprobs.new_tensor(each)
 
-    def loss(self, micro: MicroBatch, prior: Prior | None, tally: Tally) -> Tensor:
+    def loss(self, micro: MicroBatch, prior: Prior | None, stats: StepStats) -> Tensor:
         """The micro-batch's share of its update's loss. Without a prior, the weights are those the step began with."""
         algorithm = self._algorithm
         # The other models go first, while the policy's activations do not yet take up memory.
@@ -91,7 +95,7 @@ class Objective:
         teacher = self._opinion(self._teacher, micro)
         scores = self._score(micro)
         if prior is None:
-            tally.saw(micro.segments, scores)
+            stats.saw(micro.segments, scores)
             prior = Prior(scores.logprobs.detach())
         old = prior.logprobs
 
@@ -103,36 +107,36 @@ class Objective:
             advantages = per_token([example.advantage for example in micro.examples])
         if teacher is not None:
             advantages = advantages - algorithm.teacher_coef * (old - teacher)
-            tally.note("loss/teacher_kl", old - teacher)
+            stats.note("loss/teacher_kl", old - teacher)
         sampled = old.new_tensor(np.concatenate([each.logprobs[each.mask] for each in micro.segments]))
         correction = correct(old, sampled, micro.lengths, self._settings.correction)
         policy_loss, clipped = losses.per_token(
             self._loss, scores.logprobs, old, advantages, scores.entropy, lengths=micro.lengths, config=algorithm
         )
         policy_loss = (policy_loss * correction.weights / per_token(micro.denominators)).sum()
-        tally.trained(policy_loss, clipped, correction)
+        stats.trained(policy_loss, clipped, correction)
 
-        others = self._other_terms(scores, prior, reference, tally)
+        others = self._other_terms(scores, prior, reference, stats)
         # Under "sign" each sign has a mean of its own, which would count these terms two or three times.
         shares = micro.update_tokens if algorithm.normalize == "sign" else per_token(micro.denominators)
         return policy_loss + (others / shares).sum()
 
-    def _other_terms(self, scores: Scores, prior: Prior, reference: Tensor | None, tally: Tally) -> Tensor:
+    def _other_terms(self, scores: Scores, prior: Prior, reference: Tensor | None, stats: StepStats) -> Tensor:
         algorithm, total = self._algorithm, torch.zeros_like(prior.logprobs)
         if (kl := self._kl(scores.logprobs, reference)) is not None:
             total = total + algorithm.kl_coef * kl
-        tally.note("loss/kl", prior.kl if kl is None else kl)
+        stats.note("loss/kl", prior.kl if kl is None else kl)
         if algorithm.entropy_coef:
             total = total - algorithm.entropy_coef * scores.entropy
         if scores.values is not None:
             assert prior.values is not None and prior.returns is not None
             error = losses.value_loss(scores.values, prior.values, prior.returns, algorithm.value_clip)
             total = total + algorithm.value_coef * error
-            tally.note("loss/value", error)
-            tally.note("policy/value", prior.values)
+            stats.note("loss/value", error)
+            stats.note("policy/value", prior.values)
         return total
 
-    def _count(self, model: Policy, micro: MicroBatch, segments: Sequence[Segment]) -> None:
+    def _count(self, model: LanguageModel, micro: MicroBatch, segments: Sequence[Segment]) -> None:
         if not micro.is_filler:
             self.flops += self._costs[id(model)].of_scoring(segments, learns=torch.is_grad_enabled())
 
@@ -144,7 +148,7 @@ class Objective:
         return None if reference is None else losses.kl(logprobs, reference, self._algorithm.kl_estimator)
 
     @torch.no_grad()
-    def _opinion(self, model: Policy | None, micro: MicroBatch) -> Tensor | None:
+    def _opinion(self, model: LanguageModel | None, micro: MicroBatch) -> Tensor | None:
         """Another model's logprobs of the same tokens. It chooses its own routes."""
         if model is None:
             return None
@@ -153,7 +157,7 @@ class Objective:
         return model.score(unrouted, self._settings.temperature).logprobs
 
 
-def _value_head(policy: Policy) -> nn.Module:
+def _value_head(policy: LanguageModel) -> nn.Module:
     """It starts at 0, so that no noise reaches the policy before it has learned something."""
     width = policy.model.get_output_embeddings().weight.shape[1]
     head: nn.Module = nn.utils.skip_init(nn.Linear, width, 1, device=policy.model.device)

@@ -8,6 +8,13 @@ from pydantic import AfterValidator, Field
 
 from rollwright.core.section import MayChange, Section
 
+TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt", ".json")
+"""A value that ends in one of these names a file, even if the file is missing."""
+
+
+def is_jinja(value: str) -> bool:
+    return "{{" in value or "{%" in value
+
 
 def _check_device(name: str) -> str:
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):

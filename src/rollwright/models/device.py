@@ -1,12 +1,14 @@
 """The one place that picks the device, and the one thread that computes on it."""
 
 import asyncio
+import functools
 import gc
 import queue
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
@@ -150,3 +152,27 @@ def _pick_dtype(name: str, device: torch.device) -> torch.dtype:
         native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native else torch.float32
     return torch.bfloat16 if name == "bfloat16" else torch.float32
+
+
+class Profiler:
+    """It sees only the thread that it is started on, so that must be the device's."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._running: tuple[torch.profiler.profile, Path] | None = None
+
+    async def switch(self, path: Path | None) -> None:
+        """Write what has been gathered, and begin to gather for `path`, a name without its suffix, if there is one."""
+        if self._running or path:
+            await self._device.run(functools.partial(self._switch, path))
+
+    def _switch(self, path: Path | None) -> None:
+        running, self._running = self._running, None
+        if running is not None:
+            profile, stem = running
+            profile.stop()
+            stem.parent.mkdir(parents=True, exist_ok=True)
+            profile.export_chrome_trace(f"{stem}.json.gz")
+        if path is not None:
+            self._running = (profile := torch.profiler.profile()), path
+            profile.start()

@@ -1,23 +1,38 @@
 """Write a model for `from_pretrained`."""
 
 import copy
+import json
 import shutil
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
 from transformers import AutoConfig
 from transformers.utils.hub import cached_file
 
-from rollwright.models.policy import Policy
-from rollwright.models.pretrained import OPTIONAL, quiet
-from rollwright.models.weights import export_weights
+from rollwright.models.config import LoraConfig, ModelConfig
+from rollwright.models.language_model import LanguageModel
+from rollwright.models.loading import load_skeleton
+from rollwright.models.pretrained import OPTIONAL, quiet, reading
+from rollwright.models.weights import (
+    EXPORT_FILE_BYTES,
+    INDEX_FILE,
+    SINGLE_FILE,
+    Bucket,
+    export_weights,
+    grouped,
+    round_stochastically,
+    write_files,
+)
 
 ROUNDING_KEY = "rollwright_rounding"
 """In the config of a float32 export: its weights hold changes that rounding to the nearest bfloat16 would erase."""
 
 
-def export_policy(policy: Policy, folder: Path) -> None:
+def export_policy(policy: LanguageModel, folder: Path) -> None:
     """Write the whole model of a learner on one device, with any adapter merged in."""
     model: Any = policy.model
     try:
@@ -34,7 +49,7 @@ def export_policy(policy: Policy, folder: Path) -> None:
         _write_config(copy.deepcopy(model.config), exported_dtype(policy), folder)
 
 
-def exported_dtype(policy: Policy) -> str:
+def exported_dtype(policy: LanguageModel) -> str:
     """A merged model is float32, since bfloat16 cannot hold the sum of a weight and an adapter's small product."""
     dtype = policy.model.dtype if policy.adapter is None else torch.float32
     return str(dtype).removeprefix("torch.")
@@ -55,3 +70,46 @@ def _write_config(config: Any, dtype: str, folder: Path) -> None:
     if dtype == "float32":
         setattr(config, ROUNDING_KEY, "stochastic")
     config.save_pretrained(folder)
+
+
+_DESCRIBING_SUFFIXES = (".json", ".jinja", ".txt", ".model")
+"""Those of the files of a config, a tokenizer and a processor."""
+
+
+def needs_rounded_copy(name: str) -> bool:
+    """Whether the model's config asks for stochastic rounding. Any other model is best rounded to the nearest."""
+    with reading(name, "config"):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    return config.dtype == torch.float32 and getattr(config, ROUNDING_KEY, None) == "stochastic"
+
+
+def write_rounded_copy(name: str, folder: Path) -> None:
+    """The same model gives the same copy every time, so a resumed run holds the weights that it began with."""
+    with reading(name, "weights"):
+        wanted = [f"*{suffix}" for suffix in (*_DESCRIBING_SUFFIXES, ".safetensors")]
+        source = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=wanted))
+    for file in source.iterdir():
+        if file.suffix in _DESCRIBING_SUFFIXES and file.name != INDEX_FILE:
+            shutil.copyfile(file, folder / file.name)
+    export_description(name, "bfloat16", folder)
+    kept = load_skeleton(ModelConfig(name=name), LoraConfig())._keep_in_fp32_modules_strict or ()
+    write_files(folder, grouped(_rounded(name, source, kept), EXPORT_FILE_BYTES))
+
+
+def _rounded(name: str, source: Path, kept_in_float32: Collection[str]) -> Iterator[Bucket]:
+    """Yield one tensor at a time. Vectors are left to the loader, since many models hold some of them in float32."""
+    for path in _weight_files(name, source):
+        with reading(name, "weights"):
+            tensors = load_file(path)  # mapped, and not read
+        for key, tensor in tensors.items():
+            stays = tensor.dtype != torch.float32 or tensor.ndim < 2 or any(part in key for part in kept_in_float32)
+            yield {key: tensor if stays else round_stochastically(tensor, key)}
+
+
+def _weight_files(name: str, source: Path) -> list[Path]:
+    """Those that `from_pretrained` would read, whatever else lies in the folder."""
+    if (single := source / SINGLE_FILE).is_file():
+        return [single]
+    with reading(name, "weights"):
+        index = json.loads((source / INDEX_FILE).read_text(encoding="utf-8"))
+        return [source / file for file in sorted(set(index["weight_map"].values()))]

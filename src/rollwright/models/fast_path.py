@@ -10,9 +10,9 @@ from transformers import PreTrainedModel
 
 from rollwright.core.types import Generation, Segment
 from rollwright.models.attention import IMPLEMENTATION, Kernel, SpanAttention, VarlenAttention
-from rollwright.models.context import Context
-from rollwright.models.kernels.tree_attention import TreeAttention, has_tree_attention
-from rollwright.models.policy import KeyValueShape, PackedPolicy, PlainPolicy, Policy, StateShape
+from rollwright.models.kernels.cpu_attention import TreeAttention, has_tree_attention
+from rollwright.models.language_model import KeyValueShape, LanguageModel, PackedModel, PlainModel, StateShape
+from rollwright.models.packing import Context
 from rollwright.models.recurrence import RememberingRecurrence, intercept_mixers
 from rollwright.models.routing import intercept_routers
 from rollwright.models.views import view_of
@@ -24,9 +24,9 @@ log = logging.getLogger(__name__)
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.15}
 
 
-def choose_policy(model: PreTrainedModel, *, replay: bool = True, with_image: Segment | None = None) -> Policy:
+def wrap_model(model: PreTrainedModel, *, replay: bool = True, with_image: Segment | None = None) -> LanguageModel:
     """`with_image` is a short prompt with an image, for a run that will have some."""
-    plain = PlainPolicy(model)
+    plain = PlainModel(model)
     segments = probe_segments(model.config.get_text_config().vocab_size, with_image)
     reason = ""
     with torch.no_grad():
@@ -55,10 +55,10 @@ def kernels_for(model: PreTrainedModel) -> list[Kernel]:
 
 def packed_in_place(
     model: PreTrainedModel, kernel: Kernel, replay: bool, segments: list[Segment], expected: Tensor
-) -> PackedPolicy:
+) -> PackedModel:
     decoder = decoder_of(model)
     decoder.set_attn_implementation(IMPLEMENTATION)  # a vision tower keeps its own attention
-    policy = PackedPolicy(model, kernel, intercept_mixers(decoder) > 0, intercept_routers(decoder) if replay else None)
+    policy = PackedModel(model, kernel, intercept_mixers(decoder) > 0, intercept_routers(decoder) if replay else None)
     policy = _inspected(policy, Context(segments[0].ids))
     gap = float((policy.score(segments, 1.0).logprobs - expected).abs().mean())
     if not gap <= _TOLERANCE[model.dtype]:
@@ -68,7 +68,7 @@ def packed_in_place(
     return policy
 
 
-def _inspected(policy: PackedPolicy, context: Context) -> PackedPolicy:
+def _inspected(policy: PackedModel, context: Context) -> PackedModel:
     """Note what each layer caches, and refuse what a comparison over a few tokens could miss."""
     config = policy.model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())

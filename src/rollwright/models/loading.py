@@ -16,16 +16,18 @@ from rollwright.core.errors import InputError
 from rollwright.core.types import Segment
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device
-from rollwright.models.fast_path import choose_policy
+from rollwright.models.fast_path import wrap_model
+from rollwright.models.language_model import LanguageModel
 from rollwright.models.lora import Adapter, add_adapter, freeze_all_but
-from rollwright.models.policy import Policy
 from rollwright.models.pretrained import reading, takes_images
 from rollwright.models.vision import Part
 
 
-def load_policy(config: ModelConfig, lora: LoraConfig, device: Device, seed: int, with_image: Segment | None) -> Policy:
+def load_policy(
+    config: ModelConfig, lora: LoraConfig, device: Device, seed: int, with_image: Segment | None
+) -> LanguageModel:
     model, adapter = load_model(config, lora, device, seed, model_class(config.name))
-    policy = choose_policy(model.to(device.torch).eval(), replay=config.routing_replay, with_image=with_image)
+    policy = wrap_model(model.to(device.torch).eval(), replay=config.routing_replay, with_image=with_image)
     return replace(policy, adapter=adapter)
 
 
@@ -55,7 +57,7 @@ def load_skeleton(config: ModelConfig, lora: LoraConfig) -> Any:
     return model
 
 
-def load_teacher(name: str, student: ModelConfig, device: Device, with_image: Segment | None) -> Policy:
+def load_teacher(name: str, student: ModelConfig, device: Device, with_image: Segment | None) -> LanguageModel:
     teacher = load_policy(student.model_copy(update={"name": name}), LoraConfig(), device, 0, with_image)
     teacher.model.requires_grad_(False)
     return teacher

@@ -2,18 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rollwright.core.routes import AnyRoutes, Routes, resolve_routes, route_digests
+from rollwright.core.types import Ids, Pixels, Segment
+
 Keys = NDArray[np.uint64]
 """A number for each token, equal in two sequences where the model reads the same."""
 
 
 @dataclass(frozen=True)
-class Span:
+class TokenSpan:
     """Consecutive flat tokens that end one sequence. They attend to all of that sequence, causally."""
 
     owner: int
@@ -36,7 +40,7 @@ class Pack:
     """A prefix tree, flattened."""
 
     size: int
-    spans: Sequence[Span]
+    spans: Sequence[TokenSpan]
     """In flat order, covering every token once."""
     paths: Sequence[NDArray[np.int64]]
     """For each sequence, in the order given, the flat index of each of its tokens."""
@@ -78,7 +82,7 @@ def pack(sequences: Sequence[Keys]) -> Pack:
         own = len(sequence) - shared
         paths[index] = path = np.concatenate([path[:shared], np.arange(size, size + own)])
         if own:
-            spans.append(Span(index, own, path))
+            spans.append(TokenSpan(index, own, path))
         previous, size = sequence, size + own
     return Pack(size, spans, [paths[index] for index in range(len(sequences))])
 
@@ -92,6 +96,43 @@ def pack_rests(sequences: Sequence[tuple[int, int]]) -> Pack:
     spans, own, earlier = [], 0, size
     for index, (length, known) in enumerate(sequences):
         path = np.concatenate([np.arange(earlier, earlier + known), np.arange(own, own + length - known)])
-        spans.append(Span(index, length - known, path))
+        spans.append(TokenSpan(index, length - known, path))
         own, earlier = own + length - known, earlier + known
     return Pack(size, spans, [span.path for span in spans])
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    ids: Ids
+    pixels: Pixels | None = None
+    routes: Routes | None = None
+    """To be replayed, for the first `len(routes)` tokens. The others route freely."""
+
+    @classmethod
+    def to_score(cls, segment: Segment) -> "Context":
+        """The tokens that must be read to score a segment: those before its last trained one."""
+        end, routes = _end(segment), resolve_routes(segment.routes)
+        return cls(segment.ids[:end], segment.pixels, None if routes is None else routes[:end])
+
+    @cached_property
+    def keys(self) -> NDArray[np.uint64]:
+        """[tokens]. Two sequences compute the same for as long as their keys are equal; equal ids are not enough."""
+        return _keys(self.ids, self.pixels, self.routes)
+
+
+def keys_to_score(segment: Segment) -> NDArray[np.uint64]:
+    """The keys of `Context.to_score(segment)`, for which no handle is resolved."""
+    return _keys(segment.ids, segment.pixels, segment.routes)[: _end(segment)]
+
+
+def _end(segment: Segment) -> int:
+    return int(np.flatnonzero(segment.mask)[-1])
+
+
+def _keys(ids: Ids, pixels: Pixels | None, routes: AnyRoutes | None) -> NDArray[np.uint64]:
+    keys = ids.astype(np.uint64)
+    if pixels is not None:
+        keys[pixels.places] = int(pixels.digest[:16], 16)
+    if routes is not None:
+        keys[: len(routes)] += route_digests(routes)
+    return keys

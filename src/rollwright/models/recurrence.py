@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollwright.models.packing import Pack, Span
+from rollwright.models.packing import Pack, TokenSpan
 
 
 @dataclass
@@ -131,9 +131,9 @@ class _Intercepted:
         return output
 
 
-def _buckets(pack: Pack) -> list[list[Span]]:
+def _buckets(pack: Pack) -> list[list[TokenSpan]]:
     """Longest first, with at most a quarter of a row, or one short chunk, as padding."""
-    buckets: list[list[Span]] = []
+    buckets: list[list[TokenSpan]] = []
     for span in sorted(pack.spans, key=lambda span: -len(span.path)):
         if not buckets or len(span.path) + 16 < 0.75 * len(buckets[-1][0].path):
             buckets.append([])

@@ -18,12 +18,12 @@ from rollwright.models.kernels.matmul import (
     has_onednn,
     weight_matrix,
 )
+from rollwright.models.language_model import LanguageModel
 from rollwright.models.lora import remove_adapters
-from rollwright.models.policy import Policy
 from rollwright.models.recompute import partly_recomputed, recomputed
 
 M = TypeVar("M", bound=nn.Module)
-P = TypeVar("P", bound=Policy)
+P = TypeVar("P", bound=LanguageModel)
 
 
 def view_of(model: M) -> M:
@@ -71,7 +71,7 @@ def as_reference(policy: P) -> P:
 
 
 @torch.no_grad()
-def copy_weights(source: Policy, target: Policy) -> None:
+def copy_weights(source: LanguageModel, target: LanguageModel) -> None:
     """Bring a `frozen_copy` up to date."""
     for new, old in zip(source.model.parameters(), target.model.parameters(), strict=True):
         if new is not old:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rollwright.core.types import Pixels
-from rollwright.models.context import Context
+from rollwright.models.packing import Context
 
 Part = Literal["decoder", "head", "projector", "tower"]
 

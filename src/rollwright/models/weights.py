@@ -16,8 +16,8 @@ from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from rollwright.core.protocols import WeightSink
+from rollwright.core.types import derive_seed
 from rollwright.models.lora import lora_layers, merged_weight
-from rollwright.models.rounding import round_stochastically
 from rollwright.models.vision import parts_of
 
 BUCKET_BYTES = 512 << 20
@@ -172,3 +172,27 @@ def _exhaust(stream: Iterable[object]) -> None:
     """The other ranks wait for this one's part of each weight."""
     for _ in stream:
         pass
+
+
+_DROPPED_BITS = 16
+"""A bfloat16 is the upper half of a float32."""
+
+
+def round_stochastically(weight: Tensor, name: str) -> Tensor:
+    """Round a whole float32 tensor to bfloat16. A value that bfloat16 can hold stays as it is.
+
+    The dither depends on the name and the position alone, so every rank, device and step rounds a value alike.
+    """
+    bits = weight.view(torch.int32) + _dither(name, weight.shape, weight.device)
+    rounded = bits.bitwise_right_shift_(_DROPPED_BITS).to(torch.int16).view(torch.bfloat16)
+    return rounded.masked_fill_(weight.isnan(), torch.nan)  # the carry can turn a NaN into a zero
+
+
+def _dither(name: str, shape: torch.Size, device: torch.device) -> Tensor:
+    """Tabulation hashing: the XOR of one random number for each coordinate is uniform and pairwise independent."""
+    generator = torch.Generator().manual_seed(derive_seed("dither", name))
+    dither = torch.zeros((), dtype=torch.int32, device=device)
+    for length in shape:
+        table = torch.randint(1 << _DROPPED_BITS, (length,), generator=generator, dtype=torch.int32, device="cpu")
+        dither = dither[..., None] ^ table.to(device)
+    return dither

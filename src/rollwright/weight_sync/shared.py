@@ -4,7 +4,7 @@ from functools import partial
 
 from rollwright.engines.builtin.engine import BuiltinEngine
 from rollwright.models.device import Device
-from rollwright.models.policy import Policy
+from rollwright.models.language_model import LanguageModel
 from rollwright.models.views import copy_weights
 from rollwright.runtime.trace import on_track, span
 
@@ -22,7 +22,7 @@ class SharedWeights:
 class CopiedWeights:
     """For an engine that serves a frozen copy, so that it can stay at one version while the learner moves on."""
 
-    def __init__(self, engine: BuiltinEngine, learned: Policy, served: Policy, device: Device) -> None:
+    def __init__(self, engine: BuiltinEngine, learned: LanguageModel, served: LanguageModel, device: Device) -> None:
         self._engine, self._copy, self._device = engine, partial(copy_weights, learned, served), device
 
     async def publish(self, version: int) -> None:

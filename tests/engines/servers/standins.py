@@ -18,7 +18,7 @@ from torch import distributed as dist
 from rollwright.config import read_config
 from rollwright.core.types import Request, Sampling, Segment
 from rollwright.inputs.reading import read_chat
-from rollwright.models.fast_path import choose_policy
+from rollwright.models.fast_path import wrap_model
 from rollwright.models.loading import model_class
 from tests import tiny
 
@@ -42,7 +42,7 @@ class StandIn:
 
     def _renew_engine(self):
         with_image = self.chat.images and self.chat.read_sample_image()
-        self.engine = tiny.make_engine(choose_policy(copy.deepcopy(self.model), with_image=with_image), self._device)
+        self.engine = tiny.make_engine(wrap_model(copy.deepcopy(self.model), with_image=with_image), self._device)
 
     async def listen(self, address, port, token):
         self._token = token

@@ -11,7 +11,7 @@ from aiohttp import web
 
 import rollwright
 from rollwright.engines.config import TOKEN_VARIABLE
-from rollwright.learner.local import LocalLearner
+from rollwright.learner.learner import LocalLearner
 from rollwright.models.config import ModelConfig
 from rollwright.models.device import Device
 from tests import tiny

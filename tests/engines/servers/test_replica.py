@@ -16,7 +16,7 @@ from rollwright.engines.config import TOKEN_VARIABLE, EngineConfig
 from rollwright.engines.servers import make_replica
 from rollwright.engines.servers.client import Client
 from rollwright.engines.servers.host import GPU_PLACES, LocalHost
-from rollwright.models.fast_path import choose_policy
+from rollwright.models.fast_path import wrap_model
 from rollwright.models.routing import RouteShape
 from tests import tiny
 from tests.engines.cost import lines_per_request
@@ -52,7 +52,7 @@ def going_on(segment, asked, tokens):
 @each_kind
 @also_judged
 async def test_routes_are_those_of_the_builtin_engine_across_an_abort(kind, judged, folder_of, tmp_path, device):
-    policy, host = choose_policy(tiny.make_model("qwen3_moe")), StandInHost(device, judged)
+    policy, host = wrap_model(tiny.make_model("qwen3_moe")), StandInHost(device, judged)
     builtin, asked = tiny.make_engine(policy, device), tiny.request(PROMPT, max_new_tokens=100, temperature=0)
     spec = spec_of(folder_of("qwen3_moe"), tmp_path, routes=policy.routers)
     async with serving({"kind": kind}, spec, host) as replica:

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rollwright.models.policy import KeyValueShape, StateShape
+from rollwright.models.language_model import KeyValueShape, StateShape
 
 Owner = TypeVar("Owner", bound=Hashable)
 

@@ -19,7 +19,7 @@ from rollwright.engines.builtin.sampler import sample
 from rollwright.engines.builtin.scheduler import Budget, Footprint, Scheduler
 from rollwright.engines.config import EngineConfig
 from rollwright.models.device import Device
-from rollwright.models.policy import PackedPolicy, Policy
+from rollwright.models.language_model import LanguageModel, PackedModel
 from rollwright.models.views import for_sampling
 
 
@@ -29,14 +29,14 @@ class BuiltinEngine:
     logprob_kind: LogprobKind = "tempered"
 
     def __init__(
-        self, config: EngineConfig, policy: Policy, device: Device, decode: Decode, progress: Progress
+        self, config: EngineConfig, policy: LanguageModel, device: Device, decode: Decode, progress: Progress
     ) -> None:
         self._policy, self._device, self._decode, self._progress = policy, device, decode, progress
         budget = 0.3 * device.free_bytes() if config.cache_gb is None else config.cache_gb * 1e9
         self._budget = _in_tokens(budget, policy)
         self._scheduler = Scheduler(self._budget, config.max_running)
         self._shelf = PrefixCache(self._budget.state_tokens, 2 * config.max_running)
-        self._view: Policy | None = None
+        self._view: LanguageModel | None = None
         self._runner: Runner | None = None
         self._serving: asyncio.Task[None] | None = None
         self._version, self._flops, self._reported = 0, 0.0, 0.0
@@ -155,8 +155,8 @@ class BuiltinEngine:
                 job.answer.set_exception(self._failure)
 
 
-def _in_tokens(budget_bytes: float, policy: Policy) -> Budget:
-    if not isinstance(policy, PackedPolicy):
+def _in_tokens(budget_bytes: float, policy: LanguageModel) -> Budget:
+    if not isinstance(policy, PackedModel):
         return Budget(sys.maxsize)  # the size of such a model's own cache is unknown, so max_running alone limits it
     token = (
         sum(layer.heads * (layer.key_dim + layer.value_dim) for layer in policy.layers) * policy.model.dtype.itemsize

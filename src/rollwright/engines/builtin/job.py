@@ -10,7 +10,7 @@ import numpy as np
 
 from rollwright.core.routes import Routes, join_routes, resolve_routes
 from rollwright.core.types import FinishReason, Generation, Request
-from rollwright.models.context import Context
+from rollwright.models.packing import Context
 
 Decode = Callable[[Sequence[int]], str]
 

@@ -16,10 +16,9 @@ from rollwright.engines.builtin.decoding import DecodeAttention
 from rollwright.engines.builtin.job import Job
 from rollwright.engines.builtin.prefix_cache import Entry, PrefixCache, Stretch
 from rollwright.engines.builtin.scheduler import Budget, Footprint
-from rollwright.models.context import Context
-from rollwright.models.flops import Flops
-from rollwright.models.packing import Pack
-from rollwright.models.policy import Flat, PackedPolicy, PlainPolicy, Policy
+from rollwright.models.costs import Flops
+from rollwright.models.language_model import LanguageModel, PackedInputs, PackedModel, PlainModel
+from rollwright.models.packing import Context, Pack
 from rollwright.models.recurrence import RememberingRecurrence, SteppingRecurrence
 
 
@@ -37,10 +36,10 @@ class Runner(Protocol):
         """Keep what these jobs have read for their next turns. They ended with the last call."""
 
 
-def make_runner(policy: Policy, budget: Budget, shelf: PrefixCache) -> Runner:
-    if isinstance(policy, PackedPolicy):
+def make_runner(policy: LanguageModel, budget: Budget, shelf: PrefixCache) -> Runner:
+    if isinstance(policy, PackedModel):
         return PackedRunner(policy, budget, shelf)
-    assert isinstance(policy, PlainPolicy)
+    assert isinstance(policy, PlainModel)
     return PlainRunner(policy)
 
 
@@ -55,7 +54,7 @@ class _Reading:
 
 
 class PackedRunner:
-    def __init__(self, policy: PackedPolicy, budget: Budget, shelf: PrefixCache) -> None:
+    def __init__(self, policy: PackedModel, budget: Budget, shelf: PrefixCache) -> None:
         self._policy, self._budget, self._shelf, self._device = policy, budget, shelf, policy.model.device
         self._prefixes: Rows[bytes] = Rows(policy.layers, (), policy.model.dtype, self._device)
         self._responses: Rows[Job] = Rows(policy.layers, policy.states, policy.model.dtype, self._device)
@@ -101,7 +100,7 @@ class PackedRunner:
 
     def _decode(self) -> dict[Job, _Reading]:
         jobs = self._responses.owners
-        flat = Flat(np.array([job.ids[-1] for job in jobs]), np.array([self._positions[job] for job in jobs]))
+        flat = PackedInputs(np.array([job.ids[-1] for job in jobs]), np.array([self._positions[job] for job in jobs]))
         self.flops += self._costs.of_pass([1] * len(jobs), [job.length for job in jobs], 0)
         attend = DecodeAttention(self._prefixes, self._responses, self._device)
         hidden, routing = self._policy.hidden(flat, attend, SteppingRecurrence(self._responses.states))
@@ -127,7 +126,12 @@ class PackedRunner:
         return {job: self._openings[job.opening] for job in jobs}
 
     def _prefill(
-        self, jobs: Sequence[Job], rows: dict[Job, int], tokens: Pack, flat: Flat, known: Sequence[tuple[Entry, int]]
+        self,
+        jobs: Sequence[Job],
+        rows: dict[Job, int],
+        tokens: Pack,
+        flat: PackedInputs,
+        known: Sequence[tuple[Entry, int]],
     ) -> None:
         """As one pack, so that a prompt, and even a system message that prompts share, is computed once.
 
@@ -169,7 +173,7 @@ class PackedRunner:
 class PlainRunner:
     """For models off the fast path: a forward pass and a cache of the model's own kind for each job."""
 
-    def __init__(self, policy: PlainPolicy) -> None:
+    def __init__(self, policy: PlainModel) -> None:
         self._policy, self._costs, self.flops = policy, Flops(policy), 0.0
         self._caches: dict[Job, object] = {}
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rollwright.models.attention import Attend
-from rollwright.models.policy import Flat
+from rollwright.models.language_model import PackedInputs
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class TokenShare:
     def start(self) -> int:
         return self.group.rank() * self.size
 
-    def of(self, flat: Flat) -> Flat:
+    def of(self, flat: PackedInputs) -> PackedInputs:
         own = np.minimum(np.arange(self.start, self.start + self.size), self.total - 1)
         routes = None if flat.routes is None else flat.routes[own]
         rows = None if flat.feature_rows is None else flat.feature_rows[own]

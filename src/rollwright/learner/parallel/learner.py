@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from rollwright.core.protocols import Progress
-from rollwright.learner.batching import Layout
+from rollwright.learner.batching import TokenBudget
 from rollwright.learner.config import LearnerSpec
-from rollwright.learner.local import LocalLearner
+from rollwright.learner.learner import LocalLearner
 from rollwright.learner.objective import Objective
 from rollwright.learner.parallel.optimizer import ShardedOptimizer
 from rollwright.learner.parallel.ranks import Ranks
@@ -44,7 +44,7 @@ class ShardedLearner(LocalLearner):
         objective = Objective(settings, policy, reference, teacher)
         home = torch.device("cpu") if plan.offload else device.torch
         optimizer = ShardedOptimizer(policy.model, settings.optim, objective.value_head, self._ranks, home)
-        layout = Layout.of(policy, settings.memory.tokens_on(device.torch.type) * sizes.cp)
+        layout = TokenBudget.of(policy, settings.memory.tokens_on(device.torch.type) * sizes.cp)
         stepper = Stepper(settings, objective, optimizer, layout, device, Progress(), self._ranks.gather, sizes.ranks)
         self._take_up(stepper, policy, self._ranks.rank, f"learner-{self._ranks.rank}")
 

@@ -19,12 +19,12 @@ from rollwright.core.errors import InputError
 from rollwright.core.types import Segment
 from rollwright.learner.parallel.context_parallel import TokenShare
 from rollwright.models.config import LoraConfig, ModelConfig, Parallelism
-from rollwright.models.context import Context
 from rollwright.models.device import Device
 from rollwright.models.fast_path import kernels_for, packed_in_place, probe_segments
+from rollwright.models.language_model import PackedModel, PlainModel
 from rollwright.models.loading import load_model, load_skeleton, model_class
 from rollwright.models.logprobs import Scores
-from rollwright.models.policy import PackedPolicy, PlainPolicy
+from rollwright.models.packing import Context
 from rollwright.models.recompute import recomputed
 from rollwright.models.vision import decoder_of
 
@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class ShardedPolicy(PackedPolicy):
+class ShardedModel(PackedModel):
     """Every rank must call `score` as often as the others. Those of a tensor or context group give it the same."""
 
     context_group: dist.ProcessGroup | None = field(default=None, kw_only=True)
@@ -99,7 +99,7 @@ def load_sharded(
     seed: int,
     with_image: Segment | None,
     frozen: bool = False,
-) -> ShardedPolicy:
+) -> ShardedModel:
     """A collective. Each rank reads only its own part of each weight."""
     distributed = DistributedConfig(
         fsdp_size=sizes.ranks // sizes.tp,
@@ -115,20 +115,20 @@ def load_sharded(
     if isinstance(model, FSDPModule) and (config.train_vision_tower or config.train_projector):
         model.set_reduce_scatter_unused_params(True, recurse=False)  # a rank's micro-batch may have no image
     packed = _checked(model, config, with_image)
-    return ShardedPolicy(**vars(replace(packed, adapter=adapter)), context_group=context_group)
+    return ShardedModel(**vars(replace(packed, adapter=adapter)), context_group=context_group)
 
 
-def recompute_layers(policy: ShardedPolicy) -> None:
+def recompute_layers(policy: ShardedModel) -> None:
     for layer in decoder_of(policy.model).modules():
         if isinstance(layer, GradientCheckpointingLayer):
             layer.forward = recomputed(layer.forward)
 
 
 @torch.no_grad()
-def _checked(model: Any, config: ModelConfig, with_image: Segment | None) -> PackedPolicy:
+def _checked(model: Any, config: ModelConfig, with_image: Segment | None) -> PackedModel:
     """The slow path makes a pass for each sequence, so ranks would fall out of step on it."""
     segments = probe_segments(model.config.get_text_config().vocab_size, with_image)
-    expected, reason = PlainPolicy(model).score(segments, 1.0).logprobs, ""
+    expected, reason = PlainModel(model).score(segments, 1.0).logprobs, ""
     for kernel in kernels_for(model):
         try:
             return _as_forward(

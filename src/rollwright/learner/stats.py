@@ -20,7 +20,7 @@ _MEANS = ("loss/kl", "loss/clipped", "loss/teacher_kl", "loss/value", "policy/va
 
 
 @dataclass
-class Tally:
+class StepStats:
     """Tensors stay on the device until a figure is asked for."""
 
     version: int
@@ -31,13 +31,13 @@ class Tally:
     flops: float = 0.0
 
     @classmethod
-    def join(cls, tallies: Sequence["Tally"]) -> "Tally":
+    def join(cls, tallies: Sequence["StepStats"]) -> "StepStats":
         """Of the ranks, which all have the same norms."""
-        names = dict.fromkeys(name for tally in tallies for name in tally.columns)
-        columns = {name: [each for tally in tallies for each in tally.columns.get(name, ())] for name in names}
-        return replace(tallies[0], columns=columns, flops=sum(tally.flops for tally in tallies))
+        names = dict.fromkeys(name for stats in tallies for name in stats.columns)
+        columns = {name: [each for stats in tallies for each in stats.columns.get(name, ())] for name in names}
+        return replace(tallies[0], columns=columns, flops=sum(stats.flops for stats in tallies))
 
-    def on_cpu(self) -> "Tally":
+    def on_cpu(self) -> "StepStats":
         return replace(self, columns={name: [self._column(name)] for name in self.columns})
 
     def saw(self, segments: Sequence[Segment], scores: Scores) -> None:

@@ -14,16 +14,15 @@ from transformers import PreTrainedModel
 from rollwright.core.types import Pixels, Segment
 from rollwright.models import vision
 from rollwright.models.attention import Attend, Kernel
-from rollwright.models.context import Context
 from rollwright.models.logprobs import Scores, score_in_chunks
 from rollwright.models.lora import Adapter
-from rollwright.models.packing import Pack, pack, pack_rests
+from rollwright.models.packing import Context, Pack, pack, pack_rests
 from rollwright.models.recurrence import Recur, RowRecurrence
 from rollwright.models.routing import FREE, RouteShape, Routing
 
 
 @dataclass(frozen=True)
-class Policy(ABC):
+class LanguageModel(ABC):
     model: PreTrainedModel
     adapter: Adapter | None = field(default=None, kw_only=True)
 
@@ -53,7 +52,7 @@ class StateShape:
 
 
 @dataclass(frozen=True)
-class Flat:
+class PackedInputs:
     """The tokens of one forward pass."""
 
     ids: NDArray[Any]
@@ -67,7 +66,7 @@ class Flat:
 
 
 @dataclass(frozen=True)
-class PackedPolicy(Policy):
+class PackedModel(LanguageModel):
     """Runs flat tokens, with the attention and the recurrence that the caller brings."""
 
     kernel: Kernel
@@ -106,11 +105,11 @@ class PackedPolicy(Policy):
         scores = score_in_chunks(self.logits, hidden, self._tensor(targets), temperature, vocabulary)
         return scores._replace(values=_values(value_head, hidden))
 
-    def lay_out(self, contexts: Sequence[Context]) -> tuple[Pack, Flat]:
+    def lay_out(self, contexts: Sequence[Context]) -> tuple[Pack, PackedInputs]:
         tokens = pack([context.keys for context in contexts])
         positions = tokens.flatten([vision.positions_of(self.model, context).T for context in contexts]).T
         images, feature_rows = _feature_rows(contexts)
-        return tokens, Flat(
+        return tokens, PackedInputs(
             tokens.flatten([context.ids for context in contexts]),
             positions,
             self._routes(tokens, contexts),
@@ -118,14 +117,16 @@ class PackedPolicy(Policy):
             tokens.flatten(feature_rows) if images else None,
         )
 
-    def lay_out_rests(self, rests: Sequence[tuple[Context, int]]) -> tuple[Pack, Flat]:
+    def lay_out_rests(self, rests: Sequence[tuple[Context, int]]) -> tuple[Pack, PackedInputs]:
         """Without so many first tokens of each context, which take in any images. See `pack_rests`."""
         contexts = [context for context, _ in rests]
         tokens = pack_rests([(len(context.ids), known) for context, known in rests])
         positions = tokens.flatten([vision.positions_of(self.model, context).T for context in contexts]).T
-        return tokens, Flat(tokens.flatten([each.ids for each in contexts]), positions, self._routes(tokens, contexts))
+        return tokens, PackedInputs(
+            tokens.flatten([each.ids for each in contexts]), positions, self._routes(tokens, contexts)
+        )
 
-    def hidden(self, flat: Flat, attend: Attend, recur: Recur | None = None) -> tuple[Tensor, Routing | None]:
+    def hidden(self, flat: PackedInputs, attend: Attend, recur: Recur | None = None) -> tuple[Tensor, Routing | None]:
         """The last hidden states [tokens, width], and the routes that led to them."""
         ids, positions = self._tensor(flat.ids), self._tensor(flat.positions).view(-1, len(flat.ids))
         if flat.feature_rows is None:
@@ -166,7 +167,7 @@ class PackedPolicy(Policy):
 
 
 @dataclass(frozen=True)
-class PlainPolicy(Policy):
+class PlainModel(LanguageModel):
     """Runs one sequence at a time through the model's own forward: slow, and right for any causal model."""
 
     def score(self, segments: Sequence[Segment], temperature: float, value_head: nn.Module | None = None) -> Scores:

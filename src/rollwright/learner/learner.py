@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rollwright.core.protocols import Progress, WeightSink
 from rollwright.core.types import Batch, Mismatch, Segment, Update
-from rollwright.learner.batching import Layout, Work, plan_work
+from rollwright.learner.batching import TokenBudget, Work, plan_work
 from rollwright.learner.config import LearnerSettings
 from rollwright.learner.objective import Objective
 from rollwright.learner.optimizer import Optimizer
@@ -15,7 +15,7 @@ from rollwright.learner.stepper import Stepper
 from rollwright.models import weights
 from rollwright.models.device import Device
 from rollwright.models.export import export_policy
-from rollwright.models.policy import PackedPolicy, Policy
+from rollwright.models.language_model import LanguageModel, PackedModel
 from rollwright.models.routing import RouteShape
 from rollwright.models.views import as_reference, for_learning
 from rollwright.runtime.trace import on_track, span
@@ -25,19 +25,19 @@ class LocalLearner:
     def __init__(
         self,
         settings: LearnerSettings,
-        policy: Policy,
+        policy: LanguageModel,
         device: Device,
         progress: Progress,
-        teacher: Policy | None = None,
+        teacher: LanguageModel | None = None,
     ) -> None:
         # Made before any checkpoint is loaded, so that a resumed run keeps the initial model as its reference.
         reference = as_reference(policy) if settings.algorithm.kl_coef else None
         objective = Objective(settings, for_learning(policy, recompute=settings.memory.recompute), reference, teacher)
         optimizer = Optimizer(policy.model, settings.optim, objective.value_head)
-        layout = Layout.of(policy, settings.memory.tokens_on(device.torch.type))
+        layout = TokenBudget.of(policy, settings.memory.tokens_on(device.torch.type))
         self._take_up(Stepper(settings, objective, optimizer, layout, device, progress), policy, 0, "learner")
 
-    def _take_up(self, stepper: Stepper, policy: Policy, rank: int, track: str) -> None:
+    def _take_up(self, stepper: Stepper, policy: LanguageModel, rank: int, track: str) -> None:
         self._stepper, self.policy, self._device = stepper, policy, stepper.device
         self._rank, self._track = rank, track
         self._sender = weights.Sender(policy.model, rank)
@@ -58,13 +58,13 @@ class LocalLearner:
         return update
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> TokenBudget:
         return self._stepper.layout
 
     @property
     def routers(self) -> RouteShape | None:
         """Set if it replays routes."""
-        return self.policy.routers if isinstance(self.policy, PackedPolicy) else None
+        return self.policy.routers if isinstance(self.policy, PackedModel) else None
 
     async def compare(self, segments: Sequence[Segment]) -> Mismatch:
         return await self._stepper.compare(segments)

@@ -8,10 +8,10 @@ import torch
 from torch.nn import functional as F
 
 from rollwright.models import attention, logprobs
-from rollwright.models.fast_path import choose_policy
+from rollwright.models.fast_path import wrap_model
 from rollwright.models.host_memory import Ceiling
 from rollwright.models.kernels import matmul
-from rollwright.models.policy import PackedPolicy, PlainPolicy
+from rollwright.models.language_model import PackedModel, PlainModel
 from rollwright.models.recompute import partly_recomputed
 from rollwright.models.views import for_learning, for_sampling
 from tests import tiny
@@ -42,8 +42,8 @@ def check_against_plain(policy, plain, temperature=0.7, tolerance=1e-4, segments
 @pytest.mark.parametrize("family", tiny.FAST + tiny.EXPERTS + tiny.VISION + tiny.SLOW)
 def test_logprobs_and_gradients_equal_the_plain_forwards(family, recompute):
     model = tiny.make_model(family)
-    policy = for_learning(choose_policy(copy.deepcopy(model)), recompute=recompute)
-    assert isinstance(policy, PlainPolicy if family in tiny.SLOW else PackedPolicy)
+    policy = for_learning(wrap_model(copy.deepcopy(model)), recompute=recompute)
+    assert isinstance(policy, PlainModel if family in tiny.SLOW else PackedModel)
     check_against_plain(policy, model)
 
 
@@ -52,13 +52,13 @@ def test_either_library_gives_the_gradient(onednn, monkeypatch):
     monkeypatch.setattr(matmul, "_blas_forgoes_avx512", lambda: onednn)
     monkeypatch.setattr(matmul, "_BLOCK", 6)
     model = tiny.make_model("qwen2", pad_token_id=int(tiny.random_ids(9, 0)[0]))
-    check_against_plain(for_learning(choose_policy(copy.deepcopy(model)), recompute=False), model)
+    check_against_plain(for_learning(wrap_model(copy.deepcopy(model)), recompute=False), model)
 
 
 def test_chunks_that_are_computed_again_give_the_same_gradient(monkeypatch):
     monkeypatch.setitem(logprobs.CHUNK_BYTES, "cpu", 4 * tiny.VOCABULARY * 2)
     model = tiny.make_model()
-    policy = for_learning(choose_policy(copy.deepcopy(model)), recompute=False)
+    policy = for_learning(wrap_model(copy.deepcopy(model)), recompute=False)
     rows = []
     policy.model.lm_head.register_forward_hook(lambda module, args, output: rows.append(len(output)))
     check_against_plain(policy, model)
@@ -79,7 +79,7 @@ def test_recomputation_keeps_fewer_activations_and_repeats_products_only_on_requ
         return sum(sizes), len(products)
 
     model = tiny.make_model()
-    policy, segments = choose_policy(model), segments_for(model)
+    policy, segments = wrap_model(model), segments_for(model)
     (kept_by_default, by_default), (kept, on_request) = (cost(for_learning(policy, recompute=r)) for r in (False, True))
     assert max(kept, kept_by_default) < cost(policy)[0] / 3
     assert on_request - by_default == 2 * 7, "each of the two layers has seven matrices"
@@ -88,7 +88,7 @@ def test_recomputation_keeps_fewer_activations_and_repeats_products_only_on_requ
 def test_a_remembered_product_that_its_layer_changes_in_place_gives_the_right_gradient():
     model = tiny.make_model()
     model.model.layers[0].mlp.up_proj.register_forward_hook(lambda module, args, output: output.mul_(2))
-    check_against_plain(for_learning(choose_policy(copy.deepcopy(model)), recompute=False), model)
+    check_against_plain(for_learning(wrap_model(copy.deepcopy(model)), recompute=False), model)
 
 
 def test_a_layer_that_hands_a_tensor_to_a_later_one_keeps_that_gradient():
@@ -109,12 +109,12 @@ def test_entropy_is_that_of_the_tempered_distribution():
     model = tiny.make_model()
     segment = tiny.segment_of(model, [3, 4], [5, 6, 7])
     expected = torch.distributions.Categorical(logits=tiny.plain_logits(model, segment.ids)[1:-1] / 1.5).entropy()
-    torch.testing.assert_close(choose_policy(model).score([segment], 1.5).entropy, expected)
+    torch.testing.assert_close(wrap_model(model).score([segment], 1.5).entropy, expected)
 
 
 @pytest.mark.parametrize(("family", "cause"), [("lfm2", "conv"), ("gemma2", "softcap")])
 def test_the_log_says_why_a_model_is_slow(family, cause, caplog):
-    choose_policy(tiny.make_model(family))
+    wrap_model(tiny.make_model(family))
     assert "slow path" in caplog.text
     assert cause in caplog.text
 
@@ -122,13 +122,13 @@ def test_the_log_says_why_a_model_is_slow(family, cause, caplog):
 def test_a_leak_between_neighbours_is_found_by_comparison():
     model = tiny.make_model()
     model.model.layers[0].mlp.register_forward_hook(lambda module, args, x: x + x.cumsum(1) * 0.01)
-    assert isinstance(choose_policy(model), PlainPolicy)
+    assert isinstance(wrap_model(model), PlainModel)
 
 
 def test_a_window_that_never_reaches_the_attention_function_is_refused():
     model = tiny.make_model("gemma3_text", sliding_window=64)
     model.model.layers[0].self_attn.sliding_window = None
-    assert isinstance(choose_policy(model), PlainPolicy)
+    assert isinstance(wrap_model(model), PlainModel)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
@@ -136,7 +136,7 @@ def test_packed_weights_give_the_same_logprobs(family):
     if not matmul.has_onednn(torch.device("cpu"), torch.float32):
         pytest.skip("this PyTorch has no oneDNN")
     model = tiny.make_model(family)
-    view, segments = for_sampling(choose_policy(model)), segments_for(model)
+    view, segments = for_sampling(wrap_model(model)), segments_for(model)
     assert isinstance(view.model.lm_head.forward, matmul.PackedProduct)
     with torch.no_grad():
         expected = torch.cat([tiny.plain_logprobs(model, segment) for segment in segments])
@@ -166,4 +166,4 @@ def test_the_varlen_call_is_right_for_a_kernel_that_does_what_flash_attention_do
 
     monkeypatch.setattr(varlen, "varlen_attn", reference)
     model = tiny.make_model(family)
-    check_against_plain(replace(choose_policy(copy.deepcopy(model)), kernel=attention.VarlenAttention), model)
+    check_against_plain(replace(wrap_model(copy.deepcopy(model)), kernel=attention.VarlenAttention), model)

@@ -1,17 +1,22 @@
 """The FLOPs of a model's matrix products, for the tokens that really pass through it. See docs/debugging.md."""
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from rollwright.core.types import Pixels, Segment
-from rollwright.models.context import Context
-from rollwright.models.packing import pack
-from rollwright.models.policy import PackedPolicy, Policy
+from rollwright.models.config import LoraConfig, ModelConfig
+from rollwright.models.kernels.matmul import PackedProduct, has_onednn
+from rollwright.models.language_model import LanguageModel, PackedModel
+from rollwright.models.loading import load_skeleton
+from rollwright.models.packing import Context, pack
 from rollwright.models.vision import Part, parts_of
 
 _CHUNK = 64
@@ -41,8 +46,8 @@ class _Weights:
 
 
 class Flops:
-    def __init__(self, policy: Policy) -> None:
-        model, self._shares_prefixes = policy.model, isinstance(policy, PackedPolicy)
+    def __init__(self, policy: LanguageModel) -> None:
+        model, self._shares_prefixes = policy.model, isinstance(policy, PackedModel)
         self._text, self._vision = text, _ = (
             model.config.get_text_config(),
             getattr(model.config, "vision_config", None),
@@ -136,3 +141,70 @@ def _pairs(lengths: Any, window: float) -> float:
     """Of a query and a key that it may see, in causal sequences of these lengths."""
     inside = np.minimum(lengths, window)
     return float((inside * (inside + 1) / 2 + (lengths - inside) * inside).sum())
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    """Each is a count of numbers, not of bytes."""
+
+    weights: int
+    trained: int
+    outer: int
+    """The weights outside the decoder's layers: embeddings, output head and vision."""
+    activations: int
+    """What the layers' matrix products give for one token."""
+    layers: int
+    width: int
+    cached: int
+    """Keys and values for one token."""
+    routes: int
+    """The experts that one token goes through, in all layers."""
+
+
+def measure(config: ModelConfig, lora: LoraConfig) -> ModelSize:
+    model = load_skeleton(config, lora)
+    text = model.config.get_text_config()
+    heads = text.num_attention_heads
+    key_dim = getattr(text, "qk_head_dim", None) or getattr(text, "head_dim", None) or text.hidden_size // heads
+    per_layer = (getattr(text, "num_key_value_heads", None) or heads) * (key_dim + getattr(text, "v_head_dim", key_dim))
+    kinds = getattr(text, "layer_types", None) or ["attention"] * text.num_hidden_layers
+    decoder = [module for module, part in parts_of(model).values() if part == "decoder"]
+    matrices = [
+        weight
+        for module in decoder
+        if not isinstance(module, torch.nn.Embedding)
+        for weight in module.parameters(recurse=False)
+    ]
+    # A token meets only its chosen ones of a stack of experts.
+    met = sum(
+        each[0].numel() * getattr(text, "num_experts_per_tok", 1) if each.ndim == 3 else each.numel()
+        for each in matrices
+    )
+    weights = sum(weight.numel() for weight in model.parameters())
+    return ModelSize(
+        weights=weights,
+        outer=weights - sum(each.numel() for each in matrices),
+        trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
+        activations=met // text.hidden_size,
+        layers=text.num_hidden_layers,
+        width=text.hidden_size,
+        cached=per_layer * sum("attention" in kind and "linear" not in kind for kind in kinds),
+        routes=text.num_hidden_layers * (getattr(text, "num_experts_per_tok", None) or 0),
+    )
+
+
+@functools.cache
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """A second's worth, at the rate of the fastest of a few large products."""
+    size = 768 if device.type == "cpu" else 8192
+    line = torch.arange(size, device=device).sin().to(dtype)
+    matrix, best = line.outer(line), float("inf")
+    products: list[Callable[[torch.Tensor], torch.Tensor]] = [
+        matrix.matmul,
+        *([PackedProduct(matrix, None)] if has_onednn(device, dtype) else []),
+    ]
+    for product in products * 4:
+        began = time.perf_counter()
+        float(product(matrix)[0, 0])  # reading it waits for the device
+        best = min(best, time.perf_counter() - began)
+    return 2 * size**3 / best
