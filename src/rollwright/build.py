@@ -1,95 +1,168 @@
-"""Build the loop's parts from their sections of the config."""
+"""From a config and the user's inputs to the parts that the training loop is given."""
 
-from collections.abc import AsyncIterator
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from rollwright.chat.chat import Chat
+from rollwright.agents.programs import Program
+from rollwright.agents.runner import AgentRunner
+from rollwright.agents.single_turn import SingleTurn
+from rollwright.algorithms.batch import BatchMaker
 from rollwright.config import Config
-from rollwright.core.protocols import Engine, Scorer
-from rollwright.core.types import derive_seed
-from rollwright.deployment import Deployment, deploy
-from rollwright.inputs.agent import Agents, start_agents
+from rollwright.core.protocols import Agent, AgentService, Engine, Learner, Transport
+from rollwright.core.types import Mismatch, derive_seed
+from rollwright.inputs.agent import evaluates_in_a_pause, has_grader, must_reward
 from rollwright.inputs.reading import Inputs
 from rollwright.inputs.sources import HeldOut
-from rollwright.loop import Parts
-from rollwright.rollout.batches import Replayer
-from rollwright.rollout.evaluation import Evaluator, Exam
+from rollwright.rollout.evaluation import Evaluation, Evaluator
 from rollwright.rollout.producer import Producer
-from rollwright.rollout.tasks import Recipe, RolloutTasks
+from rollwright.rollout.replay import Replayer
+from rollwright.rollout.storage import BulkLoader
+from rollwright.rollout.tasks import Pipeline, RolloutTasks
 from rollwright.runs.folder import RunFolder
 from rollwright.runs.guard import Guard
+from rollwright.runs.metrics import Metrics
 from rollwright.runs.recorder import Recorder
 from rollwright.runs.saver import Saver
 from rollwright.runs.terminal import Terminal
 from rollwright.runtime.trace import recording
 
+if TYPE_CHECKING:
+    from rollwright.chat.chat import Chat
+    from rollwright.deployment import Deployment
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What the loop drives."""
+
+    producer: Producer | Replayer
+    make_batch: BatchMaker
+    engine: Engine
+    learner: Learner
+    transport: Transport
+    guard: Guard
+    recorder: Recorder
+    evaluator: Evaluator
+    saver: Saver
+    probe: Callable[[], Awaitable[Mismatch | None]]
+    """Compares engine and learner on a few tokens. A run that has only one of them gets None."""
+    gauges: Callable[[], Awaitable[Metrics]]
+    """Reads the metrics that belong to no batch, such as memory."""
+    overlaps: bool
+    """Whether the engine goes on generating while the learner updates."""
+    sync_interval: int
+
 
 @asynccontextmanager
-async def assemble(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> AsyncIterator[Parts]:
-    config, chat = inputs.config, inputs.chat
+async def build(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> AsyncIterator[Parts]:
+    """Start every part of a run, and close them all on the way out."""
+    from rollwright.deployment import deploy  # imports torch, for which an error in the config need not wait
+
+    config, chat, batches = inputs.config, inputs.chat, inputs.config.batches
     async with AsyncExitStack() as cleanup:
         cleanup.push_async_callback(inputs.scorer.aclose)
         cleanup.callback(inputs.callbacks.close)
         recorder = Recorder(config.log, folder, terminal, inputs.steps, inputs.callbacks, inputs.scorer.part_names)
         cleanup.callback(recorder.close)
         cleanup.enter_context(recording(recorder.spans, "loop"))
+
+        # The learner, the engine and the transport between them: in this process, or on a cluster.
         deployed = await deploy(inputs, folder, terminal, cleanup)
-        limit = inputs.mismatch_limit(float32=deployed.is_float32)
-        agents = await start_agents(config, inputs.program, chat, cleanup, folder.child_logs)
-        recipe = training_recipe(config, agents, deployed.engine, chat, deployed.scorer)
-
-        async def gauges() -> dict[str, float]:
-            return {**await deployed.gauges(), **await agents.counters()}
-
         recorder.profile = deployed.profile
-        producer = _producer(inputs, deployed, recipe, folder, terminal, cleanup)
-        exams = [make_exam(config, agents, recipe, each) for each in inputs.held_out if config.batches.is_whole_run]
+
+        # How a prompt becomes a scored rollout.
+        pipeline = await start_pipeline(config, inputs.program, chat, deployed, cleanup, folder.child_logs)
+
+        # Where batches come from: the pipeline, or the files of another run.
+        bulk = BulkLoader(deployed.store, chat.images.restore if chat.images else None)
+        producer: Producer | Replayer
+        if inputs.replay is not None:
+            producer = Replayer(inputs.replay.folder, inputs.replay.only_sampled, bulk)
+        else:
+            rollout = config.rollout.overlapped() if config.overlaps else config.rollout
+            tasks = RolloutTasks(pipeline, rollout)
+            cleanup.push_async_callback(tasks.close)
+            producer = Producer(
+                rollout,
+                inputs.order(),
+                tasks,
+                inputs.filter,
+                terminal,
+                config.algorithm.min_scored,
+                overlaps=config.overlaps,
+                batch_file=folder.batch if batches.save or batches.sample_only else None,
+                bulk=bulk,
+            )
+
+        async def gauges() -> Metrics:
+            return {**await deployed.gauges(), **await pipeline.agent.counters()}
+
+        held_out = inputs.held_out if batches.is_whole_run else []
+        evaluations = [build_evaluation(config, pipeline, each) for each in held_out]
         yield Parts(
             producer=producer,
             make_batch=inputs.make_batch,
             engine=deployed.engine,
             learner=deployed.learner,
             transport=deployed.transport,
-            guard=Guard(limit, float32=deployed.is_float32),
+            guard=Guard(inputs.mismatch_limit(float32=deployed.is_float32), float32=deployed.is_float32),
             recorder=recorder,
-            evaluator=Evaluator(exams, config.eval.every, recorder, terminal),
+            evaluator=Evaluator(evaluations, config.eval.every, recorder, terminal),
             saver=Saver(config.checkpoint, folder, inputs.identity, deployed.learner, producer.save),
             probe=deployed.probe,
             gauges=gauges,
-            store=deployed.store,
+            overlaps=config.overlaps,
+            sync_interval=config.rollout.sync_interval,
         )
 
 
-def _producer(
-    inputs: Inputs, deployed: Deployment, recipe: Recipe, folder: RunFolder, terminal: Terminal, cleanup: AsyncExitStack
-) -> Producer | Replayer:
-    config, images = inputs.config, inputs.chat.images
-    if (replay := inputs.replay) is not None:
-        return Replayer(replay.folder, replay.only_sampled, deployed.store, images.restore if images else None)
-    rollout = config.rollout.overlapped() if config.overlaps else config.rollout
-    cleanup.push_async_callback((flight := RolloutTasks(recipe, rollout)).close)
-    parts = rollout, inputs.order(), flight, deployed.engine, inputs.filter, terminal, config.algorithm.min_scored
-    saves = config.batches.save or config.batches.sample_only
-    return Producer(*parts, overlaps=config.overlaps, batch_file=folder.batch if saves else None)
-
-
-def training_recipe(config: Config, agents: Agents, engine: Engine, chat: Chat, scorer: Scorer) -> Recipe:
+async def start_pipeline(
+    config: Config, program: Program | None, chat: "Chat", deployed: "Deployment", cleanup: AsyncExitStack, logs: Path
+) -> Pipeline:
+    """Start the run's agent, and join it to the engine and the scorer."""
+    agent: Agent = SingleTurn(chat)
+    limits = []
+    if program is not None:
+        agent = service = _agent_service(config, program, chat, logs)
+        cleanup.push_async_callback(service.aclose)
+        await service.start()
+        # Rollouts that are held over keep their places, so training leaves some free for an evaluation.
+        most = config.agent.max_open
+        spared = max(1, most // 4) if evaluates_in_a_pause(config) else 0
+        limits = [asyncio.Semaphore(most - spared), asyncio.Semaphore(most)]
     sampling = config.rollout.sampling(chat.stop_ids)
-    return Recipe(agents.agent, engine, scorer, sampling, config.seed, agents.training_caps)
+    return Pipeline(agent, deployed.engine, deployed.scorer, sampling, config.seed, limits)
 
 
-def make_exam(config: Config, agents: Agents, training: Recipe, held_out: HeldOut) -> Exam:
+def _agent_service(config: Config, program: Program, chat: "Chat", logs: Path) -> AgentService:
+    if not config.cluster.agents:
+        return AgentRunner(config.agent, program, chat, must_reward=must_reward(config), has_grader=has_grader(config))
+
+    from rollwright.cluster.agents import AgentPlan, SpreadAgents  # imports Ray
+
+    # The variables that agent.env passes on are this process's, which another node does not have.
+    settings = config.agent.model_copy(update={"env": config.agent.variables()})
+    plan = AgentPlan(settings, config.model, chat.raw, chat.now, must_reward(config), has_grader(config))
+    return SpreadAgents(plan, config.cluster.agents, logs)
+
+
+def build_evaluation(config: Config, training: Pipeline, held_out: HeldOut) -> Evaluation:
+    """A held-out set goes through the training pipeline, with its own sampling and seed."""
     settings = config.eval.chosen() | held_out.settings.chosen()
-    if (samples := settings.pop("samples", 1)) == 1:  # several greedy samples would all be the same
+    samples = settings.pop("samples", 1)
+    if samples == 1:  # several greedy samples would all be the same
         settings.setdefault("temperature", 0.0)
-    of_set = f" of {held_out.prompts.name}" if config.eval.sets or config.data.sources else ""  # each counts from 0
-    sampling, seed = replace(training.sampling, **settings), derive_seed(config.seed, "eval")
-    recipe = replace(
+    has_several_sets = config.eval.sets or config.data.sources
+    suffix = f" of {held_out.prompts.name}" if has_several_sets else ""  # the ids of each set count from 0
+    pipeline = replace(
         training,
-        sampling=sampling,
-        seed=seed,
-        caps=agents.evaluation_caps,
-        track=lambda name: f"evaluation {name}{of_set}",
+        sampling=replace(training.sampling, **settings),
+        seed=derive_seed(config.seed, "eval"),
+        limits=training.limits[1:],  # without the one that holds only training back
+        track=lambda rollout_id: f"evaluation {rollout_id}{suffix}",
     )
-    return Exam(held_out.prompts, samples, RolloutTasks(recipe, config.rollout))
+    return Evaluation(held_out.prompts, samples, RolloutTasks(pipeline, config.rollout))

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollwright.agents.programs import Program
+from rollwright.build import build_evaluation, start_pipeline
 from rollwright.config import Config, read_config
 from rollwright.config.reading import ConfigSource, flatten
 from rollwright.config.schema import evaluated_rollouts
 from rollwright.core.errors import InputError, RunError
 from rollwright.core.types import Group
-from rollwright.inputs.agent import read_program, start_agents
+from rollwright.inputs.agent import read_program
 from rollwright.inputs.preview import preview
 from rollwright.inputs.prompt_setup import with_recorded_setup
 from rollwright.inputs.reading import read_chat, read_inputs
@@ -67,7 +68,7 @@ def evaluate(
         terminal.say("\n".join(["", *preview(sets[0].prompts[0], chat, scorer, program), ""]))
         if config.out is not None and (trained := config.out / "model").is_dir() and str(trained) != config.model.name:
             terminal.say(f"This scores model.name. For the trained model, pass --model {trained}")
-        results = run_blocking(_sit(config, sets, scorer, program, chat, terminal))
+        results = run_blocking(_run(config, sets, scorer, program, chat, terminal))
     if save is not None:
         _save(Path(save), results)
     return [{"dataset": name, **evaluation_metrics(groups)} for name, groups in results.items()]
@@ -95,11 +96,10 @@ def _in_models_run(config: Config) -> Config:
     return config.model_copy(update={"out": model.parent}) if is_trained else config
 
 
-async def _sit(
+async def _run(
     config: Config, sets: list[HeldOut], scorer: RewardScorer, program: Program | None, chat: "Chat", terminal: Terminal
 ) -> dict[str, list[Group]]:
-    from rollwright.build import make_exam, training_recipe  # imports torch
-    from rollwright.deployment import deploy_engines
+    from rollwright.deployment import deploy_engines  # imports torch
 
     assert config.out is not None
     results, logs = {}, RunFolder(config.out).child_logs / "eval"
@@ -107,11 +107,10 @@ async def _sit(
     async with aclosing(scorer), AsyncExitStack() as cleanup:
         deployed = await deploy_engines(config, chat, scorer, logs, terminal, cleanup, images=has_images)
         await deployed.engine.resume()
-        agents = await start_agents(config, program, chat, cleanup, logs)
-        recipe = training_recipe(config, agents, deployed.engine, chat, deployed.scorer)
+        pipeline = await start_pipeline(config, program, chat, deployed, cleanup, logs)
         for each in sets:
-            exam = make_exam(config, agents, recipe, each)
-            results[name := each.prompts.name] = groups = await exam.sit(terminal)
+            name = each.prompts.name
+            groups = results[name] = await build_evaluation(config, pipeline, each).run(terminal)
             terminal.evaluation({"dataset": name, **evaluation_metrics(groups)})
             warn_of_failures(groups)
     return results

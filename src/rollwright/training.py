@@ -1,25 +1,30 @@
-"""`rollwright.train`."""
+"""`rollwright.train`, and the one training loop."""
 
+import asyncio
 import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rollwright import loop
+from rollwright.build import Parts, build
 from rollwright.config import Config, read_config
 from rollwright.config.identity import changes, defaults_in, weights_digest, with_defaults
 from rollwright.config.reading import ConfigSource
 from rollwright.config.stored import stored_form
-from rollwright.core.errors import InputError, LearnerDown, NodeLost, RunError
-from rollwright.core.protocols import Learner
+from rollwright.core.errors import InputError, LearnerDown, NodeLost, RolloutError, RunError
+from rollwright.core.protocols import Engine, Learner
 from rollwright.inputs.preview import preview
 from rollwright.inputs.prompt_setup import record_setup
 from rollwright.inputs.reading import Inputs, read_inputs
+from rollwright.rollout.probe import has_finite_logprobs
 from rollwright.runs.advice import explain_no_update
 from rollwright.runs.checkpoints import Checkpoint
 from rollwright.runs.exports import exporting_to
 from rollwright.runs.folder import RunFolder
+from rollwright.runs.metrics import step_metrics
 from rollwright.runs.terminal import Terminal
 from rollwright.runtime.event_loop import run_blocking
 from rollwright.runtime.fingerprints import own_changes_ignored
@@ -65,37 +70,28 @@ def train(config: ConfigSource = None, *, accept_changes: bool = False, fresh: b
         inputs = read_inputs(config, fresh=fresh)
         inputs.identity["the model's weights"] = weights_digest(config.model.name)
         with folder.locked(), own_changes_ignored(inputs.own_functions, inputs.identity):
-            if fresh and (moved := folder.set_aside()):
+            moved = folder.set_aside() if fresh else None
+            if moved:
                 terminal.say(f"The earlier run is now in {moved}")
             folder.require_same_run(partial(changes, present=inputs.identity), or_accept=accept_changes)
             checkpoint = folder.starting_point(inputs.steps)
             inputs = replace(inputs, chat=replace(inputs.chat, now=folder.began))
             _announce(terminal, inputs, checkpoint)
+            stop = Stop()
             try:
-                with (stop := Stop()).on_signals():
+                with stop.on_signals():
                     run_blocking(_train_with_restarts(inputs, folder, terminal, stop))
             except (Stopped, KeyboardInterrupt):
-                raise KeyboardInterrupt(_way_on(folder)) from None
+                raise KeyboardInterrupt(_how_to_resume(folder)) from None
             except OSError as error:
-                raise RunError(f"{error}. {_way_on(folder)}") from error
+                raise RunError(f"{error}. {_how_to_resume(folder)}") from error
             except RunError as error:
-                error.args = (f"{error}\n{_way_on(folder)}",)
+                error.args = (f"{error}\n{_how_to_resume(folder)}",)
                 raise
-            result = Result(
-                list(folder.logs.read("metrics")), list(folder.logs.read("eval")), folder.model, folder.path
-            )
+            metrics, evaluations = list(folder.logs.read("metrics")), list(folder.logs.read("eval"))
+        result = Result(metrics, evaluations, folder.model, folder.path)
         _conclude(terminal, inputs, result)
     return result
-
-
-def _require_fresh_start(config: Config, folder: RunFolder, *, accept_changes: bool) -> None:
-    if accept_changes:
-        raise InputError("--fresh starts afresh, and --accept-changes goes on from a checkpoint. Pass one of them.")
-    for key, name in (("model.name", config.model.name), ("algorithm.teacher", config.algorithm.teacher)):
-        if name is not None and folder.holds_results_in(Path(name)):
-            raise InputError(
-                f"{key} is a part of the run in {folder.path}, which --fresh would move. Choose a new out."
-            )
 
 
 async def _train_with_restarts(inputs: Inputs, folder: RunFolder, terminal: Terminal, stop: Stop) -> None:
@@ -120,31 +116,129 @@ async def _train_with_restarts(inputs: Inputs, folder: RunFolder, terminal: Term
 
 
 async def _train(inputs: Inputs, folder: RunFolder, terminal: Terminal, stop: Stop) -> None:
-    from rollwright.build import assemble  # imports torch
-
+    """Build the parts, bring them to the last checkpoint if there is one, run the loop, and export the model."""
     config, checkpoint = inputs.config, folder.checkpoints.latest()
-    same = checkpoint is None or not changes(checkpoint.state["identity"], inputs.identity)
-    async with assemble(inputs, folder, terminal) as parts:
+    same_settings = checkpoint is None or not changes(checkpoint.state["identity"], inputs.identity)
+    async with build(inputs, folder, terminal) as parts:
         if checkpoint is not None:
             await parts.learner.load(checkpoint.folder)
-            images = inputs.chat.images if same else None  # other settings may not take the stored prompts
-            restore = images.restore if images else None
-            parts.producer.load(checkpoint.folder, same_settings=same, store=parts.store, restore=restore)
-        stored, after = stored_form(config), checkpoint.step if checkpoint else None
-        tokenizer = inputs.chat.tokenizer_json()
+            parts.producer.load(checkpoint.folder, same_settings=same_settings)
+        settings, resumed_step = stored_form(config), checkpoint.step if checkpoint else None
         folder.begin(
-            stored,
+            settings,
             inputs.identity,
-            after,
-            tokenizer,
+            resumed_step,
+            inputs.chat.tokenizer_json(),
             defaults=defaults_in(config),
             split=inputs.split,
-            same_settings=same,
+            same_settings=same_settings,
         )
-        parts.recorder.open(stored, after)
-        await loop.run(parts, config.rollout, stop, after or 0, inputs.steps)
+        parts.recorder.open(settings, resumed_step)
+        await run_loop(parts, stop, resumed_step or 0, inputs.steps)
         if not config.batches.sample_only:
             await _export(inputs, parts.learner, folder)
+
+
+async def run_loop(parts: Parts, stop: Stop, start: int, last: int) -> None:
+    """Train from the weights of version `start` to those of version `last`.
+
+    On a stop it saves and raises `Stopped`. On any failure it saves too, if the weights are sound.
+    """
+    engine, learner, producer = parts.engine, parts.learner, parts.producer
+    version = engine_version = start
+    await engine.pause()
+    await _resume_engine(parts, publish=start)
+    mismatch = await parts.probe()
+    parts.guard.check_start(mismatch)
+    try:
+        await stop.unless_requested(parts.evaluator.run_if_due(start))
+        for step in range(start + 1, last + 1):
+            watch = await parts.recorder.begin(step)
+
+            # The engine generates until a batch is complete, and then pauses. What is unfinished stays in the buffer.
+            with watch.time("rollout"):
+                await stop.unless_requested(producer.fill(version))
+                await producer.pause_engine()
+                rollouts = producer.take(version)
+
+            # The learner updates. An engine with devices of its own works on the next batch meanwhile; another sleeps.
+            with watch.time("learn"):
+                overlaps = parts.overlaps and step < last
+                async with _generating_ahead(parts, step) if overlaps else _sleeping(engine):
+                    await learner.wake()
+                    update = await learner.update(parts.make_batch(step, rollouts.groups))
+                    producer.commit()
+                    version = step
+
+            # The weights move to the paused engine, if they are due, and it resumes.
+            measured = update.mismatch
+            try:
+                with watch.time("publish"):
+                    publishes = step % parts.sync_interval == 0 or parts.evaluator.is_due(step)
+                    engine_version = step if publishes else engine_version
+                    await _resume_engine(parts, publish=step if publishes else None)
+                if measured is None and publishes:  # the batch had no token of the present weights to compare
+                    measured = await parts.probe()
+            finally:  # a step that may be saved must be in the ledger, though the engines have failed
+                if measured or engine_version == step:  # an engine that lags is as it was when last measured
+                    mismatch = measured
+                metrics = step_metrics(step, engine_version, rollouts, update, mismatch, watch)
+                await parts.recorder.step(step, rollouts, metrics | await parts.gauges())
+            del rollouts  # or their routes and pixels would stay while the next batch is made
+
+            parts.guard.check_step(step, update, measured)
+            await stop.unless_requested(parts.evaluator.run_if_due(step))
+            if step == last or parts.saver.is_due(step):
+                await parts.saver.save(step)
+    except Stopped:
+        await producer.halt()
+        await parts.saver.save(version)
+        raise
+    except Exception as failure:
+        if version == parts.recorder.last_step and not isinstance(failure, LearnerDown):
+            await _save_after_failure(parts, version, failure)
+        raise
+
+
+@asynccontextmanager
+async def _generating_ahead(parts: Parts, version: int) -> AsyncIterator[None]:
+    """Let the engine work, on its old weights, on the batch for `version`. Afterwards it is paused again."""
+    await parts.engine.resume()
+    prefetch = asyncio.create_task(parts.producer.prefetch(version))
+    try:
+        yield
+    finally:
+        prefetch.cancel()
+        await asyncio.gather(prefetch, return_exceptions=True)  # the next `fill` meets any error again
+    await parts.producer.pause_engine()
+
+
+@asynccontextmanager
+async def _sleeping(engine: Engine) -> AsyncIterator[None]:
+    """The paused engine gives up its memory. It wakes in `_resume_engine`, once the learner has given up its own."""
+    await engine.sleep()
+    yield
+
+
+async def _resume_engine(parts: Parts, publish: int | None) -> None:
+    """Give the device back to the paused engine, with the learner's weights as version `publish` if that is set."""
+    await parts.learner.sleep()
+    await parts.engine.wake()
+    if publish is not None:
+        await parts.transport.publish(publish)
+    await parts.engine.resume()
+
+
+async def _save_after_failure(parts: Parts, version: int, failure: Exception) -> None:
+    """Save what can be saved. Whatever goes wrong here must not hide the failure itself."""
+    try:
+        await parts.producer.halt()
+        if isinstance(failure, RolloutError) or await has_finite_logprobs(parts.learner):
+            await parts.saver.save(version, keep_one_more=not isinstance(failure, RolloutError))
+        else:
+            log.warning("The weights of step %d give NaN or infinity, so they are not saved.", version)
+    except Exception as error:
+        log.warning("The weights of step %d could not be saved: %s", version, error)
 
 
 async def _export(inputs: Inputs, learner: Learner, folder: RunFolder) -> None:
@@ -158,7 +252,17 @@ async def _export(inputs: Inputs, learner: Learner, folder: RunFolder) -> None:
             record_setup(stored_form(config), draft)
 
 
-def _way_on(folder: RunFolder) -> str:
+def _require_fresh_start(config: Config, folder: RunFolder, *, accept_changes: bool) -> None:
+    if accept_changes:
+        raise InputError("--fresh starts afresh, and --accept-changes goes on from a checkpoint. Pass one of them.")
+    for key, name in (("model.name", config.model.name), ("algorithm.teacher", config.algorithm.teacher)):
+        if name is not None and folder.holds_results_in(Path(name)):
+            raise InputError(
+                f"{key} is a part of the run in {folder.path}, which --fresh would move. Choose a new out."
+            )
+
+
+def _how_to_resume(folder: RunFolder) -> str:
     if (checkpoint := folder.checkpoints.latest()) is None:
         return "There is no checkpoint yet, so the same command starts afresh."
     return f"The same command goes on from the checkpoint of step {checkpoint.step}."

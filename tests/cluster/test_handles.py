@@ -168,16 +168,19 @@ def test_only_a_cluster_defers_pixels_and_they_come_back_the_same(family, run_se
 
 
 def test_a_trained_batch_is_let_go_before_the_next_is_made(run_settings, monkeypatch):
-    held, take = [], Producer.take
+    held, fill, take, mark = [], Producer.fill, Producer.take, object()
 
-    async def spy(self, version):
+    async def counting(self, version):
         gc.collect()
         held.append(sum(key.array is mark for key in standins.STORED.values()))
-        harvest = await take(self, version)
-        vars(harvest.groups[0].rollouts[0].segments[0])["key"] = standins.Key(mark)
-        return harvest
+        await fill(self, version)
 
-    mark = object()
-    monkeypatch.setattr(Producer, "take", spy)
+    def marking(self, version):
+        batch = take(self, version)
+        vars(batch.groups[0].rollouts[0].segments[0])["key"] = standins.Key(mark)
+        return batch
+
+    monkeypatch.setattr(Producer, "fill", counting)
+    monkeypatch.setattr(Producer, "take", marking)
     rollwright.train(run_settings, log={"rollouts_every": 0}, steps=2)
     assert held == [0, 0]

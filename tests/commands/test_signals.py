@@ -21,7 +21,9 @@ from tests.conftest import letters, rows_of
 from tests.training.test_resume import outcome
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["rollwright.commands", "rollwright.build", "transformers.models.llama.modeling_llama"])
+FORKS.set_forkserver_preload(
+    ["rollwright.commands", "rollwright.deployment", "transformers.models.llama.modeling_llama"]
+)
 ROWS = 23
 CONFIG = """
 out = "run"
@@ -77,10 +79,10 @@ def finish_and_audit(command, out):
     assert [row["step"] for row in metrics] == list(range(1, steps + 1))
     assert [row["step"] for row in rows_of(out / "eval.jsonl")] == [*range(0, steps, 4), steps]
     buffer = read_buffer(out / f"checkpoints/step-{steps}", PromptOrder([[Prompt("row", "text")]], 0, shuffle=False))
-    groups = [row["group_id"] for row in ledger] + [draft.id for draft in buffer.drafts]
+    groups = [row["group_id"] for row in ledger] + [draft.id for draft in buffer.groups]
     assert sorted(groups) == list(range(metrics[-1]["groups/drawn"]))
     lines = [int(row["prompt_id"].partition(":")[2]) - 1 for row in ledger if row["fate"] != "expired"]
-    waiting = [place % ROWS for place in (*(draft.place for draft in buffer.drafts), *buffer.expired)]
+    waiting = [place % ROWS for place in (*(draft.position for draft in buffer.groups), *buffer.expired)]
     assert Counter(lines + waiting) == Counter(place % ROWS for place in range(buffer.cursor))
     trained = [row["group_id"] for file in out.glob("rollouts/train_*") for row in rows_of(file)]
     assert sorted(trained) == sorted([row["group_id"] for row in ledger if row["fate"] == "trained"] * 2)

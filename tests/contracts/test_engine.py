@@ -16,7 +16,7 @@ from rollwright.rewards.scorer import RewardScorer
 from rollwright.rollout.buffer import PendingGroup
 from rollwright.rollout.config import RolloutConfig
 from rollwright.rollout.probe import require_full_logprobs
-from rollwright.rollout.tasks import Recipe, RolloutTasks
+from rollwright.rollout.tasks import Pipeline, RolloutTasks
 from tests import tiny
 
 PROMPT = [0, 5, 6, 7]
@@ -126,22 +126,20 @@ async def test_an_agents_turns_go_on_through_a_pause_with_the_plain_forwards_log
     chat, config = Chat(tiny.make_tokenizer(), {}, False, frozenset(), 128), AgentConfig(name=agent, max_turn_tokens=15)
     async with aclosing(AgentRunner(config, await load_program(config), chat, must_reward=True)) as runner:
         await runner.start()
-        flight = RolloutTasks(
-            Recipe(runner, stack.engine, RewardScorer(RewardConfig()), Sampling(99), 0), RolloutConfig(retries=0)
+        tasks = RolloutTasks(
+            Pipeline(runner, stack.engine, RewardScorer(RewardConfig()), Sampling(99), 0), RolloutConfig(retries=0)
         )
         flying = asyncio.create_task(
-            flight.complete([draft := PendingGroup(0, 0, Prompt("row", "a"), [None])], Progress())
+            tasks.complete([draft := PendingGroup(0, 0, Prompt("row", "a"), [None])], Progress())
         )
-        while not flight.generated:
+        while not tasks.generated:
             await after_some_tokens(stack.engine)
-        flight.gate.shut()
-        await stack.engine.pause()
-        await flight.collect()
-        assert flight.generated < 45
+        await tasks.pause_engine()
+        assert tasks.generated < 45
         await stack.engine.resume()
-        flight.gate.open()
+        tasks.gate.open()
         await flying
     (segment,) = draft.rollouts[0].segments
-    assert segment.trained_tokens == flight.generated == 45
+    assert segment.trained_tokens == tasks.generated == 45
     expected = tiny.plain_logprobs(stack.initial, segment).detach().numpy()
     assert abs(expected - segment.logprobs[segment.mask]).max() < 2e-4

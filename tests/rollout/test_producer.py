@@ -7,13 +7,14 @@ import tempfile
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollwright import RunError
+from rollwright import RunError, training
 from rollwright.agents.single_turn import SingleTurn
 from rollwright.algorithms.batch import BatchMaker
 from rollwright.algorithms.config import AlgorithmConfig
@@ -25,7 +26,7 @@ from rollwright.models.fast_path import wrap_model
 from rollwright.rollout.config import RolloutConfig
 from rollwright.rollout.filters import load_filter
 from rollwright.rollout.producer import Producer
-from rollwright.rollout.tasks import Recipe, RolloutTasks
+from rollwright.rollout.tasks import Pipeline, RolloutTasks
 from tests import tiny
 
 CHAT = Chat(tiny.make_tokenizer(), {}, False, frozenset({tiny.EOS}), None)
@@ -59,9 +60,6 @@ class Scripted:
     async def resume(self):
         self.paused = False
 
-    async def sleep(self):
-        pass
-
 
 def by_group(*lengths, rest=1):
     return Scripted(lambda request: dict(enumerate(lengths)).get(int(request.id.partition(".")[0]), rest))
@@ -86,18 +84,29 @@ class Scoring:
 def make_producer(engine, scorer=by_sample, agent=None, by_group=False, overlaps=False, **settings):
     scorer = scorer if isinstance(scorer, Scoring) else Scoring(scorer, by_group)
     config = RolloutConfig(**{"prompts_per_step": 2, "samples_per_prompt": 2, "max_new_tokens": 200} | settings)
-    flight = RolloutTasks(Recipe(agent or SingleTurn(CHAT), engine, scorer, config.sampling(CHAT.stop_ids), 0), config)
+    tasks = RolloutTasks(Pipeline(agent or SingleTurn(CHAT), engine, scorer, config.sampling(CHAT.stop_ids), 0), config)
     order, keep = PromptOrder([PROMPTS], 0, shuffle=False), load_filter(config.filter)
-    return Producer(config, order, flight, engine, keep, Progress(), overlaps=overlaps)
+    return Producer(config, order, tasks, keep, Progress(), overlaps=overlaps)
 
 
 async def take(producer, engine, version):
     engine.version, engine.paused = version, False
-    return await asyncio.wait_for(producer.take(version), 20)
+    return await next_batch(producer, version)
 
 
-def fates(harvest):
-    return {fate.group.id: fate.name for fate in harvest.fates}
+async def next_batch(producer, version):
+    producer.commit()
+    await asyncio.wait_for(producer.fill(version), 20)
+    await producer.pause_engine()
+    return producer.take(version)
+
+
+def generating_ahead(producer, engine, version):
+    return training._generating_ahead(SimpleNamespace(producer=producer, engine=engine), version)
+
+
+def fates(batch):
+    return {fate.group.id: fate.name for fate in batch.fates}
 
 
 @pytest.mark.parametrize("partial", [True, False])
@@ -136,10 +145,8 @@ async def test_a_resumed_rollout_gets_no_fresh_budget():
 async def test_an_expired_prompt_is_drawn_again_in_a_tail_batch_that_the_step_waits_for(partial):
     engine = Scripted(lambda request: 150 if CHAT.decode(request.ids[:5]).startswith("<s>u:0<") else 2)
     producer = make_producer(engine, oversample=1.0, partial=partial, max_staleness=1, tail_batch_size=1)
-    harvests = [await take(producer, engine, version) for version in range(3)]
-    ended = [
-        (step, fate) for step, each in enumerate(harvests) for fate in each.fates if fate.group.prompt.id == "row:0"
-    ]
+    batchs = [await take(producer, engine, version) for version in range(3)]
+    ended = [(step, fate) for step, each in enumerate(batchs) for fate in each.fates if fate.group.prompt.id == "row:0"]
     assert [(step, fate.name) for step, fate in ended] == [(2, "expired"), (2, "trained")]
     assert "staleness is 2" in ended[0][1].reason
     assert ended[1][1].group.versions.tolist() == [2] * 300
@@ -149,9 +156,9 @@ async def test_stale_tokens_can_be_masked_and_a_group_with_no_other_expires():
     engine = by_group(40, 10, 10, 10, rest=60)
     producer = make_producer(engine, oversample=1.0, partial=True, max_token_staleness=0)
     await take(producer, engine, 0)
-    harvest = await take(producer, engine, 1)
-    assert (fates(harvest)[0], fates(harvest)[3]) == ("trained", "expired")
-    segment = BatchMaker(AlgorithmConfig(), 0)(2, harvest.groups).groups[0][0].segment
+    batch = await take(producer, engine, 1)
+    assert (fates(batch)[0], fates(batch)[3]) == ("trained", "expired")
+    segment = BatchMaker(AlgorithmConfig(), 0)(2, batch.groups).groups[0][0].segment
     assert segment.mask.tolist() == (segment.versions == 1).tolist()
     assert 0 < segment.trained_tokens < 40
 
@@ -185,17 +192,17 @@ async def test_an_agent_that_raises_or_never_returns_is_counted_and_replaced():
         return await SingleTurn(CHAT)(attempt, generate)
 
     agent.can_be_interrupted = True
-    harvest = await take(make_producer(engine, agent=agent, timeout=0.2, retries=2), engine, 0)
-    assert fates(harvest) == {0: "failed", 1: "failed", 2: "trained", 3: "trained"}
-    assert ("rollout.timeout" in harvest.fates[0].reason, "KeyError: 'mine'" in harvest.fates[1].reason) == (True, True)
-    assert (calls["0.0"], calls["1.1"], calls["2.0"], harvest.retries) == (3, 3, 2, 5)
+    batch = await take(make_producer(engine, agent=agent, timeout=0.2, retries=2), engine, 0)
+    assert fates(batch) == {0: "failed", 1: "failed", 2: "trained", 3: "trained"}
+    assert ("rollout.timeout" in batch.fates[0].reason, "KeyError: 'mine'" in batch.fates[1].reason) == (True, True)
+    assert (calls["0.0"], calls["1.1"], calls["2.0"], batch.retries) == (3, 3, 2, 5)
 
 
 async def test_a_dead_engine_ends_the_run_clearly(device):
     engine = tiny.make_engine(wrap_model(tiny.make_model()), device)
     await engine.close()
     with pytest.raises(RunError, match="engine is closed"):
-        await make_producer(engine, oversample=1.0).take(0)
+        await make_producer(engine, oversample=1.0).fill(0)
 
 
 async def test_a_pause_does_not_wait_for_a_slow_judge_and_loses_no_token(device):
@@ -215,16 +222,16 @@ async def test_a_pause_does_not_wait_for_a_slow_judge_and_loses_no_token(device)
 
     engine = tiny.make_engine(wrap_model(tiny.make_model("qwen3_moe")), device, count := Count(), max_running=4)
     producer = make_producer(engine, judge, oversample=9.0, partial=True, max_new_tokens=20, max_staleness=99)
-    harvest = await asyncio.wait_for(producer.take(0), 20)
-    assert (harvest.ledger["running"], harvest.ledger["trained"]) == (1, 2)
-    assert harvest.ledger["aborted"] > 10
-    held = sum(rollout.length for draft in producer._buffer.drafts for rollout in draft.group.rollouts)
-    assert held + sum(len(group.versions) for group in harvest.groups) == harvest.generated
-    assert 0 <= count.tokens - harvest.generated <= 4, "only the pass in hand is given up"
-    assert all(each.segments[0].routes is not None for d in producer._buffer.drafts for each in d.group.rollouts)
+    batch = await next_batch(producer, 0)
+    assert (batch.ledger["running"], batch.ledger["trained"]) == (1, 2)
+    assert batch.ledger["aborted"] > 10
+    held = sum(rollout.length for draft in producer._buffer.groups for rollout in draft.to_group().rollouts)
+    assert held + sum(len(group.versions) for group in batch.groups) == batch.generated
+    assert 0 <= count.tokens - batch.generated <= 4, "only the pass in hand is given up"
+    assert all(each.segments[0].routes is not None for d in producer._buffer.groups for each in d.to_group().rollouts)
     verdict.set()
     await engine.resume()
-    assert 0 in fates(await producer.take(1))
+    assert 0 in fates(await next_batch(producer, 1))
     assert set(judged.values()) == {1}
     await producer.halt()
 
@@ -242,13 +249,13 @@ async def test_a_group_reward_sees_each_whole_group_once_though_its_rollouts_end
 async def test_with_overlap_the_next_batch_is_begun_while_this_one_is_learned():
     producer = make_producer(engine := by_group(rest=30), overlaps=True, partial=True, max_staleness=1)
     await take(producer, engine, 0)
-    async with producer.meanwhile(1):
+    async with generating_ahead(producer, engine, 1):
         for _ in range(10):
             await asyncio.sleep(0)
     assert engine.paused
-    harvest = await take(producer, engine, 1)
-    assert [set(group.versions) for group in harvest.groups] == [{0, 1}] * 2
-    assert (harvest.generated, harvest.ledger["drawn"]) == (4 * 30, 4)
+    batch = await take(producer, engine, 1)
+    assert [set(group.versions) for group in batch.groups] == [{0, 1}] * 2
+    assert (batch.generated, batch.ledger["drawn"]) == (4 * 30, 4)
 
 
 async def test_a_run_stops_when_most_rewards_fail_though_each_batch_can_be_filled():
@@ -316,7 +323,8 @@ async def drive(settings, events, rng, folder):
                     log.append(await task)
                     producer.commit()
                     check(log, producer._buffer, settings)
-                    async with producer.meanwhile(len(log)):
+                    overlap = generating_ahead(producer, engine, len(log))
+                    async with overlap if settings["overlaps"] else contextlib.nullcontext():
                         for _ in range(rng.choice([0, 5, 50])):
                             await asyncio.sleep(0)
                 except RunError as error:
@@ -333,18 +341,18 @@ async def drive(settings, events, rng, folder):
 
 
 def check(log, buffer, settings):
-    harvest, ended, version = log[-1], [fate for each in log for fate in each.fates], len(log) - 1
-    terms = harvest.ledger
+    batch, ended, version = log[-1], [fate for each in log for fate in each.fates], len(log) - 1
+    terms = batch.ledger
     assert Counter(fate.name for fate in ended) == +Counter(
         {n: terms[n] for n in ("trained", "filtered", "failed", "expired")}
     )
-    assert terms["completed"] + terms["aborted"] + terms["running"] == len(buffer.drafts)
-    assert sorted([fate.group.id for fate in ended] + [draft.id for draft in buffer.drafts]) == [*range(terms["drawn"])]
+    assert terms["completed"] + terms["aborted"] + terms["running"] == len(buffer.groups)
+    assert sorted([fate.group.id for fate in ended] + [draft.id for draft in buffer.groups]) == [*range(terms["drawn"])]
     places = [int(fate.group.prompt.content) for fate in ended if fate.name != "expired"]
-    assert sorted(places + [draft.place for draft in buffer.drafts] + buffer.expired) == [*range(buffer.cursor)]
-    assert len(harvest.groups) == settings["prompts_per_step"]
-    assert settings["oversample"] or settings["overlaps"] or not buffer.drafts
-    for group in harvest.groups:
+    assert sorted(places + [draft.position for draft in buffer.groups] + buffer.expired) == [*range(buffer.cursor)]
+    assert len(batch.groups) == settings["prompts_per_step"]
+    assert settings["oversample"] or settings["overlaps"] or not buffer.groups
+    for group in batch.groups:
         assert len(group.rollouts) == settings["samples_per_prompt"]
         assert version - settings["max_staleness"] <= group.versions.min() <= group.versions.max() <= version
         assert (

@@ -13,7 +13,7 @@ from rollwright.core.types import Generation, Pixels, Prompt, Reward, Rollout, S
 from rollwright.data.order import PromptOrder
 from rollwright.models.config import ModelConfig
 from rollwright.rollout.buffer import Buffer
-from rollwright.rollout.storage import FILE, read_buffer, write_buffer
+from rollwright.rollout.storage import FILE, BulkLoader, read_buffer, write_buffer
 from tests.cluster.standins import Store
 
 
@@ -30,7 +30,7 @@ def test_unfinished_rollouts_come_back_with_their_routes_and_one_copy_of_their_i
     write_buffer(tmp_path, buffer)
 
     again = read_buffer(tmp_path, order)
-    (draft,) = again.drafts
+    (draft,) = again.groups
     assert (again.cursor, again.expired, again.ledger, draft.prompt.id) == (2, [0], buffer.ledger, "b")
     assert [each and replace(each, segments=(segment,)) for each in draft.rollouts] == [unfinished, scored, None]
     first, second = (each.segments[0] for each in draft.rollouts[:2])
@@ -56,7 +56,7 @@ def holding(*groups):
 
 
 def segments_of(buffer):
-    return [segment for draft in buffer.drafts for segment in draft.rollouts[0].segments]
+    return [segment for draft in buffer.groups for segment in draft.rollouts[0].segments]
 
 
 def test_a_piece_that_forks_share_is_written_once_and_resumes_with_a_store_or_without(tmp_path):
@@ -66,10 +66,10 @@ def test_a_piece_that_forks_share_is_written_once_and_resumes_with_a_store_or_wi
 
     write_buffer(tmp_path, holding(forks(Store())))
     assert sum(array.ndim == 3 for array in load_file(tmp_path / FILE).values()) == 4
-    alone, stored = (segments_of(read_buffer(tmp_path, ORDER, store)) for store in (None, Store()))
+    alone, stored = (segments_of(read_buffer(tmp_path, ORDER, BulkLoader(store))) for store in (None, Store()))
     assert len({piece for segment in stored for piece in segment.routes.pieces}) == 4
     write_buffer(tmp_path, holding(alone))
-    again = segments_of(read_buffer(tmp_path, ORDER, Store()))
+    again = segments_of(read_buffer(tmp_path, ORDER, BulkLoader(Store())))
     assert all(isinstance(each.routes, RoutesHandle) for each in again)
     expected = [each.routes for each in forks(None)]
     np.testing.assert_equal([each.routes for each in alone], expected)
@@ -107,8 +107,8 @@ def test_a_group_whose_routes_are_lost_is_saved_and_expires_on_the_resume(tmp_pa
     write_buffer(tmp_path, holding([kept], [lost]))
     assert "routes are lost" in caplog.text
     again = read_buffer(tmp_path, ORDER)
-    assert ([draft.verdict for draft in again.drafts], again.expired) == ([None, "expired"], [1])
-    assert "lost" in again.drafts[1].reason
+    assert ([draft.status for draft in again.groups], again.expired) == (["pending", "expired"], [1])
+    assert "lost" in again.groups[1].reason
     np.testing.assert_equal([each.routes for each in segments_of(again)], [turn(0).routes, None])
 
 
@@ -121,7 +121,9 @@ def test_pixels_resume_between_a_cluster_and_one_process(saved_on_cluster, tmp_p
         any(each.ndim == 2 and each.dtype.kind == "f" for each in load_file(tmp_path / FILE).values())
         != saved_on_cluster
     )
-    first, second = (each.pixels for each in segments_of(read_buffer(tmp_path, ORDER, None, resuming.images.restore)))
+    first, second = (
+        each.pixels for each in segments_of(read_buffer(tmp_path, ORDER, BulkLoader(None, resuming.images.restore)))
+    )
     expected = resuming.read_sample_image().pixels
     assert first is second
     assert type(first.inputs) is type(expected.inputs)

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 import rollwright
-from rollwright import loop
+from rollwright import training
 from rollwright.commands import main
 from rollwright.core.types import Request, Sampling
 from rollwright.rewards.graders.published import geo3k
@@ -63,7 +63,7 @@ def geometry(request, tmp_path):
 
 
 def test_two_steps_of_geometry_on_a_vision_mixture_of_experts(geometry, tmp_path, monkeypatch, trained_segments):
-    (settings, limit), published, hand_over = geometry, [], loop._hand_over
+    (settings, limit), published, hand_over = geometry, [], training._resume_engine
     overlaps = settings.get("cluster", {}).get("colocate") is False
     fixed = Request("fixed", np.arange(3, 9, dtype=np.int32), Sampling(1, temperature=0), 0)
 
@@ -75,7 +75,7 @@ def test_two_steps_of_geometry_on_a_vision_mixture_of_experts(geometry, tmp_path
         graded = geo3k(answer, label, rollout, strict=True)
         return graded | {"score": graded["score"] - rollout.length / 10_000}  # so that wrong answers differ too
 
-    monkeypatch.setattr(loop, "_hand_over", spy)
+    monkeypatch.setattr(training, "_resume_engine", spy)
     assert main(["init", "geo3k", str(tmp_path / "geo3k")]) == 0
     config = tmp_path / "geo3k/config.toml"
     more_ends = [tiny.WORDS.index(digit) for digit in "012"] if limit == 64 else []  # or most would run to the limit

@@ -26,6 +26,9 @@ class SingleTurn:
         self._last_rendered: _Rendered | None = None
         self._last_read: tuple[Prompt, Segment] | None = None
 
+    async def counters(self) -> dict[str, float]:
+        return {}
+
     async def __call__(self, attempt: Attempt, generate: Generate) -> Rollout:
         sampling, so_far = attempt.sampling, attempt.so_far
         rendered = self._render(attempt.prompt)

@@ -48,7 +48,7 @@ class BatchMaker:
     def _examples(self, group: Group, oldest_version: int) -> list[Example]:
         scored = [rollout for rollout in group.rollouts if rollout.reward is not None]
         return [
-            Example(segment.since(oldest_version), advantage, rollout.id)
+            Example(segment.masked_before(oldest_version), advantage, rollout.id)
             for rollout, advantage in zip(scored, self.advantages(group), strict=True)
             for segment in rollout.segments
         ]

@@ -7,10 +7,9 @@ from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rollwright.build import training_recipe
+from rollwright.build import start_pipeline
 from rollwright.core.types import Group, Rollout
 from rollwright.deployment import deploy_engines
-from rollwright.inputs.agent import start_agents
 from rollwright.inputs.reading import Inputs
 from rollwright.rollout.buffer import Buffer, PendingGroup
 from rollwright.rollout.tasks import RolloutTasks
@@ -33,18 +32,17 @@ class Trial:
 
 async def try_out(inputs: Inputs, terminal: Terminal, seconds: float) -> Trial:
     """These are the first groups that training would draw."""
-    config, order, buffer = inputs.config, inputs.order(), Buffer()
+    config, chat = inputs.config.in_one_process(), inputs.chat
+    order, buffer = inputs.order(), Buffer()
     async with aclosing(inputs.scorer), AsyncExitStack() as cleanup:
         deployed = await deploy_engines(
-            config.in_one_process(), inputs.chat, inputs.scorer, Path(), terminal, cleanup, images=inputs.has_images
+            config, chat, inputs.scorer, Path(), terminal, cleanup, images=inputs.has_images
         )
-        engine = deployed.engine
-        agents = await start_agents(config, inputs.program, inputs.chat, cleanup)
-        recipe = training_recipe(config, agents, engine, inputs.chat, inputs.scorer)
-        flight = RolloutTasks(recipe, config.rollout.model_copy(update={"partial": True, "retries": 0}))
+        pipeline = await start_pipeline(config, inputs.program, chat, deployed, cleanup, Path())
+        tasks = RolloutTasks(pipeline, config.rollout.model_copy(update={"partial": True, "retries": 0}))
         began = time.monotonic()
         for most in _ROUNDS:
-            spent, done = time.monotonic() - began, len(buffer.drafts)
+            spent, done = time.monotonic() - began, len(buffer.groups)
             # A larger round is cheaper for each group, by about half.
             affordable = int(2 * done * (seconds / spent - 1)) if done else most
             size = min(most, affordable, sum(map(len, inputs.train)) - done)
@@ -52,31 +50,29 @@ async def try_out(inputs: Inputs, terminal: Terminal, seconds: float) -> Trial:
                 break
             drafts = [buffer.draw(order, config.rollout.samples_per_prompt) for _ in range(size)]
             terminal.begin("sampling", size, "groups")
-            work = asyncio.create_task(flight.complete(drafts, terminal))
+            work = asyncio.create_task(tasks.complete(drafts, terminal))
             if not (await asyncio.wait([work], timeout=seconds - spent))[0]:
-                flight.gate.shut()
-                await engine.pause()
+                await tasks.pause_engine()
                 await asyncio.wait([work], timeout=_GRACE_SECONDS)
                 work.cancel()
                 await asyncio.wait([work])
                 break
             work.result()
-        malformed = await _try_malformed(inputs, buffer.drafts)
+        malformed = await _try_malformed(inputs, buffer.groups)
     finished, unfinished = [], []
-    for draft in buffer.drafts:
-        counts = 2 * len(draft.unsettled) <= len(draft.rollouts)
-        ended = tuple(each for each in draft.group.rollouts if counts and (each.reward or each.error))
-        rest = tuple(each for each in draft.group.rollouts if not (counts and (each.reward or each.error)))
-        finished += [replace(draft.group, rollouts=ended)] if ended else []
-        unfinished += [replace(draft.group, rollouts=rest)] if rest else []
+    for draft in buffer.groups:
+        counts = 2 * len(draft.unfinished) <= len(draft.rollouts)
+        ended = tuple(each for each in draft.to_group().rollouts if counts and (each.reward or each.error))
+        rest = tuple(each for each in draft.to_group().rollouts if not (counts and (each.reward or each.error)))
+        finished += [replace(draft.to_group(), rollouts=ended)] if ended else []
+        unfinished += [replace(draft.to_group(), rollouts=rest)] if rest else []
     return Trial(finished, unfinished, malformed)
 
 
 async def _try_malformed(inputs: Inputs, drafts: Sequence[PendingGroup]) -> list[Rollout]:
     """Sooner or later a model writes such a thing, though none of the few samples may have."""
-    examples = {
-        each.prompt.source: each.group for each in drafts if each.group.rollouts and each.group.rollouts[0].segments
-    }
+    groups = [each.to_group() for each in drafts]
+    examples = {group.prompt.source: group for group in groups if group.rollouts and group.rollouts[0].segments}
     scored = []
     for group in examples.values():
         graders = inputs.scorer.graders_of(group.prompt)

@@ -24,7 +24,7 @@ class SpreadScorer:
     async def __call__(self, prompt: Prompt, rollouts: Sequence[Rollout]) -> list[Rollout]:
         try:
             async with self._actors.least_busy() as actor:
-                scored = await actor.call("__call__", prompt, [rollout.lightened() for rollout in rollouts])
+                scored = await actor.call("__call__", prompt, [rollout.without_bulk() for rollout in rollouts])
         except ActorDown as error:
             return [replace(rollout, error=str(error)) for rollout in rollouts]
         return [replace(own, reward=each.reward, error=each.error) for own, each in zip(rollouts, scored, strict=True)]

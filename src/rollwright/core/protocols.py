@@ -145,14 +145,14 @@ class Agent(Protocol):
 
     async def __call__(self, attempt: Attempt, generate: Generate) -> Rollout: ...
 
+    async def counters(self) -> Mapping[str, float]:
+        """Metrics that belong to no rollout."""
+
 
 class AgentService(Agent, Protocol):
     """An agent that has servers, threads or processes of its own."""
 
     async def start(self) -> None: ...
-
-    async def counters(self) -> Mapping[str, float]:
-        """Metrics that belong to no rollout."""
 
     async def aclose(self) -> None:
         """After its calls have been cancelled. It waits for their teardowns, each of which has a deadline."""

@@ -221,8 +221,8 @@ class Segment:
             join_routes(self.routes, generation.routes),
         )
 
-    def since(self, version: int) -> "Segment":
-        """With no loss on tokens that older weights sampled."""
+    def masked_before(self, version: int) -> "Segment":
+        """A copy with no loss on the tokens that older weights than `version` sampled."""
         return replace(self, mask=self.mask & (self.versions >= version))
 
     @property
@@ -293,8 +293,8 @@ class Rollout:
     def response_ids(self) -> list[int]:
         return [token for segment in self.segments for token in segment.ids[segment.mask].tolist()]
 
-    def lightened(self) -> "Rollout":
-        """Without the bulk that only the engine and the learner need."""
+    def without_bulk(self) -> "Rollout":
+        """A copy without the routes and pixel arrays, which only the engine and the learner need."""
         if all(each.routes is None and each.pixels is None for each in self.segments):
             return self
         segments = [
@@ -341,8 +341,8 @@ class Group:
     def has_accuracy(self) -> bool:
         return all(rollout.reward.has_accuracy for rollout in self.rollouts if rollout.reward is not None)
 
-    def lightened(self) -> "Group":
-        return replace(self, rollouts=tuple(rollout.lightened() for rollout in self.rollouts))
+    def without_bulk(self) -> "Group":
+        return replace(self, rollouts=tuple(rollout.without_bulk() for rollout in self.rollouts))
 
     @property
     def first_error(self) -> str | None:
@@ -372,12 +372,12 @@ class RolloutBatch:
     """Of every group that ended in this step, the batch's included."""
     ledger: Mapping[str, int]
     generated: int
-    """Tokens sampled since the last harvest, those of unfinished rollouts included."""
+    """Tokens sampled since the last batch, those of unfinished rollouts included."""
     retries: int = 0
     skipped: int = 0
     """Prompts passed over since the run began."""
     generating_seconds: float = 0.0
-    """For how long since the last harvest the engine has had a request."""
+    """For how long since the last batch the engine has had a request."""
 
     @property
     def groups(self) -> list[Group]:

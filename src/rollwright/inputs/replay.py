@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 from rollwright.config import Config
 from rollwright.config.identity import up_to_date
 from rollwright.core.errors import InputError
-from rollwright.rollout.batches import require_batches
+from rollwright.rollout.replay import require_batches
 from rollwright.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class ReplaySource:
 
     def check(self, config: Config, steps: int, chat: "Chat") -> None:
         path = self.folder.path
-        require_batches(self.folder, range(1, steps + 1))
+        require_batches(self.folder, steps)
         if self.folder.tokenizer.is_file() and not chat.has_vocabulary_of(self.folder.tokenizer):
             raise InputError(f"The batches in {path} are in the tokens of another model than {config.model.name}.")
         if (temperature := self._identity.get("rollout.temperature")) != config.rollout.temperature:

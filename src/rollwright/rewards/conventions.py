@@ -129,7 +129,7 @@ def _of_row(prompt: Prompt) -> dict[str, Any]:
 
 def _of_rollout(rollout: Rollout) -> dict[str, Any]:
     reasoning, answer = split_reasoning(rollout.response, opened=rollout.starts_in_reasoning)
-    return {"response": rollout.response, "answer": answer, "reasoning": reasoning, "rollout": rollout.lightened()}
+    return {"response": rollout.response, "answer": answer, "reasoning": reasoning, "rollout": rollout.without_bulk()}
 
 
 def _of_episode(prompt: Prompt, rollout: Rollout) -> dict[str, Any]:

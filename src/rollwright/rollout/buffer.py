@@ -1,4 +1,4 @@
-"""The groups that have been drawn and have not met their end, and the place in the data."""
+"""The buffer: the groups that have been drawn and have not ended yet, and the position in the data."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -7,32 +7,32 @@ from rollwright.core.types import Group, Prompt, Rollout
 from rollwright.data.order import PromptOrder
 from rollwright.rollout.ledger import Ledger
 
-Verdict = Literal["completed", "filtered", "failed", "expired"]
+Status = Literal["pending", "completed", "filtered", "failed", "expired"]
 
 
 @dataclass(eq=False)
 class PendingGroup:
-    """A group in the making."""
+    """A group in the buffer. Its rollouts are filled in as they are generated and scored."""
 
     id: int
-    place: int
-    """Of its prompt, in the order of the data."""
+    position: int
+    """Where its prompt stands in the order of the data."""
     prompt: Prompt
     rollouts: list[Rollout | None]
     tail: bool = False
     """Its prompt has expired once. The step waits for it, so it cannot expire again."""
-    verdict: Verdict | None = None
+    status: Status = "pending"
     reason: str | None = None
-    began_at: int | None = None
+    """Why it was filtered, failed or expired."""
+    first_version: int | None = None
     """The version of its first token. That may have been thrown away, or still be in an agent's hands."""
 
-    @property
-    def group(self) -> Group:
+    def to_group(self) -> Group:
         return Group(self.id, self.prompt, tuple(rollout for rollout in self.rollouts if rollout is not None))
 
     @property
-    def unsettled(self) -> list[int]:
-        """The samples that have neither a reward nor an error."""
+    def unfinished(self) -> list[int]:
+        """The indices of the rollouts that have neither a reward nor an error."""
         return [
             sample
             for sample, rollout in enumerate(self.rollouts)
@@ -44,11 +44,11 @@ class PendingGroup:
         return all(each is not None and (each.finish_reason != "abort" or each.error) for each in self.rollouts)
 
     def staleness(self, version: int) -> int:
-        oldest = version if self.began_at is None else self.began_at
-        return version - int(self.group.versions.min(initial=oldest))
+        oldest = version if self.first_version is None else self.first_version
+        return version - int(self.to_group().versions.min(initial=oldest))
 
     def priority(self, version: int) -> tuple[bool, int, int]:
-        """Sorts the tail batch first, then the stalest, then the first drawn."""
+        """A sort key that puts the tail batch first, then the stalest group, then the first drawn."""
         return not self.tail, -self.staleness(version), self.id
 
 
@@ -58,24 +58,28 @@ class Buffer:
 
     ledger: Ledger = field(default_factory=Ledger.empty)
     cursor: int = 0
-    drafts: list[PendingGroup] = field(default_factory=list)
+    """The position of the next prompt to draw."""
+    groups: list[PendingGroup] = field(default_factory=list)
     expired: list[int] = field(default_factory=list)
-    """The places of the prompts that wait for a tail batch."""
+    """The positions of the prompts that wait for a tail batch."""
     skipped: int = 0
-    """Prompts that were passed over because the model cannot take them."""
+    """How many prompts were passed over because the model cannot take them."""
 
     def draw(self, order: PromptOrder, size: int, *, tail: bool = False) -> PendingGroup:
+        """Add a group of `size` rollouts for the next prompt, or for the oldest expired one if `tail` is set."""
         if tail:
-            place = self.expired.pop(0)
+            position = self.expired.pop(0)
         else:
-            place = order.next_usable(self.cursor)
-            self.skipped, self.cursor = self.skipped + place - self.cursor, place + 1
-        self.drafts.append(PendingGroup(self.ledger.draw(), place, order[place], [None] * size, tail))
-        return self.drafts[-1]
+            position = order.next_usable(self.cursor)
+            self.skipped += position - self.cursor
+            self.cursor = position + 1
+        group = PendingGroup(self.ledger.draw(), position, order[position], [None] * size, tail)
+        self.groups.append(group)
+        return group
 
-    def expire(self, draft: PendingGroup, reason: str) -> None:
-        draft.verdict, draft.reason = "expired", reason
-        self.expired.append(draft.place)
+    def expire(self, group: PendingGroup, reason: str) -> None:
+        group.status, group.reason = "expired", reason
+        self.expired.append(group.position)
 
-    def having(self, *verdicts: Verdict | None) -> list[PendingGroup]:
-        return [draft for draft in self.drafts if draft.verdict in verdicts]
+    def with_status(self, *statuses: Status) -> list[PendingGroup]:
+        return [group for group in self.groups if group.status in statuses]

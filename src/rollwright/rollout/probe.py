@@ -16,7 +16,7 @@ _TOKENS = 8
 async def probe(
     agent: Agent, engine: Engine, learner: Learner, prompt: Prompt, sampling: Sampling, engines: int = 1
 ) -> Mismatch:
-    """The worst of so many rollouts, which a pool sends to as many engines."""
+    """Sample a few tokens on each of a pool's `engines`, and return the largest gap to the learner's logprobs."""
     short = replace(sampling, max_new_tokens=min(_TOKENS, sampling.max_new_tokens), stop_ids=frozenset(), stop=())
     attempts = [Attempt(f"probe-{index}", prompt, short, index) for index in range(engines)]
     rollouts = await asyncio.gather(*(agent(attempt, engine.generate) for attempt in attempts))
@@ -24,7 +24,7 @@ async def probe(
     return max(mismatches, key=lambda each: math.inf if math.isnan(each.k3_kl) else each.k3_kl)
 
 
-async def computes_numbers(learner: Learner) -> bool:
+async def has_finite_logprobs(learner: Learner) -> bool:
     """Whether the learner's weights give finite logprobs, on a few made-up tokens."""
     made_up = Generation(range(2, 2 + _TOKENS), [0.0] * _TOKENS, [0] * _TOKENS, "length")
     mismatch = await learner.compare([Segment.of_context(np.ones(1, np.int32)).extended(made_up)])

@@ -1,10 +1,14 @@
-"""Rollouts, and the buffer, as one safetensors file, whose tensor `index` is JSON that refers to the other tensors."""
+"""The stored form of a checkpoint's buffer and of a saved batch.
+
+Each is one safetensors file, whose tensor `index` is JSON that refers to the other tensors by name. Every key is
+spelled out here, since the keys are the format: renaming an attribute must not change them.
+"""
 
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,71 +20,180 @@ from safetensors import SafetensorError, safe_open
 from rollwright.agents.retention import as_saved
 from rollwright.core.errors import InputError, RoutesLost
 from rollwright.core.routes import AnyRoutes, Piece, Routes, RoutesHandle, RouteStore, join_routes
-from rollwright.core.types import Episode, Pixels, Reward, Rollout, Segment
+from rollwright.core.types import Episode, Fate, Group, Pixels, Prompt, Reward, Rollout, RolloutBatch, Segment
 from rollwright.data.order import PromptOrder
 from rollwright.rollout.buffer import Buffer, PendingGroup
 from rollwright.rollout.ledger import Ledger
-from rollwright.rollout.tensor_file import Entry, write_tensors
-from rollwright.runs.files import FORMAT_VERSION, require_known_format, whole_file
+from rollwright.rollout.tensor_file import LazyArray, write_tensors
+from rollwright.runs.files import FORMAT_VERSION, require_known_format, to_json, whole_file
 
 log = logging.getLogger(__name__)
 
 FILE = "buffer.safetensors"
-Restore = Callable[[Pixels], Pixels]
-"""Gives stored pixels the `inputs` that this run uses. They have none if those were a handle."""
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class BulkLoader:
+    """How stored routes and pixels come back into a run."""
+
+    store: RouteStore | None = None
+    """With a store, routes go into it piece by piece and come back as handles."""
+    restore_pixels: Callable[[Pixels], Pixels] | None = None
+    """Gives stored pixels the `inputs` that this run uses. They are stored with none if those were a handle."""
 
 
 def write_buffer(folder: Path, buffer: Buffer) -> None:
-    """A single file, so that a newer buffer can replace it whole. What rollouts share is written once."""
-    writer = Writer()
-    drafts = [
-        _fields(draft)
-        | {"prompt": draft.prompt.id, "rollouts": [writer.rollout(as_saved(each)) for each in draft.rollouts]}
-        for draft in buffer.drafts
+    """It is a single file, so that a newer buffer can replace it whole."""
+    writer = _Writer()
+    groups = [
+        {
+            "id": group.id,
+            "place": group.position,
+            "prompt": group.prompt.id,
+            "rollouts": [writer.rollout(as_saved(rollout)) for rollout in group.rollouts],
+            "tail": group.tail,
+            "verdict": None if group.status == "pending" else group.status,
+            "reason": group.reason,
+            "began_at": group.first_version,
+        }
+        for group in buffer.groups
     ]
-    index = {
-        "totals": buffer.ledger.totals,
-        "cursor": buffer.cursor,
-        "expired": buffer.expired,
-        "skipped": buffer.skipped,
-    }
-    writer.write(folder / FILE, index | {"drafts": drafts})
+    position = {"cursor": buffer.cursor, "expired": buffer.expired, "skipped": buffer.skipped}
+    writer.write(folder / FILE, {"totals": buffer.ledger.totals, **position, "drafts": groups})
 
 
-def read_buffer(
-    folder: Path, order: PromptOrder, store: RouteStore | None = None, restore: Restore | None = None
-) -> Buffer:
-    with reading(folder / FILE, store, restore) as (index, reader):
-        drafts = [PendingGroup(**each) for each in index["drafts"]]
-        buffer = Buffer(Ledger(index["totals"]), index["cursor"], drafts, index["expired"], index["skipped"])
-        for draft, each in zip(drafts, index["drafts"], strict=True):
-            draft.prompt = replace(order[draft.place], id=each["prompt"])
-            draft.rollouts = list(map(reader.rollout, each["rollouts"]))
-            if draft.verdict in (None, "completed") and any(map(reader.has_lost_routes, each["rollouts"])):
-                buffer.expire(draft, "its routes were lost before they could be saved")
+def read_buffer(folder: Path, order: PromptOrder, bulk: BulkLoader | None = None) -> Buffer:
+    with _open(folder / FILE, bulk) as (index, reader):
+        buffer = Buffer(Ledger(index["totals"]), index["cursor"], [], index["expired"], index["skipped"])
+        for stored in index["drafts"]:
+            group = PendingGroup(
+                id=stored["id"],
+                position=stored["place"],
+                prompt=replace(order[stored["place"]], id=stored["prompt"]),
+                rollouts=[each and reader.rollout(each) for each in stored["rollouts"]],
+                tail=stored["tail"],
+                status=stored["verdict"] or "pending",
+                reason=stored["reason"],
+                first_version=stored["began_at"],
+            )
+            buffer.groups.append(group)
+            if group.status in ("pending", "completed") and any(map(reader.has_lost_routes, stored["rollouts"])):
+                buffer.expire(group, "its routes were lost before they could be saved")
     return buffer
 
 
-@contextmanager
-def reading(path: Path, store: RouteStore | None, restore: Restore | None) -> Iterator[tuple[Any, "Reader"]]:
-    """A file's index and its rollouts. With a store, routes go into it piece by piece, and come back as handles."""
-    require_known_format(path)
-    try:
-        with safe_open(path, "np") as file:
-            index = json.loads(file.get_tensor("index").tobytes())
-            yield index, Reader(file, index["pixels"], store, restore or (lambda pixels: pixels))
-    except InputError:
-        raise
-    except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged ({error!r}).") from error
+def write_batch(path: Path, batch: RolloutBatch) -> None:
+    """It holds rewards and not advantages, so that a replay can use another algorithm."""
+    writer, fates = _Writer(), []
+    for fate in batch.fates:
+        group = fate.group if fate.name == "trained" else fate.group.without_bulk()
+        prompt = group.prompt
+        row = to_json({"id": prompt.id, "content": prompt.content, "label": prompt.label, "source": prompt.source})
+        rollouts = [writer.rollout(rollout) for rollout in group.rollouts]
+        fates.append(
+            {"name": fate.name, "reason": fate.reason, "id": group.id, "prompt": json.loads(row), "rollouts": rollouts}
+        )
+    path.parent.mkdir(exist_ok=True)
+    writer.write(path, {"fates": fates, "ledger": batch.ledger, "skipped": batch.skipped})
 
 
-def _fields(value: Any, *left_out: str) -> dict[str, Any]:
-    return {name: each for name, each in vars(value).items() if name not in left_out}
+def read_batch(path: Path, bulk: BulkLoader | None = None) -> RolloutBatch:
+    with _open(path, bulk) as (index, reader):
+        fates = []
+        for stored in index["fates"]:
+            row = stored["prompt"]
+            prompt = Prompt(row["id"], row["content"], row["label"], source=row["source"])
+            group = Group(stored["id"], prompt, tuple(map(reader.rollout, stored["rollouts"])))
+            fates.append(Fate(group, stored["name"], stored["reason"]))
+        return RolloutBatch(fates, index["ledger"], generated=0, skipped=index["skipped"])
 
 
-def _with_reward(stored: dict[str, Any]) -> dict[str, Any]:
-    return stored | {"reward": stored["reward"] and Reward(**stored["reward"])}
+class _Writer:
+    """Turns rollouts into JSON, and gathers their arrays. What rollouts share is written once."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[str, LazyArray] = {}
+        self._pixels: dict[Pixels, Json] = {}
+        self._pieces: dict[Piece, str] = {}
+        self._lost: set[str] = set()
+
+    def write(self, path: Path, index: Json) -> None:
+        text = json.dumps(index | {"pixels": list(self._pixels.values())})
+        # `lost` comes last, since only writing the pieces shows which of them are gone.
+        lost = LazyArray(
+            (len(self._arrays),), np.dtype(bool), lambda: np.array([name in self._lost for name in self._arrays], bool)
+        )
+        arrays = self._arrays | {"index": LazyArray.of(np.frombuffer(text.encode(), np.uint8)), "lost": lost}
+        with whole_file(path) as draft:
+            write_tensors(draft, arrays, {"format_version": str(FORMAT_VERSION)})
+        if self._lost:
+            log.warning("%d pieces of routes are lost, so a resume draws their groups' prompts again.", len(self._lost))
+
+    def rollout(self, rollout: Rollout | None) -> Json | None:
+        if rollout is None:
+            return None
+        return {
+            "id": rollout.id,
+            "segments": [self._segment(segment) for segment in rollout.segments],
+            "response": rollout.response,
+            "finish_reason": rollout.finish_reason,
+            "starts_in_reasoning": rollout.starts_in_reasoning,
+            "reward": self._reward(rollout.reward),
+            "error": rollout.error,
+            "max_length": rollout.max_length,
+            "episode": rollout.episode and self._episode(rollout.episode),
+        }
+
+    def _episode(self, episode: Episode) -> Json:
+        return {
+            "conversations": episode.conversations,
+            "replies": episode.replies,
+            "counts": episode.counts,
+            "reward": self._reward(episode.reward),
+            "state": episode.state,
+        }
+
+    def _reward(self, reward: Reward | None) -> Json | None:
+        return None if reward is None else {"score": reward.score, "parts": reward.parts}
+
+    def _segment(self, segment: Segment) -> Json:
+        pixels = segment.pixels
+        if pixels is not None and pixels not in self._pixels:
+            self._pixels[pixels] = {
+                "number": len(self._pixels),
+                "digest": pixels.digest,
+                "files": [self._array(np.frombuffer(file, np.uint8)) for file in pixels.files],
+                "inputs": self._named(pixels.inputs if isinstance(pixels.inputs, dict) else {}),  # not a handle's
+                "marks": self._named(pixels.marks),
+                "places": self._array(pixels.places),
+                "rendered": pixels.rendered,
+            }
+        return {
+            "arrays": self._named(
+                {"ids": segment.ids, "mask": segment.mask, "logprobs": segment.logprobs, "versions": segment.versions}
+            ),
+            "pixels": pixels and self._pixels[pixels]["number"],
+            "routes": self._routes(segment.routes),
+        }
+
+    def _routes(self, routes: AnyRoutes | None) -> list[str]:
+        if not isinstance(routes, RoutesHandle):
+            return [] if routes is None else [self._array(routes)]
+        for piece in routes.pieces:
+            if piece not in self._pieces:
+                name = self._pieces[piece] = str(len(self._arrays))
+                fetch = partial(_fetch, routes.store, piece, name, self._lost)
+                self._arrays[name] = LazyArray(piece.shape, piece.dtype, fetch)
+        return [self._pieces[piece] for piece in routes.pieces]
+
+    def _named(self, arrays: Mapping[str, NDArray[Any]]) -> dict[str, str]:
+        return {key: self._array(array) for key, array in arrays.items()}
+
+    def _array(self, array: NDArray[Any]) -> str:
+        name = str(len(self._arrays))
+        self._arrays[name] = LazyArray.of(array)
+        return name
 
 
 def _fetch(store: RouteStore, piece: Piece, name: str, lost: set[str]) -> Routes:
@@ -95,101 +208,69 @@ def _fetch(store: RouteStore, piece: Piece, name: str, lost: set[str]) -> Routes
         return np.zeros(piece.shape, piece.dtype)
 
 
-class Writer:
-    def __init__(self) -> None:
-        self.entries: dict[str, Entry] = {}
-        self.pixels: dict[Pixels, dict[str, Any]] = {}
-        self.lost: set[str] = set()
-        self._pieces: dict[Piece, str] = {}
-
-    def rollout(self, rollout: Rollout | None) -> dict[str, Any] | None:
-        if rollout is None:
-            return None
-        nested = {
-            "reward": rollout.reward and vars(rollout.reward),
-            "episode": rollout.episode and asdict(rollout.episode),
-        }
-        return vars(rollout) | nested | {"segments": list(map(self._segment, rollout.segments))}
-
-    def write(self, path: Path, index: dict[str, Any]) -> None:
-        text = json.dumps(index | {"pixels": list(self.pixels.values())})
-        # Last, since only writing the pieces shows which of them are gone.
-        lost = Entry(
-            (len(self.entries),), np.dtype(bool), lambda: np.array([n in self.lost for n in self.entries], bool)
-        )
-        entries = self.entries | {"index": Entry.of(np.frombuffer(text.encode(), np.uint8)), "lost": lost}
-        with whole_file(path) as draft:
-            write_tensors(draft, entries, {"format_version": str(FORMAT_VERSION)})
-        if self.lost:
-            log.warning("%d pieces of routes are lost, so a resume draws their groups' prompts again.", len(self.lost))
-
-    def _segment(self, segment: Segment) -> dict[str, Any]:
-        if (pixels := segment.pixels) is not None and pixels not in self.pixels:
-            self.pixels[pixels] = {
-                "number": len(self.pixels),
-                "digest": pixels.digest,
-                "files": [self._array(np.frombuffer(file, np.uint8)) for file in pixels.files],
-                "inputs": self._named(dict(pixels.inputs) if isinstance(pixels.inputs, dict) else {}),  # not a handle's
-                "marks": self._named(dict(pixels.marks)),
-                "places": self._array(pixels.places),
-                "rendered": pixels.rendered,
-            }
-        return {
-            "arrays": self._named(_fields(segment, "pixels", "routes")),
-            "pixels": pixels and self.pixels[pixels]["number"],
-            "routes": self._routes(segment.routes),
-        }
-
-    def _routes(self, routes: AnyRoutes | None) -> list[str]:
-        if not isinstance(routes, RoutesHandle):
-            return [] if routes is None else [self._array(routes)]
-        for piece in routes.pieces:
-            if piece not in self._pieces:
-                name = self._pieces[piece] = str(len(self.entries))
-                self.entries[name] = Entry(
-                    piece.shape, piece.dtype, partial(_fetch, routes.store, piece, name, self.lost)
-                )
-        return [self._pieces[piece] for piece in routes.pieces]
-
-    def _named(self, arrays: dict[str, NDArray[Any] | None]) -> dict[str, str]:
-        return {name: self._array(array) for name, array in arrays.items() if array is not None}
-
-    def _array(self, array: NDArray[Any]) -> str:
-        self.entries[name := str(len(self.entries))] = Entry.of(array)
-        return name
+@contextmanager
+def _open(path: Path, bulk: BulkLoader | None) -> Iterator[tuple[Json, "_Reader"]]:
+    require_known_format(path)
+    try:
+        with safe_open(path, "np") as file:
+            index = json.loads(file.get_tensor("index").tobytes())
+            yield index, _Reader(file.get_tensor, index["pixels"], bulk or BulkLoader())
+    except InputError:
+        raise
+    except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error!r}).") from error
 
 
-class Reader:
-    def __init__(self, file: Any, pixels: list[dict[str, Any]], store: RouteStore | None, restore: Restore) -> None:
-        self._read, self._store = file.get_tensor, store
-        self._lost = set(map(str, np.flatnonzero(self._read("lost"))))
+class _Reader:
+    """Turns the JSON of rollouts back into rollouts."""
+
+    def __init__(self, read: Callable[[str], NDArray[Any]], pixels: list[Json], bulk: BulkLoader) -> None:
+        self._read, self._bulk = read, bulk
+        self._lost = set(map(str, np.flatnonzero(read("lost"))))
         self._pieces: dict[str, AnyRoutes] = {}
-        self._pixels = {each["number"]: restore(self._read_pixels(each)) for each in pixels}
+        self._pixels = {stored["number"]: self._read_pixels(stored) for stored in pixels}
 
-    def rollout(self, stored: dict[str, Any] | None) -> Rollout | None:
-        if stored is None:
-            return None
-        segments = tuple(map(self._segment, stored["segments"]))
-        episode = (each := stored.get("episode")) and Episode(**_with_reward(each))
-        return replace(Rollout(**_with_reward(stored)), segments=segments, episode=episode)
+    def rollout(self, stored: Json) -> Rollout:
+        return Rollout(
+            id=stored["id"],
+            segments=tuple(map(self._segment, stored["segments"])),
+            response=stored["response"],
+            finish_reason=stored["finish_reason"],
+            starts_in_reasoning=stored["starts_in_reasoning"],
+            reward=self._reward(stored["reward"]),
+            error=stored["error"],
+            max_length=stored["max_length"],
+            episode=stored["episode"] and self._episode(stored["episode"]),
+        )
 
-    def has_lost_routes(self, rollout: dict[str, Any] | None) -> bool:
+    def has_lost_routes(self, rollout: Json | None) -> bool:
         return rollout is not None and any(self._lost.intersection(each["routes"]) for each in rollout["segments"])
 
-    def _segment(self, stored: dict[str, Any]) -> Segment:
-        arrays = {name: self._read(each) for name, each in stored["arrays"].items()}
-        routes = None if self._lost.intersection(names := stored["routes"]) else join_routes(*map(self._piece, names))
-        return Segment(**arrays, pixels=self._pixels.get(stored["pixels"]), routes=routes)
+    def _episode(self, stored: Json) -> Episode:
+        reward = self._reward(stored["reward"])
+        return Episode(stored["conversations"], stored["replies"], stored["counts"], reward, stored["state"])
+
+    def _reward(self, stored: Json | None) -> Reward | None:
+        return None if stored is None else Reward(stored["score"], stored["parts"])
+
+    def _segment(self, stored: Json) -> Segment:
+        arrays = self._named(stored["arrays"])
+        pixels = self._pixels.get(stored["pixels"])
+        routes = None if self._lost.intersection(stored["routes"]) else join_routes(*map(self._piece, stored["routes"]))
+        return Segment(arrays["ids"], arrays["mask"], arrays["logprobs"], arrays["versions"], pixels, routes)
 
     def _piece(self, name: str) -> AnyRoutes:
-        if self._store is None:
-            routes: Routes = self._read(name)
-            return routes
+        if self._bulk.store is None:
+            return self._read(name)
         if name not in self._pieces:
-            self._pieces[name] = RoutesHandle.of(self._read(name), self._store)
+            self._pieces[name] = RoutesHandle.of(self._read(name), self._bulk.store)
         return self._pieces[name]
 
-    def _read_pixels(self, stored: dict[str, Any]) -> Pixels:
+    def _read_pixels(self, stored: Json) -> Pixels:
         files = tuple(self._read(name).tobytes() for name in stored["files"])
-        inputs, marks = ({name: self._read(each) for name, each in stored[key].items()} for key in ("inputs", "marks"))
-        return Pixels(stored["digest"], files, inputs, marks, self._read(stored["places"]), stored["rendered"])
+        inputs, marks = self._named(stored["inputs"]), self._named(stored["marks"])
+        pixels = Pixels(stored["digest"], files, inputs, marks, self._read(stored["places"]), stored["rendered"])
+        return self._bulk.restore_pixels(pixels) if self._bulk.restore_pixels else pixels
+
+    def _named(self, names: Mapping[str, str]) -> dict[str, NDArray[Any]]:
+        return {key: self._read(name) for key, name in names.items()}

@@ -1,4 +1,4 @@
-"""The rollouts in flight: a task for each, which generates it, scores it and retries it."""
+"""The rollouts in flight: an asyncio task for each, which generates it, scores it and retries it."""
 
 import asyncio
 import time
@@ -23,157 +23,157 @@ _CUT_OFF = "The engine aborted the rollout."
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """How a rollout is made."""
+class Pipeline:
+    """What turns a prompt into a scored rollout: the agent calls the engine, and the scorer gives the reward."""
 
     agent: Agent
     engine: Engine
     scorer: Scorer
     sampling: Sampling
     seed: int
-    caps: Sequence[asyncio.Semaphore] = ()
-    """An attempt holds each of these. Waiting for them does not count towards its deadline."""
+    limits: Sequence[asyncio.Semaphore] = ()
+    """A running agent holds each of these. Waiting for them does not count towards its deadline."""
     track: Callable[[str], str] = "rollout {}".format
-    """From a rollout's id to its row in the trace."""
+    """Names a rollout's row in the trace, given its id."""
 
 
 class RolloutTasks:
-    """Each result goes into its draft as soon as it exists, so cancelling a task loses only the work in hand."""
+    """Each result goes into its group as soon as it exists, so cancelling a task loses only the work in hand."""
 
-    def __init__(self, recipe: Recipe, config: RolloutConfig) -> None:
-        self._recipe, self._config = recipe, config
+    def __init__(self, pipeline: Pipeline, config: RolloutConfig) -> None:
+        self._pipeline, self._config = pipeline, config
         self._tasks: dict[PendingGroup, dict[int, asyncio.Task[None]]] = {}
-        self._generating: set[asyncio.Future[None]] = set()
+        self._requests: set[asyncio.Future[None]] = set()
         self._scoring: set[PendingGroup] = set()
-        self._landed: list[PendingGroup] = []
+        self._finished: list[PendingGroup] = []
         self._changed = asyncio.Event()
         self._error: Exception | None = None
+        self._paused_since: WeakKeyDictionary[PendingGroup, dict[int, float]] = WeakKeyDictionary()
+        self._busy_since = 0.0
         self.gate = PauseGate()
-        """While this is shut, a rollout that the engine aborts waits, in its draft or its agent. Scoring goes on."""
-        self._waiting_since: WeakKeyDictionary[PendingGroup, dict[int, float]] = WeakKeyDictionary()
-        self._busy_since = self.generating_seconds = 0.0
+        """While this is shut, a rollout that the engine aborts waits, in its group or its agent. Scoring goes on."""
         self.generated = self.retries = 0
+        self.generating_seconds = 0.0
 
-    def __contains__(self, draft: PendingGroup) -> bool:
-        return draft in self._tasks
+    def __contains__(self, group: PendingGroup) -> bool:
+        return group in self._tasks
 
     def __len__(self) -> int:
         return len(self._tasks)
 
-    def launch(self, draft: PendingGroup) -> None:
-        """Start or take up again each of the group's rollouts that is not settled and not in flight."""
-        for sample in draft.unsettled:
-            if sample not in (tasks := self._tasks.setdefault(draft, {})):
-                with on_track(self._recipe.track(f"{draft.id}.{sample}")):
-                    if (since := self._waiting_since.get(draft, {}).pop(sample, None)) is not None:
-                        record("paused", since, time.time())
-                    tasks[sample] = asyncio.create_task(self._fly(draft, sample))
+    def launch(self, group: PendingGroup) -> None:
+        """Start, or take up again, each of the group's unfinished rollouts that is not in flight."""
+        for sample in group.unfinished:
+            tasks = self._tasks.setdefault(group, {})
+            if sample in tasks:
+                continue
+            with on_track(self._pipeline.track(f"{group.id}.{sample}")):
+                paused_since = self._paused_since.get(group, {}).pop(sample, None)
+                if paused_since is not None:
+                    record("paused", paused_since, time.time())
+                tasks[sample] = asyncio.create_task(self._run_rollout(group, sample))
 
-    async def complete(self, drafts: Sequence[PendingGroup], progress: Progress) -> None:
+    async def wait_finished(self) -> list[PendingGroup]:
+        """Wait until some groups have nothing in flight any more, and return those."""
+        await self._changed.wait()
+        self._changed.clear()
+        self.raise_if_failed()
+        finished, self._finished = self._finished, []
+        return finished
+
+    async def complete(self, groups: Sequence[PendingGroup], progress: Progress) -> None:
         """Launch these groups, and wait until nothing is in flight."""
         try:
-            for draft in drafts:
-                self.launch(draft)
-            while len(self):
-                progress.advance(len(await self.landing()))
+            for group in groups:
+                self.launch(group)
+            while self._tasks:
+                progress.advance(len(await self.wait_finished()))
         finally:
             await self.close()
 
-    async def landing(self) -> list[PendingGroup]:
-        """Wait for some groups to have nothing in flight any more."""
-        await self._changed.wait()
-        self._changed.clear()
-        self.check()
-        landed, self._landed = self._landed, []
-        return landed
-
-    def check(self) -> None:
-        """Raise what no retry could mend, such as the engine's end."""
+    def raise_if_failed(self) -> None:
+        """Raise the error that no retry could mend, such as the engine's end, if there has been one."""
         if self._error is not None:
             raise self._error
 
-    async def collect(self) -> None:
-        """After the engine has been paused: let the aborted rollouts come back."""
-        if self._generating:
-            await asyncio.wait(self._generating, timeout=_GRACE_SECONDS)
-        self._landed = []
+    async def pause_engine(self) -> None:
+        """Pause the engine, and let the requests that it aborts hand in their tokens."""
+        self.gate.shut()
+        await self._pipeline.engine.pause()
+        if self._requests:
+            await asyncio.wait(self._requests, timeout=_GRACE_SECONDS)
+        self._finished = []
 
-    def cancel(self, draft: PendingGroup) -> list[asyncio.Task[None]]:
-        tasks = list(self._tasks.pop(draft, {}).values())
-        for task in tasks:
+    def cancel(self, group: PendingGroup) -> None:
+        for task in self._tasks.pop(group, {}).values():
             task.cancel()
-        return tasks
 
     async def close(self) -> None:
-        if tasks := [task for draft in list(self._tasks) for task in self.cancel(draft)]:
+        """Cancel every rollout, and wait for its clean-up."""
+        tasks = [task for of_group in self._tasks.values() for task in of_group.values()]
+        for group in list(self._tasks):
+            self.cancel(group)
+        if tasks:
             await asyncio.wait(tasks, timeout=10)
 
-    async def _fly(self, draft: PendingGroup, sample: int) -> None:
+    async def _run_rollout(self, group: PendingGroup, sample: int) -> None:
         try:
-            await self._make(draft, sample)
-            if not self._recipe.scorer.takes_group(draft.prompt):
-                if (made := draft.rollouts[sample]) is not None and made.finish_reason != "abort":
-                    await self._score(draft, [sample])
-            elif draft.is_generated and draft not in self._scoring:  # the last to finish scores them all
-                self._scoring.add(draft)
+            await self._generate_with_retries(group, sample)
+            rollout = group.rollouts[sample]
+            if not self._pipeline.scorer.takes_group(group.prompt):
+                if rollout is not None and rollout.finish_reason != "abort":
+                    await self._score(group, [sample])
+            elif group.is_generated and group not in self._scoring:  # the last to finish scores them all
+                self._scoring.add(group)
                 try:
-                    await self._score(draft, draft.unsettled)
+                    await self._score(group, group.unfinished)
                 finally:
-                    self._scoring.remove(draft)
+                    self._scoring.remove(group)
         except Exception as fatal:
             self._fail(fatal)
-        if (tasks := self._tasks.get(draft)) is not None:
-            del tasks[sample]
-            if not tasks:
-                del self._tasks[draft]
-                self._landed.append(draft)
+        if group in self._tasks:
+            del self._tasks[group][sample]
+            if not self._tasks[group]:
+                del self._tasks[group]
+                self._finished.append(group)
                 self._changed.set()
 
-    async def _make(self, draft: PendingGroup, sample: int) -> None:
+    async def _generate_with_retries(self, group: PendingGroup, sample: int) -> None:
         for retries_left in reversed(range(self._config.retries + 1)):
-            if (failed := await self._attempt(draft, sample)) is None:
+            failed = await self._generate(group, sample)
+            if failed is None:
                 return
             self.retries += retries_left > 0
-        draft.rollouts[sample] = failed
+        group.rollouts[sample] = failed
 
-    async def _score(self, draft: PendingGroup, samples: Sequence[int]) -> None:
-        rollouts = [rollout for sample in samples if (rollout := draft.rollouts[sample]) is not None]
-        for retries_left in reversed(range(self._config.retries + 1)):
-            with span("reward"):
-                scored = await self._recipe.scorer(draft.prompt, rollouts) if rollouts else []
-            if all(each.error is None for each in scored):
-                break
-            self.retries += retries_left > 0
-        for sample, rollout in zip(samples, scored, strict=True):
-            draft.rollouts[sample] = as_kept(rollout)
-
-    async def _attempt(self, draft: PendingGroup, sample: int) -> Rollout | None:
-        """Generate a rollout as far as it can go. If that fails, returns what there is of it, with the error."""
-        while (rollout := draft.rollouts[sample]) is None or rollout.finish_reason == "abort":
+    async def _generate(self, group: PendingGroup, sample: int) -> Rollout | None:
+        """Generate a rollout until it ends or the engine pauses. If that fails, return it with the error."""
+        seed = derive_seed(self._pipeline.seed, group.id, sample)
+        while (so_far := group.rollouts[sample]) is None or so_far.finish_reason == "abort":
             if not self.gate.is_open:
-                self._waiting_since.setdefault(draft, {})[sample] = time.time()
+                self._paused_since.setdefault(group, {})[sample] = time.time()
                 return None
-            recipe, name = self._recipe, f"{draft.id}.{sample}"
-            attempt = Attempt(name, draft.prompt, recipe.sampling, derive_seed(recipe.seed, draft.id, sample), rollout)
-            grown = await self._run_agent(draft, attempt)
-            if grown.error is not None:
-                return grown
-            if grown.finish_reason != "abort" or (self._config.partial and grown.length > _length(rollout)):
-                draft.rollouts[sample] = grown
+            attempt = Attempt(f"{group.id}.{sample}", group.prompt, self._pipeline.sampling, seed, so_far)
+            rollout = await self._run_agent(group, attempt)
+            if rollout.error is not None:
+                return rollout
+            has_grown = rollout.length > (so_far.length if so_far else 0)
+            if rollout.finish_reason != "abort" or (self._config.partial and has_grown):
+                group.rollouts[sample] = rollout
             elif self.gate.is_open:
                 return _failed(attempt, _CUT_OFF)
         return None
 
-    async def _run_agent(self, draft: PendingGroup, attempt: Attempt) -> Rollout:
-        agent = self._recipe.agent
-        generate = partial(self._generate if agent.can_be_interrupted else self._generate_whole, draft)
+    async def _run_agent(self, group: PendingGroup, attempt: Attempt) -> Rollout:
+        agent = self._pipeline.agent
+        call_engine = self._call_engine if agent.can_be_interrupted else self._call_engine_across_pauses
         try:
             async with AsyncExitStack() as held:
-                for cap in self._recipe.caps:
-                    with span("queued") if cap.locked() else nullcontext():
-                        await held.enter_async_context(cap)
+                for limit in self._pipeline.limits:
+                    with span("queued") if limit.locked() else nullcontext():
+                        await held.enter_async_context(limit)
                 async with self.gate.deadline(self._config.timeout):
-                    return await agent(attempt, generate)
+                    return await agent(attempt, partial(call_engine, group))
         except RunError:
             raise
         except TimeoutError:
@@ -181,36 +181,51 @@ class RolloutTasks:
         except Exception as error:
             return _failed(attempt, describe_failure(error))
 
-    async def _generate(self, draft: PendingGroup, request: Request) -> Generation:
+    async def _call_engine(self, group: PendingGroup, request: Request) -> Generation:
         began = time.time()
-        self._busy_since = self._busy_since if self._generating else began
-        self._generating.add(returned := asyncio.get_running_loop().create_future())
+        if not self._requests:
+            self._busy_since = began
+        returned = asyncio.get_running_loop().create_future()
+        self._requests.add(returned)
         try:
-            generation = await self._recipe.engine.generate(request)
+            generation = await self._pipeline.engine.generate(request)
         except RunError as fatal:  # an agent might catch it
             self._fail(fatal)
             raise
         finally:
-            self._generating.remove(returned)
+            self._requests.remove(returned)
             returned.set_result(None)
-            self.generating_seconds += 0 if self._generating else time.time() - self._busy_since
+            if not self._requests:
+                self.generating_seconds += time.time() - self._busy_since
         _record_phases(began, request, generation)
         self.generated += len(generation.ids)
-        if draft.began_at is None:
-            draft.began_at = min(generation.versions, default=None)
+        if group.first_version is None:
+            group.first_version = min(generation.versions, default=None)
         return generation
 
-    async def _generate_whole(self, draft: PendingGroup, request: Request) -> Generation:
-        """Across pauses, and so perhaps with tokens of several versions."""
+    async def _call_engine_across_pauses(self, group: PendingGroup, request: Request) -> Generation:
+        """Wait out each pause and go on, so that the answer may hold tokens of several versions."""
         whole = ABORTED
         while whole.finish_reason == "abort":
-            with nullcontext() if self.gate.is_open else span("paused"):
-                await self.gate.opened()
-            more = await self._generate(draft, request.after(whole))
+            if not self.gate.is_open:
+                with span("paused"):
+                    await self.gate.opened()
+            more = await self._call_engine(group, request.after(whole))
             if more.finish_reason == "abort" and not more.ids and self.gate.is_open:
                 raise ConnectionAbortedError(_CUT_OFF)
             whole = whole.then(more)
         return whole
+
+    async def _score(self, group: PendingGroup, samples: Sequence[int]) -> None:
+        rollouts = [rollout for sample in samples if (rollout := group.rollouts[sample]) is not None]
+        for retries_left in reversed(range(self._config.retries + 1)):
+            with span("reward"):
+                scored = await self._pipeline.scorer(group.prompt, rollouts) if rollouts else []
+            if all(each.error is None for each in scored):
+                break
+            self.retries += retries_left > 0
+        for sample, rollout in zip(samples, scored, strict=True):
+            group.rollouts[sample] = as_kept(rollout)
 
     def _fail(self, fatal: Exception) -> None:
         self._error = self._error or fatal
@@ -218,17 +233,14 @@ class RolloutTasks:
 
 
 def _record_phases(began: float, request: Request, generation: Generation) -> None:
-    admitted, first, ended = began + generation.queued, began + generation.queued + generation.prefill, time.time()
+    admitted = began + generation.queued
+    first_token = admitted + generation.prefill
     if generation.queued > 1e-3:
         record("queued", began, admitted)
     if generation.prefill:
-        record("prefill", admitted, first, context=len(request.ids))
+        record("prefill", admitted, first_token, context=len(request.ids))
     if generation.ids:
-        record("decode", first, ended, tokens=len(generation.ids), end=generation.finish_reason)
-
-
-def _length(rollout: Rollout | None) -> int:
-    return 0 if rollout is None else rollout.length
+        record("decode", first_token, time.time(), tokens=len(generation.ids), end=generation.finish_reason)
 
 
 def _failed(attempt: Attempt, error: str) -> Rollout:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
-class Entry:
+class LazyArray:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     make: Callable[[], NDArray[Any]]
@@ -22,16 +22,16 @@ class Entry:
         return cls(array.shape, array.dtype, lambda: array)
 
 
-def write_tensors(path: Path, entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> None:
-    """The arrays are made in the order of `entries`. The metadata opens the file."""
+def write_tensors(path: Path, arrays: Mapping[str, LazyArray], metadata: Mapping[str, str]) -> None:
+    """The arrays are made in the order of `arrays`. The metadata opens the file."""
     header, end = {}, 0
-    for name, entry in entries.items():
-        start, end = end, end + math.prod(entry.shape) * entry.dtype.itemsize
-        kind = "BOOL" if entry.dtype.kind == "b" else f"{entry.dtype.kind.upper()}{8 * entry.dtype.itemsize}"
-        header[name] = {"dtype": kind, "shape": entry.shape, "data_offsets": (start, end)}
+    for name, array in arrays.items():
+        start, end = end, end + math.prod(array.shape) * array.dtype.itemsize
+        kind = "BOOL" if array.dtype.kind == "b" else f"{array.dtype.kind.upper()}{8 * array.dtype.itemsize}"
+        header[name] = {"dtype": kind, "shape": array.shape, "data_offsets": (start, end)}
     text = json.dumps({"__metadata__": metadata, **header}).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for entry in entries.values():
-            file.write(np.ascontiguousarray(entry.make(), entry.dtype.newbyteorder("<")).tobytes())
+        for array in arrays.values():
+            file.write(np.ascontiguousarray(array.make(), array.dtype.newbyteorder("<")).tobytes())

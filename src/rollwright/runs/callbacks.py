@@ -33,7 +33,7 @@ class Callbacks:
         """One that fails ends the run, which saves a checkpoint first."""
         for each in self._functions[event]:
             offered = {"step": metrics["step"], "metrics": dict(metrics), "out": self._out}
-            offered["groups"] = [group.lightened() for group in groups]
+            offered["groups"] = [group.without_bulk() for group in groups]
             try:
                 async with asyncio.timeout(self._timeout):
                     await self._lane.call(each, offered)

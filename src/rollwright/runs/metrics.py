@@ -35,30 +35,30 @@ class Stopwatch:
 
 
 def step_metrics(
-    step: int, served: int, harvest: RolloutBatch, update: Update, mismatch: Mismatch | None, watch: Stopwatch
+    step: int, served: int, batch: RolloutBatch, update: Update, mismatch: Mismatch | None, watch: Stopwatch
 ) -> Metrics:
     """`served` is the version that the engine holds after the step."""
     times = watch.read()
     return {
         "step": step,
-        **rollout_metrics([fate.group for fate in harvest.fates if fate.name != "expired"]),
+        **rollout_metrics([fate.group for fate in batch.fates if fate.name != "expired"]),
         "reward/no_signal": fmean(
-            all_equal(each.group.scores) for each in harvest.fates if each.name in ("trained", "filtered")
+            all_equal(each.group.scores) for each in batch.fates if each.name in ("trained", "filtered")
         ),
-        "response/retries": harvest.retries,
-        "data/skipped": harvest.skipped,
-        **_staleness_metrics(step - 1, harvest.groups),
+        "response/retries": batch.retries,
+        "data/skipped": batch.skipped,
+        **_staleness_metrics(step - 1, batch.groups),
         **update.metrics,
         **_mismatch_metrics("mismatch", mismatch),
         "mismatch/probed": int(update.mismatch is None and mismatch is not None),
         **_mismatch_metrics("offpolicy", update.offpolicy),
         "weights/version": step,
         "weights/engine_version": served,
-        **{f"groups/{term}": count for term, count in harvest.ledger.items()},
-        "tokens/generated": harvest.generated,
-        "tokens/per_second": harvest.generated / times["time/step"],
+        **{f"groups/{term}": count for term, count in batch.ledger.items()},
+        "tokens/generated": batch.generated,
+        "tokens/per_second": batch.generated / times["time/step"],
         **times,
-        "time/generate": harvest.generating_seconds,
+        "time/generate": batch.generating_seconds,
     }
 
 

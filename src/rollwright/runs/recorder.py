@@ -74,29 +74,29 @@ class Recorder:
             await self.profile(self._folder.path / "profiles" / f"step-{step}")
         return Stopwatch()
 
-    async def step(self, step: int, harvest: RolloutBatch, metrics: Metrics) -> None:
+    async def step(self, step: int, batch: RolloutBatch, metrics: Metrics) -> None:
         logs = self._folder.logs
         if is_due(step, self._config.rollouts_every):
-            logs.record_rollouts("train", step, ((group, {}) for group in harvest.groups))
-            if dropped := [fate for fate in harvest.fates if fate.name != "trained"]:
+            logs.record_rollouts("train", step, ((group, {}) for group in batch.groups))
+            if dropped := [fate for fate in batch.fates if fate.name != "trained"]:
                 logs.record_rollouts(
                     "dropped", step, ((each.group, {"fate": each.name, "reason": each.reason}) for each in dropped)
                 )
-        logs.record_fates(step, harvest.fates)
+        logs.record_fates(step, batch.fates)
         self._write_spans()
         logs.append("metrics", [metrics])
         self.last_step = step
         self._terminal.step(metrics, self.total_steps)
-        warn_of_failures([fate.group for fate in harvest.fates])
+        warn_of_failures([fate.group for fate in batch.fates])
         self._advise(metrics)
-        self._constant_parts.add([fate.group for fate in harvest.fates])
+        self._constant_parts.add([fate.group for fate in batch.fates])
         if step == self.total_steps or len(self._recent) >= FEWEST:
             for text in self._constant_parts.report():
                 log.warning("%s", text)
         self._track(metrics)
         if self.profile is not None and step in self._config.profile_steps:
             await self.profile(None)
-        await self._callbacks.tell("step", metrics, harvest.groups)
+        await self._callbacks.tell("step", metrics, batch.groups)
 
     def has_evaluation(self, step: int) -> bool:
         return any(row["step"] == step for row in self._folder.logs.read("eval"))
