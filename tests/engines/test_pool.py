@@ -48,7 +48,7 @@ class Replica:
         self.model.load_state_dict(
             {name: each for name, each in loaded.items() if self.keeps not in name}, strict=False
         )
-        self.engine.adopt(0)
+        self.engine.set_version(0)
 
     async def generate(self, request):
         self.served.append(request.id)

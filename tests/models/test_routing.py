@@ -89,7 +89,7 @@ async def test_after_three_interruptions_each_token_keeps_the_routes_that_made_i
     for version, tokens in enumerate((1, 4, 6, 5)):
         await engine.pause()
         shake(model, version)
-        engine.adopt(version)
+        engine.set_version(version)
         await engine.resume()
         before = segments
         segments = await asyncio.gather(*(extend(engine, each, seed, tokens) for seed, each in enumerate(before)))

@@ -86,7 +86,7 @@ async def test_an_image_goes_through_the_tower_once_for_a_group_and_again_after_
 
     await engine.pause()
     model.model.visual.merger.linear_fc2.weight.data.mul_(-1)
-    engine.adopt(1)
+    engine.set_version(1)
     await engine.resume()
     assert tiny.gap(model, requests[0], await engine.generate(requests[0])) < 1e-4
 

@@ -95,7 +95,7 @@ class _Served:
             model, _ = load_model(self._of(weights), LoraConfig(), self._device, 0, model_class(str(weights)))
             self._model.load_state_dict(model.state_dict())
 
-        self._engine.adopt(0)
+        self._engine.set_version(0)
         await self._device.run(read)
 
     async def join(self, address: str, port: int, rank: int, size: int, timeout: float) -> None:
@@ -109,7 +109,7 @@ class _Served:
             for name, tensor in self._group.receive(manifest):
                 held[name].copy_(tensor)
 
-        self._engine.adopt(0)
+        self._engine.set_version(0)
         await self._device.run(take)
 
     async def sleep(self) -> None:

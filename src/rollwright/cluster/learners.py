@@ -74,8 +74,8 @@ class ClusterLearner:
     async def send_weights(self, sink: WeightSink) -> None:
         await self._all("send_weights", sink, to_the_end=True)
 
-    async def set_nudged(self, nudged: bool) -> None:
-        await self._all("set_nudged", nudged)
+    async def set_perturbed(self, perturbed: bool) -> None:
+        await self._all("set_perturbed", perturbed)
 
     async def export(self, folder: Path) -> None:
         await self._all("export", folder)

@@ -60,7 +60,7 @@ async def _check(engine: PluginReplica, config: ModelConfig) -> None:
                 )
             await _require_variety_and_stops(engine, asked)
             with tempfile.TemporaryDirectory() as folder:
-                weights.nudge(policy.model.requires_grad_(False))
+                weights.perturb(policy.model.requires_grad_(False))
                 export.export_policy(policy, Path(folder))
                 chat.save(Path(folder))
                 await engine.load(Path(folder))

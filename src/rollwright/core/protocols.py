@@ -119,7 +119,7 @@ class Learner(Protocol):
     async def send_weights(self, sink: WeightSink) -> None:
         """All of them, in the compute type, with any adapter merged in and a tied output head under its own name."""
 
-    async def set_nudged(self, nudged: bool) -> None:
+    async def set_perturbed(self, perturbed: bool) -> None:
         """Change every matrix, to test a transport, or restore them exactly. Asking twice is the same as once."""
 
     async def export(self, folder: Path) -> None:

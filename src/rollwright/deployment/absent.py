@@ -26,7 +26,7 @@ class NoLearner:
     async def send_weights(self, sink: WeightSink) -> None:
         raise RunError("This run has no learner.")
 
-    async def set_nudged(self, nudged: bool) -> None:
+    async def set_perturbed(self, perturbed: bool) -> None:
         raise RunError("This run has no learner.")
 
     sleep = wake = _nothing

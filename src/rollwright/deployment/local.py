@@ -68,7 +68,7 @@ async def sample_here(site: Site) -> Deployment:
         engine = _builtin(site, await device.prepare(load), device)
     else:
         engine, _ = await _serve(site, model, None)
-    return deployed(NoLearner(), engine, NoWeights(engine.adopt))
+    return deployed(NoLearner(), engine, NoWeights(engine.set_version))
 
 
 def _prepare(site: Site) -> tuple[Device, Callable[[Learner, Engine, Transport], Deployment]]:

@@ -76,7 +76,7 @@ async def sample_on_cluster(site: Site) -> Deployment:
         copies = RoundedCopies(site.terminal, new_folder, asyncio.to_thread)
         reserved = replace(reserved, model=await copies.to_load(reserved.model))
     pool = await start_pool(site, _engines(site, reserved, None)[0])
-    return reserved.deployed(NoLearner(), pool, NoWeights(pool.adopt))
+    return reserved.deployed(NoLearner(), pool, NoWeights(pool.set_version))
 
 
 async def _reserve(site: Site, ranks: int) -> _Reserved:

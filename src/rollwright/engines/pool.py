@@ -149,7 +149,7 @@ class Pool:
             for member in members:
                 member.excused, member.up_since = False, member.up_since and time.monotonic()
 
-    def adopt(self, version: int) -> None:
+    def set_version(self, version: int) -> None:
         """Every engine that is up has been given this version. Their caches are empty, so no group has a home."""
         self._homes.clear()
         for member in self._up():

@@ -42,7 +42,7 @@ class LocalLearner:
         self._rank, self._track = rank, track
         self._sender = weights.Sender(policy.model, rank)
         self._steady = asyncio.Lock()  # weights are never sent from the middle of a step
-        self._is_nudged = False
+        self._is_perturbed = False
         self.version: int | None = None
 
     async def update(self, batch: Batch) -> Update:
@@ -87,8 +87,8 @@ class LocalLearner:
             with on_track(self._track), span("send weights"):
                 await self._device.run(partial(self._sender.send, sink))
 
-    async def set_nudged(self, nudged: bool) -> None:
-        await self._device.run(partial(self._set_nudged, nudged))
+    async def set_perturbed(self, perturbed: bool) -> None:
+        await self._device.run(partial(self._set_perturbed, perturbed))
 
     async def export(self, folder: Path) -> None:
         if self.policy.adapter is None or self.policy.adapter.merge:
@@ -101,11 +101,11 @@ class LocalLearner:
         if self._rank == 0:  # every rank has the whole adapter
             await self._device.run(partial(self.policy.adapter.export, folder))
 
-    def _set_nudged(self, nudged: bool) -> None:
+    def _set_perturbed(self, perturbed: bool) -> None:
         """The state is kept on the device's thread, since a caller that is cancelled cannot tell if its job ran."""
-        if nudged != self._is_nudged:
-            weights.nudge(self.policy.model)
-            self._is_nudged = nudged
+        if perturbed != self._is_perturbed:
+            weights.perturb(self.policy.model)
+            self._is_perturbed = perturbed
 
     def _export_whole(self, folder: Path) -> None:
         export_policy(self.policy, folder)

@@ -138,7 +138,7 @@ def write_tensors(path: Path, tensors: Bucket) -> None:
 
 
 @torch.no_grad()
-def nudge(model: Any) -> None:
+def perturb(model: Any) -> None:
     """Turn the sign of some entries of each of the language model's matrices. That is exact, and its own inverse."""
     modules: list[nn.Module] = [module for module, part in parts_of(model).values() if part in ("decoder", "head")]
     for weight in dict.fromkeys(weight for module in modules for weight in module.parameters(recurse=False)):

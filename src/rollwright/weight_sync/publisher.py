@@ -91,14 +91,14 @@ class Publisher:
                 faults[way] = f"k3 KL {mismatch.k3_kl:.2g}"
             return way not in faults
 
-        await self._learner.set_nudged(True)
+        await self._learner.set_perturbed(True)
         for way in ("disk", "restart") if wanted in ("auto", "stream") else (wanted,):
             if by_files := await works(way):
                 self._by_files = way
-                await self._learner.set_nudged(False)  # back again, which is a change to the engines too
+                await self._learner.set_perturbed(False)  # back again, which is a change to the engines too
                 break
         self._streams = streams and await works("stream")
-        await self._learner.set_nudged(False)
+        await self._learner.set_perturbed(False)
         found = ", ".join(f"by {way} ({fault})" for way, fault in faults.items())
         if not (self._streams or (by_files and wanted != "stream")):
             raise InputError(
@@ -129,7 +129,7 @@ class Publisher:
         log.warning("The test of the transport has changed the weights of engine.urls. Putting them back.")
         try:
             await self._pool.disband()
-            await self._learner.set_nudged(False)
+            await self._learner.set_perturbed(False)
             altered = await restore(self._pool.config, altered, ways, is_sound)
         except Exception as failure:  # as when the learner is down. The first error is the one to report.
             log.warning("The weights could not be put back: %s", failure)
@@ -158,7 +158,7 @@ class Publisher:
             else:
                 files, _ = await self._written()
                 await self._pool.on_each(lambda replica: replica.load(files))
-            self._pool.adopt(version)
+            self._pool.set_version(version)
 
     async def _stream(self, replicas: Sequence[Replica]) -> None:
         if not replicas:

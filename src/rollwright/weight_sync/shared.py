@@ -16,7 +16,7 @@ class SharedWeights:
         self._engine = engine
 
     async def publish(self, version: int) -> None:
-        self._engine.adopt(version)
+        self._engine.set_version(version)
 
 
 class CopiedWeights:
@@ -26,6 +26,6 @@ class CopiedWeights:
         self._engine, self._copy, self._device = engine, partial(copy_weights, learned, served), device
 
     async def publish(self, version: int) -> None:
-        self._engine.adopt(version)
+        self._engine.set_version(version)
         with on_track("publisher"), span("copy", version=version):
             await self._device.run(self._copy)

@@ -13,7 +13,7 @@ from rollwright.models.language_model import KeyValueShape, StateShape
 Owner = TypeVar("Owner", bound=Hashable)
 
 
-class Rows(Generic[Owner]):
+class KVCache(Generic[Owner]):
     """For each layer, keys and values of the shape [rows, kv_heads, length, dim], or recurrent states [rows, ...].
 
     The rows in use are always the first ones, so a pass reads a slice and gathers nothing. Unused places hold
@@ -39,7 +39,7 @@ class Rows(Generic[Owner]):
         del self.owners[len(kept) :]
 
     def writer(self, paths: Mapping[int, NDArray[np.int64]]) -> Callable[[Tensor, Tensor], None]:
-        """To be called with each layer's flat keys and values in turn. Each given row begins with those on its path."""
+        """Make a function that takes each layer's packed keys and values in turn, and fills each row from its path."""
         triples = [(row, place, source) for row, path in paths.items() for place, source in enumerate(path.tolist())]
         rows, places, sources = torch.tensor(triples, dtype=torch.int64, device=self.keys[0].device).view(-1, 3).T
         layers = zip(self.keys, self.values, strict=True)
@@ -54,12 +54,11 @@ class Rows(Generic[Owner]):
         """For each layer in turn, a row's first keys and values as [length, kv_heads, dim]; and its states."""
         row = self.owners.index(owner)
         tensors = [tensor for layer in zip(self.keys, self.values, strict=True) for tensor in layer]
-        return [each[row, :, :length].transpose(0, 1).clone() for each in tensors], [
-            each[row].clone() for each in self.states
-        ]
+        keys_and_values = [each[row, :, :length].transpose(0, 1).clone() for each in tensors]
+        return keys_and_values, [each[row].clone() for each in self.states]
 
     def resize(self, rows: int, length: int) -> None:
-        """One tensor at a time, so that the old and the new cache never both exist whole."""
+        """Resize one tensor at a time, so that the old and the new cache never both exist whole."""
         for tensors in (self.keys, self.values):
             for layer, old in enumerate(tensors):
                 tensors[layer] = _resized(old, rows, length, len(self.owners))

@@ -7,33 +7,33 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rollwright.engines.builtin.cache import Rows
+from rollwright.engines.builtin.cache import KVCache
 from rollwright.engines.builtin.job import Job
 
 
 class DecodeAttention:
     """Serves one forward pass, layer after layer, for every job that has a row in `responses`.
 
-    The queries of all the responses to one prefix are seated side by side, so its keys are read once for them all.
+    The queries of all the responses to one prefix lie side by side, so its keys are read once for them all.
     """
 
-    def __init__(self, prefixes: Rows[bytes], responses: Rows[Job], device: torch.device) -> None:
+    def __init__(self, prefixes: KVCache[bytes], responses: KVCache[Job], device: torch.device) -> None:
         self._prefixes, self._responses, self._layer = prefixes, responses, 0
         jobs = responses.owners
         row_of = {prefix: row for row, prefix in enumerate(prefixes.owners)}
-        seats, occupants = _seat([row_of[job.prefix] for job in jobs], len(row_of))
-        starts, newest = [job.start for job in jobs], [job.length - 1 - job.start for job in jobs]
+        slots, slot_jobs = _assign_slots([row_of[job.prefix_key] for job in jobs], len(row_of))
+        starts, newest = [job.prefix_length for job in jobs], [job.length - 1 - job.prefix_length for job in jobs]
         self._prefix_length, self._own_length = max(starts), max(newest) + 1
-        self._occupants = torch.tensor(occupants, device=device)
-        self._rows, self._seats, self._starts, self._newest = torch.tensor(
-            [list(range(len(jobs))), seats, starts, newest], device=device
+        self._slot_jobs = torch.tensor(slot_jobs, device=device)
+        self._rows, self._slots, self._starts, self._newest = torch.tensor(
+            [list(range(len(jobs))), slots, starts, newest], device=device
         )
         self._masks: dict[int | None, Tensor] = {}
         self._places: dict[torch.Size, Tensor] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         """query [jobs, heads, dim]; key and value [jobs, kv_heads, dim]."""
-        layer, jobs, kv_heads = self._layer, *key.shape[:2]
+        layer, (jobs, kv_heads, _) = self._layer, key.shape
         self._layer += 1
         own_keys, own_values = self._responses.keys[layer], self._responses.values[layer]
         own_keys[self._rows, :, self._newest] = key
@@ -64,10 +64,10 @@ class DecodeAttention:
     def _per_prefix(self, left: Tensor, right: Tensor) -> Tensor:
         """Multiply `left` [jobs, kv_heads, group, n] by each job's row of `right` [prefixes, kv_heads, n, m]."""
         (_, kv_heads, group, n), prefixes, m = left.shape, right.shape[0], right.shape[3]
-        seated = left.index_select(0, self._occupants).view(prefixes, -1, kv_heads, group, n).transpose(1, 2)
-        product = seated.flatten(2, 3) @ right
+        grouped = left.index_select(0, self._slot_jobs).view(prefixes, -1, kv_heads, group, n).transpose(1, 2)
+        product = grouped.flatten(2, 3) @ right
         product = product.view(prefixes, kv_heads, -1, group, m).transpose(1, 2)
-        return product.flatten(0, 1).index_select(0, self._seats)
+        return product.flatten(0, 1).index_select(0, self._slots)
 
     def _mask(self, window: int | None) -> Tensor:
         """[jobs, 1, 1, prefix_length + own_length]: 0 where the new token may look, else -inf."""
@@ -82,12 +82,12 @@ class DecodeAttention:
         return self._masks[window]
 
 
-def _seat(prefix_rows: Sequence[int], prefixes: int) -> tuple[list[int], list[int]]:
-    """Each job's seat in a [prefixes, largest group] table, and each seat's job. An empty seat repeats job 0."""
+def _assign_slots(prefix_rows: Sequence[int], prefixes: int) -> tuple[list[int], list[int]]:
+    """Each job's slot in a [prefixes, largest group] table, and each slot's job. An empty slot repeats job 0."""
     width = max(Counter(prefix_rows).values())
-    seats, occupants, taken = [], [0] * (prefixes * width), [0] * prefixes
+    slots, slot_jobs, taken = [], [0] * (prefixes * width), [0] * prefixes
     for job, row in enumerate(prefix_rows):
-        seats.append(row * width + taken[row])
-        occupants[seats[-1]] = job
+        slots.append(row * width + taken[row])
+        slot_jobs[slots[-1]] = job
         taken[row] += 1
-    return seats, occupants
+    return slots, slot_jobs

@@ -1,4 +1,4 @@
-"""The built-in engine's async front."""
+"""The built-in engine: take requests, and step the scheduler's batches until they are done."""
 
 import asyncio
 import math
@@ -14,7 +14,7 @@ from rollwright.core.routes import Routes
 from rollwright.core.types import Generation, Request
 from rollwright.engines.builtin.job import Decode, Job
 from rollwright.engines.builtin.prefix_cache import PrefixCache
-from rollwright.engines.builtin.runner import Runner, make_runner
+from rollwright.engines.builtin.runner import ModelRunner, make_runner
 from rollwright.engines.builtin.sampler import sample
 from rollwright.engines.builtin.scheduler import Budget, Footprint, Scheduler
 from rollwright.engines.config import EngineConfig
@@ -35,9 +35,9 @@ class BuiltinEngine:
         budget = 0.3 * device.free_bytes() if config.cache_gb is None else config.cache_gb * 1e9
         self._budget = _in_tokens(budget, policy)
         self._scheduler = Scheduler(self._budget, config.max_running)
-        self._shelf = PrefixCache(self._budget.state_tokens, 2 * config.max_running)
+        self._prefix_cache = PrefixCache(self._budget.state_tokens, 2 * config.max_running)
         self._view: LanguageModel | None = None
-        self._runner: Runner | None = None
+        self._runner: ModelRunner | None = None
         self._serving: asyncio.Task[None] | None = None
         self._version, self._flops, self._reported = 0, 0.0, 0.0
         self._paused = False
@@ -51,7 +51,8 @@ class BuiltinEngine:
         if self._paused or request.sampling.max_new_tokens < 1:
             return Generation((), (), (), "abort" if self._paused else "length")
         job = Job(request, asyncio.get_running_loop().create_future())
-        if not self._budget.holds(alone := Footprint().plus(job, new_prefix=True)):
+        alone = Footprint().plus(job, new_prefix=True)
+        if not self._budget.holds(alone):
             raise RunError(
                 f"One rollout needs a cache of {alone.tokens(self._budget.state_tokens):,} tokens, and the budget "
                 f"holds {self._budget.tokens:,}. Raise engine.cache_gb or lower rollout.max_new_tokens."
@@ -60,7 +61,7 @@ class BuiltinEngine:
         if self._serving is None or self._serving.done():
             # It starts after the tasks that are ready now, so requests made together run together, on every rerun.
             self._serving = asyncio.create_task(self._serve())
-        return await job.answer
+        return await job.result
 
     async def abort(self, request_id: str) -> None:
         for job in self._scheduler:
@@ -73,7 +74,7 @@ class BuiltinEngine:
             job.finish("abort")
         if self._serving is not None:
             await asyncio.shield(self._serving)
-        self._shelf.clear()
+        self._prefix_cache.clear()
 
     async def resume(self) -> None:
         self._paused = False
@@ -101,7 +102,7 @@ class BuiltinEngine:
         before, self._reported = self._reported, self._flops
         return {"flops/engine": self._reported - before}
 
-    def adopt(self, version: int) -> None:
+    def set_version(self, version: int) -> None:
         """The weights have changed: forget their packed copies. A paused engine holds no cache."""
         if not self._paused:
             raise RuntimeError("an engine must be paused while its weights change")
@@ -109,19 +110,22 @@ class BuiltinEngine:
 
     async def _serve(self) -> None:
         try:
-            while (batch := self._scheduler.next_batch())[0]:
-                jobs, footprint = batch
-                tokens, logprobs, routes = await self._device.run(partial(self._pass, jobs, footprint))
+            while True:
+                jobs, footprint = self._scheduler.next_batch()
+                if not jobs:
+                    return
+                tokens, logprobs, routes = await self._device.run(partial(self._step, jobs, footprint))
                 if not all(map(math.isfinite, logprobs)):
                     raise RunError("The model's logits hold NaN or infinity. After training, try a lower optim.lr.")
                 turns: list[Job] = []
-                for job, token, logprob, read in zip(jobs, tokens, logprobs, routes, strict=True):
+                for job, token, logprob, new_routes in zip(jobs, tokens, logprobs, routes, strict=True):
                     if not job.done:
-                        job.append(token, logprob, self._version, read, self._decode)
-                        turns += [job] if job.done and job.request.is_turn else []
+                        job.append(token, logprob, self._version, new_routes, self._decode)
+                        if job.done and job.request.is_turn:
+                            turns.append(job)
                 self._progress.count_tokens(len(jobs))
                 if turns:
-                    await self._device.run(partial(self._shelve, turns))
+                    await self._device.run(partial(self._cache_turns, turns))
         except Exception as error:
             self._fail(error)
         finally:
@@ -129,20 +133,21 @@ class BuiltinEngine:
             self._runner = None
 
     @torch.inference_mode()
-    def _pass(self, jobs: Sequence[Job], footprint: Footprint) -> tuple[list[int], list[float], list[Routes | None]]:
+    def _step(self, jobs: Sequence[Job], footprint: Footprint) -> tuple[list[int], list[float], list[Routes | None]]:
         if self._runner is None:
             self._view = self._view or for_sampling(self._policy)
-            self._runner = make_runner(self._view, self._budget, self._shelf)
+            self._runner = make_runner(self._view, self._budget, self._prefix_cache)
         before = self._runner.flops
         logits, routes = self._runner.logits(jobs, footprint)
         self._flops += self._runner.flops - before
         settings, seeds = [job.request.sampling for job in jobs], [job.request.seed for job in jobs]
-        return *sample(logits, settings, seeds, [job.length for job in jobs]), routes
+        tokens, logprobs = sample(logits, settings, seeds, [job.length for job in jobs])
+        return tokens, logprobs, routes
 
     @torch.inference_mode()
-    def _shelve(self, jobs: Sequence[Job]) -> None:
+    def _cache_turns(self, jobs: Sequence[Job]) -> None:
         assert self._runner is not None
-        self._runner.shelve(jobs)
+        self._runner.cache_turns(jobs)
 
     def _fail(self, error: Exception) -> None:
         if isinstance(error, RunError):
@@ -152,14 +157,13 @@ class BuiltinEngine:
             self._failure.__cause__ = error
         for job in self._scheduler:
             if not job.done:
-                job.answer.set_exception(self._failure)
+                job.result.set_exception(self._failure)
 
 
 def _in_tokens(budget_bytes: float, policy: LanguageModel) -> Budget:
     if not isinstance(policy, PackedModel):
         return Budget(sys.maxsize)  # the size of such a model's own cache is unknown, so max_running alone limits it
-    token = (
-        sum(layer.heads * (layer.key_dim + layer.value_dim) for layer in policy.layers) * policy.model.dtype.itemsize
-    )
+    values_per_token = sum(layer.heads * (layer.key_dim + layer.value_dim) for layer in policy.layers)
+    token = values_per_token * policy.model.dtype.itemsize
     state = sum(each.size.numel() * each.dtype.itemsize for each in policy.states)
     return Budget(int(budget_bytes // token), math.ceil(state / token))

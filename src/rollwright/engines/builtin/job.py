@@ -18,58 +18,59 @@ Decode = Callable[[Sequence[int]], str]
 @dataclass(eq=False)
 class Job:
     request: Request
-    answer: asyncio.Future[Generation]
+    result: asyncio.Future[Generation]
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     routes: list[Routes] = field(default_factory=list)
-    times: list[float] = field(default_factory=lambda: [time.monotonic()])
-    """Of its arrival, and then of its admission and its first token."""
+    arrived_at: float = field(default_factory=time.monotonic)
+    admitted_at: float | None = None
+    first_token_at: float | None = None
 
     @cached_property
     def context(self) -> Context:
         return Context(self.request.ids, self.request.pixels, resolve_routes(self.request.routes))
 
     @cached_property
-    def start(self) -> int:
+    def prefix_length(self) -> int:
         """Where the prefix that it may share ends, and its own tokens begin."""
         return self.request.prompt_length or len(self.request.ids)
 
     @cached_property
-    def prefix(self) -> bytes:
-        """Equal for requests whose prompts are the same in tokens, images and routes."""
-        return self.context.keys[: self.start].tobytes()
+    def prefix_key(self) -> bytes:
+        """A key that is equal for requests whose prompts are the same in tokens, images and routes."""
+        return self.context.keys[: self.prefix_length].tobytes()
 
     @cached_property
-    def opening(self) -> bytes:
-        """The same for all that the request holds. It differs from the prefix in a rollout that goes on."""
+    def input_key(self) -> bytes:
+        """A key for all that the request holds. It differs from `prefix_key` in a rollout that goes on."""
         return self.context.keys.tobytes()
 
     @property
-    def most_own_tokens(self) -> int:
-        return len(self.request.ids) - self.start + self.request.sampling.max_new_tokens
+    def max_own_tokens(self) -> int:
+        return len(self.request.ids) - self.prefix_length + self.request.sampling.max_new_tokens
 
     @property
     def length(self) -> int:
         return len(self.request.ids) + len(self.ids)
 
     @property
-    def read(self) -> Context:
-        """All that the model has read, which leaves out the last new token."""
+    def processed(self) -> Context:
+        """All that the model has processed, which leaves out the last new token."""
         ids = np.append(self.request.ids, np.array(self.ids[:-1], np.int32))
         return Context(ids, self.request.pixels, resolve_routes(join_routes(self.context.routes, *self.routes)))
 
     @property
     def done(self) -> bool:
-        """Finished, aborted, or cancelled by its caller."""
-        return self.answer.done()
+        """Whether it has finished, been aborted, or been cancelled by its caller."""
+        return self.result.done()
 
     def append(self, token: int, logprob: float, version: int, routes: Routes | None, decode: Decode) -> None:
-        """`routes` are of the tokens that were read to draw this one."""
+        """Add a sampled token. `routes` are those of the tokens that were processed to draw it."""
         if routes is not None:
             self.routes.append(routes)
         if not self.ids:
-            self.times.append(time.monotonic())
+            self.first_token_at = time.monotonic()
         self.ids.append(token)
         self.logprobs.append(logprob)
         self.versions.append(version)
@@ -80,10 +81,13 @@ class Job:
             self.finish("length")
 
     def finish(self, reason: FinishReason) -> None:
-        if not self.done:
-            waits = np.diff([*self.times, time.monotonic()]).tolist()
-            tokens = tuple(self.ids), tuple(self.logprobs), tuple(self.versions)
-            self.answer.set_result(Generation(*tokens, reason, join_routes(*self.routes), *waits[:2]))
+        if self.done:
+            return
+        now = time.monotonic()
+        admitted_at = self.admitted_at or now
+        queued, prefill = admitted_at - self.arrived_at, (self.first_token_at or now) - admitted_at
+        ids, logprobs, versions = tuple(self.ids), tuple(self.logprobs), tuple(self.versions)
+        self.result.set_result(Generation(ids, logprobs, versions, reason, join_routes(*self.routes), queued, prefill))
 
     def _reached_stop_string(self, decode: Decode) -> bool:
         if not (stops := self.request.sampling.stop):

@@ -1,9 +1,9 @@
-"""From a batch of jobs to their next logits. A runner owns the cache."""
+"""Compute the next logits of a batch of jobs. A runner owns the KV cache."""
 
 import copy
 import itertools
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from rollwright.core.routes import Routes
-from rollwright.engines.builtin.cache import Rows
+from rollwright.engines.builtin.cache import KVCache
 from rollwright.engines.builtin.decoding import DecodeAttention
 from rollwright.engines.builtin.job import Job
-from rollwright.engines.builtin.prefix_cache import Entry, PrefixCache, Stretch
+from rollwright.engines.builtin.prefix_cache import Block, CachedTurn, PrefixCache
 from rollwright.engines.builtin.scheduler import Budget, Footprint
 from rollwright.models.costs import Flops
 from rollwright.models.language_model import LanguageModel, PackedInputs, PackedModel, PlainModel
@@ -22,30 +22,30 @@ from rollwright.models.packing import Context, Pack
 from rollwright.models.recurrence import RememberingRecurrence, SteppingRecurrence
 
 
-class Runner(Protocol):
+class ModelRunner(Protocol):
     flops: float
-    """Of its passes so far."""
+    """FLOPs of all forward passes so far."""
 
     def logits(self, jobs: Sequence[Job], footprint: Footprint) -> tuple[Tensor, list[Routes | None]]:
-        """[jobs, vocabulary], and the new routes of what each job read to get them.
+        """Return logits [jobs, vocabulary], and the routes of the tokens that each job processed to get them.
 
         A job is either new, or was in the last call and has gained one token since.
         """
 
-    def shelve(self, jobs: Sequence[Job]) -> None:
-        """Keep what these jobs have read for their next turns. They ended with the last call."""
+    def cache_turns(self, jobs: Sequence[Job]) -> None:
+        """Put these jobs, which ended with the last call, in the prefix cache for their next turns."""
 
 
-def make_runner(policy: LanguageModel, budget: Budget, shelf: PrefixCache) -> Runner:
+def make_runner(policy: LanguageModel, budget: Budget, prefix_cache: PrefixCache) -> ModelRunner:
     if isinstance(policy, PackedModel):
-        return PackedRunner(policy, budget, shelf)
+        return PackedRunner(policy, budget, prefix_cache)
     assert isinstance(policy, PlainModel)
     return PlainRunner(policy)
 
 
 @dataclass(frozen=True)
-class _Reading:
-    """Where the model stands once it has read some tokens."""
+class _ModelState:
+    """The model's state after prefill or a decode step."""
 
     hidden: Tensor
     routes: Routes | None
@@ -54,51 +54,53 @@ class _Reading:
 
 
 class PackedRunner:
-    def __init__(self, policy: PackedModel, budget: Budget, shelf: PrefixCache) -> None:
-        self._policy, self._budget, self._shelf, self._device = policy, budget, shelf, policy.model.device
-        self._prefixes: Rows[bytes] = Rows(policy.layers, (), policy.model.dtype, self._device)
-        self._responses: Rows[Job] = Rows(policy.layers, policy.states, policy.model.dtype, self._device)
+    """Runs all jobs in one forward pass, with one copy of each prompt's keys and values."""
+
+    def __init__(self, policy: PackedModel, budget: Budget, prefix_cache: PrefixCache) -> None:
+        self._policy, self._budget, self._prefix_cache, self._device = policy, budget, prefix_cache, policy.model.device
+        self._prefixes: KVCache[bytes] = KVCache(policy.layers, (), policy.model.dtype, self._device)
+        self._responses: KVCache[Job] = KVCache(policy.layers, policy.states, policy.model.dtype, self._device)
         self._held, self._costs, self.flops = Footprint(), Flops(policy), 0.0
-        self._openings: dict[bytes, _Reading] = {}
-        """For cached prefixes, what gives any further response to them its first token."""
+        self._prefilled: dict[bytes, _ModelState] = {}
+        """The state after each cached prefix, which gives any further response to it its first token."""
         self._positions: dict[Job, int] = {}
 
     def logits(self, jobs: Sequence[Job], footprint: Footprint) -> tuple[Tensor, list[Routes | None]]:
-        prefixes = {job.prefix for job in jobs}
+        prefixes = {job.prefix_key for job in jobs}
         self._responses.keep(set(jobs))
         self._prefixes.keep(prefixes)
-        self._openings = {key: reading for key, reading in self._openings.items() if key in prefixes}
+        self._prefilled = {key: output for key, output in self._prefilled.items() if key in prefixes}
         self._reserve(footprint)
 
-        readings = self._decode() if self._responses.owners else {}
-        readings |= self._admit([job for job in jobs if job not in readings])
-        self._positions = {job: reading.next_position for job, reading in readings.items()}
-        hidden = torch.stack([readings[job].hidden for job in jobs])
+        outputs = self._decode() if self._responses.owners else {}
+        outputs |= self._admit([job for job in jobs if job not in outputs])
+        self._positions = {job: output.next_position for job, output in outputs.items()}
+        hidden = torch.stack([outputs[job].hidden for job in jobs])
         self.flops += self._costs.of_pass([], [], len(jobs))
-        return self._policy.logits(hidden), [readings[job].routes for job in jobs]
+        return self._policy.logits(hidden), [outputs[job].routes for job in jobs]
 
-    def shelve(self, jobs: Sequence[Job]) -> None:
+    def cache_turns(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
-            keys = job.read.keys
-            prefix = self._shelf.prefix_like(keys[: job.start])
-            prefix = prefix or Stretch(self._prefixes.copy_of(job.prefix, job.start)[0])
-            own, states = self._responses.copy_of(job, len(keys) - job.start)
-            self._shelf.put(Entry(job.request.conversation_id, keys, prefix, Stretch(own), states))
+            keys = job.processed.keys
+            prefix = self._prefix_cache.prefix_like(keys[: job.prefix_length])
+            prefix = prefix or Block(self._prefixes.copy_of(job.prefix_key, job.prefix_length)[0])
+            own, states = self._responses.copy_of(job, len(keys) - job.prefix_length)
+            self._prefix_cache.put(CachedTurn(job.request.conversation_id, keys, prefix, Block(own), states))
         self._make_room()
 
     def _make_room(self) -> None:
-        self._shelf.shrink_to(self._budget.tokens - self._held.tokens(self._budget.state_tokens))
+        self._prefix_cache.shrink_to(self._budget.tokens - self._held.tokens(self._budget.state_tokens))
 
     def _reserve(self, needed: Footprint) -> None:
         """Grow the cache to hold `needed`. It shrinks only where growing alone would pass the budget."""
-        grown = Footprint(*map(max, astuple(self._held), astuple(needed)))
+        grown = self._held.union(needed)
         if grown != self._held:
             self._held = held = grown if self._budget.holds(grown) else needed
             self._make_room()
             self._prefixes.resize(held.prefixes, held.prefix_length)
             self._responses.resize(held.responses, held.response_length)
 
-    def _decode(self) -> dict[Job, _Reading]:
+    def _decode(self) -> dict[Job, _ModelState]:
         jobs = self._responses.owners
         flat = PackedInputs(np.array([job.ids[-1] for job in jobs]), np.array([self._positions[job] for job in jobs]))
         self.flops += self._costs.of_pass([1] * len(jobs), [job.length for job in jobs], 0)
@@ -106,24 +108,30 @@ class PackedRunner:
         hidden, routing = self._policy.hidden(flat, attend, SteppingRecurrence(self._responses.states))
         routes = [None] * len(jobs) if routing is None else routing.used()[:, None]
         rows = zip(jobs, hidden, routes, strict=True)
-        return {job: _Reading(state, route, self._positions[job] + 1) for job, state, route in rows}
+        return {job: _ModelState(state, route, self._positions[job] + 1) for job, state, route in rows}
 
-    def _admit(self, jobs: Sequence[Job]) -> dict[Job, _Reading]:
-        """Give each new job a row, and read what no earlier job has read for it."""
+    def _admit(self, jobs: Sequence[Job]) -> dict[Job, _ModelState]:
+        """Give each new job a row, and prefill what no earlier job has prefilled for it."""
         rows = {job: row for row, job in enumerate(jobs, len(self._responses.owners))}
         self._responses.owners += jobs
-        fresh = {job.opening: job for job in jobs if job.opening == job.prefix and job.opening not in self._openings}
-        if unread := [*fresh.values(), *(job for job in jobs if job.opening != job.prefix)]:
-            shelved = {job: found for job in unread if (found := self._shelf.find(job))}
-            if anew := [job for job in unread if job not in shelved]:
-                self._prefill(anew, rows, *self._policy.lay_out([job.context for job in anew]), ())
-            if shelved:
-                rests = [(job.context, count) for job, (_, count) in shelved.items()]
-                self._prefill(list(shelved), rows, *self._policy.lay_out_rests(rests), list(shelved.values()))
+        fresh = {
+            job.input_key: job
+            for job in jobs
+            if job.input_key == job.prefix_key and job.input_key not in self._prefilled
+        }
+        to_prefill = [*fresh.values(), *(job for job in jobs if job.input_key != job.prefix_key)]
+        found = {job: self._prefix_cache.find(job) for job in to_prefill}
+        hits = {job: hit for job, hit in found.items() if hit is not None}
+        if misses := [job for job in to_prefill if job not in hits]:
+            pack, inputs = self._policy.lay_out([job.context for job in misses])
+            self._prefill(misses, rows, pack, inputs, ())
+        if hits:
+            pack, inputs = self._policy.lay_out_rests([(job.context, count) for job, (_, count) in hits.items()])
+            self._prefill(list(hits), rows, pack, inputs, list(hits.values()))
         for job, row in rows.items():
-            for stored, state in zip(self._responses.states, self._openings[job.opening].states, strict=True):
+            for stored, state in zip(self._responses.states, self._prefilled[job.input_key].states, strict=True):
                 stored[row] = state
-        return {job: self._openings[job.opening] for job in jobs}
+        return {job: self._prefilled[job.input_key] for job in jobs}
 
     def _prefill(
         self,
@@ -131,18 +139,18 @@ class PackedRunner:
         rows: dict[Job, int],
         tokens: Pack,
         flat: PackedInputs,
-        known: Sequence[tuple[Entry, int]],
+        known: Sequence[tuple[CachedTurn, int]],
     ) -> None:
-        """As one pack, so that a prompt, and even a system message that prompts share, is computed once.
+        """Prefill as one pack, so that a prompt, and even a system message that prompts share, is computed once.
 
         `known` is empty, or has for each job the entry that holds its first tokens, and how many they are.
         """
         prefix_paths, own_paths = {}, {}
         for job, path in zip(jobs, tokens.paths, strict=True):
-            own_paths[rows[job]] = path[job.start :]
-            if job.prefix not in self._prefixes.owners:
-                prefix_paths[len(self._prefixes.owners)] = path[: job.start]
-                self._prefixes.owners.append(job.prefix)
+            own_paths[rows[job]] = path[job.prefix_length :]
+            if job.prefix_key not in self._prefixes.owners:
+                prefix_paths[len(self._prefixes.owners)] = path[: job.prefix_length]
+                self._prefixes.owners.append(job.prefix_key)
         stores = self._prefixes.writer(prefix_paths), self._responses.writer(own_paths)
         attend = self._policy.kernel(tokens, self._device)
         recur = RememberingRecurrence(tokens, self._device, [entry.states for entry, _ in known])
@@ -167,11 +175,11 @@ class PackedRunner:
             replayed = 0 if job.request.routes is None else len(job.request.routes)
             routes = None if used is None else used[path[replayed:]]
             position = int(flat.positions[:, path[path < tokens.size]].max()) + 1
-            self._openings[job.opening] = _Reading(hidden[path[-1]].clone(), routes, position, states)
+            self._prefilled[job.input_key] = _ModelState(hidden[path[-1]].clone(), routes, position, states)
 
 
 class PlainRunner:
-    """For models off the fast path: a forward pass and a cache of the model's own kind for each job."""
+    """Runs a model that is off the fast path, with a forward pass and a cache of the model's own for each job."""
 
     def __init__(self, policy: PlainModel) -> None:
         self._policy, self._costs, self.flops = policy, Flops(policy), 0.0
@@ -186,14 +194,14 @@ class PlainRunner:
                 states[job] = self._policy.extend(context, self._caches[job])
                 self.flops += self._costs.of_pass([1], [job.length], 1)
                 continue
-            if job.opening not in prefilled:
+            if job.input_key not in prefilled:
                 self.flops += self._costs.of_pass(
                     [job.length], [job.length], job.length, filter(None, [job.request.pixels])
                 )
-                prefilled[job.opening] = self._policy.extend(job.context, None)
-            states[job] = copy.deepcopy(prefilled[job.opening])
+                prefilled[job.input_key] = self._policy.extend(job.context, None)
+            states[job] = copy.deepcopy(prefilled[job.input_key])
         self._caches = {job: cache for job, (_, cache) in states.items()}
         return torch.stack([logits for logits, _ in states.values()]), [None] * len(jobs)
 
-    def shelve(self, jobs: Sequence[Job]) -> None:
-        """Such a cache takes one token at a time, so reading a conversation again is faster."""
+    def cache_turns(self, jobs: Sequence[Job]) -> None:
+        """Such a cache takes one token at a time, so prefilling a conversation again is faster."""

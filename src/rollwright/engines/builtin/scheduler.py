@@ -1,9 +1,9 @@
-"""Which requests run in the next pass: first come, first served, under a memory budget."""
+"""Choose the requests that run in the next pass: first come, first served, under a memory budget."""
 
 import time
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import chain
 
 from rollwright.engines.builtin.job import Job
@@ -23,15 +23,18 @@ class Footprint:
     response_length: int = 0
 
     def tokens(self, state: int) -> int:
-        """`state` is the size of one sequence's recurrent state, in tokens."""
+        """Its size in tokens. `state` is the size of one sequence's recurrent state, in tokens."""
         return self.prefixes * (self.prefix_length + state) + self.responses * (self.response_length + state)
+
+    def union(self, other: "Footprint") -> "Footprint":
+        return Footprint(*map(max, astuple(self), astuple(other)))
 
     def plus(self, job: Job, *, new_prefix: bool) -> "Footprint":
         return Footprint(
             self.prefixes + new_prefix,
-            max(self.prefix_length, job.start),
+            max(self.prefix_length, job.prefix_length),
             self.responses + 1,
-            max(self.response_length, job.most_own_tokens),
+            max(self.response_length, job.max_own_tokens),
         )
 
 
@@ -61,25 +64,25 @@ class Scheduler:
         running = self._running = [job for job in self._running if not job.done]
         footprint, prefixes = Footprint(), set()
         for job in running:
-            footprint = footprint.plus(job, new_prefix=job.prefix not in prefixes)
-            prefixes.add(job.prefix)
+            footprint = footprint.plus(job, new_prefix=job.prefix_key not in prefixes)
+            prefixes.add(job.prefix_key)
 
         prefill, last_prefilled = 0, None
         while self._waiting and len(running) < self._max_running:
             job = self._waiting[0]
             if not job.done:
-                keys, new_prefix = job.context.keys, job.prefix not in prefixes
+                keys, new_prefix = job.context.keys, job.prefix_key not in prefixes
                 grown = footprint.plus(job, new_prefix=new_prefix)
                 if running and not self._budget.holds(grown):
                     break
-                if new_prefix or job.start < len(keys):
+                if new_prefix or job.prefix_length < len(keys):
                     prefill += len(keys) - (0 if last_prefilled is None else shared_length(last_prefilled, keys))
                     if last_prefilled is not None and prefill > PREFILL_TOKENS:
                         break
                     last_prefilled = keys
                 footprint = grown
-                prefixes.add(job.prefix)
+                prefixes.add(job.prefix_key)
                 running.append(job)
-                job.times.append(time.monotonic())
+                job.admitted_at = time.monotonic()
             self._waiting.popleft()
         return list(running), footprint
