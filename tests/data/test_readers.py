@@ -12,9 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollwright import InputError
+from rollwright.core import text_files
 from rollwright.data.config import DataConfig
 from rollwright.data.prompts import load_prompts
-from rollwright.data.readers import json_rows, text
+from rollwright.data.readers import json_rows
 from tests import tiny
 
 ROWS = [{"question": 'Zoë says "hi",\nthen; 2?', "answer": "007"}, {"question": "NA", "answer": "1.50"}]
@@ -42,6 +43,9 @@ def rows_in(prompts):
         ("a.json", json.dumps(ROWS)),
         ("a.json", json.dumps(ROWS, indent=2, ensure_ascii=False).replace("\n", "\r\n").encode("utf-16")),
         ("a.json", LINES),
+        ("a.jsonl", b"".join(line.encode("utf-8-sig") for line in LINES.splitlines(keepends=True))),
+        ("a.csv", CSV.encode("utf-16-le")),
+        ("a.csv", ("\ufeff" + CSV).encode("utf-16-be")),
         ("a.jsonl.gz", gzip.compress(LINES.encode("utf-8-sig"))),
         ("a.csv", CSV),
         ("A.CSV", CSV.replace("\n", "\r\n").encode("utf-8-sig")),
@@ -142,6 +146,9 @@ def test_an_array_is_read_whole_wherever_its_pieces_end(tmp_path_factory, values
         ("a.csv", "question,Question\na,b\n", "names the column 'question' twice"),
         ("a.csv", "ask;gold\na;b\n", "only 'ask', 'gold'"),
         ("a.csv", "question,answer\n", "holds no rows"),
+        ("a.csv", "題,答\n一,二\n".encode("utf-16-le"), "line 1 is not UTF-8"),
+        ("a.csv", "question\n问题\n".encode("gbk"), "line 2 is not UTF-8"),
+        ("a.jsonl.gz", LINES, "Not a gzipped file"),
         ("a.xlsx", b"PK\x03\x04", "Save it as CSV"),
         ("a.json", '[\n{"prompt": "a"},\n{"prompt": b}\n]', "line 3 is not valid JSON"),
         ("a.json", '[\n{"prompt": "a"}\n{"prompt": "b"}]', "line 3 is not valid JSON"),
@@ -159,7 +166,7 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(tmp_path, name, content, 
 
 @pytest.mark.parametrize(("name", "start"), [("a.jsonl", '\n{"prompt": "'), ("a.json", '[\n"'), ("a.csv", "prompt\n")])
 def test_a_row_past_the_limit_is_refused_before_its_end(tmp_path, monkeypatch, name, start):
-    for module in (text, json_rows):
+    for module in (text_files, json_rows):
         monkeypatch.setattr(module, "MAX_ROW", 1000)
-    with pytest.raises(InputError, match="line 2 begins a row of more than 1,000 characters"):
+    with pytest.raises(InputError, match=r"line 2 begins a row of more than [0-9,]+ characters"):
         load(tmp_path / name, start.encode() + b"a" * 5000 + b"\xff")

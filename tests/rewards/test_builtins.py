@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from rollwright import InputError
 from rollwright.core.types import Prompt
-from rollwright.data.readers.gym import generate
+from rollwright.data.readers.generated import gym_rows
 from rollwright.rewards.builtins import BUILTINS
 from rollwright.rewards.conventions import CONVENTIONS, Asked
 from rollwright.rewards.graders.choice import gpqa
@@ -184,13 +184,13 @@ def test_a_choices_label_that_is_a_digit_is_never_guessed():
 
 @pytest.mark.parametrize("task", ["prime_factorization", "graph_color"])
 def test_garbage_is_wrong_for_a_gym_task_whose_grader_raises_or_that_has_no_label(task):
-    (row,) = generate(task, {"size": 1}, held_out=False)
+    (row,) = gym_rows(task, {"size": 1}, held_out=False)
     assert reward("reasoning_gym", "no idea", row.pop("answer"), **row).accuracy == 0
 
 
 @pytest.mark.parametrize("task", ["chain_sum", "countdown"])
 def test_a_gym_task_is_scored_by_its_own_grader(task):
-    (row,) = generate(task, {"size": 1}, held_out=False)
+    (row,) = gym_rows(task, {"size": 1}, held_out=False)
     columns = {name: row[name] for name in ("question", "metadata", "task_options")}
     for answer in (row["answer"], "1 + 1"):
         expected = reasoning_gym.get_score_answer_fn(task)(answer, row)

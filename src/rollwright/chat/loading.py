@@ -23,6 +23,7 @@ from rollwright.chat.rendered import USUAL_ENDS
 from rollwright.chat.tool_use import check_response_template
 from rollwright.chat.turn_markers import first_marker, has_tag
 from rollwright.core.errors import InputError
+from rollwright.core.text_files import read_text
 from rollwright.models.config import TEMPLATE_SUFFIXES, ModelConfig, is_jinja
 from rollwright.models.pretrained import OPTIONAL, quiet, reading, takes_images
 
@@ -181,11 +182,12 @@ def _read_model(name: str) -> Template | None:
 def _read_file(file: Path) -> Template | None:
     """A JSON file holds it under `chat_template`, as a tokenizer's config does."""
     try:
-        text = file.read_text(encoding="utf-8-sig")
+        text = read_text(file)
         if file.suffix != ".json":
             return text
         stored = json.loads(text).get("chat_template")
         return {each["name"]: each["template"] for each in stored} if isinstance(stored, list) else stored
-    except (OSError, ValueError, AttributeError, LookupError, TypeError) as error:
-        cause = error.strerror if isinstance(error, OSError) else error
-        raise InputError(f"Cannot read model.chat_template from {file}: {cause}.") from None
+    except InputError as error:
+        raise InputError(f"model.chat_template: {error}") from None
+    except (ValueError, AttributeError, LookupError, TypeError) as error:
+        raise InputError(f"Cannot read model.chat_template from {file}: {error}.") from None

@@ -6,8 +6,9 @@ from rollwright.commands.flags import add_config_flags, settings_of
 from rollwright.commands.output import json_lines
 from rollwright.config.reading import read_section
 from rollwright.data.config import DataConfig, Reading
-from rollwright.data.prompts import describe_rows, read_prompts
+from rollwright.data.prompts import describe_rows
 from rollwright.data.readers import source_name
+from rollwright.data.rows import PromptReader
 from rollwright.runs.terminal import Terminal
 
 
@@ -21,10 +22,10 @@ def run(args: argparse.Namespace) -> None:
     config = read_section(DataConfig, settings_of(args) | {"data.path": args.file})
     terminal, name, count = Terminal.for_remarks(), source_name(config.path, "data"), 0
     with terminal.showing(), json_lines() as print_row:
-        reader, rows = read_prompts(config, name)
-        for row in rows:
+        reader = PromptReader(config, name)
+        for row in reader:
             prompt, count = row.prompt, count + 1
             images = [{"height": height, "width": width} for height, width in (each.size for each in prompt.images)]
             more = {key: value for key, value in (("images", images), ("source", prompt.source)) if value}
             print_row({"prompt": prompt.turns or prompt.content, "label": prompt.label, **more})
-        terminal.say(describe_rows(name, count, reader.examples.describe()))
+        terminal.say(describe_rows(name, count, reader.parser.describe()))

@@ -19,6 +19,8 @@ from rollwright.config.stored import stored_form
 from rollwright.core.errors import InputError, suggest
 from rollwright.core.redaction import masked, remember_variables, without_credentials
 from rollwright.core.section import Section, given
+from rollwright.core.text_files import read_text
+from rollwright.data.cells import is_too_deep
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 Flat = dict[str, Any]
@@ -89,14 +91,10 @@ def explain_unknown(name: str) -> str:
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
+    if not os.path.exists(path):  # noqa: PTH110
+        raise InputError(f"The config file {path} does not exist.")
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except FileNotFoundError:
-        raise InputError(f"The config file {path} does not exist.") from None
-    except OSError as error:
-        raise InputError(f"Cannot read the config file {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
     except RecursionError:
@@ -136,16 +134,9 @@ def _with_defaults(settings: Flat) -> Flat:
 def _anchor(settings: Flat, home: Path) -> Flat:
     remember_variables()
     for key, value in settings.items():
-        if key not in ("data.path", "eval.data") and _is_nested_beyond(value, _MAX_DEPTH):
+        if key not in ("data.path", "eval.data") and is_too_deep(value, _MAX_DEPTH):
             raise InputError(f"{key} is nested more than {_MAX_DEPTH} deep, which is the limit.")
     return {key: anchor(key, value, home) for key, value in settings.items()}
-
-
-def _is_nested_beyond(value: Any, depth: int) -> bool:
-    if not isinstance(value, dict | list | tuple):
-        return False
-    members = value.values() if isinstance(value, dict) else value
-    return depth == 0 or any(_is_nested_beyond(each, depth - 1) for each in members)
 
 
 def _validate(settings: Flat) -> Config:

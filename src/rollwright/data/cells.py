@@ -1,4 +1,4 @@
-"""Read a list or an object that a table's cell holds as text."""
+"""Parse the lists and objects that rows and cells hold as text, within the limit on a row's depth."""
 
 import ast
 import json
@@ -6,17 +6,20 @@ import re
 import warnings
 from typing import Any
 
-from rollwright.data.nesting import TOO_DEEP, is_too_deep
+MAX_DEPTH = 100
+"""How deep lists and objects may nest. Copying and storing a row recurse through them."""
+TOO_DEEP = f"has lists or objects nested more than {MAX_DEPTH} deep, which is the limit"
 
+_CONTAINERS = (dict, list, tuple)
 _MAX_PRINTED = 1_000_000
-"""In characters. Python's parser takes hundreds of bytes of memory for each item."""
+"""The most characters that go to Python's parser, which takes hundreds of bytes of memory for each item."""
 _TOKEN = re.compile(
     r"""(?P<wrapper>array\(|,\s*dtype=[^)]*\))|'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\w.+-]+|\S""", re.DOTALL
 )
 
 
 def parse_cell(cell: Any) -> Any:
-    """The value that a cell spells as JSON, or as Python or NumPy print it. Any other cell is returned as it is.
+    """Return the value that a cell spells as JSON, or as Python or NumPy print it, or else the cell as it is.
 
     Raises ValueError if the value is nested too deeply.
     """
@@ -31,6 +34,22 @@ def parse_cell(cell: Any) -> Any:
     if is_too_deep(value):
         raise ValueError(TOO_DEEP)
     return value
+
+
+def is_too_deep(value: Any, limit: int = MAX_DEPTH) -> bool:
+    """Whether lists and objects nest beyond the limit. It goes level by level, so it does not recurse itself."""
+    level = [value] if isinstance(value, _CONTAINERS) else []
+    for _ in range(limit):
+        inner = {
+            id(item): item
+            for container in level
+            for item in (container.values() if isinstance(container, dict) else container)
+            if isinstance(item, _CONTAINERS)
+        }
+        if not inner:
+            return False
+        level = list(inner.values())
+    return True
 
 
 def _parse_printed(cell: str) -> Any:

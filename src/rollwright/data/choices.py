@@ -1,22 +1,21 @@
-"""The choices of a multiple-choice row: where they stand, and how they are shown to the model."""
+"""Find the choices of a multiple-choice row, and show them to the model with their letters."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from string import ascii_uppercase as letters
 from typing import Any, Self
 
 from rollwright.core.types import derive_seed
 from rollwright.data.cells import parse_cell
-from rollwright.data.columns import Row, lookup, spelled
+from rollwright.data.columns import Row, key_in, lookup, normalized
 
-_LIST_NAMES = ("choices", "options")
-_HOLDERS = ("metadata", "extra_info")
 _ONE_CHOICE = re.compile(r"(?:(?:option|choice)[ _-]?(?P<key>[a-z]|\d+)|(?P<bare>[a-j]))")
 _MARK = re.compile(r"(?<![^\W_])([A-Za-z])(?:[).:\]]| [-\N{EN DASH}])[\s*}\\]*")
 _OWN_MARK = re.compile(r"[(\[]?([A-Za-z])[).:\]]\s*")
 _CHAT_MARKUP = re.compile(r"\A\s*(?:<s>|<bos>|\[INST\]|<start_of_turn>|<[|\N{FULLWIDTH VERTICAL LINE}])")
-_WAYS_OUT = 'Give the choices as a list, place the column with data.template, or ignore it with data.choices_key = ""'
+_ADVICE = 'Give the choices as a list, place the column with data.template, or ignore it with data.choices_key = ""'
 
 
 @dataclass(frozen=True)
@@ -34,9 +33,9 @@ class Choices:
         if None in values:
             raise ValueError(f"has no text for its choice number {values.index(None) + 1}")
         if len(values) > len(letters):
-            raise ValueError(f"has {len(values)} choices, and there are {len(letters)} letters. {_WAYS_OUT}")
+            raise ValueError(f"has {len(values)} choices, and there are {len(letters)} letters. {_ADVICE}")
         texts = [str(value).strip() for value in values]
-        marks = [mark for text in texts if (mark := _OWN_MARK.match(text))]
+        marks = list(filter(None, map(_OWN_MARK.match, texts)))
         if "".join(mark[1].upper() for mark in marks) == letters[: len(texts)]:  # they are lettered already
             texts = [text[mark.end() :] for text, mark in zip(texts, marks, strict=True)]
         return cls(texts, [str(key).strip().upper() for key in keys[: len(texts)]])
@@ -48,7 +47,7 @@ class Choices:
         order = sorted(range(len(texts)), key=lambda index: derive_seed(question.strip(), texts[index], index))
         return cls([texts[index] for index in order], list(map(str, order)))
 
-    def after(self, question: str) -> str:
+    def appended_to(self, question: str) -> str:
         if _CHAT_MARKUP.search(question):  # they would land in the assistant's turn
             raise ValueError(
                 "is already rendered by a chat template, and lacks its choices. Write them into it with their letters, "
@@ -62,7 +61,8 @@ class Choices:
         missing = {letter: _plain(text) for letter, text in zip(letters, self.texts, strict=False)}
         for mark in _MARK.finditer(question):
             letter = mark[1].upper()
-            if (text := missing.get(letter)) is not None:
+            if letter in missing:
+                text = missing[letter]
                 following = _plain(question[mark.end() : mark.end() + 2 * len(text) + 20])
                 if following.startswith(text) or text == letter.lower():
                     del missing[letter]
@@ -89,26 +89,23 @@ class Choices:
 
 
 def choice_columns(row: Row, label: Any) -> tuple[str, ...]:
-    """The columns that may list the choices, or else the columns that hold one choice each."""
-    if lists := tuple(key for name in _LIST_NAMES if (key := spelled(row, name)) in row):
-        return lists
-    matches = {name: match for name in row if (match := _ONE_CHOICE.fullmatch(str(name).strip().lower()))}
-    if len(named := [name for name, match in matches.items() if match["key"]]) > 1:
+    """Return the columns that may list the choices, or else the columns that hold one choice each."""
+    lists = (key_in(row, "choices"), key_in(row, "options"))
+    if any(key in row for key in lists):
+        return tuple(key for key in lists if key in row)
+    candidates = [name for name in row if _key_of(name)]
+    named = [name for name in candidates if len(normalized(name)) > 1]  # such as `option_a`, and not just `a`
+    if len(named) > 1:
         return tuple(sorted(named, key=lambda name: _key_of(name).zfill(3)))
-    bare = {_key_of(name): name for name, match in matches.items() if match["bare"]}
-    keys = next(letters[:count] for count in range(len(letters)) if letters[count] not in bare)
+    bare = {_key_of(name): name for name in candidates if name not in named}
+    keys = list(takewhile(bare.__contains__, letters))
     names = tuple(bare[key] for key in keys)
     # Columns `a` and `b` may as well hold the terms of a sum, so it takes more than their names.
     label = str(label).strip()
-    has_letter = label.strip("().").upper() in set(keys)
+    has_letter = label.strip("().").upper() in keys
     has_index = label in map(str, range(len(keys))) and not _are_variables(row, names)
     has_words = any(isinstance(row[name], str) and re.search(r"[^\W\d]", row[name]) for name in names)
     return names if (len(keys) > 1 and has_letter) or (len(keys) > 3 and (has_index or has_words)) else ()
-
-
-def nested_choice_columns(row: Row) -> tuple[str, ...]:
-    """Where slime and verl keep a row's choices. Each row of a set may have them or not."""
-    return tuple(f"{holder}.choices" for holder in _HOLDERS if holder in row)
 
 
 def has_column_each(names: Sequence[str]) -> bool:
@@ -116,7 +113,7 @@ def has_column_each(names: Sequence[str]) -> bool:
 
 
 def read_choices(row: Row, names: Sequence[str], question: str, *, is_chosen: bool) -> Choices | None:
-    """None if these columns hold no choices. Raises ValueError if they seem to, and cannot be read.
+    """Return None if these columns hold no choices. Raises ValueError if they seem to, and cannot be read.
 
     `is_chosen` says that the user named the column. Otherwise only `choices` is sure to be meant as choices.
     """
@@ -125,7 +122,7 @@ def read_choices(row: Row, names: Sequence[str], question: str, *, is_chosen: bo
     for name in names:
         value = parse_cell(lookup(row, name))
         if isinstance(value, str):
-            is_meant = is_chosen or name.strip().lower() == "choices"
+            is_meant = is_chosen or normalized(name) == "choices"
             choices = _written_out(value.strip(), name, question, is_meant=is_meant)
         else:
             choices = _listed(value)
@@ -137,7 +134,7 @@ def read_choices(row: Row, names: Sequence[str], question: str, *, is_chosen: bo
 def _are_variables(row: Row, names: Sequence[str]) -> bool:
     """Whether these columns are a problem's variables: a text speaks of each, or they are numbers named `a`, `b`."""
     words = {word.lower() for text in row.values() if isinstance(text, str) for word in re.findall(r"\w+", text)}
-    are_spoken_of = all(name.strip().lower() in words for name in names)
+    are_spoken_of = all(normalized(name) in words for name in names)
     return are_spoken_of or all(name.islower() and isinstance(row[name], int | float) for name in names)
 
 
@@ -158,7 +155,7 @@ def _listed(value: Any) -> Choices | None:
 
 
 def _written_out(text: str, name: str, question: str, *, is_meant: bool) -> Choices | None:
-    """Reads text such as `A. sand B. ice`. Without letters, where one choice ends could only be guessed."""
+    """Read text such as `A. sand B. ice`. Without letters, where one choice ends could only be guessed."""
     if text in question:
         return None
     marks: list[re.Match[str]] = []
@@ -168,13 +165,14 @@ def _written_out(text: str, name: str, question: str, *, is_meant: bool) -> Choi
     if len(marks) < 2 or marks[0].start() > 0:
         if not is_meant:
             return None  # a setting of some kind
-        raise ValueError(f"has {text!r:.60} in {name!r}, which is not a list. {_WAYS_OUT}")
+        raise ValueError(f"has {text!r:.60} in {name!r}, which is not a list. {_ADVICE}")
     ends = [*(mark.start() for mark in marks[1:]), len(text)]
     return Choices.of([text[mark.end() : end].rstrip(",;| \n") for mark, end in zip(marks, ends, strict=True)])
 
 
 def _key_of(name: str) -> str:
-    match = _ONE_CHOICE.fullmatch(name.strip().lower())
+    """Return the `B` of a column named `option_b` or `b`, and "" for a column that holds no single choice."""
+    match = _ONE_CHOICE.fullmatch(normalized(name))
     return (match["key"] or match["bare"]).upper() if match else ""
 
 

@@ -44,9 +44,7 @@ class StreamedRows:
 
 
 def _read_source(value: Any) -> Any:
-    if isinstance(value, StreamedRows):
-        return value
-    if callable(value) or (is_function(value) and not Path(value).exists()):
+    if isinstance(value, StreamedRows) or callable(value) or (is_function(value) and not Path(value).exists()):
         return value
     if isinstance(value, str | os.PathLike):
         return value if isinstance(value, str) and is_named(value, Path.cwd()) else Path(value)
@@ -114,12 +112,14 @@ class Reading(Section):
     hub may name no local file unless this is set."""
 
     def over(self, defaults: "Reading") -> Self:
-        """With the other's value for each key that this one does not set."""
+        """Return a copy that has the value in `defaults` for each key that this one does not set."""
         inherited = Reading.model_fields.keys() - self.model_fields_set
         return self.model_copy(update={name: getattr(defaults, name) for name in inherited})
 
 
 class NamedReading(Reading):
+    """One table of `data.sources` or `eval.sets`."""
+
     path: Source
     name: str | None = Field(default=None, min_length=1)
 

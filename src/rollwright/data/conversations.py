@@ -1,15 +1,15 @@
-"""Chat messages as data sets write them, and the checks that every prompt must pass."""
+"""Read chat messages as data sets write them, check them, and add to them."""
 
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from rollwright.core.text_files import MAX_ROW, is_unicode
 from rollwright.core.types import Content, Message, as_messages
 from rollwright.data.cells import parse_cell
 from rollwright.data.columns import ABSENT, Row, lookup
 from rollwright.data.images import IMAGE_PARTS
-from rollwright.data.readers.text import MAX_ROW, is_unicode
 
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
 _ROLES = {"human": "user", "observation": "tool", "function_response": "tool"} | dict.fromkeys(
@@ -31,7 +31,7 @@ def read_content(value: Any) -> Any:
 
 
 def check_content(content: Any) -> None:
-    """Raises ValueError if this is not a prompt."""
+    """Raise ValueError if this is not a prompt."""
     if not content or (isinstance(content, str) and content.isspace()):
         raise ValueError("is empty")
     if not isinstance(content, str | list | tuple):
@@ -44,12 +44,12 @@ def check_content(content: Any) -> None:
 
 
 def is_plain_text(value: Any) -> bool:
-    """A quick test that most prompts pass. `read_content` and `check_content` have nothing to do for those."""
+    """Whether `read_content` and `check_content` have nothing to do. Most prompts pass this quick test."""
     return type(value) is str and value[:1].isalnum() and len(value) <= MAX_ROW and value.isascii()
 
 
 def size_of(content: Content) -> int:
-    """The length of a prompt in characters."""
+    """Return the length of a prompt in characters."""
     return len(content) if isinstance(content, str) else sum(map(len, map(message_text, content)))
 
 
@@ -66,23 +66,26 @@ def message_text(message: Any) -> str:
 
 
 def users_text(content: Content) -> str:
-    """All that the user and the system say."""
+    """Return all that the user and the system say."""
     return "\n".join(message_text(each) for each in as_messages(content) if each["role"] != "assistant")
 
 
 def with_question(content: Content, change: Callable[[str], str]) -> Content:
-    """Changes the last text that the user wrote."""
+    """Change the last text that the user wrote."""
     if isinstance(content, str):
         return change(content)
-    if not (users := [index for index, message in enumerate(content) if message["role"] == "user"]):
+    users = [index for index, message in enumerate(content) if message["role"] == "user"]
+    if not users:
         raise ValueError("has no user's message")
-    said = content[users[-1]]["content"]
+    index = users[-1]
+    said = content[index]["content"]
     if isinstance(said, list):
         last = max((at for at, part in enumerate(said) if part.get("type") not in IMAGE_PARTS), default=len(said))
         text = change(said[last]["text"] if last < len(said) else "")
         said = [*said[:last], {"type": "text", "text": text}, *said[last + 1 :]]
-    changed = {**content[users[-1]], "content": said if isinstance(said, list) else change(said)}
-    return [*content[: users[-1]], changed, *content[users[-1] + 1 :]]
+    else:
+        said = change(said)
+    return [*content[:index], {**content[index], "content": said}, *content[index + 1 :]]
 
 
 def with_system_message(content: Content, text: str) -> Content:
@@ -91,7 +94,7 @@ def with_system_message(content: Content, text: str) -> Content:
 
 
 def with_context(content: Content, row: Row) -> Content:
-    """Puts the row's `system` text, and its `history` of questions and answers, before the content."""
+    """Put the row's `system` text, and its `history` of questions and answers, before the content."""
     history, system = parse_cell(lookup(row, "history")), lookup(row, "system")
     if history is not ABSENT and history:
         if not isinstance(history, list) or not all(_is_exchange(each) for each in history):
@@ -122,6 +125,7 @@ def _from_sharegpt(turn: Mapping[str, Any]) -> Message:
         if not all(isinstance(call, dict) and "name" in call for call in calls):
             raise ValueError(f"has the function call {json.dumps(turn['value']):.60}, which names no function")
         return {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": c} for c in calls]}
-    if (role := _ROLES.get(speaker, speaker)) not in ("system", "user", "assistant", "tool"):
+    role = _ROLES.get(speaker, speaker)
+    if role not in ("system", "user", "assistant", "tool"):
         raise ValueError(f"has a turn from {turn['from']!r:.40}, who is not known. Write 'human', 'gpt' or 'system'")
     return {"role": role, "content": turn["value"]}

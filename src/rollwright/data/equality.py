@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollwright.core.types import Content
-from rollwright.data.columns import ABSENT, Row, lookup
+from rollwright.data.columns import ABSENT, METADATA_NAMES, Row, lookup, normalized
 from rollwright.data.hashing import prompt_key
-from rollwright.data.rows import ReadRow
+from rollwright.data.rows import PromptRow
 from rollwright.data.template import as_text
 
 Keys = NDArray[np.void]
@@ -32,8 +32,7 @@ KEYS = np.dtype(
 )
 
 _BOOKKEEPING = frozenset({"id", "uid", "uuid", "idx", "index", "split", "__index_level_0__", "unnamed: 0"})
-_HOLDERS = ("metadata", "extra_info")
-_MOST_VARIANTS = 10
+_MAX_VARIANTS = 10
 """A question that stands in more variants than this is generic, however many other questions there are."""
 
 
@@ -47,8 +46,8 @@ class TaskColumns:
     """Whether it is handed the whole row."""
 
 
-def row_keys(row: ReadRow, columns: TaskColumns | None) -> bytes:
-    """One item of `KEYS`. `columns` is None where no agent makes a task of the row."""
+def row_keys(row: PromptRow, columns: TaskColumns | None) -> bytes:
+    """Return one item of `KEYS`. `columns` is None where no agent makes a task of the row."""
     prompt, images = row.prompt, row.image_hashes
     named, task = None, bytes(8)
     if columns is not None:
@@ -59,12 +58,13 @@ def row_keys(row: ReadRow, columns: TaskColumns | None) -> bytes:
     bare = prompt_key(prompt.content, images, prompt.tools, named)
     shown = bare if prompt.turns is None else prompt_key(prompt.turns, images, prompt.tools, named)
     asked = row.question or _without_framing(prompt.content)
-    question = bare if asked is prompt.content and not prompt.tools else prompt_key(asked, images, (), named)
+    has_framing = asked is not prompt.content or prompt.tools
+    question = prompt_key(asked, images, (), named) if has_framing else bare
     return b"".join([shown, bare, question, prompt_key(as_text(prompt.label)), task, b"\0"])
 
 
 def settle_generic(sets: Sequence[Keys]) -> list[Keys]:
-    """Copies of the keys, in which the rows of a generic question are told apart by the rest of what they hold."""
+    """Return copies of the keys, in which the rows of a generic question are told apart by all else that they hold."""
     sets = [keys.copy() for keys in sets]
     generic = [_generic(keys, "shown") for keys in sets]
     framed = np.concatenate(generic)
@@ -81,34 +81,34 @@ def settle_generic(sets: Sequence[Keys]) -> list[Keys]:
 
 
 def with_task(keys: Keys, field: str) -> Hashes:
-    """That hash of each row, joined with the hash of its task where the prompt is generic."""
+    """Return that hash of each row, joined with the hash of its task where the prompt is generic."""
     return np.where(keys["needs_task"], keys[field] ^ keys["task"], keys[field])
 
 
 def is_among(keys: Keys, others: Keys) -> NDArray[np.bool_]:
-    """For each row, whether one of the others is equal to it."""
+    """Tell for each row whether one of the others is equal to it."""
     same_question = np.isin(with_task(keys, "question"), with_task(others, "question"))
     return same_question | np.isin(with_task(keys, "shown"), with_task(others, "shown"))
 
 
 def first_copies(keys: Keys) -> NDArray[np.intp]:
-    """The place of the first row of each distinct prompt with its label, in the order of the rows."""
+    """Return the index of the first row of each distinct prompt with its label, in the order of the rows."""
     pairs = np.stack([with_task(keys, "shown"), keys["label"]], axis=1)
     return np.sort(np.unique(pairs, axis=0, return_index=True)[1])
 
 
 def _generic(keys: Keys, field: str) -> Hashes:
-    """The questions whose rows differ in this field, and either have several labels or differ in many ways."""
+    """Find the questions whose rows differ in this field, and either have several labels or differ in many ways."""
     questions, variants = _count_per_question(keys, field)
     if not (variants > 1).any():
         return questions[:0]
     _, labels = _count_per_question(keys, "label")
-    has_many = variants > min(len(questions), _MOST_VARIANTS)
+    has_many = variants > min(len(questions), _MAX_VARIANTS)
     return questions[(variants > 1) & ((labels > 1) | has_many)]
 
 
 def _count_per_question(keys: Keys, field: str) -> tuple[Hashes, NDArray[np.intp]]:
-    """The distinct questions in sorted order, and how many distinct values of the field each has."""
+    """Return the distinct questions in sorted order, and how many distinct values of the field each has."""
     pairs = keys["question"] * np.uint64(3) + keys[field]  # one hash sorts much faster than two
     _, firsts = np.unique(pairs, return_index=True)
     return np.unique(keys["question"][firsts], return_counts=True)
@@ -125,9 +125,9 @@ def _without_framing(content: Content) -> Content:
 
 def _without_bookkeeping(row: Row) -> dict[str, Any]:
     return {
-        name: _without_bookkeeping(value) if name in _HOLDERS and isinstance(value, Mapping) else value
+        name: _without_bookkeeping(value) if name in METADATA_NAMES and isinstance(value, Mapping) else value
         for name, value in row.items()
-        if str(name).strip().lower() not in _BOOKKEEPING
+        if normalized(name) not in _BOOKKEEPING
     }
 
 

@@ -1,8 +1,8 @@
-"""Hashes of rows and of prompts. Stored runs hold them, so what they are computed from may never change."""
+"""Hash rows and prompts. Stored runs hold the hashes, so what they are computed from may never change."""
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from datetime import date, time, timedelta
 from decimal import Decimal
 from itertools import chain
@@ -17,18 +17,22 @@ _PIECE = 1 << 20
 
 
 def hash_rows(digest: "hashlib._Hash", rows: Sequence[Row]) -> None:
-    _update(digest, _spelled(rows))
+    try:  # several times as fast, where all is text
+        text = "\0".join(chain.from_iterable(chain.from_iterable(row.items() for row in rows)))
+    except TypeError:
+        text = json.dumps(rows, default=_cell_text, skipkeys=True)
+    _update(digest, text)
 
 
 def prompt_key(
     content: Content, image_hashes: Sequence[bytes] = (), tools: Schemas = (), row: Row | None = None
 ) -> bytes:
-    """Eight bytes that equal prompts share.
+    """Return eight bytes that equal prompts share.
 
     Plain text equals a user's message with that text, and white space at the ends of a message does not count.
     With `row`, its columns count too.
     """
-    text = content.strip() if isinstance(content, str) else _spelled_messages(content)
+    text = content.strip() if isinstance(content, str) else _messages_text(content)
     if len(text) <= _PIECE and not (image_hashes or tools or row):
         return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
     digest = hashlib.blake2b(b"".join(image_hashes), digest_size=8)
@@ -40,7 +44,7 @@ def prompt_key(
     return digest.digest()
 
 
-def _spelled_messages(messages: Sequence[Message]) -> str:
+def _messages_text(messages: Sequence[Message]) -> str:
     texts = []
     for message in messages:
         content = message.get("content") or ""
@@ -52,26 +56,15 @@ def _spelled_messages(messages: Sequence[Message]) -> str:
 
 
 def _as_json(value: Any) -> str:
-    """The order of an object's keys does not count."""
-    return json.dumps(json.loads(json.dumps(value, default=_spelled_cell, skipkeys=True)), sort_keys=True)
+    """Write JSON with sorted keys. The round trip first makes all keys text, so that they can be sorted."""
+    return json.dumps(json.loads(json.dumps(value, default=_cell_text, skipkeys=True)), sort_keys=True)
 
 
 def _update(digest: "hashlib._Hash | hashlib.blake2b", text: str) -> None:
-    for piece in _pieces(text):
-        digest.update(piece.encode(errors="surrogatepass"))
+    for start in range(0, len(text), _PIECE):
+        digest.update(text[start : start + _PIECE].encode(errors="surrogatepass"))
 
 
-def _pieces(text: str) -> Iterator[str]:
-    return (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
-
-
-def _spelled(rows: Sequence[Mapping[str, Any]]) -> str:
-    try:  # several times as fast, where all is text
-        return "\0".join(chain.from_iterable(chain.from_iterable(row.items() for row in rows)))
-    except TypeError:
-        return json.dumps(rows, default=_spelled_cell, skipkeys=True)
-
-
-def _spelled_cell(value: object) -> str:
-    """Other objects may be spelled with their address, which differs on a resume."""
+def _cell_text(value: object) -> str:
+    """Other objects are known by their type, since their text may hold an address, which differs on a resume."""
     return str(value) if isinstance(value, Decimal | date | time | timedelta) else type(value).__name__

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -17,9 +17,8 @@ Mask = NDArray[np.bool_]
 """True for each prompt of a set that is held out."""
 
 _SHARED = 0
-"""In place of a bare key that a training prompt has too, and by which a held-out one thus cannot be known."""
+"""It replaces a bare key that a training prompt has too, and by which a held-out one thus cannot be known."""
 _STORED = np.dtype([("shown", "<u8"), ("bare", "<u8")])
-_NO_KEYS = np.empty(0, _STORED)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +30,7 @@ class Holdout:
     setup: str
     """The fingerprint of the settings that make a prompt of a row."""
     places: Sequence[NDArray[np.uint32]]
-    """Of the held-out rows in each source. They are valid while the rows stay the same."""
+    """The indices of the held-out rows in each source. They are valid while the rows stay the same."""
     keys: NDArray[np.void]
     """Two hashes of each of those rows, by which they are found among other rows."""
     absent: NDArray[np.void]
@@ -43,7 +42,7 @@ class Holdout:
         keys = all_keys[is_held]
         keys["bare"][np.isin(keys["bare"], all_keys["bare"][~is_held])] = _SHARED
         places = [source.places[mask].astype(np.uint32) for source, mask in zip(sources, masks, strict=True)]
-        return cls(rows_fingerprint(sources), setup, places, keys, _NO_KEYS)
+        return cls(rows_fingerprint(sources), setup, places, keys, np.empty(0, _STORED))
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
@@ -57,7 +56,7 @@ class Holdout:
         return {"rows": self.rows, "setup": self.setup, "places": places, **keys}
 
     def find_in(self, sources: Sequence[PromptSet], setup: str) -> tuple[list[Mask], "Holdout"]:
-        """The held-out prompts among the present ones, and what the run is to store from now on."""
+        """Return the held-out prompts among the present ones, and what the run is to store from now on."""
         if rows_fingerprint(sources) == self.rows:
             pairs = list(zip(sources, self.places, strict=True))
             masks = [np.isin(source.places, places) for source, places in pairs]
@@ -78,12 +77,11 @@ class Holdout:
                 "at a time."
             )
         masks = [_has_one_of(each.keys, wanted, "shown") | _has_one_of(each.keys, moved, "bare") for each in sources]
-        found = Holdout.of(sources, masks, setup)
-        return masks, Holdout(found.rows, setup, found.places, found.keys, absent)
+        return masks, replace(Holdout.of(sources, masks, setup), absent=absent)
 
 
 def draw_prompts(sources: Sequence[PromptSet], share: float, seed: int) -> list[Mask]:
-    """A share of each source's distinct prompts, with every row in any source that has one of them."""
+    """Draw a share of each source's distinct prompts, with every row in any source that has one of them."""
     held = seen = np.empty(0, np.uint64)
     for source in sources:
         questions = with_task(source.keys, "question")
@@ -96,7 +94,7 @@ def draw_prompts(sources: Sequence[PromptSet], share: float, seed: int) -> list[
 
 
 def draw_rows(source: PromptSet, share: float, seed: int) -> Mask:
-    """A share of the rows, whatever they hold. Where no prompt is repeated, `draw_prompts` takes the same ones."""
+    """Draw a share of the rows, whatever they hold. Where no prompt is repeated, `draw_prompts` takes the same."""
     mask = np.zeros(len(source), bool)
     mask[permutation(len(source), seed, "holdout")[: _count(len(source), share)]] = True
     return mask
@@ -121,7 +119,7 @@ def _stored(keys: Keys) -> Keys:
 
 
 def _either_way(keys: Keys, field: str) -> Hashes:
-    """The hashes without the task and with it, since a change of the rows may change which prompts are generic."""
+    """Return the hashes without the task and with it, since other rows may make other prompts generic."""
     return np.stack([keys[field], keys[field] ^ keys["task"]])
 
 

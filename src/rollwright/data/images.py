@@ -9,38 +9,41 @@ from typing import Any
 from PIL import Image
 
 from rollwright.core.errors import InputError
-from rollwright.core.types import Content, Message, as_messages
-from rollwright.data.columns import spelled
+from rollwright.core.types import Content, as_messages
+from rollwright.data.columns import Row, key_in
 
 log = logging.getLogger(__name__)
 
 IMAGE_PARTS = ("image", "image_url", "input_image")
 
 _COLUMNS = ("images", "image", "image_path", "image_url")
-_PLACEHOLDER = re.compile("<image>|<IMG_CONTEXT>")
+_PLACEHOLDER = re.compile("(<image>|<IMG_CONTEXT>)")
 _IMAGE_NAME = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?|avif)\s*$", re.IGNORECASE)
 
 
 class ImageColumn:
     """A column that is only guessed must look like images in its first value: `image` may as well name a container."""
 
-    def __init__(self, first: Mapping[str, Any], key: str | None) -> None:
+    def __init__(self, first: Row, key: str | None) -> None:
+        names = _COLUMNS if key is None else [key]
+        self._names = [key_in(first, name) for name in names if name]
         self._is_sure = key is not None
-        self._names = [spelled(first, name) for name in (_COLUMNS if key is None else [key] * bool(key))]
         self._may_warn = key is None
 
-    def read(self, row: Mapping[str, Any], content: Content, where: str) -> list[Any]:
+    def read(self, row: Row, content: Content, where: str) -> list[Any]:
         for name in self._names:
-            if (value := row.get(name)) is None:
+            value = row.get(name)
+            if value is None:
                 continue
             listed = value if isinstance(value, list | tuple) else [value]
-            if values := [each for each in listed if (each if isinstance(each, str) else each is not None)]:
-                if not (self._is_sure or name.lower() == "images" or all(map(_looks_like_image, values))):
-                    self._names = [each for each in self._names if each != name]
-                    continue
+            values = [each for each in listed if (each if isinstance(each, str) else each is not None)]
+            if not values:
+                continue
+            if self._is_sure or name.lower() == "images" or all(map(_looks_like_image, values)):
                 self._is_sure = True
                 return values
-        if self._names and _has_only_marks(content):
+            self._names = [each for each in self._names if each != name]
+        if self._names and _has_placeholder(content):
             if self._is_sure:
                 raise InputError(f"{where} has a place for an image in its prompt, and no image.")
             if self._may_warn:
@@ -49,34 +52,35 @@ class ImageColumn:
         return []
 
 
-def place_images(content: Content, column: Sequence[Any], where: str) -> tuple[list[Message], list[Any]]:
-    """The content as messages with a bare part for each image, and the images in that order."""
+def place_images(content: Content, column: Sequence[Any], where: str) -> tuple[Content, list[Any]]:
+    """Return the content with a bare part in place of each image, and the images in that order."""
+    if not column and (isinstance(content, str) or all(isinstance(each.get("content"), str) for each in content)):
+        return content, []
     messages = as_messages(content)
     parts = [_parts(message.get("content")) for message in messages]
-    if not any(_is_image(part) for each in parts for part in each):
+    if not _image_parts(parts):
         if not column:
-            return [], []
-        parts = [[piece for part in each for piece in _split(part["text"])] for each in parts]
-        if not any(_is_image(part) for each in parts for part in each):  # no placeholder: before the user's words
-            first = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
-            parts[first] = [{"type": "image"}] * len(column) + parts[first]
+            return content, []
+        parts = [[piece for part in each for piece in _split_at_placeholders(part["text"])] for each in parts]
+    if not _image_parts(parts):  # with no placeholder, they go before the user's words
+        first = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
+        parts[first] = [{"type": "image"}] * len(column) + parts[first]
 
-    own = [_source_in(part) for each in parts for part in each if _is_image(part)]
-    if (open_places := sum(source is None for source in own)) != len(column) and open_places:
+    own = [_source_in(part) for part in _image_parts(parts)]
+    open_places = sum(source is None for source in own)
+    if open_places and open_places != len(column):
         raise InputError(f"{where} has {open_places} places for an image in its prompt, and {len(column)} images.")
     spare = iter(column)
-    turns: list[Message] = [
-        {**message, "content": [_bare(part) for part in each]} for message, each in zip(messages, parts, strict=True)
-    ]
+    turns = [{**message, "content": list(map(_bare, each))} for message, each in zip(messages, parts, strict=True)]
     return turns, [next(spare) if source is None else source for source in own]
 
 
-def _has_only_marks(content: Content) -> bool:
+def _has_placeholder(content: Content) -> bool:
     """Whether plain text marks a place for an image. Beside a list of parts, the image may stand in those."""
     if isinstance(content, str):
         return "<" in content and _PLACEHOLDER.search(content) is not None
     texts = [message.get("content") or "" for message in content]
-    return all(isinstance(text, str) for text in texts) and _has_only_marks("".join(texts))
+    return all(isinstance(text, str) for text in texts) and _has_placeholder("".join(texts))
 
 
 def _looks_like_image(value: Any) -> bool:
@@ -89,15 +93,13 @@ def _parts(content: Any) -> list[Mapping[str, Any]]:
     return list(content) if isinstance(content, list) else [{"type": "text", "text": content or ""}]
 
 
-def _is_image(part: Mapping[str, Any]) -> bool:
-    return part.get("type") in IMAGE_PARTS
+def _image_parts(messages: Sequence[Sequence[Mapping[str, Any]]]) -> list[Mapping[str, Any]]:
+    return [part for parts in messages for part in parts if part.get("type") in IMAGE_PARTS]
 
 
-def _split(text: str) -> list[Mapping[str, Any]]:
-    parts: list[Mapping[str, Any]] = []
-    for index, piece in enumerate(_PLACEHOLDER.split(text)):
-        parts += [{"type": "image"}] * (index > 0) + [{"type": "text", "text": piece}] * bool(piece)
-    return parts
+def _split_at_placeholders(text: str) -> list[Mapping[str, Any]]:
+    pieces = filter(None, _PLACEHOLDER.split(text))
+    return [{"type": "image"} if _PLACEHOLDER.fullmatch(each) else {"type": "text", "text": each} for each in pieces]
 
 
 def _source_in(part: Mapping[str, Any]) -> Any:
@@ -106,4 +108,6 @@ def _source_in(part: Mapping[str, Any]) -> Any:
 
 def _bare(part: Mapping[str, Any]) -> Mapping[str, Any]:
     """Beside an image part, a placeholder in the text only says the same thing again."""
-    return {"type": "image"} if _is_image(part) else {"type": "text", "text": _PLACEHOLDER.sub("", part["text"])}
+    if part.get("type") in IMAGE_PARTS:
+        return {"type": "image"}
+    return {"type": "text", "text": _PLACEHOLDER.sub("", part["text"])}

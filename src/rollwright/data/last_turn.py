@@ -19,7 +19,7 @@ _BREAKS_OFF = re.compile(
 )
 _TRAILS_OFF = re.compile(r"(?:[:\N{FULLWIDTH COLON}\N{HORIZONTAL ELLIPSIS}]|\.\.\.)\**\Z")
 _LONGEST_OPENING = 100
-"""In characters. A longer answer in a conversation that breaks off was more likely cut than begun."""
+"""An answer in a conversation that breaks off after more characters than this was more likely cut than begun."""
 _ENDS_A_SENTENCE = re.compile(
     r"(?:[.!?\N{IDEOGRAPHIC FULL STOP}\N{FULLWIDTH EXCLAMATION MARK}\N{FULLWIDTH QUESTION MARK}]\W*|```)\Z"
 )
@@ -32,7 +32,7 @@ _FINAL_ANSWER = re.compile(r"####\s*(.+)|\\boxed\{(.+)\}")
 
 
 def kind_of_turn(turn: Message, label: Any, *, is_prompt_column: bool, has_problem: bool) -> TurnKind | None:
-    """None where it cannot be told. docs/data.md states these rules as a table.
+    """Return None where it cannot be told. docs/data.md states these rules as a table.
 
     `has_problem` says that the row has its bare question in another column, as rows with a worked solution do.
     """
@@ -67,7 +67,8 @@ def _gives_label(text: str, label: Any) -> bool:
     """Whether the text has the label, or the result of a worked solution, as a word or a number of its own."""
     if isinstance(label, list | tuple):
         return any(_gives_label(text, each) for each in label)
-    if label is None or not (answer := str(label).strip()):
+    answer = "" if label is None else str(label).strip()
+    if not answer:
         return False
     if marked := _FINAL_ANSWER.findall(answer[-_TAIL:]):
         answer = "".join(marked[-1]).strip()

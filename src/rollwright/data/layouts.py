@@ -1,16 +1,16 @@
-"""The layouts of the public data sets that people train on."""
+"""Recognize the layouts of the public data sets that people train on."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rollwright.data.columns import ABSENT, LABEL_NAMES, PROMPT_NAMES, Row, lookup, spelled
+from rollwright.data.columns import ABSENT, LABEL_NAMES, PROMPT_NAMES, Row, key_in, lookup
 from rollwright.data.config import Reading
 from rollwright.data.template import places_in
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     """How rows with certain columns are read. What is not stated here is found by its usual name."""
 
     name: str
@@ -21,7 +21,7 @@ class Layout:
     detail: str | None = None
     """A column whose text follows the question."""
     write_prompt: Callable[[Row], str] | None = None
-    """Makes the question of a row that has none. Such a layout fits no row that has one."""
+    """It makes the question of a row that has none. Such a layout fits no row that has one."""
     labels: tuple[tuple[str, ...], ...] = LABEL_NAMES
     """The names of the label's column, from the likeliest on."""
     choices: str | None = None
@@ -29,11 +29,12 @@ class Layout:
     answers: tuple[str, ...] = ()
     """The columns of the right answer and then of the wrong ones, which become choices in a shuffled order."""
     has_context: bool = False
-    """The columns `system` and `history` hold the messages that go before the question."""
+    """Whether the columns `system` and `history` hold the messages that go before the question."""
 
 
 def _countdown(row: Row) -> str:
-    numbers, target = re.findall(r"[^\s,;()\[\]'\"]+", str(lookup(row, "nums"))), str(lookup(row, "target")).strip()
+    numbers = re.findall(r"[^\s,;()\[\]'\"]+", str(lookup(row, "nums")))
+    target = str(lookup(row, "target")).strip()
     for text in (*(numbers or [""]), target):
         if not re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", text):
             raise ValueError(f"needs a list of numbers in 'nums' and a number in 'target', but has {text!r:.40}")
@@ -44,39 +45,39 @@ def _countdown(row: Row) -> str:
     )
 
 
-def _or_else(label: str) -> tuple[tuple[str, ...], ...]:
+def _labels_then(label: str) -> tuple[tuple[str, ...], ...]:
     return (*LABEL_NAMES, (label,))
 
 
 _GPQA = ("correct answer", "incorrect answer 1", "incorrect answer 2", "incorrect answer 3")
-_ARC = _or_else("answerkey")
+_ARC = _labels_then("answerkey")
 
 # A row has the first layout that fits it.
 LAYOUTS = (
-    Layout("GPQA", _GPQA, answers=_GPQA, labels=_or_else("correct answer")),
-    Layout("ARC", ("question.stem", "answerkey"), prompt="question.stem", choices="question.choices", labels=_ARC),
-    Layout("ARC", ("choices", "answerkey"), labels=_ARC),
-    Layout("Alpaca", ("instruction", "input"), detail="input", labels=_or_else("output"), has_context=True),
-    Layout("Alpaca", ("instruction", "output"), labels=_or_else("output"), has_context=True),
-    Layout("MMLU", ("question", "choices", "answer")),
-    Layout("MMLU", ("question", "a", "b", "c", "d", "answer")),
-    Layout("MMLU-Pro", ("question", "options", "answer")),
-    Layout("Countdown", ("nums", "target"), write_prompt=_countdown, labels=(("target",),)),
-    Layout("DAPO-Math", ("prompt", "reward_model.ground_truth")),
-    Layout("OpenR1-Math", ("problem", "answer", "messages")),
-    Layout("NuminaMath-CoT", ("problem", "solution", "messages")),
-    Layout("NuminaMath-1.5", ("problem", "answer", "problem_type")),
-    Layout("DeepScaleR or AIME", ("problem", "answer")),
-    Layout("MATH", ("problem", "solution")),
-    Layout("AIME", ("question", "answer", "year")),
-    Layout("GSM8K", ("question", "answer")),
-    Layout("ShareGPT", ("conversations",), has_context=True),
+    RowLayout("GPQA", _GPQA, answers=_GPQA, labels=_labels_then("correct answer")),
+    RowLayout("ARC", ("question.stem", "answerkey"), prompt="question.stem", choices="question.choices", labels=_ARC),
+    RowLayout("ARC", ("choices", "answerkey"), labels=_ARC),
+    RowLayout("Alpaca", ("instruction", "input"), detail="input", labels=_labels_then("output"), has_context=True),
+    RowLayout("Alpaca", ("instruction", "output"), labels=_labels_then("output"), has_context=True),
+    RowLayout("MMLU", ("question", "choices", "answer")),
+    RowLayout("MMLU", ("question", "a", "b", "c", "d", "answer")),
+    RowLayout("MMLU-Pro", ("question", "options", "answer")),
+    RowLayout("Countdown", ("nums", "target"), write_prompt=_countdown, labels=(("target",),)),
+    RowLayout("DAPO-Math", ("prompt", "reward_model.ground_truth")),
+    RowLayout("OpenR1-Math", ("problem", "answer", "messages")),
+    RowLayout("NuminaMath-CoT", ("problem", "solution", "messages")),
+    RowLayout("NuminaMath-1.5", ("problem", "answer", "problem_type")),
+    RowLayout("DeepScaleR or AIME", ("problem", "answer")),
+    RowLayout("MATH", ("problem", "solution")),
+    RowLayout("AIME", ("question", "answer", "year")),
+    RowLayout("GSM8K", ("question", "answer")),
+    RowLayout("ShareGPT", ("conversations",), has_context=True),
 )
-PLAIN = Layout("", ())
+PLAIN = RowLayout("", ())
 
 
-def layout_of(row: Row) -> Layout:
-    has_prompt = any(spelled(row, name) in row for rank in PROMPT_NAMES for name in rank)
+def layout_of(row: Row) -> RowLayout:
+    has_prompt = any(key_in(row, name) in row for rank in PROMPT_NAMES for name in rank)
     for layout in LAYOUTS:
         if all(lookup(row, name) is not ABSENT for name in layout.columns) and not (layout.write_prompt and has_prompt):
             return layout
@@ -84,13 +85,13 @@ def layout_of(row: Row) -> Layout:
 
 
 def label_names(config: Reading) -> list[str]:
-    """The names that the label's column may have, in lower case and from the likeliest on."""
+    """Return the names that the label's column may have, in lower case and from the likeliest on."""
     if config.label_key:
         return [config.label_key.lower()]
     return list(dict.fromkeys(name for layout in (PLAIN, *LAYOUTS) for rank in layout.labels for name in rank))
 
 
 def expected_names(config: Reading) -> set[str]:
-    """In lower case. A table's header has at least one of them."""
+    """Return the names, in lower case, of which a table's header has at least one."""
     prompts = [config.prompt_key] if config.prompt_key else [name for rank in PROMPT_NAMES for name in rank]
     return {name.lower() for name in (*prompts, *label_names(config), *places_in(config.template or ""))}

@@ -1,4 +1,4 @@
-"""Which prompt comes when."""
+"""Decide the order in which prompts are drawn."""
 
 import logging
 import math
@@ -12,7 +12,7 @@ from rollwright.core.types import Prompt, derive_seed
 
 log = logging.getLogger(__name__)
 
-_MAX_PASSED_OVER = 100_000
+_MAX_SKIPPED = 100_000
 
 
 class PromptOrder:
@@ -28,9 +28,9 @@ class PromptOrder:
         *,
         shuffle: bool,
         weights: Sequence[float] = (),
-        objection: Callable[[Prompt], str | None] = lambda prompt: None,
+        skip_reason: Callable[[Prompt], str | None] = lambda prompt: None,
     ) -> None:
-        self._sources, self._seed, self._shuffle, self._objection = sources, seed, shuffle, objection
+        self._sources, self._seed, self._shuffle, self._skip_reason = sources, seed, shuffle, skip_reason
         exact = [Fraction(str(weight)) for weight in weights or map(len, sources)]
         self._shares = [weight / sum(exact) for weight in exact]
         self._epochs: dict[int, tuple[int, np.ndarray]] = {}
@@ -47,17 +47,18 @@ class PromptOrder:
         return prompts[int(self._epochs[source][1][index])]
 
     def next_usable(self, start: int) -> int:
-        """The first place from `start` on to whose prompt there is no objection."""
-        for place in range(start, start + _MAX_PASSED_OVER):
-            if (objection := self._objection(self[place])) is None:
+        """Return the first place from `start` on whose prompt there is no reason to skip."""
+        for place in range(start, start + _MAX_SKIPPED):
+            reason = self._skip_reason(self[place])
+            if reason is None:
                 return place
             if not self._has_warned:
-                log.warning("%s It is left out, and the metric data/skipped counts such prompts.", objection)
+                log.warning("%s It is left out, and the metric data/skipped counts such prompts.", reason)
                 self._has_warned = True
-        raise RolloutError(f"{_MAX_PASSED_OVER:,} prompts in a row could not be used. {objection}")
+        raise RolloutError(f"{_MAX_SKIPPED:,} prompts in a row could not be used. {reason}")
 
     def _turn(self, place: int) -> tuple[int, int]:
-        """Whose turn it is, and how many it has had. A source's turn k falls at the time (k + 1/2) / its share."""
+        """Return whose turn it is, and how many it had before. Turn k falls at the time (k + 1/2) / share."""
         half, sources = Fraction(1, 2), range(len(self._shares))
         had = [math.floor(max(0, place - len(sources)) * share + half) for share in self._shares]
         while True:

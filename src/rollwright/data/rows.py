@@ -1,7 +1,9 @@
-"""Make a prompt of each row."""
+"""Make a prompt of each row of a source, with its template, system message, tools and images."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import Any
 
 from rollwright.core.errors import InputError
@@ -10,72 +12,75 @@ from rollwright.data import columns
 from rollwright.data.columns import Row
 from rollwright.data.config import Reading
 from rollwright.data.conversations import check_content, size_of, with_question, with_system_message
-from rollwright.data.examples import ExampleReader
-from rollwright.data.image_files import open_image
+from rollwright.data.image_files import ImageLoader
 from rollwright.data.images import ImageColumn, place_images
-from rollwright.data.media import MediaFolder
+from rollwright.data.readers import read_rows
+from rollwright.data.row_parser import RowParser
 from rollwright.data.template import as_text, fill, places_in
 from rollwright.data.tools import tools_in
 
+_BATCH = 64
+
 
 @dataclass(slots=True)
-class ReadRow:
+class PromptRow:
+    """A prompt, with what it takes to hash it and to compare it with others."""
+
     prompt: Prompt
     original: Row
     """The row as it came. A layout may add a column to the prompt's own."""
     size: int
     """The prompt's length in characters."""
-    images: Sequence[Any]
-    """As the row gives them. `PromptReader.open_images` puts them into the prompt."""
-    image_hashes: Sequence[bytes] = ()
-    question: str | None = None
+    question: str | None
     """The row's question, where the template places its column by name and the prompt thus has no bare form."""
+    image_hashes: Sequence[bytes] = ()
 
 
 class PromptReader:
-    def __init__(self, first: Row, where: str, config: Reading, source: str | None) -> None:
-        self.examples = ExampleReader(first, where, config)
+    """Iterates once over the prompts of a source, which `name` stands for in their ids."""
+
+    def __init__(
+        self, config: Reading, name: str | None = None, *, source: str | None = None, held_out: bool = False
+    ) -> None:
+        rows = read_rows(config, name, held_out=held_out)
+        where, first = next(rows)
+        self.parser = RowParser(first, where, config)
         if config.image_key:
             columns.require(first, config.image_key, where)
-        self._template, self._system_prompt, self._source = config.template, config.system_prompt, source
-        self._question_key = _placed_question(config)
-        self._images, self._media = ImageColumn(first, config.image_key), MediaFolder.of(config)
+        self._rows = chain([(where, first)], rows)
+        self._config, self._source = config, source
+        self._question_key = _question_in_template(config)
+        self._image_column, self._image_loader = ImageColumn(first, config.image_key), ImageLoader(config)
 
-    def read(self, original: Row, where: str) -> ReadRow:
-        example = self.examples.read(original, where)
-        content, label, row = example.content, example.label, example.columns
-        turns = content if self._template is None else _templated(content, self._template, row, where)
-        size = size_of(turns)
-        images: list[Any] = []
-        column = self._images.read(row, turns, where)
-        if column or not (isinstance(turns, str) or all(isinstance(each.get("content"), str) for each in turns)):
-            placed, images = place_images(turns, column, where)
-            turns = placed or turns
-        if self._system_prompt:
-            turns = with_system_message(turns, self._system_prompt)
-        source = self._source or columns.own_source(row)
-        own_turns = None if turns is content else turns
+    def __iter__(self) -> Iterator[PromptRow]:
+        with ThreadPoolExecutor() as pool:  # Pillow decodes outside the interpreter's lock
+            while batch := [self._read(row, where) for where, row in islice(self._rows, _BATCH)]:
+                loading = [pool.submit(self._with_images, row, images) if images else None for row, images in batch]
+                for (row, _), loaded in zip(batch, loading, strict=True):
+                    yield loaded.result() if loaded else row
+
+    def _read(self, original: Row, where: str) -> tuple[PromptRow, list[Any]]:
+        """Return the prompt without its images, and those as the row gives them."""
+        content, label, row = self.parser.parse(original, where)
+        template, system_prompt = self._config.template, self._config.system_prompt
+        turns = content if template is None else _templated(content, template, row, where)
         tools = tools_in(row["tools"], where) if "tools" in row else ()
-        size += len(str(tools)) if tools else 0
-        prompt = Prompt(where, content or turns, label, row, (), own_turns, source, tools)
+        size = size_of(turns) + (len(str(tools)) if tools else 0)
+        turns, images = place_images(turns, self._image_column.read(row, turns, where), where)
+        if system_prompt:
+            turns = with_system_message(turns, system_prompt)
+        source = self._source or columns.own_source(row)
+        prompt = Prompt(where, content or turns, label, row, (), None if turns is content else turns, source, tools)
         question = as_text(columns.lookup(row, self._question_key)) if self._question_key else None
-        return ReadRow(prompt, original, size, images, question=question)
+        return PromptRow(prompt, original, size, question), images
 
-    def open_images(self, row: ReadRow) -> ReadRow:
-        pictures, hashes = zip(*(open_image(each, self._media, row.prompt.id) for each in row.images), strict=True)
+    def _with_images(self, row: PromptRow, images: Sequence[Any]) -> PromptRow:
+        pictures, hashes = zip(*(self._image_loader.load(each, row.prompt.id) for each in images), strict=True)
         return replace(row, prompt=replace(row.prompt, images=pictures), image_hashes=hashes)
 
 
-def as_row(value: Any, where: str) -> Row:
-    if type(value) is dict or isinstance(value, Mapping):
-        return value
-    if not isinstance(value, str):
-        raise InputError(f'{where} is a {type(value).__name__}. Each row must be an object, like {{"prompt": "..."}}.')
-    return {"prompt": value}
-
-
-def _placed_question(config: Reading) -> str | None:
-    """The column of the question, if the template places it by its own name and not as `{{prompt}}`."""
+def _question_in_template(config: Reading) -> str | None:
+    """Return the column of the question, if the template places it by its own name and not as `{{prompt}}`."""
     places = places_in(config.template or "")
     if "prompt" in places:
         return None

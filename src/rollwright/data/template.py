@@ -1,4 +1,4 @@
-"""Text with `{{name}}` places. The braces are double so that LaTeX's `\\boxed{answer}` stays as it is."""
+"""Fill the `{{name}}` places of a text. The braces are double so that LaTeX's `\\boxed{answer}` stays as it is."""
 
 import json
 import re
@@ -17,7 +17,7 @@ def fill(template: str, value_of: Callable[[str], object]) -> str:
 
 
 def as_text(value: object) -> str:
-    """A column's value as the model is shown it."""
+    """Write a column's value as the model is shown it."""
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None else str(value)

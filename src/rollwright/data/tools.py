@@ -1,4 +1,4 @@
-"""The schemas in a row's `tools` column."""
+"""Read the schemas in a row's `tools` column."""
 
 import json
 import re
@@ -7,20 +7,17 @@ from typing import Any
 
 from rollwright.core.errors import InputError
 from rollwright.core.types import Schemas, tool_schema
-from rollwright.data.nesting import TOO_DEEP, is_too_deep
+from rollwright.data.cells import TOO_DEEP, is_too_deep
 
-_SIGNS = ("function", "parameters", "input_schema", "description")
+_SCHEMA_KEYS = ("function", "parameters", "input_schema", "description")
 
 
 def tools_in(value: Any, where: str) -> Schemas:
     """A column of that name which holds no schemas is a column like any other."""
     try:
-        tools = [_parsed(each) for each in listed] if isinstance(listed := _parsed(value), list) else []
-        if not any(
-            isinstance(each, Mapping) and "name" in each and set(_SIGNS) & set(each) for each in map(_inner, tools)
-        ):
-            return ()
-        return tuple(tool_schema(_without_nulls(each)) for each in tools)
+        listed = _parsed(value)
+        tools = list(map(_parsed, listed)) if isinstance(listed, list) else []
+        return tuple(tool_schema(_without_nulls(each)) for each in tools) if any(map(_is_schema, tools)) else ()
     except ValueError as error:
         raise InputError(f"{where}: the column 'tools' must hold schemas, as a list or as JSON. {error}") from None
 
@@ -37,9 +34,12 @@ def _parsed(value: Any) -> Any:
     return parsed
 
 
-def _inner(tool: Any) -> Any:
-    function = tool.get("function") if isinstance(tool, Mapping) else None
-    return {"function": True, **function} if isinstance(function, Mapping) else tool
+def _is_schema(tool: Any) -> bool:
+    if not isinstance(tool, Mapping):
+        return False
+    if isinstance(tool.get("function"), Mapping):
+        return "name" in tool["function"]
+    return "name" in tool and any(key in tool for key in _SCHEMA_KEYS)
 
 
 def _without_nulls(value: Any) -> Any:

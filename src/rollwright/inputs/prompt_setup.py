@@ -8,7 +8,7 @@ from typing import Any
 from rollwright.config import Config
 from rollwright.core.errors import InputError
 from rollwright.data.columns import ABSENT, lookup
-from rollwright.data.readers import read_rows, source_name
+from rollwright.data.readers import read_rows
 from rollwright.runs.files import read_versioned, write_versioned
 
 log = logging.getLogger(__name__)
@@ -55,8 +55,8 @@ def _has_column(config: Config, name: str) -> bool:
     """Whether the data's first row has it. Rows of another layout are read by their own names."""
     if (path := config.data.path) is None or (isinstance(path, Path) and path.is_fifo()):  # a pipe is read only once
         return False
-    first = next(read_rows(config.data, source_name(config.data.path, "data"), held_out=True), None)
-    return first is not None and isinstance(first[1], Mapping) and lookup(first[1], name) is not ABSENT
+    _, first = next(read_rows(config.data, held_out=True))
+    return lookup(first, name) is not ABSENT
 
 
 def _setup_of(stored: Mapping[str, Any]) -> dict[str, Any]:

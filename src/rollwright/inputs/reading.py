@@ -85,7 +85,7 @@ class Inputs:
         data = self.config.data
         weights = [source.weight for source in data.sources if source.weight is not None]
         return PromptOrder(
-            self.train, self.config.seed, shuffle=data.shuffle, weights=weights, objection=self._objection
+            self.train, self.config.seed, shuffle=data.shuffle, weights=weights, skip_reason=self._objection
         )
 
     def first_prompts(self) -> list[Prompt]:

@@ -16,7 +16,7 @@ from rollwright.data.config import DataConfig, NamedReading, Reading
 from rollwright.data.layouts import label_names
 from rollwright.data.prompts import PromptSet, load_prompts
 from rollwright.data.readers import source_name
-from rollwright.data.rows import ReadRow
+from rollwright.data.rows import PromptRow
 from rollwright.rollout.config import EvalSet
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ MEASURED_AT_START = 4000
 
 Check = Callable[[Prompt, Sequence[str]], None]
 """It is given each prompt, and the names that its source's label column may have."""
-KeysOf = Callable[[ReadRow], bytes]
+KeysOf = Callable[[PromptRow], bytes]
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,8 @@ from rollwright.core.errors import InputError
 from rollwright.core.types import Generation, Prompt, Rollout, Segment
 from rollwright.data import columns
 from rollwright.data.config import Reading
-from rollwright.data.examples import ExampleReader
-from rollwright.data.readers import read_rows, source_name
-from rollwright.data.rows import as_row
+from rollwright.data.readers import read_rows
+from rollwright.data.row_parser import RowParser
 from rollwright.rewards.scorer import RewardScorer
 
 _AT_ONCE = 256
@@ -61,15 +60,12 @@ async def _score(scorer: RewardScorer, items: Sequence[Item]) -> list[dict[str, 
 
 
 def _items(config: Reading) -> Iterator[Item]:
-    name, reader = source_name(config.path, "data"), None
-    for where, value in read_rows(config, name):
-        row = as_row(value, where)
-        reader = reader or ExampleReader(row, where, config, needs_prompt=False)
-        example = reader.read(row, where)
+    parser = None
+    for where, row in read_rows(config):
+        parser = parser or RowParser(row, where, config, needs_prompt=False)
+        parsed = parser.parse(row, where)
         source = row["source"] if isinstance(row.get("source"), str) else columns.own_source(row)
-        yield Prompt(where, example.content, example.label, example.columns, source=source), _rollout(row, where)
-    if reader is None:
-        raise InputError(f"{name} holds no rows.")
+        yield Prompt(where, parsed.content, parsed.label, parsed.columns, source=source), _rollout(row, where)
 
 
 def _rollout(row: columns.Row, where: str) -> Rollout:

@@ -10,16 +10,6 @@ from rollwright.data.config import Reading
 _BATCH = 256
 
 
-def is_parquet(path: Path) -> bool:
-    if path.suffix.lower() == ".parquet" or not path.is_file():
-        return path.is_file()
-    try:
-        with path.open("rb") as file:
-            return file.read(4) == b"PAR1"
-    except OSError:
-        return False  # the reader of text will say why
-
-
 def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
     import pyarrow.parquet
 
@@ -32,7 +22,7 @@ def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def open_dataset(source: Path | str, config: Reading, *, held_out: bool) -> Any:
-    """From the hub, or from a folder: a copy of a hub data set, or one that `save_to_disk` wrote."""
+    """Load one split from the hub, from a folder that is a copy of it, or from one that `save_to_disk` wrote."""
     import datasets
 
     is_saved = isinstance(source, Path) and any(
@@ -47,14 +37,17 @@ def open_dataset(source: Path | str, config: Reading, *, held_out: bool) -> Any:
         raise InputError(f"{what}. The cause: {' '.join(str(error).split())[:400]}") from error
     if not isinstance(loaded, dict):
         return loaded
-    wanted = [config.split] if config.split else ["test", "validation"] if held_out else ["train"]
-    if not (present := [split for split in wanted if split in loaded]):
-        raise InputError(f"{source} has no split {wanted[0]!r}, only {', '.join(loaded)}. Choose one with split.")
-    return loaded[present[0]]
+    usual = ["test", "validation"] if held_out else ["train"]
+    wanted = [config.split] if config.split else usual
+    for split in wanted:
+        if split in loaded:
+            return loaded[split]
+    raise InputError(f"{source} has no split {wanted[0]!r}, only {', '.join(loaded)}. Choose one with split.")
 
 
 def dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
-    if dataset.format["type"] != "custom" and "Image(" in repr(dataset.features):  # as files, and not decoded
+    has_transform = dataset.format["type"] == "custom"
+    if not has_transform and "Image(" in repr(dataset.features):  # Arrow gives images as files, and not decoded
         return (row for table in dataset.with_format("arrow").iter(_BATCH) for row in table.to_pylist())
-    batches = (dataset if dataset.format["type"] == "custom" else dataset.with_format(None)).iter(_BATCH)
+    batches = (dataset if has_transform else dataset.with_format(None)).iter(_BATCH)
     return (dict(zip(batch, values, strict=True)) for batch in batches for values in zip(*batch.values(), strict=True))

@@ -3,117 +3,112 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import count
 from typing import Any
 
 from rollwright.core.errors import InputError
-from rollwright.data.nesting import MAX_DEPTH, TOO_DEEP, is_too_deep
-from rollwright.data.readers.text import MAX_ROW, Text
+from rollwright.core.text_files import MAX_ROW, TOO_LONG, TextFile
+from rollwright.data.cells import MAX_DEPTH, TOO_DEEP, is_too_deep
 
 _DECODER = json.JSONDecoder()
 _NOT_SPACE = re.compile(r"\S")
 _CHUNK = 1 << 20
 
 
-def read_lines(text: Text) -> Iterator[tuple[int, Any]]:
-    """The number and the value of each line that is not blank."""
-    for number, line in enumerate(text.lines(), 1):
+def read_json_lines(file: TextFile) -> Iterator[tuple[int, Any]]:
+    """Yield the number and the value of each line that is not blank."""
+    for number, line in enumerate(file.lines(), 1):
         if first := _NOT_SPACE.search(line):
             try:
-                value, end = _DECODER.raw_decode(line, first.start())
-                if end < len(line) and not line[end:].isspace():
+                value, end = _decode(line, first.start())
+                if line[end:].strip():
                     raise json.JSONDecodeError("More follows the value", line, end)
-            except RecursionError:
-                raise text.error(number, f"{TOO_DEEP}.") from None
-            except ValueError as error:
-                raise _invalid(text, number, error, line[:200].strip()) from error
-            if _may_be_deep(line, 0, end) and is_too_deep(value):
-                raise text.error(number, f"{TOO_DEEP}.")
+            except (ValueError, RecursionError) as error:
+                raise _refusal(file, number, error, line[:200].strip()) from None
             yield number, value
 
 
-def read_array(text: Text) -> Iterator[tuple[int, Any]]:
-    """The number and the value of each item. The standard parser is given one item at a time."""
-    window = _Window(text)
-    window.take("[")
-    if not window.take("]"):
-        for number in count(1):
-            yield number, window.value()
-            if not window.take(","):
-                if window.take("]"):
-                    break
-                raise window.invalid("Expecting ',' or ']'")
-    if window.peek():
-        raise window.invalid("More text follows the array")
+def read_json_array(file: TextFile) -> Iterator[tuple[int, Any]]:
+    """Yield the number and the value of each item. The standard parser is given one item at a time."""
+    buffer = _ArrayBuffer(file)
+    buffer.take("[")
+    number = 0
+    while not buffer.take("]"):
+        if number and not buffer.take(","):
+            raise buffer.refusal("Expecting ',' or ']'")
+        number += 1
+        yield number, buffer.take_value()
+    if buffer.peek():
+        raise buffer.refusal("More text follows the array")
 
 
-class _Window:
-    """The part of a file that is being parsed."""
+class _ArrayBuffer:
+    """The part of a file that is being parsed, and the parser's position in it."""
 
-    def __init__(self, text: Text) -> None:
-        self._text, self._held, self._at, self._first_line = text, "", 0, 1
+    def __init__(self, file: TextFile) -> None:
+        self._file = file
+        self._text, self._position, self._first_line = "", 0, 1
 
     def peek(self) -> str:
-        while (match := _NOT_SPACE.search(self._held, self._at)) is None:
-            self._at = len(self._held)
-            if not self._read():
+        """Skip white space, and return the next character, or "" at the end of the file."""
+        while (match := _NOT_SPACE.search(self._text, self._position)) is None:
+            self._position = len(self._text)
+            if not self._read_more():
                 return ""
-        self._at = match.start()
+        self._position = match.start()
         return match[0]
 
-    def take(self, mark: str) -> bool:
-        found = self.peek() == mark
-        self._at += found
+    def take(self, character: str) -> bool:
+        found = self.peek() == character
+        self._position += found
         return found
 
-    def value(self) -> Any:
+    def take_value(self) -> Any:
         self.peek()
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._held, self._at)
-            except json.JSONDecodeError as error:
-                may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self._held) - 16
-                if not (may_be_cut and self._read()):
-                    self._at = error.pos
-                    raise self.invalid(error.msg) from error
-            except RecursionError:
-                raise self._too_deep() from None
-            except ValueError as error:
-                raise self.invalid(error) from error
-            else:
-                if _may_be_deep(self._held, self._at, end) and is_too_deep(value):
-                    raise self._too_deep()
-                self._at = end
+                value, self._position = _decode(self._text, self._position)
                 return value
+            except json.JSONDecodeError as error:
+                # No token spans lines, so only an error on the last line may be due to where the buffer ends.
+                if self._text.find("\n", error.pos) >= 0 or not self._read_more(error.msg):
+                    self._position = error.pos
+                    raise self.refusal(error.msg) from None
+            except (ValueError, RecursionError) as error:
+                raise self.refusal(error) from None
 
-    def invalid(self, cause: object) -> InputError:
-        return _invalid(self._text, self._line(self._at), cause, self._held[self._at : self._at + 80].split("\n")[0])
+    def refusal(self, cause: object) -> InputError:
+        near = self._text[self._position : self._position + 80].partition("\n")[0]
+        return _refusal(self._file, self._line_at(self._position), cause, near)
 
-    def _too_deep(self) -> InputError:
-        return self._text.error(self._line(self._at), f"{TOO_DEEP}.")
+    def _line_at(self, position: int) -> int:
+        return self._first_line + self._text.count("\n", 0, position)
 
-    def _line(self, place: int) -> int:
-        return self._first_line + self._held.count("\n", 0, place)
-
-    def _read(self) -> bool:
-        if (unfinished := len(self._held) - self._at) > MAX_ROW:
-            raise self._text.too_long(self._line(self._at))
-        if more := self._text.file.read(min(max(_CHUNK, unfinished), MAX_ROW + 1 - unfinished)):
-            self._text.check(more, self._line(len(self._held)))
-            self._first_line, self._held, self._at = self._line(self._at), self._held[self._at :] + more, 0
+    def _read_more(self, problem: str = "") -> bool:
+        """`problem` is why the parser wants more, and may as well be a fault of the file."""
+        unparsed = len(self._text) - self._position
+        if unparsed > MAX_ROW:
+            raise self._file.error(self._line_at(self._position), f"{TOO_LONG}, or is not valid JSON ({problem}).")
+        more = self._file.stream.read(min(max(_CHUNK, unparsed), MAX_ROW + 1 - unparsed))
+        if more:
+            self._file.check(more, self._line_at(len(self._text)))
+            self._first_line = self._line_at(self._position)
+            self._text, self._position = self._text[self._position :] + more, 0
         return bool(more)
 
 
-def _may_be_deep(text: str, start: int, end: int) -> bool:
-    """Counting brackets is quicker than walking the value, and finding none is quicker still."""
-    if text.find("[", start, end) < 0 and text.find("{", start + 1, end) < 0:
-        return False
-    return text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH
+def _decode(text: str, start: int) -> tuple[Any, int]:
+    """Return the value that begins there, and its end. Raises RecursionError for one that is nested too deeply."""
+    value, end = _DECODER.raw_decode(text, start)
+    brackets = text.count("[", start, end) + text.count("{", start, end)  # quicker than walking the value
+    if brackets > MAX_DEPTH and is_too_deep(value):
+        raise RecursionError
+    return value, end
 
 
-def _invalid(text: Text, line: int, cause: object, near: str) -> InputError:
+def _refusal(file: TextFile, line: int, cause: object, near: str) -> InputError:
+    if isinstance(cause, RecursionError):
+        return file.error(line, f"{TOO_DEEP}.")
     if isinstance(cause, json.JSONDecodeError):
         cause = f"{cause.msg} at character {cause.colno}"
-    return text.error(
-        line, f"is not valid JSON ({cause}): {near[:80]!r}. The file must hold one object on each line, or one array."
-    )
+    advice = "The file must hold one object on each line, or one array."
+    return file.error(line, f"is not valid JSON ({cause}): {near[:80]!r}. {advice}")

@@ -8,7 +8,7 @@ from typing import Any
 
 from rollwright.core.errors import NoAnswerError
 from rollwright.data.choices import Choices, choice_columns, read_choices
-from rollwright.rewards.graders.columns import entry
+from rollwright.data.columns import first_filled
 from rollwright.rewards.graders.labels import label_answer
 from rollwright.rewards.graders.markup import unwrapped
 
@@ -23,7 +23,7 @@ def choices_of(columns: Mapping[str, Any]) -> dict[str, str]:
 
 def label_letter(label: object, columns: Mapping[str, Any]) -> str:
     """The label is a letter, the text of a choice, or a choice's index from 0. slime's `correct_letter` goes first."""
-    label = entry(columns, "correct_letter") or label
+    label = first_filled(columns, "correct_letter") or label
     if label is None or not str(label).strip():
         raise NoAnswerError("the label is empty")
     choices = _read_choices(columns)
@@ -65,7 +65,7 @@ def _marked_letter(label: object, choices: Choices) -> str | None:
 
 def _read_choices(columns: Mapping[str, Any]) -> Choices:
     """The choices as the prompt shows them. Without any that can be read, a choice is known by its letter alone."""
-    listed = entry(columns, "choices", "options")
+    listed = first_filled(columns, "choices", "options")
     row = columns if listed is None else {"choices": listed}
     with suppress(ValueError):
         choices = read_choices(row, choice_columns(row, label="A"), question="", is_chosen=True)

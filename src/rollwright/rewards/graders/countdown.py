@@ -8,8 +8,8 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from rollwright.data.cells import parse_cell
+from rollwright.data.columns import first_filled
 from rollwright.rewards.graders.answers import last_group, shown, tagged_answer
-from rollwright.rewards.graders.columns import entry
 from rollwright.rewards.graders.marks import boxes
 from rollwright.rewards.graders.markup import MARKUP, unwrapped, without_turn_end
 from rollwright.rewards.graders.quantities import read_quantity
@@ -56,7 +56,7 @@ def read_puzzle(label: object, columns: Mapping[str, Any]) -> Puzzle:
         label, columns = held.get("target"), held
     if (target := read_quantity(str(label).strip())) is None:
         raise ValueError(f"the label must be the number to reach, but it is {label!r:.80}")
-    listed = entry(columns, "nums", "numbers")
+    listed = first_filled(columns, "nums", "numbers")
     cells = re.findall(r"[^\s,\[\]]+", listed) if isinstance(listed, str) else listed
     numbers = [read_quantity(str(each)) for each in cells] if isinstance(cells, list | tuple) else []
     whole = [each for each in numbers if each is not None and each >= 0 and each.denominator == 1]

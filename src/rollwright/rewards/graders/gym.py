@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from rollwright.data.readers.gym import make_task
+from rollwright.data.readers.generated import gym_task
 from rollwright.rewards.graders.answers import last_marks, shown, tagged_answer
 from rollwright.rewards.graders.markup import without_turn_end
 
@@ -35,4 +35,4 @@ def _marked(text: str) -> list[str]:
 
 @functools.cache
 def _task(name: str, options: str) -> Any:
-    return make_task(name, json.loads(options))
+    return gym_task(name, json.loads(options))

@@ -1,25 +1,29 @@
 """The `remote` and `judge` rewards, which ask a server."""
 
-import asyncio
 import json
 import os
-import random
 import re
+import time
+import urllib.request
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
+import tenacity
 from pydantic import Field, field_validator
 
 from rollwright.core.redaction import remember_variables, scrubbed, without_credentials
 from rollwright.core.section import Section
 from rollwright.core.types import Content, Prompt
 from rollwright.data.columns import require
+from rollwright.data.conversations import message_text
 from rollwright.data.template import fill, places_in
 from rollwright.rewards.graders.answers import split_reasoning
 
 _WORTH_RETRYING = (408, 409, 425, 429)
-_LONGEST_WAIT = 30.0
+_MAX_BACKOFF = 30.0
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _VERDICT = re.compile(r"\bscore[*_\" ]*[:=][*_\"\s\[]*(-?\d*\.?\d+)(?:\s*(?:/|out of)\s*(\d*\.?\d+))?", re.IGNORECASE)
 _OWN_PLACES = ("prompt", "response", "answer", "reasoning", "label")
 _RUBRIC = """\
@@ -40,7 +44,7 @@ class _Server(Section):
     @field_validator("url")
     @classmethod
     def _is_a_plain_address(cls, url: str) -> str:
-        if not re.fullmatch(r"https?://[^/@\s]+(/\S*)?", url):
+        if not re.fullmatch(r"https?://[^/?@\s]+([/?]\S*)?", url):
             raise ValueError("should begin with http:// or https://, and hold no password: see api_key_env")
         return url
 
@@ -53,29 +57,40 @@ class _Server(Section):
         return name
 
     async def _post(self, url: str, body: object) -> Any:
-        """Tries again after a timeout, a lost connection, or a status that says to, waiting twice as long each time."""
+        """Try again after a timeout, a lost connection, or a status that says to. `reward.timeout` ends any wait."""
+        backoff = tenacity.wait_exponential_jitter(multiplier=self.backoff, max=_MAX_BACKOFF, jitter=self.backoff / 2)
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(_is_transient),
+            stop=tenacity.stop_after_attempt(self.attempts),
+            wait=tenacity.wait_combine(backoff, _retry_after),
+            reraise=True,
+        )
+        try:
+            return await retrying(self._post_once, url, json.dumps(body, default=repr))
+        except aiohttp.ClientResponseError as error:
+            problem = f"status {error.status}: {scrubbed(error.message)[:200]!r}"
+        except (aiohttp.ClientError, TimeoutError) as error:
+            problem = str(error) or f"no reply within {self.request_timeout:g} s (request_timeout)"
+        attempt = retrying.statistics["attempt_number"]
+        raise ConnectionError(without_credentials(f"{_address(url)} failed, at attempt {attempt} with {problem}"))
+
+    async def _post_once(self, url: str, data: str) -> Any:
         headers = {"Content-Type": "application/json"}
         if self.api_key_env:
             headers["Authorization"] = f"Bearer {os.environ[self.api_key_env]}"
-        data, timeout = json.dumps(body, default=repr), aiohttp.ClientTimeout(total=self.request_timeout)
-        for attempt in range(1, self.attempts + 1):
-            wait = self.backoff * 2 ** min(attempt - 1, 30) * random.uniform(1, 1.5)
-            try:
-                async with aiohttp.request("POST", url, data=data, headers=headers, timeout=timeout) as reply:
-                    text = await reply.text(errors="replace")
-            except (aiohttp.ClientError, TimeoutError) as error:
-                problem = str(error) or f"no reply within {self.request_timeout:g} s (request_timeout)"
-            else:
-                if reply.ok:
-                    return _parsed(url, text)
-                problem = f"status {reply.status}: {scrubbed(text)[:200]!r}"
-                if reply.status < 500 and reply.status not in _WORTH_RETRYING:
-                    break
-                if (asked := reply.headers.get("Retry-After", "")).isdecimal():
-                    wait = max(wait, int(asked))
-            if attempt < self.attempts:
-                await asyncio.sleep(min(wait, _LONGEST_WAIT))
-        raise ConnectionError(without_credentials(f"{_address(url)} failed, at attempt {attempt} with {problem}"))
+        timeout = aiohttp.ClientTimeout(total=self.request_timeout)
+        async with aiohttp.request(
+            "POST", url, data=data, headers=headers, timeout=timeout, proxy=_proxy(url)
+        ) as reply:
+            text = await reply.text(errors="replace")
+        if not reply.ok:
+            raise aiohttp.ClientResponseError(
+                reply.request_info, (), status=reply.status, message=text, headers=reply.headers
+            )
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            raise ValueError(f"{_address(url)} did not reply with JSON: {scrubbed(text)[:200]!r}") from None
 
 
 class Remote(_Server):
@@ -108,7 +123,9 @@ class Judge(_Server):
         return rubric
 
     async def __call__(self, prompt: Content, **values: Any) -> dict[str, Any]:
-        values["prompt"] = _as_text(prompt)
+        if not isinstance(prompt, str):
+            prompt = "\n".join(f"{message['role']}: {message_text(message)}" for message in prompt)
+        values["prompt"] = prompt
         question = fill(self.rubric, lambda name: require(values, name, "The row"))
         question += f"\n\nEnd your reply with a line of the form 'Score: N', where N is from 0 to {self.max_score:g}."
         base = urlsplit(self.url)
@@ -133,21 +150,29 @@ class Judge(_Server):
 
 
 def _address(url: str) -> str:
-    """For messages: without the query, which may hold a key."""
+    """Leave out the query, which may hold a key that a message must not show."""
     return url.partition("?")[0]
 
 
-def _parsed(url: str, text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        raise ValueError(f"{_address(url)} did not reply with JSON: {scrubbed(text)[:200]!r}") from None
+def _proxy(url: str) -> str | None:
+    """Follow HTTPS_PROXY, HTTP_PROXY and NO_PROXY. aiohttp's `trust_env` would send the logins in ~/.netrc too."""
+    parts = urlsplit(url)
+    proxy = urllib.request.getproxies().get(parts.scheme)
+    if proxy is None or parts.hostname in _LOOPBACK or urllib.request.proxy_bypass(parts.netloc):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
-def _as_text(prompt: Content) -> str:
-    def said(content: Any) -> str:
-        return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content or ())
+def _is_transient(error: BaseException) -> bool:
+    if isinstance(error, aiohttp.ClientResponseError):
+        return error.status >= 500 or error.status in _WORTH_RETRYING
+    return isinstance(error, aiohttp.ClientError | TimeoutError)
 
-    if isinstance(prompt, str):
-        return prompt
-    return "\n".join(f"{message['role']}: {said(message.get('content'))}" for message in prompt)
+
+def _retry_after(state: tenacity.RetryCallState) -> float:
+    """Return the seconds that the server asked for with Retry-After, as a number or as a date."""
+    headers = getattr(state.outcome and state.outcome.exception(), "headers", None) or {}
+    asked = headers.get("Retry-After", "").strip()
+    if date := parsedate_tz(asked):
+        return max(0.0, mktime_tz(date) - time.time())
+    return float(asked) if re.fullmatch(r"\d+(\.\d+)?", asked) else 0.0

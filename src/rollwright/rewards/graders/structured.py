@@ -10,6 +10,7 @@ from pydantic import Field, field_validator
 
 from rollwright.core.section import Section
 from rollwright.core.types import Prompt
+from rollwright.data.cells import is_too_deep
 from rollwright.data.columns import ABSENT, lookup
 from rollwright.rewards.graders.answers import last_group
 from rollwright.rewards.graders.markup import unwrapped, without_turn_end
@@ -20,8 +21,6 @@ _FENCE = re.compile(
     r"```(?P<language>[\w+-]*+)[ \t\r]*+\n(?P<body>.*?)(?:(?P<closing>^[ \t]*+```|```(?=[ \t\r]*+$))|\Z)",
     re.DOTALL | re.MULTILINE,
 )
-_DEEPEST = 100
-"""How deep JSON may nest. All that later handles the answer does so by recursion."""
 
 
 class Regex(Section):
@@ -135,7 +134,7 @@ def _parse(text: str) -> Any:
         parsed = json.loads(text, parse_constant=_finite, parse_float=_finite, object_pairs_hook=_object)
     except (ValueError, RecursionError):
         return ABSENT
-    return parsed if _depth(parsed) <= _DEEPEST else ABSENT
+    return ABSENT if is_too_deep(parsed) else parsed
 
 
 def _finite(text: str) -> float:
@@ -150,14 +149,6 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(fields) < len(pairs):
         raise ValueError("a field is given twice")
     return fields
-
-
-def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while containers := [each for each in level if isinstance(each, dict | list)]:
-        depth += 1
-        level = [inner for each in containers for inner in (each.values() if isinstance(each, dict) else each)]
-    return depth
 
 
 def _same(given: Any, wanted: Any) -> bool:
