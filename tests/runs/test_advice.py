@@ -42,15 +42,15 @@ def advice(changes, config=None, steps=5, expired=0):
     ],
 )
 def test_each_trouble_is_named_with_a_setting_that_exists(found, topic, words):
-    (only,) = found
-    assert (only.topic, bool(re.search(words, only.text))) == (topic, True)
-    named = set(re.findall(r"\b[a-z]+\.[a-z_]+\b", only.text))
+    assert list(found) == [topic]
+    assert re.search(words, found[topic])
+    named = set(re.findall(r"\b[a-z]+\.[a-z_]+\b", found[topic]))
     assert named and named <= {key.name for key in keys()}
 
 
 def test_nothing_is_said_without_cause():
-    assert advice({}) == advice({}, APART) == advice({"reward/no_signal": 1}, steps=2) == []
-    assert advice({"reward/no_signal": 1}, {"algorithm": {"advantage": "gae"}}) == []
-    assert advice({"time/rollout": 9, "time/generate": 9}) == []  # on one device, they take turns anyway
-    assert advice({"response/truncated": 1}, {"rollout": {"max_new_tokens": 1}}) == []
-    assert advise([dict.fromkeys(WELL)] * 5, {}) == []
+    assert advice({}) == advice({}, APART) == advice({"reward/no_signal": 1}, steps=2) == {}
+    assert advice({"reward/no_signal": 1}, {"algorithm": {"advantage": "gae"}}) == {}
+    assert advice({"time/rollout": 9, "time/generate": 9}) == {}  # on one device, they take turns anyway
+    assert advice({"response/truncated": 1}, {"rollout": {"max_new_tokens": 1}}) == {}
+    assert advise([dict.fromkeys(WELL)] * 5, {}) == {}

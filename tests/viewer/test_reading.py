@@ -6,10 +6,11 @@ import tracemalloc
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
+from rollwright.runs.jsonl import read_rows
 from rollwright.runs.logs import Logs
 from rollwright.runs.tracefile import TraceWriter
 from rollwright.runtime.trace import Span
-from rollwright.viewer import curves, lines
+from rollwright.viewer import curves
 from rollwright.viewer.pieces import pieces
 from rollwright.viewer.run import Run, open_runs
 from tests import tiny
@@ -81,7 +82,7 @@ def test_seeking_finds_the_first_row_of_any_step(tmp_path):
     rows = [{"step": step, "pad": "x" * (37 * at % 50)} for at, step in enumerate([1, 1, 2, 4, 4, 4, 5, 9, 9])]
     append(path := tmp_path / "log.jsonl", *rows)
     for step in range(11):
-        assert list(lines.rows(path, from_step=step)) == [row for row in rows if row["step"] >= step]
+        assert list(read_rows(path, from_step=step)) == [row for row in rows if row["step"] >= step]
 
 
 def test_warnings_come_from_the_latest_steps(tmp_path):

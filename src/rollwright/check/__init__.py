@@ -10,7 +10,7 @@ from rollwright.core.errors import InputError
 from rollwright.core.section import given
 from rollwright.inputs.preview import preview
 from rollwright.inputs.reading import read_inputs
-from rollwright.runs.constant_parts import ConstantParts
+from rollwright.runs.advice import ConstantParts
 from rollwright.runs.terminal import Terminal
 from rollwright.runtime.event_loop import run_blocking
 

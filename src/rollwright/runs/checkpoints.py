@@ -1,4 +1,4 @@
-"""Checkpoints: a folder for each, which appears whole or not at all. What the parts put in it is their own affair."""
+"""Find and write checkpoints. Each is a folder that appears whole or not at all, and that the parts fill."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -36,7 +36,7 @@ class Checkpoints:
 
     @contextmanager
     def writing(self, step: int, state: Mapping[str, Any], keep: int) -> Iterator[Path]:
-        """A folder for bulky state. Older checkpoints go only after the new one is whole.
+        """Give a folder for the bulky state. Older checkpoints go only after the new one is whole.
 
         One in which a user has put a file is theirs, and stays.
         """

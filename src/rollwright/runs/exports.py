@@ -24,7 +24,7 @@ _ENTRY_POINTS = ("config.json", "adapter_config.json")
 
 @contextmanager
 def exporting_to(folder: Path) -> Iterator[Path]:
-    """A folder to fill. Once all of it is on disk, its files take the place of the last export's."""
+    """Give a folder to fill. Once all of it is on disk, its files take the place of the last export's."""
     with draft_folder(folder) as draft:
         yield draft
         new = {path.relative_to(draft).as_posix(): _digest(path) for path in draft.rglob("*") if path.is_file()}
@@ -41,7 +41,8 @@ def exporting_to(folder: Path) -> Iterator[Path]:
 def _replace_files(folder: Path, draft: Path, new: Mapping[str, str]) -> None:
     old, kept = _written_before(folder, draft), set()
     for name in sorted(old.keys() | new.keys(), key=lambda name: name not in _ENTRY_POINTS):
-        if not (path := folder / name).is_file():
+        path = folder / name
+        if not path.is_file():
             continue
         if _digest(path) in (old.get(name), new.get(name)):
             path.unlink()
@@ -49,8 +50,9 @@ def _replace_files(folder: Path, draft: Path, new: Mapping[str, str]) -> None:
             log.warning("%s has been edited, and is left so. Remove it to get the run's own again.", path)
             kept.add(name)
         else:
-            aside = next(each for n in count(1) if not (each := path.with_name(f"{path.name}.yours-{n}")).exists())
-            log.warning("%s is not as the run wrote it, so it is kept as %s.", path, path.rename(aside).name)
+            names = (path.with_name(f"{path.name}.yours-{number}") for number in count(1))
+            aside = path.rename(next(each for each in names if not each.exists()))
+            log.warning("%s is not as the run wrote it, so it is kept as %s.", path, aside.name)
     for name in [MANIFEST, *sorted(new.keys() - kept, key=lambda name: name in _ENTRY_POINTS)]:
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.move(draft / name, folder / name)
@@ -78,7 +80,7 @@ def _is_unedited(old: Path, new: Path) -> bool:
 
 
 def _says_nothing_else(old: object, new: object) -> bool:
-    """Whether all of the old settings are among the new ones, which may list more, as of stop tokens."""
+    """Tell whether all of the old settings are among the new ones, which may list more, as of stop tokens."""
     if isinstance(old, dict) and isinstance(new, dict):
         return all(key in _FOLLOW_THE_EXPORT or _says_nothing_else(each, new.get(key)) for key, each in old.items())
     if isinstance(new, list):

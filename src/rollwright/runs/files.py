@@ -1,4 +1,4 @@
-"""Writes that a kill or a full disk cannot leave half done, and JSON that any parser reads."""
+"""Write files that a kill or a full disk cannot leave half done, and that state their format."""
 
 import json
 import math
@@ -14,11 +14,12 @@ from typing import Any
 from rollwright.core.errors import InputError
 
 FORMAT_VERSION = 1
-"""Of the run folder and all that is in it. A file states it within its first bytes, in every format to come too."""
+"""The format of the run folder and all that is in it. A file states it in its first bytes, in later formats too."""
 _FIRST_BYTES = 512
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
+    """Spell a value as JSON that any parser reads."""
     return json.dumps(_finite(value), indent=indent, default=_describe)
 
 
@@ -46,7 +47,7 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 
 def require_known_format(path: Path) -> None:
-    """Of a JSON or a safetensors file, without parsing it. One that is missing or damaged is its reader's affair."""
+    """Refuse a JSON or safetensors file of a newer format. Damage is left for the file's reader to report."""
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
@@ -73,7 +74,7 @@ def write_whole(path: Path, lines: Iterable[str]) -> None:
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
-    """A path to write to, which takes the place of `path` only once all of it is on disk."""
+    """Give a path to write to, which takes the place of `path` only once all of it is on disk."""
     draft = _beside(path, "draft")
     yield draft
     sync(draft)
@@ -82,7 +83,7 @@ def whole_file(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def whole_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which takes the place of `path` only once all of it is on disk."""
+    """Give a folder to fill, which takes the place of `path` only once all of it is on disk."""
     with draft_folder(path) as draft:
         yield draft
         sync_all(draft)
@@ -93,7 +94,7 @@ def whole_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def draft_folder(path: Path) -> Iterator[Path]:
-    """An empty folder beside `path`. Whatever is left of it at the end is removed."""
+    """Give an empty folder beside `path`. Whatever is left of it at the end is removed."""
     draft = _beside(path, "draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
@@ -104,7 +105,7 @@ def draft_folder(path: Path) -> Iterator[Path]:
 
 
 def remove_folder(path: Path) -> None:
-    """Renamed first, so that half a folder never stands under the real name."""
+    """Rename a folder and then remove it, so that half a folder never stands under the real name."""
     if path.exists():
         doomed = _beside(path, "old")
         shutil.rmtree(doomed, ignore_errors=True)
@@ -134,5 +135,5 @@ def sync_all(folder: Path) -> None:
 
 
 def _beside(path: Path, suffix: str) -> Path:
-    """A name that no user's file has, so that what bears it may be deleted."""
+    """Make a name that no user's file has, so that what bears it may be deleted."""
     return path.with_name(f".{path.name}.rollwright-{suffix}")

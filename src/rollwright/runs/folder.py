@@ -1,4 +1,4 @@
-"""The run folder: who may write to it, and whether it holds this run."""
+"""The run folder: where its files lie, who may write to it, and whether it holds this run."""
 
 import hashlib
 import json
@@ -26,13 +26,11 @@ _VERSIONED = (
     "checkpoints/step-*/buffer.*",
     "batches/step-*",
 )
-_RESULTS = (
-    *("checkpoints", "model", "adapter", "rollouts", "batches", "profiles", "tensorboard", "wandb", "logs"),
-    *("metrics.jsonl", "eval.jsonl", "ledger.jsonl", "trace.json", "tokenizer.json", "run.json"),
-)
+_FOLDERS = ("checkpoints", "model", "adapter", "rollouts", "batches", "profiles", "tensorboard", "wandb", "logs")
+_RESULTS = (*_FOLDERS, "metrics.jsonl", "eval.jsonl", "ledger.jsonl", "trace.json", "tokenizer.json", "run.json")
 
 Compare = Callable[[Mapping[str, Any]], Mapping[str, tuple[Any, Any]]]
-"""From a stored identity to the settings that differ now, each with its old and its new value."""
+"""Takes a stored identity, and gives the settings that differ from it, each with its old and its new value."""
 
 
 class RunFolder:
@@ -52,23 +50,25 @@ class RunFolder:
         return self.path / "batches" / f"step-{step}.safetensors"
 
     def record(self) -> dict[str, Any]:
-        if not self._record.is_file():
+        """Read run.json."""
+        if not (record := self._record_if_any()):
             raise InputError(f"{self.path} is not a run folder: it has no run.json.")
-        return read_versioned(self._record)
+        return record
 
     def defaults(self) -> dict[str, Any]:
-        """The values that the run's unset settings had, which a later version's defaults do not replace."""
-        with suppress(OSError):  # `locked` reports a folder that cannot be entered
-            if self._record.is_file():
-                return dict(self.record().get("defaults", {}))
-        return {}
+        """Read the values that the run's unset settings had, which a later version's defaults do not replace."""
+        return dict(self._record_if_any().get("defaults", {}))
 
     def record_to_resume(self) -> dict[str, Any] | None:
-        """None if the folder holds no run, or one that failed before its first result."""
+        """Read run.json, unless the folder holds no run or one that failed before its first result."""
+        record = self._record_if_any()
+        return record if record and self._has_results() else None
+
+    def _record_if_any(self) -> dict[str, Any]:
         with suppress(OSError):  # `locked` reports a folder that cannot be entered
-            if self._record.is_file() and self._has_results():
-                return self.record()
-        return None
+            if self._record.is_file():
+                return read_versioned(self._record)
+        return {}
 
     def _has_results(self) -> bool:
         return bool(self.checkpoints.latest() or any(self.logs.read("metrics")) or any(self.logs.read("eval")))
@@ -81,6 +81,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Make the folder, and keep other runs out of it."""
         self.require_known_format()  # first, since even the lock is a file
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"out is {self.path}, which is a file. Choose a folder.")
@@ -100,7 +101,7 @@ class RunFolder:
             yield
 
     def _foreign_files(self) -> list[Path]:
-        """Those that a new run would be mixed up with, or would write over. Other hidden ones are left alone."""
+        """List the files that a new run would be mixed up with, or would write over. Hidden ones are left alone."""
         if self._record.exists() or any(self.earlier.glob("*/run.json")):
             return []
         # Engines that failed to start leave their logs before there is a record.
@@ -123,17 +124,15 @@ class RunFolder:
     def _leave_no_trace(self, new_folders: Sequence[Path]) -> None:
         if new_folders and not self._record.exists():  # the run was refused
             with suppress(OSError):
-                (self.path / lock.FILES[0]).unlink(missing_ok=True)
+                (self.path / lock.LOCK_FILE).unlink(missing_ok=True)
                 for folder in new_folders:
                     folder.rmdir()
 
     def require_same_run(self, compare: Compare, *, or_accept: bool) -> None:
-        if not self._record.exists():
-            return
-        stored = self.record().get("identity", {})
-        if not self._has_results():
-            return  # it failed before its first result, so there is nothing to lose
-        changed = compare(stored)
+        record = self.record_to_resume()
+        if record is None:
+            return  # there is nothing to lose
+        changed = compare(record.get("identity", {}))
         if any(key.startswith("batches.") for key in changed):  # their checkpoints hold different things
             raise InputError(
                 f"{self.path} holds a run with another batches.sample_only or batches.replay, and cannot go on as this "
@@ -148,7 +147,7 @@ class RunFolder:
             )
 
     def starting_point(self, steps: int) -> Checkpoint | None:
-        """The checkpoint that a run of so many steps goes on from, or None if it starts afresh."""
+        """Find the checkpoint that a run of so many steps goes on from, or None if it starts afresh."""
         checkpoint = self.checkpoints.latest()
         if checkpoint is None and (self.model.exists() or self.adapter.exists()):
             raise InputError(
@@ -164,8 +163,8 @@ class RunFolder:
 
     @cached_property
     def began(self) -> datetime:
-        """When the run was first started, in local time."""
-        stored = read_versioned(self._record).get("began") if self._record.exists() else None
+        """The local time at which the run was first started."""
+        stored = self._record_if_any().get("began")
         return datetime.fromisoformat(stored) if stored else datetime.now().replace(microsecond=0)
 
     def begin(
@@ -179,24 +178,30 @@ class RunFolder:
         split: Mapping[str, Any],
         same_settings: bool,
     ) -> None:
-        """The first change to the folder, made once nothing is left that could refuse the run."""
-        for folder in (self.path, self.checkpoints.folder, self.path / "rollouts", self.path / "rollouts/images"):
-            remove_leftovers(folder)
-        remove_leftovers(self.batch(0).parent)
-        self.logs.roll_back(-1 if checkpoint_step is None else checkpoint_step)
-        for batch in self.batch(0).parent.glob("step-*.safetensors"):
-            if (number := batch.stem.removeprefix("step-")).isdecimal() and int(number) > (checkpoint_step or 0):
-                batch.unlink()
-        packages = {"python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES}
-        record = {"began": self.began.isoformat(), "config": config, "identity": identity, "packages": packages}
+        """Roll the folder back to the checkpoint, and write run.json. Call it once nothing can refuse the run."""
+        self._roll_back(-1 if checkpoint_step is None else checkpoint_step)
         earlier = self.record() if checkpoint_step else {}
-        changed = bool(earlier) and (earlier.get("settings_changed", False) or not same_settings)
         # Replays know the run by this, so it outlasts the keys that a later version adds to the identity.
-        kept = same_settings and earlier.get("settings_hash")
-        hashed = kept or hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
-        write_versioned(
-            self._record,
-            record | {"defaults": defaults, "settings_changed": changed, "settings_hash": hashed, "split": split},
-        )
+        kept_hash = earlier.get("settings_hash") if same_settings else None
+        record = {
+            "began": self.began.isoformat(),
+            "config": config,
+            "identity": identity,
+            "packages": {"python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES},
+            "defaults": defaults,
+            "settings_changed": bool(earlier) and (earlier.get("settings_changed", False) or not same_settings),
+            "settings_hash": kept_hash or hashlib.sha256(repr(identity).encode()).hexdigest()[:12],
+            "split": split,
+        }
+        write_versioned(self._record, record)
         if tokenizer is not None:  # so that the viewer can show tokens, wherever the folder is taken
             write_whole(self.tokenizer, [tokenizer])
+
+    def _roll_back(self, step: int) -> None:
+        for name in (".", "checkpoints", "rollouts", "rollouts/images", "batches"):
+            remove_leftovers(self.path / name)
+        self.logs.roll_back(step)
+        for batch in self.path.glob("batches/step-*.safetensors"):
+            number = batch.stem.removeprefix("step-")
+            if number.isdecimal() and int(number) > max(step, 0):
+                batch.unlink()

@@ -32,7 +32,7 @@ class Guard:
             raise RunError(f"Before any training, {self._describe(probed)}.\n{_CAUSES}")
 
     def check_step(self, step: int, update: Update, mismatch: Mismatch | None) -> None:
-        """`mismatch` is None for a step that could measure none."""
+        """Warn, or raise `RunError`. `mismatch` is None for a step that could measure none."""
         if update.reference is not None and exceeds(update.reference, self._limit):
             raise RunError(
                 f"Before any update, the policy and its reference differ by a k3 KL of {update.reference.k3_kl:.2g}. "
@@ -62,26 +62,21 @@ class Guard:
         if self._mismatched >= _STRIKES:
             raise RunError(f"For {_STRIKES} steps in a row, {self._describe(mismatch)}.\n{_CAUSES}")
         if self._mismatched:
-            log.warning("Step %d: %s.%s", step, self._describe(mismatch), " The update was skipped." * skipped)
+            log.warning("Step %d: %s.%s", step, self._describe(mismatch), " The update was skipped." if skipped else "")
         elif exceeds(mismatch, _WARN_KL) or (self._float32 and mismatch.max_abs > _FLOAT32_GAP):
-            gaps = mismatch.k3_kl, mismatch.max_abs
-            log.warning(
-                "Step %d: sampler and learner differ by more than usual (k3 KL %.2g, at most %.2g).", step, *gaps
-            )
+            gaps = f"k3 KL {mismatch.k3_kl:.2g}, at most {mismatch.max_abs:.2g}"
+            log.warning("Step %d: sampler and learner differ by more than usual (%s).", step, gaps)
 
     def _describe(self, mismatch: Mismatch) -> str:
         return f"sampler and learner disagree: the k3 KL is {mismatch.k3_kl:.2g}, and the limit {self._limit:g}"
 
 
 def _check_distribution(step: int, update: Update) -> None:
-    """A fair sample's mean logprob is minus the entropy, and top-p and top-k only raise it."""
+    """Warn of odd draws. A fair sample's mean logprob is minus the entropy, and top-p and top-k only raise it."""
     if update.offpolicy is None or update.mismatch is None or update.mismatch.tokens < update.offpolicy.tokens:
         return  # stale tokens came from another distribution than the one whose entropy is known
     logprob, entropy = update.metrics["policy/logprob"], update.metrics["policy/entropy"]
     # A logprob's standard deviation is 2 or 3, so the second term is some four standard errors.
     if logprob + entropy < -(0.3 + 10 / update.offpolicy.tokens**0.5):
-        log.warning(
-            "Step %d: the sampled tokens' mean logprob is %.2f, where the entropy predicts %.2f. "
-            "The engine may be drawing from the wrong distribution.",
-            *(step, logprob, -entropy),
-        )
+        found = f"the sampled tokens' mean logprob is {logprob:.2f}, where the entropy predicts {-entropy:.2f}"
+        log.warning("Step %d: %s. The engine may be drawing from the wrong distribution.", step, found)

@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -16,54 +17,52 @@ from rollwright.core.errors import InputError
 
 log = logging.getLogger(__name__)
 
-FILES = (".lock", ".holder")
+LOCK_FILE, HOLDER_FILE = ".lock", ".holder"
 BEAT_SECONDS = 10.0
 _MISSED_BEATS = 9
-"""More than a minute, since NFS may show an old copy of a file for that long."""
+"""These take more than a minute, since NFS may show an old copy of a file for that long."""
 
 
 @contextmanager
 def holding(folder: Path) -> Iterator[None]:
-    """On one host the system's lock decides, which goes with its process.
+    """Hold a folder's lock. On one host the system's lock decides, which goes with its process.
 
     A shared file system may keep a dead host's lock, or not show a live one's. So the holder also writes its host's
     name and a count, and another host watches whether that still changes.
     """
-    lock_file, holder = (folder / name for name in FILES)
+    holder = folder / HOLDER_FILE
     refusal = InputError(f"A live run is using {folder}. Let it end, stop it, or choose another out.")
-    if (seen := _read(holder)) and (host := seen.rpartition(" ")[0]) != socket.gethostname():
-        log.warning("%s was last held on %s. Watching for up to %.0f s whether it still is.", folder, host, _patience())
-        deadline = time.monotonic() + _patience()
-        while (now := _read(holder)) == seen and time.monotonic() < deadline:
-            time.sleep(BEAT_SECONDS / 20)
-        if now not in (seen, None):
+    seen = _read(holder)
+    if seen and not seen.startswith(f"{socket.gethostname()} "):
+        if _still_beats(holder, seen):
             raise refusal
-        lock_file.unlink(missing_ok=True)
-    lock = FileLock(lock_file, timeout=0)
+        (folder / LOCK_FILE).unlink(missing_ok=True)
     try:
-        lock.acquire()
+        held = FileLock(folder / LOCK_FILE).acquire(timeout=0)
     except Timeout:
         raise refusal from None
     ended = threading.Event()
-    beating = threading.Thread(target=_beat, args=(holder, ended), name="rollwright-lock", daemon=True)
-    beating.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        beating.join(BEAT_SECONDS)
-        holder.unlink(missing_ok=True)
-        lock.release()
+    with held, ThreadPoolExecutor(1, "rollwright-lock") as thread:
+        thread.submit(_beat, holder, ended)
+        try:
+            yield
+        finally:
+            ended.set()
 
 
 def foreign_files(folder: Path) -> list[Path]:
-    """Those that have the name of one of the lock's files, and cannot be that file."""
-    forms = zip((folder / name for name in FILES), (r"", r"(\S+ \d+)?"), strict=True)
-    return [path for path, form in forms if path.is_dir() or not re.fullmatch(form, _read(path) or "")]
+    """List the files that have the name of one of the lock's, and cannot be that file."""
+    forms = {folder / LOCK_FILE: r"", folder / HOLDER_FILE: r"(\S+ \d+)?"}
+    return [path for path, form in forms.items() if path.is_dir() or not re.fullmatch(form, _read(path) or "")]
 
 
-def _patience() -> float:
-    return _MISSED_BEATS * BEAT_SECONDS
+def _still_beats(holder: Path, seen: str) -> bool:
+    host, seconds = seen.rpartition(" ")[0], _MISSED_BEATS * BEAT_SECONDS
+    log.warning("%s was last held on %s. Watching for up to %.0f s whether it still is.", holder.parent, host, seconds)
+    deadline = time.monotonic() + seconds
+    while _read(holder) == seen and time.monotonic() < deadline:
+        time.sleep(BEAT_SECONDS / 20)
+    return _read(holder) not in (seen, None)
 
 
 def _read(holder: Path) -> str | None:
@@ -78,4 +77,5 @@ def _beat(holder: Path, ended: threading.Event) -> None:
         with suppress(OSError):  # a full disk is for the run to report
             holder.write_text(f"{socket.gethostname()} {number}", encoding="utf-8")
         if ended.wait(BEAT_SECONDS):
-            return
+            break
+    holder.unlink(missing_ok=True)

@@ -1,9 +1,8 @@
-"""The run's JSON Lines files, and their roll-back to a checkpoint."""
+"""Write the run's JSON Lines files, and roll them back to a checkpoint."""
 
 import functools
 import hashlib
 import io
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,12 +12,15 @@ from typing import Any, Literal, get_args
 import pydantic_core
 from PIL import Image
 
-from rollwright.core.errors import InputError
 from rollwright.core.types import Fate, Group, Rollout
 from rollwright.runs.files import sync, to_json, whole_file, write_whole
+from rollwright.runs.jsonl import Row, read_rows
 
 Log = Literal["metrics", "eval", "ledger"]
 Kind = Literal["train", "dropped", "eval"]
+ROLLOUT_FILE = re.compile(r"(train|dropped|eval)_rollout_(\d+)\.jsonl")
+PER_TOKEN = ("response_ids", "logprobs", "versions")
+"""The columns of a rollout's row that have a number for each token."""
 
 
 @dataclass(frozen=True)
@@ -29,23 +31,14 @@ class Logs:
         with self._path(log).open("a", encoding="utf-8") as file:
             file.write("".join(to_json(row) + "\n" for row in rows))
 
-    def read(self, log: Log) -> Iterator[dict[str, Any]]:
-        """A last line that a kill cut short is left out."""
-        if not (path := self._path(log)).exists():
-            return
-        with path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                if line.endswith(b"\n") and line.strip():
-                    try:
-                        yield json.loads(line)
-                    except ValueError as error:
-                        raise InputError(f"{path}, line {number} is damaged. Mend or remove that line.") from error
+    def read(self, log: Log) -> Iterator[Row]:
+        return read_rows(self._path(log), strict=True)
 
     def record_fates(self, step: int, fates: Sequence[Fate]) -> None:
         self.append("ledger", (_ledger_row(step, fate) for fate in fates))
 
     def record_rollouts(self, kind: Kind, step: int, groups: Iterable[tuple[Group, Mapping[str, Any]]]) -> None:
-        """Each group comes with further columns for its rows."""
+        """Write a row for each rollout. Each group comes with further columns for its rows."""
         path = self.folder / "rollouts" / f"{kind}_rollout_{step}.jsonl"
         path.parent.mkdir(exist_ok=True)
         store = functools.lru_cache(64)(self._store_image)  # a group's rollouts have the same ones
@@ -57,7 +50,7 @@ class Logs:
         write_whole(path, map(_rollout_line, rows))
 
     def flush(self) -> None:
-        """Before a checkpoint, so that a power cut cannot leave it ahead of the rows that lead up to it."""
+        """Put the rows on disk, so that a power cut cannot leave a checkpoint ahead of those that lead up to it."""
         for log in get_args(Log):
             if self._path(log).exists():
                 sync(self._path(log))
@@ -68,14 +61,15 @@ class Logs:
             if self._path(log).exists():
                 write_whole(self._path(log), (to_json(row) for row in self.read(log) if row["step"] <= step))
         for path in self.folder.glob("rollouts/*.jsonl"):
-            if (match := re.fullmatch(r"(?:train|dropped|eval)_rollout_(\d+)", path.stem)) and int(match[1]) > step:
+            if (match := ROLLOUT_FILE.fullmatch(path.name)) and int(match[2]) > step:
                 path.unlink()
 
     def _store_image(self, file: bytes) -> str:
-        """It is named by its content, and so is stored once for the whole run."""
+        """Store an image under a name made of its content, and so only once for the whole run. Return that name."""
         kind = (Image.open(io.BytesIO(file)).format or "image").lower()
         name = f"rollouts/images/{hashlib.sha256(file).hexdigest()[:32]}.{kind}"
-        if not (path := self.folder / name).exists():
+        path = self.folder / name
+        if not path.exists():
             path.parent.mkdir(exist_ok=True)
             with whole_file(path) as draft:
                 draft.write_bytes(file)
@@ -89,20 +83,20 @@ def _image_files(rollout: Rollout) -> list[bytes]:
     return [file for segment in rollout.segments if segment.pixels for file in segment.pixels.files]
 
 
-def _rollout_line(row: dict[str, Any]) -> str:
-    """Most of it is numbers, which the standard library is many times slower to spell."""
-    per_token = {name: row.pop(name) for name in ("response_ids", "logprobs", "versions")}
+def _rollout_line(row: Row) -> str:
+    """Spell a row as JSON. Most of it is numbers, at which the standard library is many times slower."""
+    per_token = {name: row.pop(name) for name in PER_TOKEN}
     return f"{to_json(row)[:-1]}, {pydantic_core.to_json(per_token, inf_nan_mode='null').decode()[1:]}"
 
 
-def _ledger_row(step: int, fate: Fate) -> dict[str, Any]:
+def _ledger_row(step: int, fate: Fate) -> Row:
     group = fate.group
     return {"step": step, "group_id": group.id, "prompt_id": group.prompt.id, "fate": fate.name, "reason": fate.reason}
 
 
-def rollout_row(group: Group, rollout: Rollout) -> dict[str, Any]:
+def rollout_row(group: Group, rollout: Rollout) -> Row:
     reward, segments, episode = rollout.reward, rollout.segments, rollout.episode
-    return {
+    row: Row = {
         "group_id": group.id,
         "rollout_id": rollout.id,
         "prompt_id": group.prompt.id,
@@ -118,9 +112,7 @@ def rollout_row(group: Group, rollout: Rollout) -> dict[str, Any]:
         "response_ids": rollout.response_ids,
         "logprobs": [logprob for segment in segments for logprob in segment.logprobs[segment.mask].tolist()],
         "versions": [version for segment in segments for version in segment.versions[segment.mask].tolist()],
-        **(
-            {"conversations": episode.conversations, "counts": episode.counts, "replies": episode.replies}
-            if episode
-            else {}
-        ),
     }
+    if episode:
+        row |= {"conversations": episode.conversations, "counts": episode.counts, "replies": episode.replies}
+    return row

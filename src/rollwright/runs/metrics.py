@@ -37,7 +37,7 @@ class Stopwatch:
 def step_metrics(
     step: int, served: int, batch: RolloutBatch, update: Update, mismatch: Mismatch | None, watch: Stopwatch
 ) -> Metrics:
-    """`served` is the version that the engine holds after the step."""
+    """Make a step's row. `served` is the version that the engine holds after the step."""
     times = watch.read()
     return {
         "step": step,
@@ -68,13 +68,14 @@ def evaluation_metrics(groups: Sequence[Group]) -> Metrics:
         return metrics
     if (error := _standard_error(groups)) is not None:
         metrics["accuracy_stderr"] = error
-    for k in sorted({2**power for power in range(samples.bit_length())} | {samples}) if samples > 1 else ():
-        metrics[f"pass@{k}"] = fmean(chance_to_pass(samples, group.accuracies.count(1), k) for group in groups)
+    if samples > 1:
+        for k in sorted({2**power for power in range(samples.bit_length())} | {samples}):
+            metrics[f"pass@{k}"] = fmean(chance_to_pass(samples, group.accuracies.count(1), k) for group in groups)
     return metrics
 
 
 def _standard_error(groups: Sequence[Group]) -> float | None:
-    """Of the accuracy. Rows that repeat a prompt are one cluster, since they tell no more of other prompts."""
+    """Estimate the accuracy's error. Rows that repeat a prompt are one cluster, since they tell nothing of others."""
     shares = [sum(group.accuracies) / len(group.rollouts) for group in groups]
     mean, residuals = fmean(shares), defaultdict[object, float](float)
     for group, share in zip(groups, shares, strict=True):
@@ -88,7 +89,7 @@ def _standard_error(groups: Sequence[Group]) -> float | None:
 
 
 def rollout_metrics(groups: Sequence[Group]) -> Metrics:
-    """Over all the groups, and again for each source."""
+    """Measure rewards and lengths over all the groups, and again for each source."""
     sources = defaultdict(list)
     for group in groups:
         sources[group.prompt.source].append(group)
@@ -101,7 +102,7 @@ def rollout_metrics(groups: Sequence[Group]) -> Metrics:
 
 
 def part_values(groups: Sequence[Group]) -> dict[str, list[float]]:
-    """The numbers among the rewards' parts, by their names."""
+    """Gather the numbers among the rewards' parts, by their names."""
     parts = defaultdict(list)
     for reward in (rollout.reward for group in groups for rollout in group.rollouts if rollout.reward is not None):
         for name, value in reward.parts.items():
@@ -153,4 +154,14 @@ def _staleness_metrics(version: int, groups: Sequence[Group]) -> Metrics:
 
 
 def _mismatch_metrics(prefix: str, mismatch: Mismatch | None) -> Metrics:
-    return {} if mismatch is None else {f"{prefix}/{name}": value for name, value in vars(mismatch).items()}
+    if mismatch is None:
+        return {}
+    return {
+        f"{prefix}/tokens": mismatch.tokens,
+        f"{prefix}/kl": mismatch.kl,
+        f"{prefix}/k3_kl": mismatch.k3_kl,
+        f"{prefix}/max_abs": mismatch.max_abs,
+        f"{prefix}/mean_abs": mismatch.mean_abs,
+        f"{prefix}/sampler_perplexity": mismatch.sampler_perplexity,
+        f"{prefix}/learner_perplexity": mismatch.learner_perplexity,
+    }

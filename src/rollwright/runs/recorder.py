@@ -8,10 +8,9 @@ from typing import Any
 
 from rollwright.core.errors import safe_excerpt
 from rollwright.core.types import Group, RolloutBatch
-from rollwright.runs.advice import FEWEST, WINDOW, advise
+from rollwright.runs.advice import FEWEST, WINDOW, ConstantParts, advise
 from rollwright.runs.callbacks import Callbacks
 from rollwright.runs.config import LogConfig
-from rollwright.runs.constant_parts import ConstantParts
 from rollwright.runs.folder import RunFolder
 from rollwright.runs.metrics import Metrics, Stopwatch, evaluation_metrics
 from rollwright.runs.terminal import Terminal, counted
@@ -27,7 +26,7 @@ def is_due(step: int, every: int) -> bool:
 
 
 class Recorder:
-    """It writes nothing before `open`."""
+    """Takes each step's and each evaluation's results. It writes nothing before `open`."""
 
     def __init__(
         self,
@@ -51,7 +50,7 @@ class Recorder:
         self._constant_parts = ConstantParts(parts)
         self._step: int | None = None
         self.last_step: int | None = None
-        """The last that this process has recorded whole. No later one may be saved, or the logs would have a gap."""
+        """The last step that this process recorded whole. No later one may be saved, or the logs would have a gap."""
 
     def open(self, stored: Mapping[str, Any], after: int | None) -> None:
         """`stored` is the config as run.json has it, and `after` the step of the checkpoint that is resumed."""
@@ -87,12 +86,9 @@ class Recorder:
         logs.append("metrics", [metrics])
         self.last_step = step
         self._terminal.step(metrics, self.total_steps)
-        warn_of_failures([fate.group for fate in batch.fates])
-        self._advise(metrics)
-        self._constant_parts.add([fate.group for fate in batch.fates])
-        if step == self.total_steps or len(self._recent) >= FEWEST:
-            for text in self._constant_parts.report():
-                log.warning("%s", text)
+        groups = [fate.group for fate in batch.fates]
+        warn_of_failures(groups)
+        self._advise(metrics, groups)
         self._track(metrics)
         if self.profile is not None and step in self._config.profile_steps:
             await self.profile(None)
@@ -114,13 +110,17 @@ class Recorder:
             self._track(row, f"eval/{row['dataset']}/")
             await self._callbacks.tell("evaluation", row, groups)
 
-    def _advise(self, metrics: Metrics) -> None:
-        """Each topic once."""
+    def _advise(self, metrics: Metrics, groups: Sequence[Group]) -> None:
+        """Warn of what the latest steps show to be wrong, once for each topic."""
         self._recent.append(metrics)
-        for advice in advise(list(self._recent), self._stored):
-            if advice.topic not in self._advised:
-                self._advised.add(advice.topic)
-                log.warning("%s", advice.text)
+        for topic, text in advise(list(self._recent), self._stored).items():
+            if topic not in self._advised:
+                self._advised.add(topic)
+                log.warning("%s", text)
+        self._constant_parts.add(groups)
+        if self.last_step == self.total_steps or len(self._recent) >= FEWEST:
+            for text in self._constant_parts.report():
+                log.warning("%s", text)
 
     def _track(self, row: Mapping[str, Any], prefix: str = "") -> None:
         if self._trackers is not None:
@@ -135,7 +135,5 @@ def warn_of_failures(groups: Sequence[Group]) -> None:
     failures = [(group.prompt.id, each.error) for group in groups for each in group.rollouts if each.error]
     if failures:
         where, error = failures[0]
-        log.warning(
-            "Left out %s with no reward. On %s: %s",
-            *(counted(len(failures), "rollout"), where, safe_excerpt(error.split("\n")[-1], 500)),
-        )
+        last_line = safe_excerpt(error.split("\n")[-1], 500)
+        log.warning("Left out %s with no reward. On %s: %s", counted(len(failures), "rollout"), where, last_line)

@@ -1,4 +1,4 @@
-"""When a checkpoint is due, and what goes into it."""
+"""Decide when a checkpoint is due, and have the learner and the buffer write it."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -28,9 +28,10 @@ class Saver:
 
     @span("save")
     async def save(self, step: int, *, keep_one_more: bool = False) -> None:
-        """After a failure `keep_one_more` is set, so that the last checkpoint from before it is still there."""
+        """Write a checkpoint. After a failure `keep_one_more` is set, so that the last one from before it stays."""
         self.folder.logs.flush()
-        if (latest := self.folder.checkpoints.latest()) is not None and latest.step == step:
+        latest = self.folder.checkpoints.latest()
+        if latest is not None and latest.step == step:
             self.save_buffer(latest.folder)  # the weights are there already
             self.folder.checkpoints.restate(latest, {"identity": self.identity})
         else:

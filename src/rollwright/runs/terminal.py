@@ -1,4 +1,4 @@
-"""What a person sees of a run: a live bar on a terminal, and plain lines anywhere else."""
+"""Show a run to a person: a live bar on a terminal, and plain lines anywhere else."""
 
 import logging
 import re
@@ -21,21 +21,20 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Show control characters, so that nothing from a data file or a model can drive the terminal.
-
-    Secrets are taken out.
-    """
+    """Take out secrets, and show control characters, so that no data file or model can drive the terminal."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), scrubbed(text))
 
 
 def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
-    return f"{hours}h{minutes:02d}m" if hours else f"{minutes}m{seconds:02d}s" if minutes else f"{seconds}s"
+    if hours:
+        return f"{hours}h{minutes:02d}m"
+    return f"{minutes}m{seconds:02d}s" if minutes else f"{seconds}s"
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 class Terminal(Progress):
@@ -54,7 +53,7 @@ class Terminal(Progress):
 
     @classmethod
     def for_remarks(cls) -> Self:
-        """Beside a command whose standard output is its result."""
+        """Make one that prints to standard error, for a command whose standard output is its result."""
         return cls(console=Console(stderr=True, force_interactive=False, force_jupyter=False))
 
     @contextmanager
@@ -86,7 +85,7 @@ class Terminal(Progress):
             self._print(text, style)
 
     def warn(self, text: str) -> None:
-        """On standard error. Where that is the live bar's terminal too, it must go by the bar's console."""
+        """Print to standard error. Where that is the live bar's terminal too, it must go by the bar's console."""
         self._print(f"warning: {text}", "yellow", None if self._live and self._remarks.is_terminal else self._remarks)
 
     def step(self, row: Mapping[str, float], total_steps: int) -> None:
@@ -113,19 +112,20 @@ class Terminal(Progress):
         )
 
     def summary(self, evaluations: Sequence[Mapping[str, Any]]) -> None:
+        """Compare each held-out set's last evaluation with its first."""
         last = [row for row in evaluations if row["step"] == evaluations[-1]["step"]]
         for after in last:
             before = next(row for row in evaluations if all(row[key] == after[key] for key in _SAME_DATA))
             is_known = "accuracy" in before and "accuracy" in after
             accuracy = f"accuracy {before['accuracy']:.1%} -> {after['accuracy']:.1%}, " if is_known else ""
             failures, count = (before["reward/failures"], after["reward/failures"]), after["response/count"]
-            self.say(
-                f"Held-out {accuracy}reward {before['reward/mean']:.3f} -> {after['reward/mean']:.3f} "
-                f"(step {before['step']} -> {after['step']})"
-                + f" on {after['dataset']}" * (len(last) > 1)
-                + f"; {failures[0]:,} -> {failures[1]:,} of {counted(count, 'rollout')} not scored" * any(failures),
-                "bold",
-            )
+            reward = f"reward {before['reward/mean']:.3f} -> {after['reward/mean']:.3f}"
+            line = f"Held-out {accuracy}{reward} (step {before['step']} -> {after['step']})"
+            if len(last) > 1:
+                line += f" on {after['dataset']}"
+            if any(failures):
+                line += f"; {failures[0]:,} -> {failures[1]:,} of {counted(count, 'rollout')} not scored"
+            self.say(line, "bold")
         if not last:
             self.say("No held-out score: set eval.data or eval.holdout to get one.")
 

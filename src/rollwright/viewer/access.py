@@ -1,4 +1,4 @@
-"""Who may ask the server."""
+"""Decide who may ask the viewer's server."""
 
 import ipaddress
 import secrets
@@ -18,13 +18,14 @@ class Access:
 
     @classmethod
     def when_listening_on(cls, host: str) -> Self:
-        if host == "localhost" or ((address := _address(host)) and address.is_loopback):
+        address = _address(host)
+        if host == "localhost" or (address and address.is_loopback):
             return cls(frozenset({"localhost"}), is_local=True)
-        names = {"localhost", host, own := socket.gethostname(), own.partition(".")[0]}
+        names = {"localhost", host, socket.gethostname(), socket.gethostname().partition(".")[0]}
         return cls(frozenset(name.lower() for name in names), is_local=False)
 
     def knows_host(self, header: str) -> bool:
-        """A web site can point its own name at this machine, and would then count as the page's origin.
+        """Check a Host header, since a web site that points its name at this machine would count as the page's origin.
 
         Any port will do, since a tunnel may change it.
         """

@@ -1,12 +1,12 @@
-"""What the page can ask about a run. The server and the export both answer from here."""
+"""Answer what the page can ask about a run, for the server and for the export."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from rollwright.runs import advice
+from rollwright.runs.jsonl import read_rows
 from rollwright.viewer import groups
 from rollwright.viewer.ledger import find_place, recent_fates
-from rollwright.viewer.lines import last_rows
 from rollwright.viewer.run import KINDS, Run
 from rollwright.viewer.timeline import timeline
 
@@ -14,32 +14,34 @@ Query = Mapping[str, str]
 
 
 class BadQuery(Exception):
-    pass
+    """A request has an argument that cannot be used."""
 
 
 def status(run: Run) -> dict[str, Any]:
     stamp = run.stamp()  # first, so that what is written meanwhile is not taken as seen
-    config, step = run.config(), run.last_step()
-    recent = last_rows(run.file("metrics.jsonl"), step, advice.WINDOW)
-    warnings = advice.advise(recent, config) if recent and config else []
+    config, step = run.record().get("config") or {}, run.last_step()
+    recent = list(read_rows(run.file("metrics.jsonl"), from_step=step - advice.WINDOW + 1))
+    warnings = advice.advise(recent, config) if config else {}
     model = str((config.get("model") or {}).get("name") or "")
     batches = config.get("batches") or {}
+    mode = "sample-only" if batches.get("sample_only") else None
     return {
         "name": run.name,
         "model": model.rpartition("/")[2],
-        "mode": "replay" if batches.get("replay") else "sample-only" if batches.get("sample_only") else None,
+        "mode": "replay" if batches.get("replay") else mode,
         "step": step,
         "steps": config.get("steps"),
         "training": run.is_training(),
         "rollouts_every": (config.get("log") or {}).get("rollouts_every"),
-        "warnings": [{"topic": each.topic, "text": each.text} for each in warnings],
+        "warnings": [{"topic": topic, "text": text} for topic, text in warnings.items()],
         "latest": recent[-1] if recent else {},
         "stamp": stamp,
     }
 
 
 def number(query: Query, name: str) -> int:
-    if not ((text := query.get(name, "")).isdecimal() and len(text) < 16):
+    text = query.get(name, "")
+    if not text.isdecimal() or len(text) > 15:
         raise BadQuery(f"{name} must be a whole number.")
     return int(text)
 

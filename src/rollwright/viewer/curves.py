@@ -1,13 +1,12 @@
-"""Every metric over the steps, in a bounded number of points."""
+"""Reduce every metric of a log to a bounded number of points."""
 
 import math
 import re
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
-from rollwright.viewer.lines import Row
+from rollwright.runs.jsonl import Row
 
 POINTS = 1000
 _KEEPS_LARGEST = re.compile(r"max|peak|^mismatch/k3_kl$|^groups/(drawn|trained|filtered|failed|expired)$")
@@ -42,12 +41,9 @@ class Curves:
         return {"steps": list(self.steps), "width": self._width, "series": series}
 
 
-class HeldOutCurves:
-    def __init__(self) -> None:
-        self.by_dataset: defaultdict[str, Curves] = defaultdict(Curves)
-
-    def add(self, row: Row) -> None:
-        self.by_dataset[str(row.get("dataset"))].add(row)
+def add_to_curves(by_dataset: dict[str, Curves], row: Row) -> None:
+    """Add a row of eval.jsonl to the curves of its held-out set."""
+    by_dataset.setdefault(str(row.get("dataset")), Curves()).add(row)
 
 
 class _Series:
@@ -66,5 +62,5 @@ class _Series:
         self._values[half:], self._counts[half:] = -np.inf if self._largest else 0.0, 0
 
     def points(self, size: int) -> list[float | None]:
-        pairs = zip(self._values[:size].tolist(), self._counts[:size].tolist(), strict=True)
-        return [(value if self._largest else value / count) if count else None for value, count in pairs]
+        values = self._values if self._largest else self._values / np.maximum(self._counts, 1)
+        return [value if count else None for value, count in zip(values[:size].tolist(), self._counts, strict=False)]

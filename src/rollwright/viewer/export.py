@@ -9,35 +9,34 @@ from typing import Any
 
 from rollwright.core.errors import InputError
 from rollwright.runs.files import to_json
+from rollwright.runs.jsonl import Row
 from rollwright.viewer import groups
-from rollwright.viewer.answers import ANSWERS, status
+from rollwright.viewer.answers import status
 from rollwright.viewer.images import read_image
-from rollwright.viewer.lines import Row
+from rollwright.viewer.ledger import recent_fates
 from rollwright.viewer.page import build_page
 from rollwright.viewer.run import Run
 from rollwright.viewer.timeline import timeline
 from rollwright.viewer.tracebacks import without_files
 
-STEPS = 5
-"""Of each kind of rollout, and of the timeline."""
-GROUPS = 8
-"""Of each of those steps, and there of each held-out set."""
+STEPS, GROUPS = 5, 8
+"""Each kind of rollout, and the timeline, keeps STEPS steps. Each of those keeps GROUPS groups of each data set."""
 TIMELINE_ROLLOUTS = 256
 GROUP_BYTES = 24_000_000
-"""For the groups of all runs together, with their tokens and images."""
+"""The room for the groups of all runs together, with their tokens and images."""
 
 
 def export(runs: Sequence[Run], path: Path) -> list[str]:
-    """Returns, for each run, what was left out."""
+    """Write the page, and return for each run what was left out."""
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--export is {path}. Name a file that ends in .html.")
     samples = [_Sample(run, GROUP_BYTES // len(runs)) for run in runs]
     statuses = [each.status for each in samples]
-    page = build_page({"statuses": statuses, "runs": [without_files(each.answers) for each in samples]})
+    html, _ = build_page({"statuses": statuses, "runs": [without_files(each.answers) for each in samples]})
     try:
         if path.exists() and not _is_export_of(runs, path.read_bytes()):
             raise InputError(f"{path} exists, and is no earlier export of these runs. Remove it, or choose another.")
-        content = page.html.encode()
+        content = html.encode()
         path.write_bytes(content + _seal(runs, content))
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --export.") from error
@@ -45,8 +44,8 @@ def export(runs: Sequence[Run], path: Path) -> list[str]:
 
 
 def _seal(runs: Sequence[Run], content: bytes) -> bytes:
-    """The page's last line. By it a later export knows a page of the same runs that nobody has edited."""
-    digest = hashlib.sha256(content + repr([(run.folder, run.began()) for run in runs]).encode())
+    """Make the page's last line. By it a later export knows a page of the same runs that nobody has edited."""
+    digest = hashlib.sha256(content + repr([(run.folder, run.record().get("began")) for run in runs]).encode())
     return f"<!-- {digest.hexdigest()} -->\n".encode()
 
 
@@ -56,7 +55,7 @@ def _is_export_of(runs: Sequence[Run], page: bytes) -> bool:
 
 
 class _Sample:
-    """The answers stand under the question's name and its arguments, as source.js looks them up."""
+    """A run's exported answers stand under the question's name and its arguments, as source.js looks them up."""
 
     def __init__(self, run: Run, room: int) -> None:
         self._run, self._kept, self._too_large = run, 0, 0
@@ -65,11 +64,11 @@ class _Sample:
         chosen = {kind: groups.spread(steps, STEPS) for kind, steps in stored.items()}
         files = [(kind, step) for kind, steps in chosen.items() for step in steps]
         timed = groups.spread(range(1, last + 1), STEPS)
-        self.answers: dict[str, Any] = {name: ANSWERS[name](run, {}) for name in ("curves", "reasons")}
+        self.answers: dict[str, Any] = {"curves": run.curves(), "reasons": run.reasons()}
         self.answers["steps"] = chosen | {"timed": [0, *timed]}
         for step in [0, *timed]:
             self.answers[f"timeline {step}"] = timeline(run, step, TIMELINE_ROLLOUTS)
-            self.answers[f"fates {step}"] = ANSWERS["fates"](run, {"step": str(step)})
+            self.answers[f"fates {step}"] = recent_fates(run.file("ledger.jsonl"), step)
         for kind, step in sorted(files, key=lambda file: file[1]):
             self._add_file(kind, step, room // len(files))
         self.status["left_out"] = (
@@ -87,7 +86,8 @@ class _Sample:
             first, visit = group[0], groups.visit(kind, step, group)
             full = groups.in_full(self._run, group, tokens=True)
             added = {f"group {kind} {step} {groups.key_of(first)}": full, **self._new_images(group)}
-            if (size := len(to_json([added, visit]))) > room:
+            size = len(to_json([added, visit]))
+            if size > room:
                 self._too_large += 1
                 continue
             room, self._kept = room - size, self._kept + 1

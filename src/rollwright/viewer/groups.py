@@ -1,34 +1,34 @@
-"""The groups of one step's file: in brief, in full, and as the visits of one prompt over training."""
+"""Read the groups of a step's file: in brief, in full, and as the visits of one prompt over training."""
 
 import json
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import accumulate, chain, groupby
 from typing import Any, TypeVar
 
+from rollwright.runs.jsonl import Row, read_rows
+from rollwright.runs.logs import PER_TOKEN
 from rollwright.viewer.ledger import place_of
-from rollwright.viewer.lines import Row, rows
 from rollwright.viewer.pieces import load_tokenizer, pieces
 from rollwright.viewer.run import Run
 
 T = TypeVar("T")
 MOST_VISITS = 24
-_TOKEN_ARRAYS = ("response_ids", "logprobs", "versions")
 _SEARCHED = ("prompt_id", "prompt", "label", "response", "conversations", "error")
 
 
-def groups(run: Run, kind: str, step: int, holding: bytes = b"") -> Iterator[list[Row]]:
-    stored = rows(run.rollouts(kind, step), holding=holding)
+def groups(run: Run, kind: str, step: int, containing: bytes = b"") -> Iterator[list[Row]]:
+    stored = read_rows(run.rollouts(kind, step), containing=containing)
     return (list(group) for _, group in groupby(stored, key_of))
 
 
 def key_of(row: Row) -> str:
-    """Held-out sets share a file, and each numbers its own groups."""
+    """Name a row's group. Held-out sets share a file, and each numbers its own groups."""
     return f"{row['dataset']}/{row.get('group_id')}" if row.get("dataset") else str(row.get("group_id"))
 
 
 def find_group(run: Run, kind: str, step: int, key: str) -> list[Row]:
-    holding = f'"group_id": {key.rpartition("/")[2]},'.encode()
-    return next((group for group in groups(run, kind, step, holding) if key_of(group[0]) == key), [])
+    containing = f'"group_id": {key.rpartition("/")[2]},'.encode()
+    return next((group for group in groups(run, kind, step, containing) if key_of(group[0]) == key), [])
 
 
 def brief(group: Sequence[Row], search: str = "") -> dict[str, Any]:
@@ -48,7 +48,7 @@ def brief(group: Sequence[Row], search: str = "") -> dict[str, Any]:
                 "truncated": row.get("finish_reason") == "length",
                 "versions": len(set(row.get("versions") or ())),
                 "tool_calls": (row.get("counts") or {}).get("tool_calls", 0),
-                "found": not search or any(search.lower() in text.lower() for text in _searched(row)),
+                "found": not search or _holds(row, search),
             }
             for row in group
         ],
@@ -72,59 +72,63 @@ def in_full(run: Run, group: Sequence[Row], *, tokens: bool) -> list[Row]:
 
 
 def visit(kind: str, step: int, group: Sequence[Row]) -> dict[str, Any]:
-    """With the group's median rollout, which says more of the policy than its luckiest."""
+    """Describe a group by its median rollout, which says more of the policy than its luckiest."""
     ranked = sorted([row for row in group if _score(row) is not None] or group, key=lambda row: _score(row) or 0)
     return {"kind": kind, "step": step, **brief(group), "median": _without_tokens(ranked[len(ranked) // 2])}
 
 
 def follow(run: Run, prompt_id: str, dataset: str) -> dict[str, Any]:
-    """The ledger tells in which steps a training prompt was drawn, so that only their files are read."""
-    holding, stored = f'"prompt_id": {json.dumps(prompt_id)}'.encode(), run.stored_steps()
+    """List a prompt's visits. The ledger tells in which steps it was drawn, so that only their files are read."""
+    containing, stored = f'"prompt_id": {json.dumps(prompt_id)}'.encode(), run.stored_steps()
     if dataset:
         places = [("eval", step) for step in stored["eval"]]
     else:
-        fates = rows(run.file("ledger.jsonl"), holding=holding)
+        fates = read_rows(run.file("ledger.jsonl"), containing=containing)
         drawn = dict.fromkeys(map(place_of, fates))
         has_file = {(kind, step) for kind, steps in stored.items() for step in steps}
         places = [place for place in drawn if place in has_file]
     visits = [
         visit(kind, step, group)
         for kind, step in spread(places, MOST_VISITS)
-        for group in groups(run, kind, step, holding)
+        for group in groups(run, kind, step, containing)
         if group[0].get("prompt_id") == prompt_id and (group[0].get("dataset") or "") == dataset
     ]
     return {"visits": visits, "steps_left_out": max(0, len(places) - MOST_VISITS)}
 
 
 def spread(items: Sequence[T], most: int) -> list[T]:
-    """Evenly spaced, with the first and the last."""
+    """Pick evenly spaced items, with the first and the last."""
     if len(items) <= most:
         return list(items)
     return [items[round(place * (len(items) - 1) / (most - 1))] for place in range(most)]
 
 
 def _score(row: Row) -> float | None:
-    score = reward.get("score") if isinstance(reward := row.get("reward"), dict) else None
+    reward = row.get("reward")
+    score = reward.get("score") if isinstance(reward, dict) else None
     return score if isinstance(score, int | float) else None
 
 
 def _without_tokens(row: Row) -> Row:
-    kept = {name: value for name, value in row.items() if name not in _TOKEN_ARRAYS}
+    kept = {name: value for name, value in row.items() if name not in PER_TOKEN}
     return kept | {"length": len(row.get("response_ids") or ())}
 
 
 def _replies(row: Row) -> Iterator[list[int]]:
-    """Apart, so that a broken character at the end of one does not take in the start of the next."""
+    """Split the ids by reply, so that a broken character at the end of one does not take in the start of the next."""
     ids, start = row.get("response_ids") or [], 0
-    for length in (length for segment in row.get("replies") or () for length in segment):
-        yield ids[start : (start := start + length)]
+    for end in accumulate(chain.from_iterable(row.get("replies") or ())):
+        yield ids[start:end]
+        start = end
     yield ids[start:]
 
 
-def _searched(row: Row) -> Iterator[str]:
+def _holds(row: Row, search: str) -> bool:
     values = [row.get(name) for name in _SEARCHED]
     while values:
-        if isinstance(value := values.pop(), dict | list):
+        value = values.pop()
+        if isinstance(value, dict | list):
             values += value.values() if isinstance(value, dict) else value
-        elif value is not None:
-            yield str(value)
+        elif value is not None and search.lower() in str(value).lower():
+            return True
+    return False

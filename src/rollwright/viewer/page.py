@@ -1,9 +1,8 @@
-"""The page as one piece of HTML, and the policy under which nothing but its own code runs."""
+"""Build the page as one piece of HTML, with a policy under which nothing but its own code runs."""
 
 import base64
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
@@ -14,15 +13,8 @@ _SCRIPTS = ("dom", "source", "chart", "curves", "rollout", "groups", "follow", "
 """They share one scope, in this order."""
 
 
-@dataclass(frozen=True)
-class Page:
-    html: str
-    policy: str
-    """Its Content-Security-Policy."""
-
-
-def build_page(answers: Mapping[str, Any] | None = None) -> Page:
-    """With `answers` it holds its own data, and can reach no server."""
+def build_page(answers: Mapping[str, Any] | None = None) -> tuple[str, str]:
+    """Return the HTML and its Content-Security-Policy. With `answers` it holds its data, and can reach no server."""
     style = "\n".join(map(_read, _STYLES))
     library = f"/*\n{_read('vendor/uPlot.LICENSE')}*/\n{_read('vendor/uPlot.iife.min.js')}"
     script = "\n".join(['"use strict";', *(_read(f"{name}.js") for name in _SCRIPTS)])
@@ -33,7 +25,7 @@ def build_page(answers: Mapping[str, Any] | None = None) -> Page:
     )
     data = to_json(answers).replace("<", "\\u003c")  # or a response could close the script element
     html = _read("page.html").format(policy=policy, style=style, data=data, library=library, script=script)
-    return Page(html, policy)
+    return html, policy
 
 
 def _read(name: str) -> str:

@@ -1,4 +1,4 @@
-"""The text of each token."""
+"""Decode a response token by token."""
 
 import functools
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 _LONGEST_CHAIN = 8
-"""Tokens that may wait for the end of a character. A model can also write bytes that never become one."""
+"""So many tokens may wait for the end of a character. A model can also write bytes that never become one."""
 
 
 def load_tokenizer(path: Path | None) -> Tokenizer | None:
@@ -23,7 +23,7 @@ def _load(path: Path, modified: int) -> Tokenizer | None:
 
 
 def pieces(tokenizer: Tokenizer | None, ids: Sequence[int]) -> list[str]:
-    """One for each id. A character that spans tokens belongs to the last of them, and the others are empty."""
+    """Give a text for each id. A character that spans tokens belongs to the last, and the others are empty."""
     texts: list[str] = []
     # Some decoders drop the space before a text's first word, so each piece is decoded after the one before it.
     before: list[int] = []

@@ -3,10 +3,8 @@
 import asyncio
 import os
 import socket
-from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -29,16 +27,16 @@ _HEADERS = {
 
 @asynccontextmanager
 async def serving(runs: Sequence[Run], host: str, port: int, access: Access) -> AsyncIterator[str]:
-    """Gives the address to open."""
-    with ThreadPoolExecutor(2, "rollwright-view") as readers:
-        runner = web.AppRunner(_application(runs, access, readers), access_log=None, shutdown_timeout=1)
-        await runner.setup()
-        try:
-            await _listen(runner, host, port)
-            name = socket.gethostname() if host in ("", "0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-            yield f"http://{name}:{runner.addresses[0][1]}/?token={access.token}"
-        finally:
-            await runner.cleanup()
+    """Serve the runs, and give the address to open."""
+    runner = web.AppRunner(_application(runs, access), access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        await _listen(runner, host, port)
+        name = socket.gethostname() if host in ("", "0.0.0.0", "::") else host
+        name = f"[{name}]" if ":" in name else name
+        yield f"http://{name}:{runner.addresses[0][1]}/?token={access.token}"
+    finally:
+        await runner.cleanup()
 
 
 async def _listen(runner: web.AppRunner, host: str, port: int) -> None:
@@ -54,8 +52,8 @@ async def _listen(runner: web.AppRunner, host: str, port: int) -> None:
         ) from error
 
 
-def _application(runs: Sequence[Run], access: Access, readers: ThreadPoolExecutor) -> web.Application:
-    page = build_page()
+def _application(runs: Sequence[Run], access: Access) -> web.Application:
+    html, policy = build_page()
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -71,37 +69,35 @@ def _application(runs: Sequence[Run], access: Access, readers: ThreadPoolExecuto
             raise web.HTTPInternalServerError(text=str(error)) from error
 
     async def add_headers(_: web.Request, response: web.StreamResponse) -> None:
-        response.headers.update(_HEADERS | {"Content-Security-Policy": f"{page.policy}; frame-ancestors 'none'"})
+        response.headers.update(_HEADERS | {"Content-Security-Policy": f"{policy}; frame-ancestors 'none'"})
 
     def run_of(request: web.Request) -> Run:
-        if (index := number(request.query, "run")) >= len(runs):
+        index = number(request.query, "run")
+        if index >= len(runs):
             raise web.HTTPNotFound(text="There is no such run.")
         return runs[index]
 
-    async def as_json(read: Callable[[], Any]) -> web.Response:
-        text = await asyncio.get_running_loop().run_in_executor(readers, lambda: to_json(read()))
-        return web.json_response(text=text)
-
     async def front(_: web.Request) -> web.Response:
-        return web.Response(text=page.html, content_type="text/html")
+        return web.Response(text=html, content_type="text/html")
 
-    async def statuses(_: web.Request) -> web.Response:
-        return await as_json(lambda: [status(run) for run in runs])
+    def read(request: web.Request) -> str:
+        question = request.match_info["question"]
+        if question == "runs":
+            return to_json([status(run) for run in runs])
+        if question not in ANSWERS:
+            raise web.HTTPNotFound
+        return to_json(ANSWERS[question](run_of(request), request.query))
 
     async def answer(request: web.Request) -> web.Response:
-        if (read := ANSWERS.get(request.match_info["question"])) is None:
-            raise web.HTTPNotFound
-        run = run_of(request)
-        return await as_json(lambda: read(run, request.query))
+        return web.json_response(text=await asyncio.to_thread(read, request))
 
     async def image(request: web.Request) -> web.Response:
-        run, name = run_of(request), request.query.get("name", "")
-        if (found := await asyncio.get_running_loop().run_in_executor(readers, read_image, run, name)) is None:
+        found = await asyncio.to_thread(read_image, run_of(request), request.query.get("name", ""))
+        if found is None:
             raise web.HTTPNotFound(text="The run has no such image.")
         return web.Response(body=found[0], content_type=found[1])
 
     application = web.Application(middlewares=[guard])
     application.on_response_prepare.append(add_headers)
-    routes = {"/": front, "/api/runs": statuses, "/api/image": image, "/api/{question}": answer}
-    application.add_routes(web.get(path, handler) for path, handler in routes.items())
+    application.add_routes([web.get("/", front), web.get("/api/image", image), web.get("/api/{question}", answer)])
     return application

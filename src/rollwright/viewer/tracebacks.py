@@ -8,7 +8,7 @@ from rollwright.core.redaction import without_credentials
 _ERROR_KEYS = ("error", "reason")
 _HEADING = re.compile(r"^.*Traceback \(most recent call last\):\n", re.MULTILINE)
 _FRAME = re.compile(r'^([ |]*)File ".*", line \d+.*\n(?:\1 .*\n)*', re.MULTILINE)
-"""A file's line, and the source that is indented under it. An exception group draws a margin before both."""
+"""Matches a file's line, and the source that is indented under it. An exception group draws a margin before both."""
 _QUOTED_PATH = re.compile(r"""(?<=['"])~?/[^'"\n]*/[^'"\n]*""")
 _BARE_PATH = re.compile(r"""(?<![\w/.)\]])~?/[^\s/'"]+/[^\s'",:)]*""")
 
@@ -23,7 +23,8 @@ def without_files(value: Any) -> Any:
 
 
 def _is_error(record: dict[str, Any], key: str) -> bool:
-    if not isinstance(text := record[key], str):
+    text = record[key]
+    if not isinstance(text, str):
         return False
     is_tool_result = key == "content" and record.get("role") == "tool"
     return key in _ERROR_KEYS or (is_tool_result and (text.startswith("Error: ") or bool(_FRAME.search(text))))
