@@ -11,7 +11,7 @@ from typing import IO
 
 from rollwright.agents.variables import plain_variables
 from rollwright.runtime.executor import to_its_end
-from rollwright.runtime.supervisor import end_tethered, tethered
+from rollwright.runtime.supervisor import ChildProcess
 
 _OUTPUT_BYTES = 1 << 20
 _ERROR_BYTES = 2000
@@ -37,14 +37,14 @@ async def run_command(command: Sequence[str], added: Mapping[str, str], stdin: s
         given, output, errors = (cleanup.enter_context(tempfile.TemporaryFile()) for _ in range(3))
         given.write(stdin.encode(errors="replace"))
         given.seek(0)
-        process = tethered(command, env=environment, cwd=workdir, stdin=given, stdout=output, stderr=errors)
+        process = ChildProcess(command, env=environment, cwd=workdir, stdin=given, stdout=output, stderr=errors)
         try:
             while process.poll() is None:
                 if _size(output) + _size(errors) > _MOST_BYTES:
                     raise CommandFailed(f"{command[0]} printed more than {_MOST_BYTES >> 20} MB.")
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
-            await to_its_end(end_tethered([process]))
+            await to_its_end(process.stop())
         if process.returncode:
             last = _end_of(errors if _size(errors) else output, _ERROR_BYTES).strip()
             raise CommandFailed(f"{command[0]} ended with exit status {process.returncode}.\n{last}".strip())

@@ -5,7 +5,6 @@ import functools
 import os
 import selectors
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -16,10 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
-import psutil
-
 from rollwright.agents.tool_clock import queueing
 from rollwright.core.errors import InputError
+from rollwright.runtime.supervisor import ChildProcess
 
 Limit = Literal["time", "memory", "output", "processes"]
 
@@ -72,71 +70,62 @@ class Sandbox:
         if isinstance(command, str) or not command:
             raise TypeError(f"A command is a list of a program and its arguments, not {command!r:.80}.")
         with _core(), tempfile.TemporaryDirectory(prefix="rollwright-", ignore_cleanup_errors=True) as scratch:
-            given, work, typed = (Path(scratch, name) for name in ("given", "work", "stdin"))
-            _write(given, files or {})
-            work.mkdir()
-            typed.write_bytes(stdin.encode(errors="replace"))
-            limits = self.memory_mb * 1024, self.disk_mb * 2048, int(self.seconds * (os.cpu_count() or 1)) + 2
-            walls = [] if self.unsandboxed else _walls(given, self.disk_mb)
-            launch = ["/bin/sh", "-c", _LAUNCH, "sh", *map(str, limits), "/given" if walls else str(given)]
-            home = "/box" if walls else str(work)
-            variables = {
-                "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin",
-                "HOME": home,
-                "LANG": "C.UTF-8",
-            }
-            program = sys.executable if command[0] == "python" else command[0]
-            with (
-                typed.open("rb") as source,
-                subprocess.Popen(
-                    [*walls, *launch, program, *command[1:]],
-                    cwd=work,
-                    env=variables,
-                    stdin=source,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                    start_new_session=True,
-                ) as process,
-            ):
+            _write(Path(scratch, "given"), files or {})
+            with self._start(command, Path(scratch), stdin) as process:
                 try:
                     output, limit = self._watch(process)
                 finally:
-                    with contextlib.suppress(ProcessLookupError, PermissionError):
-                        os.killpg(process.pid, signal.SIGKILL)
-            return Ran(process.returncode, output[: self.output_kb * 1024].decode(errors="replace"), limit)
+                    process.kill()
+        return Ran(process.returncode, output[: self.output_kb * 1024].decode(errors="replace"), limit)
 
-    def _watch(self, process: subprocess.Popen[bytes]) -> tuple[bytes, Limit | None]:
+    def _start(self, command: Sequence[str], scratch: Path, stdin: str) -> ChildProcess:
+        given, work, typed = scratch / "given", scratch / "work", scratch / "stdin"
+        work.mkdir()
+        typed.write_bytes(stdin.encode(errors="replace"))
+        if self.unsandboxed:
+            bubblewrap, source, home = [], str(given), str(work)
+        else:
+            bubblewrap, source, home = _bubblewrap(given, self.disk_mb), "/given", "/box"
+        cpu_seconds = int(self.seconds * (os.cpu_count() or 1)) + 2
+        limits = [str(self.memory_mb * 1024), str(self.disk_mb * 2048), str(cpu_seconds)]
+        program = sys.executable if command[0] == "python" else command[0]
+        search_path = f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin"
+        with typed.open("rb") as file:
+            return ChildProcess(
+                [*bubblewrap, "/bin/sh", "-c", _LAUNCH, "sh", *limits, source, program, *command[1:]],
+                follows_parent=True,
+                cwd=work,
+                env={"PATH": search_path, "HOME": home, "LANG": "C.UTF-8"},
+                stdin=file,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            )
+
+    def _watch(self, process: ChildProcess) -> tuple[bytes, Limit | None]:
+        """Gather its output until it ends or passes a limit."""
         assert process.stdout is not None
         output, deadline = b"", time.monotonic() + self.seconds
         with selectors.DefaultSelector() as waiting:
             waiting.register(process.stdout, selectors.EVENT_READ)
             while True:
                 has_ended = process.poll() is not None
-                more = (
-                    os.read(process.stdout.fileno(), 1 << 16)
-                    if waiting.select(0 if has_ended else _POLL_SECONDS)
-                    else None
-                )
-                output += more or b""
+                is_readable = waiting.select(0 if has_ended else _POLL_SECONDS)
+                more = os.read(process.stdout.fileno(), 1 << 16) if is_readable else b""
+                output += more
                 if len(output) > self.output_kb * 1024:
                     return output, "output"
                 if has_ended and not more:
                     return output, None
-                if more == b"":  # it has closed its output
+                if is_readable and not more:  # it has closed its output
                     time.sleep(_POLL_SECONDS / 10)
-                if limit := "time" if time.monotonic() > deadline else self._overuse(process.pid):
-                    return output, limit
-
-    def _overuse(self, pid: int) -> Limit | None:
-        """Of all its processes together. The kernel's limits are for each alone, and some do not bind root."""
-        resident = 0
-        with contextlib.suppress(psutil.Error):
-            if len(family := [root := psutil.Process(pid), *root.children(recursive=True)]) > self.processes:
-                return "processes"
-            for each in family:
-                with contextlib.suppress(psutil.Error):
-                    resident += each.memory_info().rss
-        return "memory" if resident > self.memory_mb << 20 else None
+                if time.monotonic() > deadline:
+                    return output, "time"
+                # The kernel's limits are for each process alone, and some do not bind root.
+                processes, resident = process.usage()
+                if processes > self.processes:
+                    return output, "processes"
+                if resident > self.memory_mb << 20:
+                    return output, "memory"
 
 
 @contextlib.contextmanager
@@ -148,8 +137,8 @@ def _core() -> Iterator[None]:
         yield
 
 
-def _walls(given: Path, disk_mb: int) -> list[str]:
-    """Of this machine it sees the system's programs and this Python, read-only."""
+def _bubblewrap(given: Path, disk_mb: int) -> list[str]:
+    """Return bubblewrap's command, which shows only the system's programs and this Python, read-only."""
     pythons = {sys.prefix, sys.base_prefix, str(Path(sys.executable).resolve().parents[1])} - {"/"}
     tmpfs = ("--size", str(disk_mb << 20), "--tmpfs")
     seen = (word for path in (*_SYSTEM, *sorted(pythons)) for word in ("--ro-bind-try", path, path))
@@ -175,7 +164,7 @@ def _problem(bwrap: str | None) -> str | None:
     if bwrap is None:
         return "bwrap is not on the PATH."
     with tempfile.TemporaryDirectory() as empty:
-        trial = [*_walls(Path(empty), 1), sys.executable, "-c", ""]
+        trial = [*_bubblewrap(Path(empty), 1), sys.executable, "-c", ""]
         try:
             tried = subprocess.run(trial, capture_output=True, text=True, timeout=60, env={})
         except (OSError, subprocess.TimeoutExpired) as error:

@@ -1,6 +1,6 @@
 """Run a command, and end it and all its descendants when it exits or the given parent does.
 
-Run by its path as `tether.py PARENT COMMAND...`, at the head of a new process group.
+Run by its path as `supervised.py PARENT COMMAND...`, at the head of a new process group.
 """
 
 import contextlib
@@ -21,10 +21,11 @@ HIDE_VARIABLE = "ROLLWRIGHT_HIDE"
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def kill_descendants(root: psutil.Process) -> list[psutil.Process]:
-    """With SIGKILL, which a frozen process obeys too. A server has nothing to save."""
+def kill_descendants(pid: int) -> list[psutil.Process]:
+    """Send SIGKILL, which a frozen process obeys too, until no new descendant appears. Return those that got it."""
     killed: list[psutil.Process] = []
     with contextlib.suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
         while fresh := [each for each in root.children(recursive=True) if each not in killed]:
             for each in fresh:
                 with contextlib.suppress(psutil.NoSuchProcess):
@@ -45,7 +46,8 @@ def main(parent: int, command: list[str]) -> int:
     if sys.platform == "linux":  # so that a worker whose own parent has died is still a descendant
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    secrets, relaying = json.loads(os.environ.pop(HIDE_VARIABLE, "[]")), None
+    secrets = json.loads(os.environ.pop(HIDE_VARIABLE, "[]"))
+    relaying = None
     try:
         if secrets:
             child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
@@ -60,7 +62,7 @@ def main(parent: int, command: list[str]) -> int:
         print(f"Cannot run {command[0]}: {error.strerror}", file=sys.stderr)
         return 127
     finally:
-        psutil.wait_procs(kill_descendants(psutil.Process()), timeout=5)
+        psutil.wait_procs(kill_descendants(os.getpid()), timeout=5)
         if relaying is not None:
             relaying.join(1)
 

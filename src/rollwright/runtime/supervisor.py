@@ -1,4 +1,4 @@
-"""Child processes that never outlive this one."""
+"""Start child processes, measure them, and end each together with all that it has started."""
 
 import asyncio
 import contextlib
@@ -13,36 +13,58 @@ from typing import Any
 import psutil
 
 from rollwright.core.errors import EngineDown
-from rollwright.runtime import supervised as script
+from rollwright.runtime import supervised
 
 _KILL_SECONDS = 60
 
 
-def tethered(command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
-    """Neither it nor its descendants outlive this process."""
-    # -P keeps the modules beside the script from shadowing others. A new session keeps Ctrl-C from reaching the
-    # command before the run has dealt with it.
-    held = [sys.executable, "-P", script.__file__, str(os.getpid()), *command]
-    return subprocess.Popen(held, start_new_session=True, **options)
+class ChildProcess(subprocess.Popen[bytes]):
+    """A reward's worker, a sandbox, an agent's command or a server. `options` are those of `subprocess.Popen`.
+
+    It runs under `supervised.py`, so that neither it nor its descendants outlive this process, even one that is
+    killed. A command that `follows_parent` ends by its own means, and is spared one more interpreter.
+    """
+
+    def __init__(self, command: Sequence[str], *, follows_parent: bool = False, **options: Any) -> None:
+        self._may_leave_children = follows_parent
+        if not follows_parent:  # -P keeps the modules beside the script from shadowing others
+            command = [sys.executable, "-P", supervised.__file__, str(os.getpid()), *command]
+        # A new session keeps Ctrl-C from reaching the command before the run has dealt with it.
+        super().__init__(command, start_new_session=True, **options)
+
+    def usage(self) -> tuple[int, int]:
+        """Return the number of processes in its tree, and their resident bytes."""
+        try:
+            root = psutil.Process(self.pid)
+            tree = [root, *root.children(recursive=True)]
+        except psutil.Error:
+            return 0, 0
+        return len(tree), resident_bytes(tree)
+
+    def kill(self) -> None:
+        """Kill its whole tree. On return their memory and ports are free."""
+        killed = supervised.kill_descendants(self.pid) if self.poll() is None else []
+        # Those that have lost their parent are still in the group, unless the script has ended in good order.
+        if self._may_leave_children or self.returncode is None or self.returncode < 0:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+        deadline = time.monotonic() + _KILL_SECONDS
+        while self.poll() is None or any(map(_is_alive, killed)):
+            if time.monotonic() > deadline:
+                raise EngineDown(f"Process {self.pid} or a child is still there {_KILL_SECONDS} s after it was killed.")
+            time.sleep(0.002)
+
+    async def stop(self) -> None:
+        """Kill its whole tree without blocking the event loop. A cancellation does not save it."""
+        await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, self.kill))
 
 
-async def end_tethered(tethers: Sequence[subprocess.Popen[bytes]]) -> None:
-    dying = [process for each in tethers for process in _kill(each)]
-    deadline = time.monotonic() + _KILL_SECONDS
-    while dying := [each for each in dying if _is_alive(each)]:
-        if time.monotonic() > deadline:
-            raise EngineDown(f"Process {dying[0].pid} is still there {_KILL_SECONDS} s after it was killed.")
-        await asyncio.sleep(0.02)
-
-
-def _kill(head: subprocess.Popen[bytes]) -> list[psutil.Process]:
-    killed = script.kill_descendants(psutil.Process(head.pid)) if head.poll() is None else []
-    # A tether that ended by itself left nothing. If something else has killed it, its group still holds the server.
-    if head.returncode is None or head.returncode < 0:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(head.pid, signal.SIGKILL)
-    head.wait()
-    return killed
+def resident_bytes(processes: Sequence[psutil.Process]) -> int:
+    total = 0
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_info().rss
+    return total
 
 
 def _is_alive(process: psutil.Process) -> bool:

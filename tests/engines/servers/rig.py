@@ -77,7 +77,7 @@ class StandInHost(LocalHost):
         return await server.listen("127.0.0.1", port, environment[TOKEN_VARIABLE])
 
     async def is_running(self):
-        return bool(self.servers) and (not self._tethers or await super().is_running())
+        return bool(self.servers) and (not self._children or await super().is_running())
 
     async def kill(self):
         servers, self.servers = self.servers, []

@@ -1,5 +1,6 @@
 """Servers as children of this process."""
 
+import asyncio
 import json
 import os
 import socket
@@ -10,7 +11,7 @@ from pathlib import Path
 from rollwright.core.redaction import known_secrets, remember
 from rollwright.runtime.allocation import untuned_environment
 from rollwright.runtime.supervised import HIDE_VARIABLE
-from rollwright.runtime.supervisor import end_tethered, tethered
+from rollwright.runtime.supervisor import ChildProcess
 
 GPU_PLACES = "ROLLWRIGHT_GPU_PLACES"
 """In `spawn`'s environment: which of the host's GPUs the process gets, counted from 0, such as `2,3`."""
@@ -21,7 +22,7 @@ class LocalHost:
 
     def __init__(self, address: str = "127.0.0.1") -> None:
         self._address = address
-        self._tethers: list[subprocess.Popen[bytes]] = []
+        self._children: list[ChildProcess] = []
         self._given: set[int] = set()
 
     async def endpoint(self) -> tuple[str, int]:
@@ -45,13 +46,14 @@ class LocalHost:
         variables[HIDE_VARIABLE] = json.dumps(known_secrets())
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as file:
-            self._tethers.append(tethered(command, env=variables, stdin=subprocess.DEVNULL, stdout=file, stderr=file))
+            child = ChildProcess(command, env=variables, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
+        self._children.append(child)
 
     async def is_running(self) -> bool:
-        return bool(self._tethers) and all(each.poll() is None for each in self._tethers)
+        return bool(self._children) and all(each.poll() is None for each in self._children)
 
     async def kill(self) -> None:
         """On return their memory and ports are free."""
-        tethers, self._tethers = self._tethers, []
+        children, self._children = self._children, []
         self._given.clear()
-        await end_tethered(tethers)
+        await asyncio.gather(*(each.stop() for each in children))
