@@ -86,6 +86,23 @@ async def run(prompt, policy):
         for at, label in enumerate(["a", "b", "c", "d", "e", "f", "flat", "unscored"])
     ),
     "test.jsonl": '{"prompt": "z?", "label": "z"}\n',
+    "text.jsonl": "".join(json.dumps({"prompt": f"{at}?", "label": "a"}) + "\n" for at in range(8)),
+}
+LORA = "\n[lora]\nrank = 2\n"
+TEXT = """\
+out = "NAME-run"
+steps = 2
+model = { name = "text-model", device = "cpu" }
+data = "text.jsonl"
+reward = "reward.py:score"
+rollout = { prompts_per_step = 2, samples_per_prompt = 2, max_new_tokens = 6 }
+optim = { lr = 0.01 }
+batches = { save = true }
+"""
+FILES |= {
+    "lora.toml": FILES["config.toml"].replace('"run"', '"lora-run"') + LORA,
+    "text.toml": TEXT.replace("NAME", "text"),
+    "text-lora.toml": TEXT.replace("NAME", "text-lora") + LORA,
 }
 
 
@@ -120,25 +137,34 @@ def holds_everything(run):
     )
 
 
+def train_until_it_holds_everything(config):
+    for seed in range(50):
+        config.write_text(FILES[config.name].replace("SEED", str(seed)))
+        run = rollwright.train(config, log={"quiet": True}).out
+        if holds_everything(run):
+            return
+        shutil.rmtree(run)
+    sys.exit("No seed gave a run with all that it should hold.")
+
+
 def main(target):
     with tempfile.TemporaryDirectory() as scratch:
         project = Path(scratch).resolve()
         save_model(project / "model")
         (project / "picture.png").write_bytes(tiny.picture(0, 8, 8))
-        for seed in range(50):
-            for name, text in FILES.items():
-                (project / name).write_text(text.replace("SEED", str(seed)))
-            if holds_everything(run := rollwright.train(project / "config.toml", log={"quiet": True}).out):
-                break
-            shutil.rmtree(run)
-        else:
-            sys.exit("No seed gave a run with all that it should hold.")
-        rollwright.train(project / "agent.toml")
+        for name, text in FILES.items():
+            (project / name).write_text(text)
+        for name in ("config.toml", "lora.toml"):
+            train_until_it_holds_everything(project / name)
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 4, "num_hidden_layers": 1}
+        tiny.save_model(project / "text-model", tiny.make_model(**sizes))
+        for name in ("agent", "text", "text-lora"):
+            rollwright.train(project / f"{name}.toml")
         for record in project.glob("*/run.json"):
             record.write_text(record.read_text().replace(str(project), "/project"))
         shutil.copytree(project, target, ignore=shutil.ignore_patterns(".*", "__pycache__"))
     for path in filter(Path.is_file, target.rglob("*")):
-        for private in (project.name, str(Path.cwd()), sys.prefix, socket.gethostname()):
+        for private in (project.name, str(Path.cwd()), sys.prefix, f'"{socket.gethostname()}"'):
             assert private.encode() not in path.read_bytes(), f"{path} holds {private}"
 
 

@@ -23,7 +23,9 @@ from rollwright.viewer.server import serving
 from tests.conftest import rows_of
 
 STORED = Path(__file__).parent / "1"
-RUN, CHECKPOINT = STORED / "run", STORED / "run/checkpoints/step-2"
+RUN = STORED / "run"
+TRAINED = {"config.toml": "run", "lora.toml": "lora-run", "text.toml": "text-run", "text-lora.toml": "text-lora-run"}
+every_trained_run = pytest.mark.parametrize(("config", "run"), TRAINED.items())
 ENDS, HELD = ("trained", "filtered", "failed", "expired"), ("completed", "aborted", "running")
 
 
@@ -57,13 +59,14 @@ def events(run):
     return json.loads((run / "trace.json").read_text())[1:]
 
 
-def test_a_resume_keeps_what_was_recorded_and_trains_what_was_held_over(project, trained_segments):
-    result = rollwright.train("config.toml", steps=6, eval={"every": 0})
+@pytest.mark.parametrize("config", ["config.toml", "lora.toml"])
+def test_a_resume_keeps_what_was_recorded_and_trains_what_was_held_over(project, trained_segments, config):
+    result, run = rollwright.train(config, steps=6, eval={"every": 0}), STORED / TRAINED[config]
 
-    for path in RUN.rglob("*.jsonl"):
-        old, new = rows_of(path), rows_of(result.out / path.relative_to(RUN))
+    for path in run.rglob("*.jsonl"):
+        old, new = rows_of(path), rows_of(result.out / path.relative_to(run))
         assert [{name: row[name] for name in was} for was, row in zip(old, new, strict=False)] == old, path.name
-    assert events(result.out)[: len(events(RUN))] == events(RUN)
+    assert events(result.out)[: len(events(run))] == events(run)
     assert [row["step"] for row in result.metrics] == [1, 2, 3, 4, 5, 6]
     assert [row["step"] for row in result.evaluations] == [0, 2, 6]
 
@@ -75,7 +78,7 @@ def test_a_resume_keeps_what_was_recorded_and_trains_what_was_held_over(project,
         assert row["groups/drawn"] == len(fates) + sum(row[f"groups/{stage}"] for stage in HELD)
         assert row["mismatch/max_abs"] < 5e-4
 
-    index, arrays = unpacked(CHECKPOINT / "buffer.safetensors")
+    index, arrays = unpacked(run / "checkpoints/step-2/buffer.safetensors")
     ends = {row["group_id"]: (row["prompt_id"], row["fate"]) for row in ledger}
     labels = {f"pictures:{at}": row["label"] for at, row in enumerate(rows_of(STORED / "train.jsonl"), 1)}
     went_on = set()
@@ -97,9 +100,11 @@ def test_a_resume_keeps_what_was_recorded_and_trains_what_was_held_over(project,
     assert {"abort"} < went_on
 
 
-def test_the_first_update_goes_on_from_the_stored_weights_and_moments(project):
-    rollwright.train("config.toml", steps=3)
-    old, new = (load_file(each / "state.safetensors") for each in (CHECKPOINT, project / "run/checkpoints/step-3"))
+@every_trained_run
+def test_the_first_update_goes_on_from_the_stored_weights_and_moments(project, config, run):
+    assert rollwright.train(config, steps=3).metrics[-1]["mismatch/max_abs"] < 5e-4
+    old = load_file(STORED / run / "checkpoints/step-2/state.safetensors")
+    new = load_file(project / run / "checkpoints/step-3/state.safetensors")
     names = [key.removeprefix("weight/") for key in old if key.startswith("weight/")]
     assert names
     for name in names:
@@ -112,21 +117,26 @@ def test_the_first_update_goes_on_from_the_stored_weights_and_moments(project):
         np.testing.assert_allclose(new[f"weight/{name}"], old[f"weight/{name}"] - move, atol=1e-5, err_msg=name)
 
 
-def test_the_checkpoint_gives_the_exported_model_again(project):
-    shutil.rmtree(project / "run/model")
-    assert main(["train", "config.toml"]) == 0
-    np.testing.assert_equal(weights(project / "run/model"), weights(RUN / "model"))
+@every_trained_run
+def test_the_checkpoint_gives_the_exported_model_again(project, config, run):
+    shutil.rmtree(project / run / "model")
+    assert main(["train", config]) == 0
+    old, new = weights(STORED / run / "model"), weights(project / run / "model")
+    assert old.keys() == new.keys()
+    for name in old:  # merging an adapter is a sum, whose last bit depends on its order
+        np.testing.assert_allclose(new[name], old[name], rtol=0, atol=1e-7 if "lora" in run else 0, err_msg=name)
 
 
-def assert_retraces_the_run(replay):
-    assert rows_of(replay.out / "ledger.jsonl") == rows_of(RUN / "ledger.jsonl")
-    for old, new in zip(rows_of(RUN / "metrics.jsonl"), replay.metrics, strict=True):
+def assert_retraces_the_run(replay, run=RUN):
+    assert rows_of(replay.out / "ledger.jsonl") == rows_of(run / "ledger.jsonl")
+    for old, new in zip(rows_of(run / "metrics.jsonl"), replay.metrics, strict=True):
         for name in ("reward/mean", "tokens/trained", "staleness/mean", "policy/logprob", "optim/grad_norm"):
             assert new[name] == pytest.approx(old[name], rel=1e-2), name
 
 
-def test_the_saved_batches_replay(project, capsys):
-    assert_retraces_the_run(rollwright.train("config.toml", out="replay", batches={"replay": "run"}))
+@every_trained_run
+def test_the_saved_batches_replay(project, capsys, config, run):
+    assert_retraces_the_run(rollwright.train(config, out="replay", batches={"replay": run}), STORED / run)
     assert "guard is off" not in capsys.readouterr().out
 
 
@@ -182,13 +192,14 @@ async def test_the_viewer_answers_with_what_is_stored(project):
     assert contents(project) == before
 
 
-def test_the_export_has_every_stored_group(project, capsys):
-    assert main(["view", "run", "--export", "page.html"]) == 0
-    files = [rows_of(path) for path in RUN.glob("rollouts/*.jsonl")]
+@pytest.mark.parametrize("run", TRAINED.values())
+def test_the_export_has_every_stored_group(project, capsys, run):
+    assert main(["view", run, "--export", "page.html"]) == 0
+    files = [rows_of(path) for path in (STORED / run).glob("rollouts/*.jsonl")]
     assert f"it has {sum(len({row['group_id'] for row in rows}) for rows in files)} groups" in capsys.readouterr().out
     page = (project / "page.html").read_text("utf-8")
     assert all(f'"rollout_id": "{row["rollout_id"]}"' in page for rows in files for row in rows)
-    assert "data:image/png;base64," in page
+    assert ("data:image/png;base64," in page) == (STORED / run / "rollouts/images").exists()
 
 
 @pytest.fixture
