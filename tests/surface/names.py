@@ -217,7 +217,7 @@ def _commands():
 def parsers():
     made = {command: Parser(prog=f"rollwright {command}") for command in cli._COMMANDS}
     for command, parser in made.items():
-        cli._COMMANDS[command].declare(parser)
+        cli._COMMANDS[command].add_arguments(parser)
     return made
 
 

@@ -2,16 +2,20 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from statistics import fmean
 
 from rollwright.algorithms.advantages import all_equal
+from rollwright.algorithms.config import AlgorithmConfig
 from rollwright.check.resources import Need
 from rollwright.check.trial import Trial
 from rollwright.config import Config
+from rollwright.contracts import check_advantage, check_loss
+from rollwright.core.errors import InputError
+from rollwright.core.section import given
 from rollwright.core.types import Group, Rollout
 from rollwright.inputs.preview import excerpt
-from rollwright.runs.advice import FILTERABLE
+from rollwright.runs.advice import FILTERABLE, ConstantParts
 from rollwright.runs.metrics import rollout_metrics
 
 _REMEDIES = {
@@ -29,9 +33,8 @@ _EXCEPTION = re.compile(r'^  File ".*\n(?: .*\n)*(?:\w+\.|<locals>\.)*(\w+)', re
 
 def need_lines(needs: Sequence[Need]) -> Iterator[str]:
     for need in needs:
-        yield f"  {need.what}: about {_size(need.total)}" + (
-            "" if need.free is None else f", with {_size(need.free)} free"
-        )
+        free = "" if need.free is None else f", with {_size(need.free)} free"
+        yield f"  {need.what}: about {_size(need.total)}{free}"
         yield "    " + ", ".join(f"{name} {_size(size)}" for name, size in need.items.items() if size)
 
 
@@ -46,8 +49,19 @@ def need_advice(memory: Sequence[Need], disk: Need) -> Iterator[str]:
             yield f"The run needs about {_size(need.total)} of {need.what}, and {_size(need.free)} is free. {remedy}"
 
 
+def broken_contracts(config: AlgorithmConfig) -> Iterator[str]:
+    """Try a user's advantage and loss, which sampling does not reach."""
+    for key, check in (("advantage", check_advantage), ("loss", check_loss)):
+        choice = getattr(config, key)
+        if callable(choice) or ":" in choice:
+            try:
+                check(**given(config) | {key: choice})
+            except InputError as error:
+                yield str(error)
+
+
 def sample_lines(trial: Trial) -> Iterator[str]:
-    """The best and the worst of a few groups."""
+    """Show the best and the worst response of a few groups."""
     for group in (trial.groups or trial.unfinished)[:3]:
         scores = " ".join(f"{score:.3g}" for score in group.scores) or "none"
         yield f"  {group.prompt.id}, label {_short(repr(group.prompt.label))}, scores: {scores}"
@@ -79,7 +93,8 @@ def count_lines(trial: Trial, config: Config) -> Iterator[str]:
         )
 
 
-def trial_advice(trial: Trial, config: Config) -> Iterator[str]:
+def trial_advice(trial: Trial, config: Config, parts: Collection[str]) -> Iterator[str]:
+    """`parts` are the names of those that the reward is a sum of."""
     rollouts, causes = _rollouts(trial.groups), _causes(trial.groups, config)
     if not trial.groups:
         yield "No group was finished in time. Raise --seconds, or lower rollout.max_new_tokens."
@@ -91,22 +106,27 @@ def trial_advice(trial: Trial, config: Config) -> Iterator[str]:
     if _cut_off(rollouts) * 2 > len(rollouts):
         yield f"Most responses are cut off at rollout.max_new_tokens = {config.rollout.max_new_tokens}."
     tried = [each for each in _rollouts(trial.groups + trial.unfinished) if each.error or each.reward]
-    errors, on_malformed = ([each.error for each in some if each.error] for some in (tried, trial.malformed))
+    errors = [each.error for each in tried if each.error]
+    on_malformed = [each.error for each in trial.malformed if each.error]
     if errors and len(errors) == len(tried) and not _PARSING.search(errors[0]):
         yield f"The reward failed on every response, so mend it or set reward.convention:\n{errors[0]}"
     elif errors:
-        yield f"The reward failed on {len(errors)} responses:\n{errors[0]}{_mapping(errors + on_malformed)}"
-    elif mapping := _mapping(on_malformed):
-        yield f"The reward raises on an empty or malformed response:\n{on_malformed[0]}{mapping}"
-    if passed := [
-        each for each in trial.malformed if each.reward and each.reward.has_accuracy and each.reward.accuracy == 1
-    ]:
-        yield f"The reward takes the response {passed[0].response!r} for a right answer, and a model may find that out."
+        yield f"The reward failed on {len(errors)} responses:\n{errors[0]}{_on_error_advice(errors + on_malformed)}"
+    elif remedy := _on_error_advice(on_malformed):
+        yield f"The reward raises on an empty or malformed response:\n{on_malformed[0]}{remedy}"
+    for each in trial.malformed:
+        if each.reward and each.reward.has_accuracy and each.reward.accuracy == 1:
+            yield f"The reward takes the response {each.response!r} for a right answer, and a model may find that out."
+            break
+    constant_parts = ConstantParts(parts)
+    constant_parts.add(trial.groups)
+    yield from constant_parts.report()
 
 
-def _mapping(errors: Sequence[str]) -> str:
+def _on_error_advice(errors: Sequence[str]) -> str:
     names = dict.fromkeys(found[-1] for error in errors if (found := _EXCEPTION.findall(error)))
-    if not (table := ", ".join(f"{name} = 0" for name in names if name != "ConnectionError")):
+    table = ", ".join(f"{name} = 0" for name in names if name != "ConnectionError")
+    if not table:
         return ""
     return (
         "\nA response whose reward fails is left out, so the model never learns to avoid it. If the fault is the "
@@ -115,18 +135,16 @@ def _mapping(errors: Sequence[str]) -> str:
 
 
 def _causes(groups: Sequence[Group], config: Config) -> Counter[str]:
-    """Why groups have no signal. With a baseline from outside the group, or a teacher, equal rewards still teach."""
-    algorithm = config.algorithm
+    """Count why groups have no signal. With a baseline from outside the group, or a teacher, equal rewards teach."""
+    algorithm, causes = config.algorithm, Counter[str]()
     compares = not (algorithm.credits_tokens or algorithm.teacher)
-
-    def compared(group: Group) -> list[float]:
-        return [float(each >= 1) for each in group.accuracies] if algorithm.advantage == "pass_at_k" else group.scores
-
-    return Counter(
-        "too few scored" if len(group.scores) < algorithm.min_scored else _cause(group)
-        for group in groups
-        if len(group.scores) < algorithm.min_scored or (compares and all_equal(compared(group)))
-    )
+    for group in groups:
+        values = [float(each >= 1) for each in group.accuracies] if algorithm.advantage == "pass_at_k" else group.scores
+        if len(group.scores) < algorithm.min_scored:
+            causes["too few scored"] += 1
+        elif compares and all_equal(values):
+            causes[_cause(group)] += 1
+    return causes
 
 
 def _cause(group: Group) -> str:

@@ -11,7 +11,7 @@ from rollwright.build import start_pipeline
 from rollwright.core.types import Group, Rollout
 from rollwright.deployment import deploy_engines
 from rollwright.inputs.reading import Inputs
-from rollwright.rollout.buffer import Buffer, PendingGroup
+from rollwright.rollout.buffer import Buffer
 from rollwright.rollout.tasks import RolloutTasks
 from rollwright.runs.terminal import Terminal
 
@@ -23,15 +23,15 @@ _GRACE_SECONDS = 15.0
 @dataclass(frozen=True)
 class Trial:
     groups: list[Group]
-    """With the rollouts that were finished, where at least half were."""
+    """The groups of which at least half was finished, with only the finished rollouts."""
     unfinished: list[Group]
-    """With the other rollouts."""
+    """The groups of all the other rollouts."""
     malformed: list[Rollout]
-    """Made up to be of no use, and scored."""
+    """Useless responses that were made up, and scored."""
 
 
 async def try_out(inputs: Inputs, terminal: Terminal, seconds: float) -> Trial:
-    """These are the first groups that training would draw."""
+    """Sample and score the first groups that training would draw."""
     config, chat = inputs.config.in_one_process(), inputs.chat
     order, buffer = inputs.order(), Buffer()
     async with aclosing(inputs.scorer), AsyncExitStack() as cleanup:
@@ -48,9 +48,9 @@ async def try_out(inputs: Inputs, terminal: Terminal, seconds: float) -> Trial:
             size = min(most, affordable, sum(map(len, inputs.train)) - done)
             if size < 1:
                 break
-            drafts = [buffer.draw(order, config.rollout.samples_per_prompt) for _ in range(size)]
+            drawn = [buffer.draw(order, config.rollout.samples_per_prompt) for _ in range(size)]
             terminal.begin("sampling", size, "groups")
-            work = asyncio.create_task(tasks.complete(drafts, terminal))
+            work = asyncio.create_task(tasks.complete(drawn, terminal))
             if not (await asyncio.wait([work], timeout=seconds - spent))[0]:
                 await tasks.pause_engine()
                 await asyncio.wait([work], timeout=_GRACE_SECONDS)
@@ -58,20 +58,21 @@ async def try_out(inputs: Inputs, terminal: Terminal, seconds: float) -> Trial:
                 await asyncio.wait([work])
                 break
             work.result()
-        malformed = await _try_malformed(inputs, buffer.groups)
-    finished, unfinished = [], []
-    for draft in buffer.groups:
-        counts = 2 * len(draft.unfinished) <= len(draft.rollouts)
-        ended = tuple(each for each in draft.to_group().rollouts if counts and (each.reward or each.error))
-        rest = tuple(each for each in draft.to_group().rollouts if not (counts and (each.reward or each.error)))
-        finished += [replace(draft.to_group(), rollouts=ended)] if ended else []
-        unfinished += [replace(draft.to_group(), rollouts=rest)] if rest else []
-    return Trial(finished, unfinished, malformed)
+        groups = [each.to_group() for each in buffer.groups]
+        trial = Trial([], [], await _try_malformed(inputs, groups))
+    for pending, group in zip(buffer.groups, groups, strict=True):
+        is_half_done = 2 * len(pending.unfinished) <= len(pending.rollouts)
+        ended = tuple(each for each in group.rollouts if is_half_done and (each.reward or each.error))
+        rest = tuple(each for each in group.rollouts if not (is_half_done and (each.reward or each.error)))
+        if ended:
+            trial.groups.append(replace(group, rollouts=ended))
+        if rest:
+            trial.unfinished.append(replace(group, rollouts=rest))
+    return trial
 
 
-async def _try_malformed(inputs: Inputs, drafts: Sequence[PendingGroup]) -> list[Rollout]:
-    """Sooner or later a model writes such a thing, though none of the few samples may have."""
-    groups = [each.to_group() for each in drafts]
+async def _try_malformed(inputs: Inputs, groups: Sequence[Group]) -> list[Rollout]:
+    """Score useless responses. Sooner or later a model writes one, though none of the few samples may be one."""
     examples = {group.prompt.source: group for group in groups if group.rollouts and group.rollouts[0].segments}
     scored = []
     for group in examples.values():

@@ -1,4 +1,4 @@
-"""The `rollwright` command: one module for each subcommand, and the exit status."""
+"""The `rollwright` command. Each subcommand is a module with `add_arguments` and `run`, and a docstring for help."""
 
 import os
 import sys
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"rollwright {metadata.version('rollwright')}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
-        module.declare(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     try:
         args = parser.parse_all(argv)
         _COMMANDS[args.command].run(args)

@@ -1,16 +1,51 @@
 """Before a long run: show its prompts, a few scored responses, and the memory and disk that it needs."""
 
 import argparse
+from collections.abc import Iterable
 
-from rollwright.check import check
 from rollwright.commands.flags import add_config, settings_of
 from rollwright.config import read_config
+from rollwright.config.schema import evaluated_rollouts
+from rollwright.inputs.preview import preview
+from rollwright.inputs.reading import read_inputs
+from rollwright.runs.terminal import Terminal
+from rollwright.runtime.event_loop import run_blocking
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seconds", type=float, default=45.0, help="for sampling; 0 loads no weights. Default: 45.")
     add_config(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    check(read_config(args.config, settings_of(args)), args.seconds)
+    config, terminal = read_config(args.config, settings_of(args)), Terminal()
+
+    def show(title: str, lines: Iterable[str]) -> None:
+        terminal.say(f"\n{title}", "bold")
+        for line in lines:
+            terminal.say(line)
+
+    with terminal.showing():
+        inputs = read_inputs(config)
+        from rollwright.check import report, resources, trial  # these import torch
+
+        terminal.say("\n".join(inputs.describe()))
+        for prompt in inputs.first_prompts():
+            title, *lines = preview(prompt, inputs.chat, inputs.scorer, inputs.program)
+            show(title, lines)
+
+        longest = max(len(inputs.chat.read(each[each.sizes.argmax()]).ids) for each in inputs.train)
+        evaluated = evaluated_rollouts(config, [(len(each.prompts), each.settings) for each in inputs.held_out])
+        estimate = resources.Estimate.of(config, longest, evaluated)
+        memory, disk = estimate.memory(), estimate.disk(inputs.steps)
+        show("What the run needs", [*report.need_lines([*memory, disk]), ""])
+        advice = [*report.need_advice(memory, disk), *report.broken_contracts(config.algorithm)]
+
+        if not estimate.can_sample_here():
+            advice.append("The model is too large to load here, so nothing was sampled and the reward was not tried.")
+        elif args.seconds > 0:
+            tried = run_blocking(trial.try_out(inputs, terminal, args.seconds))
+            show("Samples", report.sample_lines(tried))
+            show("Of all the samples", report.count_lines(tried, config))
+            advice += report.trial_advice(tried, config, inputs.scorer.part_names)
+        show("Advice" if advice else "Nothing seems wrong.", ("  - " + each.replace("\n", "\n    ") for each in advice))

@@ -10,7 +10,7 @@ from rollwright.training import train
 _FOLDER = Path("rollwright-demo")
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "rollwright demo [--SECTION.KEY X ...]"
     add_resume_flags(parser)
     add_config_flags(parser)

@@ -7,7 +7,7 @@ from rollwright.commands.output import json_lines
 from rollwright.evaluation import evaluate
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--save", metavar="FILE", help="write every rollout to this new JSON Lines file")
     parser.add_argument("--json", action="store_true", help="print only a row of JSON for each data set")
     add_config(parser)

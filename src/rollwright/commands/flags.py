@@ -1,4 +1,4 @@
-"""A flag for every key of the config. Values stay text here; the config's schema converts and checks them."""
+"""Give a command a flag for every key of the config. Values stay text here, and the schema checks them."""
 
 import argparse
 import json
@@ -63,15 +63,15 @@ def settings_of(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _shape(key: Key) -> dict[str, Any]:
+    """Give argparse's options for a value of the key's type."""
     kind = typing.get_origin(key.field.annotation) or key.field.annotation
     if key.field.annotation in (bool, bool | None):
         return {"nargs": "?", "const": True, "metavar": "true|false"}
     if kind is tuple:
         item = typing.get_args(key.field.annotation)[0]
-        is_table = isinstance(item, type) and issubclass(item, Section)
-        return (
-            {"nargs": "*", "metavar": "X|JSON", "type": name_or_table} if is_table else {"nargs": "*", "metavar": "X"}
-        )
+        if isinstance(item, type) and issubclass(item, Section):
+            return {"nargs": "*", "metavar": "X|JSON", "type": name_or_table}
+        return {"nargs": "*", "metavar": "X"}
     return {"type": json_object, "metavar": "JSON"} if kind is dict else {"metavar": "X"}
 
 

@@ -8,7 +8,7 @@ from rollwright.recipes import RECIPES, write_recipe
 from rollwright.runs.terminal import printable
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", metavar="RECIPE", help=f"one of: {', '.join(RECIPES)}")
     parser.add_argument("folder", metavar="DIR", type=Path)
 

@@ -11,9 +11,10 @@ from rollwright.runs.files import to_json
 
 @contextmanager
 def json_lines() -> Iterator[Callable[[Any], None]]:
-    """A function that prints a row. Whatever else is printed meanwhile, by users' code too, goes to standard error."""
+    """Give a function that prints a row. All else that is printed, by users' code too, goes to standard error."""
     with ExitStack() as stack:
-        (output := sys.stdout).flush()
+        output = sys.stdout
+        output.flush()
         if sys.stdout is sys.__stdout__:  # child processes and C libraries write to the descriptor
             output = stack.enter_context(os.fdopen(os.dup(1), "w", encoding="utf-8"))
             os.dup2(2, 1)

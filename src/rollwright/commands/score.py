@@ -1,9 +1,7 @@
 """Score rows with `response` and `label`, and print each with its `score`, or with null and an `error`."""
 
 import argparse
-from collections.abc import Callable
-from contextlib import aclosing
-from typing import Any
+from statistics import fmean
 
 from rollwright.commands.flags import add_config_flags, settings_of
 from rollwright.commands.output import json_lines
@@ -17,7 +15,7 @@ from rollwright.runs.terminal import Terminal, counted
 from rollwright.runtime.event_loop import run_blocking
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "rollwright score FILE --reward NAME [--reward.KEY X ...]"
     parser.add_argument("file", metavar="FILE", help="such as one in a run's rollouts folder")
     keys = {f"reward.{name}" for name in RewardConfig.model_fields} | {"data.prompt_key", "data.label_key"}
@@ -34,17 +32,6 @@ def run(args: argparse.Namespace) -> None:
         scorer = RewardScorer(reward)
         for line in scorer.describe():
             terminal.say(f"reward   {line}")
-        rows, scored, total = run_blocking(_print_rows(data, scorer, print_row))
-        mean = f"mean score {total / scored:.4g}" if scored else "no score"
-        terminal.say(f"{counted(rows, 'row')}: {mean}, {rows - scored:,} failed")
-
-
-async def _print_rows(
-    data: DataConfig, scorer: RewardScorer, print_row: Callable[[Any], None]
-) -> tuple[int, int, float]:
-    rows, scored, total = 0, 0, 0.0
-    async with aclosing(rescore(data, scorer)) as results:
-        async for row in results:
-            print_row(row)
-            rows, scored, total = rows + 1, scored + (row["score"] is not None), total + (row["score"] or 0)
-    return rows, scored, total
+        rows, scores = run_blocking(rescore(data, scorer, print_row))
+        mean = f"mean score {fmean(scores):.4g}" if scores else "no score"
+        terminal.say(f"{counted(rows, 'row')}: {mean}, {rows - len(scores):,} failed")

@@ -6,7 +6,7 @@ from rollwright.commands.flags import add_config, add_resume_flags, settings_of
 from rollwright.training import train
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_resume_flags(parser)
     add_config(parser)
 

@@ -12,7 +12,7 @@ from rollwright.viewer.run import Run, open_runs
 from rollwright.viewer.server import serving
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", metavar="RUN", nargs="+", type=Path, help="a run folder; several are overlaid")
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on. Default: %(default)s.")
     parser.add_argument("--port", type=int, default=8642, help="0 takes any free one. Default: %(default)s.")

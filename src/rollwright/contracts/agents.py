@@ -27,7 +27,7 @@ _TOKENS = 1_000_000
 def check_agent(
     agent: Plugin | Mapping[str, Any], model: str | os.PathLike[str], row: Row, replies: Sequence[str] = ("Done.",)
 ) -> Rollout:
-    """It must end well when the model gives these replies, the last again and again. Returns its rollout.
+    """Check that an agent ends well on these replies, of which the last is repeated, and return its rollout.
 
     `agent` is a function, or the keys of [agent]. Of `model` only the tokenizer and the chat template are used.
     """
@@ -45,7 +45,8 @@ def check_agent(
 
 
 async def play(config: AgentConfig, chat: "Chat", attempt: Attempt, generate: Generate) -> Rollout:
-    (program := await load_program(config)).check(attempt.prompt)
+    program = await load_program(config)
+    program.check(attempt.prompt)
     async with aclosing(AgentRunner(config, program, chat, must_reward=False)) as runner:
         await runner.start()
         try:
@@ -56,11 +57,13 @@ async def play(config: AgentConfig, chat: "Chat", attempt: Attempt, generate: Ge
 
 
 def scripted(chat: "Chat", replies: Sequence[str]) -> Generate:
-    left, end = list(replies), chat.tokenizer.eos_token_id
+    """Make a stand-in for the engine, which gives the replies in turn and then repeats the last."""
+    left, eos = list(replies), chat.tokenizer.eos_token_id
 
     async def generate(request: Request) -> Generation:
         whole = chat.encode(left.pop(0) if len(left) > 1 else left[0]).tolist()
-        whole += [] if whole and whole[-1] in chat.stop_ids else [min(chat.stop_ids) if end is None else end]
+        if not whole or whole[-1] not in chat.stop_ids:
+            whole.append(min(chat.stop_ids) if eos is None else eos)
         ids = whole[: request.sampling.max_new_tokens]
         return Generation(ids, [0.0] * len(ids), [0] * len(ids), "stop" if ids == whole else "length")
 

@@ -32,7 +32,7 @@ _SETTINGS: tuple[dict[str, Any], ...] = (
 
 
 def check_engine(engine: Plugin, model: str | os.PathLike[str], **options: Any) -> None:
-    """Its logprobs must be the learner's under any sampling, its samples must differ, and it must take new weights."""
+    """Check that an engine has the learner's logprobs under any sampling, varies its samples and takes new weights."""
     config = read_section(ModelConfig, flatten({"model": model}))
     try:
         run_blocking(_check(PluginReplica(load_engine(engine, options), config.name, options), config))
@@ -55,9 +55,8 @@ async def _check(engine: PluginReplica, config: ModelConfig) -> None:
             await engine.start()
             await engine.resume()
             for settings in _SETTINGS:
-                await _compare(
-                    engine, policy, replace(asked, sampling=Sampling(12, **settings)), limit, f"With {settings}"
-                )
+                request = replace(asked, sampling=Sampling(12, **settings))
+                await _compare(engine, policy, request, limit, f"With {settings}")
             await _require_variety_and_stops(engine, asked)
             with tempfile.TemporaryDirectory() as folder:
                 weights.perturb(policy.model.requires_grad_(False))

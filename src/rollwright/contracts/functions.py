@@ -1,4 +1,4 @@
-"""The contracts of the plugins that are one function, tried on made-up input."""
+"""Try the plugins that are one function on made-up input."""
 
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -32,7 +32,7 @@ _USELESS = ("", 'I am not sure: {"a": \\boxed{', "<think>never closed", "and so 
 
 
 def check_data(source: Plugin, **options: Any) -> list[Prompt]:
-    """Its rows must be prompts, and the same ones twice, or no run on them could be resumed. Returns them."""
+    """Check that a source gives the same prompts twice, or no run on them could be resumed, and return them."""
     config = read_section(DataConfig, {"data.path": source, "data.task_options": options})
     first, second = load_prompts(config), load_prompts(config)
     if first.fingerprint != second.fingerprint:
@@ -41,7 +41,7 @@ def check_data(source: Plugin, **options: Any) -> list[Prompt]:
 
 
 def check_reward(reward: Plugin | Mapping[str, Any], row: Row, responses: Sequence[str] = ()) -> list[float]:
-    """It must score these responses to the row, and some useless ones too. Returns the scores of the first."""
+    """Check that a reward scores these responses to the row, and some useless ones too. Return the scores of these."""
     scorer, prompt = RewardScorer(read_section(RewardConfig, flatten({"reward": reward}))), prompt_of(row)
     scorer.check(prompt)
 
@@ -56,7 +56,7 @@ def check_reward(reward: Plugin | Mapping[str, Any], row: Row, responses: Sequen
 
 
 def check_filter(keep: Plugin, groups: Sequence[Group] = ()) -> None:
-    """It must say yes or no to each of the groups, or of some made-up ones."""
+    """Check that a filter says yes or no to each of the groups, or of some made-up ones."""
     function = load_filter(keep)
     for group in groups or _groups():
         with _refusing("filter"):
@@ -66,14 +66,14 @@ def check_filter(keep: Plugin, groups: Sequence[Group] = ()) -> None:
 
 
 def check_advantage(advantage: Plugin, **algorithm: Any) -> None:
-    """It must give a finite number for each score, also where all are equal."""
+    """Check that an advantage gives a finite number for each score, also where all are equal."""
     make_batch = BatchMaker(_algorithm(algorithm | {"advantage": advantage}))
     with _refusing("advantage"):
         make_batch(1, list(_groups()))
 
 
 def check_loss(loss: Plugin, **algorithm: Any) -> None:
-    """A token's loss and gradient must be finite, and the same whichever other sequences share its micro-batch."""
+    """Check that a token's loss and gradient are finite, and the same whichever sequences share its micro-batch."""
     import torch
 
     from rollwright.algorithms.losses import load_loss, per_token
@@ -105,7 +105,7 @@ def check_loss(loss: Plugin, **algorithm: Any) -> None:
 
 
 def check_callback(callback: Plugin, metrics: Mapping[str, Any] | None = None) -> None:
-    """It is called once, with made-up groups and their metrics, to which `metrics` are added."""
+    """Call a callback once, with made-up groups and their metrics, to which `metrics` are added."""
     groups = list(_groups())
     with tempfile.TemporaryDirectory() as out:
         callbacks = Callbacks(read_section(CallbacksConfig, {"callbacks.on_step": callback}), Path(out))
@@ -127,9 +127,8 @@ def _algorithm(settings: Mapping[str, Any]) -> AlgorithmConfig:
 
 def _rollout(index: int, text: str) -> Rollout:
     size = 1 + index
-    segment = Segment.of_context(np.ones(2, np.int32)).extended(
-        Generation([1] * size, [-1.0] * size, [0] * size, "stop")
-    )
+    generation = Generation([1] * size, [-1.0] * size, [0] * size, "stop")
+    segment = Segment.of_context(np.ones(2, np.int32)).extended(generation)
     return Rollout(f"0.{index}", (segment,), text, "stop", max_length=64)
 
 

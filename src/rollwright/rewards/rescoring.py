@@ -1,9 +1,10 @@
-"""Score responses that were made elsewhere."""
+"""Score the responses in a file, for `rollwright score`."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import aclosing
-from itertools import groupby, islice
+from dataclasses import replace
+from itertools import chain, groupby, islice
 from typing import Any
 
 import numpy as np
@@ -18,48 +19,52 @@ from rollwright.rewards.scorer import RewardScorer
 
 _AT_ONCE = 256
 
-Item = tuple[Prompt, Rollout]
+_Item = tuple[Prompt, Rollout]
+_Row = dict[str, Any]
 
 
-async def rescore(config: Reading, scorer: RewardScorer) -> AsyncGenerator[dict[str, Any], None]:
-    """Each row with its `score`, in their order. Neighbours with one `group_id` are a group."""
-
-    def company(item: Item) -> object:
-        group = item[0].columns.get("group_id")
-        return item[0].id if group is None else (group, item[0].label, item[0].source, item[0].content)
-
-    groups = (list(members) for _, members in groupby(_items(config), company))
+async def rescore(config: Reading, scorer: RewardScorer, emit: Callable[[_Row], None]) -> tuple[int, list[float]]:
+    """Pass each row with its `score` to `emit`, in their order. Return the number of rows, and the scores."""
+    count, scores = 0, []
+    groups = (list(members) for _, members in groupby(_items(config), _group_key))
     async with aclosing(scorer):
         while batch := list(islice(groups, _AT_ONCE)):
-            for rows in await asyncio.gather(*(_score(scorer, each) for each in batch)):
-                for row in rows:
-                    yield row
+            for row in chain.from_iterable(await asyncio.gather(*(_score(scorer, each) for each in batch))):
+                emit(row)
+                count += 1
+                if row["score"] is not None:
+                    scores.append(row["score"])
+    return count, scores
 
 
-async def _score(scorer: RewardScorer, items: Sequence[Item]) -> list[dict[str, Any]]:
-    rows = [
-        {name: value for name, value in each.columns.items() if name not in ("error", "parts")} for each, _ in items
-    ]
+def _group_key(item: _Item) -> object:
+    """Neighbours with one `group_id` and one prompt are a group."""
+    prompt, _ = item
+    group = prompt.columns.get("group_id")
+    return prompt.id if group is None else (group, prompt.label, prompt.source, prompt.content)
+
+
+async def _score(scorer: RewardScorer, items: Sequence[_Item]) -> list[_Row]:
+    prompts, rollouts = zip(*items, strict=True)
     try:
-        scorer.check(items[0][0])
+        scorer.check(prompts[0])
     except InputError as error:
-        return [row | {"score": None, "error": str(error)} for row in rows]
-    if scorer.takes_group(items[0][0]):
-        scored = await scorer(items[0][0], [rollout for _, rollout in items])
+        return [_scored_row(prompt, replace(rollout, error=str(error))) for prompt, rollout in items]
+    if scorer.takes_group(prompts[0]):
+        scored = await scorer(prompts[0], list(rollouts))
     else:
         scored = [each for (each,) in await asyncio.gather(*(scorer(prompt, [rollout]) for prompt, rollout in items))]
-    return [
-        row
-        | (
-            {"score": each.reward.score, "parts": each.reward.parts}
-            if each.reward
-            else {"score": None, "error": each.error}
-        )
-        for row, each in zip(rows, scored, strict=True)
-    ]
+    return list(map(_scored_row, prompts, scored))
 
 
-def _items(config: Reading) -> Iterator[Item]:
+def _scored_row(prompt: Prompt, rollout: Rollout) -> _Row:
+    row = {name: value for name, value in prompt.columns.items() if name not in ("error", "parts")}
+    if rollout.reward is None:
+        return row | {"score": None, "error": rollout.error}
+    return row | {"score": rollout.reward.score, "parts": rollout.reward.parts}
+
+
+def _items(config: Reading) -> Iterator[_Item]:
     parser = None
     for where, row in read_rows(config):
         parser = parser or RowParser(row, where, config, needs_prompt=False)
@@ -69,7 +74,7 @@ def _items(config: Reading) -> Iterator[Item]:
 
 
 def _rollout(row: columns.Row, where: str) -> Rollout:
-    """What a run's own rollout files say besides the text is used too."""
+    """Make a row's rollout. What a run's own rollout files say besides the text is used too."""
     response, ids = columns.require(row, "response", where), row.get("response_ids")
     if isinstance(response, list | dict):
         raise InputError(f"{where}: the response must be text, but it is {response!r:.80}.")
@@ -82,5 +87,5 @@ def _rollout(row: columns.Row, where: str) -> Rollout:
         "" if response is None else str(response),
         "length" if row.get("finish_reason") == "length" else "stop",
         row.get("starts_in_reasoning") is True,
-        max_length=limit if isinstance(limit := row.get("max_length"), int) else None,
+        max_length=row["max_length"] if isinstance(row.get("max_length"), int) else None,
     )

@@ -1,17 +1,17 @@
-"""Anthropic's messages."""
+"""Speak Anthropic's Messages API."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
-from rollwright.agents.endpoint.wire import Body, Json, Kept, NoThreads, event, functions_only, most_calls
+from rollwright.agents.endpoint.api import ApiError, ApiRequest, Histories, Json, event, functions_only, max_tool_calls
 from rollwright.agents.messages import Ask, Refused, Reply
 
 _ERRORS = {400: "invalid_request_error", 401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 
 
-class Messages(Body):
-    only: ClassVar[Mapping[str, Sequence[object]]] = {"mcp_servers": [[]], "container": (), "output_format": ()}
+class Messages(ApiRequest):
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {"mcp_servers": [[]], "container": (), "output_format": ()}
 
     messages: list[Json]
     system: str | list[Json] | None = None
@@ -20,39 +20,38 @@ class Messages(Body):
     max_tokens: int | None = None
     stop_sequences: list[str] | None = None
 
-    def ask(self, kept: Kept) -> Ask:
-        if "thread" in self.others:
-            raise NoThreads("This endpoint holds no threads. Send the whole conversation each time.")
-        if isinstance(output := self.others.get("output_config"), dict) and output.get("format"):
+    def ask(self, histories: Histories) -> Ask:
+        if "thread" in self.extra:
+            message = "This endpoint holds no threads. Send the whole conversation each time."
+            raise ApiError(400, "thread_unsupported_request", message, counts=False)  # on this code, the client does so
+        output = self.extra.get("output_config")
+        if isinstance(output, dict) and output.get("format"):
             raise Refused("output_config has a format, which this endpoint cannot honour. Leave it out.")
         messages: list[Json] = [{"role": "system", "content": self.system}] if self.system else []
-        messages += [each for message in self.messages for each in _messages(message)]
+        messages += [each for given in self.messages for each in _messages(given)]
         tools = list(functions_only(self.tools, (None, "custom")))
         choice = self.tool_choice or {}
-        calls = most_calls(choice.get("type"), parallel=not choice.get("disable_parallel_tool_use"))
+        calls = max_tool_calls(choice.get("type"), parallel=not choice.get("disable_parallel_tool_use"))
         return Ask(messages, tools, self.max_tokens, self.stop_sequences or (), calls)
 
-    def answer(self, reply: Reply, name: str, kept: Kept) -> Json:
-        blocks: list[Json] = [{"type": "thinking", "thinking": reply.reasoning, "signature": name}] * bool(
-            reply.reasoning
-        )
+    def answer(self, reply: Reply, name: str, histories: Histories) -> Json:
+        blocks: list[Json] = []
+        if reply.reasoning:
+            blocks.append({"type": "thinking", "thinking": reply.reasoning, "signature": name})
         if reply.content or not reply.tool_calls:
             blocks.append({"type": "text", "text": reply.content})
-        blocks += [
-            {"type": "tool_use", "id": each.id, "name": each.name, "input": each.arguments} for each in reply.tool_calls
-        ]
-        reasons = {
-            "tool_use": reply.tool_calls,
-            "max_tokens": reply.finish_reason == "length",
-            "stop_sequence": reply.stop,
-        }
+        for call in reply.tool_calls:
+            blocks.append({"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments})
+        reason = "stop_sequence" if reply.stop else "end_turn"
+        if reply.finish_reason == "length":
+            reason = "max_tokens"
         return {
             "id": f"msg_{name}",
             "type": "message",
             "role": "assistant",
             "model": self.model,
             "content": blocks,
-            "stop_reason": next((reason for reason, holds in reasons.items() if holds), "end_turn"),
+            "stop_reason": "tool_use" if reply.tool_calls else reason,
             "stop_sequence": reply.stop,
             "usage": {"input_tokens": reply.prompt_tokens, "output_tokens": reply.tokens},
         }
@@ -70,15 +69,13 @@ class Messages(Body):
         yield event({"type": "message_stop"})
 
     @staticmethod
-    def error(status: int, code: str, message: str) -> Json:
-        return {
-            "type": "error",
-            "error": {"type": _ERRORS.get(status, "api_error"), "message": message, "details": {"error_code": code}},
-        }
+    def error(error: ApiError) -> Json:
+        kind = _ERRORS.get(error.status, "api_error")
+        return {"type": "error", "error": {"type": kind, "message": str(error), "details": {"error_code": error.code}}}
 
 
 def _messages(message: Json) -> Iterator[Json]:
-    """Tools' results are blocks of the user's message here, and messages of their own for a chat template."""
+    """Turn a message into a chat template's. Tools' results are blocks here, and messages of their own there."""
     role, blocks = message.get("role"), message.get("content")
     if not isinstance(blocks, list) or not all(isinstance(block, dict) for block in blocks):
         yield {"role": role, "content": blocks}
@@ -87,12 +84,13 @@ def _messages(message: Json) -> Iterator[Json]:
     def of(*kinds: str) -> list[Json]:
         return [block for block in blocks if block.get("type") in kinds]
 
-    for result in (results := of("tool_result")):
+    for result in of("tool_result"):
         content = result.get("content")
         parts = list(map(_part, content)) if isinstance(content, list) else content
         yield {"role": "tool", "content": parts, "tool_call_id": result.get("tool_use_id")}
     apart = of("tool_result", "tool_use", "thinking", "redacted_thinking")
-    if (said := [_part(block) for block in blocks if block not in apart]) or not results:
+    said = [_part(block) for block in blocks if block not in apart]
+    if said or not of("tool_result"):
         calls = [{"id": each.get("id"), "function": each | {"arguments": each.get("input")}} for each in of("tool_use")]
         reasoning = "".join(str(each.get("thinking", "")) for each in of("thinking"))
         yield {"role": role, "content": said, "tool_calls": calls, "reasoning_content": reasoning}
@@ -105,7 +103,7 @@ def _part(block: Any) -> Any:
 
 
 def _in_steps(block: Json) -> tuple[Json, list[Json]]:
-    """What is empty as the block starts, and the deltas that fill it."""
+    """Give what is empty as the block starts, and the deltas that fill it."""
     if block["type"] == "tool_use":
         return {"input": {}}, [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
     keys = [key for key in block if key != "type"]

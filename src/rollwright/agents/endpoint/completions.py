@@ -1,16 +1,16 @@
-"""OpenAI's chat completions."""
+"""Speak OpenAI's Chat Completions API."""
 
 import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
-from rollwright.agents.endpoint.wire import Body, Json, Kept, event, functions_only, most_calls
+from rollwright.agents.endpoint.api import ApiRequest, Histories, Json, event, functions_only, max_tool_calls
 from rollwright.agents.messages import Ask, Reply
 
 
-class Completions(Body):
-    only: ClassVar[Mapping[str, Sequence[object]]] = {
+class Completions(ApiRequest):
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
         "n": [1],
         "logprobs": [False],
         "top_logprobs": [0],
@@ -29,13 +29,13 @@ class Completions(Body):
     stop: str | list[str] | None = None
     stream_options: Json | None = None
 
-    def ask(self, kept: Kept) -> Ask:
+    def ask(self, histories: Histories) -> Ask:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
         tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        calls = most_calls(self.tool_choice, parallel=self.parallel_tool_calls)
+        calls = max_tool_calls(self.tool_choice, parallel=self.parallel_tool_calls)
         return Ask(self.messages, functions_only(self.tools), tokens, stop, calls)
 
-    def answer(self, reply: Reply, name: str, kept: Kept) -> Json:
+    def answer(self, reply: Reply, name: str, histories: Histories) -> Json:
         message: Json = reply.message | {"content": reply.content or (None if reply.tool_calls else "")}
         for call in message.get("tool_calls", ()):
             call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
@@ -59,9 +59,9 @@ class Completions(Body):
         (choice,) = answer["choices"]
         message = choice["message"]
         yield chunk({"role": "assistant"})
-        yield from (
-            chunk({key: message[key]}) for key in ("reasoning_content", "content") if message.get(key) is not None
-        )
+        for key in ("reasoning_content", "content"):
+            if message.get(key) is not None:
+                yield chunk({key: message[key]})
         for index, call in enumerate(message.get("tool_calls", ())):
             yield chunk({"tool_calls": [{"index": index, **call}]})
         yield chunk({}, choice["finish_reason"])

@@ -4,11 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from rollwright.agents.endpoint.wire import POLICY, NotFound
-
-
-class UnknownModel(NotFound):
-    """A request names a model that is not the policy."""
+from rollwright.agents.endpoint.api import POLICY, ApiError
 
 
 class ModelNames:
@@ -25,7 +21,7 @@ class ModelNames:
         """Gets the message that stops the run, once the policy cannot be told from another model."""
 
     def require_policy(self, name: str) -> None:
-        """Raise `UnknownModel` unless a request with this name may be answered and trained."""
+        """Raise `ApiError` unless a request with this name may be answered and trained."""
         if self._first is None:
             self._first = name
         if self._configured or self._first == POLICY:
@@ -38,12 +34,13 @@ class ModelNames:
             )
             if not self.conflict.done():
                 self.conflict.set_result(message)
-            raise UnknownModel(message)
+            raise ApiError(404, "model_not_found", message)
 
     def _require_known(self, name: str) -> None:
         known = dict.fromkeys((POLICY, *self._configured))
         if name not in known and not any(fnmatchcase(name, pattern) for pattern in known):
-            raise UnknownModel(
+            message = (
                 f"There is no model {name!r:.80} here, only the policy, as {' or '.join(map(repr, known))}. If that "
                 "name means the policy, add it to agent.policy_names. If not, give its client its own address and key."
             )
+            raise ApiError(404, "model_not_found", message)

@@ -1,16 +1,16 @@
-"""OpenAI's responses."""
+"""Speak OpenAI's Responses API."""
 
 import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
-from rollwright.agents.endpoint.wire import Body, Json, Kept, NotFound, event, functions_only, most_calls
+from rollwright.agents.endpoint.api import ApiError, ApiRequest, Histories, Json, event, functions_only, max_tool_calls
 from rollwright.agents.messages import Ask, Refused, Reply
 
 
-class Responses(Body):
-    only: ClassVar[Mapping[str, Sequence[object]]] = {
+class Responses(ApiRequest):
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {
         "background": [False],
         "top_logprobs": [0],
         "truncation": ["disabled"],
@@ -26,32 +26,18 @@ class Responses(Body):
     max_output_tokens: int | None = None
     text: Json | None = None
 
-    def ask(self, kept: Kept) -> Ask:
-        if (form := (self.text or {}).get("format")) not in (None, {"type": "text"}):
+    def ask(self, histories: Histories) -> Ask:
+        form = (self.text or {}).get("format")
+        if form not in (None, {"type": "text"}):
             raise Refused(f"text.format is {form!r:.80}, which this endpoint cannot honour. Leave it out.")
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        calls = most_calls(self.tool_choice, parallel=self.parallel_tool_calls)
-        return Ask([*system, *self._history(kept)], functions_only(self.tools), self.max_output_tokens, (), calls)
+        calls = max_tool_calls(self.tool_choice, parallel=self.parallel_tool_calls)
+        return Ask([*system, *self._history(histories)], functions_only(self.tools), self.max_output_tokens, (), calls)
 
-    def answer(self, reply: Reply, name: str, kept: Kept) -> Json:
-        kept[f"resp_{name}"] = [*self._history(kept), reply.message]
+    def answer(self, reply: Reply, name: str, histories: Histories) -> Json:
+        histories[f"resp_{name}"] = [*self._history(histories), reply.message]
         is_cut = reply.finish_reason == "length"
-        status, output = "incomplete" if is_cut else "completed", list[Json]()
-        if reply.reasoning:
-            thought = {"type": "reasoning_text", "text": reply.reasoning}
-            output.append({"type": "reasoning", "id": f"rs_{name}", "summary": [], "content": [thought]})
-        if reply.content or not reply.tool_calls:
-            said = {"type": "output_text", "text": reply.content, "annotations": []}
-            output.append(
-                {"type": "message", "id": f"msg_{name}", "role": "assistant", "status": status, "content": [said]}
-            )
-        for call in reply.tool_calls:
-            called = {
-                "call_id": call.id,
-                "name": call.name,
-                "arguments": json.dumps(call.arguments, ensure_ascii=False),
-            }
-            output.append({"type": "function_call", "id": f"fc_{call.id}", "status": "completed", **called})
+        status = "incomplete" if is_cut else "completed"
         return {
             "id": f"resp_{name}",
             "object": "response",
@@ -59,7 +45,7 @@ class Responses(Body):
             "model": self.model,
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": output,
+            "output": list(_output(reply, name, status)),
             "previous_response_id": self.previous_response_id,
             "parallel_tool_calls": self.parallel_tool_calls is not False,
             "tool_choice": self.tool_choice or "auto",
@@ -74,28 +60,36 @@ class Responses(Body):
         }
 
     def events(self, answer: Json) -> Iterator[str]:
-        begun: Json = {
-            "response": answer | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
-        }
-        steps = [
-            ("created", begun),
-            ("in_progress", begun),
-            *(step for index, item in enumerate(answer["output"]) for step in _steps(index, item)),
-            (answer["status"], {"response": answer}),
-        ]
+        begun = answer | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+        steps: list[tuple[str, Json]] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
+        for index, item in enumerate(answer["output"]):
+            steps += _steps(index, item)
+        steps.append((answer["status"], {"response": answer}))
         for number, (kind, data) in enumerate(steps):
             yield event({"type": f"response.{kind}", "sequence_number": number, **data})
 
-    def _history(self, kept: Kept) -> list[Json]:
-        """Without the instructions, which are not handed on to a later response."""
-        if self.previous_response_id is not None and self.previous_response_id not in kept:
-            raise NotFound(f"This rollout has no response {self.previous_response_id!r:.80}.")
+    def _history(self, histories: Histories) -> list[Json]:
+        """Give the conversation without the instructions, which are not handed on to a later response."""
+        if self.previous_response_id is not None and self.previous_response_id not in histories:
+            raise ApiError(404, "not_found", f"This rollout has no response {self.previous_response_id!r:.80}.")
         items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        return [*kept.get(self.previous_response_id or "", ()), *_messages(items)]
+        return [*histories.get(self.previous_response_id or "", ()), *_messages(items)]
+
+
+def _output(reply: Reply, name: str, status: str) -> Iterator[Json]:
+    if reply.reasoning:
+        thought = {"type": "reasoning_text", "text": reply.reasoning}
+        yield {"type": "reasoning", "id": f"rs_{name}", "summary": [], "content": [thought]}
+    if reply.content or not reply.tool_calls:
+        said = {"type": "output_text", "text": reply.content, "annotations": []}
+        yield {"type": "message", "id": f"msg_{name}", "role": "assistant", "status": status, "content": [said]}
+    for call in reply.tool_calls:
+        called = {"call_id": call.id, "name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+        yield {"type": "function_call", "id": f"fc_{call.id}", "status": "completed", **called}
 
 
 def _messages(items: Sequence[Json]) -> list[Json]:
-    """One reply is several items here: its reasoning, its text and each of its calls."""
+    """Turn items into chat messages. One reply is several items here: its reasoning, its text and each of its calls."""
     messages: list[Json] = []
 
     def reply() -> Json:
@@ -110,10 +104,9 @@ def _messages(items: Sequence[Json]) -> list[Json]:
         elif kind == "message":
             messages.append({"role": item.get("role"), "content": item.get("content"), "tool_calls": []})
         elif kind == "reasoning":
-            parts = content if isinstance(content := item.get("content"), list) else []
-            reply()["reasoning_content"] = "".join(
-                str(each.get("text", "")) for each in parts if isinstance(each, dict)
-            )
+            parts = item["content"] if isinstance(item.get("content"), list) else []
+            texts = [str(each.get("text", "")) for each in parts if isinstance(each, dict)]
+            reply()["reasoning_content"] = "".join(texts)
         elif kind == "function_call":
             reply()["tool_calls"].append({"id": item.get("call_id"), "function": item})
         elif kind == "function_call_output":
@@ -130,7 +123,8 @@ def _steps(index: int, item: Json) -> Iterator[tuple[str, Json]]:
         yield "function_call_arguments.delta", place | {"delta": item["arguments"]}
         yield "function_call_arguments.done", place | {"arguments": item["arguments"], "name": item["name"]}
     else:
-        (part,), place = item["content"], place | {"content_index": 0}
+        (part,) = item["content"]
+        place["content_index"] = 0
         yield "output_item.added", {"output_index": index, "item": item | {"content": []}}
         yield "content_part.added", place | {"part": part | {"text": ""}}
         yield f"{part['type']}.delta", place | {"delta": part["text"], "logprobs": []}

@@ -1,7 +1,8 @@
-"""What the three APIs have in common."""
+"""What the three chat APIs have in common: a request, the fields that it may not use, and errors."""
 
 import json
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict
@@ -10,7 +11,7 @@ from rollwright.agents.messages import Ask, Refused, Reply
 from rollwright.core.types import Sampling
 
 Json = dict[str, Any]
-Kept = MutableMapping[str, list[Any]]
+Histories = dict[str, list[Any]]
 """One rollout's conversations, by the ids of the responses that ended them."""
 
 POLICY = "policy"
@@ -29,61 +30,66 @@ _HARMLESS = {
 }
 
 
-class NotFound(Refused):
-    pass
+class ApiError(Exception):
+    """A request is answered with this HTTP status and code. `counts` is whether that is a mistake of the agent."""
+
+    def __init__(self, status: int, code: str, message: str, *, counts: bool = True) -> None:
+        super().__init__(message)
+        self.status, self.code, self.counts = status, code, counts
 
 
-class NoThreads(Refused):
-    """Anthropic's client then sends whole conversations, by itself."""
-
-
-class Body(BaseModel):
+class ApiRequest(BaseModel):
     """A request. Each subclass is one API, and knows how to answer in it."""
 
     model_config = ConfigDict(extra="allow", strict=True, defer_build=True)
-    only: ClassVar[Mapping[str, Sequence[object]]] = {}
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {}
     """Fields that cannot be honoured, with the values under which they ask for nothing."""
 
     model: str = POLICY
     stream: bool | None = None
 
-    def ask(self, kept: Kept) -> Ask:
-        raise NotImplementedError
+    @abstractmethod
+    def ask(self, histories: Histories) -> Ask:
+        """Turn the request into a call of the model."""
 
-    def answer(self, reply: Reply, name: str, kept: Kept) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def answer(self, reply: Reply, name: str, histories: Histories) -> Json:
+        """Put the model's reply into the API's form, with `name` in its ids."""
 
+    @abstractmethod
     def events(self, answer: Json) -> Iterator[str]:
-        raise NotImplementedError
+        """Split an answer into the server-sent events of a stream."""
 
     @staticmethod
-    def error(status: int, code: str, message: str) -> Json:
-        kind = "invalid_request_error" if status < 500 else "server_error"
-        return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+    def error(error: ApiError) -> Json:
+        kind = "invalid_request_error" if error.status < 500 else "server_error"
+        return {"error": {"message": str(error), "type": kind, "param": None, "code": error.code}}
 
     @property
-    def others(self) -> Json:
+    def extra(self) -> Json:
         return {name: value for name, value in (self.model_extra or {}).items() if value is not None}
 
-    def refuse_the_impossible(self) -> None:
-        for name, value in self.others.items():
-            if name in self.only and value not in self.only[name]:
+    def refuse_unsupported(self) -> None:
+        for name, value in self.extra.items():
+            if name in self.unsupported and value not in self.unsupported[name]:
                 raise Refused(f"{name} is {value!r:.80}, which this endpoint cannot honour. Leave it out.")
 
     def overridden(self, sampling: Sampling) -> list[str]:
-        """Its sampling settings that differ from the run's."""
+        """List the sampling settings in it that differ from the run's."""
         used = _NEUTRAL | {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
-        return [name for name, value in self.others.items() if name in used and value != used[name]]
+        return [name for name, value in self.extra.items() if name in used and value != used[name]]
 
     def ignored(self) -> list[str]:
-        known = {*_NEUTRAL, *_HARMLESS, *self.only, "temperature", "top_p", "top_k"}
-        return [name for name, value in self.others.items() if name not in known and value not in ([], {})]
+        known = {*_NEUTRAL, *_HARMLESS, *self.unsupported, "temperature", "top_p", "top_k"}
+        return [name for name, value in self.extra.items() if name not in known and value not in ([], {})]
 
 
-def most_calls(choice: object, *, parallel: bool | None) -> int | None:
+def max_tool_calls(choice: object, *, parallel: bool | None) -> int | None:
     if choice not in (None, "auto", "none"):
         raise Refused(f"tool_choice is {choice!r:.80}, but the model cannot be made to call a tool. Use auto or none.")
-    return 0 if choice == "none" else 1 if parallel is False else None
+    if choice == "none":
+        return 0
+    return 1 if parallel is False else None
 
 
 def functions_only(tools: Sequence[Json] | None, kinds: Sequence[str | None] = ("function",)) -> Sequence[Json]:
