@@ -116,9 +116,8 @@ class Estimate:
         if self._is_embedded:
             device = Device(config.model)
             cache = min(self._cache(1), int((config.engine.cache_gb or 0) * 1e9 or 0.3 * device.free_bytes()))
-            sampling = {
-                "the engine's cache": cache + model.weights * self.itemsize * (self.device == "cpu")
-            }  # and packing
+            packed = model.weights * self.itemsize if self.device == "cpu" else 0
+            sampling = {"the engine's cache": cache + packed}
             copy = {"the engine's copy": model.trained * self.itemsize * (config.rollout.sync_interval > 1)}
             larger = max(learning, sampling, key=lambda items: sum(items.values()))  # they take turns
             return [Need(f"memory on {device}", held | copy | larger | runtime, device.free_bytes())]
