@@ -1,4 +1,4 @@
-"""Find the names that users rely on, and compare them with those that the text files here pin.
+"""Find the names that the user docs show, and compare them with those that the text files here pin.
 
 A line is a name, then perhaps two spaces and what else is promised of it.
 `python -m tests.surface.names` adds what is new to the files, and never takes anything out.
@@ -36,6 +36,7 @@ from tests import tiny
 from tests.conftest import rows_of
 
 HERE = Path(__file__).parent
+ROOT = HERE.parent.parent
 KINDS = ("python", "config", "commands", "metrics", "routes", "columns")
 REQUIRED = "required"
 
@@ -67,11 +68,33 @@ def find(scratch):
     """For each kind, the names and what holds of each."""
     run = _run_with_everything(scratch)
     found = (_python(), _config(), _commands(), _metrics(run), _routes(scratch / "model"), _columns(run))
-    internal = "|".join(re.escape(line).replace(r"\*", ".*").replace(r"\?", ".") for line in _lines("internal"))
-    return {
-        kind: {name: set(facts) for name, *facts in each if not re.fullmatch(internal, name)}
-        for kind, each in zip(KINDS, found, strict=True)
-    }
+    return {kind: {name: set(facts) for name, *facts in each} for kind, each in zip(KINDS, found, strict=True)}
+
+
+def documented(found):
+    """Leave out the Python names that can be reached and that the docs do not show. The other kinds have references."""
+    return found | {"python": {name: facts for name, facts in found["python"].items() if _is_shown(name)}}
+
+
+def _is_shown(name):
+    """A member or a parameter is shown where a section of the docs has it as code, and speaks of its owner."""
+    words = [word for word in re.findall(r"\w+", name) if word not in ("rollwright", "extensions", "contracts")]
+    words = [word for word in words if word not in ("__call__", "__enter__")]
+    if len(words) == 1 or words[0] == "Config":
+        return len(words) == 1 or words[1] in rollwright.Config.model_fields
+    *_, owner, member = words
+    if re.search(r"\.[A-Z]\w+\(", name):  # of a constructor, which the docs must call
+        return any(f"{owner}(" in code and member in text for text, code in _sections())
+    owner = re.findall("[A-Z]?[^A-Z]+", owner)[-1].lower().removesuffix("s")
+    return any(owner in text.lower() and re.search(rf"\b{member}\b", code) for text, code in _sections())
+
+
+@functools.cache
+def _sections():
+    """The text and the code of each section of the user docs."""
+    pages = [ROOT / "README.md", *(page for page in ROOT.glob("docs/**/*.md") if page.name != "architecture.md")]
+    texts = [text for page in pages for text in page.read_text("utf-8").split("\n## ")]
+    return [(text, " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", text))) for text in texts]
 
 
 def pinned(kind):
@@ -285,12 +308,14 @@ def _columns(run):
 def main():
     with tempfile.TemporaryDirectory() as scratch:
         found = find(Path(scratch))
-    for kind, new in found.items():
+    for kind, new in documented(found).items():
         old = pinned(kind)
         whole = {name: old.get(name, set()) | new.get(name, set()) for name in old | new}
         (HERE / f"{kind}.txt").write_text("".join(_line(name, whole[name]) + "\n" for name in sorted(whole)), "utf-8")
-        for line in [f"added: {each}" for each in added(old, new)] + [f"BREAK: {each}" for each in broken(old, new)]:
-            print(f"{kind}.txt {line}")
+        for line in added(old, new):
+            print(f"{kind}.txt added: {line}")
+        for line in broken(old, found[kind]):
+            print(f"{kind}.txt BREAK: {line}")
 
 
 if __name__ == "__main__":

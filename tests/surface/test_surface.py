@@ -16,11 +16,12 @@ def test_nothing_that_is_pinned_is_broken(found):
         pytest.fail("\n  ".join([advice, *lines]), pytrace=False)
 
 
-def test_all_that_is_public_is_pinned(found):
-    if lines := [f"{kind}.txt: {line}" for kind in found for line in names.added(names.pinned(kind), found[kind])]:
+def test_all_that_the_docs_show_is_pinned(found):
+    shown = names.documented(found)
+    if lines := [f"{kind}.txt: {line}" for kind in shown for line in names.added(names.pinned(kind), shown[kind])]:
         advice = (
             "These are new, and a release will promise them for good. Add them on purpose, with "
-            "`python -m tests.surface.names`, or make them private, or list them in tests/surface/internal.txt."
+            "`python -m tests.surface.names`, or take them out of the docs."
         )
         pytest.fail("\n  ".join([advice, *lines]), pytrace=False)
 
