@@ -1,4 +1,4 @@
-"""The data that crosses the borders between parts."""
+"""The data model: a prompt, the request and generation that continue it, then segment, rollout, group and batch."""
 
 import copy
 import hashlib
@@ -15,7 +15,7 @@ from rollwright.core.routes import AnyRoutes, join_routes
 Ids = NDArray[np.int32]
 Message = Mapping[str, Any]
 Schemas = Sequence[Mapping[str, Any]]
-"""Of tools, each as `{"type": "function", "function": {"name": ..., "description": ..., "parameters": ...}}`."""
+"""The schemas of tools, each as `{"type": "function", "function": {"name": ..., "description": ..., "parameters": ...}}`."""
 Content = str | Sequence[Message]
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -29,12 +29,12 @@ def derive_seed(*parts: int | str) -> int:
 
 
 def as_messages(content: Content) -> Sequence[Message]:
-    """Plain text is what a user says."""
+    """Turn plain text into one message of the user's."""
     return [{"role": "user", "content": content}] if isinstance(content, str) else content
 
 
 def tool_schema(tool: object) -> dict[str, Any]:
-    """In the form of `Schemas`, from that or from the function's part alone."""
+    """Bring a tool's schema into the form of `Schemas`. It may be given as the function's part alone."""
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError(f"A tool must be a function with a name, which {tool!r:.80} is not.")
@@ -62,10 +62,10 @@ class Pixels:
     """A prompt's images as the model's processor made them. The rollouts of a group share one."""
 
     digest: str
-    """Of the files."""
+    """A hash of the files."""
     files: tuple[bytes, ...] = field(repr=False)
     inputs: Mapping[str, NDArray[Any]]
-    """For the vision tower, by the names of its arguments. On a cluster it is a handle, which makes them when read."""
+    """The vision tower's arguments, by name. On a cluster this is a handle, which makes them when it is read."""
     marks: Mapping[str, NDArray[Any]]
     """The processor's arrays that have an entry for each token of the prompt."""
     places: NDArray[np.int64]
@@ -90,16 +90,18 @@ class Prompt:
     source: str | None = None
     """The name under which its metrics are also kept apart."""
     tools: Schemas = ()
-    """Those that the row shows to the model."""
+    """The tools that the row shows to the model."""
 
     @property
     def messages(self) -> list[dict[str, Any]]:
         """A new list of chat messages, in which each image is a part `{"type": "image", "image": Picture}`."""
         images = iter(self.images)
         messages = [copy.deepcopy(dict(message)) for message in as_messages(self.turns or self.content)]
-        for parts in (each["content"] for each in messages if isinstance(each.get("content"), list)):
-            for part in (each for each in parts if each.get("type") == "image"):
-                part["image"] = next(images)
+        for message in messages:
+            parts = message["content"] if isinstance(message.get("content"), list) else []
+            for part in parts:
+                if part.get("type") == "image":
+                    part["image"] = next(images)
         return messages
 
 
@@ -133,7 +135,7 @@ class Request:
     """How many of the ids other requests are likely to begin with too, if not all."""
     pixels: Pixels | None = None
     routes: AnyRoutes | None = None
-    """Recorded for the first tokens, and to be replayed."""
+    """The routes that were recorded for the first tokens, which the engine replays."""
     conversation_id: str | None = None
     """Names its group or conversation, whose requests are best served by one engine."""
     reply_start: int | None = None
@@ -143,7 +145,7 @@ class Request:
 
     @property
     def said(self) -> Ids:
-        """Those of the ids that belong to the text that it continues."""
+        """The ids of the reply so far, if it continues an interrupted one."""
         return self.ids[self.reply_start or self.prompt_length or len(self.ids) :]
 
     def after(self, generation: "Generation") -> "Request":
@@ -167,15 +169,21 @@ class Generation:
     versions: Sequence[int]
     finish_reason: FinishReason
     routes: AnyRoutes | None = None
-    """Of the tokens that were read and that the request had none for: all but the last new one."""
+    """The routes of every token that the request had none for, except the last new one, which was never read."""
     queued: float = field(default=0.0, compare=False)
     """Seconds for which the request waited in the engine."""
     prefill: float = field(default=0.0, compare=False)
     """Seconds from then to its first token, if the engine can tell."""
 
     def then(self, more: "Generation") -> "Generation":
-        tokens = (*self.ids, *more.ids), (*self.logprobs, *more.logprobs), (*self.versions, *more.versions)
-        return Generation(*tokens, more.finish_reason, join_routes(self.routes, more.routes))
+        """Join this to the generation that went on from it."""
+        return Generation(
+            (*self.ids, *more.ids),
+            (*self.logprobs, *more.logprobs),
+            (*self.versions, *more.versions),
+            more.finish_reason,
+            join_routes(self.routes, more.routes),
+        )
 
 
 ABORTED = Generation((), (), (), "abort")
@@ -193,7 +201,7 @@ class Segment:
     versions: NDArray[np.int32]
     pixels: Pixels | None = None
     routes: AnyRoutes | None = None
-    """For every token but the last, which was never read."""
+    """The experts of every token but the last, which was never read."""
 
     def __post_init__(self) -> None:
         lengths = [len(self.ids), len(self.mask), len(self.logprobs), len(self.versions)]
@@ -206,7 +214,7 @@ class Segment:
 
     @classmethod
     def of_context(cls, ids: Ids, pixels: Pixels | None = None) -> Self:
-        """Tokens that the policy reads and is not trained on."""
+        """A segment of tokens that the policy reads and is not trained on."""
         size = len(ids)
         versions = np.full(size, NOT_SAMPLED, np.int32)
         return cls(ids, np.zeros(size, np.bool_), np.zeros(size, np.float32), versions, pixels)
@@ -260,7 +268,7 @@ class Episode:
     replies: Sequence[Sequence[int]] = ()
     """For each of those messages, how many of the segment's trained tokens are its."""
     counts: Mapping[str, int] = field(default_factory=dict)
-    """Of turns, tool calls and mishaps."""
+    """How many turns, tool calls and errors there were."""
     reward: Reward | None = None
     """The agent's or the environment's own, which is added to that of the run."""
     state: Mapping[str, Any] = field(default_factory=dict)
@@ -274,7 +282,7 @@ class Rollout:
     id: str
     segments: tuple[Segment, ...]
     response: str
-    """For rewards and people. It is never tokenized again."""
+    """The text is for rewards and people, and is never tokenized again."""
     finish_reason: FinishReason
     starts_in_reasoning: bool = False
     """The chat template had opened the reasoning, so the response holds only its closing tag."""
@@ -330,7 +338,7 @@ class Group:
 
     @property
     def scores(self) -> list[float]:
-        """Of the rollouts that have a reward."""
+        """The scores of the rollouts that have a reward."""
         return [rollout.reward.score for rollout in self.rollouts if rollout.reward is not None]
 
     @property
@@ -350,14 +358,14 @@ class Group:
 
     @property
     def versions(self) -> NDArray[np.int32]:
-        """Of every sampled token."""
+        """The version of every sampled token."""
         versions = [segment.versions[segment.mask] for rollout in self.rollouts for segment in rollout.segments]
         return np.concatenate([np.empty(0, np.int32), *versions])
 
 
 @dataclass(frozen=True)
 class Fate:
-    """How a group met its end."""
+    """How a group ended: `name` is trained, filtered, failed or expired."""
 
     group: Group
     name: str
@@ -369,7 +377,7 @@ class RolloutBatch:
     """What the producer hands over for one step."""
 
     fates: Sequence[Fate]
-    """Of every group that ended in this step, the batch's included."""
+    """Every group that ended in this step, whether it is to be trained or was dropped."""
     ledger: Mapping[str, int]
     generated: int
     """Tokens sampled since the last batch, those of unfinished rollouts included."""

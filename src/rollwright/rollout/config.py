@@ -82,7 +82,7 @@ class RolloutConfig(Section):
         return self.max_filtered or 16 * self.prompts_per_step
 
     def overlapped(self) -> Self:
-        """Every publication then interrupts rollouts, and every batch was begun one version earlier."""
+        """The settings under overlap, where each publication interrupts rollouts and each batch is a version older."""
         limit = self.staleness_limit + (self.max_staleness is None)
         return self.model_copy(update={"partial": True, "max_staleness": limit})
 

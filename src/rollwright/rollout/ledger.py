@@ -22,7 +22,7 @@ class Ledger:
         return cls(dict.fromkeys(("drawn", *get_args(End)), 0))
 
     def draw(self) -> int:
-        """The id of a new group."""
+        """Count a new group, and return its id."""
         self.totals["drawn"] += 1
         return self.totals["drawn"] - 1
 
