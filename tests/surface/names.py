@@ -107,7 +107,9 @@ def broken(old, new):
     for name, facts in new.items():
         lines += [f"{name} is no longer {fact}" for fact in sorted(old.get(name, set()) - facts - {REQUIRED})]
         owner = re.sub(r"(\(\w+\)|: option \w+| \S+|\.\w+)$", "", name)
-        if REQUIRED in facts - old.get(name, set()) and (owner in old or name in old):
+        is_constructor = re.search(r"\.[A-Z]\w+\(", name)  # which users call only where the docs do
+        is_called = any(each.startswith(f"{owner}(") for each in old) if is_constructor else owner in old
+        if REQUIRED in facts - old.get(name, set()) and (is_called or name in old):
             lines.append(f"{name} is now required")
     return lines
 

@@ -15,7 +15,7 @@ from rollwright.core.routes import AnyRoutes, join_routes
 Ids = NDArray[np.int32]
 Message = Mapping[str, Any]
 Schemas = Sequence[Mapping[str, Any]]
-"""The schemas of tools, each as `{"type": "function", "function": {"name": ..., "description": ..., "parameters": ...}}`."""
+"""Tools, each as `{"type": "function", "function": {"name": ..., "description": ..., "parameters": ...}}`."""
 Content = str | Sequence[Message]
 FinishReason = Literal["stop", "length", "abort"]
 
