@@ -14,7 +14,6 @@ from rollwright.algorithms.batch import BatchMaker
 from rollwright.config import Config
 from rollwright.core.protocols import Agent, AgentService, Engine, Learner, Transport
 from rollwright.core.types import Mismatch, derive_seed
-from rollwright.inputs.agent import evaluates_in_a_pause, has_grader, must_reward
 from rollwright.inputs.reading import Inputs
 from rollwright.inputs.sources import HeldOut
 from rollwright.rollout.evaluation import Evaluation, Evaluator
@@ -132,7 +131,7 @@ async def start_pipeline(
         await service.start()
         # Rollouts that are held over keep their places, so training leaves some free for an evaluation.
         most = config.agent.max_open
-        spared = max(1, most // 4) if evaluates_in_a_pause(config) else 0
+        spared = max(1, most // 4) if config.evaluates_in_a_pause else 0
         limits = [asyncio.Semaphore(most - spared), asyncio.Semaphore(most)]
     sampling = config.rollout.sampling(chat.stop_ids)
     return Pipeline(agent, deployed.engine, deployed.scorer, sampling, config.seed, limits)
@@ -140,13 +139,15 @@ async def start_pipeline(
 
 def _agent_service(config: Config, program: Program, chat: "Chat", logs: Path) -> AgentService:
     if not config.cluster.agents:
-        return AgentRunner(config.agent, program, chat, must_reward=must_reward(config), has_grader=has_grader(config))
+        return AgentRunner(
+            config.agent, program, chat, must_reward=config.agent_must_reward, has_grader=config.has_grader
+        )
 
     from rollwright.cluster.agents import AgentPlan, SpreadAgents  # imports Ray
 
     # The variables that agent.env passes on are this process's, which another node does not have.
     settings = config.agent.model_copy(update={"env": config.agent.variables()})
-    plan = AgentPlan(settings, config.model, chat.raw, chat.now, must_reward(config), has_grader(config))
+    plan = AgentPlan(settings, config.model, chat.raw, chat.now, config.agent_must_reward, config.has_grader)
     return SpreadAgents(plan, config.cluster.agents, logs)
 
 

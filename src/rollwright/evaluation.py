@@ -11,17 +11,14 @@ from rollwright.agents.programs import Program
 from rollwright.build import build_evaluation, start_pipeline
 from rollwright.config import Config, read_config
 from rollwright.config.reading import ConfigSource, flatten
-from rollwright.config.schema import evaluated_rollouts
 from rollwright.core.errors import InputError, RunError
 from rollwright.core.types import Group
-from rollwright.inputs.agent import read_program
 from rollwright.inputs.preview import preview
 from rollwright.inputs.prompt_setup import with_recorded_setup
-from rollwright.inputs.reading import read_chat, read_inputs
+from rollwright.inputs.reading import read_chat, read_inputs, read_program
 from rollwright.inputs.row_check import RowCheck
-from rollwright.inputs.sources import HeldOut, LengthLimit, held_out_sets, training_sets
+from rollwright.inputs.sources import HeldOut, LengthLimit, SourceLoader, evaluated_rollouts
 from rollwright.rewards.scorer import RewardScorer
-from rollwright.rollout.config import EvalSet
 from rollwright.runs.files import to_json, write_whole
 from rollwright.runs.folder import RunFolder
 from rollwright.runs.logs import rollout_row
@@ -58,7 +55,7 @@ def evaluate(
             log.warning("The servers in engine.urls may hold other weights, so the built-in engine samples here.")
             config = config.in_one_process()
         sets, scorer, program, chat = _read(config, prefer_data=names_data)
-        evaluated_rollouts(config, [(len(each.prompts), each.settings) for each in sets])
+        evaluated_rollouts(config.eval, sets)
         for each in sets:
             terminal.say(f"data     {each.prompts.describe()}")
         for line in scorer.describe():
@@ -78,15 +75,18 @@ def _read(config: Config, *, prefer_data: bool) -> tuple[list[HeldOut], RewardSc
     if config.eval.holdout is not None and not prefer_data:  # the very rows that training sets aside
         inputs = read_inputs(_in_models_run(config))
         return inputs.held_out, inputs.scorer, inputs.program, inputs.chat
-    check = RowCheck(scorer := RewardScorer(config.reward), program := read_program(config))
-    sets = [] if prefer_data else held_out_sets(config, check)
+    scorer = RewardScorer(config.reward)
+    program = read_program(config.agent, must_reward=config.agent_must_reward)
+    check = RowCheck(scorer, program)
+    loader = SourceLoader(config.data, check)
+    sets = [] if prefer_data else loader.held_out_sets(config.eval)
     if not sets and not prefer_data:
         log.warning("The config has no held-out data, so this scores its training data. Name other rows with --data.")
-    sets = sets or [HeldOut(each, EvalSet(path=[])) for each in training_sets(config.data, check, held_out=True)]
+    sets = sets or list(map(HeldOut, loader.training_sets(held_out=True)))
     check.report()
-    sets, chat = list(map(check.without_answerless, sets)), read_chat(config)
+    chat = read_chat(config)
     limit = LengthLimit(chat, config.data.max_prompt_tokens)
-    return [replace(each, prompts=limit.apply(each.prompts)) for each in sets], scorer, program, chat
+    return [replace(each, prompts=limit.apply(check.answered(each.prompts))) for each in sets], scorer, program, chat
 
 
 def _in_models_run(config: Config) -> Config:

@@ -11,9 +11,8 @@ from typing import Any
 
 from rollwright.build import Parts, build
 from rollwright.config import Config, read_config
-from rollwright.config.identity import changes, defaults_in, weights_digest, with_defaults
+from rollwright.config.identity import changes, defaults_in, stored_form, weights_digest, with_defaults
 from rollwright.config.reading import ConfigSource
-from rollwright.config.stored import stored_form
 from rollwright.core.errors import InputError, LearnerDown, NodeLost, RolloutError, RunError
 from rollwright.core.protocols import Engine, Learner
 from rollwright.inputs.preview import preview

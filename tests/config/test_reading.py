@@ -2,7 +2,6 @@ import pytest
 
 from rollwright import Config, InputError
 from rollwright.config import read_config
-from rollwright.config.schema import total_steps
 
 BASE = {"model": "org/name", "data": "rows.jsonl", "reward": "math"}
 
@@ -30,7 +29,7 @@ def test_a_tilde_that_names_no_user_is_part_of_the_path(tmp_path, monkeypatch):
 def test_an_override_replaces_one_key_and_its_rival():
     config = read_config({**BASE, "steps": 5, "optim": {"lr": 0.1, "eps": 0.5}}, {"epochs": 1.5, "optim.lr": "2e-5"})
     assert (config.optim.lr, config.optim.eps, config.model.name) == (2e-5, 0.5, "org/name")
-    assert total_steps(config, prompts=20) == 4
+    assert config.total_steps(prompts=20) == 4
 
 
 def test_a_config_object_is_read_back_unchanged():

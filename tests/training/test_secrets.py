@@ -139,8 +139,7 @@ async def test_a_servers_log_does_not_hold_the_keys_that_it_was_given(tmp_path):
 
 def test_engine_options_and_commands_are_stored_without_their_secrets():
     from rollwright.config import read_config
-    from rollwright.config.identity import changes, identity
-    from rollwright.config.stored import stored_form
+    from rollwright.config.identity import changes, identity, stored_form
 
     def config(secret, column="gold"):
         settings = {

@@ -1,4 +1,4 @@
-"""What makes a run this run: the settings that a resume may not change, whichever version stored them."""
+"""What a run stores of its config: the settings without their secrets, and those that a resume may not change."""
 
 import hashlib
 import re
@@ -14,39 +14,45 @@ from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from rollwright.config.schema import Config, Key, keys
-from rollwright.config.stored import without_secrets
+from rollwright.core.redaction import masked
 from rollwright.core.section import Section
 
 T = TypeVar("T")
 
-_MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja")
+_FREE_FORM = ("options", "task_options", "env", "command")
+"""The keys under which users give names and values of their own, and thus perhaps a secret."""
+_WEIGHT_FILES = (".safetensors", ".bin")
 _BLOCKS, _BLOCK_BYTES = 64, 4096
 
 
+def stored_form(config: Config) -> dict[str, Any]:
+    """Return the config as it may be written down or shown: plain JSON, with no secret."""
+    return dict(_without_secrets(config.model_dump(mode="json")))
+
+
 def identity(config: Config, fingerprints: Mapping[str, str]) -> dict[str, Any]:
-    """Data stands for its content, and a function's file or a model's folder for its name and content, so that a
-    project can be moved."""
+    """Return what makes a run this run. No path is in it, only names and contents, so that a project can be moved."""
     stored = _fixed(config, config.model_dump(mode="json"))
     fixed = {key.name: reduce(getitem, key.name.split("."), stored) for key in keys() if not key.may_change}
     fixed["agent.command"] = [re.sub(r"^/.*/", "", word) for word in config.agent.command]
-    fixed |= {name: _model(fixed[name]) for name in ("model.name", "algorithm.teacher") if fixed[name]}
-    return dict(without_secrets(fixed)) | dict(fingerprints)
+    fixed |= {name: _model_fingerprint(fixed[name]) for name in ("model.name", "algorithm.teacher") if fixed[name]}
+    return dict(_without_secrets(fixed)) | dict(fingerprints)
 
 
 def changes(stored: Mapping[str, Any], present: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Each with its old and its new value. A fingerprint that the stored run lacks cannot tell, and is passed over."""
+    """Return the old and the new value of each change. A fingerprint that the stored run lacks counts as none."""
     was = up_to_date(stored)
     return {name: (was[name], value) for name, value in present.items() if was.get(name, value) != value}
 
 
 def up_to_date(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A key that a stored identity does not know is newer than the run, which thus had its default."""
+    """Fill in the keys that a stored identity lacks. They are newer than the run, which thus had their defaults."""
     completed = {key.name: _completed(key, stored) for key in keys() if not key.may_change}
-    return {**stored, **without_secrets(completed)}
+    return {**stored, **_without_secrets(completed)}
 
 
 def defaults_in(value: Any, prefix: str = "") -> dict[str, Any]:
-    """The settings that were left unset and may not change, by names such as `reward.parts.0.weight`."""
+    """Return the settings that were left unset and may not change, by names such as `reward.parts.0.weight`."""
     found: dict[str, Any] = {}
     for name, each, unset in _members(value):
         found |= {prefix + name: to_jsonable_python(each)} if unset else defaults_in(each, f"{prefix}{name}.")
@@ -54,13 +60,15 @@ def defaults_in(value: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def with_defaults(value: T, defaults: Mapping[str, Any], prefix: str = "") -> T:
-    """With a run's own `defaults_in` in place of this version's. They still count as unset."""
+    """Put a run's own `defaults_in` in place of this version's. They still count as unset."""
     members = {}
     for name, each, unset in _members(value):
-        if unset and (kept := defaults.get(prefix + name, now := to_jsonable_python(each))) != now:
-            members[name] = TypeAdapter(unset.field.rebuild_annotation()).validate_python(kept)
-        elif (inner := with_defaults(each, defaults, f"{prefix}{name}.")) is not each:
-            members[name] = inner
+        if unset is None:
+            inner = with_defaults(each, defaults, f"{prefix}{name}.")
+            if inner is not each:
+                members[name] = inner
+        elif prefix + name in defaults and defaults[prefix + name] != to_jsonable_python(each):
+            members[name] = TypeAdapter(unset.field.rebuild_annotation()).validate_python(defaults[prefix + name])
     if not members:
         return value
     if isinstance(value, Section):
@@ -70,7 +78,7 @@ def with_defaults(value: T, defaults: Mapping[str, Any], prefix: str = "") -> T:
 
 
 def _members(value: Any) -> Iterator[tuple[str, Any, Key | None]]:
-    """Of a section, or of several tables: each one's name and value, and its key if it was left unset."""
+    """Yield the name and the value of each member of a section or a list of tables, and its key if it is unset."""
     if isinstance(value, Section):
         for key in _fixed_keys(type(value)):
             each = getattr(value, key.name)
@@ -82,7 +90,8 @@ def _members(value: Any) -> Iterator[tuple[str, Any, Key | None]]:
 
 
 def _fixed_keys(kind: type[Section]) -> list[Key]:
-    return [key for name, field in kind.model_fields.items() if not (key := Key(name, field)).may_change]
+    every = (Key(name, field) for name, field in kind.model_fields.items())
+    return [key for key in every if not key.may_change]
 
 
 def _completed(key: Key, stored: Mapping[str, Any]) -> Any:
@@ -95,13 +104,13 @@ def _completed(key: Key, stored: Mapping[str, Any]) -> Any:
     def complete(table: Mapping[str, Any]) -> dict[str, Any]:
         return {inner.name: _completed(inner, table) for inner in _fixed_keys(kinds[0])}
 
-    return (
-        {name: complete(each) for name, each in value.items()} if isinstance(value, dict) else [*map(complete, value)]
-    )
+    if isinstance(value, dict):
+        return {name: complete(each) for name, each in value.items()}
+    return list(map(complete, value))
 
 
 def _fixed(value: Any, dumped: Any) -> Any:
-    """A value as JSON, without the keys that may change and without its files' folders."""
+    """Return the JSON of a value, without the keys that may change and without its files' folders."""
     if isinstance(value, Section):
         kept = [key.name for key in _fixed_keys(type(value))]
         return {name: None if name == "path" else _fixed(getattr(value, name), dumped[name]) for name in kept}
@@ -112,31 +121,41 @@ def _fixed(value: Any, dumped: Any) -> Any:
     return re.sub(r"^/.*/(?=[^/]+\.py:\w+$)", "", dumped) if isinstance(dumped, str) else dumped
 
 
+def _without_secrets(value: Any, name: str = "") -> Any:
+    """`value` is a config's JSON, a part of it, or a run's identity, whose keys are dotted."""
+    if name.rpartition(".")[2] in _FREE_FORM:
+        return masked(value)
+    if isinstance(value, dict):
+        return {key: _without_secrets(each, key) for key, each in value.items()}
+    return [_without_secrets(each) for each in value] if isinstance(value, list) else value
+
+
 def weights_digest(name: str) -> str | None:
-    """Of every byte of a local model's weights, where `_model` takes only a sample."""
-    if not (folder := Path(name)).is_absolute():
+    """Return a checksum of every byte of a local model's weights, of which its fingerprint takes only a sample."""
+    if not Path(name).is_absolute():
         return None
     checksum = 0
-    for path in sorted(each for each in folder.glob("[!.]*") if each.suffix in _MODEL_FILES[:2] and each.is_file()):
+    for path in _files_in(name, _WEIGHT_FILES):
         with suppress(PermissionError), path.open("rb") as file:
             while block := file.read(1 << 24):
                 checksum = zlib.crc32(block, checksum)
     return f"the checksum {checksum:08x}"
 
 
-def _model(name: str) -> str:
+def _model_fingerprint(name: str) -> str:
     """Of a large file only some evenly spaced blocks are read. Stored runs hold this hash, so it may never change."""
-    if not (folder := Path(name)).is_absolute():
+    if not Path(name).is_absolute():
         return name
     digest = hashlib.sha256()
-    for path in sorted(each for each in folder.glob("[!.]*") if each.suffix in _MODEL_FILES and each.is_file()):
+    for path in _files_in(name, (*_WEIGHT_FILES, ".json", ".jinja")):
         size = path.stat().st_size
         digest.update(repr((path.name, size)).encode())
-        try:
-            with path.open("rb", buffering=0) as file:
-                for offset in range(0, size, max(_BLOCK_BYTES, size // _BLOCKS)):
-                    file.seek(offset)
-                    digest.update(file.read(_BLOCK_BYTES))
-        except PermissionError:  # if the model needs that file, loading it will say so
-            continue
-    return f"the folder {folder.name} with the hash {digest.hexdigest()[:12]}"
+        with suppress(PermissionError), path.open("rb", buffering=0) as file:  # if it is needed, loading will say so
+            for offset in range(0, size, max(_BLOCK_BYTES, size // _BLOCKS)):
+                file.seek(offset)
+                digest.update(file.read(_BLOCK_BYTES))
+    return f"the folder {Path(name).name} with the hash {digest.hexdigest()[:12]}"
+
+
+def _files_in(folder: str, suffixes: tuple[str, ...]) -> list[Path]:
+    return sorted(path for path in Path(folder).glob("[!.]*") if path.suffix in suffixes and path.is_file())

@@ -1,4 +1,4 @@
-"""What to say of a setting that belongs to TRL, verl or slime: our key for it, or that there is none."""
+"""Answer a setting that belongs to TRL, verl or slime with our key for it, or say that there is none."""
 
 _OURS = {
     "steps": "max_steps total_training_steps num_rollout",
@@ -78,7 +78,7 @@ _BY_THEIR_NAME = {name: ours for ours, names in _OURS.items() for name in names.
 
 
 def explain_foreign(name: str) -> str | None:
-    """A sentence to append to an error. None if `name`, which has no section, is not known from elsewhere."""
+    """Return a sentence for an error, or None if `name`, which has no section, is not known from elsewhere."""
     if name in _BY_THEIR_NAME:
         return f" Did you mean {_BY_THEIR_NAME[name]}?"
     return " It is a setting of TRL, and Rollwright has none for it." if name in _NONE.split() else None

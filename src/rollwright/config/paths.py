@@ -16,29 +16,34 @@ _FOLDERS = ("out", "media_root", "replay")
 _DATA = ("path", "data")
 _MODELS = ("model.name", "algorithm.teacher")
 _FUNCTIONS = (
-    *("reward.name", "rollout.filter", "algorithm.advantage", "algorithm.loss", "engine.kind"),
-    *("agent.name", "agent.environment", "agent.tools", "callbacks.on_step", "callbacks.on_evaluation"),
+    "reward.name",
+    "rollout.filter",
+    "algorithm.advantage",
+    "algorithm.loss",
+    "engine.kind",
+    "agent.name",
+    "agent.environment",
 )
-_LISTS = ("agent.tools", "callbacks.on_step", "callbacks.on_evaluation")
+_FUNCTION_LISTS = ("agent.tools", "callbacks.on_step", "callbacks.on_evaluation")
 
 
 def anchor(key: str, value: Any, home: Path) -> Any:
-    """`key` is the dotted name of the setting. Names on the hub stay as they are."""
+    """Make the paths in one setting absolute, from the folder `home`. Names on the hub stay as they are."""
     if key in ("data.sources", "eval.sets") and isinstance(value, list | tuple):
         return [_table("data", "path", each, home) for each in value]
     if key == "reward.parts" and isinstance(value, list | tuple):
         return [_table("reward", "name", each, home) for each in value]
     if key == "reward.by_source" and isinstance(value, Mapping):
         return {source: _table("reward", "name", each, home) for source, each in value.items()}
-    if key in _LISTS and (isinstance(value, list | tuple | str) or callable(value)):
+    if key in _FUNCTION_LISTS and (isinstance(value, list | tuple | str) or callable(value)):
         return [_function(each, home) for each in (value if isinstance(value, list | tuple) else [value])]
     if key == "agent.environment" and isinstance(value, Mapping):
         return {name: _function(each, home) for name, each in value.items()}
     if key == "agent.command" and isinstance(value, list | tuple | str):
         return [_word(each, home) for each in (_split(value) if isinstance(value, str) else value)]
-    if not isinstance(value, str | os.PathLike) or not (text := os.fspath(value)):
+    if not isinstance(value, str | os.PathLike) or not value:
         return value
-    last = key.rpartition(".")[2]
+    text, last = os.fspath(value), key.rpartition(".")[2]
     if last in _FOLDERS or (last in _DATA and not (isinstance(value, str) and is_named(value, home))):
         return _absolute(text, home)
     if key == "engine.python" and "/" in text:  # its link is not followed, which would leave the environment
@@ -47,8 +52,9 @@ def anchor(key: str, value: Any, home: Path) -> Any:
         path = _absolute(text, home)
         return path if text.endswith(TEMPLATE_SUFFIXES) or os.path.exists(path) else text  # noqa: PTH110
     if key in _MODELS:
-        return folder if os.path.isdir(folder := _absolute(text, home)) else text  # noqa: PTH112
-    return _function(value, home) if key in _FUNCTIONS else value
+        folder = _absolute(text, home)
+        return folder if os.path.isdir(folder) else text  # noqa: PTH112
+    return _function(value, home) if key in _FUNCTIONS + _FUNCTION_LISTS else value
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:

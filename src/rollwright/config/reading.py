@@ -12,13 +12,13 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from rollwright.algorithms.config import PRESETS
+from rollwright.config.identity import stored_form
 from rollwright.config.other_frameworks import explain_foreign
 from rollwright.config.paths import anchor, expanded
 from rollwright.config.schema import SHORT_FORMS, Config, keys, sections
-from rollwright.config.stored import stored_form
 from rollwright.core.errors import InputError, suggest
 from rollwright.core.redaction import masked, remember_variables, without_credentials
-from rollwright.core.section import Section, given
+from rollwright.core.section import Section, given, problem_in
 from rollwright.core.text_files import read_text
 from rollwright.data.cells import is_too_deep
 
@@ -29,7 +29,7 @@ Flat = dict[str, Any]
 S = TypeVar("S", bound=Section)
 
 _MAX_DEPTH = 50
-_RIVALS = (
+_ALTERNATIVES = (
     ("steps", "epochs"),
     ("batches.sample_only", "batches.replay"),
     ("data.path", "data.sources"),
@@ -50,17 +50,18 @@ def read_config(source: ConfigSource, overrides: Mapping[str, Any]) -> Config:
         home, source = expanded(source).absolute().parent, _read_toml(expanded(source))
     elif not isinstance(source, Config | Mapping | None):
         raise InputError(f"A config must be a TOML file's path, a dict or a Config, not a {type(source).__name__}.")
-    settings, changes = _anchor(flatten(source or {}), home), _anchor(flatten(overrides), Path.cwd())
-    for rivals in _RIVALS:  # --epochs on the command line overrules steps in the file
-        if any(key in changes for key in rivals):
-            settings = {key: value for key, value in settings.items() if key not in rivals}
+    settings = _anchor(flatten(source or {}), home)
+    changes = _anchor(flatten(overrides), Path.cwd())
+    for alternatives in _ALTERNATIVES:  # --epochs on the command line overrules steps in the file
+        if any(key in changes for key in alternatives):
+            settings = {key: value for key, value in settings.items() if key not in alternatives}
     config = _validate(_with_defaults(settings | changes))
     stored_form(config)  # from here on, its secrets are known
     return config if config.out else config.model_copy(update={"out": home / "runs" / _run_name(config)})
 
 
 def read_section(kind: type[S], settings: Flat) -> S:
-    """For a command that needs no whole config. The settings of other sections are passed over."""
+    """Read one section, for a command that needs no whole config. The settings of other sections are ignored."""
     (section,) = (name for name, each in sections().items() if each is kind)
     own = {
         key.removeprefix(f"{section}."): value
@@ -74,7 +75,7 @@ def read_section(kind: type[S], settings: Flat) -> S:
 
 
 def explain_unknown(name: str) -> str:
-    """A sentence that names the nearest real key, also when the right word stands in the wrong section."""
+    """Return a sentence that names the nearest real key, also when the right word stands in the wrong section."""
     known = [key.name for key in keys()]
     section, _, last = name.rpartition(".")
     if elsewhere := [key for key in known if key.rpartition(".")[2] == last.replace("-", "_")]:
@@ -102,6 +103,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
 
 
 def flatten(settings: Config | Mapping[str, Any]) -> Flat:
+    """Return the settings that were given, by their dotted names, with each short form written out."""
     flat: Flat = {}
     for name, value in given(settings).items():
         # A DatasetDict is a Mapping too, and is meant as data.
@@ -120,7 +122,7 @@ def flatten(settings: Config | Mapping[str, Any]) -> Flat:
 
 
 def _with_defaults(settings: Flat) -> Flat:
-    """Those that depend on other settings."""
+    """Add the defaults that depend on other settings."""
     if any(name.startswith("lora.") for name in settings) and settings.get("lora.rank", 16) is not None:
         settings = {"lora.rank": 16, "optim.lr": 1e-5} | settings
     if settings.get("cluster.learners", 1) in (None, 0, "0"):
@@ -167,11 +169,11 @@ def _explain(error: ErrorDetails, section: str = "") -> str:
     inner = "".join(f".{part}" if isinstance(part, str) else f"[{part}]" for part in error["loc"])
     name = (section + inner).lstrip(".")
     if error["type"] == "extra_forbidden":
-        hint = " A source's reward goes in reward.by_source, under the source's name." * name.endswith(".reward")
-        return f"The config has no key {name!r}.{hint}"
+        hint = " A source's reward goes in reward.by_source, under the source's name."
+        return f"The config has no key {name!r}.{hint if name.endswith('.reward') else ''}"
     if error["type"] == "missing":
         return f"{name} is not set."
-    problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("a valid tuple", "a list")
+    problem = "should be a list" if error["type"] == "tuple_type" else problem_in(error)
     if not name or name in sections():
         return f"In the config, {problem}."
     found = without_credentials(repr(masked(error["input"])))
@@ -180,7 +182,7 @@ def _explain(error: ErrorDetails, section: str = "") -> str:
 
 def _run_name(config: Config) -> str:
     source = config.data.path
-    data = (
-        re.split("[/:]", source)[-1] if isinstance(source, str) else source.stem if isinstance(source, Path) else "data"
-    )
+    data = source.stem if isinstance(source, Path) else "data"
+    if isinstance(source, str):
+        data = re.split("[/:]", source)[-1]
     return f"{Path(config.model.name).name}-{data.replace('*', '')}"

@@ -1,7 +1,7 @@
 """The config's top level, which gathers each part's section, and the list of all its keys."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -13,14 +13,13 @@ from pydantic_core import to_jsonable_python
 from rollwright.agents.config import AgentConfig
 from rollwright.algorithms.config import AlgorithmConfig, CorrectionConfig, GuardConfig
 from rollwright.cluster.config import ClusterConfig
-from rollwright.core.errors import InputError
 from rollwright.core.section import MayChange, Section
 from rollwright.data.config import DataConfig
 from rollwright.engines.config import EngineConfig
 from rollwright.learner.config import LearnerConfig, OptimConfig
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.rewards.config import RewardConfig
-from rollwright.rollout.config import BatchesConfig, EvalConfig, EvalSet, RolloutConfig
+from rollwright.rollout.config import BatchesConfig, EvalConfig, RolloutConfig
 from rollwright.runs.config import CallbacksConfig, CheckpointConfig, LogConfig
 
 SHORT_FORMS = {"model": "name", "data": "path", "reward": "name", "agent": "name"}
@@ -29,7 +28,6 @@ SHORT_FORMS = {"model": "name", "data": "path", "reward": "name", "agent": "name
 # The driver holds 10 kB for each rollout, and all its tokens. A count beyond these is far more likely a slip.
 MAX_SAMPLES_PER_PROMPT = 16_384
 MAX_ROLLOUTS_IN_FLIGHT = 500_000
-MAX_EVALUATED_ROLLOUTS = 1_000_000
 
 
 class Config(Section):
@@ -79,8 +77,24 @@ class Config(Section):
         is_allowed = all(limit is None or limit >= self.rollout.sync_interval for limit in limits)
         return self.cluster.learners is not None and not self.is_colocated and is_allowed and self.batches.is_whole_run
 
+    @property
+    def evaluates_in_a_pause(self) -> bool:
+        """Whether unfinished training rollouts stay open while an evaluation runs."""
+        return self.eval.is_set and bool(self.rollout.oversample or self.overlaps)
+
+    @property
+    def has_grader(self) -> bool:
+        return bool(self.reward.is_set or self.reward.by_source)
+
+    @property
+    def agent_must_reward(self) -> bool:
+        return not (self.has_grader or self.algorithm.teacher)
+
+    def total_steps(self, prompts: int) -> int:
+        return self.steps or math.ceil(round((self.epochs or 1) * prompts / self.rollout.prompts_per_step, 9))
+
     def in_one_process(self) -> Self:
-        """With the built-in engine, and no cluster."""
+        """Return this config with the built-in engine, and no cluster."""
         engine = EngineConfig(**self.engine.model_dump(include={"cache_gb", "max_running", "timeout"}))
         return self.model_copy(update={"engine": engine, "cluster": ClusterConfig()})
 
@@ -101,10 +115,12 @@ class Config(Section):
             raise ValueError("a colocated server drops its weights as it sleeps, so rollout.sync_interval must be 1")
         if self.cluster.agents and not self.agent.is_set:
             raise ValueError("cluster.agents is set, but there is no [agent]")
-        if self.rollout.samples_per_prompt < (fewest := self.algorithm.min_scored):
+        if self.agent.is_set and self.agent.max_open == 1 and self.evaluates_in_a_pause:
+            raise ValueError("agent.max_open must be at least 2, since a rollout may stay open during an evaluation")
+        if self.rollout.samples_per_prompt < self.algorithm.min_scored:
             raise ValueError(
                 f"rollout.samples_per_prompt is {self.rollout.samples_per_prompt}, but the advantage "
-                f"{self.algorithm.advantage!r} compares at least {fewest}"
+                f"{self.algorithm.advantage!r} compares at least {self.algorithm.min_scored}"
                 + (" (one more than algorithm.pass_k)" if self.algorithm.advantage == "pass_at_k" else "")
             )
         return self
@@ -127,21 +143,6 @@ class Config(Section):
         return self
 
 
-def evaluated_rollouts(config: Config, sets: Iterable[tuple[int, EvalSet]]) -> int:
-    """The rollouts of one evaluation, given each set's count of prompts. Raises `InputError` beyond the limit."""
-    total = sum(prompts * (settings.samples or config.eval.samples or 1) for prompts, settings in sets)
-    if total > MAX_EVALUATED_ROLLOUTS:
-        raise InputError(
-            f"An evaluation would have {total:,} rollouts, and the limit is {MAX_EVALUATED_ROLLOUTS:,}. Lower "
-            "eval.samples or a set's own samples, or evaluate fewer rows (eval.data, eval.sets or eval.holdout)."
-        )
-    return total
-
-
-def total_steps(config: Config, prompts: int) -> int:
-    return config.steps or math.ceil(round((config.epochs or 1) * prompts / config.rollout.prompts_per_step, 9))
-
-
 @dataclass(frozen=True)
 class Key:
     """One setting, by its dotted name."""
@@ -159,10 +160,10 @@ class Key:
 
     @property
     def default(self) -> Any:
-        """As JSON would hold it; None if the key is required."""
-        return (
-            None if self.field.is_required() else to_jsonable_python(self.field.get_default(call_default_factory=True))
-        )
+        """The default as JSON would hold it, or None if the key is required."""
+        if self.field.is_required():
+            return None
+        return to_jsonable_python(self.field.get_default(call_default_factory=True))
 
 
 def sections() -> dict[str, type[Section]]:

@@ -7,14 +7,14 @@ from collections.abc import Iterable
 from rollwright.core.redaction import scrubbed
 
 
-class _Reported(Exception):
+class _RedactedError(Exception):
     """Its message is for the user, and so holds no secret."""
 
     def __str__(self) -> str:
         return str(scrubbed(super().__str__()))
 
 
-class InputError(_Reported, ValueError):
+class InputError(_RedactedError, ValueError):
     """The config, data, model or run folder cannot be used as given. Raised before any training."""
 
 
@@ -22,7 +22,7 @@ class NoAnswerError(InputError):
     """A row's label gives no answer: it is missing or empty, a proof, or a worked solution that marks none."""
 
 
-class RunError(_Reported, RuntimeError):
+class RunError(_RedactedError, RuntimeError):
     """A run that had started cannot go on."""
 
 
@@ -47,13 +47,13 @@ class NodeLost(RunError):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence to append to an error, naming the known word nearest to a mistyped one; empty if none is near."""
+    """Return a sentence for an error that names the known word nearest to a mistyped one, or "" if none is near."""
     matches = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {matches[0]}?" if matches else ""
 
 
 def describe_failure(error: BaseException) -> str:
-    """The traceback from a user's function down, without the frames that called it."""
+    """Return the traceback from a user's function down, without the frames that called it."""
     inner = error.__traceback__
     while inner is not None and inner.tb_frame.f_globals.get("__name__", "").split(".")[0] in ("rollwright", "asyncio"):
         inner = inner.tb_next
@@ -63,7 +63,7 @@ def describe_failure(error: BaseException) -> str:
 
 
 def safe_excerpt(text: str, size: int = 10_000) -> str:
-    """Text without its secrets, and with a mark in place of its middle if it is longer than `size`."""
+    """Return the text without its secrets, and with a mark in place of its middle if it is longer than `size`."""
     text = str(scrubbed(text))
     if len(text) <= size:
         return text

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, ValidationInfo, field_validator
+from pydantic_core import ErrorDetails
 
 
 class Section(BaseModel):
@@ -23,10 +24,15 @@ class Section(BaseModel):
 
 
 def given(settings: Section | Mapping[str, Any]) -> dict[str, Any]:
-    """Without the defaults that a section filled in, since some depend on other settings."""
+    """Return the settings without the defaults that a section filled in, since some depend on others."""
     if isinstance(settings, Section):
         return {name: value for name, value in settings if name in settings.model_fields_set}
     return dict(settings)
+
+
+def problem_in(error: ErrorDetails) -> str:
+    """Say what is wrong with a value, in words that can follow its name: those of our validator, or of pydantic."""
+    return str(error["ctx"]["error"]) if error["type"] == "value_error" else error["msg"].removeprefix("Input ")
 
 
 class MayChange:

@@ -110,14 +110,9 @@ class RowParser:
     def _find_prompt(self, first: Row, where: str) -> str | None:
         layout, key = self._layout, self._config.prompt_key
         if key is not None:
-            if (
-                layout.detail
-                and layout.detail not in (key.lower(), *self._in_template)
-                and key.lower() in layout.columns
-            ):
-                log.warning(
-                    "data.prompt_key is set, so the column %r is not shown. Unset it to show both.", layout.detail
-                )
+            detail = layout.detail
+            if detail and detail not in (key.lower(), *self._in_template) and key.lower() in layout.columns:
+                log.warning("data.prompt_key is set, so the column %r is not shown. Unset it to show both.", detail)
             return key
         setting = "data.prompt_key, or show both with data.template"
         key = layout.prompt or columns.detect(_without(first, layout.detail), columns.PROMPT_NAMES, where, setting)

@@ -37,11 +37,11 @@ def preview(prompt: Prompt, chat: "Chat", scorer: RewardScorer, program: Program
     for grader in scorer.graders_of(prompt):
         yield f"  {grader.name} gets:"
         for name, value in grader.example_call(prompt, rollout).items():
-            yield f"    {name} = {f'<its {name}>' if name in _NOT_SHOWN else _shown(value)}"
+            yield f"    {name} = <its {name}>" if name in _NOT_SHOWN else f"    {name} = {_shown(value)}"
 
 
 def excerpt(text: str, size: int) -> str:
-    """Indented. Both ends are kept, since that is where a template and an answer show."""
+    """Indent a text, and cut it in the middle. Both ends are kept, since a template and an answer show there."""
     return "\n".join(f"    | {line}" for line in safe_excerpt(text, size).split("\n"))
 
 

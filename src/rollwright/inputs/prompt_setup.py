@@ -1,4 +1,4 @@
-"""How a model was prompted in training. Its folder records that, and an evaluation prompts it in the same way."""
+"""Record in a model's folder how it was prompted in training, so that an evaluation prompts it in the same way."""
 
 import logging
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from typing import Any
 from rollwright.config import Config
 from rollwright.core.errors import InputError
 from rollwright.data.columns import ABSENT, lookup
+from rollwright.data.config import DataConfig
 from rollwright.data.readers import read_rows
 from rollwright.runs.files import read_versioned, write_versioned
 
@@ -29,7 +30,7 @@ def record_setup(stored: Mapping[str, Any], folder: Path) -> None:
 
 
 def with_recorded_setup(config: Config) -> tuple[Config, list[str]]:
-    """The config with the model's own value for each of these keys that it leaves unset, and the names of those."""
+    """Return the config with the recorded value for each key that it leaves unset, and the names of those keys."""
     recorded, taken = _recorded(Path(config.model.name)), []
     for name, value in recorded.get("settings", {}).items():
         section_name, key = name.split(".")
@@ -37,25 +38,26 @@ def with_recorded_setup(config: Config) -> tuple[Config, list[str]]:
         value = tuple(value) if isinstance(value, list) else value
         if key in section.model_fields_set or value == getattr(section, key):
             continue
-        if key not in _COLUMNS or not value or _has_column(config, str(value)):
+        if key not in _COLUMNS or not value or _has_column(config.data, str(value)):
             config = config.model_copy(update={section_name: section.model_copy(update={key: value})})
             taken.append(name)
     for key in recorded.get("by_source", ()):
         if not (config.data.sources or config.eval.sets or key in config.data.model_fields_set):
+            neutral = "{{prompt}}" if key == "template" else ""
             raise InputError(
                 f"{config.model.name} was trained on sources that differ in data.{key}. Set that key for these rows, "
-                f'or evaluate with the run\'s config. For none, set it to "{"{{prompt}}" * (key == "template")}".'
+                f'or evaluate with the run\'s config. For none, set it to "{neutral}".'
             )
     if recorded.get("had_agent") and not config.agent.is_set:
         log.warning("The model was trained with an [agent], and is scored without one. Give eval the run's config.")
     return config, taken
 
 
-def _has_column(config: Config, name: str) -> bool:
+def _has_column(data: DataConfig, name: str) -> bool:
     """Whether the data's first row has it. Rows of another layout are read by their own names."""
-    if (path := config.data.path) is None or (isinstance(path, Path) and path.is_fifo()):  # a pipe is read only once
+    if data.path is None or (isinstance(data.path, Path) and data.path.is_fifo()):  # a pipe can be read only once
         return False
-    _, first = next(read_rows(config.data, held_out=True))
+    _, first = next(read_rows(data, held_out=True))
     return lookup(first, name) is not ABSENT
 
 
@@ -78,9 +80,10 @@ def _setup_of(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _recorded(model: Path) -> Mapping[str, Any]:
-    """A model of format 1 has no record of its own, but its run has one."""
+    """A model that release 0.1.0 exported has no record of its own, but its run has one."""
     if (model / FILE).is_file():
         return read_versioned(model / FILE)
-    if model.name == "model" and (record := model.parent / "run.json").is_file():
+    record = model.parent / "run.json"
+    if model.name == "model" and record.is_file():
         return _setup_of(read_versioned(record)["config"])
     return {}

@@ -3,41 +3,37 @@
 import gc
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollwright.agents.programs import Program
+from rollwright.agents.config import AgentConfig
+from rollwright.agents.programs import Program, load_program
+from rollwright.agents.session import UNKNOWN_FORMAT
 from rollwright.algorithms.batch import BatchMaker
 from rollwright.config import Config
-from rollwright.config.identity import identity
-from rollwright.config.schema import evaluated_rollouts, total_steps
-from rollwright.config.stored import stored_form
+from rollwright.config.identity import identity, stored_form
 from rollwright.core.errors import InputError
 from rollwright.core.redaction import secret_names
 from rollwright.core.types import Prompt
+from rollwright.data.equality import row_keys
+from rollwright.data.holdout import rows_fingerprint
 from rollwright.data.order import PromptOrder
 from rollwright.data.prompts import PromptSet
 from rollwright.engines.plugin import load_engine
-from rollwright.inputs.agent import read_program, require_fit
 from rollwright.inputs.replay import ReplaySource
 from rollwright.inputs.row_check import RowCheck
-from rollwright.inputs.sources import (
-    MEASURED_AT_START,
-    HeldOut,
-    LengthLimit,
-    held_out_sets,
-    image_fingerprints,
-    training_sets,
-)
-from rollwright.inputs.splitting import comparison, split_data, task_columns
+from rollwright.inputs.sources import MEASURED_AT_START, HeldOut, LengthLimit, SourceLoader, evaluated_rollouts
+from rollwright.inputs.splitting import Splitter
 from rollwright.rewards.scorer import RewardScorer
 from rollwright.rollout.filters import Filter, load_filter
 from rollwright.runs.callbacks import Callbacks
 from rollwright.runs.folder import RunFolder
 from rollwright.runs.terminal import counted
+from rollwright.runtime.event_loop import run_blocking
 from rollwright.runtime.fingerprints import fingerprints
 from rollwright.runtime.plugins import code_fingerprint
 
@@ -64,18 +60,19 @@ class Inputs:
     split: dict[str, Any]
     """What the run stores in order to keep its holdout."""
     row_check: RowCheck
-    replay: ReplaySource | None = None
+    replay: ReplaySource | None
 
     @property
     def follows_sampler(self) -> bool:
-        return self.replay is None or self.replay.is_retraced_by(self.config, self.identity)
+        """Whether the learner's weights are those that sampled its batches, as they always are but in a replay."""
+        return self.replay is None or self.replay.has_same_weights(self.identity, self.config.steps)
 
     def mismatch_limit(self, *, float32: bool) -> float:
         return self.config.guard.limit(float32=float32) if self.follows_sampler else math.inf
 
     @property
     def steps(self) -> int:
-        return total_steps(self.config, sum(map(len, self.train)))
+        return self.config.total_steps(sum(map(len, self.train)))
 
     @property
     def has_images(self) -> bool:
@@ -85,22 +82,22 @@ class Inputs:
         data = self.config.data
         weights = [source.weight for source in data.sources if source.weight is not None]
         return PromptOrder(
-            self.train, self.config.seed, shuffle=data.shuffle, weights=weights, skip_reason=self._objection
+            self.train, self.config.seed, shuffle=data.shuffle, weights=weights, skip_reason=self._skip_reason
         )
 
     def first_prompts(self) -> list[Prompt]:
-        """The first prompt of each training source that training would not pass over."""
+        """Return the first prompt of each training source that training would not skip."""
         firsts = []
         for source in self.train:
-            first = next((prompt for prompt in source if self._objection(prompt) is None), None)
+            first = next((prompt for prompt in source if self._skip_reason(prompt) is None), None)
             if first is None:
-                raise InputError(f"No prompt of {source.name} can be trained on. {self._objection(source[0])}")
+                raise InputError(f"No prompt of {source.name} can be trained on. {self._skip_reason(source[0])}")
             firsts.append(first)
         return firsts
 
-    def _objection(self, prompt: Prompt) -> str | None:
+    def _skip_reason(self, prompt: Prompt) -> str | None:
         limit = LengthLimit(self.chat, self.config.data.max_prompt_tokens)
-        return self.row_check.objection(prompt) or limit.objection(prompt)
+        return self.row_check.skip_reason(prompt) or limit.skip_reason(prompt)
 
     def describe(self) -> Iterator[str]:
         if self.replay is not None:
@@ -151,50 +148,62 @@ def _collector_paused() -> Iterator[None]:
 
 @_collector_paused()
 def read_inputs(config: Config, *, fresh: bool = False) -> Inputs:
-    """A run that `out` holds keeps its holdout, unless this one starts `fresh`."""
-    scorer, keep = RewardScorer(config.reward), load_filter(config.rollout.filter)
+    """The quickest checks come first. A run that `out` holds keeps its holdout, unless this one starts `fresh`."""
+    out = config.out or Path()
+
+    # The user's code. A replay samples nothing, so it loads no agent and no engine.
+    scorer = RewardScorer(config.reward)
+    group_filter = load_filter(config.rollout.filter)
     make_batch = BatchMaker(config.algorithm, config.rollout.max_token_staleness)
-    replay, callbacks = ReplaySource.of(config), Callbacks(config.callbacks, config.out or Path())
-    program = read_program(config) if replay is None else None
-    if config.engine.is_own and replay is None:
-        load_engine(config.engine.kind, config.engine.options)
-    check = RowCheck(scorer, program)
-    earlier = replay.record if replay else None if fresh else RunFolder(config.out or Path()).record_to_resume()
-    columns = task_columns(program, replay.record if replay else None)
-    keys_of = comparison(config, earlier, columns)
-    train = training_sets(config.data, check, keys_of=keys_of)
-    held_out = held_out_sets(config, check, keys_of)
-    check.report()
+    callbacks = Callbacks(config.callbacks, out)
+    if config.batches.replay is not None:
+        replay, program = ReplaySource(config.batches.replay, out), None
+        earlier, task_columns = replay.record, replay.task_columns
+    else:
+        replay, program = None, read_program(config.agent, must_reward=config.agent_must_reward)
+        earlier = None if fresh else RunFolder(out).record_to_resume()
+        task_columns = program.task_columns if program else None
+        if config.engine.is_own:
+            load_engine(config.engine.kind, config.engine.options)
+
+    # The rows, each of which the reward and the agent must be able to use.
+    splitter = Splitter(config.data, config.eval, config.seed, task_columns, earlier, is_replay=replay is not None)
+    row_check = RowCheck(scorer, program)
+    keys_of = partial(row_keys, columns=task_columns) if splitter.compares_prompts else None
+    loader = SourceLoader(config.data, row_check, keys_of)
+    train = loader.training_sets()
+    held_out = loader.held_out_sets(config.eval)
+    row_check.report()
     for source in scorer.unused_sources():
         log.warning("reward.by_source has %r, but no row has that source.", source)
 
     from rollwright.algorithms.losses import load_loss  # seconds of imports, which the errors above need not wait for
     from rollwright.chat.loading import check_teacher
 
-    own = {"filter": keep, "advantage": make_batch.function, "loss": load_loss(config.algorithm).function}
+    # The fingerprints of the code and the data, by which a resume notices an edit.
+    plugins = {"filter": group_filter, "advantage": make_batch.function, "loss": load_loss(config.algorithm).function}
+    plugins = {kind: function for kind, function in plugins.items() if not _is_builtin(function)}
     own_functions = {"reward": scorer.own_functions, "agent": program.own_code if program else []}
-    own_functions |= {kind: [each] for kind, each in own.items() if _is_users(each)}
-    known_by = {
-        **fingerprints(own_functions),
-        "data.path": ", ".join(each.fingerprint for each in train),
-        "eval.data": ", ".join(each.prompts.fingerprint for each in held_out),
-        **image_fingerprints(train, held_out),
-        "the reward's code": scorer.fingerprint,
-        **{f"the {kind}'s code": code_fingerprint(function) for kind, function in own.items() if _is_users(function)},
-        **({"the agent's code": program.fingerprint} if program else {}),
-        **({"batches.replay": replay.fingerprint} if replay else {}),
-    }
+    own_functions |= {kind: [function] for kind, function in plugins.items()}
+    known_by = fingerprints(own_functions) | _data_fingerprints(train, [each.prompts for each in held_out])
+    known_by["the reward's code"] = scorer.fingerprint
+    known_by |= {f"the {kind}'s code": code_fingerprint(function) for kind, function in plugins.items()}
+    if program is not None:
+        known_by["the agent's code"] = program.fingerprint
+    if replay is not None:
+        known_by["batches.replay"] = replay.fingerprint
+
+    # The tokenizer and the template, and with them the prompts that fit the model, on either side of the split.
     chat = read_chat(config)
     if config.model.chat_template is not None:
         known_by["model.chat_template"] = chat.template_fingerprint
     limit = LengthLimit(chat, config.data.max_prompt_tokens)
     train = [limit.apply(each, MEASURED_AT_START) for each in train]
-    split = split_data(config, train, held_out, earlier, columns)
-    train, held_out = split.train, list(map(check.without_answerless, split.held_out))
-    held_out = [replace(each, prompts=limit.apply(each.prompts)) for each in held_out]
-    evaluated_rollouts(config, [(len(each.prompts), each.settings) for each in held_out])
+    train, held_out, split = splitter.split(train, held_out)
+    held_out = [replace(each, prompts=limit.apply(row_check.answered(each.prompts))) for each in held_out]
+    evaluated_rollouts(config.eval, held_out)
     if program is not None:
-        require_fit(program, chat, train[0][0])
+        _check_tools(program, chat, train[0][0])
 
     inputs = Inputs(
         config,
@@ -203,21 +212,32 @@ def read_inputs(config: Config, *, fresh: bool = False) -> Inputs:
         scorer,
         program,
         callbacks,
-        keep,
+        group_filter,
         make_batch,
         chat,
         identity(config, known_by),
         own_functions,
-        split.stored,
-        check,
+        split,
+        row_check,
         replay,
     )
     scorer.total_steps = inputs.steps
     if config.algorithm.teacher is not None:
         check_teacher(config.algorithm.teacher, config.model, chat, with_images=inputs.has_images)
     if replay is not None:
-        replay.check(config, inputs.steps, chat)
+        replay.check(inputs.steps, chat, config.rollout.temperature)
     return inputs
+
+
+def read_program(config: AgentConfig, *, must_reward: bool) -> Program | None:
+    if not config.is_set:
+        return None
+    program = run_blocking(load_program(config))
+    if must_reward and not program.may_reward:
+        raise InputError(
+            "reward.name is not set, and the environment has no method get_reward. One of them must score."
+        )
+    return program
 
 
 def read_chat(config: Config) -> "Chat":
@@ -231,5 +251,27 @@ def read_chat(config: Config) -> "Chat":
     return chat
 
 
-def _is_users(function: Callable[..., Any]) -> bool:
-    return not str(getattr(function, "__module__", "")).startswith("rollwright.")
+def _check_tools(program: Program, chat: "Chat", prompt: Prompt) -> None:
+    """The model must have a known format for calls, and room for the prompt with the schemas of its tools."""
+    tools = program.schemas(prompt)
+    if not tools:
+        return
+    size = len(chat.encode(chat.render_messages(prompt.messages, tools)))
+    if chat.tool_use.format is None:
+        raise InputError(UNKNOWN_FORMAT)
+    if chat.context is not None and size >= chat.context:
+        raise InputError(
+            f"With its tools, the prompt at {prompt.id} has {size:,} tokens, and the model's context {chat.context:,}."
+        )
+
+
+def _data_fingerprints(train: Sequence[PromptSet], held_out: Sequence[PromptSet]) -> dict[str, str]:
+    """The rows' fingerprint knows an image file only by its name, so the images have one of their own."""
+    found = {"data.path": rows_fingerprint(train), "eval.data": rows_fingerprint(held_out)}
+    if images := [each.image_fingerprint for each in (*train, *held_out) if each.has_images]:
+        found["the images"] = ", ".join(images)
+    return found
+
+
+def _is_builtin(function: object) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("rollwright.")

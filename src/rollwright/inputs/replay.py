@@ -1,12 +1,12 @@
-"""The run whose batches are replayed: whether they fit this one, and whether its weights are retraced."""
+"""Open the run whose batches are replayed, and check that they fit this one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from rollwright.config import Config
-from rollwright.config.identity import up_to_date
+from rollwright.config.identity import changes, up_to_date
 from rollwright.core.errors import InputError
+from rollwright.data.equality import TaskColumns
 from rollwright.rollout.replay import require_batches
 from rollwright.runs.folder import RunFolder
 
@@ -25,50 +25,36 @@ _SHAPE_THE_WEIGHTS = (
     "the loss",
     "the advantage",
 )
+"""How the names begin of those entries of an identity that the trained weights depend on."""
 
 
-@dataclass(frozen=True)
 class ReplaySource:
-    folder: RunFolder
-    record: Mapping[str, Any]
-
-    @classmethod
-    def of(cls, config: Config) -> Self | None:
-        if config.batches.replay is None:
-            return None
-        if config.out is not None and config.batches.replay.resolve() == config.out.resolve():
+    def __init__(self, path: Path, out: Path) -> None:
+        if path.resolve() == out.resolve():
             raise InputError("batches.replay names this run's own folder. Choose a new out for the replay.")
-        return cls(folder := RunFolder(config.batches.replay), folder.record())
+        self.folder = RunFolder(path)
+        self.record = self.folder.record()
+        self._identity = up_to_date(self.record["identity"])
+        self.only_sampled: bool = self._identity["batches.sample_only"]
+        # It stays the same wherever the folder is moved.
+        self.fingerprint = f"the run begun at {self.record['began']} with the settings {self.record['settings_hash']}"
 
     @property
-    def fingerprint(self) -> str:
-        """The same wherever the folder is moved."""
-        return f"the run begun at {self.record.get('began')} with the settings {self.record.get('settings_hash')}"
+    def task_columns(self) -> TaskColumns | None:
+        """A replay loads no agent, so it takes these from the record."""
+        stored = self.record.get("split", {}).get("task_columns")
+        return TaskColumns(tuple(stored["named"]), stored["reads_any"]) if stored else None
 
-    @property
-    def only_sampled(self) -> bool:
-        return bool(self._identity.get("batches.sample_only"))
-
-    def check(self, config: Config, steps: int, chat: "Chat") -> None:
-        path = self.folder.path
+    def check(self, steps: int, chat: "Chat", temperature: float) -> None:
+        path, sampled_at = self.folder.path, self._identity["rollout.temperature"]
         require_batches(self.folder, steps)
         if self.folder.tokenizer.is_file() and not chat.has_vocabulary_of(self.folder.tokenizer):
-            raise InputError(f"The batches in {path} are in the tokens of another model than {config.model.name}.")
-        if (temperature := self._identity.get("rollout.temperature")) != config.rollout.temperature:
-            raise InputError(
-                f"The batches in {path} were sampled at rollout.temperature = {temperature}. Set the same."
-            )
+            raise InputError(f"The batches in {path} are in the tokens of another model than model.name.")
+        if sampled_at != temperature:
+            raise InputError(f"The batches in {path} were sampled at rollout.temperature = {sampled_at}. Set the same.")
 
-    def is_retraced_by(self, config: Config, identity: Mapping[str, Any]) -> bool:
-        """Whether a replay's learner goes through the very weights that sampled the batches."""
-        theirs, shaping = self._identity, (key for key in identity if key.startswith(_SHAPE_THE_WEIGHTS))
-        same_rates = config.optim.schedule == "constant" or self.record["config"].get("steps") == config.steps
-        return (
-            same_rates
-            and not self.record.get("settings_changed")
-            and all(theirs.get(key, identity[key]) == identity[key] for key in shaping)
-        )
-
-    @property
-    def _identity(self) -> Mapping[str, Any]:
-        return up_to_date(self.record.get("identity", {}))
+    def has_same_weights(self, identity: Mapping[str, Any], steps: int | None) -> bool:
+        """Whether a replay with this identity and `steps` goes through the very weights that sampled the batches."""
+        shaping = {key: value for key, value in identity.items() if key.startswith(_SHAPE_THE_WEIGHTS)}
+        same_rates = identity["optim.schedule"] == "constant" or self.record["config"]["steps"] == steps
+        return same_rates and not self.record["settings_changed"] and not changes(self.record["identity"], shaping)

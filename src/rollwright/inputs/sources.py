@@ -1,15 +1,13 @@
 """Read the training and the held-out data, and keep the prompts that the model can take."""
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from rollwright.config import Config
 from rollwright.core.errors import InputError
 from rollwright.core.types import Prompt
 from rollwright.data.config import DataConfig, NamedReading, Reading
@@ -17,56 +15,66 @@ from rollwright.data.layouts import label_names
 from rollwright.data.prompts import PromptSet, load_prompts
 from rollwright.data.readers import source_name
 from rollwright.data.rows import PromptRow
-from rollwright.rollout.config import EvalSet
+from rollwright.inputs.row_check import RowCheck
+from rollwright.rollout.config import EvalConfig, EvalSampling
 
 if TYPE_CHECKING:
     from rollwright.chat.chat import Chat
 
 log = logging.getLogger(__name__)
 
-MEASURED_AT_START = 4000
-"""Of each training source, so many of the longest prompts. Any other is measured when it is drawn."""
+R = TypeVar("R", bound=NamedReading)
 
-Check = Callable[[Prompt, Sequence[str]], None]
-"""It is given each prompt, and the names that its source's label column may have."""
-KeysOf = Callable[[PromptRow], bytes]
+MEASURED_AT_START = 4000
+"""How many of each training source's longest prompts are measured at the start. The others are when they are drawn."""
+MAX_EVALUATED_ROLLOUTS = 1_000_000
 
 
 @dataclass(frozen=True)
 class HeldOut:
     prompts: PromptSet
-    settings: EvalSet
+    settings: EvalSampling = field(default_factory=EvalSampling)
 
 
-def image_fingerprints(train: Sequence[PromptSet], held_out: Sequence[HeldOut]) -> dict[str, str]:
-    """For the run's identity. The rows' own fingerprint knows an image file only by its name."""
-    sets = (*train, *(each.prompts for each in held_out))
-    found = ", ".join(each.image_fingerprint for each in sets if each.has_images)
-    return {"the images": found} if found else {}
+@dataclass(frozen=True)
+class SourceLoader:
+    data: DataConfig
+    check: RowCheck
+    keys_of: Callable[[PromptRow], bytes] | None = None
+    """It hashes each prompt, if the prompts are to be compared."""
+
+    def training_sets(self, *, held_out: bool = False) -> list[PromptSet]:
+        """With `held_out`, a data set gives its test split, and a generator other rows than it does for training."""
+        if not self.data.sources:
+            return [self._load(self.data, None, held_out=held_out)]
+        named = _by_name(self.data.sources, "data.sources")
+        return [self._load(each.over(self.data), name, held_out=held_out) for name, each in named.items()]
+
+    def held_out_sets(self, config: EvalConfig) -> list[HeldOut]:
+        """They are read as the training data is, but never from its split or its generator's seed."""
+        options = {name: value for name, value in self.data.task_options.items() if name not in ("size", "seed")}
+        defaults = self.data.model_copy(update={"split": None, "task_options": options})
+        if config.data is not None:
+            reading = defaults.model_copy(update={"path": config.data})
+            return [HeldOut(self._load(reading, None, held_out=True, fallback_name="eval"))]
+        named = _by_name(config.sets, "eval.sets")
+        return [HeldOut(self._load(each.over(defaults), name, held_out=True), each) for name, each in named.items()]
+
+    def _load(self, reading: Reading, source: str | None, *, held_out: bool, fallback_name: str = "data") -> PromptSet:
+        label_keys = [reading.label_key] if reading.label_key else label_names(reading)
+        check = partial(self.check, label_keys=label_keys)
+        return load_prompts(reading, fallback_name, source=source, held_out=held_out, check=check, keys_of=self.keys_of)
 
 
-def training_sets(
-    config: DataConfig, check: Check, *, held_out: bool = False, keys_of: KeysOf | None = None
-) -> list[PromptSet]:
-    load = partial(_load, held_out=held_out, check=check, keys_of=keys_of)
-    if not config.sources:
-        return [load(config)]
-    names = _names(config.sources, "data.sources")
-    return [load(each.over(config), source=name) for name, each in zip(names, config.sources, strict=True)]
-
-
-def held_out_sets(config: Config, check: Check, keys_of: KeysOf | None = None) -> list[HeldOut]:
-    """They are read as the training data is, but never from its split or its generator's seed."""
-    options = {name: value for name, value in config.data.task_options.items() if name not in ("size", "seed")}
-    defaults = config.data.model_copy(update={"split": None, "task_options": options})
-    load = partial(_load, held_out=True, check=check, keys_of=keys_of)
-    if config.eval.data is not None:
-        only = EvalSet.model_construct(path=config.eval.data)
-        return [HeldOut(load(only.over(defaults), "eval"), only)]
-    return [
-        HeldOut(load(each.over(defaults), source=name), each)
-        for name, each in zip(_names(config.eval.sets, "eval.sets"), config.eval.sets, strict=True)
-    ]
+def evaluated_rollouts(config: EvalConfig, sets: Sequence[HeldOut]) -> int:
+    """Count the rollouts of one evaluation. Raises `InputError` beyond the limit, where a slip is far more likely."""
+    total = sum(len(each.prompts) * (each.settings.samples or config.samples or 1) for each in sets)
+    if total > MAX_EVALUATED_ROLLOUTS:
+        raise InputError(
+            f"An evaluation would have {total:,} rollouts, and the limit is {MAX_EVALUATED_ROLLOUTS:,}. Lower "
+            "eval.samples or a set's own samples, or evaluate fewer rows (eval.data, eval.sets or eval.holdout)."
+        )
+    return total
 
 
 @dataclass(frozen=True)
@@ -81,7 +89,7 @@ class LengthLimit:
         room = None if self.chat.context is None else self.chat.context - 1
         return min((each for each in (room, self.max_tokens) if each is not None), default=None)
 
-    def objection(self, prompt: Prompt) -> str | None:
+    def skip_reason(self, prompt: Prompt) -> str | None:
         try:
             length = self.chat.length_over(prompt, self.limit)
         except InputError as error:
@@ -90,10 +98,11 @@ class LengthLimit:
 
     def apply(self, prompts: PromptSet, most_measured: int | None = None) -> PromptSet:
         measured = np.sort(np.argsort(-prompts.sizes, kind="stable")[:most_measured]).tolist()
-        over = {index: length for index in measured if (length := self.chat.length_over(prompts[index], self.limit))}
+        lengths = {index: self.chat.length_over(prompts[index], self.limit) for index in measured}
+        over = [index for index in measured if lengths[index]]
         if not over:
             return prompts
-        where, length = prompts[min(over)].id, over[min(over)]
+        where, length = prompts[over[0]].id, lengths[over[0]]
         if self.max_tokens is None:
             others = f" So do {len(over) - 1:,} more." if len(over) > 1 else ""
             raise InputError(
@@ -105,18 +114,16 @@ class LengthLimit:
             raise InputError(
                 f"Every prompt in {prompts.name} has more than {self.limit:,} tokens (data.max_prompt_tokens)."
             )
-        counts = len(over), len(prompts), self.limit
-        log.warning("Left out %d of %d prompts for having more than %d tokens. The first is %s.", *counts, where)
-        return prompts.select(np.delete(np.arange(len(prompts)), list(over)))
+        share = f"{len(over)} of {len(prompts)}"
+        log.warning("Left out %s prompts for having more than %d tokens. The first is %s.", share, self.limit, where)
+        return prompts.select(np.delete(np.arange(len(prompts)), over))
 
 
-def _load(reading: Reading, fallback_name: str = "data", *, check: Check, **options: Any) -> PromptSet:
-    names = [reading.label_key] if reading.label_key else label_names(reading)
-    return load_prompts(reading, fallback_name, check=lambda prompt: check(prompt, names), **options)
-
-
-def _names(readings: Sequence[NamedReading], key: str) -> list[str]:
-    names = [each.name or source_name(each.path, f"{key}[{index}]") for index, each in enumerate(readings)]
-    if doubled := [name for name, count in Counter(names).items() if count > 1]:
-        raise InputError(f"Two of {key} are called {doubled[0]!r}. Give each a name of its own.")
-    return names
+def _by_name(readings: Sequence[R], key: str) -> dict[str, R]:
+    named: dict[str, R] = {}
+    for index, reading in enumerate(readings):
+        name = reading.name or source_name(reading.path, f"{key}[{index}]")
+        if name in named:
+            raise InputError(f"Two of {key} are called {name!r}. Give each a name of its own.")
+        named[name] = reading
+    return named

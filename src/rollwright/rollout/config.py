@@ -126,6 +126,10 @@ class EvalConfig(EvalSampling):
     every: Annotated[int, MayChange] = Field(default=10, ge=0)
     """Steps between evaluations. 0 leaves only the first and the last."""
 
+    @property
+    def is_set(self) -> bool:
+        return self.data is not None or self.holdout is not None or bool(self.sets)
+
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if len(ways := [name for name in ("data", "sets", "holdout") if getattr(self, name) not in (None, ())]) > 1:
