@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from rollwright.commands.flags import add_config, settings_of
 from rollwright.config import read_config
-from rollwright.config.schema import evaluated_rollouts
 from rollwright.inputs.preview import preview
 from rollwright.inputs.reading import read_inputs
+from rollwright.inputs.sources import evaluated_rollouts
 from rollwright.runs.terminal import Terminal
 from rollwright.runtime.event_loop import run_blocking
 
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
             show(title, lines)
 
         longest = max(len(inputs.chat.read(each[each.sizes.argmax()]).ids) for each in inputs.train)
-        evaluated = evaluated_rollouts(config, [(len(each.prompts), each.settings) for each in inputs.held_out])
+        evaluated = evaluated_rollouts(config.eval, inputs.held_out)
         estimate = resources.Estimate.of(config, longest, evaluated)
         memory, disk = estimate.memory(), estimate.disk(inputs.steps)
         show("What the run needs", [*report.need_lines([*memory, disk]), ""])
