@@ -7,7 +7,7 @@ import pytest
 
 import rollwright
 from rollwright import InputError, RunError
-from rollwright.deployment import local as here
+from rollwright.deployment import local
 from rollwright.engines.builtin.engine import BuiltinEngine
 from rollwright.runs.tracefile import read_step
 from tests import tiny
@@ -49,7 +49,7 @@ def test_a_replay_gives_the_runs_weights_exactly_and_starts_no_engine(
     assert all(row["optim/grad_norm"] > 0 for row in first.metrics)
 
     forbid(monkeypatch, BuiltinEngine, "__init__")
-    forbid(monkeypatch, here, "start_pool")
+    forbid(monkeypatch, local, "start_pool")
     changes = {"out": tmp_path / "replay", "batches": {"replay": first.out}, "engine": {"kind": "sglang"}}
     again = rollwright.train(settings, **changes)
     assert weights(again) == weights(first)
@@ -61,7 +61,7 @@ def test_a_run_that_only_samples_builds_no_learner_resumes_and_can_be_learned_fr
     run_settings, tmp_path, monkeypatch, capsys
 ):
     with monkeypatch.context() as patch:
-        forbid(patch, here, "build_learner")
+        forbid(patch, local, "build_learner")
         for steps in (2, 4):
             sampled = rollwright.train(run_settings, steps=steps, batches={"sample_only": True}, eval={"holdout": 0.2})
     assert (len(list((sampled.out / "batches").iterdir())), sampled.model_path.exists()) == (4, False)
