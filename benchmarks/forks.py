@@ -16,11 +16,11 @@ from rollwright.chat.chat import Chat
 from rollwright.chat.loading import load_chat
 from rollwright.contracts.agents import play, scripted
 from rollwright.core.protocols import Progress
-from rollwright.core.types import Attempt, Batch, Example, Generation, Request, Sampling, Segment
+from rollwright.core.types import Attempt, Batch, Generation, Group, Request, Rollout, Sampling, Segment
 from rollwright.extensions import Policy, Prompt
 from rollwright.learner.batching import TokenBudget
+from rollwright.learner.building import single_learner
 from rollwright.learner.config import LearnerConfig, LearnerSettings, OptimConfig
-from rollwright.learner.learner import LocalLearner
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device
 from rollwright.models.loading import load_policy
@@ -45,7 +45,7 @@ async def converse(prompt: Prompt, policy: Policy) -> None:
         messages.append({"role": "user", "content": words(rng, RESULT)})
 
 
-async def examples(chat: Chat, seed: int) -> tuple[list[Example], list[Example]]:
+async def two_forms(chat: Chat, seed: int) -> tuple[Rollout, Rollout]:
     """One rollout, by its segments and by its calls. The replies are made up, which the learner's time cannot tell."""
     rng, calls = random.Random(-seed), []
     generate = scripted(chat, [words(rng, REPLY) for _ in range(TURNS + len(FORKS))])
@@ -58,10 +58,7 @@ async def examples(chat: Chat, seed: int) -> tuple[list[Example], list[Example]]
         f"0.{seed}", Prompt("task", words(random.Random(0), TASK)), Sampling(10_000, stop_ids=chat.stop_ids), seed
     )
     rollout = await play(AgentConfig(name=converse), chat, attempt, noting)
-    by_segment, by_call = (
-        [Example(each, (-1) ** seed, rollout.id) for each in own] for own in (rollout.segments, calls)
-    )
-    return by_segment, by_call
+    return rollout, replace(rollout, segments=tuple(calls))
 
 
 async def measure(rollouts: int, device_name: str) -> None:
@@ -70,21 +67,23 @@ async def measure(rollouts: int, device_name: str) -> None:
     policy = load_policy(config, LoraConfig(), device, 0, None)
     sections = AlgorithmConfig(), CorrectionConfig(), OptimConfig(lr=1e-12), LearnerConfig()
     settings = LearnerSettings(*sections, 1.0, 10, math.inf, 10_000)
-    made = [await examples(chat, seed) for seed in range(1, rollouts + 1)]
-    shared, apart = ([each for pair in made for each in pair[side]] for side in (0, 1))
-    learner = LocalLearner(settings, policy, device, Progress())
+    made = [await two_forms(chat, seed) for seed in range(1, rollouts + 1)]
+    shared, apart = zip(*made, strict=True)
+    learner = single_learner(settings, policy, device, Progress())
 
-    async def seconds(name: str, group: list[Example], layout: TokenBudget) -> float:
-        with patch.object(learner, "_stepper", replace(learner._stepper, layout=layout)):
+    async def seconds(name: str, group: tuple[Rollout, ...], budget: TokenBudget) -> float:
+        advantages = [(-1.0) ** seed for seed in range(1, len(group) + 1)]
+        with patch.object(learner, "budget", budget):
             began = time.perf_counter()
-            metrics = (await learner.update(Batch(1, [group]))).metrics
+            metrics = (await learner.update(Batch(1, [Group(0, Prompt("task", ""), group)], [advantages]))).metrics
+        sequences = sum(len(rollout.segments) for rollout in group)
         spent, tokens, norm = time.perf_counter() - began, metrics["tokens/computed"], metrics["optim/grad_norm"]
-        print(f"{name}: {len(group)} sequences, {tokens:,} tokens, {spent:.1f} s, gradient norm {norm:.5g}", flush=True)
+        print(f"{name}: {sequences} sequences, {tokens:,} tokens, {spent:.1f} s, gradient norm {norm:.5g}", flush=True)
         return spent
 
-    await seconds("warm-up", apart[:1], learner.layout)
-    fast = await seconds("shared", shared, learner.layout)
-    slow = await seconds("each call alone", apart, replace(learner.layout, budget=1))
+    await seconds("warm-up", (replace(apart[0], segments=apart[0].segments[:1]),), learner.budget)
+    fast = await seconds("shared", shared, learner.budget)
+    slow = await seconds("each call alone", apart, replace(learner.budget, tokens=1))
     print(f"{slow / fast:.2f} times as fast")
     device.close()
 

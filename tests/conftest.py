@@ -98,7 +98,7 @@ def trained_segments(monkeypatch):
 
     def spy(*args):
         batch = make(*args)
-        seen.extend(example.segment for group in batch.groups for example in group)
+        seen.extend(example.segment for group in tiny.examples_of(batch) for example in group)
         return batch
 
     monkeypatch.setattr(BatchMaker, "__call__", spy)

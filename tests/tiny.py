@@ -4,6 +4,7 @@ import copy
 import io
 import json
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,11 +14,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from rollwright.algorithms.config import AlgorithmConfig, CorrectionConfig
 from rollwright.core.protocols import Progress
-from rollwright.core.types import Generation, Request, Sampling, Segment
+from rollwright.core.types import Batch, Generation, Group, Prompt, Request, Rollout, Sampling, Segment
 from rollwright.engines.builtin.engine import BuiltinEngine
 from rollwright.engines.config import EngineConfig
+from rollwright.learner.building import single_learner
 from rollwright.learner.config import LearnerConfig, LearnerSettings, OptimConfig
-from rollwright.learner.learner import LocalLearner
 
 WORDS = ["<s>", "</s>", "<end>", *"abcdefghijklmnopqrstuvwxyz0123456789 \n:+=?", "ab"]
 BOS, EOS, END = 0, 1, 2
@@ -240,7 +241,31 @@ def learner_settings(*, algorithm=None, optim=None, temperature=1.0, max_mismatc
 
 
 def make_learner(policy, device, *, teacher=None, **settings):
-    return LocalLearner(learner_settings(**settings), policy, device, Progress(), teacher)
+    return single_learner(learner_settings(**settings), policy, device, Progress(), teacher)
+
+
+class Example(NamedTuple):
+    segment: Segment
+    advantage: float
+
+
+def batch_of(step, groups):
+    """A batch of groups of examples, each of which becomes a rollout of one segment."""
+    rollouts = [[Rollout("r", (replace(each.segment),), "", "stop") for each in group] for group in groups]
+    advantages = [[each.advantage for each in group] for group in groups]
+    return Batch(step, [Group(0, Prompt("row", ""), tuple(each)) for each in rollouts], advantages)
+
+
+def examples_of(batch):
+    """Each of a batch's segments with its rollout's advantage, group by group."""
+    return [
+        [
+            Example(each, value)
+            for rollout, value in zip(group.rollouts, values, strict=True)
+            for each in rollout.segments
+        ]
+        for group, values in zip(batch.groups, batch.advantages, strict=True)
+    ]
 
 
 def weights_of(model):

@@ -12,7 +12,8 @@ from rollwright.algorithms.advantages import gae, whitened
 from rollwright.algorithms.batch import BatchMaker
 from rollwright.algorithms.config import AlgorithmConfig
 from rollwright.algorithms.normalization import denominators
-from rollwright.core.types import Example, Generation, Group, Prompt, Reward, Rollout, Segment
+from rollwright.core.types import Generation, Group, Prompt, Reward, Rollout, Segment
+from tests import tiny
 
 BY_GROUP = ["grpo", "dr_grpo", "rloo", "opo", "pass_at_k"]
 
@@ -35,7 +36,7 @@ def group(*scores, segments=1, parts=None):
 
 def advantages(*groups, **config):
     batch = BatchMaker(AlgorithmConfig(**config))(1, groups)
-    return [[example.advantage for example in each] for each in batch.groups]
+    return [[example.advantage for example in each] for each in tiny.examples_of(batch)]
 
 
 @given(st.lists(st.integers(-8, 8), min_size=2, max_size=9).filter(lambda each: len(set(each)) > 1))
@@ -109,8 +110,7 @@ def test_whitening_makes_no_signal_of_rounding():
 
 @pytest.mark.parametrize(
     ("kind", "expected"),
-    [("token", [12] * 4), ("rollout", [15, 15, 9, 12]), ("constant", [150] * 4), ("sign", [5, 5, 7, 7])],
+    [("token", [12] * 4), ("rollout", [15, 0, 9, 12]), ("constant", [150] * 4), ("sign", [5, 5, 7, 7])],
 )
-def test_a_forked_rollout_counts_once_in_each_normalisation(kind, expected):
-    examples = [Example(segment(size), *rest) for size, *rest in [(1, 1, "a"), (4, 1, "a"), (3, -1, "b"), (4, -2, "c")]]
-    assert denominators(examples, kind, 50) == expected
+def test_a_rollout_with_no_token_does_not_count_in_any_normalisation(kind, expected):
+    assert denominators([5, 0, 3, 4], [1, 1, -1, -2], kind, 50) == expected

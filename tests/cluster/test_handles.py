@@ -17,10 +17,10 @@ from rollwright.config import read_config
 from rollwright.core.errors import EngineDown, LearnerDown, RolloutError
 from rollwright.core.protocols import Progress
 from rollwright.core.routes import RoutesHandle, resolve_routes
-from rollwright.core.types import Batch, Example, Generation, Picture, Prompt, Segment
+from rollwright.core.types import Generation, Picture, Prompt, Segment
 from rollwright.engines.config import EngineConfig
 from rollwright.inputs.reading import read_chat
-from rollwright.learner.batching import TokenBudget, plan_work
+from rollwright.learner.batching import TokenBudget, split_batch
 from rollwright.learner.config import LearnerSpec
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.fast_path import wrap_model
@@ -118,8 +118,8 @@ async def test_a_rank_learns_from_handles_as_from_arrays_and_a_lost_one_is_a_cle
         plan = LearnerSpec(tiny.learner_settings(), model, LoraConfig(), 0, light)
         learner = learners.ClusterLearner(plan, [PLACE], around.logs, Progress(), 10)
         await learner._ranks[0].build(learners._Rank, plan, 60)
-        learner._layout, _ = await learner._ranks[0].call("join", 0, "", 0)
-        batch = Batch(1, [[Example(each, at - 0.5) for at, each in enumerate(given)]])
+        learner._budget, _ = await learner._ranks[0].call("join", 0, "", 0)
+        batch = tiny.batch_of(1, [[tiny.Example(each, at - 0.5) for at, each in enumerate(given)]])
         return await learner.update(batch), learner._ranks[0].crossed
 
     (update, crossed), (expected, bulky) = await learn(segments), await learn(resolved)
@@ -147,11 +147,11 @@ def test_a_step_is_planned_alike_from_handles_that_are_never_resolved_and_are_a_
 
         pairs = zip((shared, shared, other), rests, strict=True)
         wholes = [turn(np.concatenate([first, rest[:50]]), 50).then(turn(rest[50:], 150)) for first, rest in pairs]
-        batch = Batch(1, [[Example(context.extended(each), 1.0) for each in wholes]])
-        return plan_work(batch, tiny.learner_settings(), TokenBudget(1000, 1 / 32), 1)[0]
+        batch = tiny.batch_of(1, [[tiny.Example(context.extended(each), 1.0) for each in wholes]])
+        return split_batch(batch, tiny.learner_settings(), TokenBudget(1000, 1 / 32), 1)[0][0]
 
     light, plain = planned(lambda routes: RoutesHandle.of(routes, standins.Sealed())), planned(lambda routes: routes)
-    assert light.computed == plain.computed == 3 * 299 - 99
+    assert [sum(micro.tokens for micro in each) for each in (light, plain)] == [3 * 299 - 99] * 2
     assert len(pickle.dumps(light)) < len(pickle.dumps(plain)) / 10
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import pickle
 import traceback
-from dataclasses import replace
 from functools import partial
 
 import peft
@@ -16,8 +15,7 @@ from safetensors.torch import load_file
 from rollwright.chat.loading import load_chat
 from rollwright.cluster.rendezvous import join_store, open_store
 from rollwright.core.protocols import Progress
-from rollwright.core.types import Batch, Example
-from rollwright.learner.batching import plan_work
+from rollwright.learner.batching import split_batch
 from rollwright.learner.building import build_learner
 from rollwright.learner.config import LearnerSpec
 from rollwright.models.config import LoraConfig, ModelConfig, Parallelism
@@ -69,17 +67,17 @@ def plan_of(case, folders, ranks):
 
 def batch_of(case, plan):
     model = tiny.make_model(CASES[case][0])
-    groups = batch_for(model, CASES[case][2].get("advantages", ADVANTAGES)).groups
+    groups = tiny.examples_of(batch_for(model, CASES[case][2].get("advantages", ADVANTAGES)))
     if plan.with_image is not None:  # one rank will have it, and the other will not
-        groups = [*groups, [Example(tiny.segment_of(model, plan.with_image, tiny.random_ids(5, 0)), 1.0)]]
-    return Batch(1, groups)
+        groups = [*groups, [tiny.Example(tiny.segment_of(model, plan.with_image, tiny.random_ids(5, 0)), 1.0)]]
+    return tiny.batch_of(1, groups)
 
 
 async def learn(case, folders, out, rank, ranks, resume_from=None):
     """Two steps and a checkpoint, or a third step after one. Returns each step's gradient and metrics."""
     plan = plan_of(case, folders, ranks)
     learner = await (device := Device(plan.model)).prepare(partial(build_learner, plan, device, Progress()))
-    optimizer, gradients, metrics = learner._stepper.optimizer, [], []
+    optimizer, gradients, metrics = learner.optimizer, [], []
     whole = getattr(optimizer, "whole", lambda name, part: part)
     optimizer._adam.register_step_pre_hook(
         lambda *_: gradients.append({name: whole(name, each.grad).clone() for name, each in optimizer.masters.items()})
@@ -87,8 +85,9 @@ async def learn(case, folders, out, rank, ranks, resume_from=None):
     if resume_from is not None:
         await learner.load(resume_from)
     for step in (1, 2) if resume_from is None else (3,):
-        works = plan_work(replace(batch_of(case, plan), step=step), plan.settings, learner.layout, plan.sizes.shares)
-        metrics.append((await learner.work(works[rank * len(works) // ranks])).metrics)
+        batch = batch_of(case, plan)
+        shares = split_batch(batch, plan.settings, learner.budget, plan.sizes.shares)
+        metrics.append((await learner.learn(step, shares[rank * len(shares) // ranks], batch.trained_tokens)).metrics)
     out.mkdir(parents=True, exist_ok=True)
     await learner.save(out)
     await learner.export(out)

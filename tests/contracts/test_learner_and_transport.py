@@ -1,7 +1,7 @@
 import pytest
 import transformers
 
-from rollwright.core.types import Batch, Example, Segment
+from rollwright.core.types import Segment
 from tests import tiny
 
 ASKED = tiny.request([0, 5, 6, 7])
@@ -13,10 +13,10 @@ async def sampled(stack, seed):
 
 
 async def learn(stack, step):
-    examples = [Example(await sampled(stack, seed), advantage) for seed, advantage in enumerate((1.0, -1.0))]
+    examples = [tiny.Example(await sampled(stack, seed), advantage) for seed, advantage in enumerate((1.0, -1.0))]
     await stack.engine.pause()
     await stack.learner.wake()
-    return await stack.learner.update(Batch(step, [examples]))
+    return await stack.learner.update(tiny.batch_of(step, [examples]))
 
 
 async def publish(stack, version, *, after_sleep=False):

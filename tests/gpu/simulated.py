@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 from torch.utils._pytree import tree_leaves
 
-from rollwright.learner import stepper
+from rollwright.learner import learner
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 _MEMORY = 80 << 30
@@ -181,5 +181,5 @@ def simulated_cuda():
         patch.setattr(BackwardCFunction, "apply", _with_gradients_on_device(BackwardCFunction.apply))
         # It would note the device from inside an operator, where the simulation is off.
         patch.setitem(checkpoint._allowed_determinism_checks_to_fns, "default", lambda saved: {"shape": saved.shape})
-        patch.setattr(stepper, "peak_flops", lambda *_: 1e15)  # a GPU's products take a CPU minutes
+        patch.setattr(learner, "peak_flops", lambda *_: 1e15)  # a GPU's products take a CPU minutes
         yield

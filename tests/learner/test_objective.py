@@ -22,7 +22,7 @@ def assert_same_gradient(found, plain):
 
 
 def examples_of(batch):
-    return [example for group in batch.groups for example in group]
+    return [example for group in tiny.examples_of(batch) for example in group]
 
 
 def shrink(model, factor):
@@ -136,7 +136,7 @@ async def test_token_level_advantages_follow_their_papers(advantage, family, bud
     reference = copy.deepcopy(model)
     algorithm = {"advantage": advantage, "kl_coef": 0.1, "kl_estimator": "k1", "gamma": 0.9, "gae_lambda": 0.8}
     learner = tiny.make_learner(wrap_model(model), device, algorithm=algorithm, micro_batch_tokens=budget)
-    if (head := learner._stepper.objective.value_head) is not None:
+    if (head := learner.objective.value_head) is not None:
         torch.nn.init.normal_(head.weight, std=0.1, generator=torch.Generator().manual_seed(0))
     plain, head = copy.deepcopy((shrink(model, 0.9), head))
     await learner.update(batch := batch_for(plain))

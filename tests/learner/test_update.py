@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from rollwright.core.protocols import Progress
-from rollwright.core.types import Batch, Example, Segment
-from rollwright.learner.learner import LocalLearner
+from rollwright.core.types import Segment
+from rollwright.learner.building import single_learner
 from rollwright.learner.optimizer import Optimizer
 from rollwright.models.fast_path import wrap_model
 from tests import tiny
@@ -20,10 +20,12 @@ ADVANTAGES = [[1.2, -0.4, 0.0, -0.8], [0.0, 0.0, 0.0, 0.0], [-1.0, 0.5, 0.25, 0.
 def batch_for(model, advantages=ADVANTAGES, step=1, temperature=1.0, version=0):
     def example(group, length, advantage):
         ids = tiny.random_ids(6 + group, 100 + group), tiny.random_ids(length, 7 * length + group)
-        return Example(tiny.segment_of(model, *ids, temperature, version), advantage)
+        return tiny.Example(tiny.segment_of(model, *ids, temperature, version), advantage)
 
     rows = enumerate(advantages)
-    return Batch(step, [[example(g, *each) for each in zip((1, 3, 17, 40), row, strict=True)] for g, row in rows])
+    return tiny.batch_of(
+        step, [[example(g, *each) for each in zip((1, 3, 17, 40), row, strict=True)] for g, row in rows]
+    )
 
 
 def plain_loss(model, groups, reference=None, kl_coef=0.0, temperature=1.0, low=0.2, high=0.2, dual=3.0):
@@ -69,7 +71,7 @@ async def test_any_split_gives_the_plain_gradient(family, budget, kl_coef, devic
     batch = batch_for(plain, temperature=0.8)
     update = await learner.update(batch)
 
-    loss = plain_loss(plain, batch.groups, reference, kl_coef, 0.8)
+    loss = plain_loss(plain, tiny.examples_of(batch), reference, kl_coef, 0.8)
     loss.backward()
     torch.testing.assert_close(gradients[0], {n: w.grad for n, w in plain.named_parameters()}, atol=2e-5, rtol=1e-4)
     assert update.metrics["loss/policy"] + kl_coef * update.metrics["loss/kl"] == pytest.approx(loss.item(), abs=1e-5)
@@ -92,7 +94,7 @@ async def test_several_updates_follow_adamw_with_clipping_of_ratio_and_gradient(
 
     decay = [{"params": [weight], "weight_decay": 0.1 * (weight.ndim > 1)} for weight in plain.parameters()]
     adam = torch.optim.AdamW(decay, lr=0.01, eps=1e-4)
-    for group in batch.groups:
+    for group in tiny.examples_of(batch):
         plain_loss(plain, [group], low=0.1, high=0.28, dual=1.5).backward()
         assert torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5) > 0.5
         adam.step()
@@ -128,7 +130,7 @@ async def test_a_batch_without_any_signal_changes_nothing_and_reports_no_mismatc
 async def test_a_mismatch_over_the_limit_skips_the_update_and_leaves_no_gradient(device, updates):
     model = tiny.make_model()
     before, batch = tiny.weights_of(model), batch_for(model)
-    batch.groups[2][3].segment.logprobs[-5:] -= 0.5
+    batch.groups[2].rollouts[3].segments[0].logprobs[-5:] -= 0.5
     learner = tiny.make_learner(wrap_model(model), device, optim={"lr": 0.1, "updates_per_step": updates})
     update = await learner.update(batch)
     assert update.mismatch.max_abs == pytest.approx(0.5, abs=1e-4)
@@ -139,7 +141,7 @@ async def test_a_mismatch_over_the_limit_skips_the_update_and_leaves_no_gradient
 async def test_stale_tokens_count_as_off_policy_and_not_as_mismatch(device):
     model = tiny.make_model()
     batch = batch_for(model, step=3, version=2)
-    stale = batch.groups[2][3].segment
+    stale = batch.groups[2].rollouts[3].segments[0]
     stale.versions[8:12], stale.logprobs[8:12] = 1, stale.logprobs[8:12] - 0.5
     update = await tiny.make_learner(wrap_model(model), device).update(batch)
     assert update.mismatch.tokens == update.offpolicy.tokens - 4
@@ -167,7 +169,7 @@ async def test_stale_tokens_are_weighted_by_default_with_their_truncated_ratio(b
     update = await tiny.make_learner(wrap_model(model), device, micro_batch_tokens=budget).update(batch)
 
     terms, weights = [], []
-    for example in (each for group in batch.groups for each in group):
+    for example in (each for group in tiny.examples_of(batch) for each in group):
         logprobs = tiny.plain_logprobs(plain, example.segment)
         weight = (logprobs.detach() - torch.tensor(example.segment.logprobs[example.segment.mask])).exp().clamp(max=2)
         terms.append(-example.advantage * weight * logprobs)
@@ -196,6 +198,7 @@ async def test_after_a_server_has_routed_older_tokens_anew_no_token_is_current(d
     engine = tiny.make_engine(policy := wrap_model(tiny.make_model("qwen3_moe")), device)
     segment = Segment.of_context((asked := tiny.request([0, 5, 6], max_new_tokens=6)).ids)
     segment = segment.extended(replace(await engine.generate(asked), versions=[0, 0, 0, 1, 1, 1]))
-    learner = LocalLearner(replace(tiny.learner_settings(), engine_replays_routes=replays), policy, device, Progress())
-    update = await learner.update(Batch(2, [[Example(segment, 1.0)]]))
+    settings = replace(tiny.learner_settings(), engine_replays_routes=replays)
+    learner = single_learner(settings, policy, device, Progress())
+    update = await learner.update(tiny.batch_of(2, [[tiny.Example(segment, 1.0)]]))
     assert (update.mismatch.tokens if update.mismatch else 0, update.offpolicy.tokens) == (current, 6)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from rollwright.core.types import Batch, Example, Segment
+from rollwright.core.types import Segment
 from rollwright.models.fast_path import wrap_model
 from rollwright.models.packing import Context
 from rollwright.models.views import for_learning
@@ -98,7 +98,9 @@ async def test_after_three_interruptions_each_token_keeps_the_routes_that_made_i
             expected = replayed_logprobs(model, new).detach().numpy()
             np.testing.assert_allclose(new.logprobs[-tokens:], expected[-tokens:], atol=1e-4)
     assert segments[0].versions[6:].tolist() == [0] + [1] * 4 + [2] * 6 + [3] * 5
-    update = await tiny.make_learner(policy, device).update(Batch(4, [[Example(each, 1.0) for each in segments]]))
+    update = await tiny.make_learner(policy, device).update(
+        tiny.batch_of(4, [[tiny.Example(each, 1.0) for each in segments]])
+    )
     assert (update.mismatch.tokens, update.offpolicy.tokens) == (15, 48)
     assert update.mismatch.max_abs < 1e-4 < 0.1 < update.offpolicy.max_abs
 
@@ -107,7 +109,7 @@ async def test_routes_that_the_reference_would_not_choose_raise_no_alarm_but_oth
     model = tiny.make_model("granitemoe")
     policy = wrap_model(model)
     segment = await extend(tiny.make_engine(policy, device), Segment.of_context(tiny.random_ids(6, 0)), 0, 8)
-    batch = Batch(1, [[Example(replace(segment, routes=(segment.routes + 1) % 6), 1.0)]])
+    batch = tiny.batch_of(1, [[tiny.Example(replace(segment, routes=(segment.routes + 1) % 6), 1.0)]])
     options = {"algorithm": {"kl_coef": 0.1}, "optim": {"lr": 0}}
     learner = tiny.make_learner(policy, device, **options)
     assert (await learner.update(batch)).reference.max_abs < 1e-5

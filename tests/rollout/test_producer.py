@@ -158,7 +158,7 @@ async def test_stale_tokens_can_be_masked_and_a_group_with_no_other_expires():
     await take(producer, engine, 0)
     batch = await take(producer, engine, 1)
     assert (fates(batch)[0], fates(batch)[3]) == ("trained", "expired")
-    segment = BatchMaker(AlgorithmConfig(), 0)(2, batch.groups).groups[0][0].segment
+    segment = BatchMaker(AlgorithmConfig(), 0)(2, batch.groups).groups[0].rollouts[0].segments[0]
     assert segment.mask.tolist() == (segment.versions == 1).tolist()
     assert 0 < segment.trained_tokens < 40
 

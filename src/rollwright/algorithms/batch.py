@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rollwright.algorithms.advantages import BUILTINS
 from rollwright.algorithms.config import AlgorithmConfig
 from rollwright.core.errors import RunError, describe_failure
-from rollwright.core.types import NOT_SAMPLED, Batch, Example, Group, Rollout
+from rollwright.core.types import NOT_SAMPLED, Batch, Group, Rollout
 from rollwright.runtime.plugins import ByName, choose_function, require_plain
 
 ARGUMENTS = ("scores", "accuracies", "lengths", "config")
@@ -21,7 +22,8 @@ class BatchMaker:
 
     def __call__(self, step: int, groups: Sequence[Group]) -> Batch:
         oldest = NOT_SAMPLED if self._max_token_staleness is None else step - 1 - self._max_token_staleness
-        return Batch(step, [self._examples(group, oldest) for group in groups])
+        advantages = [self.advantages(group) for group in groups]
+        return Batch(step, [_trainable(group, oldest) for group in groups], advantages)
 
     def advantages(self, group: Group) -> list[float]:
         """Of the rollouts that have a reward. Each counts once in the baseline, however many segments it has."""
@@ -45,13 +47,15 @@ class BatchMaker:
             )
         return values
 
-    def _examples(self, group: Group, oldest_version: int) -> list[Example]:
-        scored = [rollout for rollout in group.rollouts if rollout.reward is not None]
-        return [
-            Example(segment.masked_before(oldest_version), advantage, rollout.id)
-            for rollout, advantage in zip(scored, self.advantages(group), strict=True)
-            for segment in rollout.segments
-        ]
+
+def _trainable(group: Group, oldest_version: int) -> Group:
+    """Leave out the rollouts that have no reward, and mask the tokens that are too stale."""
+    rollouts = [
+        replace(rollout, segments=tuple(segment.masked_before(oldest_version) for segment in rollout.segments))
+        for rollout in group.rollouts
+        if rollout.reward is not None
+    ]
+    return replace(group, rollouts=tuple(rollouts))
 
 
 def _lacks_verdict(rollout: Rollout) -> bool:

@@ -6,20 +6,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from rollwright.algorithms.config import Normalization
-from rollwright.core.types import Example
 
 
-def denominators(examples: Sequence[Example], kind: Normalization, max_new_tokens: int) -> list[int]:
-    """One for each example. A rollout counts once however many segments it has, and not at all with no token."""
-    classes: list[object]
+def denominators(
+    lengths: Sequence[int], advantages: Sequence[float], kind: Normalization, max_new_tokens: int
+) -> list[int]:
+    """Return a denominator for each of an update's rollouts, given its trained tokens and its advantage."""
+    if kind == "token":
+        return [sum(lengths)] * len(lengths)
     if kind == "sign":
-        classes = [np.sign(example.advantage) for example in examples]
-    elif kind == "token":
-        classes = [None] * len(examples)
-    else:
-        classes = [index if example.rollout is None else example.rollout for index, example in enumerate(examples)]
-    tokens: Counter[object] = Counter()
-    for each, example in zip(classes, examples, strict=True):
-        tokens[each] += example.segment.trained_tokens
-    rollouts = len(+tokens) if kind in ("rollout", "constant") else 1
-    return [rollouts * (max_new_tokens if kind == "constant" else tokens[each]) for each in classes]
+        signs = np.sign(advantages).tolist()
+        tokens: Counter[float] = Counter()
+        for sign, length in zip(signs, lengths, strict=True):
+            tokens[sign] += length
+        return [tokens[sign] for sign in signs]
+    rollouts = sum(length > 0 for length in lengths)
+    return [rollouts * (max_new_tokens if kind == "constant" else length) for length in lengths]

@@ -21,7 +21,7 @@ from rollwright.engines.builtin.engine import BuiltinEngine
 from rollwright.engines.config import EngineConfig
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device
-from rollwright.models.loading import load_model, load_policy, model_class
+from rollwright.models.loading import load_model, load_policy
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class _Served:
 
     async def load(self, weights: Path) -> None:
         def read() -> None:
-            model, _ = load_model(self._of(weights), LoraConfig(), self._device, 0, model_class(str(weights)))
+            model, _ = load_model(self._of(weights), LoraConfig(), self._device, 0)
             self._model.load_state_dict(model.state_dict())
 
         self._engine.set_version(0)

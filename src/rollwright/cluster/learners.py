@@ -17,7 +17,7 @@ from rollwright.cluster.rendezvous import join_store, open_store
 from rollwright.core.errors import InputError, LearnerDown, RoutesLost, RunError
 from rollwright.core.protocols import Progress, WeightSink
 from rollwright.core.types import Batch, Mismatch, Segment, Update
-from rollwright.learner.batching import TokenBudget, plan_work
+from rollwright.learner.batching import TokenBudget, split_batch
 from rollwright.learner.building import build_learner
 from rollwright.learner.config import LearnerSpec
 from rollwright.models.device import Device, Profiler
@@ -35,7 +35,7 @@ class ClusterLearner:
         self._plan, self._progress, self._address, self._silence = plan, progress, places[0].address, silence
         self._ranks = [Actor(f"learner-{rank}", place, logs, LearnerDown) for rank, place in enumerate(places)]
         self._turn = asyncio.Lock()  # every rank must get the collectives in the same order
-        self._layout = TokenBudget(1, None)
+        self._budget = TokenBudget(1, None)
         self.routers: RouteShape | None = None
         self.version: int | None = None
 
@@ -44,13 +44,14 @@ class ClusterLearner:
         await asyncio.gather(*(rank.build(_Rank, self._plan, timeout) for rank in self._ranks))
         port = await self._ranks[0].call("open", self._address)
         joined = await self._each("join", [(rank, self._address, port) for rank in range(len(self._ranks))])
-        self._layout, self.routers = joined[0]
+        self._budget, self.routers = joined[0]
 
     async def update(self, batch: Batch) -> Update:
         sizes = self._plan.sizes
-        works = plan_work(batch, self._plan.settings, self._layout, sizes.shares)
+        shares = split_batch(batch, self._plan.settings, self._budget, sizes.shares)
         self._progress.begin("learning", 0, "")
-        updates = await self._each("work", [(works[rank // (sizes.tp * sizes.cp)],) for rank in range(sizes.ranks)])
+        by_rank = [shares[rank // (sizes.tp * sizes.cp)] for rank in range(sizes.ranks)]
+        updates = await self._each("learn", [(batch.step, share, batch.trained_tokens) for share in by_rank])
         self.version = batch.step
         update: Update = updates[0]
         return update
@@ -147,7 +148,7 @@ class _Rank:
 
     async def join(self, rank: int, address: str, port: int) -> tuple[TokenBudget, RouteShape | None]:
         await self._device.prepare(partial(self._join, rank, address, port))
-        return self._learner.layout, self._learner.routers
+        return self._learner.budget, self._learner.routers
 
     async def peak_bytes(self) -> int:
         return self._device.peak_bytes()

@@ -393,22 +393,18 @@ class RolloutBatch:
         return [fate.group for fate in self.fates if fate.name == "trained"]
 
 
-@dataclass(frozen=True, eq=False)
-class Example:
-    """A segment as the learner sees it, with its rollout's advantage."""
-
-    segment: Segment
-    advantage: float
-    rollout: str | None = None
-    """The id that it shares with the rollout's other segments."""
-
-
 @dataclass(frozen=True)
 class Batch:
-    """What one step learns from. Examples stay in their groups, so that a prompt is computed once."""
+    """What one step learns from: groups that hold only scored rollouts, each with segments of its own."""
 
     step: int
-    groups: Sequence[Sequence[Example]]
+    groups: Sequence[Group]
+    advantages: Sequence[Sequence[float]]
+    """For each group, the advantage of each of its rollouts."""
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(rollout.length for group in self.groups for rollout in group.rollouts)
 
 
 @dataclass(frozen=True)

@@ -6,102 +6,148 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
+from torch import Tensor
 
 from rollwright.algorithms.normalization import denominators
-from rollwright.core.types import Batch, Example, Generation, Segment
+from rollwright.core.types import Batch, Generation, Group, Segment
 from rollwright.learner.config import LearnerSettings
 from rollwright.models.language_model import LanguageModel, PackedModel
+from rollwright.models.logprobs import Scores
 from rollwright.models.packing import Keys, keys_to_score, shared_length, tree_order
-
-
-@dataclass(frozen=True)
-class TokenBudget:
-    budget: int
-    """Of one micro-batch, in tokens."""
-    borrowing: float | None
-    """The memory of a token that is borrowed from a shared prefix, as a share of a new one's. None: none can be."""
-    parity: float = math.inf
-    """The length of context at which a token's attention costs as many FLOPs as its matrix products."""
-
-    @classmethod
-    def of(cls, policy: LanguageModel, budget: int) -> Self:
-        borrowing = None
-        if isinstance(policy, PackedModel):
-            # A recurrent layer reads a borrowed token again. Attention needs at most a copy of its keys and values.
-            borrowing = 1 / 2 if policy.hybrid else 1 / 32 if policy.copies_prefixes else 1 / 256
-        # A usual layer's products take 24 x width² FLOPs for a token, and its attention 4 x width for each pair.
-        return cls(budget, borrowing, 6 * policy.model.get_output_embeddings().weight.shape[1])
 
 
 @dataclass(eq=False)
 class MicroBatch:
-    examples: list[Example] = field(default_factory=list)
-    tokens: int = 0
-    """How many tokens pass through the model. Prefixes shared by chance between groups can make it fewer."""
-    cost: float = 0.0
-    """Its memory, in tokens."""
-    flops: float = 0.0
-    """In those of a token with no context."""
+    """The segments of one forward and backward pass. Each of its tensors has the shape [trained tokens]."""
+
+    segments: list[Segment] = field(default_factory=list)
+    advantages: Sequence[float] = ()
+    """One for each segment, as with the denominators of the loss."""
     denominators: Sequence[int] = ()
-    """Of each example's loss."""
     update_tokens: int = 0
     """All the trained tokens of the update, counted before any is skipped or split off."""
+    tokens: int = 0
+    """How many tokens pass through the model. Prefixes shared by chance between groups can make it fewer."""
+    memory: float = 0.0
+    """In units of one token that shares nothing."""
+    flops: float = 0.0
+    """In units of one token with no context."""
     is_filler: bool = False
-    """It counts for nothing, and is there so that a rank joins the others' collectives."""
+    """A filler counts for nothing, and is there so that a rank joins the others' collectives."""
 
-    @property
-    def segments(self) -> list[Segment]:
-        return [example.segment for example in self.examples]
+    old: Scores | None = None
+    """The policy's scores from before the step's first update, if they took a pass of their own."""
+    kl_penalty: Tensor | None = None
+    """The KL to the reference, where that is a penalty in the reward."""
+    token_advantages: Tensor | None = None
+    """Where advantages differ from token to token, these replace those of the segments."""
+    returns: Tensor | None = None
 
     @property
     def lengths(self) -> list[int]:
-        return [example.segment.trained_tokens for example in self.examples]
-
-
-UpdatePlan = Sequence[MicroBatch]
+        return [segment.trained_tokens for segment in self.segments]
 
 
 @dataclass(frozen=True)
-class Work:
-    """One share of a step. Every share has as many updates as the others, with as many micro-batches in each."""
+class TokenBudget:
+    """How much fits into a micro-batch of a given model."""
 
-    step: int
-    plans: Sequence[UpdatePlan]
-    """Without the updates that have nothing to compute."""
-    trained: int
-    """Tokens of the whole step, as are those computed."""
-    computed: int
+    tokens: int
+    shared_cost: float | None
+    """The memory of a token in a shared prefix, as a fraction of a new token's. None if no prefix can be shared."""
+    parity: float = math.inf
+    """The length of context at which a token's attention costs as many FLOPs as its matrix products."""
+
+    @classmethod
+    def of(cls, policy: LanguageModel, tokens: int) -> Self:
+        # A usual layer's products take 24 x width² FLOPs for a token, and its attention 4 x width for each pair.
+        parity = 6 * policy.width
+        if not isinstance(policy, PackedModel):
+            return cls(tokens, None, parity)
+        if policy.hybrid:  # a recurrent layer reads a shared token again
+            return cls(tokens, 1 / 2, parity)
+        return cls(tokens, 1 / 32 if policy.copies_prefixes else 1 / 256, parity)
+
+    def cost(self, previous: Keys | None, keys: Keys) -> tuple[int, float]:
+        """Return the tokens and the memory that a sequence adds when it is packed after `previous`."""
+        if self.shared_cost is None or previous is None:
+            return len(keys), len(keys)
+        shared = shared_length(previous, keys)
+        return len(keys) - shared, len(keys) - shared + shared * self.shared_cost
 
 
-def plan_work(batch: Batch, settings: LearnerSettings, layout: TokenBudget, shares: int) -> list[Work]:
-    groups, count = batch.groups, settings.optim.updates_per_step
-    parts = (groups[index * len(groups) // count : (index + 1) * len(groups) // count] for index in range(count))
-    plans = [plan for part in parts if (plan := _plan(part, settings, layout, shares))]
-    trained = sum(example.segment.trained_tokens for group in groups for example in group)
-    computed = sum(micro.tokens for plan in plans for micro in plan)
-    dealt = [_deal(plan, shares) if shares > 1 else [plan] for plan in plans]
-    return [Work(batch.step, [each[share] for each in dealt], trained, computed) for share in range(shares)]
+def split_batch(
+    batch: Batch, settings: LearnerSettings, budget: TokenBudget, shares: int
+) -> list[list[list[MicroBatch]]]:
+    """Return the micro-batches by share of the ranks, and then by update. An update with no work is left out.
+
+    Every share has as many updates as the others, with as many micro-batches in each.
+    """
+    size, count = len(batch.groups), settings.optim.updates_per_step
+    updates = []
+    for index in range(count):
+        part = slice(index * size // count, (index + 1) * size // count)
+        micro_batches = _split_update(batch.groups[part], batch.advantages[part], settings, budget, shares)
+        if micro_batches:
+            updates.append(_deal(micro_batches, shares) if shares > 1 else [micro_batches])
+    return [[update[share] for update in updates] for share in range(shares)]
 
 
-def _plan(
-    groups: Sequence[Sequence[Example]], settings: LearnerSettings, layout: TokenBudget, shares: int
-) -> UpdatePlan:
-    algorithm, examples = settings.algorithm, [example for group in groups for example in group]
-    of = dict(zip(examples, denominators(examples, algorithm.normalize, settings.max_new_tokens), strict=True))
-    total = sum(example.segment.trained_tokens for example in examples)
+def fill_micro_batches(groups: Sequence[Sequence[Segment]], budget: TokenBudget) -> list[MicroBatch]:
+    """Fill micro-batches in turn. A group is split only if it alone is over the budget."""
+    batches = [MicroBatch()]
+    previous: Keys | None = None
+    for group in groups:
+        sequences = [keys_to_score(segment) for segment in group]
+        order = tree_order(sequences)
+        ordered = [sequences[index] for index in order]
+        of_group = sum(memory for _, memory in map(budget.cost, [previous, *ordered], ordered))
+        for index, keys in zip(order, ordered, strict=True):
+            needed = of_group if index == order[0] else budget.cost(previous, keys)[1]
+            if batches[-1].memory + needed > budget.tokens:
+                batches.append(MicroBatch())
+                previous = None
+            tokens, memory = budget.cost(previous, keys)
+            batches[-1].segments.append(group[index])
+            batches[-1].tokens += tokens
+            batches[-1].memory += memory
+            batches[-1].flops += tokens * (1 + (len(keys) - tokens / 2) / budget.parity)
+            previous = keys
+    return [micro for micro in batches if micro.segments]
+
+
+def _split_update(
+    groups: Sequence[Group],
+    group_advantages: Sequence[Sequence[float]],
+    settings: LearnerSettings,
+    budget: TokenBudget,
+    shares: int,
+) -> list[MicroBatch]:
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    advantages = [advantage for each in group_advantages for advantage in each]
+    lengths = [rollout.length for rollout in rollouts]
+    divisors = denominators(lengths, advantages, settings.algorithm.normalize, settings.max_new_tokens)
+    owner = {segment: index for index, rollout in enumerate(rollouts) for segment in rollout.segments}
+
+    def has_gradient(segment: Segment) -> bool:
+        return segment.trained_tokens > 0 and (
+            advantages[owner[segment]] != 0 or not settings.algorithm.needs_advantage
+        )
+
     useful = [
-        [each for each in group if each.segment.trained_tokens and (each.advantage or not algorithm.needs_advantage)]
-        for group in groups
+        [each for rollout in group.rollouts for each in rollout.segments if has_gradient(each)] for group in groups
     ]
-    batches = fill_micro_batches(useful, layout)
-    if len(batches) % shares:  # smaller ones, so that the last round leaves fewer ranks idle
+    batches = fill_micro_batches(useful, budget)
+    if len(batches) % shares:  # try smaller ones, so that the last round leaves fewer ranks idle
         wanted = shares * math.ceil(len(batches) / shares)
-        budget = math.ceil(1.1 * sum(micro.cost for micro in batches) / wanted)
-        smaller = fill_micro_batches(useful, replace(layout, budget=min(layout.budget, budget)))
+        tokens = math.ceil(1.1 * sum(micro.memory for micro in batches) / wanted)
+        smaller = fill_micro_batches(useful, replace(budget, tokens=min(budget.tokens, tokens)))
         batches = min(batches, smaller, key=lambda each: _duration(each, shares))
-    return [
-        replace(micro, denominators=[of[each] for each in micro.examples], update_tokens=total) for micro in batches
-    ]
+    for micro in batches:
+        micro.advantages = [advantages[owner[segment]] for segment in micro.segments]
+        micro.denominators = [divisors[owner[segment]] for segment in micro.segments]
+        micro.update_tokens = sum(lengths)
+    return batches
 
 
 def _duration(batches: Sequence[MicroBatch], shares: int) -> float:
@@ -109,45 +155,16 @@ def _duration(batches: Sequence[MicroBatch], shares: int) -> float:
     return sum(sorted((micro.flops for micro in batches), reverse=True)[::shares])
 
 
-def _deal(plan: UpdatePlan, shares: int) -> list[UpdatePlan]:
-    """Micro-batches of like weight run together. The heaviest of a round goes to the rank that has had least."""
-    hands: list[list[MicroBatch]] = [[] for _ in range(shares)]
-    waiting = sorted(plan, key=lambda micro: micro.flops)
+def _deal(batches: Sequence[MicroBatch], shares: int) -> list[list[MicroBatch]]:
+    """Micro-batches of like weight run together. The heaviest of a round goes to the share that has had least."""
+    dealt: list[list[MicroBatch]] = [[] for _ in range(shares)]
+    waiting = sorted(batches, key=lambda micro: micro.flops)
     while waiting:
-        for hand in sorted(hands, key=lambda hand: sum(micro.flops for micro in hand)):
-            hand.append(waiting.pop() if waiting else _filler())
-    return list(hands)
+        for share in sorted(dealt, key=lambda share: sum(micro.flops for micro in share)):
+            share.append(waiting.pop() if waiting else _filler())
+    return dealt
 
 
 def _filler() -> MicroBatch:
     segment = Segment.of_context(np.zeros(1, np.int32)).extended(Generation([0], [0.0], [0], "length"))
-    return MicroBatch([Example(segment, 0.0)], denominators=[1], update_tokens=1, is_filler=True)
-
-
-def fill_micro_batches(groups: Sequence[Sequence[Example]], layout: TokenBudget) -> list[MicroBatch]:
-    """Fill micro-batches in turn. A group is split only if it alone is over the budget."""
-    batches, budget, borrowing = [MicroBatch()], layout.budget, layout.borrowing
-
-    def cost(previous: Keys | None, ids: Keys) -> tuple[int, float]:
-        borrowed = shared_length(previous, ids) if borrowing is not None and previous is not None else 0
-        return len(ids) - borrowed, len(ids) - borrowed + borrowed * (borrowing or 0)
-
-    last: Keys | None = None
-    for group in groups:
-        sequences = [keys_to_score(example.segment) for example in group]
-        order = tree_order(sequences)
-        ordered = [sequences[index] for index in order]
-        if batches[-1].cost + sum(cost(*pair)[1] for pair in zip([last, *ordered], ordered, strict=False)) > budget:
-            batches.append(MicroBatch())
-            last = None
-        for index, ids in zip(order, ordered, strict=True):
-            if batches[-1].cost + cost(last, ids)[1] > budget:
-                batches.append(MicroBatch())
-                last = None
-            tokens, added = cost(last, ids)
-            batches[-1].examples.append(group[index])
-            batches[-1].tokens += tokens
-            batches[-1].cost += added
-            batches[-1].flops += tokens * (1 + (len(ids) - tokens / 2) / layout.parity)
-            last = ids
-    return [batch for batch in batches if batch.examples]
+    return MicroBatch([segment], advantages=[0.0], denominators=[1], update_tokens=1, is_filler=True)

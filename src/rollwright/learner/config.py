@@ -1,4 +1,4 @@
-"""The [optim] and [learner] sections."""
+"""The [optim] and [learner] sections, and what a learner is told of the rest of the config."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -53,7 +53,7 @@ class LearnerConfig(Section):
 
 @dataclass(frozen=True)
 class LearnerSettings:
-    """All that a learner is told of the run."""
+    """How a learner updates the weights."""
 
     algorithm: AlgorithmConfig
     correction: CorrectionConfig
@@ -68,7 +68,7 @@ class LearnerSettings:
 
 @dataclass(frozen=True)
 class LearnerSpec:
-    """All that a process needs to build its rank."""
+    """All that a process needs to load the models and become one rank of the learner."""
 
     settings: LearnerSettings
     model: ModelConfig
@@ -79,3 +79,8 @@ class LearnerSpec:
     offload: bool = False
     copied_from: str | None = None
     """The model that the user named, if `model` is a rounded copy of it that will not outlast the run."""
+
+    @property
+    def teacher(self) -> ModelConfig | None:
+        name = self.settings.algorithm.teacher
+        return None if name is None else self.model.model_copy(update={"name": name})

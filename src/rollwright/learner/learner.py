@@ -1,73 +1,102 @@
-"""The learner on one device."""
+"""The learner in this process: a step's updates, checkpoints and exports, alone or as one rank of several."""
 
 import asyncio
-from collections.abc import Sequence
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import torch
+
+from rollwright.algorithms.mismatch import exceeds
 from rollwright.core.protocols import Progress, WeightSink
 from rollwright.core.types import Batch, Mismatch, Segment, Update
-from rollwright.learner.batching import TokenBudget, Work, plan_work
+from rollwright.learner.batching import MicroBatch, TokenBudget, fill_micro_batches, split_batch
 from rollwright.learner.config import LearnerSettings
 from rollwright.learner.objective import Objective
-from rollwright.learner.optimizer import Optimizer
-from rollwright.learner.stepper import Stepper
+from rollwright.learner.optimizer import Optimizer, schedule
+from rollwright.learner.parallel.ranks import Ranks
+from rollwright.learner.stats import StepStats
 from rollwright.models import weights
+from rollwright.models.costs import peak_flops
 from rollwright.models.device import Device
 from rollwright.models.export import export_policy
 from rollwright.models.language_model import LanguageModel, PackedModel
-from rollwright.models.routing import RouteShape
-from rollwright.models.views import as_reference, for_learning
 from rollwright.runtime.trace import on_track, span
+
+log = logging.getLogger(__name__)
+
+_BROKEN_OFF = (
+    "Step %d broke off after %d of its updates. If the weights are now saved as step %d, they hold those updates too, "
+    "and a resume learns from the step's prompts again."
+)
 
 
 class LocalLearner:
+    """With several ranks, every method is a collective. `building.py` makes one."""
+
     def __init__(
         self,
         settings: LearnerSettings,
         policy: LanguageModel,
+        objective: Objective,
+        optimizer: Optimizer,
         device: Device,
         progress: Progress,
-        teacher: LanguageModel | None = None,
+        ranks: Ranks,
     ) -> None:
-        # Made before any checkpoint is loaded, so that a resumed run keeps the initial model as its reference.
-        reference = as_reference(policy) if settings.algorithm.kl_coef else None
-        objective = Objective(settings, for_learning(policy, recompute=settings.memory.recompute), reference, teacher)
-        optimizer = Optimizer(policy.model, settings.optim, objective.value_head)
-        layout = TokenBudget.of(policy, settings.memory.tokens_on(device.torch.type))
-        self._take_up(Stepper(settings, objective, optimizer, layout, device, progress), policy, 0, "learner")
-
-    def _take_up(self, stepper: Stepper, policy: LanguageModel, rank: int, track: str) -> None:
-        self._stepper, self.policy, self._device = stepper, policy, stepper.device
-        self._rank, self._track = rank, track
-        self._sender = weights.Sender(policy.model, rank)
-        self._steady = asyncio.Lock()  # weights are never sent from the middle of a step
-        self._is_perturbed = False
+        self.policy, self.objective, self.optimizer = policy, objective, optimizer
+        self._settings, self._device, self._progress, self._ranks = settings, device, progress, ranks
+        self.budget = TokenBudget.of(policy, settings.memory.tokens_on(device.torch.type) * ranks.sizes.cp)
+        self.routers = policy.routers if isinstance(policy, PackedModel) else None
         self.version: int | None = None
+        self._track = "learner" if ranks.sizes.ranks == 1 else f"learner-{ranks.rank}"
+        self._sender = weights.Sender(policy.model, ranks.rank)
+        self._between_steps = asyncio.Lock()  # weights are never sent from the middle of a step
+        self._is_perturbed = False
 
     async def update(self, batch: Batch) -> Update:
-        (work,) = plan_work(batch, self._stepper.settings, self._stepper.layout, shares=1)
-        self._stepper.progress.begin("learning", work.computed, "tokens")
-        return await self.work(work)
+        (updates,) = split_batch(batch, self._settings, self.budget, shares=1)
+        self._progress.begin("learning", _count_tokens(updates), "tokens")
+        return await self.learn(batch.step, updates, batch.trained_tokens)
 
-    async def work(self, work: Work) -> Update:
-        async with self._steady:
-            with on_track(self._track):
-                update = await self._stepper.run(work)
-            self.version = work.step
+    async def learn(self, step: int, updates: Sequence[Sequence[MicroBatch]], trained_tokens: int) -> Update:
+        """Learn from this rank's share of a batch, which has `trained_tokens` in all. See `split_batch`."""
+        optim = self._settings.optim
+        rate = schedule(optim, step, self._settings.total_steps)
+        stats = StepStats(step - 1, self._settings.engine_replays_routes, _count_tokens(updates))
+        async with self._between_steps:
+            peak = await self._peak_flops()
+            began = time.perf_counter()
+            if step == 1 and updates:
+                first = updates[0][0].segments[0]
+                stats.reference = await self._device.run(partial(self.objective.compare_with_reference, first))
+            try:
+                with on_track(self._track):
+                    await self._score_old(updates, stats)
+                    await self._run_updates(updates, rate, stats)
+            except Exception:
+                if stats.grad_norms:
+                    log.warning(_BROKEN_OFF, step, len(stats.grad_norms), step - 1)
+                raise
+            possible_flops = (time.perf_counter() - began) * peak
+            stats = await self._device.run(partial(stats.of_all_ranks, self._ranks.gather))
+            report = partial(stats.report, optim.lr * rate, optim.updates_per_step, trained_tokens, possible_flops)
+            update = await self._device.run(report)
+            self.version = step
         return update
 
-    @property
-    def layout(self) -> TokenBudget:
-        return self._stepper.layout
-
-    @property
-    def routers(self) -> RouteShape | None:
-        """Set if it replays routes."""
-        return self.policy.routers if isinstance(self.policy, PackedModel) else None
-
     async def compare(self, segments: Sequence[Segment]) -> Mismatch:
-        return await self._stepper.compare(segments)
+        stats = StepStats()
+        for micro in fill_micro_batches([[each for each in segments if each.trained_tokens]], self.budget):
+            await self._device.run(partial(self.objective.score_old, micro, stats))
+        mismatch = await self._device.run(partial(stats.mismatch, current_only=False))
+        if mismatch is None:
+            raise ValueError("the segments hold no sampled token to compare")
+        return mismatch
 
     async def sleep(self) -> None:
         """Gradients and activations are gone after each update. What stays is the weights and the optimizer."""
@@ -77,13 +106,13 @@ class LocalLearner:
         pass
 
     async def save(self, folder: Path) -> None:
-        await self._device.run(partial(self._stepper.optimizer.save, folder))
+        await self._device.run(partial(self.optimizer.save, folder))
 
     async def load(self, folder: Path) -> None:
-        await self._device.run(partial(self._stepper.optimizer.load, folder))
+        await self._device.run(partial(self.optimizer.load, folder))
 
     async def send_weights(self, sink: WeightSink) -> None:
-        async with self._steady:
+        async with self._between_steps:
             with on_track(self._track), span("send weights"):
                 await self._device.run(partial(self._sender.send, sink))
 
@@ -92,14 +121,54 @@ class LocalLearner:
 
     async def export(self, folder: Path) -> None:
         if self.policy.adapter is None or self.policy.adapter.merge:
-            await self._device.run(partial(self._export_whole, folder))
+            await self._device.run(partial(export_policy, self.policy, folder, self._ranks.rank))
         else:
             await self.export_adapter(folder)
 
     async def export_adapter(self, folder: Path) -> None:
         assert self.policy.adapter is not None
-        if self._rank == 0:  # every rank has the whole adapter
+        if self._ranks.rank == 0:  # every rank has the whole adapter
             await self._device.run(partial(self.policy.adapter.export, folder))
+
+    async def _score_old(self, updates: Sequence[Sequence[MicroBatch]], stats: StepStats) -> None:
+        """The first update runs on the weights that the step began with, so as a rule it needs no pass of its own."""
+        credits_tokens = self._settings.algorithm.credits_tokens
+        batches = [micro for update in (updates if credits_tokens else updates[1:]) for micro in update]
+        if not batches:
+            return
+        with span("survey"):
+            for micro in batches:
+                await self._device.run(partial(self.objective.score_old, micro, _unless_filler(micro, stats)))
+            if credits_tokens:
+                await self._device.run(partial(self.objective.credit_tokens, batches, self._ranks.gather))
+
+    async def _run_updates(self, updates: Sequence[Sequence[MicroBatch]], rate: float, stats: StepStats) -> None:
+        for index, update in enumerate(updates):
+            for micro in update:
+                with span("forward and backward", tokens=micro.tokens):
+                    await self._device.run(partial(self._backward, micro, _unless_filler(micro, stats)))
+                self._progress.advance(micro.tokens)
+            if index == 0 and await self._device.run(partial(self._disagrees_with_sampler, stats)):
+                self.optimizer.discard_gradient()
+                return
+            with span("optimizer"):
+                self._device.tidy()  # before the optimizer makes its state
+                stats.grad_norms.append(await self._device.run(partial(self.optimizer.step, rate)))
+
+    def _backward(self, micro: MicroBatch, stats: StepStats) -> None:
+        loss = self.objective.loss(micro, stats)
+        with _in_fixed_order():
+            (0 * loss if micro.is_filler else loss).backward()
+        self.optimizer.collect()
+
+    def _disagrees_with_sampler(self, stats: StepStats) -> bool:
+        mismatch = stats.of_all_ranks(self._ranks.gather).mismatch(current_only=True)
+        return exceeds(mismatch, self._settings.max_mismatch_kl)
+
+    async def _peak_flops(self) -> float:
+        stated, device = self._settings.memory.peak_tflops, self._device
+        of_one = stated * 1e12 if stated else await device.run(partial(peak_flops, device.torch, device.dtype))
+        return self._ranks.sizes.ranks * of_one
 
     def _set_perturbed(self, perturbed: bool) -> None:
         """The state is kept on the device's thread, since a caller that is cancelled cannot tell if its job ran."""
@@ -107,5 +176,25 @@ class LocalLearner:
             weights.perturb(self.policy.model)
             self._is_perturbed = perturbed
 
-    def _export_whole(self, folder: Path) -> None:
-        export_policy(self.policy, folder)
+
+def _count_tokens(updates: Sequence[Sequence[MicroBatch]]) -> int:
+    return sum(micro.tokens for update in updates for micro in update)
+
+
+def _unless_filler(micro: MicroBatch, stats: StepStats) -> StepStats:
+    """What a filler records is thrown away."""
+    return StepStats() if micro.is_filler else stats
+
+
+@contextmanager
+def _in_fixed_order() -> Iterator[None]:
+    """Without this, threads add up a token's gradients from its experts in whatever order they finish."""
+    settings: Any = torch.utils.deterministic
+    mode, fills = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode(max(mode, 1))
+    settings.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        settings.fill_uninitialized_memory = fills

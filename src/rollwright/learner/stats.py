@@ -1,4 +1,4 @@
-"""What the learner notes while it works through a step, and the report made of it."""
+"""What the learner records while it works through a step, and the metrics made of it."""
 
 import math
 from collections import defaultdict
@@ -10,92 +10,91 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rollwright.algorithms.correction import Correction
 from rollwright.algorithms.mismatch import measure_mismatch
 from rollwright.core.types import NOT_SAMPLED, Mismatch, Segment, Update
-from rollwright.learner.batching import Work
+from rollwright.learner.parallel.ranks import Gather
 from rollwright.models.logprobs import Scores
 
-_MEANS = ("loss/kl", "loss/clipped", "loss/teacher_kl", "loss/value", "policy/value")
+_SUMS = ("loss/kl", "loss/clipped", "loss/teacher_kl", "loss/value", "policy/value")
+"""These are divided by all the step's trained tokens, even those that had no gradient and were not computed."""
 
 
 @dataclass
 class StepStats:
-    """Tensors stay on the device until a figure is asked for."""
-
-    version: int
+    version: int = 0
+    """The version of the weights that the step begins with."""
     engine_replays_routes: bool = True
-    columns: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+    computed_tokens: int = 0
+    flops: float = 0.0
     grad_norms: list[float] = field(default_factory=list)
     reference: Mismatch | None = None
-    flops: float = 0.0
+    columns: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+    """A tensor for each micro-batch, by the name of its metric. They stay on the device until they are read."""
 
-    @classmethod
-    def join(cls, tallies: Sequence["StepStats"]) -> "StepStats":
-        """Of the ranks, which all have the same norms."""
-        names = dict.fromkeys(name for stats in tallies for name in stats.columns)
-        columns = {name: [each for stats in tallies for each in stats.columns.get(name, ())] for name in names}
-        return replace(tallies[0], columns=columns, flops=sum(stats.flops for stats in tallies))
+    def record(self, name: str, values: Tensor | None) -> None:
+        """Keep values [tokens] whose mean is a metric."""
+        if values is not None:
+            values = values.float().sum()[None] if name in _SUMS else values
+            self.columns[name].append(values.detach())
 
-    def on_cpu(self) -> "StepStats":
-        return replace(self, columns={name: [self._column(name)] for name in self.columns})
+    def record_scores(self, segments: Sequence[Segment], scores: Scores) -> None:
+        """Keep the scores of the weights that the step began with, beside the sampler's."""
+        sampled = np.concatenate([segment.logprobs[segment.mask] for segment in segments])
+        is_current = np.concatenate([self._is_current(segment) for segment in segments])
+        self.record("is_current", torch.from_numpy(is_current))
+        self.record("learner_logprob", scores.logprobs)
+        self.record("policy/logprob", torch.from_numpy(sampled))
+        self.record("policy/entropy", scores.entropy)
+        self.record("routes/differed", scores.rerouted)
 
-    def saw(self, segments: Sequence[Segment], scores: Scores) -> None:
-        """Scores under the weights as they were before the step's first update."""
-        sampled = np.concatenate([each.logprobs[each.mask] for each in segments])
-        self._add(
-            current=torch.from_numpy(np.concatenate(list(map(self._current, segments)))),
-            sampler=torch.from_numpy(sampled),
-        )
-        self._add(learner=scores.logprobs, entropy=scores.entropy, rerouted=scores.rerouted)
-
-    def trained(self, loss: Tensor, clipped: Tensor, correction: Correction) -> None:
-        """A micro-batch's share of its update's policy loss, and which of its tokens were clipped or reweighted."""
-        self._add(loss=loss[None], **correction._asdict())
-        self.note("loss/clipped", clipped)
-
-    def note(self, name: str, values: Tensor | None) -> None:
-        """Values [tokens], to be reported as a mean over the step's trained tokens."""
-        self._add(**{name: None if values is None else values.float().sum()[None]})
+    def of_all_ranks(self, gather: Gather) -> "StepStats":
+        """Join the records of all shares of the batch, which have the same gradient norms. It is a collective."""
+        shares = gather(replace(self, columns={name: [self._column(name)] for name in self.columns}))
+        joined = replace(shares[0], columns=defaultdict(list), computed_tokens=0, flops=0.0)
+        for share in shares:
+            joined.computed_tokens += share.computed_tokens
+            joined.flops += share.flops
+            for name, tensors in share.columns.items():
+                joined.columns[name] += tensors
+        return joined
 
     def mismatch(self, *, current_only: bool) -> Mismatch | None:
-        which = self._column("current").bool() if current_only else slice(None)
-        return measure_mismatch(self._column("learner")[which].numpy(), self._column("sampler")[which].numpy())
+        which = self._column("is_current").bool() if current_only else slice(None)
+        learner, sampler = self._column("learner_logprob"), self._column("policy/logprob")
+        return measure_mismatch(learner[which].numpy(), sampler[which].numpy())
 
-    def report(self, lr: float, updates: int, work: Work, possible_flops: float) -> Update:
+    def report(self, lr: float, updates: int, trained_tokens: int, possible_flops: float) -> Update:
+        finite = [math.isfinite(norm) for norm in self.grad_norms]
         metrics: dict[str, float] = {
             "optim/lr": lr,
-            "optim/updates": sum(map(math.isfinite, self.grad_norms)),
-            "tokens/trained": work.trained,
-            "tokens/computed": work.computed,
+            "optim/updates": sum(finite),
+            "tokens/trained": trained_tokens,
+            "tokens/computed": self.computed_tokens,
             "flops/learner": self.flops,
             "flops/utilisation": self.flops / possible_flops,
-            "loss/policy": float(self._column("loss").sum()) / updates,
+            "loss/policy": float(self._column("loss/policy").sum()) / updates,
             "loss/kl": 0.0,
             "loss/clipped": 0.0,
-            **{name: float(self._column(name).sum()) / max(1, work.trained) for name in _MEANS if name in self.columns},
         }
+        for name in self.columns:
+            if name in _SUMS:
+                metrics[name] = float(self._column(name).sum()) / max(1, trained_tokens)
+            elif name not in ("is_current", "learner_logprob", "loss/policy"):
+                metrics[name] = float(self._column(name).double().mean())
         if self.grad_norms:
             metrics["optim/grad_norm"] = sum(self.grad_norms) / len(self.grad_norms)
-        means = {"routes/differed": "rerouted", "policy/entropy": "entropy", "policy/logprob": "sampler"}
-        means |= {"correction/mean_weight": "weights"} | {f"correction/{each}": each for each in Correction._fields[1:]}
-        metrics |= {name: float(self._column(of).double().mean()) for name, of in means.items() if of in self.columns}
-        if len(weights := self._column("weights").double()):
+        weights = self._column("correction/mean_weight").double()
+        if len(weights):
             metrics["correction/ess"] = float((weights.mean() ** 2 / weights.square().mean()).nan_to_num(0))
-        mismatches = self.mismatch(current_only=True), self.mismatch(current_only=False)
-        return Update(metrics, *mismatches, all(map(math.isfinite, self.grad_norms)), self.reference)
+        mismatch, offpolicy = self.mismatch(current_only=True), self.mismatch(current_only=False)
+        return Update(metrics, mismatch, offpolicy, all(finite), self.reference)
 
-    def _current(self, segment: Segment) -> NDArray[np.bool_]:
+    def _is_current(self, segment: Segment) -> NDArray[np.bool_]:
         """A server routes older tokens anew under new weights, so what follows them was not computed as it is here."""
         is_mixed = ((segment.versions != NOT_SAMPLED) & (segment.versions != self.version)).any()
         is_rerouted = is_mixed and segment.routes is not None and not self.engine_replays_routes
         current: NDArray[np.bool_] = (segment.versions[segment.mask] == self.version) & (not is_rerouted)
         return current
-
-    def _add(self, **columns: Tensor | None) -> None:
-        for name, values in columns.items():
-            if values is not None:
-                self.columns[name].append(values.detach())
 
     def _column(self, name: str) -> Tensor:
         return torch.cat(self.columns[name]).cpu() if name in self.columns else torch.empty(0)

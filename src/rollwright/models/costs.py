@@ -1,8 +1,9 @@
-"""The FLOPs of a model's matrix products, for the tokens that really pass through it. See docs/debugging.md."""
+"""What a model costs: its size, the FLOPs of the tokens that pass through it, and a device's best rate."""
 
 import functools
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,28 +18,26 @@ from rollwright.models.kernels.matmul import PackedProduct, has_onednn
 from rollwright.models.language_model import LanguageModel, PackedModel
 from rollwright.models.loading import load_skeleton
 from rollwright.models.packing import Context, pack
-from rollwright.models.vision import Part, parts_of
+from rollwright.models.parts import layer_types, parts_of
 
 _CHUNK = 64
-"""Of the gated delta rule's chunked form."""
+"""The tokens in a chunk of the gated delta rule's chunked form."""
 
 
-@dataclass(frozen=True)
-class _Weights:
-    """FLOPs for one token."""
+@dataclass
+class _Products:
+    """The FLOPs of some modules' matrix products for one token: of all their weights, and of those that train."""
 
-    forward: int
-    trained: int
+    forward: int = 0
+    trained: int = 0
 
-    @classmethod
-    def of(cls, modules: Iterable[nn.Module], experts_per_token: int = 1) -> "_Weights":
-        forward = trained = 0
-        for module in (each for each in modules if not isinstance(each, nn.Embedding)):
-            for weight in (each for each in module.parameters(recurse=False) if each.ndim > 1):
+    def add(self, module: nn.Module, experts_per_token: int) -> None:
+        for weight in module.parameters(recurse=False):
+            if weight.ndim > 1 and not isinstance(module, nn.Embedding):
                 is_stack = weight.ndim == 3 and not isinstance(module, nn.Conv1d)
-                met = 2 * (experts_per_token * math.prod(weight.shape[1:]) if is_stack else weight.numel())
-                forward, trained = forward + met, trained + met * weight.requires_grad
-        return cls(forward, trained)
+                flops = 2 * (experts_per_token * math.prod(weight.shape[1:]) if is_stack else weight.numel())
+                self.forward += flops
+                self.trained += flops * weight.requires_grad
 
     def cost(self, tokens: float, *, learns: bool) -> float:
         """The backward pass has a product for the input's gradient, and another for the weight's if that trains."""
@@ -46,34 +45,21 @@ class _Weights:
 
 
 class Flops:
-    def __init__(self, policy: LanguageModel) -> None:
-        model, self._shares_prefixes = policy.model, isinstance(policy, PackedModel)
-        self._text, self._vision = text, _ = (
-            model.config.get_text_config(),
-            getattr(model.config, "vision_config", None),
-        )
-        found: dict[Part | str, list[nn.Module]] = {
-            "decoder": [],
-            "mixers": [],
-            "head": [],
-            "projector": [],
-            "tower": [],
-        }
-        for name, (module, part) in parts_of(model).items():
-            found["mixers" if ".linear_attn" in name else part].append(module)
-        top_k = getattr(text, "num_experts_per_tok", None) or 1
-        self._weights = {part: _Weights.of(modules, top_k) for part, modules in found.items()}
-        patchers = (each for each in found["tower"] if isinstance(each, nn.Conv2d | nn.Conv3d))
-        self._patch_size = next((math.prod(each.weight.shape[1:]) for each in patchers), None)
+    """Counts the FLOPs of a model's passes."""
 
-        heads, window = getattr(text, "num_attention_heads", 0), getattr(text, "sliding_window", None)
-        key = getattr(text, "qk_head_dim", None) or getattr(text, "head_dim", None) or text.hidden_size // (heads or 1)
-        self._pair = 2 * heads * (key + (getattr(text, "v_head_dim", None) or key))
-        kinds = (
-            getattr(text, "layer_types", None)
-            or ["sliding_attention" if window else "full_attention"] * text.num_hidden_layers
-        )
-        self._windows = {math.inf: kinds.count("full_attention"), window or 0: kinds.count("sliding_attention")}
+    def __init__(self, policy: LanguageModel) -> None:
+        model, text = policy.model, policy.model.config.get_text_config()
+        self._text, self._vision = text, getattr(model.config, "vision_config", None)
+        self._shares_prefixes = isinstance(policy, PackedModel)
+        self._products: dict[str, _Products] = defaultdict(_Products)
+        self._patch_size = 0
+        for name, (module, part) in parts_of(model).items():
+            self._products["mixers" if ".linear_attn" in name else part].add(module, _experts_per_token(text) or 1)
+            if part == "tower" and isinstance(module, nn.Conv2d | nn.Conv3d) and not self._patch_size:
+                self._patch_size = math.prod(module.weight.shape[1:])
+        self._per_pair = 2 * getattr(text, "num_attention_heads", 0) * _key_and_value_size(text)
+        kinds, window = layer_types(text), getattr(text, "sliding_window", None) or 0
+        self._layers_by_window = {math.inf: kinds.count("full_attention"), window: kinds.count("sliding_attention")}
         self._mixers = kinds.count("linear_attention") if hasattr(text, "linear_key_head_dim") else 0
 
     def of_scoring(self, segments: Sequence[Segment], *, learns: bool) -> float:
@@ -82,7 +68,8 @@ class Flops:
         images = [each.pixels for each in contexts if each.pixels is not None]
         scored = sum(sizes)
         if self._shares_prefixes:
-            spans, scored = pack([each.keys for each in contexts]).spans, sum(each.trained_tokens for each in segments)
+            spans = pack([each.keys for each in contexts]).spans
+            scored = sum(each.trained_tokens for each in segments)
             sizes, lengths = [span.size for span in spans], [len(span.path) for span in spans]
             images = list({each.digest: each for each in images}.values())
         # A recurrent layer reads a shared prefix again for each sequence.
@@ -98,16 +85,19 @@ class Flops:
         mixed: int | None = None,
         learns: bool = False,
     ) -> float:
-        """Sequences of these `lengths`, of which the last `sizes` tokens are read. `scored` tokens get logits."""
+        """Count a pass over the last `sizes` tokens of sequences of these `lengths`.
+
+        `scored` tokens get logits, and `mixed` tokens go through recurrent layers.
+        """
         ends, tokens = np.asarray(lengths, np.float64), sum(sizes)
         mixed = tokens if mixed is None else mixed
-        pairs = sum(
-            layers * (_pairs(ends, window) - _pairs(ends - sizes, window)) for window, layers in self._windows.items()
-        )
-        mixing = pairs * self._pair + self._recurrence(mixed, is_stepping=max(sizes, default=0) == 1)
+        pairs = 0.0
+        for window, layers in self._layers_by_window.items():
+            pairs += layers * (_pairs(ends, window) - _pairs(ends - sizes, window))
+        mixing = pairs * self._per_pair + self._recurrence(mixed, is_stepping=max(sizes, default=0) == 1)
         counts = {"decoder": tokens, "mixers": mixed, "head": scored}
-        products = sum(self._weights[part].cost(count, learns=learns) for part, count in counts.items())
-        return float(products + mixing * (3 if learns else 1) + sum(self._seeing(each, learns) for each in images))
+        products = sum(self._products[part].cost(count, learns=learns) for part, count in counts.items())
+        return float(products + mixing * (3 if learns else 1) + sum(self._of_images(each, learns) for each in images))
 
     def _recurrence(self, tokens: int, *, is_stepping: bool) -> float:
         """The gated delta rule reads its state twice and writes it once. Its chunked form adds more products."""
@@ -117,7 +107,7 @@ class Flops:
         per_head = 6 * key * value + (0 if is_stepping else 2 * _CHUNK * (2 * key + value))
         return float(tokens * self._mixers * self._text.linear_num_value_heads * per_head)
 
-    def _seeing(self, pixels: Pixels, learns: bool) -> float:
+    def _of_images(self, pixels: Pixels, learns: bool) -> float:
         vision: Any = self._vision
         if (grids := pixels.inputs.get("image_grid_thw")) is not None:
             frames = [int(rows * columns) for count, rows, columns in grids for _ in range(count)]
@@ -130,7 +120,7 @@ class Flops:
         whole = len(getattr(vision, "fullatt_block_indexes", range(layers)))
         window = (getattr(vision, "window_size", 0) // vision.patch_size) ** 2
         pairs = sum(size * (whole * size + (layers - whole) * min(size, window)) for size in frames)
-        tower, projector = self._weights["tower"], self._weights["projector"]
+        tower, projector = self._products["tower"], self._products["projector"]
         trains = learns and tower.trained > 0
         attention = 4 * vision.hidden_size * pairs * (3 if trains else 1)
         joining = projector.cost(len(pixels.places), learns=trains or (learns and projector.trained > 0))
@@ -138,14 +128,14 @@ class Flops:
 
 
 def _pairs(lengths: Any, window: float) -> float:
-    """Of a query and a key that it may see, in causal sequences of these lengths."""
+    """Count the pairs of a query and a key that it may see, in causal sequences of these lengths."""
     inside = np.minimum(lengths, window)
     return float((inside * (inside + 1) / 2 + (lengths - inside) * inside).sum())
 
 
 @dataclass(frozen=True)
 class ModelSize:
-    """Each is a count of numbers, not of bytes."""
+    """A model's size, in counts of numbers and not in bytes."""
 
     weights: int
     trained: int
@@ -162,47 +152,51 @@ class ModelSize:
 
 
 def measure(config: ModelConfig, lora: LoraConfig) -> ModelSize:
+    """Work out a model's size from its config alone."""
     model = load_skeleton(config, lora)
     text = model.config.get_text_config()
-    heads = text.num_attention_heads
-    key_dim = getattr(text, "qk_head_dim", None) or getattr(text, "head_dim", None) or text.hidden_size // heads
-    per_layer = (getattr(text, "num_key_value_heads", None) or heads) * (key_dim + getattr(text, "v_head_dim", key_dim))
-    kinds = getattr(text, "layer_types", None) or ["attention"] * text.num_hidden_layers
-    decoder = [module for module, part in parts_of(model).values() if part == "decoder"]
-    matrices = [
-        weight
-        for module in decoder
-        if not isinstance(module, torch.nn.Embedding)
-        for weight in module.parameters(recurse=False)
-    ]
-    # A token meets only its chosen ones of a stack of experts.
-    met = sum(
-        each[0].numel() * getattr(text, "num_experts_per_tok", 1) if each.ndim == 3 else each.numel()
-        for each in matrices
-    )
+    key_heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+    caching_layers = sum("attention" in kind and "linear" not in kind for kind in layer_types(text))
+    in_layers = met = 0
+    for module, part in parts_of(model).values():
+        if part == "decoder" and not isinstance(module, nn.Embedding):
+            for weight in module.parameters(recurse=False):
+                in_layers += weight.numel()
+                # A token meets only its chosen ones of a stack of experts.
+                met += weight[0].numel() * (_experts_per_token(text) or 1) if weight.ndim == 3 else weight.numel()
     weights = sum(weight.numel() for weight in model.parameters())
     return ModelSize(
         weights=weights,
-        outer=weights - sum(each.numel() for each in matrices),
+        outer=weights - in_layers,
         trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
         activations=met // text.hidden_size,
         layers=text.num_hidden_layers,
         width=text.hidden_size,
-        cached=per_layer * sum("attention" in kind and "linear" not in kind for kind in kinds),
-        routes=text.num_hidden_layers * (getattr(text, "num_experts_per_tok", None) or 0),
+        cached=caching_layers * key_heads * _key_and_value_size(text),
+        routes=text.num_hidden_layers * _experts_per_token(text),
     )
+
+
+def _key_and_value_size(text: Any) -> int:
+    """Return the size of one head's key plus that of its value, by a text config."""
+    usual = text.hidden_size // (getattr(text, "num_attention_heads", 0) or 1)
+    key = getattr(text, "qk_head_dim", None) or getattr(text, "head_dim", None) or usual
+    return int(key + (getattr(text, "v_head_dim", None) or key))
+
+
+def _experts_per_token(text: Any) -> int:
+    return getattr(text, "num_experts_per_tok", None) or 0
 
 
 @functools.cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """A second's worth, at the rate of the fastest of a few large products."""
+    """Return the device's FLOPs per second in the fastest of a few large matrix products."""
     size = 768 if device.type == "cpu" else 8192
     line = torch.arange(size, device=device).sin().to(dtype)
     matrix, best = line.outer(line), float("inf")
-    products: list[Callable[[torch.Tensor], torch.Tensor]] = [
-        matrix.matmul,
-        *([PackedProduct(matrix, None)] if has_onednn(device, dtype) else []),
-    ]
+    products: list[Callable[[torch.Tensor], torch.Tensor]] = [matrix.matmul]
+    if has_onednn(device, dtype):
+        products.append(PackedProduct(matrix, None))
     for product in products * 4:
         began = time.perf_counter()
         float(product(matrix)[0, 0])  # reading it waits for the device

@@ -1,4 +1,4 @@
-"""Write a model for `from_pretrained`."""
+"""Write a model for `from_pretrained`, and a bfloat16 copy of a model that was written in float32."""
 
 import copy
 import json
@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
-from transformers import AutoConfig
+from torch.distributed.tensor import DTensor
 from transformers.utils.hub import cached_file
 
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.language_model import LanguageModel
 from rollwright.models.loading import load_skeleton
-from rollwright.models.pretrained import OPTIONAL, quiet, reading
+from rollwright.models.pretrained import OPTIONAL, quiet, read_config, reading
 from rollwright.models.weights import (
     EXPORT_FILE_BYTES,
     INDEX_FILE,
@@ -30,10 +30,12 @@ from rollwright.models.weights import (
 
 ROUNDING_KEY = "rollwright_rounding"
 """In the config of a float32 export: its weights hold changes that rounding to the nearest bfloat16 would erase."""
+_DESCRIBING_SUFFIXES = (".json", ".jinja", ".txt", ".model")
+"""The suffixes of the files of a config, a tokenizer and a processor."""
 
 
-def export_policy(policy: LanguageModel, folder: Path) -> None:
-    """Write the whole model of a learner on one device, with any adapter merged in."""
+def export_policy(policy: LanguageModel, folder: Path, rank: int = 0) -> None:
+    """Write the whole model, with any adapter merged in. It is a collective if the model is sharded."""
     model: Any = policy.model
     try:
         model.generation_config.validate(strict=True)
@@ -41,25 +43,23 @@ def export_policy(policy: LanguageModel, folder: Path) -> None:
         # Published models often set top_k or a temperature and not do_sample, which loads but cannot be saved.
         model.generation_config.do_sample = True
     with quiet():
-        if policy.adapter is None:
+        if policy.adapter is None and not any(isinstance(weight, DTensor) for weight in model.parameters()):
             model.save_pretrained(folder)
         else:
-            export_weights(model, folder, rank=0)
+            export_weights(model, folder, rank)
+        if rank == 0:
+            # A merged model is float32, since bfloat16 cannot hold the sum of a weight and an adapter's small product.
+            dtype = str(model.dtype).removeprefix("torch.") if policy.adapter is None else "float32"
             model.generation_config.save_pretrained(folder)
-        _write_config(copy.deepcopy(model.config), exported_dtype(policy), folder)
-
-
-def exported_dtype(policy: LanguageModel) -> str:
-    """A merged model is float32, since bfloat16 cannot hold the sum of a weight and an adapter's small product."""
-    dtype = policy.model.dtype if policy.adapter is None else torch.float32
-    return str(dtype).removeprefix("torch.")
+            _write_config(copy.deepcopy(model.config), dtype, folder)
 
 
 def export_description(name: str, dtype: str, folder: Path) -> None:
-    """The config files, for weights that are written apart."""
+    """Write a model's config files, for weights that are written apart."""
     with quiet():
-        _write_config(AutoConfig.from_pretrained(name, trust_remote_code=False), dtype, folder)
-        if (file := cached_file(name, "generation_config.json", **OPTIONAL)) is not None:
+        _write_config(read_config(name), dtype, folder)
+        file = cached_file(name, "generation_config.json", **OPTIONAL)
+        if file is not None:
             shutil.copyfile(file, folder / "generation_config.json")
 
 
@@ -72,14 +72,9 @@ def _write_config(config: Any, dtype: str, folder: Path) -> None:
     config.save_pretrained(folder)
 
 
-_DESCRIBING_SUFFIXES = (".json", ".jinja", ".txt", ".model")
-"""Those of the files of a config, a tokenizer and a processor."""
-
-
 def needs_rounded_copy(name: str) -> bool:
     """Whether the model's config asks for stochastic rounding. Any other model is best rounded to the nearest."""
-    with reading(name, "config"):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config = read_config(name)
     return config.dtype == torch.float32 and getattr(config, ROUNDING_KEY, None) == "stochastic"
 
 
@@ -98,18 +93,13 @@ def write_rounded_copy(name: str, folder: Path) -> None:
 
 def _rounded(name: str, source: Path, kept_in_float32: Collection[str]) -> Iterator[Bucket]:
     """Yield one tensor at a time. Vectors are left to the loader, since many models hold some of them in float32."""
-    for path in _weight_files(name, source):
+    files = [SINGLE_FILE]  # only those that `from_pretrained` would read, whatever else lies in the folder
+    if not (source / SINGLE_FILE).is_file():
         with reading(name, "weights"):
-            tensors = load_file(path)  # mapped, and not read
+            files = sorted(set(json.loads((source / INDEX_FILE).read_bytes())["weight_map"].values()))
+    for file in files:
+        with reading(name, "weights"):
+            tensors = load_file(source / file)  # mapped, and not read
         for key, tensor in tensors.items():
             stays = tensor.dtype != torch.float32 or tensor.ndim < 2 or any(part in key for part in kept_in_float32)
             yield {key: tensor if stays else round_stochastically(tensor, key)}
-
-
-def _weight_files(name: str, source: Path) -> list[Path]:
-    """Those that `from_pretrained` would read, whatever else lies in the folder."""
-    if (single := source / SINGLE_FILE).is_file():
-        return [single]
-    with reading(name, "weights"):
-        index = json.loads((source / INDEX_FILE).read_text(encoding="utf-8"))
-        return [source / file for file in sorted(set(index["weight_map"].values()))]

@@ -13,10 +13,10 @@ from rollwright.models.attention import IMPLEMENTATION, Kernel, SpanAttention, V
 from rollwright.models.kernels.cpu_attention import TreeAttention, has_tree_attention
 from rollwright.models.language_model import KeyValueShape, LanguageModel, PackedModel, PlainModel, StateShape
 from rollwright.models.packing import Context
+from rollwright.models.parts import decoder_of, layer_types
 from rollwright.models.recurrence import RememberingRecurrence, intercept_mixers
 from rollwright.models.routing import intercept_routers
 from rollwright.models.views import view_of
-from rollwright.models.vision import decoder_of
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +25,9 @@ _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.15}
 
 
 def wrap_model(model: PreTrainedModel, *, replay: bool = True, with_image: Segment | None = None) -> LanguageModel:
-    """`with_image` is a short prompt with an image, for a run that will have some."""
+    """Return the model on the fastest path that is right. `with_image` is a sample prompt, if the run has images."""
     plain = PlainModel(model)
-    segments = probe_segments(model.config.get_text_config().vocab_size, with_image)
+    segments = probe_segments(model, with_image)
     reason = ""
     with torch.no_grad():
         expected = plain.score(segments, 1.0).logprobs
@@ -46,7 +46,7 @@ def wrap_model(model: PreTrainedModel, *, replay: bool = True, with_image: Segme
 
 
 def kernels_for(model: PreTrainedModel) -> list[Kernel]:
-    """The fastest first."""
+    """Return the attention kernels to try, the fastest first."""
     if has_tree_attention(model.device, model.dtype):
         return [TreeAttention]
     flash = model.device.type == "cuda" and model.dtype == torch.bfloat16
@@ -56,6 +56,7 @@ def kernels_for(model: PreTrainedModel) -> list[Kernel]:
 def packed_in_place(
     model: PreTrainedModel, kernel: Kernel, replay: bool, segments: list[Segment], expected: Tensor
 ) -> PackedModel:
+    """Switch the model to packed attention. It raises if the segments' logprobs are then not the `expected` ones."""
     decoder = decoder_of(model)
     decoder.set_attn_implementation(IMPLEMENTATION)  # a vision tower keeps its own attention
     policy = PackedModel(model, kernel, intercept_mixers(decoder) > 0, intercept_routers(decoder) if replay else None)
@@ -71,8 +72,9 @@ def packed_in_place(
 def _inspected(policy: PackedModel, context: Context) -> PackedModel:
     """Note what each layer caches, and refuse what a comparison over a few tokens could miss."""
     config = policy.model.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or ())
-    if others := kinds - {"full_attention", "sliding_attention", *(["linear_attention"] if policy.hybrid else [])}:
+    kinds = set(layer_types(config))
+    others = kinds - {"full_attention", "sliding_attention"} - ({"linear_attention"} if policy.hybrid else set())
+    if others:
         raise NotImplementedError(f"it has layers of the type {', '.join(sorted(others))}")
 
     tokens, flat = policy.lay_out([context])
@@ -88,13 +90,11 @@ def _inspected(policy: PackedModel, context: Context) -> PackedModel:
     states = [StateShape(state.shape, state.dtype) for state in recur.states[0]]
     if not layers or len(layers) + len(states) // 2 < config.num_hidden_layers:
         raise NotImplementedError("not all of its layers use transformers' attention interface")
-    slides = "sliding_attention" in kinds or (not kinds and getattr(config, "sliding_window", None))
-    if slides and not any(windows):
+    if "sliding_attention" in kinds and not any(windows):
         raise NotImplementedError("its sliding window is known only to its attention mask")
     routers = policy.routers if routing is not None and routing.is_complete else None
-    copies = (
-        policy.kernel is not TreeAttention or any(windows) or any(each.key_dim != each.value_dim for each in layers)
-    )
+    is_uneven = any(each.key_dim != each.value_dim for each in layers)
+    copies = policy.kernel is not TreeAttention or any(windows) or is_uneven
     return replace(policy, layers=layers, states=states, routers=routers, copies_prefixes=copies)
 
 
@@ -102,8 +102,9 @@ def _has_experts(model: PreTrainedModel) -> bool:
     return any(name.endswith(".experts") for name, _ in model.named_modules())
 
 
-def probe_segments(vocabulary: int, with_image: Segment | None) -> list[Segment]:
+def probe_segments(model: PreTrainedModel, with_image: Segment | None) -> list[Segment]:
     """Two sequences with a shared prefix, and a third that any leak between neighbours would change."""
+    vocabulary = model.config.get_text_config().vocab_size
     first, second, third = np.random.default_rng(0).integers(vocabulary, size=(3, 12), dtype=np.int32)
     second[:5] = first[:5]
     segments = [replace(Segment.of_context(ids), mask=np.arange(len(ids)) > 0) for ids in (first, second, third)]

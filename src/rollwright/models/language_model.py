@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,18 +17,26 @@ from rollwright.models.attention import Attend, Kernel
 from rollwright.models.logprobs import Scores, score_in_chunks
 from rollwright.models.lora import Adapter
 from rollwright.models.packing import Context, Pack, pack, pack_rests
+from rollwright.models.parts import decoder_of
 from rollwright.models.recurrence import Recur, RowRecurrence
 from rollwright.models.routing import FREE, RouteShape, Routing
 
 
 @dataclass(frozen=True)
 class LanguageModel(ABC):
+    """The policy, its reference or a teacher. `fast_path.wrap_model` chooses the subclass."""
+
     model: PreTrainedModel
     adapter: Adapter | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def score(self, segments: Sequence[Segment], temperature: float, value_head: nn.Module | None = None) -> Scores:
         """The logprob of every trained token, segment after segment. Each segment must have one."""
+
+    @property
+    def width(self) -> int:
+        """The size of the hidden state that the output head reads."""
+        return int(self.model.get_output_embeddings().weight.shape[1])
 
     def _tensor(self, indices: Any) -> Tensor:
         return torch.as_tensor(indices, dtype=torch.int64, device=self.model.device)
@@ -67,7 +75,7 @@ class PackedInputs:
 
 @dataclass(frozen=True)
 class PackedModel(LanguageModel):
-    """Runs flat tokens, with the attention and the recurrence that the caller brings."""
+    """The fast path: it runs packed tokens, with the attention and the recurrence that the caller brings."""
 
     kernel: Kernel
     hybrid: bool = False
@@ -80,13 +88,13 @@ class PackedModel(LanguageModel):
     """Attention may copy a shared prefix's keys and values for each sequence."""
 
     def score(self, segments: Sequence[Segment], temperature: float, value_head: nn.Module | None = None) -> Scores:
-        tokens, flat = self.lay_out([Context.to_score(segment) for segment in segments])
-        device = self.model.device
-        hidden, routing = self.hidden(
-            flat, self.kernel(tokens, device), RowRecurrence(tokens, device) if self.hybrid else None
-        )
-        scores = self.read_out(hidden, *self.predictions(tokens, segments), temperature, value_head)
-        return scores if routing is None or flat.routes is None else scores._replace(rerouted=routing.differed())
+        tokens, inputs = self.lay_out([Context.to_score(segment) for segment in segments])
+        attend = self.kernel(tokens, self.model.device)
+        recur = RowRecurrence(tokens, self.model.device) if self.hybrid else None
+        hidden, routing = self.hidden(inputs, attend, recur)
+        rows, targets = self.predictions(tokens, segments)
+        scores = self.read_out(hidden, rows, targets, temperature, value_head)
+        return scores if routing is None else scores._replace(rerouted=routing.differed())
 
     def predictions(self, tokens: Pack, segments: Sequence[Segment]) -> tuple[NDArray[Any], NDArray[Any]]:
         """For each trained token, the flat token that predicts it, and its id."""
@@ -94,37 +102,24 @@ class PackedModel(LanguageModel):
         return np.concatenate(rows), np.concatenate([segment.ids[segment.mask] for segment in segments])
 
     def read_out(
-        self,
-        hidden: Tensor,
-        rows: NDArray[Any],
-        targets: NDArray[Any],
-        temperature: float,
-        value_head: nn.Module | None,
+        self, hidden: Tensor, rows: NDArray[Any], targets: NDArray[Any], temperature: float, head: nn.Module | None
     ) -> Scores:
+        """Score `targets` by those `rows` of the hidden states, with values if there is a value `head`."""
         hidden, vocabulary = hidden.index_select(0, self._tensor(rows)), self.model.config.get_text_config().vocab_size
         scores = score_in_chunks(self.logits, hidden, self._tensor(targets), temperature, vocabulary)
-        return scores._replace(values=_values(value_head, hidden))
+        return scores._replace(values=_values(head, hidden))
 
     def lay_out(self, contexts: Sequence[Context]) -> tuple[Pack, PackedInputs]:
+        """Pack whole sequences for one forward pass."""
         tokens = pack([context.keys for context in contexts])
-        positions = tokens.flatten([vision.positions_of(self.model, context).T for context in contexts]).T
-        images, feature_rows = _feature_rows(contexts)
-        return tokens, PackedInputs(
-            tokens.flatten([context.ids for context in contexts]),
-            positions,
-            self._routes(tokens, contexts),
-            images,
-            tokens.flatten(feature_rows) if images else None,
-        )
+        images, rows = _feature_rows(contexts)
+        feature_rows = tokens.flatten(rows) if images else None
+        return tokens, replace(self._inputs(tokens, contexts), images=images, feature_rows=feature_rows)
 
     def lay_out_rests(self, rests: Sequence[tuple[Context, int]]) -> tuple[Pack, PackedInputs]:
-        """Without so many first tokens of each context, which take in any images. See `pack_rests`."""
-        contexts = [context for context, _ in rests]
+        """Pack each context without so many of its first tokens, which include any images. See `pack_rests`."""
         tokens = pack_rests([(len(context.ids), known) for context, known in rests])
-        positions = tokens.flatten([vision.positions_of(self.model, context).T for context in contexts]).T
-        return tokens, PackedInputs(
-            tokens.flatten([each.ids for each in contexts]), positions, self._routes(tokens, contexts)
-        )
+        return tokens, self._inputs(tokens, [context for context, _ in rests])
 
     def hidden(self, flat: PackedInputs, attend: Attend, recur: Recur | None = None) -> tuple[Tensor, Routing | None]:
         """The last hidden states [tokens, width], and the routes that led to them."""
@@ -138,9 +133,10 @@ class PackedModel(LanguageModel):
         if self.routers is not None:
             forced = None if flat.routes is None else torch.from_numpy(flat.routes).to(ids.device)
             inputs["routing"] = Routing(self.routers, forced)
-        if (axes := vision.position_axes(self.model)) > 1:
+        axes = vision.position_axes(self.model)
+        if axes > 1:
             positions = positions[:, None].expand(axes, 1, -1)
-        output = vision.decoder_of(self.model)(**inputs, position_ids=positions, use_cache=False, attend=attend)
+        output = decoder_of(self.model)(**inputs, position_ids=positions, use_cache=False, attend=attend)
         return output.last_hidden_state.squeeze(0), inputs.get("routing")
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -155,6 +151,11 @@ class PackedModel(LanguageModel):
             logits = (logits / cap).tanh() * cap
         return logits
 
+    def _inputs(self, tokens: Pack, contexts: Sequence[Context]) -> PackedInputs:
+        ids = tokens.flatten([context.ids for context in contexts])
+        positions = tokens.flatten([vision.positions_of(self.model, context).T for context in contexts]).T
+        return PackedInputs(ids, positions, self._routes(tokens, contexts))
+
     def _routes(self, tokens: Pack, contexts: Sequence[Context]) -> NDArray[np.int16] | None:
         if self.routers is None or all(context.routes is None for context in contexts):
             return None
@@ -168,7 +169,7 @@ class PackedModel(LanguageModel):
 
 @dataclass(frozen=True)
 class PlainModel(LanguageModel):
-    """Runs one sequence at a time through the model's own forward: slow, and right for any causal model."""
+    """The slow path, which is right for any causal model: one sequence at a time through its own forward."""
 
     def score(self, segments: Sequence[Segment], temperature: float, value_head: nn.Module | None = None) -> Scores:
         parts = []

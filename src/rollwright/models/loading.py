@@ -1,5 +1,6 @@
-"""Read a model's weights from the hub or a folder."""
+"""Read a model's weights from the hub or a folder: whole, or one rank's part of them."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -7,64 +8,75 @@ import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
 )
+from transformers.distributed.configuration_utils import DistributedConfig
 
 from rollwright.core.errors import InputError
 from rollwright.core.types import Segment
-from rollwright.models.config import LoraConfig, ModelConfig
+from rollwright.models.config import LoraConfig, ModelConfig, Parallelism
 from rollwright.models.device import Device
 from rollwright.models.fast_path import wrap_model
 from rollwright.models.language_model import LanguageModel
-from rollwright.models.lora import Adapter, add_adapter, freeze_all_but
-from rollwright.models.pretrained import reading, takes_images
-from rollwright.models.vision import Part
+from rollwright.models.lora import Adapter, choose_trained
+from rollwright.models.parts import decoder_of, layers_in
+from rollwright.models.pretrained import read_config, reading, takes_images
 
 
 def load_policy(
     config: ModelConfig, lora: LoraConfig, device: Device, seed: int, with_image: Segment | None
 ) -> LanguageModel:
-    model, adapter = load_model(config, lora, device, seed, model_class(config.name))
+    model, adapter = load_model(config, lora, device, seed)
     policy = wrap_model(model.to(device.torch).eval(), replay=config.routing_replay, with_image=with_image)
     return replace(policy, adapter=adapter)
 
 
 def load_model(
-    config: ModelConfig, lora: LoraConfig, device: Device, seed: int, kind: Any, **options: Any
+    config: ModelConfig, lora: LoraConfig, device: Device, seed: int, sizes: Parallelism | None = None
 ) -> tuple[Any, Adapter | None]:
+    """Return transformers' model, and its adapter if it has one. With `sizes` it is sharded, in a collective."""
+    kind, distributed = model_class(config.name), None
+    if sizes is not None:
+        kind = _sharded_by_layer(kind)
+        distributed = DistributedConfig(
+            fsdp_size=sizes.ranks // sizes.tp,
+            tp_size=sizes.tp,
+            ep_size=sizes.ep,
+            fsdp_mixed_precision=not device.is_float32,
+        )
     with reading(config.name, "weights"):
-        model, report = kind.from_pretrained(config.name, dtype=device.dtype, output_loading_info=True, **options)
+        model, report = kind.from_pretrained(
+            config.name, dtype=device.dtype, distributed_config=distributed, output_loading_info=True
+        )
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"The model {config.name!r} lacks {len(missing)} of its weights, such as {missing[0]}.")
-    return model, _choose_trained(model, config, lora, seed)
-
-
-def model_class(name: str) -> Any:
-    with reading(name, "config"):
-        shape = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    return (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if takes_images(shape) else MODEL_FOR_CAUSAL_LM_MAPPING)[type(shape)]
+    return model, choose_trained(model, config, lora, seed)
 
 
 def load_skeleton(config: ModelConfig, lora: LoraConfig) -> Any:
-    """The model with the shapes of its weights and no values. Only its config is downloaded."""
+    """Return the model with the shapes of its weights and no values. Only its config is downloaded."""
+    shape = read_config(config.name)
+    kind: Any = AutoModelForImageTextToText if takes_images(shape) else AutoModelForCausalLM
     with reading(config.name, "config"), torch.device("meta"):
-        shape = AutoConfig.from_pretrained(config.name, trust_remote_code=False)
-        kind: Any = AutoModelForImageTextToText if takes_images(shape) else AutoModelForCausalLM
         model = kind.from_config(shape)
-        _choose_trained(model, config, lora, 0)
+        choose_trained(model, config, lora, 0)
     return model
 
 
-def load_teacher(name: str, student: ModelConfig, device: Device, with_image: Segment | None) -> LanguageModel:
-    teacher = load_policy(student.model_copy(update={"name": name}), LoraConfig(), device, 0, with_image)
-    teacher.model.requires_grad_(False)
-    return teacher
+def model_class(name: str) -> Any:
+    shape = read_config(name)
+    return (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if takes_images(shape) else MODEL_FOR_CAUSAL_LM_MAPPING)[type(shape)]
 
 
-def _choose_trained(model: Any, config: ModelConfig, lora: LoraConfig, seed: int) -> Adapter | None:
-    wanted: dict[Part, bool] = {"tower": config.train_vision_tower, "projector": config.train_projector}
-    trained: list[Part] = ["decoder", "head", *(part for part in wanted if wanted[part])]
-    freeze_all_but(model, trained)
-    return None if lora.rank is None else add_adapter(model, lora, trained, seed)
+def _sharded_by_layer(base: Any) -> Any:
+    """Only the decoder's layers are gathered one by one. All else is gathered once for a micro-batch, because the
+    output head and the vision tower run a different number of times on each rank."""
+
+    def init_parallel_plans(model: Any) -> None:
+        base.init_parallel_plans(model)
+        layers = set(layers_in(decoder_of(model)))
+        names = [re.sub(r"\.\d+$", ".*", name) for name, module in model.named_modules() if module in layers]
+        model.fsdp_plan = dict.fromkeys(names, "free_full_weight")
+
+    return type(base.__name__, (base,), {"init_parallel_plans": init_parallel_plans, "__module__": base.__module__})

@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from rollwright.core.errors import InputError
-from rollwright.models.config import LoraConfig
+from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.kernels.matmul import weight_matrix
-from rollwright.models.vision import Part, parts_of
+from rollwright.models.parts import parts_of
 
 
 @dataclass(frozen=True)
@@ -34,20 +34,25 @@ class Adapter:
         (folder / "README.md").unlink(missing_ok=True)  # an empty form
 
 
-def freeze_all_but(model: PreTrainedModel, trained: Collection[Part]) -> None:
+def choose_trained(model: PreTrainedModel, config: ModelConfig, lora: LoraConfig, seed: int) -> Adapter | None:
+    """Freeze the parts of the model that are not to train, and add an adapter to the others if `lora` asks for one."""
+    trains = {"decoder": True, "head": True, "tower": config.train_vision_tower, "projector": config.train_projector}
     for module, part in parts_of(model).values():
-        if part not in trained:
+        if not trains[part]:
             for weight in module.parameters(recurse=False):
                 weight.requires_grad_(False)
+    if lora.rank is None:
+        return None
+    return _add_adapter(model, lora, [part for part in trains if trains[part] and part != "head"], seed)
 
 
-def add_adapter(model: PreTrainedModel, config: LoraConfig, trained: Collection[Part], seed: int) -> Adapter:
-    """Adds LoRA layers to the model itself, and freezes all else."""
+def _add_adapter(model: PreTrainedModel, config: LoraConfig, parts: Collection[str], seed: int) -> Adapter:
+    """Add LoRA layers to the model itself, and freeze all else."""
     import peft  # seconds of imports, which other runs need not wait for
 
     assert config.rank is not None
     # Full names, because peft takes a short one such as up_proj to mean the fused experts too.
-    targets = _targets(model, config.targets, trained)
+    targets = _targets(model, config.targets, parts)
     options = peft.LoraConfig(
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,
@@ -78,7 +83,8 @@ def lora_layers(model: nn.Module) -> dict[str, Any]:
 
 def merged_weight(layer: Any, base: Tensor) -> Tensor:
     """The float32 sum of a LoRA layer's whole base weight and its adapter's product, on the device of `base`."""
-    down, up = (each["default"].weight.detach().to(base.device, torch.float32) for each in (layer.lora_A, layer.lora_B))
+    down = layer.lora_A["default"].weight.detach().to(base.device, torch.float32)
+    up = layer.lora_B["default"].weight.detach().to(base.device, torch.float32)
     factors = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
     return base.to(torch.float32, copy=True).addmm_(*factors, alpha=layer.scaling["default"])
 
@@ -114,12 +120,9 @@ def _seemingly_whole(layers: Sequence[Any]) -> Iterator[None]:
             layer.weight = weight.requires_grad_(False)
 
 
-def _targets(model: PreTrainedModel, wanted: Collection[str], trained: Collection[Part]) -> list[str]:
-    names = [
-        name
-        for name, (module, part) in parts_of(model).items()
-        if part in trained and part != "head" and weight_matrix(module) is not None
-    ]
+def _targets(model: PreTrainedModel, wanted: Collection[str], parts: Collection[str]) -> list[str]:
+    modules = parts_of(model).items()
+    names = [name for name, (module, part) in modules if part in parts and weight_matrix(module) is not None]
     kinds = sorted({name.rpartition(".")[2] for name in names})
     if unknown := [kind for kind in wanted if kind not in kinds]:
         raise InputError(f"lora.targets has {unknown[0]!r}, but the model's linear layers are {', '.join(kinds)}.")

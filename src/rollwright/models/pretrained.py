@@ -4,15 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from transformers import (
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    PreTrainedConfig,
-)
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.utils import logging as transformers_logging
 
 from rollwright.core.errors import InputError
 
 OPTIONAL = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+"""With these arguments, `cached_file` gives None for a file that a model does not have."""
+
+
+def read_config(name: str) -> PreTrainedConfig:
+    with reading(name, "config"):
+        config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    return config
 
 
 def takes_images(config: PreTrainedConfig) -> bool:
@@ -22,6 +26,7 @@ def takes_images(config: PreTrainedConfig) -> bool:
 
 @contextmanager
 def reading(name: str, part: str) -> Iterator[None]:
+    """Turn any failure to read a part of a model, such as its weights, into an `InputError`."""
     try:
         with quiet():
             yield

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from rollwright.models.packing import Pack, TokenSpan
 
 
 @dataclass
-class Memory:
+class RecurrentState:
     """One layer's state for some rows. Its methods are the part of transformers' cache that such a layer calls."""
 
     conv: Tensor | None = None
@@ -44,14 +45,10 @@ class Memory:
         self.recurrent = state
 
 
-Mixer = Callable[[Tensor, Memory | None], Tensor]
-"""A layer's own forward, on [rows, length, width]. It goes on from a memory, and updates it."""
-
-
-class Recur(Protocol):
-    """Runs one such layer over flat tokens, [tokens, width]. It is to recurrence what `Attend` is to attention."""
-
-    def __call__(self, mixer: Mixer, hidden: Tensor) -> Tensor: ...
+Mixer = Callable[[Tensor, RecurrentState | None], Tensor]
+"""A layer's own forward, on [rows, length, width]. It goes on from a state, and updates it."""
+Recur = Callable[[Mixer, Tensor], Tensor]
+"""Runs one such layer over flat tokens, [tokens, width]. It is to recurrence what `Attend` is to attention."""
 
 
 class RowRecurrence:
@@ -91,9 +88,9 @@ class RememberingRecurrence:
     def __call__(self, mixer: Mixer, hidden: Tensor) -> Tensor:
         output = torch.empty_like(hidden)
         for path, earlier, states in zip(self._paths, self._earlier, self.states, strict=True):
-            memory = Memory(*(tensor[None].clone() for tensor in earlier[len(states) : len(states) + 2]))
-            output[path] = mixer(hidden[path][None], memory)[0]
-            states += [tensor[0] for tensor in memory.tensors]
+            state = RecurrentState(*(tensor[None].clone() for tensor in earlier[len(states) : len(states) + 2]))
+            output[path] = mixer(hidden[path][None], state)[0]
+            states += [tensor[0] for tensor in state.tensors]
         return output
 
 
@@ -105,8 +102,9 @@ class SteppingRecurrence:
 
     def __call__(self, mixer: Mixer, hidden: Tensor) -> Tensor:
         conv, recurrent = next(self._states)[: len(hidden)], next(self._states)[: len(hidden)]
-        output = mixer(hidden[:, None], memory := Memory(conv, recurrent))
-        for stored, new in zip((conv, recurrent), memory.tensors, strict=True):
+        state = RecurrentState(conv, recurrent)
+        output = mixer(hidden[:, None], state)
+        for stored, new in zip((conv, recurrent), state.tensors, strict=True):
             stored.copy_(new)
         return output[:, 0]
 
@@ -115,24 +113,19 @@ def intercept_mixers(decoder: nn.Module) -> int:
     """Make a view's linear-attention layers run through the `recur` argument. Returns how many there are."""
     mixers = [module for name, module in decoder.named_modules() if name.endswith(".linear_attn")]
     for mixer in mixers:
-        mixer.forward = _Intercepted(mixer)
+        mixer.forward = partial(_mixer_forward, mixer)
     return len(mixers)
 
 
-@dataclass(eq=False, repr=False)
-class _Intercepted:
-    module: nn.Module
+def _mixer_forward(module: nn.Module, /, hidden_states: Tensor, *, recur: Recur, **_: Any) -> Tensor:
+    def mix(rows: Tensor, state: RecurrentState | None) -> Any:
+        return type(module).forward(module, rows, cache=state)
 
-    def __call__(self, hidden_states: Tensor, *, recur: Recur, **_: Any) -> Tensor:
-        return recur(self._mix, hidden_states.squeeze(0))[None]
-
-    def _mix(self, rows: Tensor, memory: Memory | None) -> Tensor:
-        output: Tensor = type(self.module).forward(self.module, rows, cache=memory)
-        return output
+    return recur(mix, hidden_states.squeeze(0))[None]
 
 
 def _buckets(pack: Pack) -> list[list[TokenSpan]]:
-    """Longest first, with at most a quarter of a row, or one short chunk, as padding."""
+    """Group the spans, longest first, with at most a quarter of a row, or one short chunk, as padding."""
     buckets: list[list[TokenSpan]] = []
     for span in sorted(pack.spans, key=lambda span: -len(span.path)):
         if not buckets or len(span.path) + 16 < 0.75 * len(buckets[-1][0].path):

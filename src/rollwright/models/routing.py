@@ -7,15 +7,16 @@ replaced, so each router's own formula gives the gate values, and it still gets 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rollwright.core.routes import Routes
+from rollwright.models.parts import layers_in
 
 FREE = -1
 """In place of an expert's number: the router chooses."""
@@ -39,7 +40,7 @@ class Routing:
     _own: dict[int, Tensor] = field(default_factory=dict)
 
     def choose(self, router: int, own: Tensor) -> Tensor:
-        """Sorted, so that equal sets of experts are equal routes."""
+        """Return the experts to use, given the router's `own` choice. They are sorted, so that equal sets are equal."""
         own = used = own.sort(-1).values
         if self.forced is not None:
             forced = self.forced[:, router]
@@ -56,8 +57,10 @@ class Routing:
         kind = np.uint8 if self.shape.experts <= 256 else np.int16
         return self._stacked(self._used).to(torch.int16).cpu().numpy().astype(kind)
 
-    def differed(self) -> Tensor:
-        """[tokens]: the share of routers that would have chosen other experts."""
+    def differed(self) -> Tensor | None:
+        """Return for each token the share of routers that would have chosen otherwise, or None if none was forced."""
+        if self.forced is None:
+            return None
         return (self._stacked(self._used) != self._stacked(self._own)).any(-1).float().mean(-1)
 
     def _stacked(self, chosen: dict[int, Tensor]) -> Tensor:
@@ -69,14 +72,15 @@ _routing: ContextVar[Routing | None] = ContextVar("routing", default=None)
 
 def intercept_routers(decoder: nn.Module) -> RouteShape | None:
     """Make a view's layers take a `routing` argument. None if it has no routers of a known kind."""
-    layers = [layer for layer in decoder.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    layers = layers_in(decoder)
     routers: list[Any] = [module for layer in layers for module in layer.modules() if _is_router(module)]
-    if len(sizes := {(router.top_k, router.num_experts) for router in routers}) != 1:
+    sizes = {(router.top_k, router.num_experts) for router in routers}
+    if len(sizes) != 1:
         return None
-    for layer in layers:
-        layer.forward = _Layer(layer)
+    for layer in layers:  # a partial, unlike a closure, is copied with its module, so a view of a view calls its own
+        layer.forward = partial(_layer_forward, layer)
     for index, router in enumerate(routers):
-        router.forward = _Router(router, index)
+        router.forward = partial(_router_forward, router, index)
     return RouteShape(len(routers), *sizes.pop())
 
 
@@ -85,30 +89,20 @@ def _is_router(module: nn.Module) -> bool:
     return all(isinstance(size, int) for size in sizes) and not hasattr(module, "experts")
 
 
-# These two are objects and not closures, so that a view of a view calls its own modules.
-@dataclass(eq=False, repr=False)
-class _Layer:
-    layer: nn.Module
-
-    def __call__(self, *args: Any, routing: Routing | None = None, **kwargs: Any) -> Any:
-        token = _routing.set(routing)
-        try:
-            return type(self.layer).forward(self.layer, *args, **kwargs)
-        finally:
-            _routing.reset(token)
+def _layer_forward(layer: nn.Module, /, *args: Any, routing: Routing | None = None, **kwargs: Any) -> Any:
+    token = _routing.set(routing)
+    try:
+        return type(layer).forward(layer, *args, **kwargs)
+    finally:
+        _routing.reset(token)
 
 
-@dataclass(eq=False, repr=False)
-class _Router:
-    router: nn.Module
-    index: int
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _Choice(_routing.get(), self.index):
-            return type(self.router).forward(self.router, *args, **kwargs)
+def _router_forward(router: nn.Module, index: int, /, *args: Any, **kwargs: Any) -> Any:
+    with _ReplayTopK(_routing.get(), index):
+        return type(router).forward(router, *args, **kwargs)
 
 
-class _Choice(TorchFunctionMode):
+class _ReplayTopK(TorchFunctionMode):
     def __init__(self, routing: Routing | None, router: int) -> None:
         self._routing, self._router = routing, router
 

@@ -1,25 +1,18 @@
 """Views of a model: the same parameters under other modules, so that engine and learner each run it their way."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rollwright.models.host_memory import Ceiling
-from rollwright.models.kernels.matmul import (
-    LearningLookup,
-    LearningProduct,
-    PackedProduct,
-    has_onednn,
-    weight_matrix,
-)
+from rollwright.models.kernels.matmul import LearningLookup, LearningProduct, PackedProduct, has_onednn, weight_matrix
 from rollwright.models.language_model import LanguageModel
 from rollwright.models.lora import remove_adapters
+from rollwright.models.parts import layers_in
 from rollwright.models.recompute import partly_recomputed, recomputed
 
 M = TypeVar("M", bound=nn.Module)
@@ -35,8 +28,9 @@ def for_sampling(policy: P) -> P:
     """A view for use without gradients. It may copy weights, so it must be dropped when they change."""
     model = view_of(policy.model)
     for module in model.modules():
-        if (weight := weight_matrix(module)) is not None and has_onednn(weight.device, weight.dtype):
-            _run_with(module, PackedProduct(weight, module.bias))
+        weight = weight_matrix(module)
+        if weight is not None and has_onednn(weight.device, weight.dtype):
+            module.forward = PackedProduct(weight, module.bias)
     return replace(policy, model=model)
 
 
@@ -45,16 +39,15 @@ def for_learning(policy: P, *, recompute: bool) -> P:
     model, ceiling = view_of(policy.model), Ceiling()
     for module in model.modules():
         if type(module) is nn.Linear and module.weight.dtype == torch.float32:
-            _run_with(module, LearningProduct(module))
+            module.forward = LearningProduct(module)
         elif type(module) is nn.Embedding and module.weight.dtype == torch.float32 and module.weight.is_cpu:
-            _run_with(module, LearningLookup(module))
-    for layer in model.modules():
-        if isinstance(layer, GradientCheckpointingLayer):
-            if recompute:
-                _run_with(layer, recomputed(layer.forward))
-            elif model.device.type == "cpu" and _remembers_all_products(layer):
-                # Norms and activations are half of what a layer keeps, and a twentieth of a CPU's time.
-                _run_with(layer, partly_recomputed(layer.forward, ceiling))
+            module.forward = LearningLookup(module)
+    for layer in layers_in(model):
+        if recompute:
+            layer.forward = recomputed(layer.forward)
+        elif model.device.type == "cpu" and _remembers_all_products(layer):
+            # Norms and activations are half of what a layer keeps, and a twentieth of a CPU's time.
+            layer.forward = partly_recomputed(layer.forward, ceiling)
     return replace(policy, model=model)
 
 
@@ -81,7 +74,3 @@ def copy_weights(source: LanguageModel, target: LanguageModel) -> None:
 def _remembers_all_products(layer: nn.Module) -> bool:
     holders = [each for each in layer.modules() if any(weight.ndim > 1 for weight in each.parameters(recurse=False))]
     return all(isinstance(each.forward, LearningProduct) for each in holders)
-
-
-def _run_with(module: nn.Module, forward: Callable[..., Any]) -> None:
-    module.forward = forward

@@ -1,47 +1,25 @@
-"""How images enter a model: their features, their rotary positions, and which weights are the vision part's."""
+"""How images enter a model: their features and their rotary positions."""
 
-import re
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from rollwright.core.types import Pixels
 from rollwright.models.packing import Context
 
-Part = Literal["decoder", "head", "projector", "tower"]
-
-
-def decoder_of(model: PreTrainedModel) -> Any:
-    """The stack of text layers, without the output head."""
-    return model.get_decoder() if hasattr(model.config, "vision_config") else model.base_model
-
-
-def parts_of(model: PreTrainedModel) -> dict[str, tuple[nn.Module, Part]]:
-    """Every module by its name, with the part of the model that it is in."""
-    decoder, head = set(decoder_of(model).modules()), set(model.get_output_embeddings().modules())
-
-    def part(name: str, module: nn.Module) -> Part:
-        if module in decoder:
-            return "decoder"
-        if module in head or not hasattr(model.config, "vision_config"):
-            return "head"
-        return "projector" if re.search("merger|connector|projector", name) else "tower"
-
-    return {name: (module, part(name, module)) for name, module in model.named_modules()}
-
 
 def position_axes(model: PreTrainedModel) -> int:
-    """3 where a position is a time, a row and a column."""
+    """Return 3 if a position is a time, a row and a column, and otherwise 1."""
     return 3 if hasattr(model.base_model, "get_rope_index") else 1
 
 
 def positions_of(model: PreTrainedModel, context: Context) -> NDArray[np.int64]:
-    """[axes, tokens]. On three axes an image takes fewer positions than tokens, and all that follows moves up."""
+    """Return positions [axes, tokens]. On three axes an image takes fewer positions than it has tokens."""
     axes, size, pixels = position_axes(model), len(context.ids), context.pixels
     if axes == 1 or pixels is None:
         return np.tile(np.arange(size), (axes, 1))
@@ -60,20 +38,19 @@ def embed(model: PreTrainedModel, ids: Tensor, images: Sequence[Pixels], rows: N
     """
     backbone: Any = model.base_model
     outputs = [backbone.get_image_features(**_tensors(model, each), return_dict=True) for each in images]
-    places, picked = (torch.from_numpy(each).to(ids.device) for each in (np.flatnonzero(rows >= 0), rows[rows >= 0]))
+    places, picked = _on(model, np.flatnonzero(rows >= 0)), _on(model, rows[rows >= 0])
     embeddings = model.get_input_embeddings()(ids)
 
     def gather(features: Sequence[Any]) -> Tensor:
         flat = torch.cat([part.reshape(-1, embeddings.shape[1]) for each in features for part in each])
         return flat.index_select(0, picked).to(embeddings.dtype)
 
-    inputs: dict[str, Any] = {
-        "inputs_embeds": embeddings.index_copy(0, places, gather([each.pooler_output for each in outputs]))[None]
-    }
+    features = gather([each.pooler_output for each in outputs])
+    inputs: dict[str, Any] = {"inputs_embeds": embeddings.index_copy(0, places, features)[None]}
     if getattr(outputs[0], "deepstack_features", None):  # Qwen3-VL also adds features to its first layers' outputs
         layers = zip(*(each.deepstack_features for each in outputs), strict=True)
         inputs["deepstack_visual_embeds"] = [gather(layer) for layer in layers]
-        inputs["visual_pos_masks"] = torch.from_numpy(rows >= 0).to(ids.device)[None]
+        inputs["visual_pos_masks"] = _on(model, rows >= 0)[None]
     return inputs
 
 

@@ -18,7 +18,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from rollwright.core.protocols import WeightSink
 from rollwright.core.types import derive_seed
 from rollwright.models.lora import lora_layers, merged_weight
-from rollwright.models.vision import parts_of
+from rollwright.models.parts import parts_of
 
 BUCKET_BYTES = 512 << 20
 EXPORT_FILE_BYTES = 2 << 30

@@ -40,7 +40,8 @@ class ShardedOptimizer(Optimizer):
                 if isinstance(grad, DTensor) and isinstance(weight, DTensor) and grad.placements != weight.placements:
                     grad = grad.redistribute(placements=weight.placements)
                 # FSDP takes the mean, and the losses are shares of one sum.
-                factor = self._ranks.summing.size() if self._is_fsdp and isinstance(weight, DTensor) else 1
+                is_mean = self._is_fsdp and isinstance(weight, DTensor)
+                factor = dist.get_world_size(self._ranks.summing) if is_mean else 1
                 self._gradient(name).add_(local(grad).to(self._home), alpha=factor)
                 weight.grad = None
 
@@ -93,7 +94,7 @@ class ShardedOptimizer(Optimizer):
             if isinstance(weight, DTensor):
                 placements = enumerate(weight.placements)
                 parts = math.prod(weight.device_mesh.size(dim) for dim, each in placements if not each.is_replicate())
-            elif self._ranks.summing.size() > 1:
+            elif dist.get_world_size(self._ranks.summing) > 1:
                 dist.all_reduce(total := grad.to(device), group=self._ranks.summing)
                 grad.copy_(total)
             squares += grad.norm().double().square() * parts / self._ranks.sizes.ranks

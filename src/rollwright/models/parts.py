@@ -1,0 +1,40 @@
+"""Find the parts of a transformers model: its decoder and layers, its output head and its vision part."""
+
+import re
+from typing import Any, Literal
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+Part = Literal["decoder", "head", "projector", "tower"]
+
+
+def decoder_of(model: PreTrainedModel) -> Any:
+    """Return the stack of text layers, without the output head."""
+    return model.get_decoder() if hasattr(model.config, "vision_config") else model.base_model
+
+
+def layers_in(module: nn.Module) -> list[nn.Module]:
+    """Return the transformer layers, each of which has its attention and its MLP."""
+    return [each for each in module.modules() if isinstance(each, GradientCheckpointingLayer)]
+
+
+def layer_types(config: PreTrainedConfig) -> list[str]:
+    """Return the kind of each layer of a text config, such as `full_attention` or `linear_attention`."""
+    usual = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
+    return getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers
+
+
+def parts_of(model: PreTrainedModel) -> dict[str, tuple[nn.Module, Part]]:
+    """Return every module by its name, with the part of the model that it is in."""
+    decoder, head = set(decoder_of(model).modules()), set(model.get_output_embeddings().modules())
+
+    def part(name: str, module: nn.Module) -> Part:
+        if module in decoder:
+            return "decoder"
+        if module in head or not hasattr(model.config, "vision_config"):
+            return "head"
+        return "projector" if re.search("merger|connector|projector", name) else "tower"
+
+    return {name: (module, part(name, module)) for name, module in model.named_modules()}
