@@ -21,11 +21,11 @@ from rollwright.rollout.producer import Producer
 from rollwright.rollout.replay import Replayer
 from rollwright.rollout.storage import BulkLoader
 from rollwright.rollout.tasks import Pipeline, RolloutTasks
+from rollwright.runs.checkpoints import Saver
 from rollwright.runs.folder import RunFolder
 from rollwright.runs.guard import Guard
 from rollwright.runs.metrics import Metrics
 from rollwright.runs.recorder import Recorder
-from rollwright.runs.saver import Saver
 from rollwright.runs.terminal import Terminal
 from rollwright.runtime.trace import recording
 
@@ -111,7 +111,7 @@ async def build(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> AsyncI
             guard=Guard(inputs.mismatch_limit(float32=deployed.is_float32), float32=deployed.is_float32),
             recorder=recorder,
             evaluator=Evaluator(evaluations, config.eval.every, recorder, terminal),
-            saver=Saver(config.checkpoint, folder, inputs.identity, deployed.learner, producer.save),
+            saver=Saver(config.checkpoint, folder.path, inputs.identity, deployed.learner, producer.save),
             probe=deployed.probe,
             gauges=gauges,
             overlaps=config.overlaps,

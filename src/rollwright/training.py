@@ -20,7 +20,7 @@ from rollwright.inputs.prompt_setup import record_setup
 from rollwright.inputs.reading import Inputs, read_inputs
 from rollwright.rollout.probe import has_finite_logprobs
 from rollwright.runs.advice import explain_no_update
-from rollwright.runs.checkpoints import Checkpoint
+from rollwright.runs.checkpoints import Checkpoint, latest_checkpoint
 from rollwright.runs.exports import exporting_to
 from rollwright.runs.folder import RunFolder
 from rollwright.runs.metrics import step_metrics
@@ -116,8 +116,8 @@ async def _train_with_restarts(inputs: Inputs, folder: RunFolder, terminal: Term
 
 async def _train(inputs: Inputs, folder: RunFolder, terminal: Terminal, stop: Stop) -> None:
     """Build the parts, bring them to the last checkpoint if there is one, run the loop, and export the model."""
-    config, checkpoint = inputs.config, folder.checkpoints.latest()
-    same_settings = checkpoint is None or not changes(checkpoint.state["identity"], inputs.identity)
+    config, checkpoint = inputs.config, latest_checkpoint(folder.path)
+    same_settings = checkpoint is None or not changes(checkpoint.identity, inputs.identity)
     async with build(inputs, folder, terminal) as parts:
         if checkpoint is not None:
             await parts.learner.load(checkpoint.folder)
@@ -262,7 +262,7 @@ def _require_fresh_start(config: Config, folder: RunFolder, *, accept_changes: b
 
 
 def _how_to_resume(folder: RunFolder) -> str:
-    if (checkpoint := folder.checkpoints.latest()) is None:
+    if (checkpoint := latest_checkpoint(folder.path)) is None:
         return "There is no checkpoint yet, so the same command starts afresh."
     return f"The same command goes on from the checkpoint of step {checkpoint.step}."
 

@@ -84,6 +84,17 @@ def test_check_suggests_a_score_for_an_exception_on_malformed_output(run, model_
     assert 'r.py", line 2' in text
 
 
+def test_check_leaves_out_of_its_counts_what_was_not_finished_in_time(run, model_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("rollwright.check.trial._GRACE_SECONDS", 0.1)
+    (tmp_path / "r.py").write_text(
+        "import asyncio\nasync def f(rollout):\n    await asyncio.sleep(60 if rollout.id == '1.7' else 0)\n    return 0"
+    )
+    flags = "--reward", "r.py:f", "--rollout.max-new-tokens", 1, "--seconds", 3
+    text = run("check", "--model", model_folder, "--data", "rows.csv", *flags).out
+    assert "0 of 15 rewards failed" in text
+    assert "1 more responses are not counted" in text
+
+
 def test_check_estimates_a_model_that_is_too_large_from_its_config_alone(run, tmp_path):
     tiny.save_model(folder := tmp_path / "huge")
     (folder / "model.safetensors").unlink()

@@ -16,7 +16,7 @@ from rollwright.core.types import Prompt
 from rollwright.data.order import PromptOrder
 from rollwright.learner.learner import LocalLearner
 from rollwright.rollout.storage import read_buffer
-from rollwright.runs.checkpoints import Checkpoints
+from rollwright.runs.checkpoints import latest_checkpoint
 from tests.conftest import letters, rows_of
 from tests.training.test_resume import outcome
 
@@ -118,7 +118,7 @@ def test_a_signal_saves_every_finished_step_and_leaves_no_lock_or_child(command,
     assert children
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in psutil.wait_procs(children, timeout=2)[1])
     if number != signal.SIGKILL:
-        assert (process.exitcode, Checkpoints(out / "checkpoints").latest().step) == (130, steps_done(out))
+        assert (process.exitcode, latest_checkpoint(out).step) == (130, steps_done(out))
     finish_and_audit(command, out)
 
 
@@ -142,7 +142,7 @@ def test_a_synchronous_run_stopped_in_any_phase_ends_as_if_unbroken(run_settings
         if calls == "learning":
             patch.setattr(LocalLearner, "update", signal_and_update)
         rollwright.train(settings)
-    assert Checkpoints(settings["out"] / "checkpoints").latest().step == steps_done(settings["out"])
+    assert latest_checkpoint(settings["out"]).step == steps_done(settings["out"])
     resumed, unbroken = rollwright.train(settings), rollwright.train(settings, out=tmp_path / "unbroken")
     assert (outcome(resumed.out), resumed.evaluations) == (outcome(unbroken.out), unbroken.evaluations)
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL

@@ -2,6 +2,7 @@ import struct
 import sys
 import threading
 
+from tensorboardX import SummaryWriter
 from tensorboardX.proto.event_pb2 import Event
 
 import rollwright
@@ -33,8 +34,8 @@ def test_a_tracker_that_is_missing_fails_or_hangs_does_not_stop_the_run(run_sett
     monkeypatch.setitem(sys.modules, "wandb", None)
     monkeypatch.setattr(trackers, "_CLOSING_SECONDS", 0.2)
     released = threading.Event()
-    for steps, write in ((2, lambda *_: 1 / 0), (3, lambda *_: released.wait())):
-        monkeypatch.setattr(trackers._TensorBoard, "write", write)
+    for steps, flush in ((2, lambda *_: 1 / 0), (3, lambda *_: released.wait())):
+        monkeypatch.setattr(SummaryWriter, "flush", flush)
         result = rollwright.train(**run_settings | {"steps": steps}, log={"tensorboard": True, "wandb": "mine"})
         assert len(result.metrics) == steps
     released.set()

@@ -192,11 +192,12 @@ def test_a_fresh_start_keeps_the_earlier_run_whole(run_settings):
         rollwright.train(**run_settings | {"model": str(out / "model")}, fresh=True)
 
 
-def test_an_export_of_format_1_is_renewed_and_only_an_edited_file_is_kept_aside(run_settings):
+def test_an_export_with_no_manifest_is_renewed_and_only_a_file_that_differs_is_kept_aside(run_settings):
     model = rollwright.train(**run_settings | {"steps": 1}).model_path
     (model / ".rollwright-files.json").unlink()
-    generation, config = (json.loads((model / name).read_text()) for name in ("generation_config.json", "config.json"))
-    (model / "generation_config.json").write_text(json.dumps(generation | {"eos_token_id": 1}))
+    config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(edited := json.dumps(config | {"max_position_embeddings": 7}))
+    (model / "adapter_config.json").write_text("{}")  # it would make the new model load as an adapter
     rollwright.train(**run_settings)
-    assert {path.name: path.read_text() for path in model.glob("*.yours-*")} == {"config.json.yours-1": edited}
+    kept = {path.name: path.read_text() for path in model.glob("*.yours-*")}
+    assert kept == {"config.json.yours-1": edited, "adapter_config.json.yours-1": "{}"}

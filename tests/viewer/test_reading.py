@@ -11,8 +11,8 @@ from rollwright.runs.logs import Logs
 from rollwright.runs.tracefile import TraceWriter
 from rollwright.runtime.trace import Span
 from rollwright.viewer import curves
-from rollwright.viewer.pieces import pieces
 from rollwright.viewer.run import Run, open_runs
+from rollwright.viewer.tokens import token_texts
 from tests import tiny
 from tests.agents.rig import byte_tokenizer
 from tests.viewer.rig import add_step, append, begin, rollout, viewing, written
@@ -49,7 +49,7 @@ def test_nulls_damaged_lines_and_late_metrics_leave_gaps(tmp_path):
     append((run := begin(tmp_path / "run")) / "metrics.jsonl", {"step": 1, "a": 1}, [], {"step": 2, "a": None})
     with (run / "metrics.jsonl").open("ab") as file:
         file.write(b'\xff{\n\n{"step": 3, "a": NaN, "b": 2, "c": "text"}\n')
-    assert Run(run, "").curves()["train"]["series"] == {"a": [1, None, None], "b": [None, None, 2]}
+    assert curves.read_curves(Run(run, ""))["train"]["series"] == {"a": [1, None, None], "b": [None, None, 2]}
 
 
 def test_a_run_that_is_still_loading_its_model_opens_empty(tmp_path):
@@ -67,7 +67,7 @@ def test_long_curves_keep_their_means_and_their_spikes_in_memory_that_does_not_g
         append((folder := begin(tmp_path / str(steps))) / "metrics.jsonl", *rows)
         tracemalloc.start()
         try:
-            return Run(folder, "").curves()["train"], tracemalloc.get_traced_memory()[1]
+            return curves.read_curves(Run(folder, ""))["train"], tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
 
@@ -152,14 +152,14 @@ def test_the_timeline_has_a_row_for_each_rollout_and_counts_from_the_start_of_th
 def test_a_character_that_spans_tokens_stays_whole_and_an_unknown_id_is_shown():
     tokenizer = byte_tokenizer("").backend_tokenizer
     ids = tokenizer.encode("ab é猫<|im_end|>").ids
-    assert pieces(tokenizer, ids) == ["ab", " ", "", "é", "", "", "猫", "<|im_end|>"]
-    assert pieces(tokenizer, [ids[2], 9999, ids[0], ids[4]]) == ["\ufffd", "⟨9999⟩", "ab", "\ufffd"]
+    assert list(token_texts(tokenizer, ids)) == ["ab", " ", "", "é", "", "", "猫", "<|im_end|>"]
+    assert list(token_texts(tokenizer, [ids[2], 9999, ids[0], ids[4]])) == ["\ufffd", "⟨9999⟩", "ab", "\ufffd"]
 
 
 def test_a_word_keeps_the_space_that_its_decoder_drops_at_the_start_of_a_text():
     tokenizer = Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1}, unk_token="▁one"))
     tokenizer.decoder = decoders.Metaspace()
-    assert pieces(tokenizer, [0, 1, 1]) == ["one", " two", " two"]
+    assert list(token_texts(tokenizer, [0, 1, 1])) == ["one", " two", " two"]
 
 
 def test_runs_are_named_by_what_tells_them_apart(tmp_path):

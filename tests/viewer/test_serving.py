@@ -102,7 +102,7 @@ def test_bad_input_is_one_message(tmp_path, capsys):
             ([run / "run.json"], "is not a run folder"),
             ([run.parent], f"Did you mean {run}?"),
             ([run, newer], "has format 99"),
-            ([run, "--port", taken.getsockname()[1]], "Address already in use"),
+            ([run, "--port", taken.getsockname()[1]], "address already in use"),
             ([run, "--port", 70000], "from 0 to 65535"),
             ([run, "--export", run / "run.json"], "ends in .html"),
             ([run, "--export", tmp_path / "none/page.html"], "Cannot write"),

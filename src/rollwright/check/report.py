@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from statistics import fmean
 
 from rollwright.algorithms.advantages import all_equal
 from rollwright.algorithms.config import AlgorithmConfig
@@ -15,7 +14,7 @@ from rollwright.core.errors import InputError
 from rollwright.core.section import given
 from rollwright.core.types import Group, Rollout
 from rollwright.inputs.preview import excerpt
-from rollwright.runs.advice import FILTERABLE, ConstantParts
+from rollwright.runs.advice import MAX_FILTERED, constant_parts
 from rollwright.runs.metrics import rollout_metrics
 
 _REMEDIES = {
@@ -27,8 +26,8 @@ _REMEDIES = {
     "all scored the same": "Read the responses, and check that the reward tells better ones from worse.",
     "too few scored": "Mend the reward.",
 }
-_PARSING = re.compile(r"\b(?:\w*(?:Decode|Parse|Syntax|Validation)Error|ValueError)\b")
 _EXCEPTION = re.compile(r'^  File ".*\n(?: .*\n)*(?:\w+\.|<locals>\.)*(\w+)', re.MULTILINE)
+"""Finds the name of the exception that follows a traceback's frames."""
 
 
 def need_lines(needs: Sequence[Need]) -> Iterator[str]:
@@ -38,12 +37,10 @@ def need_lines(needs: Sequence[Need]) -> Iterator[str]:
         yield "    " + ", ".join(f"{name} {_size(size)}" for name, size in need.items.items() if size)
 
 
-def need_advice(memory: Sequence[Need], disk: Need) -> Iterator[str]:
-    less_memory = "Add [lora] or [cluster], set learner.recompute, or lower learner.micro_batch_tokens."
-    less_disk = "Lower checkpoint.keep, raise log.rollouts_every, or choose another out."
-    for need in (*memory, disk):
+def need_advice(needs: Sequence[Need]) -> Iterator[str]:
+    for need in needs:
         if need.free is not None and need.total > need.free:
-            remedy = less_disk if need is disk else less_memory
+            remedy = need.remedy
             if 2 * need.items.get("rollouts", 0) > need.total:
                 remedy = "Lower rollout.prompts_per_step, rollout.samples_per_prompt or eval.samples."
             yield f"The run needs about {_size(need.total)} of {need.what}, and {_size(need.free)} is free. {remedy}"
@@ -66,26 +63,25 @@ def sample_lines(trial: Trial) -> Iterator[str]:
         scores = " ".join(f"{score:.3g}" for score in group.scores) or "none"
         yield f"  {group.prompt.id}, label {_short(repr(group.prompt.label))}, scores: {scores}"
         ranked = sorted(group.rollouts, key=lambda each: -each.reward.score if each.reward else float("inf"))
-        for rollout in ranked[:1] + ranked[1:][-1:]:
+        for rollout in [ranked[0], ranked[-1]] if len(ranked) > 1 else ranked:
             yield f"    {_verdict(rollout)}"
             yield excerpt(rollout.response, 400)
 
 
 def count_lines(trial: Trial, config: Config) -> Iterator[str]:
     rollouts = _rollouts(trial.groups)
-    if rewards := [each.reward for each in rollouts if each.reward]:
-        metrics = rollout_metrics(trial.groups)
-        accuracy = f", accuracy {metrics['accuracy']:.0%}" if "accuracy" in metrics else ""
-        yield f"  reward {metrics['reward/mean']:.3f}{accuracy}"
     if rollouts:
-        causes = _causes(trial.groups, config)
+        metrics, causes = rollout_metrics(trial.groups), _no_signal_causes(trial.groups, config.algorithm)
+        if "reward/mean" in metrics:
+            accuracy = f", accuracy {metrics['accuracy']:.0%}" if "accuracy" in metrics else ""
+            yield f"  reward {metrics['reward/mean']:.3f}{accuracy}"
         why = ": " + ", ".join(f"{count} {cause}" for cause, count in causes.most_common()) if causes else ""
         yield f"  {causes.total()} of {len(trial.groups)} groups have no signal{why}"
         yield (
-            f"  {_cut_off(rollouts)} of {len(rollouts)} responses were cut off; the mean length is "
-            f"{fmean(each.length for each in rollouts):.0f} tokens, and the limit {config.rollout.max_new_tokens}"
+            f"  {_count_cut_off(rollouts)} of {len(rollouts)} responses were cut off; the mean length is "
+            f"{metrics['response/mean_length']:.0f} tokens, and the limit {config.rollout.max_new_tokens}"
         )
-        yield f"  {len(rollouts) - len(rewards)} of {len(rollouts)} rewards failed"
+        yield f"  {metrics['reward/failures']} of {len(rollouts)} rewards failed"
     if rest := _rollouts(trial.unfinished):
         yield (
             f"  {len(rest)} more responses are not counted: time ran out at up to {max(each.length for each in rest)} "
@@ -93,38 +89,34 @@ def count_lines(trial: Trial, config: Config) -> Iterator[str]:
         )
 
 
-def trial_advice(trial: Trial, config: Config, parts: Collection[str]) -> Iterator[str]:
-    """`parts` are the names of those that the reward is a sum of."""
-    rollouts, causes = _rollouts(trial.groups), _causes(trial.groups, config)
+def trial_advice(trial: Trial, config: Config, reward_parts: Collection[str]) -> Iterator[str]:
+    rollouts, causes = _rollouts(trial.groups), _no_signal_causes(trial.groups, config.algorithm)
     if not trial.groups:
         yield "No group was finished in time. Raise --seconds, or lower rollout.max_new_tokens."
     if causes.total() * 2 > len(trial.groups):
         cause = causes.most_common(1)[0][0]
-        can_filter = cause == "all right" and causes.total() < FILTERABLE * len(trial.groups)
+        can_filter = cause == "all right" and causes.total() < MAX_FILTERED * len(trial.groups)
         other = ' Or set rollout.filter = "dapo".' if can_filter and not config.rollout.filter else ""
         yield f"Most groups have no signal, and so teach nothing ({cause}). {_REMEDIES[cause]}{other}"
-    if _cut_off(rollouts) * 2 > len(rollouts):
+    if _count_cut_off(rollouts) * 2 > len(rollouts):
         yield f"Most responses are cut off at rollout.max_new_tokens = {config.rollout.max_new_tokens}."
-    tried = [each for each in _rollouts(trial.groups + trial.unfinished) if each.error or each.reward]
-    errors = [each.error for each in tried if each.error]
+    yield from constant_parts([each.reward for each in rollouts if each.reward], reward_parts).values()
+    errors = [each.error for each in _rollouts(trial.groups + trial.unfinished) if each.error]
     on_malformed = [each.error for each in trial.malformed if each.error]
-    if errors and len(errors) == len(tried) and not _PARSING.search(errors[0]):
-        yield f"The reward failed on every response, so mend it or set reward.convention:\n{errors[0]}"
-    elif errors:
-        yield f"The reward failed on {len(errors)} responses:\n{errors[0]}{_on_error_advice(errors + on_malformed)}"
-    elif remedy := _on_error_advice(on_malformed):
+    remedy = _on_error_advice(errors + on_malformed)
+    if errors:
+        yield f"The reward failed on {len(errors)} responses. Mend it, or set reward.convention:\n{errors[0]}{remedy}"
+    elif remedy:
         yield f"The reward raises on an empty or malformed response:\n{on_malformed[0]}{remedy}"
     for each in trial.malformed:
         if each.reward and each.reward.has_accuracy and each.reward.accuracy == 1:
             yield f"The reward takes the response {each.response!r} for a right answer, and a model may find that out."
             break
-    constant_parts = ConstantParts(parts)
-    constant_parts.add(trial.groups)
-    yield from constant_parts.report()
 
 
-def _on_error_advice(errors: Sequence[str]) -> str:
-    names = dict.fromkeys(found[-1] for error in errors if (found := _EXCEPTION.findall(error)))
+def _on_error_advice(tracebacks: Sequence[str]) -> str:
+    """Suggest a score for the last exception of each traceback."""
+    names = dict.fromkeys(name for text in tracebacks for name in _EXCEPTION.findall(text)[-1:])
     table = ", ".join(f"{name} = 0" for name in names if name != "ConnectionError")
     if not table:
         return ""
@@ -134,25 +126,25 @@ def _on_error_advice(errors: Sequence[str]) -> str:
     )
 
 
-def _causes(groups: Sequence[Group], config: Config) -> Counter[str]:
+def _no_signal_causes(groups: Sequence[Group], algorithm: AlgorithmConfig) -> Counter[str]:
     """Count why groups have no signal. With a baseline from outside the group, or a teacher, equal rewards teach."""
-    algorithm, causes = config.algorithm, Counter[str]()
+    causes = Counter[str]()
     compares = not (algorithm.credits_tokens or algorithm.teacher)
     for group in groups:
         values = [float(each >= 1) for each in group.accuracies] if algorithm.advantage == "pass_at_k" else group.scores
         if len(group.scores) < algorithm.min_scored:
             causes["too few scored"] += 1
         elif compares and all_equal(values):
-            causes[_cause(group)] += 1
+            causes[_no_signal_cause(group)] += 1
     return causes
 
 
-def _cause(group: Group) -> str:
+def _no_signal_cause(group: Group) -> str:
     if group.has_accuracy and min(group.accuracies) == 1:
         return "all right"
     if len({each.response for each in group.rollouts}) == 1:
         return "all the same text"
-    if _cut_off(group.rollouts) == len(group.rollouts):
+    if _count_cut_off(group.rollouts) == len(group.rollouts):
         return "all cut off"
     if not group.has_accuracy:
         return "all scored the same"
@@ -175,7 +167,7 @@ def _rollouts(groups: Sequence[Group]) -> list[Rollout]:
     return [rollout for group in groups for rollout in group.rollouts]
 
 
-def _cut_off(rollouts: Sequence[Rollout]) -> int:
+def _count_cut_off(rollouts: Sequence[Rollout]) -> int:
     return sum(each.finish_reason == "length" for each in rollouts)
 
 

@@ -1,5 +1,6 @@
 """Estimate the memory and the disk that a run needs."""
 
+import math
 import shutil
 from dataclasses import dataclass, replace
 
@@ -30,6 +31,7 @@ class Need:
     """The bytes that each part takes."""
     free: int | None = None
     """The bytes that are free, or None where they are on other machines."""
+    remedy: str = "Add [lora] or [cluster], set learner.recompute, or lower learner.micro_batch_tokens."
 
     @property
     def total(self) -> int:
@@ -53,9 +55,9 @@ class Estimate:
         if config.cluster.learners is not None and config.model.device != "cpu":
             device, itemsize = "cuda", 4 if config.model.dtype == "float32" else 2
         else:
-            here = Device(config.model)
-            device = "cuda" if here.torch.type == "cuda" else "cpu"
-            itemsize = here.dtype.itemsize
+            local = Device(config.model)
+            device = "cuda" if local.torch.type == "cuda" else "cpu"
+            itemsize = local.dtype.itemsize
         return cls(config, measure(config.model, config.lora), prompt_tokens, device, itemsize, evaluated)
 
     @property
@@ -86,7 +88,8 @@ class Estimate:
         }
         assert config.out is not None
         existing = next(folder for folder in (config.out, *config.out.parents) if folder.exists())
-        return Need(f"disk at {config.out}", items, shutil.disk_usage(existing).free)
+        remedy = "Lower checkpoint.keep, raise log.rollouts_every, or choose another out."
+        return Need(f"disk at {config.out}", items, shutil.disk_usage(existing).free, remedy)
 
     def can_sample_here(self) -> bool:
         device = Device(self.config.model)
@@ -103,39 +106,41 @@ class Estimate:
         if config.cluster.learners is not None:
             routes = 8 * bool(routes)  # they lie in Ray's store, and the driver has a digest of each token's
 
-        def one(response_tokens: int, routes: int) -> int:
+        def rollout_bytes(response_tokens: int, routes: int) -> int:
             prompt = self.prompt_tokens * (_BYTES_PER_PROMPT_TOKEN + routes)
             return _BYTES_PER_ROLLOUT + prompt + response_tokens * (_BYTES_PER_RESPONSE_TOKEN + routes)
 
-        training = groups * rollout.samples_per_prompt * one(rollout.max_new_tokens, routes)
-        return training + self.evaluated * one(longest_evaluated, 0)
+        training = groups * rollout.samples_per_prompt * rollout_bytes(rollout.max_new_tokens, routes)
+        return training + self.evaluated * rollout_bytes(longest_evaluated, 0)
 
     def _model_memory(self) -> list[Need]:
         config, model, runtime = self.config, self.model, {"runtime": _RUNTIME_BYTES[self.device]}
-        held, learning = self._held(), self._learning()
+        resident, learning = self._resident(), self._learning()
         if self._is_embedded:
             device = Device(config.model)
-            cache = min(self._cache(1), int((config.engine.cache_gb or 0) * 1e9 or 0.3 * device.free_bytes()))
+            cache_limit = config.engine.cache_gb * 1e9 if config.engine.cache_gb else 0.3 * device.free_bytes()
+            cache = min(self._cache(1), int(cache_limit))
             packed = model.weights * self.itemsize if self.device == "cpu" else 0
             sampling = {"the engine's cache": cache + packed}
             copy = {"the engine's copy": model.trained * self.itemsize * (config.rollout.sync_interval > 1)}
             larger = max(learning, sampling, key=lambda items: sum(items.values()))  # they take turns
-            return [Need(f"memory on {device}", held | copy | larger | runtime, device.free_bytes())]
+            return [Need(f"memory on {device}", resident | copy | larger | runtime, device.free_bytes())]
 
         unit, gpus = "GPU" if self.device == "cuda" else "process", config.engine.server_gpus
         engine = {
             "the engine's weights": model.weights * self.itemsize // gpus,
             "its cache": self._cache(config.cluster.engines) // gpus,
         }
-        needs = [Need(f"each {unit} of the learner", held | learning | runtime)]
+        needs = [Need(f"each {unit} of the learner", resident | learning | runtime)]
         if not config.engine.urls:
-            needs.append(Need(f"each {unit} of an engine", (held if config.is_colocated else {}) | engine | runtime))
+            shared = resident if config.is_colocated else {}
+            needs.append(Need(f"each {unit} of an engine", shared | engine | runtime))
         if config.cluster.offloads:
             optimizer = 16 * model.trained // config.cluster.sizes.ranks
             needs.append(Need("CPU memory for each learner", {"optimizer": optimizer}))
         return needs
 
-    def _held(self) -> dict[str, int]:
+    def _resident(self) -> dict[str, int]:
         """Count what a rank of the learner keeps for the whole run."""
         config, model, ranks = self.config, self.model, self.config.cluster.sizes.ranks
         is_own_master = ranks == 1 and (self.itemsize == 4 or config.lora.rank is not None)
@@ -153,6 +158,7 @@ class Estimate:
         return {name: size // ranks for name, size in items.items()}
 
     def _learning(self) -> dict[str, int]:
+        """Count what a rank of the learner needs only during an update."""
         config, model, rollout, sizes = self.config, self.model, self.config.rollout, self.config.cluster.sizes
         batch = rollout.prompts_per_step * (self.prompt_tokens + rollout.samples_per_prompt * rollout.max_new_tokens)
         longest = (self.prompt_tokens + rollout.max_new_tokens) // sizes.cp
@@ -172,6 +178,6 @@ class Estimate:
 
     def _cache(self, engines: int) -> int:
         rollout = self.config.rollout
-        groups = -(-rollout.groups_in_flight // engines)
+        groups = math.ceil(rollout.groups_in_flight / engines)
         running = min(self.config.engine.max_running, groups * rollout.samples_per_prompt)
         return self.model.cached * self.itemsize * (running * rollout.max_new_tokens + groups * self.prompt_tokens)

@@ -2,22 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rollwright.build import start_pipeline
+from rollwright.contracts.functions import MALFORMED_RESPONSES
 from rollwright.core.types import Group, Rollout
 from rollwright.deployment import deploy_engines
 from rollwright.inputs.reading import Inputs
-from rollwright.rollout.buffer import Buffer
+from rollwright.rewards.scorer import RewardScorer
+from rollwright.rollout.buffer import Buffer, PendingGroup
 from rollwright.rollout.tasks import RolloutTasks
 from rollwright.runs.terminal import Terminal
 
-_ROUNDS = (4, 12, 16)
-_MALFORMED = ("", 'I am not sure: {"a": \\boxed{')
+_ROUND_SIZES = (4, 12, 16)
 _GRACE_SECONDS = 15.0
+"""How long the rewards may still take once the time for sampling is up."""
 
 
 @dataclass(frozen=True)
@@ -32,52 +33,53 @@ class Trial:
 
 async def try_out(inputs: Inputs, terminal: Terminal, seconds: float) -> Trial:
     """Sample and score the first groups that training would draw."""
-    config, chat = inputs.config.in_one_process(), inputs.chat
-    order, buffer = inputs.order(), Buffer()
-    async with aclosing(inputs.scorer), AsyncExitStack() as cleanup:
-        deployed = await deploy_engines(
-            config, chat, inputs.scorer, Path(), terminal, cleanup, images=inputs.has_images
-        )
+    config, chat, scorer = inputs.config.in_one_process(), inputs.chat, inputs.scorer
+    async with aclosing(scorer), AsyncExitStack() as cleanup:
+        deployed = await deploy_engines(config, chat, scorer, Path(), terminal, cleanup, images=inputs.has_images)
         pipeline = await start_pipeline(config, inputs.program, chat, deployed, cleanup, Path())
         tasks = RolloutTasks(pipeline, config.rollout.model_copy(update={"partial": True, "retries": 0}))
-        began = time.monotonic()
-        for most in _ROUNDS:
-            spent, done = time.monotonic() - began, len(buffer.groups)
-            # A larger round is cheaper for each group, by about half.
-            affordable = int(2 * done * (seconds / spent - 1)) if done else most
-            size = min(most, affordable, sum(map(len, inputs.train)) - done)
-            if size < 1:
-                break
-            drawn = [buffer.draw(order, config.rollout.samples_per_prompt) for _ in range(size)]
-            terminal.begin("sampling", size, "groups")
-            work = asyncio.create_task(tasks.complete(drawn, terminal))
-            if not (await asyncio.wait([work], timeout=seconds - spent))[0]:
-                await tasks.pause_engine()
-                await asyncio.wait([work], timeout=_GRACE_SECONDS)
-                work.cancel()
-                await asyncio.wait([work])
-                break
-            work.result()
-        groups = [each.to_group() for each in buffer.groups]
-        trial = Trial([], [], await _try_malformed(inputs, groups))
-    for pending, group in zip(buffer.groups, groups, strict=True):
-        is_half_done = 2 * len(pending.unfinished) <= len(pending.rollouts)
-        ended = tuple(each for each in group.rollouts if is_half_done and (each.reward or each.error))
-        rest = tuple(each for each in group.rollouts if not (is_half_done and (each.reward or each.error)))
-        if ended:
-            trial.groups.append(replace(group, rollouts=ended))
-        if rest:
-            trial.unfinished.append(replace(group, rollouts=rest))
+        drawn = await _sample(inputs, tasks, terminal, seconds)
+        trial = Trial([], [], await _score_malformed(scorer, [each.to_group() for each in drawn]))
+    for pending in drawn:
+        group, is_half_done = pending.to_group(), 2 * len(pending.unfinished) <= len(pending.rollouts)
+        counted = {each.id: each for each in group.rollouts if is_half_done and (each.reward or each.error)}
+        rest = [each for each in group.rollouts if each.id not in counted]
+        for groups, rollouts in ((trial.groups, counted.values()), (trial.unfinished, rest)):
+            if rollouts:
+                groups.append(replace(group, rollouts=tuple(rollouts)))
     return trial
 
 
-async def _try_malformed(inputs: Inputs, groups: Sequence[Group]) -> list[Rollout]:
+async def _sample(inputs: Inputs, tasks: RolloutTasks, terminal: Terminal, seconds: float) -> list[PendingGroup]:
+    """Sample in growing rounds, each of which is no larger than the time that is left seems to allow."""
+    order, buffer, began = inputs.order(), Buffer(), time.monotonic()
+    for largest in _ROUND_SIZES:
+        spent, done = time.monotonic() - began, len(buffer.groups)
+        # A larger round is cheaper for each group, by about half.
+        affordable = int(2 * done * (seconds / spent - 1)) if done else largest
+        size = min(largest, affordable, sum(map(len, inputs.train)) - done)
+        if size < 1:
+            break
+        drawn = [buffer.draw(order, inputs.config.rollout.samples_per_prompt) for _ in range(size)]
+        terminal.begin("sampling", size, "groups")
+        work = asyncio.create_task(tasks.complete(drawn, terminal))
+        await asyncio.wait([work], timeout=seconds - spent)
+        if not work.done():
+            await tasks.pause_engine()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(work, _GRACE_SECONDS)
+            break
+        work.result()
+    return list(buffer.groups)
+
+
+async def _score_malformed(scorer: RewardScorer, groups: list[Group]) -> list[Rollout]:
     """Score useless responses. Sooner or later a model writes one, though none of the few samples may be one."""
     examples = {group.prompt.source: group for group in groups if group.rollouts and group.rollouts[0].segments}
     scored = []
     for group in examples.values():
-        graders = inputs.scorer.graders_of(group.prompt)
+        graders = scorer.graders_of(group.prompt)
         if graders and not any(each.is_remote for each in graders):
-            made_up = [replace(group.rollouts[0], response=text, reward=None, error=None) for text in _MALFORMED]
-            scored += await inputs.scorer(group.prompt, made_up)
+            blank = replace(group.rollouts[0], reward=None, error=None)
+            scored += await scorer(group.prompt, [replace(blank, response=text) for text in MALFORMED_RESPONSES])
     return scored

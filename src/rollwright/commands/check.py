@@ -37,9 +37,9 @@ def run(args: argparse.Namespace) -> None:
         longest = max(len(inputs.chat.read(each[each.sizes.argmax()]).ids) for each in inputs.train)
         evaluated = evaluated_rollouts(config.eval, inputs.held_out)
         estimate = resources.Estimate.of(config, longest, evaluated)
-        memory, disk = estimate.memory(), estimate.disk(inputs.steps)
-        show("What the run needs", [*report.need_lines([*memory, disk]), ""])
-        advice = [*report.need_advice(memory, disk), *report.broken_contracts(config.algorithm)]
+        needs = [*estimate.memory(), estimate.disk(inputs.steps)]
+        show("What the run needs", [*report.need_lines(needs), ""])
+        advice = [*report.need_advice(needs), *report.broken_contracts(config.algorithm)]
 
         if not estimate.can_sample_here():
             advice.append("The model is too large to load here, so nothing was sampled and the reward was not tried.")

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     config = read_section(DataConfig, settings_of(args) | {"data.path": args.file})
-    terminal, name, count = Terminal.for_remarks(), source_name(config.path, "data"), 0
+    terminal, name, count = Terminal.on_stderr(), source_name(config.path, "data"), 0
     with terminal.showing(), json_lines() as print_row:
         reader = PromptReader(config, name)
         for row in reader:

@@ -52,7 +52,7 @@ def add_config_flags(parser: argparse.ArgumentParser, only: Container[str] | Non
             groups[section] = parser.add_argument_group(section or "run")
         names = [f"--{section}"] if SHORT_FORMS.get(section) == last else []
         default = "" if key.default in (None, [], {}) else f" Default: {json.dumps(key.default)}."
-        options = {"dest": _PREFIX + key.name, "default": argparse.SUPPRESS, **_shape(key)}
+        options = {"dest": _PREFIX + key.name, "default": argparse.SUPPRESS, **_argparse_options(key)}
         groups[section].add_argument(*names, _flag(key.name), help=(key.help + default).replace("%", "%%"), **options)
         if "_" in key.name:  # as the key is spelled in a config
             groups[section].add_argument(f"--{key.name}", help=argparse.SUPPRESS, **options)
@@ -62,20 +62,19 @@ def settings_of(args: argparse.Namespace) -> dict[str, Any]:
     return {name.removeprefix(_PREFIX): value for name, value in vars(args).items() if name.startswith(_PREFIX)}
 
 
-def _shape(key: Key) -> dict[str, Any]:
-    """Give argparse's options for a value of the key's type."""
+def _argparse_options(key: Key) -> dict[str, Any]:
     kind = typing.get_origin(key.field.annotation) or key.field.annotation
     if key.field.annotation in (bool, bool | None):
         return {"nargs": "?", "const": True, "metavar": "true|false"}
     if kind is tuple:
         item = typing.get_args(key.field.annotation)[0]
         if isinstance(item, type) and issubclass(item, Section):
-            return {"nargs": "*", "metavar": "X|JSON", "type": name_or_table}
+            return {"nargs": "*", "metavar": "X|JSON", "type": _name_or_table}
         return {"nargs": "*", "metavar": "X"}
-    return {"type": json_object, "metavar": "JSON"} if kind is dict else {"metavar": "X"}
+    return {"type": _json_object, "metavar": "JSON"} if kind is dict else {"metavar": "X"}
 
 
-def json_object(text: str) -> Any:
+def _json_object(text: str) -> Any:
     try:
         return json.loads(text)
     except RecursionError:
@@ -84,8 +83,8 @@ def json_object(text: str) -> Any:
         raise argparse.ArgumentTypeError(f"this is not JSON such as '{{\"key\": false}}' ({error})") from None
 
 
-def name_or_table(text: str) -> Any:
-    return json_object(text) if text.lstrip().startswith("{") else text
+def _name_or_table(text: str) -> Any:
+    return _json_object(text) if text.lstrip().startswith("{") else text
 
 
 def _flag(name: str) -> str:

@@ -11,7 +11,7 @@ from rollwright.runs.files import to_json
 
 @contextmanager
 def json_lines() -> Iterator[Callable[[Any], None]]:
-    """Give a function that prints a row. All else that is printed, by users' code too, goes to standard error."""
+    """Yield a function that prints a row. All else that is printed, by users' code too, goes to standard error."""
     with ExitStack() as stack:
         output = sys.stdout
         output.flush()

@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     data, reward = read_section(DataConfig, settings), read_section(RewardConfig, settings)
     if not (reward.is_set or reward.by_source):
         raise InputError("reward.name is not set. Give it with --reward.")
-    terminal = Terminal.for_remarks()
+    terminal = Terminal.on_stderr()
     with terminal.showing(), json_lines() as print_row:
         scorer = RewardScorer(reward)
         for line in scorer.describe():

@@ -27,8 +27,9 @@ from rollwright.runtime.event_loop import run_blocking
 Plugin = str | Callable[..., Any]
 Row = Mapping[str, Any] | str
 
+MALFORMED_RESPONSES = ("", 'I am not sure: {"a": \\boxed{')
+_USELESS = (*MALFORMED_RESPONSES, "<think>never closed", "and so on " * 1000)
 _SCORES = ((1, 0, 0, 1, 0.5, 0, 1, 0), (0,) * 8, (1,) * 8, (0.35,) * 8, (-1, 1e6, 0, 0, 0, 0, 0, 0))
-_USELESS = ("", 'I am not sure: {"a": \\boxed{', "<think>never closed", "and so on " * 1000)
 
 
 def check_data(source: Plugin, **options: Any) -> list[Prompt]:

@@ -9,7 +9,8 @@ from rollwright.core.types import Group
 from rollwright.data.prompts import PromptSet
 from rollwright.rollout.buffer import PendingGroup
 from rollwright.rollout.tasks import RolloutTasks
-from rollwright.runs.recorder import Recorder, is_due
+from rollwright.runs.config import is_due
+from rollwright.runs.recorder import Recorder
 from rollwright.runtime.trace import span
 
 _ROLLOUTS_IN_FLIGHT = 512

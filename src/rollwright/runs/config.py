@@ -7,6 +7,11 @@ from pydantic import Field, PositiveInt
 from rollwright.core.section import Function, MayChange, Section
 
 
+def is_due(step: int, every: int) -> bool:
+    """Apply a setting such as `checkpoint.every`, for which 0 means never."""
+    return every > 0 and step % every == 0
+
+
 class CheckpointConfig(Section):
     """What a resume starts from. One takes 12 bytes for each weight that trains, and the buffer."""
 
@@ -36,7 +41,7 @@ class LogConfig(Section):
 
 
 class CallbacksConfig(Section):
-    """[Your own functions](extending.md#callbacks), each named as a reward is, that hear of the run's progress."""
+    """[Your own functions](extending.md#callbacks), each named as a reward is, which are called as the run goes on."""
 
     on_step: Annotated[tuple[Function, ...], MayChange] = ()
     """Called after each step."""

@@ -19,7 +19,7 @@ _FIRST_BYTES = 512
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Spell a value as JSON that any parser reads."""
+    """Encode a value as strict JSON. What JSON cannot hold becomes null, or a description of it."""
     return json.dumps(_finite(value), indent=indent, default=_describe)
 
 
@@ -37,30 +37,27 @@ def _finite(value: Any) -> Any:
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
+    require_known_format(path)
     try:
         content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
-        version = operator.index(content["format_version"])
+        operator.index(content["format_version"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged, or was not written by Rollwright ({error!r}).") from error
-    _require_known(path, version)
     return content
 
 
 def require_known_format(path: Path) -> None:
     """Refuse a JSON or safetensors file of a newer format. Damage is left for the file's reader to report."""
     with suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                if stated := re.search(rb'"format_version":\s*"?(\d+)', file.read(_FIRST_BYTES)):
-                    _require_known(path, int(stated[1]))
-
-
-def _require_known(path: Path, version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format {version}, and this Rollwright reads up to {FORMAT_VERSION}. "
-            "Upgrade Rollwright to open it."
-        )
+        if not path.is_file():
+            return
+        with path.open("rb") as file:
+            stated = re.search(rb'"format_version":\s*"?(\d+)', file.read(_FIRST_BYTES))
+        if stated and int(stated[1]) > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format {int(stated[1])}, and this Rollwright reads up to {FORMAT_VERSION}. "
+                "Upgrade Rollwright to open it."
+            )
 
 
 def write_versioned(path: Path, content: Mapping[str, Any]) -> None:
@@ -74,28 +71,17 @@ def write_whole(path: Path, lines: Iterable[str]) -> None:
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
-    """Give a path to write to, which takes the place of `path` only once all of it is on disk."""
-    draft = _beside(path, "draft")
+    """Yield a path to write to, which takes the place of `path` only once all of it is on disk."""
+    draft = _hidden_sibling(path, "draft")
     yield draft
     sync(draft)
     draft.replace(path)
 
 
 @contextmanager
-def whole_folder(path: Path) -> Iterator[Path]:
-    """Give a folder to fill, which takes the place of `path` only once all of it is on disk."""
-    with draft_folder(path) as draft:
-        yield draft
-        sync_all(draft)
-        remove_folder(path)
-        draft.rename(path)
-        sync(path.parent)
-
-
-@contextmanager
 def draft_folder(path: Path) -> Iterator[Path]:
-    """Give an empty folder beside `path`. Whatever is left of it at the end is removed."""
-    draft = _beside(path, "draft")
+    """Yield an empty folder beside `path`. Whatever is left of it at the end is removed."""
+    draft = _hidden_sibling(path, "draft")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
@@ -106,10 +92,9 @@ def draft_folder(path: Path) -> Iterator[Path]:
 
 def remove_folder(path: Path) -> None:
     """Rename a folder and then remove it, so that half a folder never stands under the real name."""
-    if path.exists():
-        doomed = _beside(path, "old")
-        shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree(path.rename(doomed))
+    renamed = _hidden_sibling(path, "old")
+    shutil.rmtree(renamed, ignore_errors=True)
+    shutil.rmtree(path.rename(renamed))
 
 
 def remove_leftovers(folder: Path) -> None:
@@ -134,6 +119,6 @@ def sync_all(folder: Path) -> None:
         sync(path)
 
 
-def _beside(path: Path, suffix: str) -> Path:
+def _hidden_sibling(path: Path, suffix: str) -> Path:
     """Make a name that no user's file has, so that what bears it may be deleted."""
     return path.with_name(f".{path.name}.rollwright-{suffix}")

@@ -14,7 +14,7 @@ from typing import Any
 
 from rollwright.core.errors import InputError
 from rollwright.runs import lock
-from rollwright.runs.checkpoints import Checkpoint, Checkpoints
+from rollwright.runs.checkpoints import Checkpoint, latest_checkpoint
 from rollwright.runs.files import read_versioned, remove_leftovers, require_known_format, write_versioned, write_whole
 from rollwright.runs.logs import Logs
 
@@ -37,7 +37,6 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.logs = Logs(path)
-        self.checkpoints = Checkpoints(path / "checkpoints")
         self.model = path / "model"
         self.adapter = path / "adapter"
         self.child_logs = path / "logs"
@@ -62,16 +61,15 @@ class RunFolder:
     def record_to_resume(self) -> dict[str, Any] | None:
         """Read run.json, unless the folder holds no run or one that failed before its first result."""
         record = self._record_if_any()
-        return record if record and self._has_results() else None
+        if record and (latest_checkpoint(self.path) or any(self.logs.read("metrics")) or any(self.logs.read("eval"))):
+            return record
+        return None
 
     def _record_if_any(self) -> dict[str, Any]:
         with suppress(OSError):  # `locked` reports a folder that cannot be entered
             if self._record.is_file():
                 return read_versioned(self._record)
         return {}
-
-    def _has_results(self) -> bool:
-        return bool(self.checkpoints.latest() or any(self.logs.read("metrics")) or any(self.logs.read("eval")))
 
     def require_known_format(self) -> None:
         for pattern in _VERSIONED:
@@ -87,7 +85,7 @@ class RunFolder:
             raise InputError(f"out is {self.path}, which is a file. Choose a folder.")
         new_folders = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         with ExitStack() as held:
-            held.callback(self._leave_no_trace, new_folders)
+            held.callback(self._remove_if_refused, new_folders)
             try:
                 if foreign := self._foreign_files():
                     raise InputError(
@@ -111,7 +109,8 @@ class RunFolder:
         """Move the run that is here to a numbered folder under `earlier/`, where it can still be viewed or resumed."""
         if not self._record.exists():
             return None
-        target = next(each for number in count(1) if not (each := self.earlier / str(number)).exists())
+        numbered = (self.earlier / str(number) for number in count(1))
+        target = next(folder for folder in numbered if not folder.exists())
         target.mkdir(parents=True)
         for name in _RESULTS:
             if (self.path / name).exists():
@@ -121,8 +120,8 @@ class RunFolder:
     def holds_results_in(self, path: Path) -> bool:
         return any(path.is_relative_to(self.path / name) for name in _RESULTS)
 
-    def _leave_no_trace(self, new_folders: Sequence[Path]) -> None:
-        if new_folders and not self._record.exists():  # the run was refused
+    def _remove_if_refused(self, new_folders: Sequence[Path]) -> None:
+        if new_folders and not self._record.exists():
             with suppress(OSError):
                 (self.path / lock.LOCK_FILE).unlink(missing_ok=True)
                 for folder in new_folders:
@@ -132,7 +131,7 @@ class RunFolder:
         record = self.record_to_resume()
         if record is None:
             return  # there is nothing to lose
-        changed = compare(record.get("identity", {}))
+        changed = compare(record["identity"])
         if any(key.startswith("batches.") for key in changed):  # their checkpoints hold different things
             raise InputError(
                 f"{self.path} holds a run with another batches.sample_only or batches.replay, and cannot go on as this "
@@ -148,7 +147,7 @@ class RunFolder:
 
     def starting_point(self, steps: int) -> Checkpoint | None:
         """Find the checkpoint that a run of so many steps goes on from, or None if it starts afresh."""
-        checkpoint = self.checkpoints.latest()
+        checkpoint = latest_checkpoint(self.path)
         if checkpoint is None and (self.model.exists() or self.adapter.exists()):
             raise InputError(
                 f"{self.path} holds a trained model and no checkpoint to go on from. Pass --fresh, or choose a new "
@@ -189,7 +188,7 @@ class RunFolder:
             "identity": identity,
             "packages": {"python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES},
             "defaults": defaults,
-            "settings_changed": bool(earlier) and (earlier.get("settings_changed", False) or not same_settings),
+            "settings_changed": bool(earlier) and (earlier["settings_changed"] or not same_settings),
             "settings_hash": kept_hash or hashlib.sha256(repr(identity).encode()).hexdigest()[:12],
             "split": split,
         }

@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 _WARN_KL = 0.005
 _FLOAT32_GAP = 5e-4
-_STRIKES = 3
+_MAX_IN_A_ROW = 3
 _CAUSES = """The likely causes:
   - the engine serves old or partly updated weights;
   - the model's output depends on what shares its batch, as with rotary scaling that follows the longest sequence;
@@ -41,9 +41,9 @@ class Guard:
         if mismatch is not None and self._limit < math.inf:
             self._check_mismatch(step, mismatch, skipped=update.mismatch is not None)
         self._non_finite = 0 if update.finite else self._non_finite + 1
-        if self._non_finite >= _STRIKES:
+        if self._non_finite >= _MAX_IN_A_ROW:
             raise RunError(
-                f"The gradient held NaN or infinity for {_STRIKES} steps in a row. "
+                f"The gradient held NaN or infinity for {_MAX_IN_A_ROW} steps in a row. "
                 "Try a lower optim.lr, and check any loss of your own."
             )
         if self._non_finite:
@@ -59,8 +59,8 @@ class Guard:
 
     def _check_mismatch(self, step: int, mismatch: Mismatch, *, skipped: bool) -> None:
         self._mismatched = self._mismatched + 1 if exceeds(mismatch, self._limit) else 0
-        if self._mismatched >= _STRIKES:
-            raise RunError(f"For {_STRIKES} steps in a row, {self._describe(mismatch)}.\n{_CAUSES}")
+        if self._mismatched >= _MAX_IN_A_ROW:
+            raise RunError(f"For {_MAX_IN_A_ROW} steps in a row, {self._describe(mismatch)}.\n{_CAUSES}")
         if self._mismatched:
             log.warning("Step %d: %s.%s", step, self._describe(mismatch), " The update was skipped." if skipped else "")
         elif exceeds(mismatch, _WARN_KL) or (self._float32 and mismatch.max_abs > _FLOAT32_GAP):
@@ -72,7 +72,10 @@ class Guard:
 
 
 def _check_distribution(step: int, update: Update) -> None:
-    """Warn of odd draws. A fair sample's mean logprob is minus the entropy, and top-p and top-k only raise it."""
+    """Warn if the sampled tokens are too unlikely.
+
+    A fair sample's mean logprob is minus the entropy, and top-p and top-k only raise it.
+    """
     if update.offpolicy is None or update.mismatch is None or update.mismatch.tokens < update.offpolicy.tokens:
         return  # stale tokens came from another distribution than the one whose entropy is known
     logprob, entropy = update.metrics["policy/logprob"], update.metrics["policy/entropy"]

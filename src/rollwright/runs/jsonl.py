@@ -2,8 +2,10 @@
 
 import bisect
 import json
+import math
 import os
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
@@ -14,21 +16,22 @@ from rollwright.core.errors import InputError
 Row = dict[str, Any]
 
 
-def read_rows(path: Path | None, *, containing: bytes = b"", from_step: int = 0, strict: bool = False) -> Iterator[Row]:
+def read_rows(path: Path | None, *, containing: str = "", from_step: int = 0, strict: bool = False) -> Iterator[Row]:
     """Yield a file's rows, bar a last line that is not whole yet. A missing file has none.
 
-    Only lines with the bytes `containing` are parsed. `from_step` seeks, so it needs a file in the order of steps.
+    Only lines with the text `containing` are parsed. `from_step` seeks, so it needs a file in the order of steps.
     A damaged line is passed over, or under `strict` refused.
     """
     if path is None:
         return
+    wanted = containing.encode(errors="replace")
     with suppress(FileNotFoundError), path.open("rb") as file:
         if from_step > 0:
             file.seek(offset_of_step(file, from_step))
         for number, line in enumerate(file, 1):
-            if containing not in line or not line.endswith(b"\n"):
+            if wanted not in line or not line.endswith(b"\n"):
                 continue
-            if (row := parse_row(line)) is not None:
+            if (row := _parse_row(line)) is not None:
                 yield row
             elif strict and line.strip():
                 raise InputError(f"{path}, line {number} is damaged. Mend or remove that line.")
@@ -38,7 +41,22 @@ def rows_of_step(path: Path | None, step: int) -> Iterator[Row]:
     return takewhile(lambda row: row.get("step") == step, read_rows(path, from_step=step))
 
 
-def parse_row(line: bytes) -> Row | None:
+def last_rows(path: Path | None, count: int) -> list[Row]:
+    """Return the rows of a file's last `count` whole lines, and parse no others."""
+    if path is None:
+        return []
+    with path.open("rb") as file:
+        lines = deque((line for line in file if line.endswith(b"\n")), maxlen=count)
+    return [row for row in map(_parse_row, lines) if row and isinstance(row.get("step"), int)]
+
+
+def numbers_in(row: Mapping[str, Any]) -> dict[str, float]:
+    """Return those values of a row that can be plotted over its step."""
+    numbers = {name: value for name, value in row.items() if isinstance(value, int | float) and name != "step"}
+    return {name: value for name, value in numbers.items() if math.isfinite(value)}
+
+
+def _parse_row(line: bytes) -> Row | None:
     """Return None for a line that is damaged or not whole. Those of trace.json begin with a comma."""
     try:
         row = json.loads(line.removeprefix(b","))
@@ -58,6 +76,6 @@ def offset_of_step(file: BinaryIO, step: int) -> int:
 
     def next_step(offset: int) -> int:
         seek_line(offset)
-        return next((row["step"] for row in map(parse_row, file) if row and isinstance(row.get("step"), int)), step)
+        return next((row["step"] for row in map(_parse_row, file) if row and isinstance(row.get("step"), int)), step)
 
     return seek_line(bisect.bisect_left(range(file.seek(0, os.SEEK_END)), step, key=next_step))

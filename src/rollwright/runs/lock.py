@@ -18,8 +18,8 @@ from rollwright.core.errors import InputError
 log = logging.getLogger(__name__)
 
 LOCK_FILE, HOLDER_FILE = ".lock", ".holder"
-BEAT_SECONDS = 10.0
-_MISSED_BEATS = 9
+HEARTBEAT_SECONDS = 10.0
+_MISSED_HEARTBEATS = 9
 """These take more than a minute, since NFS may show an old copy of a file for that long."""
 
 
@@ -28,13 +28,13 @@ def holding(folder: Path) -> Iterator[None]:
     """Hold a folder's lock. On one host the system's lock decides, which goes with its process.
 
     A shared file system may keep a dead host's lock, or not show a live one's. So the holder also writes its host's
-    name and a count, and another host watches whether that still changes.
+    name and a count as a heartbeat, and another host watches whether that still changes.
     """
     holder = folder / HOLDER_FILE
     refusal = InputError(f"A live run is using {folder}. Let it end, stop it, or choose another out.")
     seen = _read(holder)
     if seen and not seen.startswith(f"{socket.gethostname()} "):
-        if _still_beats(holder, seen):
+        if _is_alive(holder, seen):
             raise refusal
         (folder / LOCK_FILE).unlink(missing_ok=True)
     try:
@@ -43,7 +43,7 @@ def holding(folder: Path) -> Iterator[None]:
         raise refusal from None
     ended = threading.Event()
     with held, ThreadPoolExecutor(1, "rollwright-lock") as thread:
-        thread.submit(_beat, holder, ended)
+        thread.submit(_send_heartbeats, holder, ended)
         try:
             yield
         finally:
@@ -51,17 +51,18 @@ def holding(folder: Path) -> Iterator[None]:
 
 
 def foreign_files(folder: Path) -> list[Path]:
-    """List the files that have the name of one of the lock's, and cannot be that file."""
+    """List a user's files that happen to have the name of the lock's or the holder's."""
     forms = {folder / LOCK_FILE: r"", folder / HOLDER_FILE: r"(\S+ \d+)?"}
     return [path for path, form in forms.items() if path.is_dir() or not re.fullmatch(form, _read(path) or "")]
 
 
-def _still_beats(holder: Path, seen: str) -> bool:
-    host, seconds = seen.rpartition(" ")[0], _MISSED_BEATS * BEAT_SECONDS
+def _is_alive(holder: Path, seen: str) -> bool:
+    """Tell whether the holder on another host goes on writing heartbeats."""
+    host, seconds = seen.rpartition(" ")[0], _MISSED_HEARTBEATS * HEARTBEAT_SECONDS
     log.warning("%s was last held on %s. Watching for up to %.0f s whether it still is.", holder.parent, host, seconds)
     deadline = time.monotonic() + seconds
     while _read(holder) == seen and time.monotonic() < deadline:
-        time.sleep(BEAT_SECONDS / 20)
+        time.sleep(HEARTBEAT_SECONDS / 20)
     return _read(holder) not in (seen, None)
 
 
@@ -72,10 +73,10 @@ def _read(holder: Path) -> str | None:
         return None
 
 
-def _beat(holder: Path, ended: threading.Event) -> None:
+def _send_heartbeats(holder: Path, ended: threading.Event) -> None:
     for number in count():
         with suppress(OSError):  # a full disk is for the run to report
             holder.write_text(f"{socket.gethostname()} {number}", encoding="utf-8")
-        if ended.wait(BEAT_SECONDS):
+        if ended.wait(HEARTBEAT_SECONDS):
             break
     holder.unlink(missing_ok=True)

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import io
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -17,7 +17,7 @@ from rollwright.runs.files import sync, to_json, whole_file, write_whole
 from rollwright.runs.jsonl import Row, read_rows
 
 Log = Literal["metrics", "eval", "ledger"]
-Kind = Literal["train", "dropped", "eval"]
+KINDS = ("train", "dropped", "eval")
 ROLLOUT_FILE = re.compile(r"(train|dropped|eval)_rollout_(\d+)\.jsonl")
 PER_TOKEN = ("response_ids", "logprobs", "versions")
 """The columns of a rollout's row that have a number for each token."""
@@ -34,10 +34,7 @@ class Logs:
     def read(self, log: Log) -> Iterator[Row]:
         return read_rows(self._path(log), strict=True)
 
-    def record_fates(self, step: int, fates: Sequence[Fate]) -> None:
-        self.append("ledger", (_ledger_row(step, fate) for fate in fates))
-
-    def record_rollouts(self, kind: Kind, step: int, groups: Iterable[tuple[Group, Mapping[str, Any]]]) -> None:
+    def record_rollouts(self, kind: str, step: int, groups: Iterable[tuple[Group, Mapping[str, Any]]]) -> None:
         """Write a row for each rollout. Each group comes with further columns for its rows."""
         path = self.folder / "rollouts" / f"{kind}_rollout_{step}.jsonl"
         path.parent.mkdir(exist_ok=True)
@@ -84,12 +81,13 @@ def _image_files(rollout: Rollout) -> list[bytes]:
 
 
 def _rollout_line(row: Row) -> str:
-    """Spell a row as JSON. Most of it is numbers, at which the standard library is many times slower."""
+    """Encode a row. Most of it is numbers, at which pydantic is many times faster than the standard library."""
     per_token = {name: row.pop(name) for name in PER_TOKEN}
-    return f"{to_json(row)[:-1]}, {pydantic_core.to_json(per_token, inf_nan_mode='null').decode()[1:]}"
+    numbers = pydantic_core.to_json(per_token, inf_nan_mode="null").decode()
+    return f"{to_json(row).removesuffix('}')}, {numbers.removeprefix('{')}"
 
 
-def _ledger_row(step: int, fate: Fate) -> Row:
+def ledger_row(step: int, fate: Fate) -> Row:
     group = fate.group
     return {"step": step, "group_id": group.id, "prompt_id": group.prompt.id, "fate": fate.name, "reason": fate.reason}
 

@@ -10,15 +10,17 @@ from statistics import fmean, pstdev
 import numpy as np
 
 from rollwright.algorithms.advantages import all_equal, chance_to_pass
-from rollwright.core.types import Group, Mismatch, Rollout, RolloutBatch, Update
+from rollwright.core.types import Group, Mismatch, Reward, Rollout, RolloutBatch, Update
 from rollwright.runtime.trace import span
 
 Metrics = dict[str, float]
 
-_MISHAPS = ("malformed_calls", "tool_errors", "tool_timeouts", "refused_requests", "limited")
+_AGENT_TOTALS = ("malformed_calls", "tool_errors", "tool_timeouts", "refused_requests", "limited")
 
 
 class Stopwatch:
+    """Times a step and its phases, each of which is also a span of the trace."""
+
     def __init__(self) -> None:
         self._began = time.perf_counter()
         self._phases: Metrics = {}
@@ -35,16 +37,15 @@ class Stopwatch:
 
 
 def step_metrics(
-    step: int, served: int, batch: RolloutBatch, update: Update, mismatch: Mismatch | None, watch: Stopwatch
+    step: int, engine_version: int, batch: RolloutBatch, update: Update, mismatch: Mismatch | None, watch: Stopwatch
 ) -> Metrics:
-    """Make a step's row. `served` is the version that the engine holds after the step."""
+    """Make a step's row. `engine_version` is that of the engine's weights after the step."""
     times = watch.read()
+    scored = [fate.group for fate in batch.fates if fate.name in ("trained", "filtered")]
     return {
         "step": step,
         **rollout_metrics([fate.group for fate in batch.fates if fate.name != "expired"]),
-        "reward/no_signal": fmean(
-            all_equal(each.group.scores) for each in batch.fates if each.name in ("trained", "filtered")
-        ),
+        "reward/no_signal": fmean(all_equal(group.scores) for group in scored),
         "response/retries": batch.retries,
         "data/skipped": batch.skipped,
         **_staleness_metrics(step - 1, batch.groups),
@@ -53,7 +54,7 @@ def step_metrics(
         "mismatch/probed": int(update.mismatch is None and mismatch is not None),
         **_mismatch_metrics("offpolicy", update.offpolicy),
         "weights/version": step,
-        "weights/engine_version": served,
+        "weights/engine_version": engine_version,
         **{f"groups/{term}": count for term, count in batch.ledger.items()},
         "tokens/generated": batch.generated,
         "tokens/per_second": batch.generated / times["time/step"],
@@ -69,7 +70,8 @@ def evaluation_metrics(groups: Sequence[Group]) -> Metrics:
     if (error := _standard_error(groups)) is not None:
         metrics["accuracy_stderr"] = error
     if samples > 1:
-        for k in sorted({2**power for power in range(samples.bit_length())} | {samples}):
+        powers_of_two = {2**power for power in range(samples.bit_length())}
+        for k in sorted(powers_of_two | {samples}):
             metrics[f"pass@{k}"] = fmean(chance_to_pass(samples, group.accuracies.count(1), k) for group in groups)
     return metrics
 
@@ -90,21 +92,17 @@ def _standard_error(groups: Sequence[Group]) -> float | None:
 
 def rollout_metrics(groups: Sequence[Group]) -> Metrics:
     """Measure rewards and lengths over all the groups, and again for each source."""
-    sources = defaultdict(list)
-    for group in groups:
-        sources[group.prompt.source].append(group)
-    return _rollout_metrics(groups) | {
-        f"source/{source}/{name}": value
-        for source, own in sources.items()
-        if source is not None
-        for name, value in _rollout_metrics(own).items()
-    }
+    metrics = _rollout_metrics(groups)
+    for source in dict.fromkeys(group.prompt.source for group in groups if group.prompt.source is not None):
+        of_source = _rollout_metrics([group for group in groups if group.prompt.source == source])
+        metrics |= {f"source/{source}/{name}": value for name, value in of_source.items()}
+    return metrics
 
 
-def part_values(groups: Sequence[Group]) -> dict[str, list[float]]:
+def part_values(rewards: Sequence[Reward]) -> dict[str, list[float]]:
     """Gather the numbers among the rewards' parts, by their names."""
     parts = defaultdict(list)
-    for reward in (rollout.reward for group in groups for rollout in group.rollouts if rollout.reward is not None):
+    for reward in rewards:
         for name, value in reward.parts.items():
             if name != "accuracy" and isinstance(value, int | float) and math.isfinite(value):
                 parts[name].append(value)
@@ -123,7 +121,7 @@ def _rollout_metrics(groups: Sequence[Group]) -> Metrics:
     return metrics | {
         "reward/failures": len(rollouts) - len(rewards),
         "reward/raised": sum(any(name.rpartition("/")[2] == "raised" for name in each.parts) for each in rewards),
-        **{f"reward/parts/{name}": fmean(values) for name, values in part_values(groups).items()},
+        **{f"reward/parts/{name}": fmean(values) for name, values in part_values(rewards).items()},
         "response/count": len(rollouts),
         "response/mean_length": fmean(rollout.length for rollout in rollouts),
         "response/max_length": max(rollout.length for rollout in rollouts),
@@ -133,12 +131,13 @@ def _rollout_metrics(groups: Sequence[Group]) -> Metrics:
 
 
 def _agent_metrics(rollouts: Sequence[Rollout]) -> Metrics:
-    if not (counts := [each.episode.counts for each in rollouts if each.episode is not None]):
+    counts = [each.episode.counts for each in rollouts if each.episode is not None]
+    if not counts:
         return {}
     return {
         **{f"agent/{name}": fmean(each.get(name, 0) for each in counts) for name in ("turns", "tool_calls")},
         "agent/segments": fmean(len(each.segments) for each in rollouts if each.episode is not None),
-        **{f"agent/{name}": sum(each.get(name, 0) for each in counts) for name in _MISHAPS},
+        **{f"agent/{name}": sum(each.get(name, 0) for each in counts) for name in _AGENT_TOTALS},
         "agent/failures": sum(each.finish_reason == "abort" and each.error is not None for each in rollouts),
     }
 

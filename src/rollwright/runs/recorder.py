@@ -7,22 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from rollwright.core.errors import safe_excerpt
-from rollwright.core.types import Group, RolloutBatch
-from rollwright.runs.advice import FEWEST, WINDOW, ConstantParts, advise
+from rollwright.core.types import Group, Reward, RolloutBatch
+from rollwright.runs.advice import MIN_STEPS, WINDOW, advise, constant_parts
 from rollwright.runs.callbacks import Callbacks
-from rollwright.runs.config import LogConfig
+from rollwright.runs.config import LogConfig, is_due
 from rollwright.runs.folder import RunFolder
+from rollwright.runs.jsonl import numbers_in
+from rollwright.runs.logs import ledger_row
 from rollwright.runs.metrics import Metrics, Stopwatch, evaluation_metrics
 from rollwright.runs.terminal import Terminal, counted
 from rollwright.runs.tracefile import TraceWriter
-from rollwright.runs.trackers import Trackers
+from rollwright.runs.trackers import Tracker, send_to_tensorboard, send_to_wandb
 from rollwright.runtime.trace import Recording
 
 log = logging.getLogger(__name__)
-
-
-def is_due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0
 
 
 class Recorder:
@@ -35,35 +33,40 @@ class Recorder:
         terminal: Terminal,
         total_steps: int,
         callbacks: Callbacks,
-        parts: Collection[str],
+        reward_parts: Collection[str],
     ) -> None:
-        """`parts` are the names of those that the reward is a sum of."""
         self._config, self._folder, self._terminal, self._callbacks = config, folder, terminal, callbacks
         self.total_steps = total_steps
         self.spans = Recording("driver") if config.trace else None
         self.profile: Callable[[Path | None], Awaitable[None]] | None = None
+        """Starts the profiler, given where it is to write, and stops it, given None."""
         self._trace = TraceWriter(folder.path)
-        self._trackers: Trackers | None = None
-        self._stored: Mapping[str, Any] = {}
+        self._trackers: list[Tracker] = []
+        self._stored_config: dict[str, Any] = {}
         self._recent: deque[Metrics] = deque(maxlen=WINDOW)
         self._advised: set[str] = set()
-        self._constant_parts = ConstantParts(parts)
+        self._reward_parts = reward_parts
+        self._first_rewards: list[Reward] = []
         self._step: int | None = None
         self.last_step: int | None = None
         """The last step that this process recorded whole. No later one may be saved, or the logs would have a gap."""
 
-    def open(self, stored: Mapping[str, Any], after: int | None) -> None:
-        """`stored` is the config as run.json has it, and `after` the step of the checkpoint that is resumed."""
-        folder, self._stored, self._step = self._folder, stored, after or 0
-        if self.spans is not None or self._trace.exists():
-            self._trace.roll_back(-1 if after is None else after)
-        self._trackers = Trackers(
-            self._config, folder.path, 0 if after is None else after + 1, str(folder.began), stored
-        )
+    def open(self, stored_config: dict[str, Any], resumed_step: int | None) -> None:
+        """Roll the trace back, and start the trackers. `stored_config` is as run.json has it."""
+        config, out = self._config, self._folder.path
+        self._stored_config, self._step = stored_config, resumed_step or 0
+        first_step = 0 if resumed_step is None else resumed_step + 1
+        if config.trace or self._trace.path.exists():
+            self._trace.roll_back(first_step - 1)
+        if config.tensorboard:
+            self._trackers.append(Tracker("tensorboard", send_to_tensorboard, out, first_step))
+        if config.wandb is not None:
+            began = str(self._folder.began)
+            self._trackers.append(Tracker("wandb", send_to_wandb, out, config.wandb, began, stored_config))
 
     def close(self) -> None:
-        if self._trackers is not None:
-            self._trackers.close()
+        for tracker in self._trackers:
+            tracker.close()
         self._write_spans()
 
     async def begin(self, step: int) -> Stopwatch:
@@ -77,11 +80,11 @@ class Recorder:
         logs = self._folder.logs
         if is_due(step, self._config.rollouts_every):
             logs.record_rollouts("train", step, ((group, {}) for group in batch.groups))
-            if dropped := [fate for fate in batch.fates if fate.name != "trained"]:
-                logs.record_rollouts(
-                    "dropped", step, ((each.group, {"fate": each.name, "reason": each.reason}) for each in dropped)
-                )
-        logs.record_fates(step, batch.fates)
+            dropped = [fate for fate in batch.fates if fate.name != "trained"]
+            if dropped:
+                with_fates = ((fate.group, {"fate": fate.name, "reason": fate.reason}) for fate in dropped)
+                logs.record_rollouts("dropped", step, with_fates)
+        logs.append("ledger", (ledger_row(step, fate) for fate in batch.fates))
         self._write_spans()
         logs.append("metrics", [metrics])
         self.last_step = step
@@ -113,18 +116,19 @@ class Recorder:
     def _advise(self, metrics: Metrics, groups: Sequence[Group]) -> None:
         """Warn of what the latest steps show to be wrong, once for each topic."""
         self._recent.append(metrics)
-        for topic, text in advise(list(self._recent), self._stored).items():
+        advice = advise(list(self._recent), self._stored_config)
+        if len(self._recent) <= MIN_STEPS:  # the reward's parts are judged on the first steps
+            self._first_rewards += [each.reward for group in groups for each in group.rollouts if each.reward]
+            if len(self._recent) == MIN_STEPS or self.last_step == self.total_steps:
+                advice |= constant_parts(self._first_rewards, self._reward_parts)
+        for topic, text in advice.items():
             if topic not in self._advised:
                 self._advised.add(topic)
                 log.warning("%s", text)
-        self._constant_parts.add(groups)
-        if self.last_step == self.total_steps or len(self._recent) >= FEWEST:
-            for text in self._constant_parts.report():
-                log.warning("%s", text)
 
     def _track(self, row: Mapping[str, Any], prefix: str = "") -> None:
-        if self._trackers is not None:
-            self._trackers.write(row, prefix)
+        for tracker in self._trackers:
+            tracker.write(row["step"], {prefix + name: value for name, value in numbers_in(row).items()})
 
     def _write_spans(self) -> None:
         if self.spans is not None and self._step is not None:

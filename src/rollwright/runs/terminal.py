@@ -25,7 +25,7 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), scrubbed(text))
 
 
-def duration(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     if hours:
@@ -41,25 +41,24 @@ class Terminal(Progress):
     def __init__(self, *, quiet: bool = False, console: Console | None = None) -> None:
         self._quiet = quiet
         self._console = console or Console(force_jupyter=False)
-        self._remarks = console or Console(stderr=True, force_jupyter=False)
+        self._stderr = console or Console(stderr=True, force_jupyter=False)
         self._live = self._console.is_interactive and not quiet
         columns = bars.TextColumn("{task.description}", markup=False), bars.BarColumn(20), bars.TimeElapsedColumn()
         self._bar = bars.Progress(*columns, console=self._console, transient=True, refresh_per_second=4)
         self._task = self._bar.add_task("", visible=False)
         self._phase, self._unit, self._done, self._total, self._tokens = "", "", 0, 0, 0
         self._last_line = time.monotonic()
-        self._step_seconds: deque[float] = deque(maxlen=10)
-        self._step_speeds: deque[float] = deque(maxlen=10)
+        self._recent: deque[Mapping[str, float]] = deque(maxlen=10)
 
     @classmethod
-    def for_remarks(cls) -> Self:
+    def on_stderr(cls) -> Self:
         """Make one that prints to standard error, for a command whose standard output is its result."""
         return cls(console=Console(stderr=True, force_interactive=False, force_jupyter=False))
 
     @contextmanager
     def showing(self) -> Iterator[None]:
         """For as long as this lasts, the package's warnings are printed among the run's lines."""
-        logger, handler = logging.getLogger("rollwright"), _Warnings(self)
+        logger, handler = logging.getLogger("rollwright"), _WarningHandler(self)
         logger.addHandler(handler)
         try:
             with self._bar if self._live else nullcontext():
@@ -82,22 +81,23 @@ class Terminal(Progress):
 
     def say(self, text: str, style: str | None = None) -> None:
         if not self._quiet:
-            self._print(text, style)
+            self._print(text, style, self._console)
 
     def warn(self, text: str) -> None:
         """Print to standard error. Where that is the live bar's terminal too, it must go by the bar's console."""
-        self._print(f"warning: {text}", "yellow", None if self._live and self._remarks.is_terminal else self._remarks)
+        shares_terminal = self._live and self._stderr.is_terminal
+        self._print(f"warning: {text}", "yellow", self._console if shares_terminal else self._stderr)
 
     def step(self, row: Mapping[str, float], total_steps: int) -> None:
-        self._step_seconds.append(row["time/step"])
-        self._step_speeds.append(row["tokens/per_second"])
-        # Over several steps, since one that is served from the buffer generates nothing.
-        speed = fmean(self._step_speeds, self._step_seconds)
-        left = fmean(self._step_seconds) * (total_steps - row["step"])
+        self._recent.append(row)
+        seconds = [each["time/step"] for each in self._recent]
+        # The speed is over several steps, since one that is served from the buffer generates nothing.
+        speed = fmean([each["tokens/per_second"] for each in self._recent], weights=seconds)
+        left = fmean(seconds) * (total_steps - row["step"])
         self.say(
             f"step {row['step']:>{len(str(total_steps))}}/{total_steps}  reward {row['reward/mean']:.3f}  "
             f"length {row['response/mean_length']:.0f}  truncated {row['response/truncated']:.0%}  "
-            f"{speed:,.0f} tok/s  {row['time/step']:.1f}s  {duration(left)} left{_unscored(row)}"
+            f"{speed:,.0f} tok/s  {row['time/step']:.1f}s  {_duration(left)} left{_unscored(row)}"
         )
 
     def evaluation(self, row: Mapping[str, Any]) -> None:
@@ -129,9 +129,8 @@ class Terminal(Progress):
         if not last:
             self.say("No held-out score: set eval.data or eval.holdout to get one.")
 
-    def _print(self, text: str, style: str | None, console: Console | None = None) -> None:
+    def _print(self, text: str, style: str | None, console: Console) -> None:
         self._bar.update(self._task, visible=False)
-        console = console or self._console
         console.print(printable(text), style=style, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._last_line = time.monotonic()
 
@@ -143,7 +142,7 @@ class Terminal(Progress):
         if self._live:
             self._bar.update(self._task, description=text, completed=self._done)
         elif time.monotonic() - self._last_line > _PLAIN_PROGRESS_SECONDS and not self._quiet:
-            self._print(f"  {text}", None, self._remarks)
+            self._print(f"  {text}", None, self._stderr)
 
 
 def _unscored(row: Mapping[str, Any]) -> str:
@@ -152,7 +151,7 @@ def _unscored(row: Mapping[str, Any]) -> str:
     return f"; {failures:,} of {counted(row['response/count'], 'rollout')} not scored"
 
 
-class _Warnings(logging.Handler):
+class _WarningHandler(logging.Handler):
     def __init__(self, terminal: Terminal) -> None:
         super().__init__(logging.WARNING)
         self._terminal = terminal

@@ -1,4 +1,4 @@
-"""Decide who may ask the viewer's server."""
+"""Decide which requests the viewer's server answers."""
 
 import ipaddress
 import secrets
@@ -24,7 +24,7 @@ class Access:
         names = {"localhost", host, socket.gethostname(), socket.gethostname().partition(".")[0]}
         return cls(frozenset(name.lower() for name in names), is_local=False)
 
-    def knows_host(self, header: str) -> bool:
+    def allows_host(self, header: str) -> bool:
         """Check a Host header, since a web site that points its name at this machine would count as the page's origin.
 
         Any port will do, since a tunnel may change it.
@@ -37,7 +37,7 @@ class Access:
             return address.is_loopback or not self.is_local
         return name in self.names
 
-    def takes_token(self, given: str) -> bool:
+    def allows_token(self, given: str) -> bool:
         return secrets.compare_digest(given.encode(errors="replace"), self.token.encode())
 
 

@@ -1,134 +1,120 @@
-"""Read the groups of a step's file: in brief, in full, and as the visits of one prompt over training."""
+"""Read the groups of a step's rollout file: as summaries, in full, and as the visits of one prompt over training."""
 
 import json
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain, groupby
+from itertools import accumulate, chain, groupby, pairwise
 from typing import Any, TypeVar
 
 from rollwright.runs.jsonl import Row, read_rows
 from rollwright.runs.logs import PER_TOKEN
-from rollwright.viewer.ledger import place_of
-from rollwright.viewer.pieces import load_tokenizer, pieces
+from rollwright.viewer.ledger import rollout_file_of
 from rollwright.viewer.run import Run
+from rollwright.viewer.tokens import load_tokenizer, token_texts
 
 T = TypeVar("T")
-MOST_VISITS = 24
+_MAX_VISITS = 24
 _SEARCHED = ("prompt_id", "prompt", "label", "response", "conversations", "error")
 
 
-def groups(run: Run, kind: str, step: int, containing: bytes = b"") -> Iterator[list[Row]]:
-    stored = read_rows(run.rollouts(kind, step), containing=containing)
-    return (list(group) for _, group in groupby(stored, key_of))
+def read_groups(run: Run, kind: str, step: int, containing: str = '"rollout_id": ') -> Iterator[list[Row]]:
+    """Yield the groups of a rollout file, of which only the lines with the text `containing` are parsed."""
+    rows = read_rows(run.file(f"rollouts/{kind}_rollout_{step}.jsonl"), containing=containing)
+    return (list(group) for _, group in groupby(rows, group_key))
 
 
-def key_of(row: Row) -> str:
+def group_key(row: Row) -> str:
     """Name a row's group. Held-out sets share a file, and each numbers its own groups."""
     return f"{row['dataset']}/{row.get('group_id')}" if row.get("dataset") else str(row.get("group_id"))
 
 
 def find_group(run: Run, kind: str, step: int, key: str) -> list[Row]:
-    containing = f'"group_id": {key.rpartition("/")[2]},'.encode()
-    return next((group for group in groups(run, kind, step, containing) if key_of(group[0]) == key), [])
+    candidates = read_groups(run, kind, step, containing=f'"group_id": {key.rpartition("/")[2]},')
+    return next((group for group in candidates if group_key(group[0]) == key), [])
 
 
-def brief(group: Sequence[Row], search: str = "") -> dict[str, Any]:
-    first, prompt = group[0], group[0].get("prompt")
-    last_message = prompt[-1] if isinstance(prompt, list) and prompt else prompt
-    opening = last_message.get("content") if isinstance(last_message, dict) else last_message
-    if isinstance(opening, list):
-        opening = " ".join(str(part.get("text") or "") for part in opening if isinstance(part, dict))
-    return {
-        "key": key_of(first),
-        "prompt_id": first.get("prompt_id"),
-        "opening": str(opening or "")[:160],
-        "rollouts": [
-            {
-                "score": _score(row),
-                "length": len(row.get("response_ids") or ()),
-                "truncated": row.get("finish_reason") == "length",
-                "versions": len(set(row.get("versions") or ())),
-                "tool_calls": (row.get("counts") or {}).get("tool_calls", 0),
-                "found": not search or _holds(row, search),
-            }
-            for row in group
-        ],
-    }
-
-
-def in_full(run: Run, group: Sequence[Row], *, tokens: bool) -> list[Row]:
-    if not tokens:
-        return [_without_tokens(row) for row in group]
-    tokenizer = load_tokenizer(run.file("tokenizer.json"))
-    return [
-        _without_tokens(row)
-        | {
-            "has_tokenizer": tokenizer is not None,
-            "pieces": [piece for reply in _replies(row) for piece in pieces(tokenizer, reply)],
-            "logprobs": [each if each is None else round(each, 4) for each in row.get("logprobs") or ()],
-            "versions": row.get("versions") or [],
+def summarize(group: Sequence[Row], search: str = "") -> Row:
+    """Describe a group for the list of a step's groups. `found` says whether a rollout holds the text `search`."""
+    rollouts = [
+        {
+            "score": _score(row),
+            "length": len(row["response_ids"]),
+            "truncated": row["finish_reason"] == "length",
+            "versions": len(set(row["versions"])),
+            "tool_calls": row.get("counts", {}).get("tool_calls", 0),
+            "found": not search or _contains([row.get(name) for name in _SEARCHED], search.lower()),
         }
         for row in group
     ]
+    opening = _last_text(group[0]["prompt"])[:160]
+    return {"key": group_key(group[0]), "prompt_id": group[0]["prompt_id"], "opening": opening, "rollouts": rollouts}
 
 
-def visit(kind: str, step: int, group: Sequence[Row]) -> dict[str, Any]:
+def without_tokens(row: Row) -> Row:
+    kept = {name: value for name, value in row.items() if name not in PER_TOKEN}
+    return kept | {"length": len(row["response_ids"])}
+
+
+def with_tokens(run: Run, row: Row) -> Row:
+    """Return a rollout with the text, the logprob and the version of each token."""
+    path = run.file("tokenizer.json")
+    tokenizer = load_tokenizer(path, path.stat().st_mtime) if path else None
+    # Each reply is decoded alone, so that a broken character at its end does not take in the start of the next.
+    bounds = [0, *accumulate(chain.from_iterable(row.get("replies", ()))), None]
+    replies = [row["response_ids"][start:end] for start, end in pairwise(bounds)]
+    return without_tokens(row) | {
+        "has_tokenizer": tokenizer is not None,
+        "pieces": [text for reply in replies for text in token_texts(tokenizer, reply)],
+        "logprobs": [each if each is None else round(each, 4) for each in row["logprobs"]],
+        "versions": row["versions"],
+    }
+
+
+def describe_visit(kind: str, step: int, group: Sequence[Row]) -> Row:
     """Describe a group by its median rollout, which says more of the policy than its luckiest."""
-    ranked = sorted([row for row in group if _score(row) is not None] or group, key=lambda row: _score(row) or 0)
-    return {"kind": kind, "step": step, **brief(group), "median": _without_tokens(ranked[len(ranked) // 2])}
+    scored = [row for row in group if _score(row) is not None]
+    ranked = sorted(scored or group, key=lambda row: _score(row) or 0)
+    return {"kind": kind, "step": step, **summarize(group), "median": without_tokens(ranked[len(ranked) // 2])}
 
 
-def follow(run: Run, prompt_id: str, dataset: str) -> dict[str, Any]:
+def follow_prompt(run: Run, prompt_id: str, dataset: str) -> Row:
     """List a prompt's visits. The ledger tells in which steps it was drawn, so that only their files are read."""
-    containing, stored = f'"prompt_id": {json.dumps(prompt_id)}'.encode(), run.stored_steps()
+    containing, stored = f'"prompt_id": {json.dumps(prompt_id)}', run.stored_steps()
     if dataset:
-        places = [("eval", step) for step in stored["eval"]]
+        files = [("eval", step) for step in stored["eval"]]
     else:
         fates = read_rows(run.file("ledger.jsonl"), containing=containing)
-        drawn = dict.fromkeys(map(place_of, fates))
-        has_file = {(kind, step) for kind, steps in stored.items() for step in steps}
-        places = [place for place in drawn if place in has_file]
+        files = [(kind, step) for kind, step in dict.fromkeys(map(rollout_file_of, fates)) if step in stored[kind]]
     visits = [
-        visit(kind, step, group)
-        for kind, step in spread(places, MOST_VISITS)
-        for group in groups(run, kind, step, containing)
-        if group[0].get("prompt_id") == prompt_id and (group[0].get("dataset") or "") == dataset
+        describe_visit(kind, step, group)
+        for kind, step in evenly_spaced(files, _MAX_VISITS)
+        for group in read_groups(run, kind, step, containing)
+        if group[0]["prompt_id"] == prompt_id and group[0].get("dataset", "") == dataset
     ]
-    return {"visits": visits, "steps_left_out": max(0, len(places) - MOST_VISITS)}
+    return {"visits": visits, "steps_left_out": max(0, len(files) - _MAX_VISITS)}
 
 
-def spread(items: Sequence[T], most: int) -> list[T]:
-    """Pick evenly spaced items, with the first and the last."""
-    if len(items) <= most:
+def evenly_spaced(items: Sequence[T], count: int) -> list[T]:
+    """Pick up to `count` items, the first and the last among them."""
+    if len(items) <= count:
         return list(items)
-    return [items[round(place * (len(items) - 1) / (most - 1))] for place in range(most)]
+    return [items[round(index * (len(items) - 1) / (count - 1))] for index in range(count)]
 
 
 def _score(row: Row) -> float | None:
-    reward = row.get("reward")
-    score = reward.get("score") if isinstance(reward, dict) else None
-    return score if isinstance(score, int | float) else None
+    return row["reward"]["score"] if row["reward"] else None
 
 
-def _without_tokens(row: Row) -> Row:
-    kept = {name: value for name, value in row.items() if name not in PER_TOKEN}
-    return kept | {"length": len(row.get("response_ids") or ())}
+def _last_text(prompt: Any) -> str:
+    """Return the text of a plain prompt, or of the last of its messages."""
+    content = prompt[-1].get("content") if isinstance(prompt, list) else prompt
+    if isinstance(content, list):
+        return " ".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
+    return str(content or "")
 
 
-def _replies(row: Row) -> Iterator[list[int]]:
-    """Split the ids by reply, so that a broken character at the end of one does not take in the start of the next."""
-    ids, start = row.get("response_ids") or [], 0
-    for end in accumulate(chain.from_iterable(row.get("replies") or ())):
-        yield ids[start:end]
-        start = end
-    yield ids[start:]
-
-
-def _holds(row: Row, search: str) -> bool:
-    values = [row.get(name) for name in _SEARCHED]
-    while values:
-        value = values.pop()
-        if isinstance(value, dict | list):
-            values += value.values() if isinstance(value, dict) else value
-        elif value is not None and search.lower() in str(value).lower():
-            return True
-    return False
+def _contains(value: Any, text: str) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return any(_contains(each, text) for each in value)
+    return value is not None and text in str(value).lower()

@@ -6,9 +6,9 @@ from PIL import Image
 
 from rollwright.viewer.run import Run
 
-_SHOWN_AS_THEY_ARE = ("PNG", "JPEG", "GIF", "WEBP")
-_MOST_BYTES = 300_000
-_MOST_PIXELS = (1280, 1280)
+_BROWSER_FORMATS = ("PNG", "JPEG", "GIF", "WEBP")
+_MAX_BYTES = 300_000
+_MAX_SIZE = (1280, 1280)
 
 
 def read_image(run: Run, name: str) -> tuple[bytes, str] | None:
@@ -18,9 +18,9 @@ def read_image(run: Run, name: str) -> tuple[bytes, str] | None:
         return None
     try:
         with Image.open(path) as image:
-            if image.format in _SHOWN_AS_THEY_ARE and path.stat().st_size <= _MOST_BYTES:
+            if image.format in _BROWSER_FORMATS and path.stat().st_size <= _MAX_BYTES:
                 return path.read_bytes(), Image.MIME[image.format]
-            image.thumbnail(_MOST_PIXELS)
+            image.thumbnail(_MAX_SIZE)
             white, file = Image.new("RGBA", image.size, "white"), io.BytesIO()
             Image.alpha_composite(white, image.convert("RGBA")).convert("RGB").save(file, "JPEG")
             return file.getvalue(), "image/jpeg"

@@ -1,48 +1,51 @@
 """Read what became of the groups: why they were dropped over the whole run, and each one's fate in a few steps."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import islice
-from pathlib import Path
-from typing import Any
+from operator import itemgetter
 
 from rollwright.runs.jsonl import Row, read_rows, rows_of_step
+from rollwright.viewer.run import Run
 
-_MOST_REASONS = 12
+_MAX_REASONS = 12
 """The limit is for each fate. A filter's reasons name the scores, and would crowd out the failures."""
 _RECENT_STEPS = 12
-_MOST_FATES_PER_STEP = 1000
+_MAX_FATES_PER_STEP = 1000
 
 
-def count_reason(counts: Counter[tuple[str, str]], row: Row) -> None:
-    """Count a dropped group under its fate and its reason."""
-    fate, reason = str(row.get("fate")), _gist(row.get("reason"))
-    if fate != "trained":
-        has_room = (fate, reason) in counts or sum(each == fate for each, _ in counts) < _MOST_REASONS
-        counts[fate, reason if has_room else "other reasons"] += 1
+def drop_reasons(run: Run) -> list[Row]:
+    """Count the dropped groups by their fate and their reason, the most frequent first."""
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for row in read_rows(run.file("ledger.jsonl")):
+        if row.get("fate") != "trained":
+            reasons, reason = counts[str(row.get("fate"))], _short_reason(row)
+            has_room = reason in reasons or len(reasons) < _MAX_REASONS
+            reasons[reason if has_room else "other reasons"] += 1
+    rows = [{"fate": fate, "reason": why, "groups": counts[fate][why]} for fate in counts for why in counts[fate]]
+    return sorted(rows, key=itemgetter("groups"), reverse=True)
 
 
-def recent_fates(ledger: Path | None, last: int) -> list[dict[str, Any]]:
+def recent_fates(run: Run, last: int) -> list[Row]:
     """List the fates in each of the steps that lead up to `last`, the latest first."""
-    return [_fates(ledger, step) for step in range(last, max(0, last - _RECENT_STEPS), -1)]
+    steps = []
+    for step in range(last, max(0, last - _RECENT_STEPS), -1):
+        rows = rows_of_step(run.file("ledger.jsonl"), step)
+        groups = [row | {"reason": _short_reason(row)} for row in islice(rows, _MAX_FATES_PER_STEP)]
+        steps.append({"step": step, "groups": groups, "more": sum(1 for _ in rows)})
+    return steps
 
 
-def place_of(fate: Row) -> tuple[str, int]:
-    """Give the kind and the step of the file that has the group's rollouts."""
+def rollout_file_of(fate: Row) -> tuple[str, int]:
+    """Return the kind and the step of the file that has the group's rollouts."""
     return "train" if fate.get("fate") == "trained" else "dropped", fate["step"]
 
 
-def find_place(ledger: Path | None, group: int, from_step: int) -> dict[str, Any]:
-    """Find the file of a group, which may have met its end in a later step than it was sampled in."""
-    fate = next(read_rows(ledger, containing=f'"group_id": {group},'.encode(), from_step=from_step), None)
-    return dict(zip(("kind", "step"), place_of(fate), strict=True)) if fate else {}
+def find_rollout_file(run: Run, group: int, from_step: int) -> Row:
+    """Find the file of a group, which may have ended in a later step than it was sampled in."""
+    fates = read_rows(run.file("ledger.jsonl"), containing=f'"group_id": {group},', from_step=from_step)
+    return next(({"kind": kind, "step": step} for kind, step in map(rollout_file_of, fates)), {})
 
 
-def _fates(ledger: Path | None, step: int) -> dict[str, Any]:
-    own = rows_of_step(ledger, step)
-    groups = [row | {"reason": _gist(row.get("reason"))} for row in islice(own, _MOST_FATES_PER_STEP)]
-    return {"step": step, "groups": groups, "more": sum(1 for _ in own)}
-
-
-def _gist(reason: object) -> str:
+def _short_reason(fate: Row) -> str:
     """Keep a traceback's last line, which says what went wrong."""
-    return str(reason or "").rstrip().rpartition("\n")[2][:200]
+    return str(fate.get("reason") or "").rstrip().rpartition("\n")[2][:200]

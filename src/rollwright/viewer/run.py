@@ -1,58 +1,25 @@
 """Read one run folder for the viewer. Nothing outside it is read, and no file in it has to be there."""
 
-import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar, get_args
+from typing import Any
 
 from rollwright.core.errors import InputError
-from rollwright.runs import lock
+from rollwright.runs import advice, lock
 from rollwright.runs.files import read_versioned
 from rollwright.runs.folder import RunFolder
-from rollwright.runs.jsonl import Row, parse_row
-from rollwright.runs.logs import ROLLOUT_FILE, Kind
-from rollwright.viewer.curves import Curves, add_to_curves
-from rollwright.viewer.ledger import count_reason
-
-T = TypeVar("T")
-KINDS: tuple[str, ...] = get_args(Kind)
+from rollwright.runs.jsonl import last_rows
+from rollwright.runs.logs import KINDS, ROLLOUT_FILE
 
 
-class _LogSummary(Generic[T]):
-    """Keeps a summary up to date with a log, and reads each line only once."""
-
-    def __init__(self, new: Callable[[], T], add: Callable[[T, Row], None]) -> None:
-        self._new, self._add = new, add
-        self._summary, self._offset, self._last_line = new(), 0, b""
-
-    def catch_up(self, path: Path | None) -> T:
-        if path is None:
-            return self._new()
-        with path.open("rb") as file:
-            # After a resume the log may have grown past its old size again, so the size does not tell.
-            file.seek(self._offset - len(self._last_line))
-            if file.read(len(self._last_line)) != self._last_line:
-                self._summary, self._offset, self._last_line = self._new(), 0, b""
-                file.seek(0)
-            for line in file:
-                if not line.endswith(b"\n"):
-                    break
-                self._offset, self._last_line = self._offset + len(line), line
-                if (row := parse_row(line)) and isinstance(row.get("step"), int):
-                    self._add(self._summary, row)
-        return self._summary
-
-
+@dataclass(frozen=True)
 class Run:
-    def __init__(self, folder: Path, name: str) -> None:
-        self.folder, self.name = folder.resolve(), name
-        self._reading = threading.Lock()
-        self._metrics = _LogSummary(Curves, Curves.add)
-        self._held_out = _LogSummary(dict[str, Curves], add_to_curves)
-        self._reasons = _LogSummary(Counter[tuple[str, str]], count_reason)
+    folder: Path
+    """An absolute path with no link in it."""
+    name: str
 
     def file(self, name: str) -> Path | None:
         """Find a file; every read goes through here. One that a link or `..` puts outside the folder is missing."""
@@ -67,33 +34,28 @@ class Run:
         path = self.file("run.json")
         return read_versioned(path) if path else {}
 
-    def is_training(self) -> bool:
-        return time.time() - self._stat(lock.HOLDER_FILE)[0] / 1e9 < 6 * lock.BEAT_SECONDS
-
-    def stamp(self) -> str:
-        """Give a text that changes whenever there is something new to show."""
-        return str([self._stat(name) for name in ("run.json", "metrics.jsonl", "eval.jsonl", "trace.json")])
-
-    def last_step(self) -> int:
-        with self._reading:
-            steps = self._metrics.catch_up(self.file("metrics.jsonl")).steps
-            return steps[-1] if steps else 0
-
-    def curves(self) -> dict[str, Any]:
-        with self._reading:
-            held_out = self._held_out.catch_up(self.file("eval.jsonl"))
-            return {
-                "train": self._metrics.catch_up(self.file("metrics.jsonl")).table(),
-                "held_out": {dataset: curves.table() for dataset, curves in held_out.items()},
-            }
-
-    def reasons(self) -> list[dict[str, Any]]:
-        with self._reading:
-            counts = self._reasons.catch_up(self.file("ledger.jsonl")).most_common()
-        return [{"fate": fate, "reason": reason, "groups": count} for (fate, reason), count in counts]
-
-    def rollouts(self, kind: str, step: int) -> Path | None:
-        return self.file(f"rollouts/{kind}_rollout_{step}.jsonl")
+    def status(self) -> dict[str, Any]:
+        """Describe the run for the head of the page, which polls this and reads the rest when `stamp` changes."""
+        # The stamp comes first, so that what is written meanwhile is not taken as seen.
+        stamp = str([self._stat(name) for name in ("run.json", "metrics.jsonl", "eval.jsonl", "trace.json")])
+        config = self.record().get("config", {})
+        recent = last_rows(self.file("metrics.jsonl"), advice.WINDOW)
+        latest = recent[-1] if recent else {}
+        batches = config.get("batches", {})
+        mode = "sample-only" if batches.get("sample_only") else None
+        last_heartbeat, _ = self._stat(lock.HOLDER_FILE)
+        return {
+            "name": self.name,
+            "model": config.get("model", {}).get("name", "").rpartition("/")[2],
+            "mode": "replay" if batches.get("replay") else mode,
+            "step": latest.get("step", 0),
+            "steps": config.get("steps"),
+            "training": time.time() - last_heartbeat < 6 * lock.HEARTBEAT_SECONDS,
+            "rollouts_every": config.get("log", {}).get("rollouts_every"),
+            "warnings": [{"topic": topic, "text": text} for topic, text in advice.advise(recent, config).items()],
+            "latest": latest,
+            "stamp": stamp,
+        }
 
     def stored_steps(self) -> dict[str, list[int]]:
         """List, for each kind of rollout, the steps that have a file."""
@@ -105,22 +67,22 @@ class Run:
                     steps[match[1]].append(int(match[2]))
         return {kind: sorted(each) for kind, each in steps.items()}
 
-    def _stat(self, name: str) -> tuple[int, int]:
+    def _stat(self, name: str) -> tuple[float, int]:
+        """Return when a file was last written, and its size."""
         with suppress(FileNotFoundError):
             if path := self.file(name):
-                return path.stat().st_mtime_ns, path.stat().st_size
+                return path.stat().st_mtime, path.stat().st_size
         return 0, 0
 
 
 def open_runs(folders: Sequence[Path]) -> list[Run]:
     """Open the folders, and name each by as little of the end of its path as tells them all apart."""
     for folder in folders:
-        run = Run(folder, "")
-        if not (run.file("run.json") or run.file(lock.HOLDER_FILE)):
+        run = Run(folder.resolve(), "")
+        if not (run.record() or run.file(lock.HOLDER_FILE)):
             inside = sorted(folder.glob("*/run.json")) if folder.is_dir() else []
-            advice = f"Did you mean {inside[0].parent}?" if inside else "Name the folder that was a run's out."
-            raise InputError(f"{folder} is not a run folder: it has no run.json. {advice}")
-        run.record()  # to refuse a damaged one
+            hint = f"Did you mean {inside[0].parent}?" if inside else "Name the folder that was a run's out."
+            raise InputError(f"{folder} is not a run folder: it has no run.json. {hint}")
         RunFolder(folder).require_known_format()
     paths = list(dict.fromkeys(folder.resolve() for folder in folders))
     depth = 1

@@ -1,9 +1,8 @@
-"""Serve the page and its answers over HTTP."""
+"""Serve the page, and what it asks about the runs, over HTTP."""
 
 import asyncio
-import os
 import socket
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 
 from aiohttp import web
@@ -11,11 +10,16 @@ from aiohttp.typedefs import Handler
 
 from rollwright.core.errors import InputError
 from rollwright.runs.files import to_json
+from rollwright.runs.logs import KINDS
+from rollwright.viewer import groups, ledger
 from rollwright.viewer.access import Access
-from rollwright.viewer.answers import ANSWERS, BadQuery, number, status
+from rollwright.viewer.curves import read_curves
 from rollwright.viewer.images import read_image
 from rollwright.viewer.page import build_page
 from rollwright.viewer.run import Run
+from rollwright.viewer.timeline import read_timeline
+
+Query = Mapping[str, str]
 
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -27,7 +31,7 @@ _HEADERS = {
 
 @asynccontextmanager
 async def serving(runs: Sequence[Run], host: str, port: int, access: Access) -> AsyncIterator[str]:
-    """Serve the runs, and give the address to open."""
+    """Serve the runs, and yield the address to open."""
     runner = web.AppRunner(_application(runs, access), access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
@@ -45,9 +49,8 @@ async def _listen(runner: web.AppRunner, host: str, port: int) -> None:
     try:
         await web.TCPSite(runner, host, port).start()
     except (OSError, UnicodeError) as error:
-        code = getattr(error, "errno", None) or 0
         raise InputError(
-            f"Cannot listen on {host}, port {port}: {os.strerror(code) if code > 0 else error}. "
+            f"Cannot listen on {host}, port {port}: {error}. "
             "Choose another --host or --port; with --port 0 any free one is taken."
         ) from error
 
@@ -56,48 +59,78 @@ def _application(runs: Sequence[Run], access: Access) -> web.Application:
     html, policy = build_page()
 
     @web.middleware
-    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if not access.knows_host(request.headers.get("Host", "")):
+    async def authorize(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if not access.allows_host(request.headers.get("Host", "")):
             raise web.HTTPForbidden(text="The viewer does not answer to that host name. Use the address it printed.")
-        if not access.takes_token(request.query.get("token", "")):
+        if not access.allows_token(request.query.get("token", "")):
             raise web.HTTPUnauthorized(text="The token is missing or wrong. Use the address that the viewer printed.")
-        try:
-            return await handler(request)
-        except BadQuery as error:
-            raise web.HTTPBadRequest(text=str(error)) from error
-        except (InputError, OSError) as error:
-            raise web.HTTPInternalServerError(text=str(error)) from error
+        return await handler(request)
 
     async def add_headers(_: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(_HEADERS | {"Content-Security-Policy": f"{policy}; frame-ancestors 'none'"})
 
-    def run_of(request: web.Request) -> Run:
-        index = number(request.query, "run")
-        if index >= len(runs):
-            raise web.HTTPNotFound(text="There is no such run.")
-        return runs[index]
-
-    async def front(_: web.Request) -> web.Response:
+    async def page(_: web.Request) -> web.Response:
         return web.Response(text=html, content_type="text/html")
 
-    def read(request: web.Request) -> str:
-        question = request.match_info["question"]
-        if question == "runs":
-            return to_json([status(run) for run in runs])
-        if question not in ANSWERS:
-            raise web.HTTPNotFound
-        return to_json(ANSWERS[question](run_of(request), request.query))
+    async def api(request: web.Request) -> web.Response:
+        try:
+            return await asyncio.to_thread(_respond, runs, request.match_info["route"], request.query)
+        except (InputError, OSError) as error:
+            raise web.HTTPInternalServerError(text=str(error)) from error
 
-    async def answer(request: web.Request) -> web.Response:
-        return web.json_response(text=await asyncio.to_thread(read, request))
-
-    async def image(request: web.Request) -> web.Response:
-        found = await asyncio.to_thread(read_image, run_of(request), request.query.get("name", ""))
-        if found is None:
-            raise web.HTTPNotFound(text="The run has no such image.")
-        return web.Response(body=found[0], content_type=found[1])
-
-    application = web.Application(middlewares=[guard])
+    application = web.Application(middlewares=[authorize])
     application.on_response_prepare.append(add_headers)
-    application.add_routes([web.get("/", front), web.get("/api/image", image), web.get("/api/{question}", answer)])
+    application.add_routes([web.get("/", page), web.get("/api/{route}", api)])
     return application
+
+
+def _respond(runs: Sequence[Run], route: str, query: Query) -> web.Response:
+    if route == "runs":
+        return web.json_response([run.status() for run in runs], dumps=to_json)
+    index = _integer(query, "run")
+    if index >= len(runs):
+        raise web.HTTPNotFound(text="There is no such run.")
+    if route != "image":
+        return web.json_response(_read(runs[index], route, query), dumps=to_json)
+    image = read_image(runs[index], query.get("name", ""))
+    if image is None:
+        raise web.HTTPNotFound(text="The run has no such image.")
+    return web.Response(body=image[0], content_type=image[1])
+
+
+def _read(run: Run, route: str, query: Query) -> object:
+    match route:
+        case "curves":
+            return read_curves(run)
+        case "steps":
+            return run.stored_steps()
+        case "groups":
+            stored = groups.read_groups(run, _kind(query), _integer(query, "step"))
+            return [groups.summarize(group, query.get("search", "")) for group in stored]
+        case "group":
+            rows = groups.find_group(run, _kind(query), _integer(query, "step"), query.get("key", ""))
+            return [groups.with_tokens(run, row) if "tokens" in query else groups.without_tokens(row) for row in rows]
+        case "follow":
+            return groups.follow_prompt(run, query.get("prompt", ""), query.get("dataset", ""))
+        case "reasons":
+            return ledger.drop_reasons(run)
+        case "fates":
+            return ledger.recent_fates(run, _integer(query, "step"))
+        case "place":
+            return ledger.find_rollout_file(run, _integer(query, "group"), _integer(query, "step"))
+        case "timeline":
+            return read_timeline(run, _integer(query, "step"))
+    raise web.HTTPNotFound
+
+
+def _integer(query: Query, name: str) -> int:
+    text = query.get(name, "")
+    if not text.isdecimal() or len(text) > 15:
+        raise web.HTTPBadRequest(text=f"{name} must be a whole number.")
+    return int(text)
+
+
+def _kind(query: Query) -> str:
+    if query.get("kind") not in KINDS:
+        raise web.HTTPBadRequest(text=f"kind must be one of {', '.join(KINDS)}.")
+    return query["kind"]

@@ -11,7 +11,7 @@ from rollwright.viewer.run import Run
 _ROLLOUT = re.compile(r"(rollout|evaluation) (\d+)\.(\d+)( of .*)?", re.DOTALL)
 
 
-def timeline(run: Run, step: int, most_rollouts: int = 4096) -> dict[str, Any]:
+def read_timeline(run: Run, step: int, max_rollouts: int = 4096) -> dict[str, Any]:
     """Times are in seconds from the step's start. A rollout that was held over has spans from before that."""
     spans = tracefile.read_step(run.folder, step) if run.file(tracefile.FILE) else []
     tracks: defaultdict[str, list[Span]] = defaultdict(list)
@@ -20,16 +20,15 @@ def timeline(run: Run, step: int, most_rollouts: int = 4096) -> dict[str, Any]:
     start = min((each.start for each in tracks.get("loop", spans)), default=0.0)
 
     def row(track: str) -> dict[str, Any]:
-        own = tracks[track]
-        placed = [[each.name, round(each.start - start, 5), round(each.end - start, 5), each.args] for each in own]
-        return {"track": track, "spans": placed}
+        bars = [[bar.name, round(bar.start - start, 5), round(bar.end - start, 5), bar.args] for bar in tracks[track]]
+        return {"track": track, "spans": bars}
 
     rollouts = sorted(filter(None, map(_ROLLOUT.fullmatch, tracks)), key=_order)
     phases = [track for track in tracks if not _ROLLOUT.fullmatch(track)]
     return {
         "phases": [row(track) for track in sorted(phases, key=lambda track: (track != "loop", track))],
-        "rollouts": [row(match[0]) for match in rollouts[:most_rollouts]],
-        "rollouts_left_out": max(0, len(rollouts) - most_rollouts),
+        "rollouts": [row(match[0]) for match in rollouts[:max_rollouts]],
+        "rollouts_left_out": max(0, len(rollouts) - max_rollouts),
     }
 
 

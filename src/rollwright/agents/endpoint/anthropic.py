@@ -1,4 +1,4 @@
-"""Speak Anthropic's Messages API."""
+"""Serve Anthropic's Messages API."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +23,7 @@ class Messages(ApiRequest):
     def ask(self, histories: Histories) -> Ask:
         if "thread" in self.extra:
             message = "This endpoint holds no threads. Send the whole conversation each time."
-            raise ApiError(400, "thread_unsupported_request", message, counts=False)  # on this code, the client does so
+            raise ApiError(400, "thread_unsupported_request", message, counts=False)  # the client then resends it all
         output = self.extra.get("output_config")
         if isinstance(output, dict) and output.get("format"):
             raise Refused("output_config has a format, which this endpoint cannot honour. Leave it out.")
@@ -57,11 +57,12 @@ class Messages(ApiRequest):
         }
 
     def events(self, answer: Json) -> Iterator[str]:
-        ending, usage = {key: answer[key] for key in ("stop_reason", "stop_sequence")}, answer["usage"]
+        ending = {"stop_reason": answer["stop_reason"], "stop_sequence": answer["stop_sequence"]}
+        usage = answer["usage"]
         begun: Json = answer | dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
         yield event({"type": "message_start", "message": begun})
         for index, block in enumerate(answer["content"]):
-            empty, deltas = _in_steps(block)
+            empty, deltas = _block_deltas(block)
             yield event({"type": "content_block_start", "index": index, "content_block": block | empty})
             yield from (event({"type": "content_block_delta", "index": index, "delta": delta}) for delta in deltas)
             yield event({"type": "content_block_stop", "index": index})
@@ -81,19 +82,20 @@ def _messages(message: Json) -> Iterator[Json]:
         yield {"role": role, "content": blocks}
         return
 
-    def of(*kinds: str) -> list[Json]:
+    def of_type(*kinds: str) -> list[Json]:
         return [block for block in blocks if block.get("type") in kinds]
 
-    for result in of("tool_result"):
+    for result in of_type("tool_result"):
         content = result.get("content")
         parts = list(map(_part, content)) if isinstance(content, list) else content
         yield {"role": "tool", "content": parts, "tool_call_id": result.get("tool_use_id")}
-    apart = of("tool_result", "tool_use", "thinking", "redacted_thinking")
-    said = [_part(block) for block in blocks if block not in apart]
-    if said or not of("tool_result"):
-        calls = [{"id": each.get("id"), "function": each | {"arguments": each.get("input")}} for each in of("tool_use")]
-        reasoning = "".join(str(each.get("thinking", "")) for each in of("thinking"))
-        yield {"role": role, "content": said, "tool_calls": calls, "reasoning_content": reasoning}
+    non_content = of_type("tool_result", "tool_use", "thinking", "redacted_thinking")
+    content = [_part(block) for block in blocks if block not in non_content]
+    if content or not of_type("tool_result"):
+        uses = of_type("tool_use")
+        calls = [{"id": use.get("id"), "function": use | {"arguments": use.get("input")}} for use in uses]
+        reasoning = "".join(str(each.get("thinking", "")) for each in of_type("thinking"))
+        yield {"role": role, "content": content, "tool_calls": calls, "reasoning_content": reasoning}
 
 
 def _part(block: Any) -> Any:
@@ -102,8 +104,8 @@ def _part(block: Any) -> Any:
     return block
 
 
-def _in_steps(block: Json) -> tuple[Json, list[Json]]:
-    """Give what is empty as the block starts, and the deltas that fill it."""
+def _block_deltas(block: Json) -> tuple[Json, list[Json]]:
+    """Return the block's fields as they are when it starts, and the deltas that fill it."""
     if block["type"] == "tool_use":
         return {"input": {}}, [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
     keys = [key for key in block if key != "type"]

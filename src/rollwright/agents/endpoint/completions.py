@@ -1,4 +1,4 @@
-"""Speak OpenAI's Chat Completions API."""
+"""Serve OpenAI's Chat Completions API."""
 
 import json
 import time

@@ -1,4 +1,4 @@
-"""Speak OpenAI's Responses API."""
+"""Serve OpenAI's Responses API."""
 
 import json
 import time
@@ -60,16 +60,16 @@ class Responses(ApiRequest):
         }
 
     def events(self, answer: Json) -> Iterator[str]:
-        begun = answer | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+        begun: Json = answer | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
         steps: list[tuple[str, Json]] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
         for index, item in enumerate(answer["output"]):
-            steps += _steps(index, item)
+            steps += _item_events(index, item)
         steps.append((answer["status"], {"response": answer}))
         for number, (kind, data) in enumerate(steps):
             yield event({"type": f"response.{kind}", "sequence_number": number, **data})
 
     def _history(self, histories: Histories) -> list[Json]:
-        """Give the conversation without the instructions, which are not handed on to a later response."""
+        """Return the conversation without the instructions, which are not handed on to a later response."""
         if self.previous_response_id is not None and self.previous_response_id not in histories:
             raise ApiError(404, "not_found", f"This rollout has no response {self.previous_response_id!r:.80}.")
         items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
@@ -81,8 +81,8 @@ def _output(reply: Reply, name: str, status: str) -> Iterator[Json]:
         thought = {"type": "reasoning_text", "text": reply.reasoning}
         yield {"type": "reasoning", "id": f"rs_{name}", "summary": [], "content": [thought]}
     if reply.content or not reply.tool_calls:
-        said = {"type": "output_text", "text": reply.content, "annotations": []}
-        yield {"type": "message", "id": f"msg_{name}", "role": "assistant", "status": status, "content": [said]}
+        text = {"type": "output_text", "text": reply.content, "annotations": []}
+        yield {"type": "message", "id": f"msg_{name}", "role": "assistant", "status": status, "content": [text]}
     for call in reply.tool_calls:
         called = {"call_id": call.id, "name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
         yield {"type": "function_call", "id": f"fc_{call.id}", "status": "completed", **called}
@@ -116,7 +116,7 @@ def _messages(items: Sequence[Json]) -> list[Json]:
     return messages
 
 
-def _steps(index: int, item: Json) -> Iterator[tuple[str, Json]]:
+def _item_events(index: int, item: Json) -> Iterator[tuple[str, Json]]:
     place = {"output_index": index, "item_id": item["id"]}
     if item["type"] == "function_call":
         yield "output_item.added", {"output_index": index, "item": item | {"arguments": "", "status": "in_progress"}}

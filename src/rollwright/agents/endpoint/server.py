@@ -24,15 +24,15 @@ from rollwright.core.errors import InputError
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 5.0
-_COUNTING = "messages/count_tokens"
+_COUNT_TOKENS = "messages/count_tokens"
 _APIS: dict[str, type[ApiRequest]] = {
     "chat/completions": Completions,
     "responses": Responses,
     "messages": Messages,
-    _COUNTING: Messages,
+    _COUNT_TOKENS: Messages,
 }
 _MODELS = {"object": "list", "data": [{"id": POLICY, "object": "model", "created": 0, "owned_by": "rollwright"}]}
-_MOST_WARNINGS = 20
+_MAX_WARNINGS = 20
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,12 @@ class Endpoint:
         self.names = ModelNames(config.policy_names)
 
     async def start(self) -> None:
+        listen = self._config.listen
         await self._runner.setup()
         try:
-            await web.TCPSite(self._runner, self._config.listen, 0, backlog=4096).start()
+            await web.TCPSite(self._runner, listen, 0, backlog=4096).start()
         except (OSError, UnicodeError) as error:
-            raise InputError(
-                f"The chat endpoint cannot listen on {self._config.listen!r} (agent.listen): {error}"
-            ) from None
+            raise InputError(f"The chat endpoint cannot listen on {listen!r} (agent.listen): {error}") from None
         host, port = self._runner.addresses[0][:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.origin = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -70,7 +69,7 @@ class Endpoint:
 
     @contextmanager
     def serving(self, session: Session) -> Iterator[str]:
-        """Give the key by which requests reach this rollout's session."""
+        """Yield the key by which requests reach this rollout's session."""
         key = f"sk-{secrets.token_hex(24)}"
         self._callers[key] = _Caller(session)
         try:
@@ -95,7 +94,7 @@ class Endpoint:
                 only = f"only POST to /v1/{', /v1/'.join(_APIS)}"
                 raise ApiError(404, "not_found", f"There is no {request.method} {request.path:.80}, {only}.")
             body = await self._read(request, api, caller.session)
-            if route == _COUNTING:
+            if route == _COUNT_TOKENS:
                 return web.json_response({"input_tokens": caller.session.count_tokens(body.ask(caller.histories))})
             self.names.require_policy(body.model)
             return await self._answer(request, body, caller)
@@ -120,7 +119,7 @@ class Endpoint:
         return body
 
     async def _answer(self, request: web.Request, body: ApiRequest, caller: _Caller) -> web.StreamResponse:
-        """Ask the model. While it waits, send what clients pass over, so that none times out and asks again."""
+        """Ask the model. While it waits, send keep-alive bytes, so that no client times out and asks again."""
         content_type = "text/event-stream" if body.stream else "application/json"
         response = web.StreamResponse(headers={"content-type": content_type})
         replying: asyncio.Task[Reply] = asyncio.create_task(caller.session.chat(body.ask(caller.histories)))
@@ -132,7 +131,8 @@ class Endpoint:
                 raise Refused("The rollout has ended.")
             answer = body.answer(replying.result(), secrets.token_hex(12), caller.histories)
             await response.prepare(request)
-            await response.write(("".join(body.events(answer)) if body.stream else json.dumps(answer)).encode())
+            text = "".join(body.events(answer)) if body.stream else json.dumps(answer)
+            await response.write(text.encode())
         except Exception as error:
             if not response.prepared:
                 raise
@@ -156,7 +156,7 @@ class Endpoint:
         return refusal
 
     def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned and len(self._warned) < _MOST_WARNINGS:
+        if topic not in self._warned and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(topic)
             log.warning("%s", message)
 
