@@ -1,4 +1,4 @@
-"""`rollwright.evaluate`."""
+"""`rollwright.evaluate`: score a model on held-out data, with no learner."""
 
 import logging
 import os
@@ -42,7 +42,8 @@ def evaluate(
     given here, it scores that. `save` names a new JSON Lines file for every rollout.
     """
     given = flatten(settings).keys()
-    names_data = bool(given & {"data.path", "data.sources"}) and not given & {"eval.data", "eval.sets", "eval.holdout"}
+    names_data = bool(given & {"data.path", "data.sources"})
+    names_held_out = bool(given & {"eval.data", "eval.sets", "eval.holdout"})
     config = read_config(config, settings)
     if save is not None and (Path(save).exists() or not os.access(Path(save).parent, os.W_OK)):
         raise InputError(f"Cannot save to {save}: it exists already, or its folder cannot be written to.")
@@ -54,7 +55,7 @@ def evaluate(
         if config.engine.urls:
             log.warning("The servers in engine.urls may hold other weights, so the built-in engine samples here.")
             config = config.in_one_process()
-        sets, scorer, program, chat = _read(config, prefer_data=names_data)
+        sets, scorer, program, chat = _read(config, prefer_data=names_data and not names_held_out)
         evaluated_rollouts(config.eval, sets)
         for each in sets:
             terminal.say(f"data     {each.prompts.describe()}")
@@ -63,8 +64,9 @@ def evaluate(
         for line in scorer.describe_accuracy():
             terminal.say(f"accuracy {line}")
         terminal.say("\n".join(["", *preview(sets[0].prompts[0], chat, scorer, program), ""]))
-        if config.out is not None and (trained := config.out / "model").is_dir() and str(trained) != config.model.name:
-            terminal.say(f"This scores model.name. For the trained model, pass --model {trained}")
+        folder = RunFolder(config.out or Path())
+        if folder.model.is_dir() and str(folder.model) != config.model.name:
+            terminal.say(f"This scores model.name. For the trained model, pass --model {folder.model}")
         results = run_blocking(_run(config, sets, scorer, program, chat, terminal))
     if save is not None:
         _save(Path(save), results)
@@ -73,7 +75,7 @@ def evaluate(
 
 def _read(config: Config, *, prefer_data: bool) -> tuple[list[HeldOut], RewardScorer, Program | None, "Chat"]:
     if config.eval.holdout is not None and not prefer_data:  # the very rows that training sets aside
-        inputs = read_inputs(_in_models_run(config))
+        inputs = read_inputs(_with_out_of_model(config))
         return inputs.held_out, inputs.scorer, inputs.program, inputs.chat
     scorer = RewardScorer(config.reward)
     program = read_program(config.agent, must_reward=config.agent_must_reward)
@@ -89,7 +91,7 @@ def _read(config: Config, *, prefer_data: bool) -> tuple[list[HeldOut], RewardSc
     return [replace(each, prompts=limit.apply(check.answered(each.prompts))) for each in sets], scorer, program, chat
 
 
-def _in_models_run(config: Config) -> Config:
+def _with_out_of_model(config: Config) -> Config:
     """A trained model's holdout is that of its own run, wherever `out` points."""
     model = Path(config.model.name)
     is_trained = model.name == "model" and (model.parent / "run.json").is_file()

@@ -1,4 +1,4 @@
-"""Put what a check has found into words. Each function gives lines to show, or advice."""
+"""Put what a check has found into words. Each function yields lines to show, or advice."""
 
 import re
 from collections import Counter
@@ -63,7 +63,8 @@ def sample_lines(trial: Trial) -> Iterator[str]:
         scores = " ".join(f"{score:.3g}" for score in group.scores) or "none"
         yield f"  {group.prompt.id}, label {_short(repr(group.prompt.label))}, scores: {scores}"
         ranked = sorted(group.rollouts, key=lambda each: -each.reward.score if each.reward else float("inf"))
-        for rollout in [ranked[0], ranked[-1]] if len(ranked) > 1 else ranked:
+        del ranked[1:-1]
+        for rollout in ranked:
             yield f"    {_verdict(rollout)}"
             yield excerpt(rollout.response, 400)
 
@@ -159,6 +160,7 @@ def _verdict(rollout: Rollout) -> str:
 
 
 def _extracted(rollout: Rollout) -> list[object]:
+    """Return the answer that the grader found, in a list that is empty if the grader does not say."""
     parts = rollout.reward.parts if rollout.reward else {}
     return [value for name, value in parts.items() if name.rpartition("/")[2] in ("extracted", "pred")][:1]
 

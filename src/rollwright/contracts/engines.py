@@ -46,27 +46,27 @@ async def _check(engine: PluginReplica, config: ModelConfig) -> None:
     from rollwright.chat.loading import load_chat
     from rollwright.models import device, export, loading, weights  # these import torch
 
-    chat, place = load_chat(config), device.Device(config)
+    chat, local = load_chat(config), device.Device(config)
     try:
-        policy = loading.load_policy(config, LoraConfig(), place, 0, None)
-        limit = GuardConfig().limit(float32=place.is_float32)
-        asked = Request("check", chat.encode(chat.with_bos("once upon a time")), Sampling(12), 0)
+        policy = loading.load_policy(config, LoraConfig(), local, 0, None)
+        limit = GuardConfig().limit(float32=local.is_float32)
+        base = Request("check", chat.encode(chat.with_bos("once upon a time")), Sampling(12), 0)
         async with asyncio.timeout(_SECONDS):
             await engine.start()
             await engine.resume()
             for settings in _SETTINGS:
-                request = replace(asked, sampling=Sampling(12, **settings))
+                request = replace(base, sampling=Sampling(12, **settings))
                 await _compare(engine, policy, request, limit, f"With {settings}")
-            await _require_variety_and_stops(engine, asked)
+            await _require_variety_and_stops(engine, base)
             with tempfile.TemporaryDirectory() as folder:
                 weights.perturb(policy.model.requires_grad_(False))
                 export.export_policy(policy, Path(folder))
                 chat.save(Path(folder))
                 await engine.load(Path(folder))
-                await _compare(engine, policy, asked, limit, "After it has loaded changed weights")
+                await _compare(engine, policy, base, limit, "After it has loaded changed weights")
     finally:
         await engine.close()
-        place.close()
+        local.close()
 
 
 async def _compare(engine: PluginReplica, policy: "LanguageModel", request: Request, limit: float, when: str) -> None:
@@ -81,11 +81,11 @@ async def _compare(engine: PluginReplica, policy: "LanguageModel", request: Requ
         )
 
 
-async def _require_variety_and_stops(engine: PluginReplica, asked: Request) -> None:
-    hot = [replace(asked, id=f"check-{seed}", sampling=Sampling(12, 2.0), seed=seed) for seed in range(4)]
+async def _require_variety_and_stops(engine: PluginReplica, base: Request) -> None:
+    hot = [replace(base, id=f"check-{seed}", sampling=Sampling(12, 2.0), seed=seed) for seed in range(4)]
     if len({tuple(each.ids) for each in await asyncio.gather(*map(engine.generate, hot))}) == 1:
         raise InputError("The engine gave the same tokens for four seeds, so a group would have nothing to learn from.")
-    greedy = (await engine.generate(replace(asked, sampling=Sampling(2, 0)))).ids
-    stopped = await engine.generate(replace(asked, sampling=Sampling(12, 0, stop_ids=frozenset(greedy[:1]))))
+    greedy = (await engine.generate(replace(base, sampling=Sampling(2, 0)))).ids
+    stopped = await engine.generate(replace(base, sampling=Sampling(12, 0, stop_ids=frozenset(greedy[:1]))))
     if (stopped.ids, stopped.finish_reason) != (greedy[:1], "stop"):
         raise InputError("The engine must end at a stop id, return that id too, and give 'stop' as the reason.")

@@ -51,8 +51,9 @@ def check_reward(reward: Plugin | Mapping[str, Any], row: Row, responses: Sequen
             return await scorer(prompt, [_rollout(index, text) for index, text in enumerate((*responses, *_USELESS))])
 
     scored = run_blocking(score())
-    if failed := next((each for each in scored if each.error), None):
-        raise InputError(f"The reward gave no score to the response {failed.response!r:.60}:\n{failed.error}")
+    for rollout in scored:
+        if rollout.error:
+            raise InputError(f"The reward gave no score to the response {rollout.response!r:.60}:\n{rollout.error}")
     return [each.reward.score for each in scored[: len(responses)] if each.reward]
 
 
@@ -80,8 +81,10 @@ def check_loss(loss: Plugin, **algorithm: Any) -> None:
     from rollwright.algorithms.losses import load_loss, per_token
 
     config = _algorithm(algorithm | {"loss": loss})
-    function, lengths, rng = load_loss(config), [1, 3, 17, 40], np.random.default_rng(0)
-    old, advantages = -rng.exponential(2, sum(lengths)), np.repeat([1.0, -0.5, 0.0, 2.0], lengths)
+    function, rng = load_loss(config), np.random.default_rng(0)
+    lengths = [1, 3, 17, 40]
+    old = -rng.exponential(2, sum(lengths))
+    advantages = np.repeat([1.0, -0.5, 0.0, 2.0], lengths)
 
     def gradient(new: np.ndarray, tokens: slice, sizes: list[int]) -> np.ndarray:
         logprobs, *rest = (torch.tensor(each[tokens], dtype=torch.float32) for each in (new, old, advantages, -old))

@@ -26,7 +26,7 @@ class _Steps:
 
     def mean(self, name: str) -> float:
         """Average a metric. One that was not measured is NaN, for which no comparison holds."""
-        values = [value for row in self.rows if isinstance(value := row.get(name), int | float)]
+        values = [row[name] for row in self.rows if isinstance(row.get(name), int | float)]
         return fmean(values) if values else math.nan
 
     def increase(self, name: str) -> float:
@@ -73,7 +73,7 @@ def _no_signal(steps: _Steps) -> str | None:
 
 def _remedy_for_no_signal(steps: _Steps) -> str:
     accuracy = steps.mean("accuracy")
-    if accuracy > 0.75:  # one answer to every yes-or-no question gets half
+    if accuracy > 0.75:  # well above the half that a constant answer gets on yes-or-no questions
         remedy = "Most are scored as right. Read some, and if they are, choose harder prompts in data.path"
     elif steps.mean("response/truncated") > 0.5 and steps.setting("rollout.max_new_tokens") != 1:
         remedy = "Most responses are cut off, so first raise rollout.max_new_tokens"
@@ -137,7 +137,7 @@ def _waiting(steps: _Steps) -> str | None:
     if sampling > 0.7:
         remedy = "Raise cluster.engines or rollout.oversample."
         return f"For {sampling:.0%} of each step, the learner waits for the engines. {remedy}"
-    if learning > 0.7 and 1 - generating > 0.7:
+    if learning > 0.7 and generating < 0.3:
         remedy = "Raise cluster.learners, or lower cluster.engines."
         return f"For {1 - generating:.0%} of each step, the engines wait for the learner. {remedy}"
     return None

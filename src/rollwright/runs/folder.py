@@ -30,7 +30,7 @@ _FOLDERS = ("checkpoints", "model", "adapter", "rollouts", "batches", "profiles"
 _RESULTS = (*_FOLDERS, "metrics.jsonl", "eval.jsonl", "ledger.jsonl", "trace.json", "tokenizer.json", "run.json")
 
 Compare = Callable[[Mapping[str, Any]], Mapping[str, tuple[Any, Any]]]
-"""Takes a stored identity, and gives the settings that differ from it, each with its old and its new value."""
+"""Takes a stored identity, and returns the settings that differ from it, each with its old and its new value."""
 
 
 class RunFolder:
@@ -50,7 +50,8 @@ class RunFolder:
 
     def record(self) -> dict[str, Any]:
         """Read run.json."""
-        if not (record := self._record_if_any()):
+        record = self._record_if_any()
+        if not record:
             raise InputError(f"{self.path} is not a run folder: it has no run.json.")
         return record
 
@@ -180,7 +181,7 @@ class RunFolder:
         """Roll the folder back to the checkpoint, and write run.json. Call it once nothing can refuse the run."""
         self._roll_back(-1 if checkpoint_step is None else checkpoint_step)
         earlier = self.record() if checkpoint_step else {}
-        # Replays know the run by this, so it outlasts the keys that a later version adds to the identity.
+        # A replay knows its source by the hash, so keys that a later version adds to the identity must not change it.
         kept_hash = earlier.get("settings_hash") if same_settings else None
         record = {
             "began": self.began.isoformat(),
