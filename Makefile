@@ -26,6 +26,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/mkdocs build
 
 docs: .venv/.base
 	$(BIN)/python scripts/config_reference.py > docs/config.md

@@ -20,7 +20,7 @@ are short for `model.name`, `data.path` and `reward.name`, and are enough withou
 In Python, `rollwright.train` takes the file's path or a dict of the same shape, and keyword arguments override
 either: `rollwright.train("config.toml", steps=50, optim={"lr": 1e-5})`.
 
-A key marked under "Resume" may change when a run is [resumed](runs.md#resuming)."""
+A key marked under "Resume" may change when a run is [resumed](reference/runs.md#resuming)."""
 
 
 def row(key: Key) -> str:

@@ -12,7 +12,7 @@ from rollwright.config import read_config
 from rollwright.models.costs import measure
 
 PAGE = Path(__file__).parent.parent / "docs/cluster.md"
-BLOCKS = re.findall(r"```toml\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)
+BLOCKS = re.findall(r"```toml\n(# .*?)```", PAGE.read_text("utf-8"), re.DOTALL)  # a comment has the estimates
 # transformers' default configs have the sizes of these models, which the count of their weights confirms.
 MODELS = {"Qwen/Qwen3.5-9B": ("qwen3_5", 9), "Qwen/Qwen3.5-35B-A3B": ("qwen3_5_moe", 35)}
 

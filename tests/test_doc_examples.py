@@ -13,6 +13,7 @@ import tomllib
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import aiohttp
 import numpy as np
@@ -32,21 +33,30 @@ from tests.conftest import rows_of
 from tests.surface.names import flags_of, parsers
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page.name: page.read_text("utf-8") for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {
+    page.relative_to(ROOT).as_posix(): page.read_text("utf-8")
+    for pattern in ("README*.md", "CONTRIBUTING.md", "docs/**/*.md")
+    for page in sorted(ROOT.glob(pattern))
+}
+TUTORIAL = "docs/tutorial.md"
+TRANSLATIONS = {page: page.replace(".zh-CN", "") for page in PAGES if ".zh-CN" in page}
+"""Each with its original. A test holds that they show the same code, so running the original runs both."""
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 NOT_RUN = {
     r"make .*": "it installs into .venv, and then runs a real model or a tier of these tests",
     r"pip install \.": "an install, which `make smoke` tests",
     r"(\.venv/bin/)?python benchmarks/.*": "a long benchmark",
+    r"\.venv/bin/mkdocs serve": "a server for the site, which `make lint` builds",
 }
-"""Commands, with the reason. Any other must be a `rollwright` command, and is run."""
+"""Commands, with the reason. Any other must be a `rollwright` command or a script of the page's, and is run."""
 USES = {}
 """For each Python block, by its page and some of its text: a function that runs it, and uses what it defines."""
 
 MOST = {"steps": 2, "rollout.prompts_per_step": 2, "rollout.samples_per_prompt": 2, "rollout.max_new_tokens": 4}
 FILES = {
     "train.jsonl": '{"question": "What is 6 times 7?", "answer": 42}\n' * 2,
+    "responses.jsonl": '{"response": "6 times 7 is 42.", "label": 42}\n',
     "test.csv": "question,answer\nWhat is 2 + 2?,4\n",
     "config.toml": f'model = "{MODEL}"\ndata = "train.jsonl"\nreward = "reward.py:score"\neval.data = "test.csv"\n',
     "reward.py": "import asyncio\nasync def score(response, label):\n"
@@ -73,15 +83,16 @@ class Block:
         return name
 
 
-def read_blocks():
-    for page, text in PAGES.items():
-        settings = {}
-        for match in re.finditer(r"^#+ |^ *(```|~~~) *(\w*)[^\n]*\n(.*?)^ *\1", text, re.DOTALL | re.MULTILINE):
-            body = textwrap.dedent(match[3] or "")
-            if not match[1] or match[2] == "toml":
-                settings = tomllib.loads(body)
-            elif match[2] not in ("json", "text"):
-                yield Block(page, text.count("\n", 0, match.start()) + 1, match[2], body, settings)
+def blocks_of(page):
+    text, settings = PAGES[page], {}
+    for match in re.finditer(r"^#+ |^ *(```|~~~) *(\w*)[^\n]*\n(.*?)^ *\1", text, re.DOTALL | re.MULTILINE):
+        if not match[1]:
+            settings = {}
+            continue
+        body = textwrap.dedent(match[3])
+        if match[2] == "toml":
+            settings = tomllib.loads(body)
+        yield Block(page, text.count("\n", 0, match.start()) + 1, match[2], body, settings)
 
 
 def commands_of(block):
@@ -93,7 +104,8 @@ def without_variables(words):
     return without_variables(words[1:]) if words[1:] and re.match(r"\w+=", words[0]) else words
 
 
-BLOCKS = list(read_blocks())
+BLOCKS = [block for page in PAGES if page != TUTORIAL and page not in TRANSLATIONS for block in blocks_of(page)]
+"""Those that run one by one. The tutorial's run in order, in one folder."""
 
 
 @pytest.fixture(scope="module")
@@ -129,24 +141,55 @@ def project(stand_ins, tmp_path, monkeypatch):
 
 
 def test_every_block_is_of_a_known_kind():
-    unknown = [str(each) for each in BLOCKS if each.language not in ("sh", "python") and "─" not in each.text]
+    blocks = [block for page in PAGES for block in blocks_of(page) if "─" not in block.text]
+    unknown = [str(block) for block in blocks if block.language not in ("sh", "python", "toml", "json", "text")]
     assert not unknown, "Mark these blocks as sh, python, toml, json or text."
 
 
+@pytest.mark.parametrize("page", TRANSLATIONS)
+def test_a_translation_shows_the_code_of_its_original(page):
+    def code(page):
+        return [(each.language, commands_of(each) if each.language == "sh" else each.text) for each in blocks_of(page)]
+
+    assert code(page)
+    assert code(page) == code(TRANSLATIONS[page])
+
+
+def test_the_tutorial_leads_from_a_csv_file_to_a_loaded_model(project, monkeypatch):
+    for name in FILES:
+        Path(name).unlink()
+    for block in blocks_of(TUTORIAL):
+        if name := re.match(r"# (\w+\.(py|toml))\n", block.text):
+            block.save(name[1])
+        elif block.language == "sh":
+            for words in commands_of(block):
+                run_command(words, monkeypatch)
+        elif block.language == "python":
+            loaded = runpy.run_path(block.save("load.py"))
+    assert [row["step"] for row in rows_of("runs/tickets/eval.jsonl")] == [0, MOST["steps"]]
+    assert loaded["chat"].model.name_or_path == "runs/tickets/model"
+
+
 @pytest.mark.parametrize("block", [each for each in BLOCKS if each.language == "sh"], ids=str)
-def test_a_shell_block_runs_or_is_listed(block, request, monkeypatch):
+def test_a_shell_block_runs_or_is_listed(block, project, monkeypatch):
     for words in commands_of(block):
-        if any(re.fullmatch(pattern, " ".join(words)) for pattern in NOT_RUN):
-            check_without_running(words, whole=True)
-            continue
-        assert words[0] == "rollwright", (
-            f"`{shlex.join(words)}` cannot be run here. List it in NOT_RUN, with the reason."
-        )
-        request.getfixturevalue("project")
-        if words[1] == "view" and "--export" not in words:
-            assert served_by(words[1:], monkeypatch)
-        else:
-            assert cli.main(words[1:]) == 0, shlex.join(words)
+        run_command(words, monkeypatch)
+
+
+def run_command(words, monkeypatch):
+    program, *arguments = words
+    command = shlex.join(words)
+    if any(re.fullmatch(pattern, " ".join(words)) for pattern in NOT_RUN):
+        check_without_running(words, whole=True)
+    elif program == "python":
+        (script,) = arguments
+        runpy.run_path(script)
+    elif program != "rollwright":
+        pytest.fail(f"`{command}` cannot be run here. List it in NOT_RUN, with the reason.")
+    elif arguments[0] == "view" and "--export" not in arguments:
+        assert served_by(arguments, monkeypatch), command
+    else:
+        assert cli.main(arguments) == 0, command
 
 
 def served_by(arguments, monkeypatch):
@@ -243,21 +286,21 @@ def train(settings, **more):
 
 
 @uses("README.md", "rollwright.train(")
-@uses("runs.md", "rollwright.train(")
+@uses("docs/runs.md", "rollwright.train(")
 def _(block):
     runpy.run_path(block.save("script.py"))
     (run,) = {*Path("runs").iterdir()} - {Path("runs/a"), Path("runs/b")}
     assert [row["step"] for row in rows_of(run / "metrics.jsonl")] == [1, 2]
 
 
-@uses("agents.md", "def weather(")
+@uses("docs/agents.md", "def weather(")
 def _(block):
     block.save("tools.py")
     rollout = contracts.check_agent(block.settings["agent"], MODEL, "Rain?", [call_of("weather", city="Oslo"), "No."])
     assert (rollout.episode.counts["tool_calls"], rollout.episode.counts.get("malformed_calls", 0)) == (1, 0)
 
 
-@uses("agents.md", "class Guess")
+@uses("docs/agents.md", "class Guess")
 def _(block):
     block.save("game.py")
     replies = [call_of("guess", number=50), call_of("guess", number=7), "7"]
@@ -265,14 +308,14 @@ def _(block):
     assert (results_of(rollout), rollout.episode.reward.score) == (["lower", "right"], 1)
 
 
-@uses("agents.md", "draft = await policy.chat(")
+@uses("docs/agents.md", "draft = await policy.chat(")
 def _(block):
     block.save("agent.py")
     rollout = contracts.check_agent(block.settings["agent"], MODEL, {"prompt": "2 + 2?", "label": 4}, ["5", "4"])
     assert (rollout.response, rollout.episode.reward.score) == ("4", 1)
 
 
-@uses("agents.md", "my_agent(client")
+@uses("docs/agents.md", "my_agent(client")
 def _(block):
     existing = (
         "async def my_agent(client, messages):\n"
@@ -282,7 +325,7 @@ def _(block):
     assert contracts.check_agent(block.save("agent.py", existing) + ":run", MODEL, "2 + 2?", ["4"]).response == "4"
 
 
-@uses("agents.md", "sandbox = Sandbox(")
+@uses("docs/agents.md", "sandbox = Sandbox(")
 def _(block):
     if not shutil.which("bwrap"):
         pytest.skip("no bubblewrap")
@@ -290,42 +333,41 @@ def _(block):
     assert results_of(contracts.check_agent({"tools": tools}, MODEL, "6 * 7?", replies)) == ["42\n[exit status 0]"]
 
 
-@uses("algorithms.md", "def above_median(")
+@uses("docs/algorithms.md", "def above_median(")
 def _(block):
     block.save("mine.py")
-    named = dict(re.findall(r'(\w+) = "(mine\.py:\w+)"', block.text))
-    (row,) = train({"algorithm": named}, reward=lambda rollout: sum(rollout.response_ids)).metrics
-    assert named.keys() == {"advantage", "loss"}
+    (row,) = train(block.settings, reward=lambda rollout: sum(rollout.response_ids)).metrics
+    assert block.settings["algorithm"].keys() == {"advantage", "loss"}
     assert row["optim/grad_norm"] > 0
 
 
-@uses("async.md", "def hard(")
+@uses("docs/async.md", "def hard(")
 def _(block):
-    rollout = {"filter": block.save("filters.py") + ":hard"}
-    (row,) = train({"rollout": rollout}, reward=lambda rollout: rollout.id in ("1.0", "2.0")).metrics
+    block.save("filters.py")
+    (row,) = train(block.settings, reward=lambda rollout: rollout.id in ("1.0", "2.0")).metrics
     assert (row["groups/filtered"], row["groups/trained"]) == (1, 2)
 
 
-@uses("debugging.md", "rollwright.span(")
+@uses("docs/debugging.md", "rollwright.span(")
 def _(block):
     with recording(spans := Recording("test"), "row"):
         asyncio.run(runpy.run_path(block.save("search.py"))["search"]("a"))
     assert [(each.name, each.args) for each in spans.drain()] == [("rank", {"hits": 20}), ("search", {})]
 
 
-@uses("extending.md", "def test_my_plugins(")
+@uses("docs/extending.md", "def test_my_plugins(")
 def _(block):
     runpy.run_path(block.save("test_mine.py"))["test_my_plugins"]()
 
 
-@uses("extending.md", "def rows(")
+@uses("docs/extending.md", "def rows(")
 def _(block):
     block.save("tasks.py")
     data = block.settings["data"]
     assert len(contracts.check_data(data["path"], **data["task_options"])) == data["task_options"]["count"]
 
 
-@uses("extending.md", "class Mine")
+@uses("docs/extending.md", "class Mine")
 def _(block):
     block.save("engine.py", "ids, logprobs = [5], [-1.0]  # what the sketch leaves to the reader\n")
     kind, options = (block.settings["engine"][name] for name in ("kind", "options"))
@@ -333,14 +375,35 @@ def _(block):
     assert asyncio.run(engine.generate(Request("a", np.int32([1]), Sampling(1), 0))).ids == [5]
 
 
-@uses("extending.md", "def heard(")
+@uses("docs/extending.md", "def heard(")
 def _(block):
     block.save("watch.py", "def print(*words):\n    open('heard', 'w').write(repr(words[:2]))\n")
     (row,) = train(block.settings).metrics
     assert Path("heard").read_text() == repr((1, row["reward/mean"]))
 
 
-@uses("rewards.md", "def score(")
+@uses("docs/rewards.md", "def score(")
 def _(block):
     row = {"prompt": "2 + 2?", "label": 4, "difficulty": 3}
     assert contracts.check_reward(block.save("reward.py") + ":score", row, [" 4", "5"]) == [3, 0]
+
+
+@uses("docs/migrating.md", "GRPOTrainer(")
+def _(block):
+    import trl
+
+    short = {"max_steps": 1, "max_completion_length": 2, "use_cpu": True, "bf16": False}
+    real_config = trl.GRPOConfig
+    with mock.patch.object(trl, "GRPOConfig", lambda **given: real_config(**given | short)):
+        assert runpy.run_path(block.save("before.py"))["trainer"].state.global_step == 1
+    assert Path("runs/sevens/model/model.safetensors").is_file()
+
+
+@uses("docs/migrating.md", "rollwright.train(")
+def _(block):
+    (before,) = (each for each in BLOCKS if "GRPOTrainer(" in each.text)
+    kept = before.text.partition("config = ")[0].replace("from trl import GRPOConfig, GRPOTrainer", "")
+    Path("after.py").write_text(kept + block.text)
+    runpy.run_path("after.py")
+    assert [row["reward/failures"] for row in rows_of("runs/sevens/metrics.jsonl")] == [0, 0]
+    assert Path("runs/sevens/model/model.safetensors").is_file()

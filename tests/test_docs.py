@@ -1,4 +1,4 @@
-"""The docs against the product."""
+"""The docs against the product. `make lint` checks the links between pages, as it builds the site."""
 
 import re
 import subprocess
@@ -6,12 +6,15 @@ import sys
 import tomllib
 from pathlib import Path
 
+from markdown.extensions.toc import slugify_unicode
+
 import rollwright
 from rollwright.config import read_config
+from rollwright.config.other_frameworks import explain_foreign
 from tests import tiny
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+PAGES = [*ROOT.glob("README*.md"), ROOT / "CONTRIBUTING.md", *ROOT.glob("docs/**/*.md")]
 
 
 def test_the_config_reference_is_current():
@@ -34,7 +37,36 @@ def test_every_config_in_the_docs_is_valid():
         assert read_config({"model": "m", "data": "d", "reward": "math"}, tomllib.loads(block))
 
 
-def test_every_link_between_pages_leads_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))]
-    assert links
-    assert not [link for page, link in links if not (page.parent / link).exists()]
+def test_every_page_and_anchor_that_the_source_cites_exists():
+    sources = [path for folder in ("src", "scripts", "benchmarks") for path in (ROOT / folder).rglob("*")]
+    sources = [path for path in sources if path.suffix in (".py", ".md", ".toml", ".js", ".sbatch")]
+    cited = {
+        (path.relative_to(ROOT).as_posix(), page, anchor)
+        for path in sources
+        for page, anchor in re.findall(r"(?:docs/|\]\()([\w/]+\.md)(?:#([\w-]+))?", path.read_text("utf-8"))
+    }
+    assert any(anchor for _, _, anchor in cited)
+    assert not [(source, page, anchor) for source, page, anchor in cited if anchor not in anchors_of(page)]
+
+
+def anchors_of(page):
+    """The empty one stands for the page itself, so a page that does not exist has none."""
+    path = ROOT / "docs" / page
+    if not path.is_file():
+        return set()
+    prose = re.sub(r"```.*?```", "", path.read_text("utf-8"), flags=re.DOTALL)
+    return {"", *(slugify_unicode(title, "-") for title in re.findall(r"^#+ (.*)", prose, re.MULTILINE))}
+
+
+def test_every_file_of_the_repository_that_the_docs_name_exists():
+    pattern = r"`((?:src|tests|docs|scripts|benchmarks)/[\w./-]*)`"
+    named = {(page.name, path) for page in PAGES for path in re.findall(pattern, page.read_text("utf-8"))}
+    assert named
+    assert not [(page, path) for page, path in named if not (ROOT / path).exists()]
+
+
+def test_the_settings_listed_as_having_no_counterpart_have_none():
+    table = (ROOT / "docs/migrating.md").read_text("utf-8").partition("| For | TRL's settings |")[2]
+    names = re.findall(r"`(\w+)`", table)
+    assert names
+    assert not [name for name in names if "Rollwright has none" not in (explain_foreign(name) or "")]

@@ -35,7 +35,7 @@ class AgentConfig(Section):
     on_error: dict[str, float] = Field(default_factory=dict)
     """Scores for exceptions by which an agent says that the model went wrong, by their class's name, such as
     `{JSONDecodeError = 0}`. A command that exits with an error raises `CommandFailed`. Any other is a failure, bar
-    [those of known frameworks](agents.md#limits-and-failures)."""
+    [those of known frameworks](reference/agents.md#limits-and-failures)."""
     max_turns: int = Field(default=16, ge=1)
     """Replies of the model in one rollout. Together they may have `rollout.max_new_tokens`."""
     max_turn_tokens: int | None = Field(default=None, ge=1)

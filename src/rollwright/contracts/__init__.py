@@ -1,4 +1,4 @@
-"""Checks to run on your own plugins, as in a test. docs/extending.md says what each holds a plugin to.
+"""Checks to run on your own plugins, as in a test. docs/reference/plugins.md says what each holds a plugin to.
 
 Each takes a plugin as the config does, and raises `InputError` with what is wrong.
 """

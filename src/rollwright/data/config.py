@@ -100,7 +100,7 @@ class Reading(Section):
     `options`, if there is one. "" shows none."""
     assistant_turn: Literal["begun", "finished"] | None = None
     """What the assistant's turn at the end of a prompt's messages is. The model continues one that is `begun`, and does
-    not see one that is `finished`. Unset: [told from each row](data.md#a-last-turn-of-the-assistants)."""
+    not see one that is `finished`. Unset: [told from each row](reference/data.md#a-last-turn-of-the-assistants)."""
     system_prompt: str | None = None
     """A system message for each prompt that has none."""
     template: str | None = None

@@ -32,7 +32,7 @@ _FINAL_ANSWER = re.compile(r"####\s*(.+)|\\boxed\{(.+)\}")
 
 
 def kind_of_turn(turn: Message, label: Any, *, is_prompt_column: bool, has_problem: bool) -> TurnKind | None:
-    """Return None where it cannot be told. docs/data.md states these rules as a table.
+    """Return None where it cannot be told. docs/reference/data.md states these rules as a table.
 
     `has_problem` says that the row has its bare question in another column, as rows with a worked solution do.
     """
