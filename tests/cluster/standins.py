@@ -3,6 +3,7 @@
 import pickle
 import weakref
 
+from rollwright.cluster.actors import _awaited
 from rollwright.core.errors import RoutesLost
 
 STORED = weakref.WeakValueDictionary()
@@ -41,14 +42,14 @@ class Actor:
     def __init__(self, name, *settings, **options):
         self.name, self.crossed = name, b""
 
-    async def build(self, factory, *args):
-        self.held = factory(*self._across(args))
+    async def build(self, factory, *args, timeout=None):
+        self.held = await _awaited(factory(*self._across(args)))
 
     async def call(self, method, *args):
-        return self._across(await getattr(self.held, method)(*self._across(args)))
+        return self._across(await _awaited(getattr(self.held, method)(*self._across(args))))
 
-    async def call_and_leave(self, method, *args):
-        wanted, left = await getattr(self.held, method)(*self._across(args))
+    async def call_and_leave(self, split, method, *args):
+        wanted, left = split(await getattr(self.held, method)(*self._across(args)))
         return self._across(wanted), Key(left)
 
     async def ping(self):

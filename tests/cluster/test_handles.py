@@ -11,21 +11,22 @@ import pytest
 
 import rollwright
 from rollwright.chat.loading import load_chat
-from rollwright.cluster import engines, learners, replicas, servers
+from rollwright.cluster import engines, learners
 from rollwright.cluster.placement import Place
 from rollwright.config import read_config
 from rollwright.core.errors import EngineDown, LearnerDown, RolloutError
 from rollwright.core.protocols import Progress
 from rollwright.core.routes import RoutesHandle, resolve_routes
-from rollwright.core.types import Generation, Picture, Prompt, Segment
-from rollwright.engines.config import EngineConfig
+from rollwright.core.types import Generation, Picture, Prompt, Sampling, Segment
+from rollwright.engines.config import EngineConfig, EngineSpec
 from rollwright.inputs.reading import read_chat
 from rollwright.learner.batching import TokenBudget, split_batch
 from rollwright.learner.config import LearnerSpec
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.fast_path import wrap_model
+from rollwright.models.weights import Sender
 from rollwright.rollout.producer import Producer
-from rollwright.weight_sync.sinks import stream_sink
+from rollwright.weight_sync.publisher import choose_stream
 from tests import tiny
 from tests.cluster import standins
 from tests.engines.servers.rig import StandInHost, spec_of
@@ -36,12 +37,12 @@ SEEING = Prompt("row", TURNS, images=(Picture(tiny.picture(0, 32, 32), (32, 32))
 
 
 @pytest.fixture
-def around(monkeypatch, tmp_path, device):
-    for module in (replicas, learners):
-        monkeypatch.setattr(module, "Actor", standins.Actor)
+def logs(monkeypatch, tmp_path, device):
+    """The folder for the actors' logs. The actors are stand-ins in this process."""
     for module in (engines, learners):
+        monkeypatch.setattr(module, "Actor", standins.Actor)
         monkeypatch.setattr(module, "Device", lambda *_: device)
-    return replicas.Surroundings(tmp_path, standins.Store(), Progress())
+    return tmp_path
 
 
 async def serving(replica):
@@ -50,26 +51,30 @@ async def serving(replica):
     return replica
 
 
-def builtin(model, around, with_image=None):
-    return engines.ActorEngine("engine-0", engines.EnginePlan(EngineConfig(), model, with_image), PLACE, around)
+def remote(kind, spec):
+    return engines.RemoteReplica(EngineConfig(kind=kind), spec, 0, PLACE, standins.Store(), Progress())
+
+
+def builtin(model, logs, with_image=None):
+    return remote("builtin", EngineSpec(model, Sampling(8), logs, sample_image=with_image))
 
 
 @pytest.mark.parametrize("kind", ["builtin", "sglang", "lmdeploy"])
-async def test_routes_stay_out_of_the_driver_and_outlive_their_engine(kind, around, folder_of, device, monkeypatch):
+async def test_routes_stay_out_of_the_driver_and_outlive_their_engine(kind, logs, folder_of, device, monkeypatch):
     policy, model = wrap_model(tiny.make_model("qwen3_moe")), ModelConfig(name=folder_of("qwen3_moe"), device="cpu")
     if kind == "builtin":
-        replica = builtin(model, around)
+        replica = builtin(model, logs)
     else:
-        monkeypatch.setattr(servers, "LocalHost", lambda *_: StandInHost(device))
-        spec = spec_of(model.name, around.logs, routes=policy.routers)
-        replica = servers.ActorServer(EngineConfig(kind=kind), model, spec, 0, PLACE, around)
+        monkeypatch.setattr(engines, "Host", lambda *_: StandInHost(device))
+        spec = spec_of(model.name, logs, routes=policy.routers)
+        replica = remote(kind, spec)
     asked, whole = tiny.request([0, 5, 6, 7], max_new_tokens=40, temperature=0), Generation((), (), (), "abort")
     crossed = b""
     for _ in range(2):
         await serving(replica)
         going_on = replace(asked.after(whole), sampling=replace(asked.sampling, max_new_tokens=20))
         whole = whole.then(await replica.generate(going_on))
-        crossed += replica.actor.crossed
+        crossed += replica._actor.crossed
         await replica.kill()
     expected = await tiny.make_engine(policy, device).generate(asked)
     assert whole.ids == expected.ids
@@ -78,14 +83,13 @@ async def test_routes_stay_out_of_the_driver_and_outlive_their_engine(kind, arou
 
 
 async def test_a_restarted_server_has_a_new_seed_and_is_streamed_to_as_it_now_is(
-    around, model_folder, device, monkeypatch
+    logs, model_folder, device, monkeypatch
 ):
-    monkeypatch.setattr(servers, "LocalHost", lambda *_: host)
-    host, config, spec = StandInHost(device), EngineConfig(kind="sglang"), spec_of(model_folder, around.logs)
-    replica, lives = servers.ActorServer(config, ModelConfig(name=model_folder), spec, 0, PLACE, around), []
+    monkeypatch.setattr(engines, "Host", lambda *_: host)
+    host, replica, lives = StandInHost(device), remote("sglang", spec_of(model_folder, logs)), []
     for _ in range(2):
         await replica.start()
-        lives.append((stream_sink(config, spec, [replica]).key, host.servers[0].flags["random_seed"]))
+        lives.append((replica.receivers()[0].id, host.servers[0].flags["random_seed"]))
         await replica.kill()
         assert not host.servers
     assert all(first != second for first, second in zip(*lives, strict=True))
@@ -93,8 +97,21 @@ async def test_a_restarted_server_has_a_new_seed_and_is_streamed_to_as_it_now_is
         await replica.generate(tiny.request([0]))
 
 
-async def test_a_pause_aborts_a_request_that_still_waits_for_its_routes(around, folder_of, monkeypatch):
-    replica = await serving(builtin(ModelConfig(name=folder_of("qwen3_moe"), device="cpu"), around))
+async def test_a_builtin_engine_takes_each_version_by_the_servers_broadcast(logs, folder_of):
+    replica = builtin(ModelConfig(name=folder_of("qwen2"), device="cpu"), logs)
+    await replica.start()
+    sink = choose_stream(EngineConfig(), replica._spec, 20)(replica.receivers())
+    asked = tiny.request([0, 5, 6, 7])
+    for seed in (1, 2):
+        model = tiny.make_model("qwen2", seed=seed)
+        await asyncio.to_thread(Sender(model, 0).send, sink)
+        await replica.resume()
+        assert tiny.gap(model, asked, await replica.generate(asked)) < 1e-4
+        await replica.pause()
+
+
+async def test_a_pause_aborts_a_request_that_still_waits_for_its_routes(logs, folder_of, monkeypatch):
+    replica = await serving(builtin(ModelConfig(name=folder_of("qwen3_moe"), device="cpu"), logs))
     first = await replica.generate(asked := tiny.request([0, 5, 6], max_new_tokens=2))
     arrived, get = threading.Event(), standins.Store.get
     monkeypatch.setattr(standins.Store, "get", lambda *args: arrived.wait(20) and get(*args))
@@ -106,17 +123,17 @@ async def test_a_pause_aborts_a_request_that_still_waits_for_its_routes(around, 
     assert await waiting == Generation((), (), (), "abort")
 
 
-async def test_a_rank_learns_from_handles_as_from_arrays_and_a_lost_one_is_a_clear_error(around, folder_of, device):
+async def test_a_rank_learns_from_handles_as_from_arrays_and_a_lost_one_is_a_clear_error(logs, folder_of, device):
     model = ModelConfig(name=folder_of("qwen3_5_moe"), device="cpu")
     plain, light = (load_chat(model, defers_pixels=defers).read(SEEING) for defers in (False, True))
-    engine = await serving(builtin(model, around, light))
+    engine = await serving(builtin(model, logs, light))
     requests = [replace(tiny.request(light.ids, seed), pixels=light.pixels) for seed in range(3)]
     segments = [light.extended(await engine.generate(request)) for request in requests]
     resolved = [replace(each, pixels=plain.pixels, routes=resolve_routes(each.routes)) for each in segments]
 
     async def learn(given):
         plan = LearnerSpec(tiny.learner_settings(), model, LoraConfig(), 0, light)
-        learner = learners.ClusterLearner(plan, [PLACE], around.logs, Progress(), 10)
+        learner = learners.ClusterLearner(plan, [PLACE], logs, Progress(), 10)
         await learner._ranks[0].build(learners._Rank, plan, 60)
         learner._budget, _ = await learner._ranks[0].call("join", 0, "", 0)
         batch = tiny.batch_of(1, [[tiny.Example(each, at - 0.5) for at, each in enumerate(given)]])
@@ -127,7 +144,7 @@ async def test_a_rank_learns_from_handles_as_from_arrays_and_a_lost_one_is_a_cle
     assert update.mismatch.max_abs < 5e-4
     for array in (plain.pixels.inputs["pixel_values"], resolved[0].routes):
         assert array.tobytes() in bulky
-        assert array.tobytes() not in crossed + engine.actor.crossed
+        assert array.tobytes() not in crossed + engine._actor.crossed
 
     segments[0].routes.pieces[0].key.array = None
     with pytest.raises(LearnerDown, match="routes are gone"):

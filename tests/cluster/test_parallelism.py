@@ -13,13 +13,13 @@ import transformers
 from safetensors.torch import load_file
 
 from rollwright.chat.loading import load_chat
-from rollwright.cluster.rendezvous import join_store, open_store
 from rollwright.core.protocols import Progress
 from rollwright.learner.batching import split_batch
 from rollwright.learner.building import build_learner
 from rollwright.learner.config import LearnerSpec
 from rollwright.models.config import LoraConfig, ModelConfig, Parallelism
 from rollwright.models.device import Device
+from rollwright.weight_sync.broadcast import join_store, open_store
 from tests import tiny
 from tests.learner.test_update import ADVANTAGES, batch_for
 

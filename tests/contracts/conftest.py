@@ -8,7 +8,7 @@ import pytest
 
 from rollwright.core.protocols import Engine, Learner, Transport
 from rollwright.core.types import Sampling
-from rollwright.engines.servers.host import LocalHost
+from rollwright.engines.servers.launch import Host
 from rollwright.models.fast_path import wrap_model
 from rollwright.models.views import frozen_copy
 from rollwright.weight_sync.shared import CopiedWeights, SharedWeights
@@ -77,7 +77,7 @@ def attached_to_vllm(device, request):
         {"kind": "vllm", "urls": [url], "deterministic": True},
         replace(spec, logs=request.getfixturevalue("tmp_path")),
     )
-    return served(for_vllm(), device, config, spec, LocalHost(), repeatable=GREEDY)
+    return served(for_vllm(), device, config, spec, Host(), repeatable=GREEDY)
 
 
 SERVERS = {

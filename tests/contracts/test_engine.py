@@ -77,8 +77,9 @@ async def test_an_aborted_request_returns_its_tokens_and_can_go_on_as_if_unbroke
     running = asyncio.create_task(stack.engine.generate(asked))
     await asyncio.sleep(0)
     await after_some_tokens(stack.engine)
-    await stack.engine.abort(asked.id)
+    await stack.engine.pause()
     head = await running
+    await stack.engine.resume()
     assert head.finish_reason == "abort"
     assert 0 < len(head.ids) == len(head.logprobs) == len(head.versions) < 60
     rest = tiny.request([*PROMPT, *head.ids], max_new_tokens=60 - len(head.ids), **stack.repeatable)

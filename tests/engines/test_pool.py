@@ -14,10 +14,12 @@ from rollwright import InputError, RunError
 from rollwright.core.errors import EngineDown
 from rollwright.core.types import Generation, Segment
 from rollwright.engines.config import EngineConfig
-from rollwright.engines.pool import Pool
+from rollwright.engines.pool import EnginePool
 from rollwright.models import weights
 from rollwright.models.fast_path import wrap_model
+from rollwright.weight_sync.files import PublishedFolder
 from rollwright.weight_sync.publisher import Publisher
+from rollwright.weight_sync.selftest import TransportSelfTest
 from tests import tiny
 from tests.engines.cost import lines_per_request
 from tests.learner.test_update import batch_for
@@ -62,6 +64,9 @@ class Replica:
         if self.fault:
             raise EngineDown("It is dead.")
 
+    def receivers(self):
+        return []
+
     async def counters(self):
         return self.totals
 
@@ -89,9 +94,10 @@ async def running(device, folder, family="qwen2", keeps="none", sink=None, **con
     model = tiny.make_model(family)
     replicas = [Replica(f"engine-{index}", copy.deepcopy(model), device, keeps) for index in range(2)]
     health = {"health_interval": 0.01, "health_timeout": 0.3, "health_first_wait": 0, "health_misses": 2}
-    pool = Pool(EngineConfig(**health | config), replicas, sleeps=True)
+    pool = EnginePool(EngineConfig(**health | config), replicas, sleeps=True)
     learner = tiny.make_learner(wrap_model(model), device, optim={"lr": 0.02})
-    publisher = Publisher(pool, learner, folder / "weights", model.config.save_pretrained, lambda replicas: sink)
+    published, make_sink = PublishedFolder(folder / "weights"), sink and (lambda receivers: sink)
+    publisher = Publisher(pool, learner, published, model.config.save_pretrained, make_sink)
     await pool.start()
     await pool.resume()
     try:
@@ -135,15 +141,7 @@ async def test_a_request_costs_no_more_with_thousands_in_flight(device, tmp_path
 
     async with running(device, tmp_path, health_interval=1000) as (pool, replicas, *_):
         replicas[0].generate = replicas[1].generate = answer
-        assert await lines_per_request(fly, 4096) < 1.2 * await lines_per_request(fly, 64)
-
-
-async def test_an_abort_finds_its_request_and_leaves_the_others(device, tmp_path):
-    async with running(device, tmp_path) as (pool, replicas, *_):
-        calls = [asyncio.create_task(pool.generate(tiny.request([0, 5], seed, 200))) for seed in range(2)]
-        await until(lambda: replicas[1].served)
-        await pool.abort(replicas[1].served[0])
-        assert [each.finish_reason for each in await asyncio.gather(*calls)] == ["length", "abort"]
+        assert await lines_per_request(fly, 2048) < 1.2 * await lines_per_request(fly, 64)
 
 
 @pytest.mark.parametrize("fault", ["dead", "frozen"])
@@ -234,11 +232,15 @@ async def probe(learner, engine):
     return await learner.compare([Segment.of_context(ASKED.ids).extended(await engine.generate(ASKED))])
 
 
+async def choose(publisher, transport):
+    await TransportSelfTest(EngineConfig(transport=transport), publisher, partial(probe, publisher.learner), 1e-4).run()
+
+
 @pytest.mark.parametrize(("keeps", "way"), [("none", "disk"), ("lm_head", "restart"), (".experts.", "restart")])
 async def test_an_engine_that_says_ok_and_keeps_old_weights_is_found_out(device, tmp_path, keeps, way):
     async with running(device, tmp_path, "qwen3_moe", keeps) as (pool, _, learner, publisher):
         before = tiny.weights_of(learner.policy.model)
-        await publisher.choose("auto", partial(probe, learner), 1e-4)
+        await choose(publisher, "auto")
         assert publisher.way == way
         assert tiny.same_weights(before, tiny.weights_of(learner.policy.model))
         await pool.pause()
@@ -249,7 +251,7 @@ async def test_an_engine_that_says_ok_and_keeps_old_weights_is_found_out(device,
 
 async def test_an_engine_that_comes_back_with_old_weights_is_not_let_in(device, tmp_path):
     async with running(device, tmp_path, max_restarts=2) as (pool, (first, second), learner, publisher):
-        await publisher.choose("auto", partial(probe, learner), 1e-4)
+        await choose(publisher, "auto")
         await pool.pause()
         await learner.update(batch_for(plain(learner)))
         await publisher.publish(1)
@@ -268,15 +270,15 @@ class Broken:
 
 
 async def test_a_stream_that_breaks_is_not_taken_for_one_that_works(device, tmp_path):
-    async with running(device, tmp_path, sink=Broken()) as (_, _, learner, publisher):
-        await publisher.choose("auto", partial(probe, learner), 1e-4)
+    async with running(device, tmp_path, sink=Broken()) as (*_, publisher):
+        await choose(publisher, "auto")
         assert publisher.way == "disk"
         with pytest.raises(InputError, match=r"by stream \(No GPU"):
-            await publisher.choose("stream", partial(probe, learner), 1e-4)
+            await choose(publisher, "stream")
 
 
 async def test_a_restart_that_never_ends_is_given_up(device, tmp_path):
-    async with running(device, tmp_path, start_timeout=1, max_restarts=1) as (pool, (first, _), *_):
+    async with running(device, tmp_path, start_timeout=0.3, max_restarts=1) as (pool, (first, _), *_):
         first.start, first.fault = asyncio.Event().wait, "dead"
         await pool.pause()
         await pool.sleep()
@@ -286,9 +288,9 @@ async def test_a_restart_that_never_ends_is_given_up(device, tmp_path):
 
 
 async def test_a_way_that_the_user_chose_is_refused_if_it_fails(device, tmp_path):
-    async with running(device, tmp_path, keeps="lm_head") as (_, _, learner, publisher):
+    async with running(device, tmp_path, keeps="lm_head") as (*_, publisher):
         with pytest.raises(InputError, match=r"not the learner's: by disk \(k3 KL"):
-            await publisher.choose("disk", partial(probe, learner), 1e-4)
+            await choose(publisher, "disk")
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "granitemoe", "qwen3_5_moe"])

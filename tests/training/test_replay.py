@@ -49,7 +49,7 @@ def test_a_replay_gives_the_runs_weights_exactly_and_starts_no_engine(
     assert all(row["optim/grad_norm"] > 0 for row in first.metrics)
 
     forbid(monkeypatch, BuiltinEngine, "__init__")
-    forbid(monkeypatch, local, "start_pool")
+    forbid(monkeypatch, local, "EnginePool")
     changes = {"out": tmp_path / "replay", "batches": {"replay": first.out}, "engine": {"kind": "sglang"}}
     again = rollwright.train(settings, **changes)
     assert weights(again) == weights(first)

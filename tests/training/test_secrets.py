@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from rollwright.commands import main
-from rollwright.engines.servers.host import LocalHost
+from rollwright.engines.servers.launch import Host
 
 PLUGINS = """
 import itertools
@@ -127,11 +127,11 @@ def test_a_refused_setting_does_not_show_its_secret(flags, capsys):
 
 
 async def test_a_servers_log_does_not_hold_the_keys_that_it_was_given(tmp_path):
-    host, prints = LocalHost(), "import os, sys; print(sys.argv, os.environ['ROLLWRIGHT_ENGINE_TOKEN'])"
+    host, prints = Host(), "import os, sys; print(sys.argv, os.environ['ROLLWRIGHT_ENGINE_TOKEN'])"
     command = [sys.executable, "-c", prints, "--hf-token", "Zq7-option", "--port", "8000"]
     await host.spawn(command, {"ROLLWRIGHT_ENGINE_TOKEN": "Zq7-variable"}, tmp_path / "log")
     async with asyncio.timeout(60):
-        while await host.is_running():
+        while host.is_running():
             await asyncio.sleep(0.02)
     await host.kill()
     assert (tmp_path / "log").read_text() == "['-c', '--hf-token', '<secret>', '--port', '8000'] <secret>\n"

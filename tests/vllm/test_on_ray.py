@@ -7,7 +7,7 @@ from urllib.request import Request, urlopen
 import pytest
 
 import rollwright
-from rollwright.engines.config import TOKEN_VARIABLE
+from rollwright.engines.servers.backend import TOKEN_VARIABLE
 from tests import tiny
 from tests.cluster.rig import check_books, has_two_engines_after, launch, lives, marked, metrics, wait_for
 from tests.conftest import rows_of
@@ -52,7 +52,7 @@ def test_a_run_outlives_a_killed_server_and_a_frozen_one(launch, tmp_path):
 def test_two_ranks_train_against_a_server_that_was_running_and_leave_it_so(launch, tmp_path):
     with real_vllm(model()) as (spec, url):
         flags = "--engine.urls", url, "--cluster.learners", "2"
-        run = launch(*TRAIN, *flags, steps=4, model=spec.model)
+        run = launch(*TRAIN, *flags, steps=4, model=spec.model.name)
         output = run.communicate(timeout=400)[0]
         assert run.returncode == 0, output
         check_books(tmp_path / "run", 4)

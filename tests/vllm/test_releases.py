@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from rollwright import RunError
-from rollwright.engines.servers.client import Call, Client, Server
-from rollwright.weight_sync.wires import WIRES
+from rollwright.core.protocols import Post
+from rollwright.engines.config import SERVERS, EngineConfig
+from rollwright.engines.servers.client import Server
+from rollwright.weight_sync.broadcast import TorchGroup
 from tests import tiny
 from tests.engines.servers.rig import StandInHost, servers_python, serving, spec_of, verdict
 from tests.engines.servers.test_replica import until
@@ -35,13 +37,14 @@ def test_the_judge_finds_a_fault_that_is_put_in(question):
 
 
 @pytest.mark.parametrize("kind", ["sglang", "lmdeploy"])
-async def test_a_releases_own_code_joins_the_group_and_hears_a_broadcast(kind):
+async def test_a_releases_own_code_joins_the_group_and_hears_a_broadcast(kind, model_folder):
     def send():
         group.connect()
         group.broadcast([torch.tensor([1.0, 2.0])])
 
-    group = WIRES[kind].group(2, torch.device("cpu"), "http://127.0.0.1", 60)
-    heard = asyncio.to_thread(verdict, kind, "join", WIRES[kind].join(group, 1).body, [1.0, 2.0])
+    group = TorchGroup.open("weights", 2, torch.device("cpu"), "http://127.0.0.1", 60)
+    api = SERVERS[kind](EngineConfig(kind=kind), spec_of(model_folder))
+    heard = asyncio.to_thread(verdict, kind, "join", api.join(group.info, 1).body, [1.0, 2.0])
     assert await asyncio.gather(heard, asyncio.to_thread(send)) == [None, None]
 
 
@@ -55,14 +58,10 @@ async def test_prefill_and_decode_servers_work_behind_the_engines_own_router(kin
         assert all(any(call.endswith("/generate") for call in server.calls) for server in host.servers)
         if kind == "sglang":
             with pytest.raises(RunError, match="another token"):
-                await (client := Client()).post(Server(replica.running.router.url, None), Call("/generate"), 10)
-            await client.close()
+                await Server(replica._router.url, None).post(Post("/generate"), 10)
         assert await replica.generate(asked) == await replica.generate(asked)
         first, second = (asyncio.create_task(replica.generate(tiny.request([0, 5], seed, 3000))) for seed in (1, 2))
         await until(lambda: len(host.servers[1].requests) == 2)
         await asyncio.sleep(0.2)
-        await replica.abort("r1")
-        await asyncio.sleep(0.2)
-        assert (first.done(), second.done()) == (True, False)
         await replica.pause()
         assert all(each.finish_reason == "abort" and each.ids for each in await asyncio.gather(first, second))

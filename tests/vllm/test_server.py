@@ -7,11 +7,12 @@ import psutil
 import pytest
 
 from rollwright import RunError
+from rollwright.core.protocols import Post
 from rollwright.core.types import Picture, Prompt
-from rollwright.engines.servers.client import Call, Client, Server
-from rollwright.engines.servers.host import LocalHost
+from rollwright.engines.servers.client import Server
+from rollwright.engines.servers.launch import Host
 from tests import tiny
-from tests.engines.servers.rig import real_vllm, serving
+from tests.engines.servers.rig import chat_of, real_vllm, serving
 
 pytestmark = pytest.mark.vllm
 PROMPT = [0, 5, 6, 7]
@@ -34,7 +35,7 @@ def server():
 @pytest.fixture
 def attach(server):
     spec, url = server
-    return lambda **config: serving({"kind": "vllm", "urls": [url], **config}, spec, LocalHost())
+    return lambda **config: serving({"kind": "vllm", "urls": [url], **config}, spec, Host())
 
 
 @pytest.mark.parametrize("settings", [{"top_p": 0.8}, {"top_k": 5}, {"temperature": 0}])
@@ -53,7 +54,7 @@ async def test_the_checkpoints_top_k_does_not_override_the_run(attach):
 async def test_images_and_a_sampled_placeholder_score_as_in_the_plain_forward(attach, server):
     turns = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a"}, {"type": "image"}]}]
     pictures = Picture(tiny.picture(0), (16, 24)), Picture(tiny.picture(1, 32, 16), (32, 16))
-    context = server[0].chat.read(Prompt("row", turns, images=pictures, turns=turns))
+    context = chat_of(server[0]).read(Prompt("row", turns, images=pictures, turns=turns))
     async with attach() as replica:
         for ids in (context.ids, [*context.ids, tiny.IMAGE, 55]):
             asked = replace(tiny.request(ids), pixels=context.pixels)
@@ -63,12 +64,11 @@ async def test_images_and_a_sampled_placeholder_score_as_in_the_plain_forward(at
 @pytest.mark.parametrize("path", ["/inference/v1/generate", "/collective_rpc", "/update_weights", "/pause"])
 async def test_every_route_wants_the_token(server, path):
     with pytest.raises(RunError, match="another token"):
-        await (client := Client()).post(Server(server[1], "wrong"), Call(path), 10)
-    await client.close()
+        await Server(server[1], "wrong").post(Post(path), 10)
 
 
 async def test_a_frozen_core_behind_a_live_front_is_unhealthy(attach, server):
-    launched = [each for each in psutil.Process().children() if server[0].model in each.cmdline()]
+    launched = [each for each in psutil.Process().children() if server[0].model.name in each.cmdline()]
     (core,) = [each for each in launched[0].children(recursive=True) if "EngineCore" in " ".join(each.cmdline())]
     async with attach(health_timeout=2) as replica:
         core.suspend()

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from rollwright.core.types import Sampling
-from rollwright.engines.servers.host import LocalHost
+from rollwright.engines.servers.launch import Host
 from tests import tiny
 from tests.engines.servers.rig import real_vllm, serving
 
@@ -16,7 +16,7 @@ def test_greedy_speculation_over_two_ranks_is_counted_and_is_right_after_a_reloa
     asked = tiny.request([0, 5, 6, 7], max_new_tokens=60, temperature=0)
 
     async def check(spec, url):
-        async with serving({"kind": "vllm", "urls": [url]}, spec, LocalHost()) as replica:
+        async with serving({"kind": "vllm", "urls": [url]}, spec, Host()) as replica:
             assert tiny.gap(first, asked, await replica.generate(asked)) < 1e-4
             await replica.pause()
             await replica.load(tmp_path)

@@ -1,13 +1,14 @@
-"""A process on the cluster that holds one object, whose async methods can be called from here."""
+"""A process on the cluster that holds one object, whose methods can be called from here."""
 
 import asyncio
+import inspect
 import io
 import logging
 import math
 import os
-import pkgutil
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,12 @@ from rollwright.runtime.memory import memory_now
 from rollwright.runtime.trace import Recording, Span, absorb, current_track, recording
 
 _BUILD_SECONDS = 900
-"""For a process to start and import torch, perhaps from a slow shared disk. No weights are loaded in that time."""
+"""The time that a process has to start and import torch, perhaps from a slow shared disk."""
 _SMALL_REPLIES = {"RAY_max_direct_call_object_size": "256"}
 """Ray would send every result of up to 100 kB to its caller, wanted or not. It reads this as a process starts."""
 _MEMORY_SECONDS = 2.0
 
+Split = Callable[[Any], tuple[Any, Any]]
 MEMORY: dict[str, float] = {}
 """Metrics that come with the actors' answers, so that no step waits to ask for them."""
 
@@ -43,40 +45,41 @@ class Actor:
         if place is not None:  # set here and not by Ray, which cannot give two processes the very same GPU
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(filter(None, place.gpus))
             variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(place.threads))
-        holder: Any = ray.remote(_Holder)
+        holder: Any = ray.remote(_ActorProcess)
         # By its node and not its bundle, which Ray moves to other GPUs when the node is lost. It then fails at once.
         strategy = "SPREAD" if place is None else NodeAffinitySchedulingStrategy(place.node, soft=False)
         options: dict[str, Any] = {"num_cpus": 0, "max_concurrency": 100_000, "scheduling_strategy": strategy}
         if leaves_results:
             options["runtime_env"] = {"env_vars": _SMALL_REPLIES}
-        self.handle = holder.options(**options).remote(name, self._log, Path.cwd(), variables)
+        self._handle = holder.options(**options).remote(name, self._log, Path.cwd(), variables)
 
-    async def build(self, factory: Any, *args: Any) -> None:
+    async def build(self, factory: Callable[..., Any], *args: Any, timeout: float | None = _BUILD_SECONDS) -> None:
+        """Make the object that the actor holds. The factory may be async."""
         try:
-            async with asyncio.timeout(_BUILD_SECONDS):
-                await self._settle(self.handle.build.remote(f"{factory.__module__}:{factory.__qualname__}", *args))
+            async with asyncio.timeout(timeout):
+                await self._settle(self._handle.build.remote(factory, *args))
         except TimeoutError:
-            raise self._down(f"{self.name} did not start within {_BUILD_SECONDS} s. Its log is {self._log}.") from None
+            raise self._down(f"{self.name} did not start within {timeout} s. Its log is {self._log}.") from None
 
     async def call(self, method: str, *args: Any) -> Any:
-        result, spans, memory = await self._settle(self.handle.call_and_report.remote(current_track(), method, *args))
+        result, spans, memory = await self._settle(self._handle.call_and_report.remote(current_track(), method, *args))
         absorb(spans)
         MEMORY.update(memory)
         return result
 
-    async def call_and_leave(self, method: str, *args: Any) -> tuple[Any, object]:
-        """The method returns a pair, whose second half stays in its node's object store and is given as a reference.
+    async def call_and_leave(self, split: Split, method: str, *args: Any) -> tuple[Any, object]:
+        """Split the result in two there. The second half stays in that node's object store, and a reference comes back.
 
         A call's results belong to the caller, so it outlives the actor, as what the actor stored itself would not.
         """
-        wanted, left = self.handle.call.options(num_returns=2).remote(method, *args)
+        wanted, left = self._handle.call_and_split.options(num_returns=2).remote(split, method, *args)
         return await self._settle(wanted), left
 
     async def ping(self) -> None:
-        await self._settle(self.handle.ping.remote())
+        await self._settle(self._handle.ping.remote())
 
     def kill(self) -> None:
-        ray.kill(self.handle)
+        ray.kill(self._handle)
 
     async def _settle(self, result: Any) -> Any:
         try:
@@ -92,7 +95,7 @@ class Actor:
             raise self._down(f"{self.name} has died. Its log is {self._log}.") from error
 
 
-class _Holder:
+class _ActorProcess:
     """It is made before torch is imported, so the variables that it sets still count."""
 
     def __init__(self, name: str, log: Path, home: Path, variables: dict[str, str]) -> None:
@@ -112,11 +115,14 @@ class _Holder:
         self._held: Any = None
         self._spans, self._measured = Recording(name), -math.inf
 
-    async def build(self, factory: str, *args: Any) -> None:
-        self._held = pkgutil.resolve_name(factory)(*args)
+    async def build(self, factory: Callable[..., Any], *args: Any) -> None:
+        self._held = await _awaited(factory(*args))
 
     async def call(self, method: str, *args: Any) -> Any:
-        return await getattr(self._held, method)(*args)
+        return await _awaited(getattr(self._held, method)(*args))
+
+    async def call_and_split(self, split: Split, method: str, *args: Any) -> tuple[Any, Any]:
+        return split(await self.call(method, *args))
 
     async def call_and_report(
         self, track: str | None, method: str, *args: Any
@@ -130,3 +136,7 @@ class _Holder:
 
     async def ping(self) -> None:
         pass
+
+
+async def _awaited(result: Any) -> Any:
+    return await result if inspect.isawaitable(result) else result

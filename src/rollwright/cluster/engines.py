@@ -1,128 +1,247 @@
-"""The built-in engine in an actor."""
+"""Engines in actors: the driver's proxy for one, and the built-in engine as a replica with weights of its own."""
 
 import asyncio
-from collections.abc import Sequence
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, cast
 
+import ray
 import torch
+from ray.exceptions import GetTimeoutError, RayError
 
 from rollwright.chat.loading import load_chat
-from rollwright.cluster.broadcast import BroadcastSink, Manifest, ProcessGroup
+from rollwright.cluster.actors import Actor
 from rollwright.cluster.placement import Place
-from rollwright.cluster.replicas import ActorReplica, Reply, Surroundings, split_reply
-from rollwright.core.errors import EngineDown, RunError
-from rollwright.core.protocols import Progress
-from rollwright.core.routes import resolve_routes
-from rollwright.core.types import ABORTED, Generation, Request, Segment
+from rollwright.core.errors import EngineDown, RoutesLost, RunError
+from rollwright.core.protocols import Post, Progress, Replica, WeightReceiver
+from rollwright.core.routes import Piece, Routes, RoutesHandle, RouteStore, resolve_routes
+from rollwright.core.types import ABORTED, Generation, Request, derive_seed
 from rollwright.engines.builtin.engine import BuiltinEngine
-from rollwright.engines.config import EngineConfig
+from rollwright.engines.config import SERVERS, EngineConfig, EngineSpec
+from rollwright.engines.servers.backend import TOKEN_VARIABLE
+from rollwright.engines.servers.launch import Host
+from rollwright.engines.servers.replica import ServerReplica
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device
 from rollwright.models.loading import load_model, load_policy
+from rollwright.weight_sync.broadcast import TorchGroup, join_store
+
+_KILL_SECONDS = 90
+
+
+def _in_actor(method: str) -> Any:
+    """Make a method that calls its namesake in the actor."""
+
+    async def call(self: "RemoteReplica") -> Any:
+        return await self._live_actor().call(method)
+
+    return call
+
+
+class RemoteReplica(Replica):
+    """The proxy for a built-in engine or a server's client in an actor. Replies are read there, and routes stay there.
+
+    Each start takes a new actor, since the old one may be dead or frozen.
+    """
+
+    pause = _in_actor("pause")
+    resume = _in_actor("resume")
+    sleep = _in_actor("sleep")
+    wake = _in_actor("wake")
+    counters = _in_actor("counters")
+
+    def __init__(
+        self, config: EngineConfig, spec: EngineSpec, index: int, place: Place, store: RouteStore, progress: Progress
+    ) -> None:
+        self._config, self._spec, self._index, self._place = config, spec, index, place
+        self._store, self._progress = store, progress
+        self.name = f"host-{index}" if config.is_server else f"engine-{index}"
+        # Making a server's backend refuses what it cannot do, before any process is started.
+        self.logprob_kind = SERVERS[config.name](config, spec).logprob_kind if config.is_server else "tempered"
+        self._actor: Actor | None = None
+        self._starts, self._has_servers = 0, False
+        self._receivers: Sequence[WeightReceiver] = ()
+
+    async def start(self, weights: Path | None = None) -> None:
+        self._actor = actor = Actor(self.name, self._place, self._spec.logs, EngineDown, leaves_results=True)
+        self._starts += 1
+        if self._config.is_server:
+            seed = derive_seed(self._spec.seed, self._starts)  # or each start would draw the same random numbers
+            spec = replace(self._spec, seed=seed)
+            token = os.environ.get(TOKEN_VARIABLE)
+            await actor.build(_server_replica, self._config, spec, self._index, self._place.address, token)
+            self._has_servers = True
+            await actor.call("start", weights)
+            self._receivers = await actor.call("receivers")
+        else:  # this loads weights, for which the pool has the deadline
+            await actor.build(ActorEngine.create, self._config, self._spec, weights, timeout=None)
+            self._receivers = [_ActorReceiver(f"ray://{self._place.address}", actor)]
+
+    async def kill(self) -> None:
+        await self._end("kill")
+
+    async def close(self) -> None:
+        await self._end("close")
+
+    async def generate(self, request: Request) -> Generation:
+        reply, key = await self._live_actor().call_and_leave(_split_routes, "generate", request)
+        generation, stored = cast(tuple[Generation, Piece | None], reply)
+        self._progress.count_tokens(len(generation.ids))
+        routes = None if stored is None else RoutesHandle(self._store, (replace(stored, key=key),))
+        return replace(generation, routes=routes)
+
+    async def load(self, weights: Path) -> None:
+        await self._live_actor().call("load", weights)
+        if self._has_servers:  # one that reads a folder only when it starts has another address now
+            self._receivers = await self._live_actor().call("receivers")
+
+    def receivers(self) -> Sequence[WeightReceiver]:
+        return self._receivers
+
+    async def health(self) -> bool:
+        return self._actor is not None and await self._actor.call("health")
+
+    async def _end(self, method: str) -> None:
+        """Servers would go with the actor, but only its answer tells that their memory is free."""
+        actor, has_servers = self._actor, self._has_servers
+        self._actor, self._has_servers = None, False
+        if actor is None:
+            return
+        try:
+            if has_servers:
+                with contextlib.suppress(EngineDown, TimeoutError):
+                    await asyncio.wait_for(actor.call(method), _KILL_SECONDS)
+        finally:
+            actor.kill()
+
+    def _live_actor(self) -> Actor:
+        if self._actor is None:
+            raise EngineDown(f"{self.name} is not running.")
+        return self._actor
+
+
+def _split_routes(generation: Generation) -> tuple[tuple[Generation, Piece | None], Routes | None]:
+    """Split a generation into the part for the driver, and the routes that stay on the actor's node."""
+    routes = resolve_routes(generation.routes)
+    stored = None if routes is None else Piece.of(routes, key=None)
+    return (replace(generation, routes=None), stored), routes
 
 
 @dataclass(frozen=True)
-class EnginePlan:
-    config: EngineConfig
-    model: ModelConfig
-    with_image: Segment | None
+class ObjectStore:
+    """Routes in Ray's object store, by Ray's references. An object dies with its owner, so the driver owns them all."""
 
+    timeout: float
 
-class ActorEngine(ActorReplica):
-    def __init__(self, name: str, plan: EnginePlan, place: Place, around: Surroundings) -> None:
-        super().__init__(name, place, around, _Served, plan)
+    def put(self, routes: Routes) -> object:
+        return ray.put(routes)
 
-
-def broadcast_to(address: str, timeout: float, engines: Sequence[Any]) -> BroadcastSink:
-    """`address` is that of the learner's first rank."""
-    key = " ".join(engine.life for engine in engines)
-    return BroadcastSink(key, [engine.actor.handle for engine in engines], address, timeout)
-
-
-class _Served:
-    """In the actor. Whatever it does not define is the built-in engine's."""
-
-    def __init__(self, plan: EnginePlan) -> None:
-        self._plan, self._device = plan, Device(plan.model, plan.config.timeout)
-        self._engine: Any = None
-        self._model: Any = None
-        self._group: ProcessGroup | None = None
-        self._fetching: set[Request] = set()
-        """Those that wait for their routes. The engine does not know them yet, so it cannot abort them."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
-
-    async def start(self, weights: Path | None) -> None:
-        plan, device = self._plan, self._device
-        chat = await device.prepare(partial(load_chat, plan.model))
-        policy = await device.prepare(partial(load_policy, self._of(weights), LoraConfig(), device, 0, plan.with_image))
-        self._model = policy.model.requires_grad_(False)
-        self._engine = BuiltinEngine(plan.config, policy, device, chat.decode, Progress())
-        await self._engine.pause()
-
-    async def generate(self, request: Request) -> Reply:
-        if request.routes is not None:
-            self._fetching.add(request)
-            try:
-                routes = await asyncio.to_thread(resolve_routes, request.routes)
-                if request not in self._fetching:
-                    return split_reply(ABORTED)
-            finally:
-                self._fetching.discard(request)
-            request = replace(request, routes=routes)
+    def get(self, keys: Sequence[Any]) -> list[Routes]:
         try:
-            generation: Generation = await self._engine.generate(request)
+            return ray.get(list(keys), timeout=self.timeout)
+        except GetTimeoutError:
+            raise RunError(f"A rollout's routes have not arrived in {self.timeout:g} s (cluster.timeout).") from None
+        except RayError as error:
+            raise RoutesLost(
+                f"A rollout's routes are gone, as when the node that sampled it is lost ({type(error).__name__})."
+            ) from None
+
+
+def _server_replica(config: EngineConfig, spec: EngineSpec, index: int, address: str, token: str | None) -> Replica:
+    if token is not None:
+        os.environ[TOKEN_VARIABLE] = token
+    return ServerReplica(SERVERS[config.name](config, spec), index, Host(address), load_chat(spec.model), Progress())
+
+
+@dataclass(frozen=True)
+class _ActorReceiver(WeightReceiver):
+    """It takes a `WeightApi`'s calls as the methods of an `ActorEngine`."""
+
+    actor: Actor
+
+    async def post(self, post: Post, seconds: float) -> None:
+        await self.actor.call(post.path.removeprefix("/"), post.body, seconds)
+
+
+class ActorEngine(BuiltinEngine):
+    """The built-in engine in an actor, where it has weights of its own."""
+
+    _model: ModelConfig
+    _group: TorchGroup
+    _pauses = 0
+
+    @classmethod
+    async def create(cls, config: EngineConfig, spec: EngineSpec, weights: Path | None) -> Self:
+        model = spec.model if weights is None else spec.model.model_copy(update={"name": str(weights)})
+        device = Device(model, config.timeout)
+        chat = await device.prepare(partial(load_chat, spec.model))
+        policy = await device.prepare(partial(load_policy, model, LoraConfig(), device, 0, spec.sample_image))
+        policy.model.requires_grad_(False)
+        engine = cls(config, policy, device, chat.decode, Progress())
+        engine._model = model
+        await engine.pause()
+        return engine
+
+    async def generate(self, request: Request) -> Generation:
+        if request.routes is not None:
+            pauses = self._pauses
+            request = replace(request, routes=await asyncio.to_thread(resolve_routes, request.routes))
+            if self._pauses > pauses:  # the engine did not know the request yet, so that pause could not abort it
+                return ABORTED
+        try:
+            return await super().generate(request)
         except RunError as error:
-            if await self._engine.health():
+            if await self.health():
                 raise
             raise EngineDown(str(error)) from error
-        return split_reply(generation)
-
-    async def abort(self, request_id: str) -> None:
-        self._fetching = {request for request in self._fetching if request.id != request_id}
-        await self._engine.abort(request_id)
 
     async def pause(self) -> None:
-        self._fetching.clear()
-        await self._engine.pause()
+        self._pauses += 1
+        await super().pause()
+
+    async def sleep(self) -> None:
+        await super().sleep()
+        await self._device.run(partial(self._move_to, torch.device("cpu")))
+
+    async def wake(self) -> None:
+        await self._device.run(partial(self._move_to, self._device.torch))
+
+    async def counters(self) -> Mapping[str, float]:
+        return {"flops": self._flops}
 
     async def load(self, weights: Path) -> None:
         def read() -> None:
-            model, _ = load_model(self._of(weights), LoraConfig(), self._device, 0)
-            self._model.load_state_dict(model.state_dict())
+            config = self._model.model_copy(update={"name": str(weights)})
+            model, _ = load_model(config, LoraConfig(), self._device, 0)
+            self._policy.model.load_state_dict(model.state_dict())
 
-        self._engine.set_version(0)
+        self.set_version(0)
         await self._device.run(read)
 
-    async def join(self, address: str, port: int, rank: int, size: int, timeout: float) -> None:
-        joining = partial(ProcessGroup.join, address, port, rank, size, self._device.torch, timeout)
-        self._group = await self._device.run(joining)
+    async def init_weights_update_group(self, info: Mapping[str, Any], seconds: float) -> None:
+        def join() -> None:
+            store = join_store(info["master_address"], info["master_port"], seconds)
+            self._group = TorchGroup(info, store, self._device.torch, seconds)
+            self._group.connect()
 
-    async def receive(self, manifest: Manifest) -> None:
-        def take() -> None:
-            assert self._group is not None
-            held = self._model.state_dict()
-            for name, tensor in self._group.receive(manifest):
+        await self._device.run(join)
+
+    async def update_weights_from_distributed(self, bucket: Mapping[str, Any], seconds: float) -> None:
+        def receive() -> None:
+            held = self._policy.model.state_dict()
+            for name, dtype, shape in zip(bucket["names"], bucket["dtypes"], bucket["shapes"], strict=True):
+                tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=self._device.torch)
+                self._group.broadcast([tensor])
                 held[name].copy_(tensor)
 
-        self._engine.set_version(0)
-        await self._device.run(take)
+        self.set_version(0)
+        await self._device.run(receive)
 
-    async def sleep(self) -> None:
-        await self._engine.sleep()
-        await self._device.run(partial(self._move, torch.device("cpu")))
-
-    async def wake(self) -> None:
-        await self._device.run(partial(self._move, self._device.torch))
-
-    def _move(self, device: torch.device) -> None:
-        for weight in self._model.parameters():
+    def _move_to(self, device: torch.device) -> None:
+        for weight in self._policy.model.parameters():
             weight.data = weight.data.to(device)
         self._device.tidy(for_others=True)
-
-    def _of(self, weights: Path | None) -> ModelConfig:
-        return self._plan.model if weights is None else self._plan.model.model_copy(update={"name": str(weights)})

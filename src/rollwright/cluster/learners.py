@@ -13,42 +13,60 @@ from torch._C._distributed_c10d import TCPStore
 
 from rollwright.cluster.actors import Actor
 from rollwright.cluster.placement import Place
-from rollwright.cluster.rendezvous import join_store, open_store
 from rollwright.core.errors import InputError, LearnerDown, RoutesLost, RunError
 from rollwright.core.protocols import Progress, WeightSink
-from rollwright.core.types import Batch, Mismatch, Segment, Update
+from rollwright.core.types import Batch, Update
 from rollwright.learner.batching import TokenBudget, split_batch
 from rollwright.learner.building import build_learner
 from rollwright.learner.config import LearnerSpec
 from rollwright.models.device import Device, Profiler
 from rollwright.models.routing import RouteShape
+from rollwright.weight_sync.broadcast import join_store, open_store
 
 _PING_SECONDS = 5.0
 _GRACE_SECONDS = 3.0
 
 
+def _on_every_rank(method: str) -> Any:
+    """Make a method that calls its namesake on every rank, and returns rank 0's result."""
+
+    async def call(self: "ClusterLearner", *args: Any) -> Any:
+        return (await self._all(method, *args))[0]
+
+    return call
+
+
 class ClusterLearner:
+    compare = _on_every_rank("compare")
+    sleep = _on_every_rank("sleep")
+    wake = _on_every_rank("wake")
+    save = _on_every_rank("save")
+    load = _on_every_rank("load")
+    set_perturbed = _on_every_rank("set_perturbed")
+    export = _on_every_rank("export")
+    export_adapter = _on_every_rank("export_adapter")
+
     def __init__(
-        self, plan: LearnerSpec, places: Sequence[Place], logs: Path, progress: Progress, silence: float
+        self, spec: LearnerSpec, places: Sequence[Place], logs: Path, progress: Progress, silence: float
     ) -> None:
         """A rank that does not answer for `silence` seconds counts as dead."""
-        self._plan, self._progress, self._address, self._silence = plan, progress, places[0].address, silence
+        self._spec, self._progress, self._address, self._silence = spec, progress, places[0].address, silence
         self._ranks = [Actor(f"learner-{rank}", place, logs, LearnerDown) for rank, place in enumerate(places)]
-        self._turn = asyncio.Lock()  # every rank must get the collectives in the same order
+        self._in_order = asyncio.Lock()  # every rank must get the collectives in the same order
         self._budget = TokenBudget(1, None)
         self.routers: RouteShape | None = None
         self.version: int | None = None
 
     async def start(self, timeout: float) -> None:
         """`timeout` is for one pass of the model."""
-        await asyncio.gather(*(rank.build(_Rank, self._plan, timeout) for rank in self._ranks))
+        await asyncio.gather(*(rank.build(_Rank, self._spec, timeout) for rank in self._ranks))
         port = await self._ranks[0].call("open", self._address)
         joined = await self._each("join", [(rank, self._address, port) for rank in range(len(self._ranks))])
         self._budget, self.routers = joined[0]
 
     async def update(self, batch: Batch) -> Update:
-        sizes = self._plan.sizes
-        shares = split_batch(batch, self._plan.settings, self._budget, sizes.shares)
+        sizes = self._spec.sizes
+        shares = split_batch(batch, self._spec.settings, self._budget, sizes.shares)
         self._progress.begin("learning", 0, "")
         by_rank = [shares[rank // (sizes.tp * sizes.cp)] for rank in range(sizes.ranks)]
         updates = await self._each("learn", [(batch.step, share, batch.trained_tokens) for share in by_rank])
@@ -56,33 +74,8 @@ class ClusterLearner:
         update: Update = updates[0]
         return update
 
-    async def compare(self, segments: Sequence[Segment]) -> Mismatch:
-        mismatch: Mismatch = (await self._all("compare", segments))[0]
-        return mismatch
-
-    async def sleep(self) -> None:
-        await self._all("sleep")
-
-    async def wake(self) -> None:
-        await self._all("wake")
-
-    async def save(self, folder: Path) -> None:
-        await self._all("save", folder)
-
-    async def load(self, folder: Path) -> None:
-        await self._all("load", folder)
-
     async def send_weights(self, sink: WeightSink) -> None:
         await self._all("send_weights", sink, to_the_end=True)
-
-    async def set_perturbed(self, perturbed: bool) -> None:
-        await self._all("set_perturbed", perturbed)
-
-    async def export(self, folder: Path) -> None:
-        await self._all("export", folder)
-
-    async def export_adapter(self, folder: Path) -> None:
-        await self._all("export_adapter", folder)
 
     async def peak_bytes(self) -> int:
         return int(max(await self._all("peak_bytes")))
@@ -100,7 +93,7 @@ class ClusterLearner:
     async def _each(self, method: str, arguments: Sequence[Sequence[Any]], *, to_the_end: bool = False) -> list[Any]:
         """When one rank raises, the others wait for it in a collective, unless the method goes `to_the_end` anyway."""
         until = asyncio.ALL_COMPLETED if to_the_end else asyncio.FIRST_EXCEPTION
-        async with self._turn:
+        async with self._in_order:
             pairs = zip(self._ranks, arguments, strict=True)
             calls = [asyncio.create_task(rank.call(method, *args)) for rank, args in pairs]
             try:
@@ -131,11 +124,11 @@ class ClusterLearner:
 
 
 class _Rank:
-    """In the actor. Whatever it does not define is the learner's."""
+    """One rank, in its actor. A method that it does not define is the learner's."""
 
-    def __init__(self, plan: LearnerSpec, timeout: float) -> None:
-        self._plan, self._timeout, self._device = plan, timeout, Device(plan.model, timeout)
-        self._profiler = Profiler(self._device)
+    def __init__(self, spec: LearnerSpec, timeout: float) -> None:
+        self._spec, self._timeout, self._device = spec, timeout, Device(spec.model, timeout)
+        self.profile, self.peak_bytes = Profiler(self._device).switch, self._device.peak_bytes
         self._store: TCPStore | None = None
         self._learner: Any = None
 
@@ -150,14 +143,8 @@ class _Rank:
         await self._device.prepare(partial(self._join, rank, address, port))
         return self._learner.budget, self._learner.routers
 
-    async def peak_bytes(self) -> int:
-        return self._device.peak_bytes()
-
-    async def profile(self, path: Path | None) -> None:
-        await self._profiler.switch(path)
-
     def _join(self, rank: int, address: str, port: int) -> None:
-        if (ranks := self._plan.sizes.ranks) > 1:
+        if (ranks := self._spec.sizes.ranks) > 1:
             os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_RANK="0")  # it sees only its own GPU
             # transformers makes its subgroups with PyTorch's defaults, of which NCCL's is ten minutes.
             defaults: Any = dist.distributed_c10d
@@ -168,4 +155,4 @@ class _Rank:
                 rank=rank,
                 world_size=ranks,
             )
-        self._learner = build_learner(self._plan, self._device, Progress())
+        self._learner = build_learner(self._spec, self._device, Progress())

@@ -21,9 +21,9 @@ from rollwright.core.errors import EngineDown, InputError, NodeLost, RolloutErro
 class Place:
     node: str
     address: str
-    """That other nodes reach it at."""
+    """The address at which other nodes reach it."""
     gpus: tuple[str, ...]
-    """As in CUDA_VISIBLE_DEVICES. Without GPUs, each is empty and a CPU stands for it."""
+    """Its entries of CUDA_VISIBLE_DEVICES. Without GPUs, each is empty and a CPU stands for it."""
     threads: int
 
 
@@ -32,26 +32,23 @@ class Placement:
     learners: list[Place]
     engines: list[Place]
     device: str
-    has_bfloat16: bool
+    best_dtype: str
 
     @property
     def nodes(self) -> int:
         return len({place.node for place in (*self.learners, *self.engines)})
 
 
-def bundle_sizes(config: ClusterConfig, engines: int, engine_gpus: int) -> list[int]:
-    """An engine's GPUs are on one node. Colocated, the learner takes those first."""
-    own = config.sizes.ranks - (engines * engine_gpus if config.colocate else 0)
-    return [engine_gpus] * engines + [1] * max(0, own)
-
-
 async def reserve(config: ClusterConfig, engines: int, engine_gpus: int, device: str) -> Placement:
-    """The reservation ends with the connection to Ray."""
+    """An engine's GPUs are on one node, and a colocated learner takes those first. It all ends with the connection."""
     on_gpus = "GPU" in ray.cluster_resources() if device == "auto" else device == "cuda"
-    sizes, resource = bundle_sizes(config, engines, engine_gpus), "GPU" if on_gpus else "CPU"
+    resource = "GPU" if on_gpus else "CPU"
+    for_learner_alone = config.sizes.ranks - (engines * engine_gpus if config.colocate else 0)
+    sizes = [engine_gpus] * engines + [1] * max(0, for_learner_alone)
     together = f", {engine_gpus} on one node for each engine" if engine_gpus > 1 else ""
     needs = f"The run needs {sum(sizes)} {resource}s{together}"
-    if config.address is None and sum(sizes) > (present := ray.cluster_resources().get(resource, 0)):
+    present = ray.cluster_resources().get(resource, 0)
+    if config.address is None and sum(sizes) > present:
         raise InputError(f"{needs}, and this machine has {present:g}. Lower cluster.learners or cluster.engines.")
     group = placement_group([{resource: size} for size in sizes], "PACK")
     try:
@@ -61,22 +58,23 @@ async def reserve(config: ClusterConfig, engines: int, engine_gpus: int, device:
         raise InputError(f"{needs}, and after {config.timeout:g} s (cluster.timeout) {free:g} are free.") from None
 
     strategies = [PlacementGroupSchedulingStrategy(group, index) for index in range(len(sizes))]
-    look: Any = ray.remote(_look_around)
+    task: Any = ray.remote(_inspect_bundle)
     found = await asyncio.gather(
         *(
-            look.options(num_cpus=0, num_gpus=size * on_gpus, scheduling_strategy=strategy).remote(on_gpus)
+            task.options(num_cpus=0, num_gpus=size * on_gpus, scheduling_strategy=strategy).remote(on_gpus)
             for size, strategy in zip(sizes, strategies, strict=True)
         )
     )
-    crowd = Counter(node for node, *_ in found)
+    per_node = Counter(place.node for place, _ in found)
     bundles = [
-        Place(node, address, gpus or ("",) * size, max(1, cores // crowd[node]))
-        for size, (node, address, gpus, cores, _) in zip(sizes, found, strict=True)
+        replace(place, gpus=place.gpus or ("",) * size, threads=max(1, place.threads // per_node[place.node]))
+        for size, (place, _) in zip(sizes, found, strict=True)
     ]
     slots = [replace(bundle, gpus=(gpu,)) for bundle in bundles for gpu in bundle.gpus]
     learners = slots[: config.sizes.ranks] if config.colocate else slots[-config.sizes.ranks :]
     learners.sort(key=lambda place: (place.node, place.gpus))  # so that a tensor group is on one node
-    return Placement(learners, bundles[:engines], "cuda" if on_gpus else "cpu", all(each for *_, each in found))
+    best_dtype = "bfloat16" if all(has_bfloat16 for _, has_bfloat16 in found) else "float32"
+    return Placement(learners, bundles[:engines], "cuda" if on_gpus else "cpu", best_dtype)
 
 
 @asynccontextmanager
@@ -93,7 +91,7 @@ async def blaming_lost_nodes(places: Sequence[Place], timeout: float) -> AsyncIt
 
 
 async def _is_alive(node: str, timeout: float) -> bool:
-    """By a task, since Ray lists a dead node as alive until it has missed several heartbeats."""
+    """Find out by running a task there, since Ray lists a dead node as alive until it has missed several heartbeats."""
     task: Any = ray.remote(lambda: None)
     try:
         async with asyncio.timeout(timeout):
@@ -105,15 +103,16 @@ async def _is_alive(node: str, timeout: float) -> bool:
     return True
 
 
-def beside_driver() -> Place:
+def this_node() -> Place:
     return Place(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), (), 1)
 
 
-def _look_around(on_gpus: bool) -> tuple[str, str, tuple[str, ...], int, bool]:
+def _inspect_bundle(on_gpus: bool) -> tuple[Place, bool]:
+    """Return this task's place, with all its node's cores as threads, and whether its GPU has bfloat16."""
     has_bfloat16 = False
     if on_gpus:
         import torch
 
         has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    node, gpus = ray.get_runtime_context().get_node_id(), tuple(map(str, ray.get_gpu_ids()))
-    return node, ray.util.get_node_ip_address(), gpus, os.cpu_count() or 1, has_bfloat16
+    gpus = tuple(map(str, ray.get_gpu_ids()))
+    return replace(this_node(), gpus=gpus, threads=os.cpu_count() or 1), has_bfloat16

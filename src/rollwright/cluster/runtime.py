@@ -5,8 +5,7 @@ import os
 import secrets
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack
 from typing import Any
 
 from rollwright.core.errors import InputError
@@ -23,26 +22,28 @@ _PRIVATE = {
 }
 
 
-@contextmanager
-def connected(address: str | None, slots: int) -> Iterator[None]:
+def connect(address: str | None, slots: int, cleanup: AsyncExitStack) -> None:
     """A private Ray is given at least `slots` CPUs. Its processes end with this one, however that ends."""
-    with _environment({"RAY_USAGE_STATS_ENABLED": "0"} | (_PRIVATE if address is None else {})):
-        ray = _import_ray()
-        if ray.is_initialized():
-            raise InputError("This process is connected to a Ray cluster already. Call ray.shutdown() first.")
-        options: dict[str, Any] = {"address": address}
-        if address is None:  # "local" starts a new one, whatever RAY_ADDRESS says and whichever is running here
-            options = {"address": "local", "include_dashboard": False, "num_cpus": max(slots, os.cpu_count() or 1)}
-        with _keeping_sigterm():
-            try:
-                ray.init(**options, log_to_driver=False, logging_level=logging.ERROR)
-            except (ConnectionError, RuntimeError, ValueError) as error:
-                what = "start Ray" if address is None else f"join the Ray cluster at {address} (cluster.address)"
-                raise InputError(f"Cannot {what}: {error}") from error
-        try:
-            yield
-        finally:
-            ray.shutdown()
+    variables = {"RAY_USAGE_STATS_ENABLED": "0"} | (_PRIVATE if address is None else {})
+    for name in variables.keys() - os.environ.keys():
+        os.environ[name] = variables[name]
+        cleanup.callback(os.environ.pop, name, None)
+    ray = _import_ray()
+    if ray.is_initialized():
+        raise InputError("This process is connected to a Ray cluster already. Call ray.shutdown() first.")
+    options: dict[str, Any] = {"address": address}
+    if address is None:  # "local" starts a new one, whatever RAY_ADDRESS says and whichever is running here
+        options = {"address": "local", "include_dashboard": False, "num_cpus": max(slots, os.cpu_count() or 1)}
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(**options, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        what = "start Ray" if address is None else f"join the Ray cluster at {address} (cluster.address)"
+        raise InputError(f"Cannot {what}: {error}") from error
+    finally:  # Ray's own handler would exit, where the run is to save first
+        if on_sigterm is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)
+    cleanup.callback(ray.shutdown)
 
 
 def _import_ray() -> Any:
@@ -54,25 +55,3 @@ def _import_ray() -> Any:
     constants: Any = ray._private.ray_constants
     constants.ENABLE_RAY_CLUSTER = os.environ.get(_MANY_MACHINES, "1") != "0"
     return ray
-
-
-@contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    added = {name: value for name, value in variables.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)
-
-
-@contextmanager
-def _keeping_sigterm() -> Iterator[None]:
-    """Ray would exit on it, where the run is to save first."""
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    finally:
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)

@@ -1,8 +1,11 @@
 """What the loop asks of the parts. tests/contracts holds every implementation to these promises."""
 
+import secrets
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from rollwright.core.types import Attempt, Batch, Generation, Mismatch, Prompt, Request, Rollout, Segment, Update
 
@@ -17,14 +20,10 @@ Generate = Callable[[Request], Awaitable[Generation]]
 class Engine(Protocol):
     """Turns token ids into more token ids."""
 
-    @property
-    def logprob_kind(self) -> LogprobKind: ...
+    logprob_kind: LogprobKind
 
     async def generate(self, request: Request) -> Generation:
         """Continue a sequence. Cancelling the call frees its place; a broken engine raises `RunError`."""
-
-    async def abort(self, request_id: str) -> None:
-        """Make a running or waiting request return the tokens that it has. An unknown id is ignored."""
 
     async def pause(self) -> None:
         """Abort every request, and each later one until `resume`. On return the weights are not in use."""
@@ -37,19 +36,38 @@ class Engine(Protocol):
     async def wake(self) -> None:
         """Get ready to receive weights and to generate."""
 
-    async def health(self) -> bool: ...
 
-    async def close(self) -> None: ...
+@dataclass(frozen=True)
+class Post:
+    """A call to an engine in another process: for a server, an HTTP POST with a JSON body."""
+
+    path: str
+    body: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class WeightReceiver(ABC):
+    """A process that takes streamed weights. It is pickled and sent to the learner's ranks, which call it."""
+
+    url: str
+    _: KW_ONLY
+    gpus: int = 1
+    gpu_ids: tuple[str, ...] = ()
+    """The UUIDs of its GPUs in the order of its ranks. They are known only if it shares them with the learner."""
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    """It tells one start of the process from the next."""
+
+    @abstractmethod
+    async def post(self, post: Post, seconds: float) -> object: ...
 
 
 class Replica(Engine, Protocol):
-    """One engine of a pool, in a process of its own. Whatever it cannot do for being down raises `EngineDown`.
+    """One engine of a pool, with weights of its own. Whatever it cannot do for being down raises `EngineDown`.
 
     It need not know its version, which the pool stamps on its tokens.
     """
 
-    @property
-    def name(self) -> str: ...
+    name: str
 
     async def start(self, weights: Path | None = None) -> None:
         """Launch it on a model folder, or on the run's model, or wait for one that is attached. It is then paused."""
@@ -57,25 +75,21 @@ class Replica(Engine, Protocol):
     async def kill(self) -> None:
         """End its processes, even frozen ones. It may then be started again."""
 
+    async def close(self) -> None:
+        await self.kill()
+
+    async def health(self) -> bool: ...
+
     async def load(self, weights: Path) -> None:
         """While paused, take the weights of a model folder, and drop every cache."""
 
+    def receivers(self) -> Sequence[WeightReceiver]:
+        """Where to stream weights to, until its next start or load."""
+        return ()
+
     async def counters(self) -> Mapping[str, float]:
         """Totals since its start: with speculative decoding, `drafted` and `accepted` tokens, and `passes`."""
-
-
-class Host(Protocol):
-    """Where one server runs. On a cluster it is used from an actor on the node that has the server's GPUs."""
-
-    async def endpoint(self) -> tuple[str, int]:
-        """The address to listen on, which is loopback unless other nodes must reach it, and a free port."""
-
-    async def spawn(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
-        """The process and its descendants do not outlive the run, however that ends."""
-
-    async def is_running(self) -> bool: ...
-
-    async def kill(self) -> None: ...
+        return {}
 
 
 class WeightSink(Protocol):
@@ -90,15 +104,11 @@ class WeightSink(Protocol):
         """Names and shapes are those of the model's checkpoint, and not those of transformers' modules."""
 
     def write(self, rank: int, buckets: Iterator[Mapping[str, "Tensor"]]) -> None:
-        """Every rank is given every bucket, whole and on its device, and must go through them all."""
+        """Every rank is given every bucket, whole and on its device. It may leave some of them untaken."""
 
 
 class Learner(Protocol):
     """Owns the weights and the optimizer, on however many ranks."""
-
-    @property
-    def version(self) -> int | None:
-        """The step of the last batch, if it has had one."""
 
     async def update(self, batch: Batch) -> Update:
         """Learn from a batch. Afterwards the weights are version `batch.step`, even if they did not change."""
@@ -116,17 +126,24 @@ class Learner(Protocol):
 
     async def load(self, folder: Path) -> None: ...
 
-    async def send_weights(self, sink: WeightSink) -> None:
-        """All of them, in the compute type, with any adapter merged in and a tied output head under its own name."""
-
-    async def set_perturbed(self, perturbed: bool) -> None:
-        """Change every matrix, to test a transport, or restore them exactly. Asking twice is the same as once."""
-
     async def export(self, folder: Path) -> None:
         """Write the model so that `from_pretrained` loads it."""
 
     async def export_adapter(self, folder: Path) -> None:
         """Under LoRA only: write the adapter so that peft loads it."""
+
+
+class WeightSource(Protocol):
+    """The learner, as a transport to other processes sees it."""
+
+    version: int | None
+    """The step of the last batch, if it has had one."""
+
+    async def send_weights(self, sink: WeightSink) -> None:
+        """Send all weights in the compute type, with any adapter merged in and a tied output head under its name."""
+
+    async def set_perturbed(self, perturbed: bool) -> None:
+        """Change every matrix, to test a transport, or restore them exactly. Asking twice is the same as once."""
 
 
 class Transport(Protocol):

@@ -1,25 +1,20 @@
 """Start a run's learner, engine and transport, in this process or on a cluster."""
 
 from contextlib import AsyncExitStack
-from dataclasses import replace
 from pathlib import Path
 
-from rollwright.agents.single_turn import SingleTurn
 from rollwright.chat.chat import Chat
+from rollwright.cluster.runtime import connect
 from rollwright.config import Config
-from rollwright.core.protocols import Engine
-from rollwright.core.types import Mismatch
-from rollwright.deployment.common import Deployment, Site
-from rollwright.deployment.local import deploy_here, sample_here
-from rollwright.deployment.on_cluster import deploy_on_cluster, sample_on_cluster
-from rollwright.engines.pool import Pool
+from rollwright.core.protocols import Scorer
+from rollwright.deployment.local import Deployment
 from rollwright.inputs.reading import Inputs
-from rollwright.rewards.scorer import RewardScorer
+from rollwright.learner.parallel.sharding import check_parallelism
 from rollwright.rollout.config import BatchesConfig
-from rollwright.rollout.probe import probe, require_full_logprobs
+from rollwright.rollout.probe import require_full_logprobs
 from rollwright.runs.folder import RunFolder
 from rollwright.runs.terminal import Terminal
-from rollwright.weight_sync.publisher import Publisher
+from rollwright.weight_sync.files import PublishedFolder
 
 __all__ = ["Deployment", "deploy", "deploy_engines"]
 
@@ -29,40 +24,45 @@ async def deploy(inputs: Inputs, folder: RunFolder, terminal: Terminal, cleanup:
     config, chat, logs = inputs.config, inputs.chat, folder.child_logs
     if config.batches.sample_only:
         deployed = await deploy_engines(config, chat, inputs.scorer, logs, terminal, cleanup, images=inputs.has_images)
-    else:
-        site = Site(config, chat, inputs.scorer, inputs.has_images, logs, terminal, cleanup)
-        start = deploy_here if config.cluster.learners is None else deploy_on_cluster
-        deployed = await start(site, inputs, folder.published)
-    sampling = config.rollout.sampling(chat.stop_ids)
-    require_full_logprobs(deployed.engine.logprob_kind, sampling)
-    if not config.batches.is_whole_run:
+        require_full_logprobs(deployed.engine.logprob_kind, deployed.sampling)
         return deployed
-    order = inputs.order()
-    first = order[order.next_usable(0)]
 
-    async def probing(probed: Engine = deployed.engine) -> Mismatch:
-        engines = len(probed.replicas) if isinstance(probed, Pool) else 1
-        return await probe(SingleTurn(chat), probed, deployed.learner, first, sampling, max(1, engines))
-
-    if isinstance(deployed.transport, Publisher):
-        terminal.begin("testing that weights arrive", 0, "")
-        limit = inputs.mismatch_limit(float32=deployed.is_float32)
-        await deployed.transport.choose(config.engine.transport, probing, limit)
-        terminal.say(f"engine   {config.engine.name}; weights go by {deployed.transport.way}")
-    return replace(deployed, probe=probing)
+    if config.cluster.learners is not None:
+        check_parallelism(config.model, config.lora, config.cluster.sizes)
+    published = PublishedFolder(folder.published)
+    published.clear()  # of what a killed run has left
+    cleanup.callback(published.clear)
+    deployed = await _take_devices(config, chat, inputs.scorer, logs, terminal, cleanup)
+    await deployed.start_for_training(inputs, published)
+    return deployed
 
 
 async def deploy_engines(
-    config: Config,
-    chat: Chat,
-    scorer: RewardScorer,
-    logs: Path,
-    terminal: Terminal,
-    cleanup: AsyncExitStack,
-    *,
-    images: bool,
+    config: Config, chat: Chat, scorer: Scorer, logs: Path, terminal: Terminal, cleanup: AsyncExitStack, *, images: bool
 ) -> Deployment:
     """Start engines on the model as it is, with no learner. They may be paused. `images`: some prompts have them."""
     config = config.model_copy(update={"batches": BatchesConfig(sample_only=True)})
-    start = sample_here if config.cluster.learners is None else sample_on_cluster
-    return await start(Site(config, chat, scorer, images, logs, terminal, cleanup))
+    deployed = await _take_devices(config, chat, scorer, logs, terminal, cleanup)
+    await deployed.start_for_sampling(chat.read_sample_image() if images else None)
+    return deployed
+
+
+async def _take_devices(
+    config: Config, chat: Chat, scorer: Scorer, logs: Path, terminal: Terminal, cleanup: AsyncExitStack
+) -> Deployment:
+    cluster = config.cluster
+    if cluster.learners is None:
+        deployed = Deployment(config, chat, scorer, logs, terminal, cleanup)
+        deployed.choose_device()
+        return deployed
+    if config.batches.sample_only:  # the one rank that is left takes no place of its own
+        cluster = cluster.model_copy(update={"learners": 1, "colocate": True})
+    engines = 0 if config.engine.is_apart or config.batches.replay else cluster.engines
+    terminal.begin("starting Ray", 0, "")
+    connect(cluster.address, cluster.sizes.ranks + engines * config.engine.gpus, cleanup)
+
+    from rollwright.deployment.on_cluster import ClusterDeployment  # imports Ray
+
+    deployed = ClusterDeployment(config, chat, scorer, logs, terminal, cleanup)
+    await deployed.reserve(cluster, engines)
+    return deployed

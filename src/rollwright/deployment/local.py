@@ -1,105 +1,205 @@
-"""The deployment without Ray: the learner in this process, and the engine with it or in a server."""
+"""Start the learner in this process, and the built-in engine with it or servers as its children."""
 
-from collections.abc import Callable
+import tempfile
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from rollwright.core.protocols import Engine, Learner, Transport
-from rollwright.deployment.absent import NoEngine, NoLearner, NoWeights
-from rollwright.deployment.common import (
-    Deployment,
-    Site,
-    blueprint,
-    claim_published,
-    own_engine,
-    publisher,
-    server_spec,
-    start_pool,
-    temporary_folder,
-)
-from rollwright.deployment.rounded_copies import RoundedCopies
+from rollwright.agents.single_turn import SingleTurn
+from rollwright.chat.chat import Chat
+from rollwright.config import Config
+from rollwright.core.errors import InputError
+from rollwright.core.protocols import Engine, Learner, Replica, Scorer, Transport
+from rollwright.core.routes import RouteStore
+from rollwright.core.types import Mismatch, Segment, derive_seed
+from rollwright.deployment.absent import NoEngine, NoLearner, do_nothing
 from rollwright.engines.builtin.engine import BuiltinEngine
-from rollwright.engines.pool import Pool
-from rollwright.engines.servers import make_replica
-from rollwright.engines.servers.host import LocalHost
+from rollwright.engines.config import SERVERS, EngineSpec
+from rollwright.engines.plugin import PluginReplica, load_engine
+from rollwright.engines.pool import EnginePool
+from rollwright.engines.servers.launch import Host
+from rollwright.engines.servers.replica import ServerReplica
 from rollwright.inputs.reading import Inputs
 from rollwright.learner.building import build_learner
+from rollwright.learner.config import LearnerSettings, LearnerSpec
 from rollwright.learner.learner import LocalLearner
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device, Profiler
+from rollwright.models.export import export_description, needs_rounded_copy, write_rounded_copy
 from rollwright.models.language_model import LanguageModel
 from rollwright.models.loading import load_policy
 from rollwright.models.routing import RouteShape
 from rollwright.models.views import frozen_copy
-from rollwright.weight_sync.publisher import Streamer
+from rollwright.rollout.probe import probe, require_full_logprobs
+from rollwright.runs.terminal import Terminal
+from rollwright.runtime.memory import memory_now
+from rollwright.weight_sync.files import PublishedFolder
+from rollwright.weight_sync.publisher import Publisher, choose_stream
+from rollwright.weight_sync.selftest import TransportSelfTest
 from rollwright.weight_sync.shared import CopiedWeights, SharedWeights
-from rollwright.weight_sync.sinks import stream_sink
+
+if TYPE_CHECKING:
+    from rollwright.cluster.learners import ClusterLearner
 
 
-async def deploy_here(site: Site, inputs: Inputs, published: Path) -> Deployment:
-    config, (device, deployed) = site.config, _prepare(site)
-    folder = claim_published(site, published)
-    copies = RoundedCopies(site.terminal, partial(folder.new, "rounded"), device.prepare)
-    plan = await blueprint(inputs, _pinned(config.model, device), copies)
-    learner: LocalLearner = await device.prepare(partial(build_learner, plan, device, site.terminal))
-    if config.batches.replay is not None:
-        return deployed(learner, NoEngine(), NoWeights())
-    if config.engine.kind != "builtin":
-        pool, streamer = await _serve(site, plan.model, learner.routers)
-        return deployed(learner, pool, publisher(site, plan.model, pool, learner, streamer, folder))
-    policy = learner.policy
-    served = policy if config.rollout.sync_interval == 1 else frozen_copy(policy)
-    engine = _builtin(site, served, device)
-    return deployed(
-        learner, engine, SharedWeights(engine) if served is policy else CopiedWeights(engine, policy, served, device)
-    )
+class Deployment:
+    """A learner, an engine and the transport between them. `ClusterDeployment` starts the first two elsewhere."""
 
+    learner: Learner = NoLearner()
+    engine: BuiltinEngine | EnginePool | NoEngine = NoEngine()
+    transport: Transport = NoEngine()
+    store: RouteStore | None = None
+    """Where routes lie, if they are handles."""
+    profile: Callable[[Path | None], Awaitable[None]] | None = None
+    """It switches PyTorch's profiler to a file, or off."""
 
-async def sample_here(site: Site) -> Deployment:
-    """The engine on the model as it is, with no learner."""
-    config, (device, deployed) = site.config, _prepare(site)
-    model = _pinned(config.model, device)
-    if not config.engine.is_apart:
-        copies = RoundedCopies(site.terminal, partial(temporary_folder, site), device.prepare)
-        model = await copies.to_load(model)
-    engine: BuiltinEngine | Pool
-    if config.engine.kind == "builtin":
-        load = partial(load_policy, model, LoraConfig(), device, 0, site.sample_image())
-        engine = _builtin(site, await device.prepare(load), device)
-    else:
-        engine, _ = await _serve(site, model, None)
-    return deployed(NoLearner(), engine, NoWeights(engine.set_version))
+    def __init__(
+        self, config: Config, chat: Chat, scorer: Scorer, logs: Path, terminal: Terminal, cleanup: AsyncExitStack
+    ) -> None:
+        self._config, self._chat, self.scorer = config, chat, scorer
+        self._logs, self._terminal, self._cleanup = logs, terminal, cleanup
+        self.sampling = config.rollout.sampling(chat.stop_ids)
+        self.probe: Callable[[], Awaitable[Mismatch | None]] = do_nothing
+        """It compares the running engine with the learner on a few tokens, or gives None in a run that lacks either."""
 
+    @property
+    def is_float32(self) -> bool:
+        return self._model.dtype == "float32"
 
-def _prepare(site: Site) -> tuple[Device, Callable[[Learner, Engine, Transport], Deployment]]:
-    device = Device(site.config.model, site.config.engine.timeout)
-    site.cleanup.callback(device.close)
-    site.terminal.say(f"model    {site.config.model.name} on {device}")
-    site.cleanup.push_async_callback((profiler := Profiler(device)).switch, None)
+    def choose_device(self) -> None:
+        model = self._config.model
+        self._device = device = Device(model, self._config.engine.timeout)
+        self._cleanup.callback(device.close)
+        self._terminal.say(f"model    {model.name} on {device}")
+        self._model = model.model_copy(update={"device": str(device.torch), "dtype": device.dtype_name})
+        self._off_loop: Callable[[Callable[[], Any]], Awaitable[Any]] = device.prepare
+        self.profile = Profiler(device).switch
+        self._cleanup.push_async_callback(self.profile, None)
 
-    async def peak_bytes() -> int:
-        return device.peak_bytes()
+    async def start_for_training(self, inputs: Inputs, published: PublishedFolder) -> None:
+        """Start the learner and, unless the run replays batches, the engine and the transport."""
+        config = self._config
+        spec = await self._learner_spec(inputs, partial(published.new, "rounded"))
+        self.learner = learner = await self._start_learner(spec)
+        if config.batches.replay is not None:
+            return
+        order = inputs.order()
+        first_prompt = order[order.next_usable(0)]
 
-    return device, partial(
-        Deployment, scorer=site.scorer, is_float32=device.is_float32, peak_bytes=peak_bytes, profile=profiler.switch
-    )
+        async def run_probe(engine: Engine) -> Mismatch:
+            count = len(engine.replicas) if isinstance(engine, EnginePool) else 1
+            return await probe(SingleTurn(self._chat), engine, learner, first_prompt, self.sampling, max(1, count))
 
+        def describe(files: Path) -> None:
+            export_description(spec.model.name, spec.model.dtype, files)
+            self._chat.save(files)
 
-def _builtin(site: Site, policy: LanguageModel, device: Device) -> BuiltinEngine:
-    engine = BuiltinEngine(site.config.engine, policy, device, site.chat.decode, site.terminal)
-    site.cleanup.push_async_callback(engine.close)
-    return engine
+        if config.engine.kind != "builtin" or not isinstance(learner, LocalLearner):
+            engine_spec = self._engine_spec(spec.model, spec.with_image, learner.routers)
+            self.engine = await self._start_pool(engine_spec)
+            require_full_logprobs(self.engine.logprob_kind, self.sampling)
+            make_sink = choose_stream(config.engine, engine_spec, config.cluster.timeout)
+            self.transport = Publisher(self.engine, learner, published, describe, make_sink)
+            self._terminal.begin("testing that weights arrive", 0, "")
+            await TransportSelfTest(config.engine, self.transport, run_probe, spec.settings.max_mismatch_kl).run()
+            self._terminal.say(f"engine   {config.engine.name}; weights go by {self.transport.way}")
+        elif config.rollout.sync_interval == 1:
+            self.engine = self._start_builtin(learner.policy)
+            self.transport = SharedWeights(self.engine)
+        else:
+            served = frozen_copy(learner.policy)
+            self.engine = self._start_builtin(served)
+            self.transport = CopiedWeights(self.engine, learner.policy, served, self._device)
+        self.probe = partial(run_probe, self.engine)
 
+    async def start_for_sampling(self, sample_image: Segment | None) -> None:
+        config, model = self._config, self._model
+        if not config.engine.is_apart:
+            model = await self._rounded(model, self._temporary_folder)
+        if config.engine.kind == "builtin" and config.cluster.learners is None:
+            policy = await self._off_loop(partial(load_policy, model, LoraConfig(), self._device, 0, sample_image))
+            self.engine = self._start_builtin(policy)
+        else:
+            self.engine = await self._start_pool(self._engine_spec(model, sample_image, None))
+        self.transport = SharedWeights(self.engine)
 
-async def _serve(site: Site, model: ModelConfig, routes: RouteShape | None) -> tuple[Pool, Streamer]:
-    if (config := site.config.engine).is_own:
-        replicas, streamer = own_engine(site.config)
-    else:
-        spec = server_spec(site, model, routes)
-        replicas = [make_replica(config, spec, at, LocalHost()) for at in range(len(config.urls) or 1)]
-        streamer = partial(stream_sink, config, spec)
-    return await start_pool(site, replicas), streamer
+    async def gauges(self) -> dict[str, float]:
+        return {**await self.engine.metrics(), **await self._memory(), **memory_now("driver")}
 
+    async def _memory(self) -> dict[str, float]:
+        return {"memory/peak_bytes": self._device.peak_bytes()}
 
-def _pinned(model: ModelConfig, device: Device) -> ModelConfig:
-    return model.model_copy(update={"device": str(device.torch), "dtype": device.dtype_name})
+    async def _start_learner(self, spec: LearnerSpec) -> "LocalLearner | ClusterLearner":
+        return await self._device.prepare(partial(build_learner, spec, self._device, self._terminal))
+
+    def _start_builtin(self, policy: LanguageModel) -> BuiltinEngine:
+        engine = BuiltinEngine(self._config.engine, policy, self._device, self._chat.decode, self._terminal)
+        self._cleanup.push_async_callback(engine.close)
+        return engine
+
+    async def _start_pool(self, spec: EngineSpec) -> EnginePool:
+        config = self._config.engine
+        replicas: list[Replica]
+        if config.is_own:
+            replicas = [PluginReplica(load_engine(config.kind, config.options), self._model.name, config.options)]
+        else:
+            replicas = self._replicas(spec)
+        pool = EnginePool(config, replicas, sleeps=spec.colocated)
+        self._cleanup.push_async_callback(pool.close)
+        self._terminal.begin("starting the engines", 0, "")
+        await pool.start()
+        return pool
+
+    def _replicas(self, spec: EngineSpec) -> list[Replica]:
+        config = self._config.engine
+        backend, count = SERVERS[config.name](config, spec), len(config.urls) or 1
+        return [ServerReplica(backend, index, Host(), self._chat, self._terminal) for index in range(count)]
+
+    def _engine_spec(self, model: ModelConfig, image: Segment | None, routes: RouteShape | None) -> EngineSpec:
+        config, options = self._config, dict(self._chat.images.options) if self._chat.images else None
+        return EngineSpec(model, self.sampling, self._logs, routes, config.is_colocated, config.seed, options, image)
+
+    async def _learner_spec(self, inputs: Inputs, new_folder: Callable[[], Path]) -> LearnerSpec:
+        config, algorithm = self._config, self._config.algorithm
+        model = await self._rounded(self._model, new_folder)
+        if algorithm.teacher is not None:
+            teacher = await self._rounded(self._model.model_copy(update={"name": algorithm.teacher}), new_folder)
+            algorithm = algorithm.model_copy(update={"teacher": teacher.name})
+        settings = LearnerSettings(
+            algorithm,
+            config.correction,
+            config.optim,
+            config.learner,
+            temperature=self.sampling.logprob_temperature,
+            total_steps=inputs.steps,
+            max_mismatch_kl=inputs.mismatch_limit(float32=self.is_float32),
+            max_new_tokens=self.sampling.max_new_tokens,
+            engine_replays_routes=config.engine.kind == "builtin",
+        )
+        with_image = self._chat.read_sample_image() if inputs.has_images else None
+        seed, cluster = derive_seed(config.seed, "lora"), config.cluster
+        copied_from = None if model is self._model else self._model.name
+        return LearnerSpec(settings, model, config.lora, seed, with_image, cluster.sizes, cluster.offloads, copied_from)
+
+    async def _rounded(self, model: ModelConfig, new_folder: Callable[[], Path]) -> ModelConfig:
+        """The model itself, or a bfloat16 copy if plain loading would round its training away.
+
+        The copy is a folder, which serves every loader alike: the learner's ranks, built-in engines and servers.
+        """
+        if model.dtype != "bfloat16" or not needs_rounded_copy(model.name):
+            return model
+        self._terminal.say(f"model    {model.name} is a float32 export, so it is rounded to bfloat16 stochastically")
+        try:
+            folder = new_folder().absolute()
+            await self._off_loop(partial(write_rounded_copy, model.name, folder))
+        except OSError as error:
+            raise InputError(
+                f'Cannot write a bfloat16 copy of {model.name}: {error}. Make room, or set model.dtype = "float32".'
+            ) from error
+        return model.model_copy(update={"name": str(folder)})
+
+    def _temporary_folder(self, within: Path | None = None) -> Path:
+        folder = tempfile.TemporaryDirectory(prefix="rollwright-", dir=within, ignore_cleanup_errors=True)
+        return Path(self._cleanup.enter_context(folder))

@@ -1,18 +1,28 @@
-"""The [engine] section."""
+"""The [engine] section, the servers that it can name, and what else an engine must know of the run."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from rollwright.core.section import Function, MayChange, Section
+from rollwright.core.types import Sampling, Segment
+from rollwright.engines.lmdeploy import Lmdeploy
+from rollwright.engines.servers.backend import TOKEN_VARIABLE, ServerBackend
+from rollwright.engines.sglang import Sglang
+from rollwright.engines.vllm import Vllm
+from rollwright.models.config import ModelConfig
 from rollwright.runtime.plugins import name_of
 
-TOKEN_VARIABLE = "ROLLWRIGHT_ENGINE_TOKEN"
-_KINDS = ("builtin", "vllm", "sglang", "lmdeploy")
+if TYPE_CHECKING:
+    from rollwright.models.routing import RouteShape
+
+SERVERS: dict[str, type[ServerBackend]] = {"vllm": Vllm, "sglang": Sglang, "lmdeploy": Lmdeploy}
+_KINDS = ("builtin", *SERVERS)
 _FOR_LAUNCHING = ("python", "options", "prefill", "decode")
 _FOR_SERVERS = (*_FOR_LAUNCHING, "urls", "tp", "ep")
-_CACHE_OPTIONS = {"sglang": "mem_fraction_static", "lmdeploy": "cache_max_entry_count"}
 
 
 def _check_url(url: str) -> str:
@@ -80,6 +90,10 @@ class EngineConfig(Section):
         return self.kind not in _KINDS
 
     @property
+    def is_server(self) -> bool:
+        return isinstance(self.kind, str) and self.kind in SERVERS
+
+    @property
     def is_apart(self) -> bool:
         """Whether it has devices that the run does not give out."""
         return bool(self.urls) or self.is_own
@@ -94,17 +108,14 @@ class EngineConfig(Section):
 
     @property
     def gpus(self) -> int:
-        """For one replica."""
+        """The GPUs that one replica needs."""
         return self.server_gpus * (self.prefill + self.decode or 1)
 
     @model_validator(mode="after")
     def _supported(self) -> Self:
-        fields = type(self).model_fields
-        chosen = [
-            key for key in _FOR_SERVERS if getattr(self, key) != fields[key].get_default(call_default_factory=True)
-        ]
-        chosen = [key for key in chosen if not (self.is_own and key == "options")]
-        if (self.kind == "builtin" or self.is_own) and chosen:
+        changed = self.model_dump(include=set(_FOR_SERVERS), exclude_defaults=True)
+        chosen = [key for key in _FOR_SERVERS if key in changed and not (self.is_own and key == "options")]
+        if chosen and not self.is_server:
             raise ValueError(f"engine.{chosen[0]} is for a server, so set engine.kind to vllm, sglang or lmdeploy")
         if self.urls and (idle := [key for key in chosen if key in _FOR_LAUNCHING]):
             raise ValueError(
@@ -116,17 +127,29 @@ class EngineConfig(Section):
             raise ValueError(f"engine.ep is {self.ep}, but must be 1 or a multiple of engine.tp, which is {self.tp}")
         if bool(self.prefill) != bool(self.decode):
             raise ValueError("set both engine.prefill and engine.decode, or neither")
-        if self.cache_gb is not None and (option := _CACHE_OPTIONS.get(self.name)):
-            raise ValueError(f"engine.cache_gb has no meaning for {self.kind}; set {option} in engine.options")
-        if self.kind == "lmdeploy":
-            if self.deterministic:
-                raise ValueError("engine.deterministic needs vllm or sglang: LMDeploy's /generate takes no seed")
-            if self.prefill:
-                raise ValueError("engine.prefill needs vllm or sglang: LMDeploy's router takes no token ids")
-            if self.urls and self.ep > self.tp:
-                raise ValueError(
-                    "with engine.ep above engine.tp, LMDeploy is several servers, which the run must launch"
-                )
-            if self.urls and self.transport in ("disk", "restart"):
-                raise ValueError("a running LMDeploy server reads no folder, so engine.transport must be stream")
+        if self.is_server:
+            SERVERS[self.name].check_config(self)
         return self
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    """What an engine in another process must know of the run, beyond the [engine] section."""
+
+    model: ModelConfig
+    """Its device and its dtype are never `auto`."""
+    sampling: Sampling
+    """The training's settings, which decide the kind of logprobs that a server is launched to give."""
+    logs: Path
+    routes: "RouteShape | None" = None
+    """The learner's `routers`, if routes are to be recorded."""
+    colocated: bool = False
+    """Whether the learner uses the same devices, so that sleeping must free their memory."""
+    seed: int = 0
+    image_options: dict[str, Any] | None = None
+    """The settings of the image processor, if the model has one."""
+    sample_image: Segment | None = None
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.model.device.startswith("cuda")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollwright.core.errors import EngineDown, InputError, RunError, describe_failure
-from rollwright.core.protocols import LogprobKind
+from rollwright.core.protocols import LogprobKind, Replica
 from rollwright.core.types import ABORTED, Generation, Request
 from rollwright.runtime.plugins import is_async, load_plugin, name_of, require_signature
 
@@ -24,7 +24,7 @@ def load_engine(choice: str | Callable[..., Any], options: Mapping[str, Any]) ->
     return factory
 
 
-class PluginReplica:
+class PluginReplica(Replica):
     """A pause cancels the calls that are running, so their tokens are lost and are sampled again."""
 
     logprob_kind: LogprobKind = "tempered"
@@ -47,7 +47,8 @@ class PluginReplica:
     async def generate(self, request: Request) -> Generation:
         if self._paused:
             return ABORTED
-        self._calls.add(call := asyncio.create_task(self._call("generate", request)))
+        call = asyncio.create_task(self._call("generate", request))
+        self._calls.add(call)
         try:
             await asyncio.wait([call])
         finally:
@@ -57,9 +58,6 @@ class PluginReplica:
 
     async def load(self, weights: Path) -> None:
         await self._call("load", weights)
-
-    async def abort(self, request_id: str) -> None:
-        """Only a pause reaches such an engine's requests."""
 
     async def pause(self) -> None:
         self._paused = True
@@ -72,25 +70,18 @@ class PluginReplica:
         self._paused = False
 
     async def sleep(self) -> None:
-        pass
+        """It has devices of its own, if any, so it never sleeps."""
 
-    async def wake(self) -> None:
-        pass
+    wake = sleep
 
     async def health(self) -> bool:
         return self._engine is not None
-
-    async def counters(self) -> Mapping[str, float]:
-        return {}
 
     async def kill(self) -> None:
         await self.pause()
         engine, self._engine = self._engine, None
         if hasattr(engine, "close") and inspect.isawaitable(closing := engine.close()):
             await closing
-
-    async def close(self) -> None:
-        await self.kill()
 
     async def _call(self, method: str, argument: object) -> Any:
         try:

@@ -3,14 +3,16 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from rollwright.core.errors import EngineDown, InputError, LearnerDown, RolloutError, RunError
-from rollwright.core.protocols import LogprobKind, Replica
+from rollwright.core.protocols import Replica
 from rollwright.core.types import ABORTED, Generation, Request
 from rollwright.engines.config import EngineConfig
 
@@ -26,23 +28,24 @@ Revive = Callable[[Replica, Callable[[int], None]], Awaitable[None]]
 class _Member:
     replica: Replica
     version: int = 0
-    up_since: float | None = None
-    excused: bool = False
-    is_fresh: bool = False
-    """It has come back, and may still be paused."""
+    is_up: bool = False
+    watched_from: float = 0.0
+    """A health check that begins before this time does not count."""
+    needs_resume: bool = False
     resuming: asyncio.Lock = field(default_factory=asyncio.Lock)
     calls: set[asyncio.Task[Any]] = field(default_factory=set)
     counted: Counter[str] = field(default_factory=Counter)
 
 
-class Pool:
+class EnginePool:
     def __init__(self, config: EngineConfig, replicas: Sequence[Replica], *, sleeps: bool) -> None:
         """`sleeps`: the engines share their devices with the learner."""
         self._config, self._sleeps = config, sleeps
+        self._timeout = max(config.timeout, config.start_timeout)
         self._members = [_Member(replica) for replica in replicas]
-        self._homes: dict[str, _Member] = {}
-        self._watches: list[asyncio.Task[None]] = []
-        self._recoveries: set[asyncio.Task[None]] = set()
+        self.logprob_kind = replicas[0].logprob_kind
+        self._affinity: dict[str, _Member] = {}
+        self._background: set[asyncio.Task[None]] = set()
         self._attempts: set[asyncio.Task[None]] = set()
         self._awake, self._changed = asyncio.Event(), asyncio.Event()
         self._paused, self._restarts = True, 0
@@ -50,22 +53,9 @@ class Pool:
         self.revive: Revive = _start_afresh
 
     @property
-    def config(self) -> EngineConfig:
-        return self._config
-
-    @property
-    def logprob_kind(self) -> LogprobKind:
-        return self._members[0].replica.logprob_kind
-
-    @property
     def replicas(self) -> list[Replica]:
-        """Those that are up."""
+        """The replicas that are up."""
         return [member.replica for member in self._up()]
-
-    @property
-    def attached(self) -> dict[str, Replica]:
-        """The servers of `engine.urls` by their URL, up or not. They are the user's, and outlive the run."""
-        return {url: member.replica for url, member in zip(self._config.urls, self._members, strict=False)}
 
     async def start(self) -> None:
         try:
@@ -76,25 +66,24 @@ class Pool:
             raise errors.exceptions[0] from None
         self._awake.set()
         for member in self._members:
-            member.up_since = time.monotonic()
-            self._watches.append(asyncio.create_task(self._watch(member)))
+            member.is_up, member.watched_from = True, self._after_first_wait()
+            _start_task(self._background, self._watch(member))
 
     async def generate(self, request: Request) -> Generation:
         """A request whose engine fails starts again on another, with the tokens that it came with."""
         while self._failure is None:
             if self._paused:
                 return ABORTED
-            if (member := self._route(request)) is None:
+            member = self._route(request)
+            if member is None:
                 self._changed.clear()
                 await self._changed.wait()
                 continue
             version = member.version
-            if (generation := await self._call(member, self._generate_on(member, request))) is not None:
+            generation = await self._call(member, self._generate_on(member, request))
+            if generation is not None:
                 return replace(generation, versions=[version] * len(generation.ids))
         raise self._failure
-
-    async def abort(self, request_id: str) -> None:
-        await self.on_each(lambda replica: replica.abort(request_id))
 
     async def pause(self) -> None:
         self._paused = True
@@ -118,40 +107,37 @@ class Pool:
             await self.on_each(lambda replica: replica.wake())
             self._awake.set()
 
-    async def health(self) -> bool:
-        return self._failure is None
-
-    async def disband(self) -> None:
+    async def stop_using(self) -> None:
         """Stop using, watching and restarting the engines, and leave them running."""
         self._fail(RunError("The engine is closed."))
-        for task in (tasks := [*self._watches, *self._recoveries]):
+        for task in self._background:
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*self._background, return_exceptions=True)
 
     async def close(self) -> None:
-        await self.disband()
+        await self.stop_using()
         await asyncio.gather(*(member.replica.close() for member in self._members), return_exceptions=True)
 
     async def on_each(self, action: Callable[[Replica], Coroutine[Any, Any, None]]) -> None:
-        """An engine that fails at it, or takes too long, leaves the pool."""
-        timeout = max(self._config.timeout, self._config.start_timeout)
-        await asyncio.gather(*(self._call(each, action(each.replica), timeout) for each in self._up()))
+        """Do this on each engine that is up. One that fails at it, or takes too long, leaves the pool."""
+        await asyncio.gather(*(self._call(each, action(each.replica), self._timeout) for each in self._up()))
 
-    @contextlib.contextmanager
-    def unwatched(self) -> Iterator[None]:
-        """While engines are being started again on purpose."""
-        members = self._up()
-        for member in members:
-            member.excused = True
-        try:
-            yield
-        finally:
-            for member in members:
-                member.excused, member.up_since = False, member.up_since and time.monotonic()
+    async def restart_all(self, weights: Path) -> None:
+        """Start each engine again on a model folder. Meanwhile a missed health check does not count."""
+
+        async def restart(member: _Member) -> None:
+            member.watched_from = math.inf
+            try:
+                await member.replica.kill()
+                await member.replica.start(weights)
+            finally:
+                member.watched_from = self._after_first_wait()
+
+        await asyncio.gather(*(self._call(each, restart(each), self._timeout) for each in self._up()))
 
     def set_version(self, version: int) -> None:
-        """Every engine that is up has been given this version. Their caches are empty, so no group has a home."""
-        self._homes.clear()
+        """Every engine that is up has been given this version. Their caches are empty, so any group may go anywhere."""
+        self._affinity.clear()
         for member in self._up():
             member.version = version
 
@@ -159,7 +145,8 @@ class Pool:
         """Speculation's figures are since the last call. Without a draft the rate is 0, and the length 1."""
         new: Counter[str] = Counter()
         for member in self._up():
-            if (found := await self._call(member, member.replica.counters(), self._config.timeout)) is not None:
+            found = await self._call(member, member.replica.counters(), self._config.timeout)
+            if found is not None:
                 totals: Any = Counter(found)
                 new += totals - member.counted
                 member.counted = totals
@@ -172,37 +159,42 @@ class Pool:
         }
 
     def _up(self) -> list[_Member]:
-        return [member for member in self._members if member.up_since is not None]
+        return [member for member in self._members if member.is_up]
+
+    def _after_first_wait(self) -> float:
+        return time.monotonic() + self._config.health_first_wait
 
     def _route(self, request: Request) -> _Member | None:
         """A group or a conversation stays where its prefix is cached."""
-        home = self._homes.get(request.conversation_id or "")
-        if home is None or home.up_since is None:
-            home = min(self._up(), key=lambda member: len(member.calls), default=None)
-        if home is not None and request.conversation_id:
-            self._homes[request.conversation_id] = home
-        return home
+        member = self._affinity.get(request.conversation_id or "")
+        if member is None or not member.is_up:
+            member = min(self._up(), key=lambda member: len(member.calls), default=None)
+        if member is not None and request.conversation_id:
+            self._affinity[request.conversation_id] = member
+        return member
 
     async def _generate_on(self, member: _Member, request: Request) -> Generation:
         async with member.resuming:  # once, though thousands of requests may have waited for it
-            if member.is_fresh and not self._paused:  # it came back while the others were running
+            if member.needs_resume and not self._paused:  # it came back while the others were running
                 await member.replica.resume()
-                member.is_fresh = False
+                member.needs_resume = False
                 if self._paused:
                     await member.replica.pause()
         return ABORTED if self._paused else await member.replica.generate(request)
 
     async def _call(self, member: _Member, work: Coroutine[Any, Any, T], timeout: float | None = None) -> T | None:
-        """None if the engine has left the pool meanwhile."""
-        member.calls.add(call := asyncio.create_task(work))
+        """Await a call to an engine. It gives None if the engine has left the pool meanwhile."""
+        call = asyncio.create_task(work)
+        member.calls.add(call)
         try:
             await asyncio.wait([call], timeout=timeout)
         finally:
             member.calls.discard(call)
             is_late = call.cancel()
-        if is_late or call.cancelled() or isinstance(call.exception(), EngineDown):
-            if not call.cancelled():
-                self._drop(member, f"No answer within {timeout:g} s." if is_late else str(call.exception()))
+        if call.cancelled():
+            return None
+        if is_late or isinstance(call.exception(), EngineDown):
+            self._drop(member, f"No answer within {timeout:g} s." if is_late else str(call.exception()))
             return None
         return call.result()
 
@@ -210,30 +202,29 @@ class Pool:
         config, misses = self._config, 0
         while True:
             await asyncio.sleep(config.health_interval)
-            if (since := member.up_since) is None or member.excused:
-                continue
-            is_well = False
-            with contextlib.suppress(Exception):  # whatever keeps it from answering is a miss
-                async with asyncio.timeout(config.health_timeout):  # Python 3.11's wait_for can swallow a cancellation
-                    is_well = await member.replica.health()
-            counts = member.up_since == since and not member.excused
-            misses = misses + 1 if counts and not is_well and time.monotonic() - since > config.health_first_wait else 0
+            began, is_well = time.monotonic(), False
+            if member.is_up and began >= member.watched_from:
+                with contextlib.suppress(Exception):  # whatever keeps it from answering is a miss
+                    async with asyncio.timeout(config.health_timeout):  # 3.11's wait_for can swallow a cancellation
+                        is_well = await member.replica.health()
+            is_excused = not member.is_up or began < member.watched_from  # it may have restarted meanwhile
+            misses = 0 if is_well or is_excused else misses + 1
             if misses >= config.health_misses:
                 self._drop(member, f"It missed {misses} health checks in a row.")
                 misses = 0
 
     def _drop(self, member: _Member, reason: str) -> None:
-        if member.up_since is None or self._failure is not None:
+        if not member.is_up or self._failure is not None:
             return
-        member.up_since, member.counted = None, Counter()
+        member.is_up, member.counted = False, Counter()
         for call in member.calls:
             call.cancel()
-        self._recoveries.add(recovery := asyncio.create_task(self._recover(member, reason)))
-        recovery.add_done_callback(self._recoveries.discard)
+        _start_task(self._background, self._recover(member, reason))
 
     async def _recover(self, member: _Member, reason: str) -> None:
         def admit(version: int) -> None:
-            member.version, member.up_since, member.is_fresh = version, time.monotonic(), True
+            member.version, member.watched_from = version, self._after_first_wait()
+            member.is_up = member.needs_resume = True
             self._changed.set()
 
         async def restart() -> None:
@@ -249,9 +240,7 @@ class Pool:
                     await member.replica.kill()
                 while not self._awake.is_set():
                     await self._awake.wait()
-                self._attempts.add(attempt := asyncio.create_task(self._in_time(name, restart())))
-                attempt.add_done_callback(self._attempts.discard)
-                return await attempt
+                return await _start_task(self._attempts, self._in_time(name, restart()))
             except LearnerDown as error:
                 return self._fail(error)
             except (RunError, InputError, OSError) as error:
@@ -274,9 +263,17 @@ class Pool:
         self._failure = self._failure or failure
         self._changed.set()
         for member in self._members:
-            member.up_since = None
+            member.is_up = False
             for call in member.calls:
                 call.cancel()
+
+
+def _start_task(tasks: set[asyncio.Task[None]], work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """The task is in `tasks` for as long as it runs."""
+    task = asyncio.create_task(work)
+    tasks.add(task)
+    task.add_done_callback(tasks.discard)
+    return task
 
 
 async def _start_afresh(replica: Replica, admit: Callable[[int], None]) -> None:

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -89,26 +88,9 @@ class Sender:
             self._sink.write(self._rank, stream)
         except Exception:
             self._sink = None
-            _exhaust(stream)
             raise
-
-
-@dataclass(frozen=True)
-class FolderSink:
-    """Writes safetensors files and their index, as `from_pretrained` and the servers read them."""
-
-    folder: Path
-    checkpoint_layout: bool = True
-
-    @property
-    def key(self) -> str:
-        return str(self.folder)
-
-    def write(self, rank: int, buckets: Iterator[Bucket]) -> None:
-        if rank == 0:
-            write_files(self.folder, buckets)
-        else:
-            _exhaust(buckets)
+        finally:
+            _exhaust(stream)
 
 
 def write_files(folder: Path, buckets: Iterable[Bucket]) -> None:

@@ -1,1 +1,5 @@
-"""Carry the learner's weights to each kind of engine."""
+"""Carry the learner's weights to each kind of engine.
+
+`shared` serves the built-in engine in the learner's process. For a pool of engines, `publisher` hands the learner's
+ranks a sink from `files`, `cuda_ipc` or `broadcast`, and `selftest` first finds which of those really work.
+"""

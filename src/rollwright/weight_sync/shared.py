@@ -1,8 +1,9 @@
-"""How the built-in engine comes by the learner's weights."""
+"""Weights for the built-in engine in the learner's own process: the very same tensors, or a copy of them."""
 
 from functools import partial
 
 from rollwright.engines.builtin.engine import BuiltinEngine
+from rollwright.engines.pool import EnginePool
 from rollwright.models.device import Device
 from rollwright.models.language_model import LanguageModel
 from rollwright.models.views import copy_weights
@@ -10,9 +11,9 @@ from rollwright.runtime.trace import on_track, span
 
 
 class SharedWeights:
-    """For a learner and an engine that hold the very same tensors: nothing moves."""
+    """Nothing moves, because the engine holds the learner's tensors or the run has no learner."""
 
-    def __init__(self, engine: BuiltinEngine) -> None:
+    def __init__(self, engine: BuiltinEngine | EnginePool) -> None:
         self._engine = engine
 
     async def publish(self, version: int) -> None:
@@ -20,7 +21,7 @@ class SharedWeights:
 
 
 class CopiedWeights:
-    """For an engine that serves a frozen copy, so that it can stay at one version while the learner moves on."""
+    """The engine serves a frozen copy, so that it can stay at one version while the learner moves on."""
 
     def __init__(self, engine: BuiltinEngine, learned: LanguageModel, served: LanguageModel, device: Device) -> None:
         self._engine, self._copy, self._device = engine, partial(copy_weights, learned, served), device

@@ -14,11 +14,13 @@ from pathlib import Path
 
 import pytest
 
-from rollwright.chat.loading import load_chat
+from rollwright.core.protocols import Progress
 from rollwright.core.types import Sampling
-from rollwright.engines.config import TOKEN_VARIABLE, EngineConfig
-from rollwright.engines.servers import ServerSpec, inside, make_replica
-from rollwright.engines.servers.host import LocalHost
+from rollwright.engines.config import SERVERS, EngineConfig, EngineSpec
+from rollwright.engines.servers import inside
+from rollwright.engines.servers.backend import TOKEN_VARIABLE
+from rollwright.engines.servers.launch import Host
+from rollwright.engines.servers.replica import ServerReplica
 from rollwright.models.config import ModelConfig
 from tests import tiny
 from tests.engines.servers import standins
@@ -48,7 +50,7 @@ def verdict(*question):
     return json.loads(_release().stdout.readline())
 
 
-class StandInHost(LocalHost):
+class StandInHost(Host):
     """It starts a stand-in for each server's command. A router is the real one."""
 
     def __init__(self, device, judged=False):
@@ -71,13 +73,13 @@ class StandInHost(LocalHost):
         flags = {name[2:].replace("-", "_"): value for name, value in pairwise([*words, "--"]) if name.startswith("--")}
         server = make(flags.get("model") or flags.get("model_path") or words[3], flags, self._device, self._judge)
         if file := environment.get("ROLLWRIGHT_GPU_FILE"):
-            Path(file).write_text(f"gpu-{environment.get('ROLLWRIGHT_GPU_PLACES', '0').replace(',', ' gpu-')}")
+            Path(file).write_text(f"gpu-{environment.get('CUDA_VISIBLE_DEVICES', '0').replace(',', ' gpu-')}")
         port = int(flags.get("port") or flags["server_port"])
         self.servers.append(server)
         return await server.listen("127.0.0.1", port, environment[TOKEN_VARIABLE])
 
-    async def is_running(self):
-        return bool(self.servers) and (not self._children or await super().is_running())
+    def is_running(self):
+        return bool(self.servers) and (not self._children or super().is_running())
 
     async def kill(self):
         servers, self.servers = self.servers, []
@@ -86,15 +88,26 @@ class StandInHost(LocalHost):
         await super().kill()
 
 
-def spec_of(folder, logs=None, **changes):
+def spec_of(folder, logs=None, device="cuda", dtype="bfloat16", **changes):
     """For a GPU, since the stand-ins take the commands that a GPU's servers would."""
-    chat = load_chat(ModelConfig(name=str(folder)))
-    return replace(ServerSpec(str(folder), "bfloat16", "cuda", chat, Sampling(8), Path(logs or folder)), **changes)
+    model = ModelConfig(name=str(folder), device=device, dtype=dtype)
+    images = standins.chat_in(model.name).images
+    spec = EngineSpec(model, Sampling(8), Path(logs or folder), image_options=images and dict(images.options))
+    return replace(spec, **changes)
+
+
+def chat_of(spec):
+    return standins.chat_in(spec.model.name)
+
+
+def make_replica(config, spec, host, index=0):
+    config = EngineConfig(**config)
+    return ServerReplica(SERVERS[config.name](config, spec), index, host, chat_of(spec), Progress())
 
 
 @contextlib.asynccontextmanager
 async def serving(config, spec, host, index=0):
-    replica = make_replica(EngineConfig(**config), spec, index, host)
+    replica = make_replica(config, spec, host, index)
     try:
         await replica.start()
         await replica.resume()
@@ -112,10 +125,10 @@ def real_vllm(model, config=None, **changes):
         folder = tiny.save_model(Path(home) / "model", model)
         settings = {"kind": "vllm", "python": servers_python(), "cache_gb": 0.05, **(config or {})}
         spec = spec_of(folder, home, dtype="float32", device="cpu", **changes)
-        replica = make_replica(EngineConfig(**settings), spec, 0, LocalHost())
+        replica = make_replica(settings, spec, Host())
         runner.run(replica.start())
         try:
-            yield spec, replica.running.servers[0].url
+            yield spec, replica.receivers()[0].url
         finally:
             runner.run(replica.close())
 
@@ -124,7 +137,7 @@ class Pooled:
     """What a pool does for one replica: it starts it, stamps its tokens, and is its transport through a folder."""
 
     def __init__(self, config, spec, host, learner):
-        self._replica = make_replica(EngineConfig(**config), spec, 0, host)
+        self._replica = make_replica(config, spec, host)
         self._spec, self._learner, self._version, self._started = spec, learner, 0, None
         self.logprob_kind = self._replica.logprob_kind
 
@@ -143,7 +156,7 @@ class Pooled:
     async def publish(self, version):
         await self._start()
         await self._learner.export(folder := Path(tempfile.mkdtemp(dir=self._spec.logs)))
-        self._spec.chat.save(folder)
+        chat_of(self._spec).save(folder)
         await self._replica.load(folder)
         self._version = version
 
@@ -156,7 +169,7 @@ class Pooled:
     async def _keep(self):
         """Until the test's event loop ends."""
         try:
-            await self._replica.start(Path(self._spec.model))
+            await self._replica.start(Path(self._spec.model.name))
             await self._replica.resume()
             self._started.set_result(None)
             await asyncio.Future()

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import copy
+import functools
 import io
 import json
 import pickle
@@ -15,12 +16,17 @@ import torch
 from aiohttp import web
 from torch import distributed as dist
 
-from rollwright.config import read_config
+from rollwright.chat.loading import load_chat
 from rollwright.core.types import Request, Sampling, Segment
-from rollwright.inputs.reading import read_chat
+from rollwright.models.config import ModelConfig
 from rollwright.models.fast_path import wrap_model
 from rollwright.models.loading import model_class
 from tests import tiny
+
+
+@functools.cache
+def chat_in(folder):
+    return load_chat(ModelConfig(name=folder))
 
 
 class StandIn:
@@ -28,7 +34,7 @@ class StandIn:
 
     def __init__(self, folder, flags, device, judge):
         self.flags, self._device, self._judge = flags, device, judge
-        self.chat = read_chat(read_config({"model": folder, "data": "unread", "reward": "math"}, {}))
+        self.chat = chat_in(str(folder))
         self.calls, self.requests = [], {}
         self.awake, self.open, self.staged, self.groups = {"weights", "kv_cache"}, asyncio.Event(), None, []
         self.tamper = lambda reply: reply
@@ -97,9 +103,9 @@ class StandIn:
             segment = context.extended(replace(generation, routes=None))
             return tiny.plain_logprobs(self.model, segment).tolist() if generation.ids else []
 
-    async def abort(self, matches):
-        for name in [name for name in self.requests if matches(name)]:
-            await self.engine.abort(str(name))
+    def abort_all(self):
+        for job in self.engine._scheduler:
+            job.finish("abort")
 
     async def join(self, body):
         """Two ranks of one named group cannot be in one process, so tests/vllm joins with the releases' own code."""
@@ -169,11 +175,12 @@ class Sglang(StandIn):
         return {}
 
     async def on_abort_request(self, body, query):
-        await self.abort(lambda rid: body.get("abort_all") or rid.startswith(body["rid"]))
+        assert body["abort_all"]
+        self.abort_all()
 
     async def on_pause_generation(self, body, query):
         self.open.clear()
-        await self.abort(lambda _: True)
+        self.abort_all()
 
     async def on_continue_generation(self, body, query):
         self.open.set()
@@ -231,9 +238,8 @@ class Lmdeploy(StandIn):
         return {"text": self.chat.decode(made.ids), "output_ids": made.ids, "meta_info": meta}
 
     async def on_abort_request(self, body, query):
-        if not body.get("abort_all") and body["session_id"] not in self.requests:
-            return web.Response(status=400)
-        return await self.abort(lambda session: body.get("abort_all") or session == body["session_id"])
+        assert body["abort_all"]
+        self.abort_all()
 
     async def on_sleep(self, body, query):
         self.awake.clear()
@@ -280,11 +286,12 @@ class Vllm(StandIn):
         return {"choices": [{**choice, "finish_reason": made.finish_reason}], "usage": usage}
 
     async def on_abort_requests(self, body, query):
-        await self.abort(lambda name: name in body.get("request_ids", [name]))
+        assert not body
+        self.abort_all()
 
     async def on_pause(self, body, query):
         self.open.clear()
-        await self.abort(lambda _: True)
+        self.abort_all()
 
     async def on_resume(self, body, query):
         self.open.set()

@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from rollwright.engines.servers.host import GPU_PLACES, LocalHost
+from rollwright.engines.servers.launch import Host
 
 # A server with a worker that has left its session and lost its parent, as a daemon's does.
 SERVER = """
@@ -18,12 +18,9 @@ print(os.getpid(), os.getppid(), os.environ.get("CUDA_VISIBLE_DEVICES", 0))
 time.sleep(600)
 """
 RUN = """
-import asyncio, importlib, pathlib, sys, time, types
-import rollwright.engines
-# Without the package's own imports, which take seconds.
-package = sys.modules["rollwright.engines.servers"] = types.ModuleType("rollwright.engines.servers")
-package.__path__ = [rollwright.engines.__path__[0] + "/servers"]
-host = importlib.import_module("rollwright.engines.servers.host").LocalHost()
+import asyncio, pathlib, sys, time
+from rollwright.engines.servers.launch import Host
+host = Host()
 asyncio.run(host.spawn([sys.executable, "-c", sys.argv[1]], {}, pathlib.Path(sys.argv[2])))
 time.sleep(600)
 """
@@ -38,7 +35,7 @@ def eventually(find, seconds):
 
 
 def started(log):
-    """The worker, the server and its tether, and the server's GPUs. The log shows them while the server lives."""
+    """The worker, the server and its supervisor, and the server's GPUs. The log shows them while the server lives."""
     *pids, gpus = eventually(lambda: log.exists() and len(words := log.read_text().split()) == 4 and words, 30)
     return [psutil.Process(int(pid)) for pid in pids], gpus
 
@@ -61,26 +58,26 @@ def test_servers_end_when_the_run_is_killed(tmp_path):
 
 async def test_a_kill_ends_frozen_processes(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
-    await (host := LocalHost()).spawn([sys.executable, "-c", SERVER], {GPU_PLACES: "2,3"}, tmp_path / "log")
+    await (host := Host()).spawn([sys.executable, "-c", SERVER], {"CUDA_VISIBLE_DEVICES": "6,7"}, tmp_path / "log")
     processes, gpus = started(tmp_path / "log")
     for each in processes:
         each.send_signal(signal.SIGSTOP)
-    assert await host.is_running()
+    assert host.is_running()
     await host.kill()
     assert are_gone(processes)
-    assert not await host.is_running()
+    assert not host.is_running()
     assert gpus == "6,7"
 
 
-@pytest.mark.parametrize("victim", ["server", "tether"])
+@pytest.mark.parametrize("victim", ["server", "supervisor"])
 async def test_a_death_is_noticed_and_leaves_no_server(tmp_path, victim):
-    await (host := LocalHost()).spawn([sys.executable, "-c", SERVER], {}, tmp_path / "log")
-    (worker, server, tether), _ = started(tmp_path / "log")
-    {"server": server, "tether": tether}[victim].kill()
+    await (host := Host()).spawn([sys.executable, "-c", SERVER], {}, tmp_path / "log")
+    (worker, server, supervisor), _ = started(tmp_path / "log")
+    {"server": server, "supervisor": supervisor}[victim].kill()
     async with asyncio.timeout(10):
-        while await host.is_running():
+        while host.is_running():
             await asyncio.sleep(0.02)
     await host.kill()
-    if victim == "tether":  # nothing is left that knows of a worker in another session
+    if victim == "supervisor":  # nothing is left that knows of a worker in another session
         worker.kill()
-    assert eventually(lambda: are_gone([worker, server, tether]), 10)
+    assert eventually(lambda: are_gone([worker, server, supervisor]), 10)

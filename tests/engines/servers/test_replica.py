@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import resource
+import socket
 from dataclasses import replace
 
 import numpy as np
@@ -12,15 +13,15 @@ import pytest
 from rollwright import InputError, RunError
 from rollwright.core.errors import EngineDown
 from rollwright.core.types import Picture, Prompt, Sampling, Segment
-from rollwright.engines.config import TOKEN_VARIABLE, EngineConfig
-from rollwright.engines.servers import make_replica
-from rollwright.engines.servers.client import Client
-from rollwright.engines.servers.host import GPU_PLACES, LocalHost
+from rollwright.engines.config import EngineConfig
+from rollwright.engines.servers.backend import TOKEN_VARIABLE
+from rollwright.engines.servers.client import Server
+from rollwright.engines.servers.launch import Host
 from rollwright.models.fast_path import wrap_model
 from rollwright.models.routing import RouteShape
 from tests import tiny
 from tests.engines.cost import lines_per_request
-from tests.engines.servers.rig import JUDGED, StandInHost, serving, spec_of
+from tests.engines.servers.rig import JUDGED, StandInHost, chat_of, make_replica, serving, spec_of
 
 PROMPT = [0, 5, 6, 7]
 KINDS = ["vllm", "sglang", "lmdeploy"]
@@ -51,7 +52,7 @@ def going_on(segment, asked, tokens):
 
 @each_kind
 @also_judged
-async def test_routes_are_those_of_the_builtin_engine_across_an_abort(kind, judged, folder_of, tmp_path, device):
+async def test_routes_are_those_of_the_builtin_engine_across_a_pause(kind, judged, folder_of, tmp_path, device):
     policy, host = wrap_model(tiny.make_model("qwen3_moe")), StandInHost(device, judged)
     builtin, asked = tiny.make_engine(policy, device), tiny.request(PROMPT, max_new_tokens=100, temperature=0)
     spec = spec_of(folder_of("qwen3_moe"), tmp_path, routes=policy.routers)
@@ -62,7 +63,8 @@ async def test_routes_are_those_of_the_builtin_engine_across_an_abort(kind, judg
         running = asyncio.create_task(replica.generate(going_on(segment, asked, 97)))
         await until(lambda: host.servers[0].requests)
         await replica.generate(tiny.request([9], 1, 2))
-        await replica.abort(asked.id)
+        await replica.pause()
+        await replica.resume()
         assert (await running).finish_reason == "abort"
         segment = segment.extended(await running)
         segment = segment.extended(await replica.generate(going_on(segment, asked, 4)))
@@ -86,7 +88,7 @@ async def test_images_are_expanded_by_the_server_to_the_learners_tokens(
     spec, model = spec_of(folder_of(family), tmp_path), tiny.make_model(family)
     turns = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a"}, {"type": "image"}]}]
     pictures = Picture(tiny.picture(0), (16, 24)), Picture(tiny.picture(1, 32, 16), (32, 16))
-    context = spec.chat.read(Prompt("row", turns, images=pictures, turns=turns))
+    context = chat_of(spec).read(Prompt("row", turns, images=pictures, turns=turns))
     asked = replace(tiny.request(context.ids, max_new_tokens=4, temperature=0), pixels=context.pixels)
     async with serving({"kind": kind}, spec, StandInHost(device, judged)) as replica:
         assert tiny.gap(model, asked, await replica.generate(asked)) < 1e-4
@@ -109,7 +111,7 @@ async def test_a_stop_string_is_found_across_an_interruption(kind, spec, host):
     asked = tiny.request(PROMPT, max_new_tokens=6, temperature=0)
     async with serving({"kind": kind}, spec, host) as replica:
         free = (await replica.generate(asked)).ids
-        sampling = replace(asked.sampling, stop=(spec.chat.decode(free[:4]),))
+        sampling = replace(asked.sampling, stop=(chat_of(spec).decode(free[:4]),))
         rest = replace(asked, ids=np.array([*PROMPT, *free[:3]], np.int32), prompt_length=4, sampling=sampling)
         stopped = await replica.generate(rest)
     assert (stopped.ids, stopped.finish_reason) == (free[3:4], "stop")
@@ -158,7 +160,7 @@ async def test_a_request_costs_no_more_with_thousands_running_or_waiting(spec, h
         await asyncio.wait(calls)
 
     async with serving({"kind": "sglang", "max_running": max_running}, spec, host) as replica:
-        monkeypatch.setattr(Client, "post", lambda *_: asyncio.Event().wait())
+        monkeypatch.setattr(Server, "post", lambda *_: asyncio.Event().wait())
         assert await lines_per_request(fly_and_cancel, 4096) < 1.2 * await lines_per_request(fly_and_cancel, 64)
 
 
@@ -218,7 +220,8 @@ async def test_speculation_is_counted_where_it_is_on(kind, judged, spec, device)
 
 @each_kind
 @also_judged
-async def test_experts_on_two_gpus_with_whole_layers_on_each(kind, judged, spec, device):
+async def test_experts_on_two_gpus_with_whole_layers_on_each(kind, judged, spec, device, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
     host = StandInHost(device, judged)
     async with serving({"kind": kind, "ep": 2}, spec, host) as replica:
         await asyncio.gather(*(replica.generate(tiny.request(PROMPT, seed, 2)) for seed in range(4)))
@@ -230,16 +233,16 @@ async def test_experts_on_two_gpus_with_whole_layers_on_each(kind, judged, spec,
         "lmdeploy": {"tp": "1", "dp": "2", "ep": "2"},
     }
     assert flags.items() >= expected[kind].items()
-    assert [variables.get(GPU_PLACES) for _, variables in host.spawned] == (
-        ["0", "1"] if kind == "lmdeploy" else [None]
+    assert [variables.get("CUDA_VISIBLE_DEVICES") for _, variables in host.spawned] == (
+        ["4", "5"] if kind == "lmdeploy" else [None]
     )
 
 
 async def test_an_attached_server_needs_its_token_and_is_left_serving(spec, host, monkeypatch):
     async with serving({"kind": "sglang"}, spec, host) as owner:
-        (server,) = owner.running.servers
+        (server,) = owner.receivers()
         assert server.token not in " ".join(host.spawned[0][0]) + repr(server)
-        attach = functools.partial(serving, {"kind": "sglang", "urls": [server.url]}, spec, LocalHost())
+        attach = functools.partial(serving, {"kind": "sglang", "urls": [server.url]}, spec, Host())
         with pytest.raises(RunError, match=TOKEN_VARIABLE):
             await attach().__aenter__()
         monkeypatch.setenv(TOKEN_VARIABLE, server.token)
@@ -249,9 +252,17 @@ async def test_an_attached_server_needs_its_token_and_is_left_serving(spec, host
 
 
 async def test_a_server_that_cannot_start_says_why(spec):
-    replica = make_replica(EngineConfig(kind="sglang", python="/no/such/python"), spec, 0, LocalHost())
+    replica = make_replica({"kind": "sglang", "python": "/no/such/python"}, spec, Host())
     with pytest.raises(EngineDown, match=r"(?s)sglang-0 ended.*Cannot run /no/such/python"):
         await replica.start()
+
+
+async def test_a_server_that_never_answers_is_given_up(spec):
+    with socket.socket() as unused:  # bound, so that nothing else can listen there
+        unused.bind(("127.0.0.1", 0))
+        config = {"kind": "sglang", "urls": [f"http://127.0.0.1:{unused.getsockname()[1]}"], "start_timeout": 0.1}
+        with pytest.raises(EngineDown, match=r"within engine\.start_timeout.*out of reach"):
+            await make_replica(config, spec, Host()).start()
 
 
 @pytest.mark.parametrize(
@@ -269,7 +280,7 @@ async def test_a_server_that_cannot_start_says_why(spec):
 )
 def test_what_a_server_cannot_do_is_refused_before_it_starts(spec, config, changes, message):
     with pytest.raises(InputError, match=message):
-        make_replica(EngineConfig(**config), replace(spec, **changes), 0, LocalHost())
+        make_replica(config, spec_of(spec.model.name, **changes), Host())
 
 
 @pytest.mark.parametrize(
@@ -292,7 +303,5 @@ def test_settings_that_do_not_go_together_are_refused(config, message):
 
 def test_vllm_gives_the_kind_of_logprob_that_the_runs_sampling_can_use(spec):
     samplings = Sampling(8, top_p=0.8), Sampling(8, temperature=0.6)
-    replicas = [
-        make_replica(EngineConfig(kind="vllm"), replace(spec, sampling=each), 0, LocalHost()) for each in samplings
-    ]
+    replicas = [make_replica({"kind": "vllm"}, replace(spec, sampling=each), Host()) for each in samplings]
     assert [each.logprob_kind for each in replicas] == ["raw", "processed"]

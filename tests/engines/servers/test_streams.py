@@ -11,9 +11,11 @@ from torch.multiprocessing import reductions
 from rollwright import RunError
 from rollwright.core.errors import EngineDown
 from rollwright.engines.config import EngineConfig
-from rollwright.weight_sync import sinks
-from rollwright.weight_sync.sinks import stream_sink
-from rollwright.weight_sync.wires import WIRES
+from rollwright.engines.vllm import Vllm
+from rollwright.models import weights
+from rollwright.weight_sync import cuda_ipc
+from rollwright.weight_sync.broadcast import NcclGroup
+from rollwright.weight_sync.publisher import choose_stream
 from tests import tiny
 from tests.engines.servers.rig import JUDGED, StandInHost, serving, spec_of, verdict
 
@@ -21,9 +23,13 @@ ASKED = tiny.request([0, 5, 6, 7])
 also_judged = pytest.mark.parametrize("judged", [pytest.param(False, id="alone"), JUDGED])
 
 
+def stream_sink(config, spec, replicas):
+    return choose_stream(config, spec, 60)([server for replica in replicas for server in replica.receivers()])
+
+
 def buckets_of(model):
-    weights = list(model.state_dict().items())
-    return (dict(weights[start : start + 9]) for start in range(0, len(weights), 9))
+    tensors = list(model.state_dict().items())
+    return (dict(tensors[start : start + 9]) for start in range(0, len(tensors), 9))
 
 
 async def stream(sink, replicas, model):
@@ -44,8 +50,10 @@ def lending_by_copy(monkeypatch):
 
     rebuild_cuda_tensor.__module__, rebuild_cuda_tensor.__qualname__ = reductions.__name__, "rebuild_cuda_tensor"
     monkeypatch.setattr(reductions, "rebuild_cuda_tensor", rebuild_cuda_tensor)
-    monkeypatch.setattr(sinks, "lend", lambda each: (rebuild_cuda_tensor, (each.tolist(), each.shape, *[0] * 5)))
-    monkeypatch.setattr(sinks, "gpu_of", lambda _: "gpu-0")
+    monkeypatch.setattr(
+        cuda_ipc, "reduce_tensor", lambda each: (rebuild_cuda_tensor, (each.tolist(), each.shape, *[0] * 5))
+    )
+    monkeypatch.setattr(cuda_ipc, "_finish_work_on", lambda _: "gpu-0")
 
 
 @pytest.mark.parametrize("kind", ["sglang", "lmdeploy"])
@@ -62,7 +70,7 @@ async def test_one_broadcast_reaches_every_server(kind, judged, folder_of, tmp_p
         assert stream_sink(EngineConfig(kind=kind), spec, [first, second]).key != sink.key
 
 
-async def test_a_server_that_fails_in_a_broadcast_does_not_hold_the_ranks(folder_of, tmp_path, device):
+async def test_a_server_that_fails_in_a_broadcast_does_not_hold_the_ranks(folder_of, tmp_path, device, monkeypatch):
     async def fail(body, query):
         return web.Response(status=500, text="out of memory")
 
@@ -70,8 +78,10 @@ async def test_a_server_that_fails_in_a_broadcast_does_not_hold_the_ranks(folder
     async with serving({"kind": "sglang"}, spec, host) as replica:
         host.servers[0].on_update_weights_from_distributed = fail
         sink = stream_sink(EngineConfig(kind="sglang", start_timeout=5), spec, [replica])
+        buckets = buckets_of(tiny.make_model("qwen2"))
+        monkeypatch.setattr(weights, "buckets", lambda *_, **__: buckets)
         with pytest.raises(EngineDown, match="out of memory"):
-            await asyncio.to_thread(sink.write, 0, buckets := buckets_of(tiny.make_model("qwen2")))
+            await asyncio.to_thread(weights.Sender(None, 0).send, sink)
     assert next(buckets, None) is None
 
 
@@ -95,17 +105,15 @@ async def test_a_server_on_another_gpu_is_refused_before_an_update_begins(folder
 
 
 def test_nothing_is_streamed_on_a_cpu(folder_of):
-    assert stream_sink(EngineConfig(kind="vllm"), spec_of(folder_of("qwen2"), device="cpu"), []) is None
+    assert choose_stream(EngineConfig(kind="vllm"), spec_of(folder_of("qwen2"), device="cpu"), 60) is None
 
 
 @pytest.mark.vllm
-def test_vllms_own_classes_take_the_calls_of_a_broadcast():
-    class Unopened(WIRES["vllm"].group):
-        def _call(self, function, *arguments):
-            pass
-
-    with pytest.MonkeyPatch.context() as patch:
+def test_vllms_own_classes_take_the_calls_of_a_broadcast(folder_of, monkeypatch):
+    monkeypatch.setattr(NcclGroup, "_call", lambda *_: None)
+    with monkeypatch.context() as patch:
         patch.setattr("ctypes.CDLL", lambda name: None)
-        group, wire = Unopened(3, torch.device("cpu"), "", 1), WIRES["vllm"]
-    calls = [wire.join(group, 1), *wire.begin, wire.receive(group, {"w": torch.ones(2, 3)}), *wire.end(group)]
+        group = NcclGroup(3, torch.device("cpu"))
+    api = Vllm(EngineConfig(kind="vllm"), spec_of(folder_of("qwen2")))
+    calls = [api.join(group.info, 1), *api.begin, api.receive("group", {"w": torch.ones(2, 3)}), *api.end("group")]
     assert [verdict("vllm", "request", call.path, call.body) for call in calls] == [None] * 6

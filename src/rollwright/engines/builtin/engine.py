@@ -3,7 +3,7 @@
 import asyncio
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -63,11 +63,6 @@ class BuiltinEngine:
             self._serving = asyncio.create_task(self._serve())
         return await job.result
 
-    async def abort(self, request_id: str) -> None:
-        for job in self._scheduler:
-            if job.request.id == request_id:
-                job.finish("abort")
-
     async def pause(self) -> None:
         self._paused = True
         for job in self._scheduler:
@@ -94,11 +89,8 @@ class BuiltinEngine:
         self._view = None
         self._failure = self._failure or RunError("The engine is closed.")
 
-    async def counters(self) -> Mapping[str, float]:
-        return {"flops": self._flops}
-
     async def metrics(self) -> dict[str, float]:
-        """Since the last call."""
+        """FLOPs since the last call."""
         before, self._reported = self._reported, self._flops
         return {"flops/engine": self._reported - before}
 

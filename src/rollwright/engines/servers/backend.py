@@ -1,160 +1,192 @@
-"""What differs from one make of server to another: its command line, its requests and its replies."""
+"""The base class for what differs between servers: command lines, requests, replies and the calls for weights."""
 
+from __future__ import annotations
+
+import base64
 import json
+import pickle
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from rollwright.core.errors import InputError
-from rollwright.core.protocols import Host, LogprobKind
+from rollwright.core.protocols import LogprobKind, Post
 from rollwright.core.routes import Routes
-from rollwright.core.types import FinishReason, Sampling
-from rollwright.engines.config import EngineConfig
-from rollwright.engines.servers.client import Call
-from rollwright.engines.servers.spec import ServerSpec
+from rollwright.core.types import Request
 
+if TYPE_CHECKING:  # reading a config imports this module, so it must be quick and need no torch
+    from rollwright.engines.config import EngineConfig, EngineSpec
+    from rollwright.engines.servers.launch import Host
+    from rollwright.models.weights import Bucket
+
+TOKEN_VARIABLE = "ROLLWRIGHT_ENGINE_TOKEN"
 TOKEN = "<token>"
-"""In a command or a variable. inside/serve.py puts the token in its place, so that no list of processes shows it."""
-COLOCATED_SHARE = 0.6
-"""Of a GPU's memory, for a server that has a sleeping learner beside it."""
+"""Stands for the token in a command or a variable. inside/serve.py fills it in, so no list of processes shows it."""
+_COLOCATED_SHARE = 0.6
 _SERVE = Path(__file__).parent / "inside" / "serve.py"
 
-Role = Literal["whole", "prefill", "decode", "router"]
+IpcHandles = Mapping[str, Sequence[tuple[Callable[..., Any], tuple[Any, ...]]]]
+"""By the UUID of each of a server's GPUs: for each tensor of a bucket, a function that opens it and its arguments."""
 
 
 @dataclass(frozen=True)
 class Launch:
-    """One process of a replica."""
+    """How to start one process of a replica."""
 
-    role: Role
-    endpoint: tuple[str, int]
+    role: str
+    """It is `whole`, `prefill`, `decode` or `router`."""
+    url: str
     command: Sequence[str]
     environment: Mapping[str, str] = field(default_factory=dict)
     gpus: int = 0
 
-    @property
-    def url(self) -> str:
-        address, port = self.endpoint
-        return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-
 
 @dataclass(frozen=True)
-class Question:
-    """One HTTP request's share of a `Request`."""
-
-    ticket: int
-    """Its name on the server."""
-    ids: list[int]
-    """With one placeholder for each image."""
-    sampling: Sampling
-    seed: int
-    images: Sequence[str]
-    """As data URLs."""
-    routes_from: int
-
-
-@dataclass(frozen=True)
-class Answer:
+class ServerReply:
     ids: Sequence[int]
     logprobs: Sequence[float]
-    finish_reason: FinishReason
+    finish_reason: str
     prompt_tokens: int | None = None
     routes: Routes | None = None
     """[tokens, layers, top_k] from `routes_from` on, as the server gave them."""
     counts: Mapping[str, float] = field(default_factory=dict)
-    """To add to the replica's counters."""
+    """What to add to the replica's counters."""
+
+    def __post_init__(self) -> None:
+        if self.finish_reason not in ("stop", "length", "abort"):
+            raise ValueError(f"the finish reason is {self.finish_reason!r}")
 
 
-class ServerBackend(ABC):
+class WeightApi:
+    """The calls by which an engine takes streamed weights. These defaults are the built-in engine's."""
+
+    checkpoint_layout: ClassVar[bool] = False
+    calls_nccl_itself: ClassVar[bool] = False
+    """If not, it joins a group as `torch.distributed` does."""
+    begin: ClassVar[Sequence[Post]] = ()
+
+    def join(self, group_info: Mapping[str, Any], first_rank: int) -> Post:
+        return Post("/init_weights_update_group", {**group_info, "rank_offset": first_rank})
+
+    def receive(self, group: str, bucket: Bucket) -> Post:
+        """The call returns when the tensors have been broadcast, one by one."""
+        return Post("/update_weights_from_distributed", {**self.describe(bucket), "group_name": group})
+
+    def end(self, group: str | None) -> Sequence[Post]:
+        """After these calls no cache is left. There is no group where the weights went by CUDA IPC."""
+        return ()
+
+    def describe(self, bucket: Bucket, dtypes_key: str = "dtypes") -> dict[str, Any]:
+        return {
+            "names": list(bucket),
+            dtypes_key: [str(tensor.dtype).removeprefix("torch.") for tensor in bucket.values()],
+            "shapes": [list(tensor.shape) for tensor in bucket.values()],
+        }
+
+
+class ServerBackend(WeightApi, ABC):
     """It does no I/O of its own, and refuses on construction what its server cannot do."""
 
+    logprob_kind: LogprobKind
+    checkpoint_layout = True
+    reserved_options: ClassVar[Collection[str]]
+    """The flags that engine.options may not hold."""
     health_path: ClassVar[str]
-    """Answers only if the model's processes do."""
+    """A route that answers only if the model's processes do."""
     paused_health_path: ClassVar[str]
-    """Answers while they are paused, asleep or loading."""
+    """A route that answers while they are paused, asleep or loading."""
     metrics_prefix: ClassVar[str | None] = None
-    """Of its Prometheus counters of speculative decoding, if that is where it keeps them."""
+    """The prefix of its Prometheus counters of speculative decoding, if that is where it keeps them."""
     finds_stop_strings: ClassVar[bool] = True
     reads_stray_placeholders: ClassVar[bool] = False
     """Whether a prompt with images may hold a further placeholder, which the model sampled."""
     answers_while_waking: ClassVar[bool] = True
 
-    pause: ClassVar[Sequence[Call]]
-    """Made once no request is left. Each of these lists goes to every server."""
-    resume: ClassVar[Sequence[Call]]
-    abort_all: ClassVar[Call]
-    sleep: ClassVar[Call]
-    """The weights go to the host's memory, since a wake need not be followed by a publication."""
-    wake_weights: ClassVar[Call]
-    wake_cache: ClassVar[Call]
+    pause: ClassVar[Sequence[Post]]
+    """These calls are made once no request is left. They and those below go to every server of a replica."""
+    resume: ClassVar[Sequence[Post]]
+    abort_all: ClassVar[Post]
+    sleep: ClassVar[Post]
+    """It moves the weights to the host's memory, since a wake need not be followed by a publication."""
+    wake_weights: ClassVar[Post]
+    wake_cache: ClassVar[Post]
+    prepare_ipc: ClassVar[Sequence[Post]] = ()
 
-    def __init__(self, config: EngineConfig, spec: ServerSpec) -> None:
+    def __init__(self, config: EngineConfig, spec: EngineSpec) -> None:
         self.config, self.spec = config, spec
+        self.options = {name.lstrip("-").replace("-", "_"): value for name, value in config.options.items()}
+        self.roles = ["prefill"] * config.prefill + ["decode"] * config.decode or ["whole"]
+        self.memory_share = _COLOCATED_SHARE if spec.colocated else None
+        """The share of a GPU's memory for the server, if it has a sleeping learner beside it."""
         if spec.routes is not None and config.prefill:
             raise InputError(
                 "A decode server does not know the prompt's routes. Set model.routing_replay = false, or leave out "
                 "engine.prefill and engine.decode."
             )
-        if spec.colocated and config.urls:
-            raise InputError("The servers of engine.urls have GPUs of their own, so they cannot be colocated.")
-
-    @property
-    @abstractmethod
-    def logprob_kind(self) -> LogprobKind: ...
-
-    @abstractmethod
-    async def launches(self, host: Host, model: str, seed: int) -> list[Launch]:
-        """They take the host's GPUs in order. A router comes last."""
-
-    @abstractmethod
-    def ask(self, question: Question) -> Call: ...
-
-    @abstractmethod
-    def read(self, question: Question, reply: Any) -> Answer: ...
-
-    @abstractmethod
-    def abort(self, ticket: int) -> Call: ...
-
-    @abstractmethod
-    def load(self, weights: Path) -> Sequence[Call] | None:
-        """None if it reads a folder only when it starts."""
-
-    def command(self, module: str, *arguments: str) -> list[str]:
-        python = str(Path(self.config.python).expanduser()) if self.config.python else sys.executable
-        return [python, str(_SERVE), module, *arguments]
-
-    def options(self) -> dict[str, Any]:
-        return {name.lstrip("-").replace("-", "_"): value for name, value in self.config.options.items()}
-
-    def refuse_options(self, reserved: Collection[str]) -> None:
-        if taken := sorted(self.options().keys() & set(reserved)):
+        if taken := sorted(self.options.keys() & set(self.reserved_options)):
             raise InputError(
                 f"engine.options cannot hold {taken[0]!r}: the run sets it from its own keys, or depends on its value."
             )
 
-    def roles(self) -> list[Role]:
-        prefill: list[Role] = ["prefill"] * self.config.prefill
-        decode: list[Role] = ["decode"] * self.config.decode
-        return prefill + decode or ["whole"]
+    @staticmethod
+    def check_config(config: EngineConfig) -> None:
+        """Raise `ValueError` for settings that the server cannot take in any run. It is called as a config is read."""
+
+    @abstractmethod
+    def launches(self, host: Host, model: str, seed: int) -> list[Launch]:
+        """The processes of one replica. They take the host's GPUs in order, and a router comes last."""
+
+    @abstractmethod
+    def generate(self, request: Request, image_urls: Sequence[str], routes_from: int) -> Post:
+        """The request has one placeholder for each image, and as its id a number that no other request has."""
+
+    @abstractmethod
+    def parse(self, reply: Any, routes_from: int) -> ServerReply: ...
+
+    def load(self, weights: Path) -> Sequence[Post] | None:
+        """The calls that load a model folder, or None if the server reads one only when it starts."""
+        return None
+
+    @abstractmethod
+    def open_ipc(self, bucket: Bucket, handles: IpcHandles) -> Post: ...
+
+    def pickled(self, value: object) -> str:
+        return base64.b64encode(pickle.dumps(value, protocol=4)).decode()
+
+    def command(self, module: str, settings: Mapping[str, Any], *words: str) -> list[str]:
+        """The command that runs `module` in the server's environment, with these words and then `settings` as flags."""
+        python = str(Path(self.config.python).expanduser()) if self.config.python else sys.executable
+        return [python, str(_SERVE), module, *words, *_flags(settings)]
+
+    def router(self, host: Host, module: str, mode: str, members: Sequence[str]) -> Launch:
+        """vLLM's router is a fork of SGLang's, and takes the same flags but for the name of the `mode`."""
+        port = host.free_port()
+        settings = {
+            "host": host.address,
+            "port": port,
+            "prometheus_host": "127.0.0.1",
+            "prometheus_port": host.free_port(),
+            mode: True,
+            "api_key": TOKEN,
+            "disable_retries": True,
+            "disable_circuit_breaker": True,
+            "request_timeout_secs": 24 * 3600,
+            "worker_startup_check_interval": 1,
+        }
+        return Launch("router", host.url(port), [*self.command(module, settings), *members])
 
 
-def flags(settings: Mapping[str, Any]) -> list[str]:
+def _flags(settings: Mapping[str, Any]) -> list[str]:
     """True is a bare flag, False and None are no flag, a list is several words and a table is JSON."""
     words: list[str] = []
     for name, value in settings.items():
         if value is None or value is False:
             continue
-        values = [] if value is True else value if isinstance(value, list | tuple) else [value]
         words.append("--" + name.replace("_", "-"))
-        words += [json.dumps(each) if isinstance(each, Mapping) else str(each) for each in values]
+        if value is not True:
+            values = value if isinstance(value, list | tuple) else [value]
+            words += [json.dumps(each) if isinstance(each, Mapping) else str(each) for each in values]
     return words
-
-
-def finish_reason(name: object) -> FinishReason:
-    match name:
-        case "stop" | "length" | "abort":
-            return name
-    raise ValueError(f"the finish reason is {name!r}")

@@ -1,7 +1,8 @@
-"""One request's tokens, put together from a server's answers and held to the `Engine` protocol."""
+"""One request's tokens, put together from a server's replies and held to the `Engine` protocol."""
 
 import bisect
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -9,18 +10,17 @@ import numpy as np
 from rollwright.core.errors import RunError
 from rollwright.core.routes import Routes
 from rollwright.core.types import FinishReason, Generation, Ids, Request, Sampling
-from rollwright.engines.servers.backend import Answer
-from rollwright.engines.servers.spec import ServerSpec
+from rollwright.engines.servers.backend import ServerReply
 from rollwright.models.routing import RouteShape
 
-_FIRST_STRETCH = 64
+_FIRST_CHUNK_TOKENS = 64
 
 
 class Continuation:
-    """It takes several answers where a server stops at an end token that is not the run's, or knows no stop strings."""
+    """A request takes several replies if a server stops at an end token not the run's, or knows no stop strings."""
 
-    def __init__(self, request: Request, spec: ServerSpec) -> None:
-        self._request, self._spec = request, spec
+    def __init__(self, request: Request, route_shape: RouteShape | None, decode: Callable[[list[int]], str]) -> None:
+        self._request, self._route_shape, self._decode = request, route_shape, decode
         self._ids: list[int] = []
         self._logprobs: list[float] = []
         self._routes: list[Routes] = []
@@ -39,18 +39,18 @@ class Continuation:
         sampling = self._request.sampling
         left = sampling.max_new_tokens - len(self._ids)
         if sampling.stop and not finds_stop_strings:  # doubling wastes at most half, and reads the prompt few times
-            left = min(left, max(_FIRST_STRETCH, len(self._ids)))
+            left = min(left, max(_FIRST_CHUNK_TOKENS, len(self._ids)))
         return replace(sampling, max_new_tokens=left)
 
-    def add(self, answer: Answer) -> int:
-        """Returns how many of its tokens were kept."""
+    def add(self, reply: ServerReply) -> int:
+        """Take a reply's tokens up to the first stop, and return how many those are."""
         length, sampling = len(self._request.ids) + len(self._ids), self._request.sampling
-        _check(answer, length)
-        ids = list(answer.ids)
-        if self._spec.routes is not None and ids:
+        _check(reply, length)
+        ids = list(reply.ids)
+        if self._route_shape is not None and ids:
             context_rows = length - 1 - self.routed
-            rows = 0 if answer.routes is None else len(answer.routes)
-            if rows < context_rows + len(ids) and answer.finish_reason != "abort":
+            rows = 0 if reply.routes is None else len(reply.routes)
+            if rows < context_rows + len(ids) and reply.finish_reason != "abort":
                 raise RunError(
                     f"The server gave routes for {rows} tokens of {context_rows + len(ids)}. If it cannot record this "
                     "model's, set model.routing_replay = false."
@@ -58,23 +58,23 @@ class Continuation:
             ids = ids[: max(0, rows - context_rows)]  # a token without its routes cannot be trained
         stop = self._first_stop(ids)
         ids = ids[:stop]
-        if self._spec.routes is not None and answer.routes is not None and ids:
-            self._routes.append(_as_recorded(answer.routes[: length - 1 - self.routed + len(ids)], self._spec.routes))
+        if self._route_shape is not None and reply.routes is not None and ids:
+            self._routes.append(_as_recorded(reply.routes[: length - 1 - self.routed + len(ids)], self._route_shape))
         self._ids += ids
-        self._logprobs += answer.logprobs[: len(ids)]
+        self._logprobs += reply.logprobs[: len(ids)]
         if stop is not None:
             self.finish_reason = "stop"
         elif len(self._ids) >= sampling.max_new_tokens:
             self.finish_reason = "length"
-        elif answer.finish_reason == "abort":
+        elif reply.finish_reason == "abort":
             self.finish_reason = "abort"
         return len(ids)
 
     def generation(self) -> Generation:
-        """At version 0: the pool knows better."""
+        """The tokens so far, at version 0. The pool stamps the true version on them."""
         routes = np.concatenate(self._routes) if self._routes else None
-        tokens = tuple(self._ids), tuple(self._logprobs), (0,) * len(self._ids)
-        return Generation(*tokens, self.finish_reason or "abort", routes)
+        versions = (0,) * len(self._ids)
+        return Generation(tuple(self._ids), tuple(self._logprobs), versions, self.finish_reason or "abort", routes)
 
     def _first_stop(self, ids: list[int]) -> int | None:
         """How many of these tokens there are up to the first stop, and with it."""
@@ -87,7 +87,7 @@ class Continuation:
         before = [*request.said[-reach:].tolist(), *self._ids][-reach:]
 
         def has_stopped(count: int) -> bool:
-            text = self._spec.chat.decode(before + ids[:count])
+            text = self._decode(before + ids[:count])
             return any(stop in text for stop in sampling.stop)
 
         if not ids or not has_stopped(end or len(ids)):
@@ -95,17 +95,17 @@ class Continuation:
         return bisect.bisect_left(range(end or len(ids)), True, lo=1, key=has_stopped)
 
 
-def _check(answer: Answer, length: int) -> None:
-    if len(answer.ids) != len(answer.logprobs):
-        raise RunError(f"The server gave {len(answer.ids)} tokens and {len(answer.logprobs)} logprobs.")
-    if not answer.ids and answer.finish_reason != "abort":
+def _check(reply: ServerReply, length: int) -> None:
+    if len(reply.ids) != len(reply.logprobs):
+        raise RunError(f"The server gave {len(reply.ids)} tokens and {len(reply.logprobs)} logprobs.")
+    if not reply.ids and reply.finish_reason != "abort":
         raise RunError(f"The server has no room for a token after {length:,}. Raise its limits in engine.options.")
-    if answer.ids and answer.prompt_tokens != length:
+    if reply.ids and reply.prompt_tokens != length:
         raise RunError(
-            f"The server read {answer.prompt_tokens} tokens where the learner has {length}. It cuts long prompts, or "
+            f"The server read {reply.prompt_tokens} tokens where the learner has {length}. It cuts long prompts, or "
             "processes this model's images in another way."
         )
-    if not all(map(math.isfinite, answer.logprobs)):
+    if not all(map(math.isfinite, reply.logprobs)):
         raise RunError("The model's logits hold NaN or infinity. After training, try a lower optim.lr.")
 
 

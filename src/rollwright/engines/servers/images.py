@@ -1,41 +1,38 @@
 """A prompt's images as a server takes them: files, and one placeholder each, which the server expands itself."""
 
 import base64
+import functools
 import io
-from collections import OrderedDict
 from dataclasses import dataclass
 
 import numpy as np
 
 from rollwright.chat.chat import Chat
-from rollwright.chat.images import ImageReader, upright_rgb
+from rollwright.chat.images import upright_rgb
 from rollwright.core.errors import RunError
 from rollwright.core.types import Ids, Pixels
 
-_KEPT = 64
+_CACHED_IMAGES = 256
 
 
 @dataclass(frozen=True)
-class _Image:
+class _EncodedImage:
     url: str
     tokens: Ids
     """What the processor makes of its placeholder."""
     first_place: int
 
 
-class Images:
+class ImageEncoder:
     def __init__(self, chat: Chat) -> None:
         self._chat = chat
-        self._recent: OrderedDict[str, list[_Image]] = OrderedDict()
+        self._read_cached = functools.lru_cache(_CACHED_IMAGES)(self._read)
 
-    def fold(self, ids: Ids, pixels: Pixels | None) -> tuple[list[int], list[str]]:
-        """The ids to send, and the images as data URLs."""
+    def encode(self, ids: Ids, pixels: Pixels | None) -> tuple[Ids, list[str]]:
+        """Return the ids with each image's tokens folded into one placeholder, and the images as data URLs."""
         if pixels is None or (reader := self._chat.images) is None:
-            return ids.tolist(), []
-        images = self._recent.pop(pixels.digest, None) or [self._read(reader, file) for file in pixels.files]
-        self._recent[pixels.digest] = images
-        if len(self._recent) > _KEPT:
-            self._recent.popitem(last=False)
+            return ids, []
+        images = [self._read_cached(file) for file in pixels.files]
         folded, done = [], 0
         for image in images:
             start = int(pixels.places[pixels.places >= done][0]) - image.first_place
@@ -43,17 +40,20 @@ class Images:
                 raise RunError("This model's image tokens depend on the text around them. Use the built-in engine.")
             folded += [*ids[done:start].tolist(), reader.placeholder]
             done = start + len(image.tokens)
-        return folded + ids[done:].tolist(), [image.url for image in images]
+        return np.array(folded + ids[done:].tolist(), np.int32), [image.url for image in images]
 
     def has_stray_placeholder(self, ids: Ids, pixels: Pixels | None) -> bool:
         reader = self._chat.images
         return bool(pixels and reader and np.count_nonzero(ids == reader.placeholder) > len(pixels.places))
 
-    def _read(self, reader: ImageReader, file: bytes) -> _Image:
+    def _read(self, file: bytes) -> _EncodedImage:
+        reader = self._chat.images
+        assert reader is not None
         tokens = reader.encode(self._chat.decode([reader.placeholder]), [file]).ids
         # Not the file itself: a server would treat its rotation, transparency and depth in a way of its own.
         image = upright_rgb(file)
         image.info.clear()
-        image.save(png := io.BytesIO(), "PNG", compress_level=1)
+        png = io.BytesIO()
+        image.save(png, "PNG", compress_level=1)
         url = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
-        return _Image(url, tokens, int(np.argmax(tokens == reader.placeholder)))
+        return _EncodedImage(url, tokens, int(np.argmax(tokens == reader.placeholder)))

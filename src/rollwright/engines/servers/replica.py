@@ -1,84 +1,66 @@
-"""A `Replica` for any make of server."""
+"""The engine that is a client of vLLM, SGLang or LMDeploy."""
 
 import asyncio
 import contextlib
 import re
 import secrets
 import time
-from collections import Counter, OrderedDict
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
+from rollwright.chat.chat import Chat
 from rollwright.core.errors import EngineDown, RunError
-from rollwright.core.protocols import Host, LogprobKind
+from rollwright.core.protocols import Post, Progress, Replica
 from rollwright.core.types import ABORTED, Generation, Request, derive_seed
-from rollwright.engines.servers.backend import Answer, Question, ServerBackend
-from rollwright.engines.servers.client import Call, Client, Server, ServerError, allow_connections
+from rollwright.engines.servers.backend import ServerBackend, ServerReply
+from rollwright.engines.servers.client import Server, ServerError, allow_connections, gather_or_cancel
 from rollwright.engines.servers.continuation import Continuation
-from rollwright.engines.servers.images import Images
-from rollwright.engines.servers.processes import Running, attach, launch
+from rollwright.engines.servers.images import ImageEncoder
+from rollwright.engines.servers.launch import Host, attach, launch
 
-T = TypeVar("T")
 _METRICS = {"drafted": "draft_tokens", "accepted": "accepted_tokens", "passes": "drafts"}
 _ABORT_AGAIN_SECONDS = 0.1
+_Asleep = Literal["wholly", "cache", None]
 
 
-@dataclass(eq=False)
-class _Job:
-    request: Request
-    turn: asyncio.Event = field(default_factory=asyncio.Event)
-    """Set when it has a place, or is not to wait for one any longer."""
-    ended: asyncio.Event = field(default_factory=asyncio.Event)
-    aborted: bool = False
-    ticket: int = 0
-    server: Server | None = None
+class ServerReplica(Replica):
+    """Requests beyond `engine.max_running` wait here and not in the server, so that a pause always reaches them."""
 
-
-class ServerReplica:
-    """Requests beyond `engine.max_running` wait here and not in the server, so that an abort always reaches them."""
-
-    def __init__(self, dialect: ServerBackend, index: int, host: Host) -> None:
-        self._dialect, self._config, self._spec = dialect, dialect.config, dialect.spec
-        self._index, self._host, self._images = index, host, Images(dialect.spec.chat)
-        self._patience = max(60.0, self._config.health_timeout * self._config.health_misses)
-        self._client: Client | None = None
-        self._running: Running | None = None
-        self._waiting: OrderedDict[_Job, None] = OrderedDict()  # a queue that can be left from the middle at once
-        self._placed: set[_Job] = set()
-        self._loads: Counter[str] = Counter()
-        """The calls that each server is answering, by its URL."""
+    def __init__(self, backend: ServerBackend, index: int, host: Host, chat: Chat, progress: Progress) -> None:
+        """It attaches to `engine.urls[index]` if there are urls, and otherwise launches its servers on `host`."""
+        self._backend, self._config, self._spec = backend, backend.config, backend.spec
+        self._index, self._host, self._chat, self._progress = index, host, chat, progress
+        self.name, self.logprob_kind = f"{self._config.kind}-{index}", backend.logprob_kind
+        self._images = ImageEncoder(chat)
+        self._timeout = max(60.0, self._config.health_timeout * self._config.health_misses)
+        self._servers: list[Server] = []
+        self._router: Server | None = None
+        self._places = asyncio.Semaphore(self._config.max_running)
+        self._requests = 0
+        """How many are running or waiting for a place."""
+        self._idle = asyncio.Event()
+        self._open_calls: Counter[str] = Counter()
         self._counts: Counter[str] = Counter()
-        self._paused, self._silent, self._starts = True, False, 0
-        self._asleep: Literal["wholly", "cache", None] = None
-
-    @property
-    def name(self) -> str:
-        return f"{self._config.kind}-{self._index}"
-
-    @property
-    def logprob_kind(self) -> LogprobKind:
-        return self._dialect.logprob_kind
-
-    @property
-    def running(self) -> Running:
-        return self._connected()[1]
+        self._paused, self._skips_health, self._starts = True, False, 0
+        self._asleep: _Asleep = None
 
     async def start(self, weights: Path | None = None) -> None:
         await self.kill()
         allow_connections(self._config.max_running * (len(self._config.urls) or 1))
-        self._client = client = Client()
         self._starts += 1
         try:
             if self._config.urls:
-                self._running = await attach(self._dialect, client, self._config.urls[self._index])
+                self._servers = [await attach(self._backend, self._config.urls[self._index])]
             else:
                 # Servers that shared a seed would give a group's samples the same tokens.
                 seed = derive_seed(self._spec.seed, self._index, self._starts) % 2**30
-                model = str(weights.absolute()) if weights else self._spec.model
-                self._running = await launch(self._dialect, client, self._host, self.name, model, seed)
-            await self._tell(self._dialect.pause, self._patience)
+                model = str(weights.absolute()) if weights else self._spec.model.name
+                self._servers = await launch(self._backend, self._host, self.name, model, seed)
+                self._router = self._servers.pop() if self._config.prefill else None
+            await self._post_to_all(self._backend.pause, self._timeout)
             if weights and self._config.urls:
                 await self.load(weights)
         except BaseException:
@@ -86,210 +68,162 @@ class ServerReplica:
             raise
 
     async def kill(self) -> None:
-        client, self._client, self._running = self._client, None, None
-        self._paused, self._asleep = True, None
+        self._servers, self._paused, self._asleep = [], True, None
         self._counts.clear()
-        self._release(list(self._waiting))
-        if client is not None:
-            await client.close()
-        if not self._config.urls:
-            await self._host.kill()
+        await self._host.kill()
 
     async def close(self) -> None:
-        if self._config.urls and self._running is not None:  # it is someone's, and is left able to serve
+        if self._config.urls:  # it is the user's, and is left able to serve
             with contextlib.suppress(RunError, TimeoutError):
                 async with asyncio.timeout(5):
                     await self.pause()
-                    await self._tell(self._dialect.resume, None)
+                    await self._post_to_all(self._backend.resume, None)
         await self.kill()
 
     async def generate(self, request: Request) -> Generation:
-        self._connected()
+        self._live_servers()
         if not len(request.ids):
             raise ValueError(f"request {request.id} has no token to continue from")
         if self._paused:
             return ABORTED
-        job, so_far = _Job(request), Continuation(request, self._spec)
-        self._waiting[job] = None
+        so_far, arrived = Continuation(request, self._spec.routes, self._chat.decode), time.monotonic()
+        self._requests += 1
         try:
-            self._admit()
-            arrived = time.monotonic()
-            await job.turn.wait()
-            queued = time.monotonic() - arrived
-            while so_far.finish_reason is None and not job.aborted:
-                stray = self._images.has_stray_placeholder(so_far.sequence, request.pixels)
-                if stray and not self._dialect.reads_stray_placeholders:
-                    so_far.finish_reason = "length"
-                else:
-                    self._spec.progress.count_tokens(so_far.add(await self._ask(job, so_far)))
-                    if so_far.finish_reason == "abort" and self._config.prefill and not job.aborted:
-                        so_far.finish_reason = None  # it was meant for another request
+            async with self._places:
+                queued = time.monotonic() - arrived
+                self._live_servers()
+                while so_far.finish_reason is None and not self._paused:
+                    has_stray = self._images.has_stray_placeholder(so_far.sequence, request.pixels)
+                    if has_stray and not self._backend.reads_stray_placeholders:
+                        so_far.finish_reason = "length"
+                    else:
+                        kept = so_far.add(await self._continue(request, so_far))
+                        self._progress.count_tokens(kept)
             return replace(so_far.generation(), queued=queued)
         finally:
-            self._release([job])
-            self._placed.discard(job)
-            job.ended.set()
-            self._admit()
-
-    async def abort(self, request_id: str) -> None:
-        jobs = [job for job in (*self._waiting, *self._placed) if job.request.id == request_id]
-        await self._drain(jobs, lambda: _all(self._abort_one(job) for job in jobs if job in self._placed))
+            self._requests -= 1
+            if not self._requests:
+                self._idle.set()
 
     async def pause(self) -> None:
-        self._connected()
-        if self._paused and not self._placed:
+        """Requests are aborted first, since one that reached a paused server would wait there until the resume."""
+        self._live_servers()
+        if self._paused and not self._requests:
             return
         self._paused = True
-        # Drained first, since a request that reached a paused server would wait there until the resume.
-        await self._drain(
-            [*self._waiting, *self._placed], lambda: self._tell([self._dialect.abort_all], self._patience)
-        )
-        await self._tell(self._dialect.pause, self._patience)
+        deadline = time.monotonic() + self._timeout
+        while self._requests:  # again and again, because an abort can overtake its request
+            if time.monotonic() > deadline:
+                raise EngineDown(f"{self.name} has not given up {self._requests} requests in {self._timeout:g} s.")
+            self._idle.clear()
+            await self._post_to_all([self._backend.abort_all], self._timeout)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_ABORT_AGAIN_SECONDS):
+                    await self._idle.wait()
+        await self._post_to_all(self._backend.pause, self._timeout)
 
     async def resume(self) -> None:
         await self.wake()
         if self._asleep == "cache":  # only now, when the learner has no more use for the memory
-            await self._change_memory(self._dialect.wake_cache, None)
-        await self._tell(self._dialect.resume, self._patience)
+            await self._change_memory(self._backend.wake_cache, None)
+        await self._post_to_all(self._backend.resume, self._timeout)
         self._paused = False
 
     async def sleep(self) -> None:
         if self._spec.colocated and self._asleep != "wholly":
             if self._asleep == "cache":  # vLLM ignores a sleep while it is half awake
-                await self._change_memory(self._dialect.wake_cache, None)
-            await self._change_memory(self._dialect.sleep, "wholly")
+                await self._change_memory(self._backend.wake_cache, None)
+            await self._change_memory(self._backend.sleep, "wholly")
 
     async def wake(self) -> None:
         if self._asleep == "wholly":
-            await self._change_memory(self._dialect.wake_weights, "cache")
+            await self._change_memory(self._backend.wake_weights, "cache")
 
     async def load(self, weights: Path) -> None:
-        if (calls := self._dialect.load(weights.absolute())) is not None:
+        if (posts := self._backend.load(weights.absolute())) is not None:
             await self.wake()
-            await self._tell(calls, self._config.start_timeout)
+            await self._post_to_all(posts, self._config.start_timeout)
         elif self._config.urls:
             raise RunError(f"{self.name} reads a folder only when it starts, so its weights must be streamed to it.")
         else:
-            with self._unable_to_answer():
+            with self._without_health_checks():
                 await self.start(weights)
 
+    def receivers(self) -> list[Server]:
+        return self._live_servers()
+
     async def health(self) -> bool:
-        if self._silent:  # what it is doing has a deadline of its own
+        if self._skips_health:
             return True
-        paused = self._paused
-        path = self._dialect.paused_health_path if paused else self._dialect.health_path
+        if not (self._config.urls or self._host.is_running()):
+            return False
+        was_paused = self._paused
+        path = self._backend.paused_health_path if was_paused else self._backend.health_path
         try:
-            client, running = self._connected()
-            if not (self._config.urls or await self._host.is_running()):
-                return False
-            await _all(client.get(server, path, self._config.health_timeout) for server in running.servers)
+            await self._get_from_all(path, self._config.health_timeout)
         except RunError:
-            if self._paused and not paused:  # the pause may have held the check back
+            if self._paused and not was_paused:  # the pause may have held the check back
                 return await self.health()
             return False
         return True
 
     async def counters(self) -> Mapping[str, float]:
-        client, running = self._connected()
-        if (prefix := self._dialect.metrics_prefix) is None:
+        if (prefix := self._backend.metrics_prefix) is None:
             return dict(self._counts)
-        pages = "\n".join(await _all(client.get(server, "/metrics", self._patience) for server in running.servers))
+        pages = "\n".join(await self._get_from_all("/metrics", self._timeout))
         found = {
             name: re.findall(rf"^{prefix}:spec_decode_num_{key}_total(?:{{.*}})? (\S+)", pages, re.MULTILINE)
             for name, key in _METRICS.items()
         }
         return {name: sum(map(float, values)) for name, values in found.items() if values}
 
-    async def _ask(self, job: _Job, so_far: Continuation) -> Answer:
-        client, running = self._connected()
-        ids, images = self._images.fold(so_far.sequence, job.request.pixels)
-        sampling = so_far.next_sampling(finds_stop_strings=self._dialect.finds_stop_strings)
-        job.ticket = secrets.randbits(62)
-        question = Question(job.ticket, ids, sampling, job.request.seed, images, so_far.routed)
-        job.server = server = running.router or min(running.servers, key=lambda each: self._loads[each.url])
-        self._loads[server.url] += 1
+    async def _continue(self, request: Request, so_far: Continuation) -> ServerReply:
+        """Ask the router, or else the least busy server, for more tokens."""
+        ids, image_urls = self._images.encode(so_far.sequence, request.pixels)
+        sampling = so_far.next_sampling(finds_stop_strings=self._backend.finds_stop_strings)
+        rest = replace(request, id=str(secrets.randbits(62)), ids=ids, sampling=sampling)
+        least_busy = min(self._live_servers(), key=lambda each: self._open_calls[each.url])
+        server = self._router or least_busy
+        self._open_calls[server.url] += 1
         try:
-            reply = await client.post(server, self._dialect.ask(question), None)
+            reply = await server.post(self._backend.generate(rest, image_urls, so_far.routed), None)
         except ServerError:
-            if job.aborted and running.router:  # to a router, an abort during the prefill is a failure
-                return Answer((), (), "abort")
+            if self._paused and self._router:  # to a router, an abort during the prefill is a failure
+                return ServerReply((), (), "abort")
             raise
         finally:
-            self._loads[server.url] -= 1
+            self._open_calls[server.url] -= 1
         try:
-            answer = self._dialect.read(question, reply)
+            parsed = self._backend.parse(reply, so_far.routed)
         except (LookupError, TypeError, ValueError) as error:
             raise RunError(f"{self.name} gave a reply that cannot be read ({error!r}): {str(reply)[:300]}") from error
-        self._counts.update(answer.counts)
-        return answer
+        self._counts.update(parsed.counts)
+        return parsed
 
-    async def _abort_one(self, job: _Job) -> None:
-        client, running = self._connected()
-        for server in running.servers:
-            if running.router or server is job.server:
-                try:
-                    await client.post(server, self._dialect.abort(job.ticket), self._patience)
-                except EngineDown:
-                    raise
-                except RunError:  # LMDeploy refuses an id that it does not know yet, or any more
-                    pass
-
-    async def _drain(self, jobs: list[_Job], abort: Callable[[], Awaitable[object]]) -> None:
-        """Again and again, because an abort can overtake its request."""
-        for job in jobs:
-            job.aborted = True
-        self._release(jobs)
-        deadline = time.monotonic() + self._patience
-        while left := [job for job in jobs if job in self._placed]:
-            if time.monotonic() > deadline:
-                raise EngineDown(f"{self.name} has not given up {len(left)} requests in {self._patience:g} s.")
-            await abort()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_ABORT_AGAIN_SECONDS):
-                    for job in left:
-                        await job.ended.wait()
-
-    def _admit(self) -> None:
-        while self._waiting and len(self._placed) < self._config.max_running:
-            job, _ = self._waiting.popitem(last=False)
-            self._placed.add(job)
-            job.turn.set()
-
-    def _release(self, jobs: list[_Job]) -> None:
-        """Those of them that are waiting go on without a place, to find themselves aborted or the server gone."""
-        for job in jobs:
-            self._waiting.pop(job, None)
-            job.turn.set()
-
-    async def _change_memory(self, call: Call, asleep: Literal["wholly", "cache", None]) -> None:
-        with contextlib.nullcontext() if self._dialect.answers_while_waking else self._unable_to_answer():
-            await self._tell([call], self._config.start_timeout)
+    async def _change_memory(self, post: Post, asleep: _Asleep) -> None:
+        with contextlib.nullcontext() if self._backend.answers_while_waking else self._without_health_checks():
+            await self._post_to_all([post], self._config.start_timeout)
         self._asleep = asleep
 
-    async def _tell(self, calls: Iterable[Call], seconds: float | None) -> None:
-        """All servers at once, because those that share experts wait for each other."""
-        client, running = self._connected()
-        for call in calls:
-            await _all(client.post(server, call, seconds) for server in running.servers)
+    async def _post_to_all(self, posts: Iterable[Post], seconds: float | None) -> None:
+        """Each call goes to all servers at once, because those that share experts wait for each other."""
+        servers = self._live_servers()
+        for post in posts:
+            await gather_or_cancel(server.post(post, seconds) for server in servers)
+
+    async def _get_from_all(self, path: str, seconds: float) -> list[str]:
+        return await gather_or_cancel(server.get(path, seconds) for server in self._live_servers())
 
     @contextlib.contextmanager
-    def _unable_to_answer(self) -> Iterator[None]:
-        self._silent = True
+    def _without_health_checks(self) -> Iterator[None]:
+        """For work during which the server cannot answer. That work has a deadline of its own."""
+        self._skips_health = True
         try:
             yield
         finally:
-            self._silent = False
+            self._skips_health = False
 
-    def _connected(self) -> tuple[Client, Running]:
-        if self._client is None or self._running is None:
+    def _live_servers(self) -> list[Server]:
+        if not self._servers:
             raise EngineDown(f"{self.name} is not running.")
-        return self._client, self._running
-
-
-async def _all(calls: Iterable[Awaitable[T]]) -> list[T]:
-    tasks = [asyncio.ensure_future(call) for call in calls]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
+        return self._servers
