@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import transformers
 
@@ -46,6 +49,11 @@ def test_every_end_id_of_the_model_stops_a_rollout(tmp_path):
     model = tiny.make_model()
     model.generation_config.eos_token_id = [tiny.END, 9]
     assert load_chat(ModelConfig(name=tiny.save_model(tmp_path, model))).stop_ids == {tiny.EOS, tiny.END, 9}
+
+
+def test_rendering_and_dialogue_import_without_torch_or_transformers():
+    code = "import sys, rollwright.chat.dialogue; print({'torch', 'transformers'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
 def test_a_folder_without_a_tokenizer_is_refused(tmp_path):

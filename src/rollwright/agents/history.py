@@ -33,7 +33,7 @@ class History:
         if known and not pictures_in(messages[known:]):  # a segment's images are all in its first passage
             alike = self._by_digest[digests[known]]
             parent = max(reversed(alike), key=lambda turn: _likeness(turn.reply, messages[known - 1]))
-            passage = dialogue.sequel(messages, known, tools, parent.generation.ids[-1])
+            passage = dialogue.after_reply(messages, known, tools, parent.generation.ids[-1])
             if passage is not None and (
                 self._as_sampled
                 or self._spelled(parent) + passage.text == dialogue.chat.render_messages(messages, tools)

@@ -57,7 +57,7 @@ class Session:
             lead = self._history.chat_lead(messages, tools, digests)
         generation, seed = await self._sample(lead, ask, digests[-1])
         text, stop = self._text(generation, ask)
-        tool_use = self._dialogue.chat.tool_use
+        tool_use = self._dialogue.chat.template.tool_use
         parsed = tool_use.parse(_before(stop, text), lead.passage.text, () if ask.max_calls == 0 else tools)
         reply = self._reply(lead, generation, text, stop, replace(parsed, calls=parsed.calls[: ask.max_calls]), seed)
         offered = {tool["function"]["name"] for tool in tools}
@@ -108,7 +108,7 @@ class Session:
 
     def _read(self, ask: Ask) -> tuple[list[Message], Schemas]:
         messages, tools = read_messages(ask.messages), read_tools(ask.tools)
-        if tools and self._dialogue.chat.tool_use.format is None:
+        if tools and self._dialogue.chat.template.tool_use.format is None:
             raise Refused(UNKNOWN_FORMAT)
         return messages, tools
 

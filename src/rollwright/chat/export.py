@@ -1,7 +1,6 @@
 """Write the files beside an exported model that make transformers prompt it and stop it as the run did."""
 
 import json
-import shutil
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,20 +18,17 @@ def save_generation_config(folder: Path, fallback: Mapping[str, Any], stop_ids: 
     file.write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
 
-def save_processor_file(folder: Path, source: Path, images: ImageReader) -> None:
-    """The exported processor is to see images, and to render messages, as the model did in training."""
-    file = folder / source.name
-    shutil.copyfile(source, file)
-    stored = json.loads(file.read_text(encoding="utf-8"))
-    updated = dict(stored)
-    if file.name == "preprocessor_config.json":
-        updated |= images.options
-    elif file.name == "processor_config.json" and "image_processor" in stored:
-        updated["image_processor"] = {**stored["image_processor"], **images.options}
-    if stored.get("chat_template"):
-        updated["chat_template"] = images.processor.chat_template or stored["chat_template"]
-    if updated != stored:
-        file.write_text(json.dumps(updated, indent=2), encoding="utf-8")
+def save_processor_files(folder: Path, sources: Sequence[Path], images: ImageReader) -> None:
+    """Copy a processor's files, changed so that it sees images and renders messages as the model did in training."""
+    for source in sources:
+        settings = json.loads(source.read_text(encoding="utf-8"))
+        if source.name == "preprocessor_config.json":
+            settings |= images.options
+        elif source.name == "processor_config.json" and "image_processor" in settings:
+            settings["image_processor"] |= images.options
+        if settings.get("chat_template") and images.processor.chat_template:
+            settings["chat_template"] = images.processor.chat_template
+        (folder / source.name).write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
 
 def as_ids(given: int | Sequence[int] | None) -> list[int]:

@@ -2,66 +2,57 @@
 
 import json
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
-    AutoTokenizer,
-    GenerationConfig,
-    PreTrainedConfig,
-)
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer, GenerationConfig, PreTrainedConfig
 from transformers.utils.hub import cached_file
 
 from rollwright.chat.chat import Chat
 from rollwright.chat.export import as_ids
-from rollwright.chat.images import ImageReader, deferred
-from rollwright.chat.rendered import USUAL_ENDS
+from rollwright.chat.images import ImageReader
 from rollwright.chat.tool_use import check_response_template
 from rollwright.chat.turn_markers import first_marker, has_tag
 from rollwright.core.errors import InputError
 from rollwright.core.text_files import read_text
 from rollwright.models.config import TEMPLATE_SUFFIXES, ModelConfig, is_jinja
-from rollwright.models.pretrained import OPTIONAL, quiet, reading, takes_images
+from rollwright.models.pretrained import OPTIONAL, quiet, read_config, reading, takes_images
 
-# Exported as they came, so that the parts that training does not load, such as video's, are not lost.
-_PROCESSOR_FILES = (
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "chat_template.json",
-)
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+"""These are exported as they came, so that the parts that training does not load, such as video's, are not lost."""
+_USUAL_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")
+"""The ends of turn of ChatML, Llama 3 and Gemma, whose base models have these tokens and often no template."""
+
+Template = str | dict[str, str]
+"""Jinja text, or several by their names, such as `default` and `tool_use`."""
 
 
 def load_chat(config: ModelConfig, *, raw: bool = False, defers_pixels: bool = False) -> Chat:
-    """All of a model but its weights, so that bad input is found before the long download."""
+    """Load all of a model but its weights, so that bad input is found before the long download."""
     if (Path(config.name) / "adapter_config.json").exists() and not (Path(config.name) / "config.json").exists():
         raise InputError(
             f"{config.name} holds an adapter, and not a whole model. Name its run's model/ folder. If that is an "
             "adapter too, run the training command again with --lora.export merged."
         )
-    with reading(config.name, "config"):
-        model_config = AutoConfig.from_pretrained(config.name, trust_remote_code=False)
+    model_config = read_config(config.name)
     sees = takes_images(model_config)
-    if not (sees or type(model_config) in MODEL_FOR_CAUSAL_LM_MAPPING) or _is_encoder(model_config.architectures):
+    # BERT and its kin have a causal class too, which their published weights were not trained for.
+    is_encoder = any(name.endswith("ForMaskedLM") for name in model_config.architectures or ())
+    if is_encoder or not (sees or type(model_config) in MODEL_FOR_CAUSAL_LM_MAPPING):
         raise InputError(f"The model {config.name!r} is a {model_config.model_type}, not a causal language model.")
     with reading(config.name, "tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(config.name, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes an empty one without files
             raise ValueError("there are no tokenizer files")
     with reading(config.name, "image processor"):
-        images = ImageReader.load(config.name, model_config, config.image_kwargs) if sees else None
-        files = [cached_file(config.name, name, **OPTIONAL) for name in _PROCESSOR_FILES if sees]
+        images = replace(ImageReader.load(config.name, config.image_kwargs), defers=defers_pixels) if sees else None
+        names = _PROCESSOR_FILES if config.chat_template else (*_PROCESSOR_FILES, "chat_template.json")
+        files = [cached_file(config.name, name, **OPTIONAL) for name in names if sees]
     if config.response_template:
         check_response_template(config.response_template)
-    if images is not None and defers_pixels:
-        images = replace(images, defer=partial(deferred, config.name, config.image_kwargs))
     if config.chat_template is not None:
-        _replace_template(tokenizer, images, read_template(config.chat_template))
-        files = [file for file in files if file and Path(file).name != "chat_template.json"]
+        _replace_template(tokenizer, images, _read_template(config.chat_template))
     text_config, generation = model_config.get_text_config(), _generation_settings(config.name, model_config)
     ends = [tokenizer.eos_token_id, getattr(text_config, "eos_token_id", None), generation.get("eos_token_id")]
     chat = Chat(
@@ -81,7 +72,7 @@ def load_chat(config: ModelConfig, *, raw: bool = False, defers_pixels: bool = F
 
 
 def check_teacher(name: str, student: ModelConfig, chat: Chat, *, with_images: bool) -> None:
-    """It is given the student's ids and pixels, so both must mean the same to it."""
+    """The teacher is given the student's ids and pixels, so both must mean the same to it."""
     own = load_chat(student.model_copy(update={"name": name}))
     if clash := chat.tokenizer.get_vocab().items() - own.tokenizer.get_vocab().items():
         raise InputError(
@@ -92,12 +83,7 @@ def check_teacher(name: str, student: ModelConfig, chat: Chat, *, with_images: b
         raise InputError(f"The teacher {name!r} reads images in another way than the policy.")
 
 
-def _is_encoder(architectures: list[str] | None) -> bool:
-    """BERT and its kin have a causal class too, which their published weights were not trained for."""
-    return any(name.endswith("ForMaskedLM") for name in architectures or ())
-
-
-def _replace_template(tokenizer: Any, images: ImageReader | None, template: str | dict[str, str]) -> None:
+def _replace_template(tokenizer: Any, images: ImageReader | None, template: Template) -> None:
     if template != tokenizer.chat_template:
         tokenizer.response_template = None  # it describes what the model's own template writes
     tokenizer.chat_template = template
@@ -110,7 +96,7 @@ def _require_working_template(chat: Chat) -> None:
     try:
         text = chat.render_messages([{"role": "user", "content": question}])
     except InputError as error:
-        if chat.markers.header:  # it demands a system message
+        if chat.template.markers.header:  # it demands a system message
             return
         raise InputError(f"model.chat_template cannot render a user's message: {error.__cause__}") from error
     if question not in text:
@@ -119,23 +105,21 @@ def _require_working_template(chat: Chat) -> None:
 
 def _stopping_at_end_of_turn(chat: Chat) -> Chat:
     """A base model's EOS is often not what its template ends a turn with, and that may be no token at all."""
-    special = {
-        token: text
-        for text, token in chat.tokenizer.get_added_vocab().items()
-        if text.strip() and token != chat.tokenizer.unk_token_id
-    }
-    if not chat.has_template:  # its prompts may be rendered ones
-        return replace(chat, stop_ids=chat.stop_ids | {token for token in special if special[token] in USUAL_ENDS})
-    ending = chat.markers.end_of_turn
+    added = chat.tokenizer.get_added_vocab().items()
+    special = {token: text for text, token in added if text.strip() and token != chat.tokenizer.unk_token_id}
+    if not chat.template.source:  # its prompts may be rendered ones
+        return replace(chat, stop_ids=chat.stop_ids | {token for token in special if special[token] in _USUAL_ENDS})
+    ending = chat.template.markers.end_of_turn
     ids = chat.encode(ending).tolist()
     if not ending.strip() or any(token in chat.stop_ids and chat.decode([token]) in ending for token in ids):
         return chat
-    if (token := next((each for each in ids if each in special), None)) is not None:
-        return replace(chat, stop_ids=chat.stop_ids | {token})
-    if has_tag(tag := first_marker(ending)):
-        return replace(chat, stop=(tag,))
+    if closers := [token for token in ids if token in special]:
+        return replace(chat, stop_ids=chat.stop_ids | {closers[0]})
+    if has_tag(first_marker(ending)):
+        return replace(chat, stop=(first_marker(ending),))
     # Plain words, such as "User:", end a turn only at the start of a line if that is where the template puts them.
-    return replace(chat, stop=("\n" * ending.startswith("\n") + ending.strip(),))
+    newline = "\n" if ending.startswith("\n") else ""
+    return replace(chat, stop=(newline + ending.strip(),))
 
 
 def _generation_settings(name: str, model_config: PreTrainedConfig) -> dict[str, Any]:
@@ -147,13 +131,7 @@ def _generation_settings(name: str, model_config: PreTrainedConfig) -> dict[str,
             return GenerationConfig.from_model_config(model_config).to_diff_dict()
 
 
-Template = str | dict[str, str]
-"""Jinja text, or several by their names, such as `default` and `tool_use`."""
-
-_MODEL_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
-
-
-def read_template(source: str) -> Template:
+def _read_template(source: str) -> Template:
     """`source` is Jinja text, a file, or a model's name or folder."""
     if is_jinja(source):
         return source
@@ -165,7 +143,7 @@ def read_template(source: str) -> Template:
 
 
 def _read_model(name: str) -> Template | None:
-    for file_name in _MODEL_FILES:
+    for file_name in ("chat_template.jinja", "chat_template.json", "tokenizer_config.json"):
         try:
             with quiet():
                 file = cached_file(name, file_name, _raise_exceptions_for_missing_entries=False)
@@ -180,7 +158,7 @@ def _read_model(name: str) -> Template | None:
 
 
 def _read_file(file: Path) -> Template | None:
-    """A JSON file holds it under `chat_template`, as a tokenizer's config does."""
+    """A JSON file holds the template under `chat_template`, as a tokenizer's config does."""
     try:
         text = read_text(file)
         if file.suffix != ".json":

@@ -1,17 +1,14 @@
-"""What a chat template can do with tools, found by trying it; and what is written in where it cannot."""
+"""Show tools to a model and parse its calls, in its template's own format or in a fallback."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, product
 from typing import Any, Self
 
 from rollwright.chat.tool_formats import FORMATS, GRANITE, HERMES, ToolFormat
 from rollwright.core.errors import InputError
 from rollwright.core.types import Message, Schemas
-
-Render = Callable[[Sequence[Message], Schemas, bool], str]
-"""Of messages, tools, and whether to open the assistant's turn."""
 
 _INSTRUCTIONS = """\
 You can call these tools:
@@ -20,6 +17,7 @@ You can call these tools:
 To call one, write:
 <tool_call>{{"name": "the tool's name", "arguments": {{"its argument": "the value"}}}}</tool_call>"""
 
+# A sample conversation, from which we learn what a template does with tools.
 _ARGUMENTS = {"word": "probeword", "count": 7}
 _PROPERTIES = {"word": {"type": "string", "description": "w"}, "count": {"type": "integer", "description": "c"}}
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": ["word"]}
@@ -32,11 +30,13 @@ _RESULT = {"role": "tool", "content": "proberesult", "name": "probetool", "tool_
 
 @dataclass(frozen=True)
 class Parsed:
+    """A reply, taken apart."""
+
     content: str
     reasoning: str
     calls: Sequence[tuple[str, dict[str, Any]]] = ()
     problem: str | None = None
-    """Why what looks like a call is none. All of it is then content."""
+    """Why something that looks like a call could not be read. All of the reply is then content."""
 
 
 @dataclass(frozen=True)
@@ -48,41 +48,22 @@ class ToolUse:
     shows_calls: bool
 
     @classmethod
-    def of(cls, render: Render, ends: Iterable[str], *templates: Mapping[str, Any] | None) -> Self:
-        """`ends` are the texts of the stop tokens. The first of the response `templates` that knows calls is used."""
-
-        def tried(*messages: Message, opens: bool = True) -> str:
-            try:
-                return render(messages, _TOOLS, opens)
-            except Exception:  # a template can raise anything
-                return ""
-
-        listing, whole = tried(_QUESTION), tried(_QUESTION, _ASKS, _RESULT)
+    def of(cls, probe: Callable[..., str], ends: Sequence[str], response_template: Mapping[str, Any] | None) -> Self:
+        """`probe` renders messages, or gives an empty text. `ends` are the texts of the stop tokens."""
+        listing, whole = probe(_QUESTION, tools=_TOOLS), probe(_QUESTION, _ASKS, _RESULT, tools=_TOOLS)
         if "probetool" not in listing or "proberesult" not in whole:
             return cls(HERMES, shows_tools=False, shows_calls=False)
-        given = next(
-            (ToolFormat("its own", each) for each in templates if each and "tool_calls" in each["fields"]), None
-        )
+        given = None
+        if response_template and "tool_calls" in response_template["fields"]:
+            given = ToolFormat("its own", response_template)
         if "probeword" not in whole:
             given = given or (GRANITE if "<|tool_call|>" in listing else None)
             return cls(given or HERMES, shows_tools=given is not None, shows_calls=False)
-        written = tried(_QUESTION, _ASKS, opens=False).rpartition("probequestion")[2]
-        written = written[
-            : min((at for end in ends if (at := written.find(end, written.find("probeword"))) > 0), default=None)
-        ]
-        # From each place on, because where the assistant's turn begins is not known.
-        endings = [written[start:] for start in range(written.find("probetool")) if written[start] in "<[{t"]
-        fitting = (
-            each
-            for each in FORMATS
-            if any(
-                cls(each, True, True).parse(text, "", _TOOLS).calls == [("probetool", _ARGUMENTS)] for text in endings
-            )
-        )
-        return cls(given or next(fitting, None), shows_tools=True, shows_calls=True)
+        written = probe(_QUESTION, _ASKS, tools=_TOOLS, opens=False).rpartition("probequestion")[2]
+        return cls(given or _format_of(written, ends), shows_tools=True, shows_calls=True)
 
     def adapt(self, messages: Sequence[Message], tools: Schemas) -> tuple[Sequence[Message], Schemas]:
-        """What to give to the template."""
+        """Return the messages and tools to give to the template, with what it cannot show written in as text."""
         if not self.shows_calls:
             messages = [self._with_calls_in_text(each) if each.get("tool_calls") else each for each in messages]
         if self.shows_tools:
@@ -90,7 +71,7 @@ class ToolUse:
         plain: list[Message] = []
         for role, run in groupby(messages, key=lambda message: message["role"]):
             neighbours = list(run)
-            plain += [_as_users(neighbours)] if role == "tool" else neighbours
+            plain += [_as_user_message(neighbours)] if role == "tool" else neighbours
         if tools:
             listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
             system = _parts(plain.pop(0), "\n\n") if plain[0]["role"] == "system" else []
@@ -120,11 +101,10 @@ class ToolUse:
 
     def _with_calls_in_text(self, message: Message) -> Message:
         calls = [json.dumps(call.get("function", call), ensure_ascii=False) for call in message["tool_calls"]]
-        written = (
-            f"<|tool_call|>[{', '.join(calls)}]"
-            if self.format is GRANITE
-            else "\n".join(f"<tool_call>{call}</tool_call>" for call in calls)
-        )
+        if self.format is GRANITE:
+            written = f"<|tool_call|>[{', '.join(calls)}]"
+        else:
+            written = "\n".join(f"<tool_call>{call}</tool_call>" for call in calls)
         return {"role": message["role"], "content": [*_parts(message, "\n"), _text(written)]}
 
 
@@ -137,17 +117,31 @@ def check_response_template(template: Mapping[str, Any]) -> None:
         raise InputError(f"model.response_template cannot be used: {error}") from None
 
 
+def _format_of(written: str, ends: Sequence[str]) -> ToolFormat | None:
+    """Return the first format that reads the sample call back from the text that a template has `written` for it."""
+    places = [written.find(end, written.find("probeword")) for end in ends]
+    written = written[: min((place for place in places if place > 0), default=None)]
+    # Where the assistant's turn begins is not known, so each place where a call might begin is tried.
+    candidates = [written[start:] for start in range(written.find("probetool")) if written[start] in "<[{t"]
+    for form, text in product(FORMATS, candidates):
+        if ToolUse(form, True, True).parse(text, "", _TOOLS).calls == [("probetool", _ARGUMENTS)]:
+            return form
+    return None
+
+
 def _parse(text: str, template: Mapping[str, Any], before: str, tools: Schemas) -> Parsed:
     from transformers.utils.chat_parsing import parse_response  # here, so that a plugin's imports stay light
 
     message = parse_response(text, dict(template), prefix=before, tools=[dict(tool) for tool in tools])
-    regions = message.get("tool_calls") or []
-    regions = regions if isinstance(regions, list) else [regions]
-    calls = [
-        _call(each) for region in regions for each in (region if isinstance(region, list) and region else [region])
-    ]
+    regions = _as_list(message["tool_calls"]) if message.get("tool_calls") else []
+    calls = [_call(each) for region in regions for each in _as_list(region)]
     reasoning = message.get("reasoning_content") or message.get("thinking") or message.get("reasoning") or ""
     return Parsed(str(message.get("content") or "").strip(), str(reasoning).strip(), calls)
+
+
+def _as_list(value: object) -> list[Any]:
+    """An empty list stays whole, so that it is reported as a malformed call."""
+    return value if isinstance(value, list) and value else [value]
 
 
 def _call(written: object) -> tuple[str, dict[str, Any]]:
@@ -162,8 +156,8 @@ def _call(written: object) -> tuple[str, dict[str, Any]]:
     return call["name"], arguments
 
 
-def _as_users(results: Sequence[Message]) -> Message:
-    """In no tags, which a small model would write in place of those of a call."""
+def _as_user_message(results: Sequence[Message]) -> Message:
+    """Make one user's message of tools' results. It has no tags, which a small model would copy in its calls."""
     parts = [part for result in results for part in (_text("\n"), _text("Result: "), *_parts(result, ""))]
     return {"role": "user", "content": parts[1:]}
 

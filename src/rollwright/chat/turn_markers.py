@@ -2,12 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
-
-from rollwright.core.types import Message
 
 THINK, END_THINK = "<think>", "</think>"
 
@@ -36,30 +34,23 @@ class TurnMarkers:
     r"""Between the assistant's text and the user's next: `<|im_end|>\n<|im_start|>user\n`."""
 
     @classmethod
-    def of(cls, render: Callable[[Sequence[Message], bool], str]) -> Self:
-        """`render` takes messages, and whether to add the generation prompt."""
-
-        def rendered(*turns: tuple[str, str], opens: bool = True) -> str:
-            try:
-                return render([{"role": role, "content": text} for role, text in turns], opens)
-            except Exception:  # a template can raise anything
-                return ""
-
-        system, question, answer = ("system", _SYSTEM), ("user", _QUESTION), ("assistant", _ANSWER)
-        with_system = rendered(system, question)
-        opening = () if rendered(question) else (system,)  # some templates demand a system message
-        start, _, generating = rendered(*opening, question).rpartition(_QUESTION)
-        finished = rendered(*opening, question, answer, opens=False)
+    def of(cls, probe: Callable[..., str]) -> Self:
+        """`probe` renders the messages that it is given, and gives an empty text if the template refuses them."""
+        system, question = {"role": "system", "content": _SYSTEM}, {"role": "user", "content": _QUESTION}
+        answer, follow_up = {"role": "assistant", "content": _ANSWER}, {"role": "user", "content": _FOLLOW_UP}
+        with_system = probe(system, question)
+        asked = [question] if probe(question) else [system, question]  # some templates demand a system message
+        start, _, generating = probe(*asked).rpartition(_QUESTION)
+        finished = probe(*asked, answer, opens=False)
         answering = _between(finished, _QUESTION, _ANSWER) if _ANSWER in finished else generating
         header = _THINK_TAG.split(_shared_start(generating, answering))[0]
-        longer = rendered(*opening, question, answer, ("user", _FOLLOW_UP))
         return cls(
             starts=(start, with_system.partition(_SYSTEM)[0]) if _SYSTEM in with_system else (start,),
             header=header,
             generation_prefix=generating.removeprefix(header),
             answer_prefix=answering.removeprefix(header),
             after_last_answer=finished.partition(_ANSWER)[2],
-            after_earlier_answer=_between(longer, _ANSWER, _FOLLOW_UP),
+            after_earlier_answer=_between(probe(*asked, answer, follow_up), _ANSWER, _FOLLOW_UP),
         )
 
     @property
@@ -69,7 +60,7 @@ class TurnMarkers:
         return next((text for text in (always, self.after_last_answer) if has_tag(text)), self.after_earlier_answer)
 
     def last_turn(self, text: str) -> str | None:
-        """What follows the last header in the text, whatever the spacing within the header. None without one."""
+        """Return what follows the last header in the text, whatever its spacing, or None if there is none."""
         headers = list(self._header_pattern.finditer(text)) if self.header.strip() else []
         return text[headers[-1].end() :] if headers else None
 
@@ -79,7 +70,7 @@ class TurnMarkers:
         return any(closer in turn for closer in closers if closer)
 
     def continued(self, prompt: str, begun: str) -> str:
-        """A text that ends in the generation prompt, with the beginning of the assistant's turn added verbatim.
+        """Add the beginning of the assistant's turn, verbatim, to a text that ends in the generation prompt.
 
         It stands where the template writes an answer, unless it opens or closes the reasoning itself. It is not given
         to the template, which might trim it, drop its reasoning, or move the system message because of it.
@@ -111,6 +102,6 @@ def _between(text: str, first: str, second: str) -> str:
 
 
 def _shared_start(first: str, second: str) -> str:
-    """Their common prefix, less a tag that it ends in the middle of."""
+    """Return their common prefix, less a tag that it ends in the middle of."""
     shared = os.path.commonprefix([first, second])  # noqa: RUF071
     return re.sub(r"<[^<>\s]*\Z", "", shared)

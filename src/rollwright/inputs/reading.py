@@ -257,7 +257,7 @@ def _check_tools(program: Program, chat: "Chat", prompt: Prompt) -> None:
     if not tools:
         return
     size = len(chat.encode(chat.render_messages(prompt.messages, tools)))
-    if chat.tool_use.format is None:
+    if chat.template.tool_use.format is None:
         raise InputError(UNKNOWN_FORMAT)
     if chat.context is not None and size >= chat.context:
         raise InputError(

@@ -1,0 +1,95 @@
+"""Turn messages into text with a model's chat template, in whichever form of messages that template takes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from rollwright.chat.tool_use import ToolUse
+from rollwright.chat.turn_markers import TurnMarkers
+from rollwright.core.errors import InputError
+from rollwright.core.types import Message, Schemas
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    tokenizer: Any
+    source: str | Mapping[str, str] | None
+    """Jinja text, several such texts by name, or None if the model has no template."""
+    options: Mapping[str, Any]
+    takes_images: bool
+    end_texts: Sequence[str]
+    """The texts of the stop tokens."""
+    response_template: Mapping[str, Any] | None
+    """How the model writes tool calls, if the user or the tokenizer says so."""
+
+    def render(self, messages: Sequence[Message], tools: Schemas = (), *, opens: bool = True) -> str:
+        """With `opens`, the text ends in the generation prompt, where the assistant is to write."""
+        if not self.source:
+            raise InputError(
+                "The model has no chat template, so it cannot take messages, images or tools. Supply one with "
+                "model.chat_template: Jinja text, a file of it, or the name of a model that has one."
+            )
+        if self.takes_images and not self._takes_parts and any(map(has_image, messages)):
+            raise InputError("The chat template has no place for an image. Set model.chat_template to one that has.")
+        try:
+            if tools or any(each["role"] == "tool" or each.get("tool_calls") for each in messages):
+                messages, tools = self.tool_use.adapt(messages, tools)
+            return self._apply(messages, tools, opens, self._takes_parts)
+        except Exception as error:  # a template can raise anything
+            raise InputError(f"The model's chat template refuses this prompt: {error}") from error
+
+    @cached_property
+    def markers(self) -> TurnMarkers:
+        return TurnMarkers.of(self._probe)
+
+    @cached_property
+    def tool_use(self) -> ToolUse:
+        return ToolUse.of(self._probe, self.end_texts, self.response_template)
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """A vision model's template takes content parts and a text model's plain text, unless it shows otherwise."""
+        for as_parts in (self.takes_images, not self.takes_images):
+            text = self._probe({"role": "user", "content": "probetext"}, as_parts=as_parts)
+            if "probetext" in text and "'probetext'" not in text:
+                return as_parts
+        return self.takes_images
+
+    def _probe(self, *messages: Message, tools: Schemas = (), opens: bool = True, as_parts: bool | None = None) -> str:
+        """Render sample messages, to see what the template makes of them. The text is empty if it refuses them."""
+        try:
+            return self._apply(messages, tools, opens, self._takes_parts if as_parts is None else as_parts)
+        except Exception:  # a template can raise anything
+            return ""
+
+    def _apply(self, messages: Sequence[Message], tools: Schemas, opens: bool, as_parts: bool) -> str:
+        text: str = self.tokenizer.apply_chat_template(
+            [_with_content_as(message, as_parts) for message in messages],
+            chat_template=self.source if isinstance(self.source, str) else None,
+            tokenize=False,
+            add_generation_prompt=opens,
+            **({**self.options, "tools": list(tools)} if tools else self.options),
+        )
+        return text
+
+
+def text_of(message: Message) -> str:
+    """Return a message's text, whether its content is a string or a list of parts."""
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def has_image(message: Message) -> bool:
+    content = message.get("content")
+    return isinstance(content, list) and any("text" not in part for part in content)
+
+
+def _with_content_as(message: Message, parts: bool) -> Message:
+    """Some vision templates drop a content that is a string, and most others print a list of parts as Python code."""
+    content = message.get("content")
+    if parts and isinstance(content, str):
+        return {**message, "content": [{"type": "text", "text": content}]}
+    if not parts and isinstance(content, list):
+        return {**message, "content": text_of(message)}
+    return message
