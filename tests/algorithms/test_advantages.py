@@ -11,7 +11,7 @@ from rollwright import InputError, RunError
 from rollwright.algorithms.advantages import gae, whitened
 from rollwright.algorithms.batch import BatchMaker
 from rollwright.algorithms.config import AlgorithmConfig
-from rollwright.algorithms.normalization import denominators
+from rollwright.algorithms.losses import denominators
 from rollwright.core.types import Generation, Group, Prompt, Reward, Rollout, Segment
 from tests import tiny
 

@@ -96,20 +96,25 @@ async def test_the_gradient_is_trls_on_the_same_batch(ours, theirs, device, monk
     assert_same_gradient(seen[1], plain)
 
 
-@pytest.mark.parametrize("budget", [1, 10_000])
+def learners_for_both_splits(model, device, algorithm):
+    """One takes a rollout at a time, and the other all at once. Neither changes the weights."""
+    policy, optim = wrap_model(model), {"lr": 0, "value_lr": 0}
+    return [
+        tiny.make_learner(policy, device, algorithm=algorithm, optim=optim, micro_batch_tokens=budget)
+        for budget in (1, 10_000)
+    ]
+
+
 @pytest.mark.parametrize("normalize", ["token", "rollout", "constant", "sign"])
-async def test_each_normalisation_with_kl_and_entropy_gives_one_gradient_for_any_split(
-    normalize,
-    budget,
-    device,
-    gradients,  # noqa: F811
-):
+async def test_each_normalisation_with_kl_and_entropy_gives_one_gradient_for_any_split(normalize, device, gradients):  # noqa: F811
     model = tiny.make_model()
     reference = copy.deepcopy(model)
     algorithm = {"loss": "oreal", "normalize": normalize, "kl_coef": 0.3, "kl_estimator": "k2", "entropy_coef": 0.2}
-    learner = tiny.make_learner(wrap_model(model), device, algorithm=algorithm, micro_batch_tokens=budget)
+    learners = learners_for_both_splits(model, device, algorithm)
     plain = copy.deepcopy(shrink(model, 0.9))
-    await learner.update(batch := batch_for(plain))
+    batch = batch_for(plain)
+    for learner in learners:
+        await learner.update(batch)
 
     policy, others = [], []
     for example in (examples := examples_of(batch)):
@@ -126,20 +131,24 @@ async def test_each_normalisation_with_kl_and_entropy_gives_one_gradient_for_any
         "constant": torch.cat(both).sum() / (12 * 50),
         "sign": sum(torch.cat(each).mean() for each in by_sign) + torch.cat(others).mean(),
     }[normalize].backward()
+    assert_same_gradient(gradients[1], plain)
     assert_same_gradient(gradients[0], plain)
 
 
-@pytest.mark.parametrize(("family", "budget"), [("llama", 1), ("llama", 10_000), ("lfm2", 10_000)])
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
 @pytest.mark.parametrize("advantage", ["reinforce_pp", "gae"])
-async def test_token_level_advantages_follow_their_papers(advantage, family, budget, device, gradients):  # noqa: F811
+async def test_token_level_advantages_follow_their_papers(advantage, family, device, gradients):  # noqa: F811
     model = tiny.make_model(family)
     reference = copy.deepcopy(model)
     algorithm = {"advantage": advantage, "kl_coef": 0.1, "kl_estimator": "k1", "gamma": 0.9, "gae_lambda": 0.8}
-    learner = tiny.make_learner(wrap_model(model), device, algorithm=algorithm, micro_batch_tokens=budget)
-    if (head := learner.objective.value_head) is not None:
-        torch.nn.init.normal_(head.weight, std=0.1, generator=torch.Generator().manual_seed(0))
+    learners = learners_for_both_splits(model, device, algorithm)
+    for learner in learners:
+        if (head := learner.objective.value_head) is not None:
+            torch.nn.init.normal_(head.weight, std=0.1, generator=torch.Generator().manual_seed(0))
     plain, head = copy.deepcopy((shrink(model, 0.9), head))
-    await learner.update(batch := batch_for(plain))
+    batch = batch_for(plain)
+    for learner in learners:
+        await learner.update(batch)
 
     logprobs, values, advantages = [], [], []
     for example in examples_of(batch):
@@ -155,8 +164,9 @@ async def test_token_level_advantages_follow_their_papers(advantage, family, bud
     logprobs, values, advantages = torch.cat(logprobs), torch.cat(values), torch.stack(advantages)
     loss = -((advantages - advantages.mean()) / advantages.std(correction=0) * logprobs).mean()
     (loss + 0.5 * (values - (values.detach() + advantages)).square().mean() / 2).backward()
-    assert_same_gradient(gradients[0], plain)
-    assert head is None or torch.allclose(gradients[0]["value_head.weight"], head.weight.grad, atol=1e-5)
+    for found in (gradients[0], gradients[1]):
+        assert_same_gradient(found, plain)
+        assert head is None or torch.allclose(found["value_head.weight"], head.weight.grad, atol=1e-5)
 
 
 async def test_distillation_follows_the_reverse_kl_of_each_token(device, gradients):  # noqa: F811

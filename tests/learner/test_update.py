@@ -56,26 +56,34 @@ def gradients(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("kl_coef", [0.0, 0.3])
-@pytest.mark.parametrize("budget", [1, 30, 80, 10_000])
 @pytest.mark.parametrize("family", [*tiny.FAST, "lfm2"])
-async def test_any_split_gives_the_plain_gradient(family, budget, kl_coef, device, gradients):
+async def test_any_split_gives_the_plain_gradient(family, device, gradients):
     model = tiny.make_model(family)
-    reference = copy.deepcopy(model)
-    options = {"algorithm": {"kl_coef": kl_coef}, "temperature": 0.8, "micro_batch_tokens": budget}
-    learner = tiny.make_learner(wrap_model(model), device, **options)
+    reference, policy = copy.deepcopy(model), wrap_model(model)
+    options = {"optim": {"lr": 0}, "temperature": 0.8}
+    learners = {
+        kl_coef: [
+            tiny.make_learner(policy, device, algorithm={"kl_coef": kl_coef}, micro_batch_tokens=budget, **options)
+            for budget in (1, 30, 80, 10_000)
+        ]
+        for kl_coef in (0.0, 0.3)
+    }
     with torch.no_grad():  # away from the reference, so that the KL has a gradient
         for weight in model.parameters():
             weight.mul_(0.95)
     plain = copy.deepcopy(model)
     batch = batch_for(plain, temperature=0.8)
-    update = await learner.update(batch)
-
-    loss = plain_loss(plain, tiny.examples_of(batch), reference, kl_coef, 0.8)
-    loss.backward()
-    torch.testing.assert_close(gradients[0], {n: w.grad for n, w in plain.named_parameters()}, atol=2e-5, rtol=1e-4)
-    assert update.metrics["loss/policy"] + kl_coef * update.metrics["loss/kl"] == pytest.approx(loss.item(), abs=1e-5)
-    assert update.mismatch.max_abs < 1e-4
+    for kl_coef, by_budget in learners.items():
+        plain.zero_grad()
+        loss = plain_loss(plain, tiny.examples_of(batch), reference, kl_coef, 0.8)
+        loss.backward()
+        expected = {name: weight.grad for name, weight in plain.named_parameters()}
+        for learner in by_budget:
+            update = await learner.update(batch)
+            torch.testing.assert_close(gradients.pop(), expected, atol=2e-5, rtol=1e-4)
+            total = update.metrics["loss/policy"] + kl_coef * update.metrics["loss/kl"]
+            assert total == pytest.approx(loss.item(), abs=1e-5)
+            assert update.mismatch.max_abs < 1e-4
 
 
 async def test_several_updates_follow_adamw_with_clipping_of_ratio_and_gradient(device):
@@ -188,8 +196,11 @@ async def test_a_mixture_of_experts_gets_the_same_gradient_bit_for_bit_each_time
     model = tiny.make_model("granitemoe", num_experts_per_tok=5, hidden_size=128, spread=0.05)
     model.set_experts_implementation("grouped_mm")
     learner, batch = tiny.make_learner(wrap_model(model), device, optim={"lr": 0}), batch_for(model)
-    for _ in range(30):
+    modes = []  # a few repeats could miss a race, so the setting that rules it out is checked too
+    model.model.norm.weight.register_hook(lambda _: modes.append(torch.are_deterministic_algorithms_enabled()))
+    for _ in range(4):
         await learner.update(batch)
+    assert modes == [True] * 4
     assert all(tiny.same_weights(each, gradients[0]) for each in gradients)
 
 

@@ -60,16 +60,15 @@ def ratio(model, segment, learns):
     return Flops(PlainModel(model)).of_scoring([segment], learns=learns) / counter.get_total_flops()
 
 
-@pytest.mark.parametrize("learns", [False, True])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_the_count_is_within_five_percent_of_pytorchs(unmasked, folder_of, name, learns):
+def test_the_count_is_within_five_percent_of_pytorchs(unmasked, folder_of, name):
     family, changes = FAMILIES[name]
     context = Segment.of_context(tiny.random_ids(20, 1))
     if "image" in name:
         context = load_chat(ModelConfig(name=folder_of(family))).read_sample_image()
-    found = ratio(tiny.make_model(family, **changes), reply(context, 65 - len(context.ids)), learns)
-    print(f"{name} {learns} {found:.3f}")
-    assert found == pytest.approx(1, abs=0.05)
+    model, segment = tiny.make_model(family, **changes), reply(context, 65 - len(context.ids))
+    assert ratio(model, segment, learns=True) == pytest.approx(1, abs=0.05)
+    assert ratio(model, segment, learns=False) == pytest.approx(1, abs=0.05)
 
 
 def test_frozen_weights_get_no_gradient(unmasked, folder_of, device):

@@ -26,25 +26,27 @@ def segments_for(model):
     return [*segments, turns]
 
 
-def check_against_plain(policy, plain, temperature=0.7, tolerance=1e-4, segments=None):
+def check_against_plain(policy, plain, temperature=0.7, tolerance=1e-4, segments=None, others=()):
+    """`others` are further policies that must agree. They may share their weights."""
     segments = segments or segments_for(plain)
     expected = torch.cat([tiny.plain_logprobs(plain, segment, temperature) for segment in segments])
-    actual = policy.score(segments, temperature).logprobs
-    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
     weights = torch.linspace(-1, 2, len(expected), device=expected.device)
     (expected * weights).mean().backward()
-    (actual * weights).mean().backward()
-    for (name, ours), theirs in zip(policy.model.named_parameters(), plain.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad, theirs.grad, atol=tolerance, rtol=1e-4, msg=lambda m, n=name: n + m)
+    for each in (policy, *others):
+        each.model.zero_grad()
+        actual = each.score(segments, temperature).logprobs
+        torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+        (actual * weights).mean().backward()
+        for (name, ours), theirs in zip(each.model.named_parameters(), plain.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad, theirs.grad, atol=tolerance, rtol=1e-4, msg=lambda m, n=name: n + m)
 
 
-@pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("family", tiny.FAST + tiny.EXPERTS + tiny.VISION + tiny.SLOW)
-def test_logprobs_and_gradients_equal_the_plain_forwards(family, recompute):
+def test_logprobs_and_gradients_equal_the_plain_forwards_with_and_without_recomputation(family):
     model = tiny.make_model(family)
-    policy = for_learning(wrap_model(copy.deepcopy(model)), recompute=recompute)
+    policy = wrap_model(copy.deepcopy(model))
     assert isinstance(policy, PlainModel if family in tiny.SLOW else PackedModel)
-    check_against_plain(policy, model)
+    check_against_plain(for_learning(policy, recompute=False), model, others=[for_learning(policy, recompute=True)])
 
 
 @pytest.mark.parametrize("onednn", [False, True])

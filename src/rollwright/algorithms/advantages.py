@@ -26,7 +26,7 @@ def grpo(scores: Sequence[float]) -> list[float]:
 
 def dr_grpo(scores: Sequence[float]) -> list[float]:
     """score - mean (Liu et al. 2025, arXiv:2503.20783)."""
-    return _less(scores, statistics.mean(scores))
+    return _minus(scores, statistics.mean(scores))
 
 
 def rloo(scores: Sequence[float]) -> list[float]:
@@ -36,7 +36,7 @@ def rloo(scores: Sequence[float]) -> list[float]:
 
 def opo(scores: Sequence[float], lengths: Sequence[int]) -> list[float]:
     """score - the mean weighted by length (Hao et al. 2025, arXiv:2505.23585)."""
-    return _less(scores, statistics.fmean(scores, [max(1, length) for length in lengths]))
+    return _minus(scores, statistics.fmean(scores, [max(1, length) for length in lengths]))
 
 
 def pass_at_k(accuracies: Sequence[float], config: AlgorithmConfig) -> list[float]:
@@ -55,16 +55,16 @@ def pass_at_k(accuracies: Sequence[float], config: AlgorithmConfig) -> list[floa
 
 
 def chance_to_pass(size: int, right: int, k: int) -> float:
-    """That k rollouts, drawn without replacement from a group, hold a right one."""
+    """Return the chance that k rollouts, drawn without replacement from a group, hold a right one."""
     return 1 - math.comb(size - right, k) / math.comb(size, k)
 
 
 def outcome(scores: Sequence[float]) -> list[float]:
-    """No baseline yet: the learner spreads the score over the tokens. See credit.py."""
+    """The score itself, which the learner then spreads over the tokens with `gae`."""
     return list(scores)
 
 
-def _less(scores: Sequence[float], baseline: float) -> list[float]:
+def _minus(scores: Sequence[float], baseline: float) -> list[float]:
     return [0.0] * len(scores) if all_equal(scores) else [score - baseline for score in scores]
 
 
@@ -93,12 +93,13 @@ def gae(score: float, penalties: Floats, values: Floats, gamma: float, smoothing
     errors[-1] += score
     advantages, later = [], 0.0
     for error in reversed(errors.tolist()):
-        advantages.append(later := error + gamma * smoothing * later)
+        later = error + gamma * smoothing * later
+        advantages.append(later)
     return np.array(advantages[::-1], np.float32)
 
 
 def whitened(advantages: Sequence[Floats], among: Sequence[Floats]) -> list[Floats]:
-    """Shifted and scaled so that those `among` which they are have a mean of 0 and a standard deviation of 1."""
+    """Standardise the advantages by the mean and the deviation of all those in `among`, which is the whole step."""
     joined = np.concatenate(among).astype(np.float64)
     mean, deviation = joined.mean(), joined.std()
     if deviation <= 1e-6 * max(1.0, abs(mean)):  # float32's rounding, which must not be blown up into a signal

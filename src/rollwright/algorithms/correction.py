@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from rollwright.algorithms.config import CorrectionConfig
-from rollwright.algorithms.losses import MAX_LOG_RATIO, over_sequence
+from rollwright.algorithms.losses import MAX_LOG_RATIO, sequence_mean, sequence_sum
 
 
 class Correction(NamedTuple):
-    """Each [tokens]."""
+    """Each token's weight, and whether that was truncated, masked or vetoed. All have the shape [tokens]."""
 
     weights: Tensor
     truncated: Tensor
@@ -20,21 +20,21 @@ class Correction(NamedTuple):
 
 
 def correct(learner: Tensor, sampler: Tensor, lengths: Sequence[int], config: CorrectionConfig) -> Correction:
-    """From both sides' logprobs [tokens] of consecutive sequences of `lengths`. The learner's are before any update."""
+    """Compare the logprobs [tokens] of consecutive sequences of `lengths`. The learner's are before any update."""
     gaps = learner - sampler
     if config.level == "token":
         log_ratios = gaps
     elif config.level == "sequence":
-        log_ratios = over_sequence(gaps, lengths)
+        log_ratios = sequence_sum(gaps, lengths)
     elif config.level == "geometric":
-        log_ratios = over_sequence(gaps, lengths) / over_sequence(torch.ones_like(gaps), lengths)
+        log_ratios = sequence_mean(gaps, lengths)
     else:
         log_ratios = torch.zeros_like(gaps)
     ratios = log_ratios.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
 
     bounded = ratios if config.mode == "mask" else ratios.clamp(config.truncate_low, config.truncate_high)
     masked = _outside(ratios, config.mask_low, config.mask_high) & (config.mode != "truncate")
-    vetoed = over_sequence(_outside(gaps.exp(), config.veto_low, config.veto_high), lengths) > 0
+    vetoed = sequence_sum(_outside(gaps.exp(), config.veto_low, config.veto_high), lengths) > 0
     return Correction(bounded.masked_fill(masked | vetoed, 0), bounded != ratios, masked, vetoed)
 
 

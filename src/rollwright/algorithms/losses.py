@@ -1,4 +1,4 @@
-"""Losses per token. Every tensor here has the shape [tokens]; the caller weights and sums them.
+"""Losses per token, and their denominators. Every tensor has the shape [tokens]; the caller weights and sums them.
 
 A policy loss names the arguments that it wants of `ARGUMENTS`, as a user's own does. Beside the loss it may return
 which tokens it clipped.
@@ -7,10 +7,11 @@ which tokens it clipped.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rollwright.algorithms.config import AlgorithmConfig, KlEstimator
+from rollwright.algorithms.config import AlgorithmConfig, KlEstimator, Normalization
 from rollwright.core.errors import RunError, describe_failure
 from rollwright.runtime.plugins import ByName, choose_function, require_plain
 
@@ -34,9 +35,7 @@ def gspo(
 
     This is the paper's token form, which has the same gradient and allows an advantage for each token.
     """
-    mean = over_sequence((logprobs - old_logprobs).detach(), lengths) / over_sequence(
-        torch.ones_like(logprobs), lengths
-    )
+    mean = sequence_mean((logprobs - old_logprobs).detach(), lengths)
     return _surrogate(_exp(mean + (logprobs - logprobs.detach())), advantages, config)
 
 
@@ -86,7 +85,9 @@ def per_token(
 def kl(logprobs: Tensor, reference: Tensor, estimator: KlEstimator) -> Tensor:
     """Schulman's estimates of KL(policy ‖ reference), from tokens that the policy drew."""
     gap = (logprobs - reference).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
-    return gap if estimator == "k1" else gap.square() / 2 if estimator == "k2" else (-gap).expm1() + gap
+    if estimator == "k1":
+        return gap
+    return gap.square() / 2 if estimator == "k2" else (-gap).expm1() + gap
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
@@ -95,10 +96,28 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float)
     return torch.maximum((values - returns).square(), (held - returns).square()) / 2
 
 
-def over_sequence(values: Tensor, lengths: Sequence[int]) -> Tensor:
-    """For each token, the sum over its sequence."""
+def denominators(
+    lengths: Sequence[int], advantages: Sequence[float], kind: Normalization, max_new_tokens: int
+) -> list[int]:
+    """Return what each rollout's loss is divided by. It is fixed for a whole update, before that is split."""
+    if kind == "token":
+        return [sum(lengths)] * len(lengths)
+    if kind == "sign":
+        signs = np.sign(advantages)
+        tokens = {sign: int(np.sum(lengths, where=signs == sign)) for sign in (-1, 0, 1)}
+        return [tokens[sign] for sign in signs]
+    rollouts = sum(length > 0 for length in lengths)
+    return [rollouts * (max_new_tokens if kind == "constant" else length) for length in lengths]
+
+
+def sequence_sum(values: Tensor, lengths: Sequence[int]) -> Tensor:
+    """Return for each token the sum over its sequence."""
     sums = torch.stack([each.sum() for each in values.split(list(lengths))])
     return sums.repeat_interleave(torch.tensor(lengths, device=values.device), output_size=len(values))
+
+
+def sequence_mean(values: Tensor, lengths: Sequence[int]) -> Tensor:
+    return sequence_sum(values, lengths) / sequence_sum(torch.ones_like(values), lengths)
 
 
 def _exp(log_ratio: Tensor) -> Tensor:

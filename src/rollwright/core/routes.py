@@ -34,7 +34,7 @@ class Piece:
         return cls(key, routes.shape, routes.dtype, route_digests(routes))
 
     def __deepcopy__(self, memo: object) -> Self:
-        """It never changes, and a store may not know how to count a copy of its key."""
+        """A piece never changes, and a store may not know how to count a copy of its key."""
         return self
 
 
@@ -55,24 +55,25 @@ AnyRoutes = Routes | RoutesHandle
 
 
 def join_routes(*parts: AnyRoutes | None) -> AnyRoutes | None:
-    """A handle if any of the parts is one. Nothing is fetched."""
-    if not (known := [each for each in parts if each is not None]):
-        return None
-    if (store := next((each.store for each in known if isinstance(each, RoutesHandle)), None)) is None:
-        return np.concatenate([each for each in known if not isinstance(each, RoutesHandle)])
+    """Join consecutive routes, without fetching any. The result is a handle if any of the parts is one."""
+    known = [each for each in parts if each is not None]
+    store = next((each.store for each in known if isinstance(each, RoutesHandle)), None)
+    if store is None:
+        arrays = [each for each in known if not isinstance(each, RoutesHandle)]
+        return np.concatenate(arrays) if arrays else None
     handles = [each if isinstance(each, RoutesHandle) else RoutesHandle.of(each, store) for each in known]
     return RoutesHandle(store, tuple(piece for handle in handles for piece in handle.pieces))
 
 
 def resolve_routes(routes: AnyRoutes | None) -> Routes | None:
-    """It may wait for another node, so an event loop calls it on a thread."""
+    """Fetch a handle's array. That may wait for another node, so an event loop calls it on a thread."""
     if isinstance(routes, RoutesHandle):
         return np.concatenate(routes.store.get([piece.key for piece in routes.pieces]))
     return routes
 
 
 def route_digests(routes: AnyRoutes) -> NDArray[np.uint64]:
-    """[tokens]: a hash of each token's experts. Nothing is fetched."""
+    """Return a hash of each token's experts, [tokens], without fetching them."""
     if isinstance(routes, RoutesHandle):
         return np.concatenate([piece.digests for piece in routes.pieces])
     experts = routes.reshape(len(routes), routes.shape[1] * routes.shape[2])

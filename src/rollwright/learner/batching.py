@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from torch import Tensor
 
-from rollwright.algorithms.normalization import denominators
+from rollwright.algorithms.losses import denominators
 from rollwright.core.types import Batch, Generation, Group, Segment
 from rollwright.learner.config import LearnerSettings
 from rollwright.models.language_model import LanguageModel, PackedModel
@@ -22,8 +22,8 @@ class MicroBatch:
 
     segments: list[Segment] = field(default_factory=list)
     advantages: Sequence[float] = ()
-    """One for each segment, as with the denominators of the loss."""
     denominators: Sequence[int] = ()
+    """Each segment has one advantage, and one denominator for its loss."""
     update_tokens: int = 0
     """All the trained tokens of the update, counted before any is skipped or split off."""
     tokens: int = 0
@@ -130,9 +130,8 @@ def _split_update(
     owner = {segment: index for index, rollout in enumerate(rollouts) for segment in rollout.segments}
 
     def has_gradient(segment: Segment) -> bool:
-        return segment.trained_tokens > 0 and (
-            advantages[owner[segment]] != 0 or not settings.algorithm.needs_advantage
-        )
+        has_signal = advantages[owner[segment]] != 0 or not settings.algorithm.needs_advantage
+        return has_signal and segment.trained_tokens > 0
 
     useful = [
         [each for rollout in group.rollouts for each in rollout.segments if has_gradient(each)] for group in groups

@@ -36,7 +36,7 @@ _BROKEN_OFF = (
 
 
 class LocalLearner:
-    """With several ranks, every method is a collective. `building.py` makes one."""
+    """`building.py` makes one. With several ranks, every method is a collective."""
 
     def __init__(
         self,
@@ -131,7 +131,7 @@ class LocalLearner:
             await self._device.run(partial(self.policy.adapter.export, folder))
 
     async def _score_old(self, updates: Sequence[Sequence[MicroBatch]], stats: StepStats) -> None:
-        """The first update runs on the weights that the step began with, so as a rule it needs no pass of its own."""
+        """Score with the weights that the step begins with. The first update can mostly do so in its own pass."""
         credits_tokens = self._settings.algorithm.credits_tokens
         batches = [micro for update in (updates if credits_tokens else updates[1:]) for micro in update]
         if not batches:

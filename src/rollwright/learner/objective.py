@@ -88,15 +88,12 @@ class Objective:
             zeros = torch.zeros_like(micro.old.logprobs)
             values = zeros if micro.old.values is None else micro.old.values
             penalties = zeros if micro.kl_penalty is None else algorithm.kl_coef * micro.kl_penalty
-            by_segment = zip(
-                micro.advantages, penalties.cpu().split(micro.lengths), values.cpu().split(micro.lengths), strict=True
-            )
-            advantages[micro] = np.concatenate(
-                [
-                    gae(score, paid.numpy(), value.numpy(), algorithm.gamma, smoothing)
-                    for score, paid, value in by_segment
-                ]
-            )
+            columns = micro.advantages, penalties.cpu().split(micro.lengths), values.cpu().split(micro.lengths)
+            by_segment = [
+                gae(score, penalty.numpy(), value.numpy(), algorithm.gamma, smoothing)
+                for score, penalty, value in zip(*columns, strict=True)
+            ]
+            advantages[micro] = np.concatenate(by_segment)
             micro.returns = values + zeros.new_tensor(advantages[micro])
         own = [advantages[micro] for micro in batches if not micro.is_filler]
         of_all_ranks = [each for share in gather(own) for each in share]

@@ -18,7 +18,7 @@ _VALUE_HEAD = "value_head"
 
 
 def schedule(config: OptimConfig, step: int, total_steps: int) -> float:
-    """The share of the full learning rate, for a step counted from 1. It is 0 in no step of the run."""
+    """Return the share of the full learning rate, for a step counted from 1. It is never 0 within the run."""
     if step <= config.warmup_steps:
         return step / config.warmup_steps
     done = (step - 1 - config.warmup_steps) / max(1, total_steps - config.warmup_steps)
@@ -45,12 +45,13 @@ class Optimizer:
         )
 
     def collect(self) -> None:
-        """After each backward pass. Here the gradients have reached the masters already."""
+        """Move a backward pass's gradients to the masters. On one device they are there already."""
 
     @torch.no_grad()
     def step(self, rate: float) -> float:
         """Apply the gradient at the schedule's `rate`, clear it, and return its norm. A non-finite one is dropped."""
-        if (norm := self._norm()).isfinite():
+        norm = self._norm()
+        if norm.isfinite():
             if 0 < self._config.max_grad_norm < norm:
                 torch.nn.utils.clip_grads_with_norm_(self.masters.values(), self._config.max_grad_norm, norm)
             for group in self._adam.param_groups:
@@ -71,7 +72,11 @@ class Optimizer:
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:
-        """From the files of any number of ranks."""
+        """Read a checkpoint that any number of ranks has written."""
+
+        def read(kind: str, name: str) -> Tensor:
+            return self._part_of(name, holders[f"{kind}/{name}"].get_tensor(f"{kind}/{name}"))
+
         self._adam.state.clear()
         try:
             with ExitStack() as stack:
@@ -80,16 +85,11 @@ class Optimizer:
                 for name, master in self.masters.items():
                     if name.startswith(_VALUE_HEAD) and f"weight/{name}" not in holders:
                         continue  # the run has been changed to PPO
-                    has_moments = any(f"{kind}/{name}" in holders for kind in _MOMENTS)
-                    stored = {
-                        kind: self._part_of(name, holders[f"{kind}/{name}"].get_tensor(f"{kind}/{name}"))
-                        for kind in ("weight", *_MOMENTS * has_moments)
-                    }
-                    master.copy_(stored.pop("weight"))
-                    # Copied, because the file is mapped, and a later checkpoint will delete it.
-                    self._adam.state[master] = {
-                        kind: each.to(master.device, copy=True).contiguous() for kind, each in stored.items()
-                    }
+                    master.copy_(read("weight", name))
+                    if any(f"{kind}/{name}" in holders for kind in _MOMENTS):
+                        # They are copied, because the file is mapped, and a later checkpoint will delete it.
+                        moments = {kind: read(kind, name).to(master.device, copy=True) for kind in _MOMENTS}
+                        self._adam.state[master] = {kind: each.contiguous() for kind, each in moments.items()}
         except (SafetensorError, OSError, RuntimeError, KeyError) as error:
             raise InputError(f"{folder}/state*.safetensors is damaged, or is of another model: {error!r}") from error
         self._copy_to_weights()

@@ -49,7 +49,8 @@ class StepStats:
 
     def of_all_ranks(self, gather: Gather) -> "StepStats":
         """Join the records of all shares of the batch, which have the same gradient norms. It is a collective."""
-        shares = gather(replace(self, columns={name: [self._column(name)] for name in self.columns}))
+        on_cpu = replace(self, columns={name: [self._column(name)] for name in self.columns})
+        shares: list[StepStats] = gather(on_cpu)
         joined = replace(shares[0], columns=defaultdict(list), computed_tokens=0, flops=0.0)
         for share in shares:
             joined.computed_tokens += share.computed_tokens

@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,26 +24,6 @@ _CHUNK = 64
 """The tokens in a chunk of the gated delta rule's chunked form."""
 
 
-@dataclass
-class _Products:
-    """The FLOPs of some modules' matrix products for one token: of all their weights, and of those that train."""
-
-    forward: int = 0
-    trained: int = 0
-
-    def add(self, module: nn.Module, experts_per_token: int) -> None:
-        for weight in module.parameters(recurse=False):
-            if weight.ndim > 1 and not isinstance(module, nn.Embedding):
-                is_stack = weight.ndim == 3 and not isinstance(module, nn.Conv1d)
-                flops = 2 * (experts_per_token * math.prod(weight.shape[1:]) if is_stack else weight.numel())
-                self.forward += flops
-                self.trained += flops * weight.requires_grad
-
-    def cost(self, tokens: float, *, learns: bool) -> float:
-        """The backward pass has a product for the input's gradient, and another for the weight's if that trains."""
-        return tokens * (2 * self.forward + self.trained if learns else self.forward)
-
-
 class Flops:
     """Counts the FLOPs of a model's passes."""
 
@@ -51,10 +31,17 @@ class Flops:
         model, text = policy.model, policy.model.config.get_text_config()
         self._text, self._vision = text, getattr(model.config, "vision_config", None)
         self._shares_prefixes = isinstance(policy, PackedModel)
-        self._products: dict[str, _Products] = defaultdict(_Products)
+        # The FLOPs of each part's matrix products for one token: of all its weights, and of those that train.
+        self._forward: Counter[str] = Counter()
+        self._trained: Counter[str] = Counter()
         self._patch_size = 0
         for name, (module, part) in parts_of(model).items():
-            self._products["mixers" if ".linear_attn" in name else part].add(module, _experts_per_token(text) or 1)
+            kind = "mixers" if ".linear_attn" in name else part
+            for weight in module.parameters(recurse=False):
+                if weight.ndim > 1 and not isinstance(module, nn.Embedding):
+                    flops = 2 * _met_by_a_token(module, weight, text)
+                    self._forward[kind] += flops
+                    self._trained[kind] += flops if weight.requires_grad else 0
             if part == "tower" and isinstance(module, nn.Conv2d | nn.Conv3d) and not self._patch_size:
                 self._patch_size = math.prod(module.weight.shape[1:])
         self._per_pair = 2 * getattr(text, "num_attention_heads", 0) * _key_and_value_size(text)
@@ -96,8 +83,12 @@ class Flops:
             pairs += layers * (_pairs(ends, window) - _pairs(ends - sizes, window))
         mixing = pairs * self._per_pair + self._recurrence(mixed, is_stepping=max(sizes, default=0) == 1)
         counts = {"decoder": tokens, "mixers": mixed, "head": scored}
-        products = sum(self._products[part].cost(count, learns=learns) for part, count in counts.items())
+        products = sum(self._products(part, count, learns) for part, count in counts.items())
         return float(products + mixing * (3 if learns else 1) + sum(self._of_images(each, learns) for each in images))
+
+    def _products(self, part: str, tokens: int, learns: bool) -> int:
+        """The backward pass has a product for the input's gradient, and another for the weight's if that trains."""
+        return tokens * (2 * self._forward[part] + self._trained[part] if learns else self._forward[part])
 
     def _recurrence(self, tokens: int, *, is_stepping: bool) -> float:
         """The gated delta rule reads its state twice and writes it once. Its chunked form adds more products."""
@@ -120,11 +111,10 @@ class Flops:
         whole = len(getattr(vision, "fullatt_block_indexes", range(layers)))
         window = (getattr(vision, "window_size", 0) // vision.patch_size) ** 2
         pairs = sum(size * (whole * size + (layers - whole) * min(size, window)) for size in frames)
-        tower, projector = self._products["tower"], self._products["projector"]
-        trains = learns and tower.trained > 0
+        trains = learns and self._trained["tower"] > 0
         attention = 4 * vision.hidden_size * pairs * (3 if trains else 1)
-        joining = projector.cost(len(pixels.places), learns=trains or (learns and projector.trained > 0))
-        return float(tower.cost(sum(frames), learns=trains) + attention + joining)
+        joining = self._products("projector", len(pixels.places), trains or (learns and self._trained["projector"] > 0))
+        return float(self._products("tower", sum(frames), trains) + attention + joining)
 
 
 def _pairs(lengths: Any, window: float) -> float:
@@ -162,8 +152,7 @@ def measure(config: ModelConfig, lora: LoraConfig) -> ModelSize:
         if part == "decoder" and not isinstance(module, nn.Embedding):
             for weight in module.parameters(recurse=False):
                 in_layers += weight.numel()
-                # A token meets only its chosen ones of a stack of experts.
-                met += weight[0].numel() * (_experts_per_token(text) or 1) if weight.ndim == 3 else weight.numel()
+                met += _met_by_a_token(module, weight, text)
     weights = sum(weight.numel() for weight in model.parameters())
     return ModelSize(
         weights=weights,
@@ -173,7 +162,7 @@ def measure(config: ModelConfig, lora: LoraConfig) -> ModelSize:
         layers=text.num_hidden_layers,
         width=text.hidden_size,
         cached=caching_layers * key_heads * _key_and_value_size(text),
-        routes=text.num_hidden_layers * _experts_per_token(text),
+        routes=text.num_hidden_layers * (getattr(text, "num_experts_per_tok", None) or 0),
     )
 
 
@@ -184,8 +173,11 @@ def _key_and_value_size(text: Any) -> int:
     return int(key + (getattr(text, "v_head_dim", None) or key))
 
 
-def _experts_per_token(text: Any) -> int:
-    return getattr(text, "num_experts_per_tok", None) or 0
+def _met_by_a_token(module: nn.Module, weight: torch.Tensor, text: Any) -> int:
+    """Count the entries of a weight that one token meets. In a stack of experts it meets only those that it chose."""
+    if weight.ndim != 3 or isinstance(module, nn.Conv1d):
+        return weight.numel()
+    return (getattr(text, "num_experts_per_tok", None) or 1) * math.prod(weight.shape[1:])
 
 
 @functools.cache

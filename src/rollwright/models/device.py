@@ -1,4 +1,4 @@
-"""The one place that picks the device, and the one thread that computes on it."""
+"""Pick the device and its compute type, and run all work on tensors on one thread."""
 
 import asyncio
 import functools
@@ -37,8 +37,8 @@ class Device:
         self._timeout = timeout
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._abandon, self._collected = False, time.monotonic()
-        self._is_stuck = False
+        self._abandon = self._is_stuck = False
+        self._collected = time.monotonic()
         if self.torch.type == "cpu":
             tune_allocation()
 
@@ -54,7 +54,7 @@ class Device:
         return self.dtype == torch.float32
 
     async def prepare(self, job: Callable[[], T]) -> T:
-        """For loading, which may download for hours, and which an interrupt need not wait for."""
+        """Run a job with no deadline, such as loading, which may download for hours. `close` does not wait for it."""
         self._abandon = True
         result = await self._submit(job)
         self._abandon = False
@@ -86,7 +86,7 @@ class Device:
             self._thread = None
 
     def tidy(self, *, for_others: bool = False) -> None:
-        """After a phase of work that has freed much memory. Another process can have CUDA's only if it is given up."""
+        """Give back the memory that a phase of work has freed. CUDA's cache is emptied only `for_others`."""
         # A run collects garbage seldom, and a cycle may hold tensors.
         if time.monotonic() - self._collected < _SECONDS_PER_FULL_COLLECTION:
             gc.collect(1)
@@ -104,7 +104,7 @@ class Device:
         return psutil.virtual_memory().available
 
     def peak_bytes(self) -> int:
-        """The most memory held so far: by tensors on CUDA, else by the whole process."""
+        """Return the most memory held so far: by tensors on CUDA, else by the whole process."""
         if self.torch.type == "cuda":
             return torch.cuda.max_memory_allocated(self.torch)
         return peak_resident_bytes()
@@ -155,7 +155,7 @@ def _pick_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 class Profiler:
-    """It sees only the thread that it is started on, so that must be the device's."""
+    """PyTorch's profiler. It sees only the thread that it is started on, so it runs on the device's."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -174,5 +174,6 @@ class Profiler:
             stem.parent.mkdir(parents=True, exist_ok=True)
             profile.export_chrome_trace(f"{stem}.json.gz")
         if path is not None:
-            self._running = (profile := torch.profiler.profile()), path
+            profile = torch.profiler.profile()
             profile.start()
+            self._running = profile, path

@@ -1,7 +1,11 @@
 """Decide, by trying it, whether a model gives its own results when it runs on packed tokens."""
 
 import logging
+import operator
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +15,7 @@ from transformers import PreTrainedModel
 from rollwright.core.types import Generation, Segment
 from rollwright.models.attention import IMPLEMENTATION, Kernel, SpanAttention, VarlenAttention
 from rollwright.models.kernels.cpu_attention import TreeAttention, has_tree_attention
-from rollwright.models.language_model import KeyValueShape, LanguageModel, PackedModel, PlainModel, StateShape
+from rollwright.models.language_model import KeyValueShape, LanguageModel, PackedModel, PlainModel
 from rollwright.models.packing import Context
 from rollwright.models.parts import decoder_of, layer_types
 from rollwright.models.recurrence import RememberingRecurrence, intercept_mixers
@@ -24,48 +28,58 @@ log = logging.getLogger(__name__)
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.15}
 
 
+class NoFastPath(Exception):
+    """Its text says why the model cannot run on packed tokens."""
+
+
 def wrap_model(model: PreTrainedModel, *, replay: bool = True, with_image: Segment | None = None) -> LanguageModel:
     """Return the model on the fastest path that is right. `with_image` is a sample prompt, if the run has images."""
-    plain = PlainModel(model)
-    segments = probe_segments(model, with_image)
-    reason = ""
-    with torch.no_grad():
-        expected = plain.score(segments, 1.0).logprobs
-        for kernel in kernels_for(model):
-            try:
-                policy = packed_in_place(view_of(model), kernel, replay, segments, expected)
-            except Exception as error:  # whatever the cause, the next path is slower and no less right
-                reason = str(error).partition("\n")[0] or type(error).__name__
-            else:
-                if reason:
-                    log.warning("FlashAttention cannot serve this model (%s), so SDPA runs span by span.", reason)
-                return policy
-    lost = " and without routing replay" if replay and _has_experts(model) else ""
-    log.warning("This model takes the slow path, one sequence at a time%s, because %s.", lost, reason)
-    return plain
+    try:
+        return to_fast_path(view_of(model), replay, with_image)
+    except NoFastPath as reason:
+        lost = " and without routing replay" if replay and _has_experts(model) else ""
+        log.warning("This model takes the slow path, one sequence at a time%s, because %s.", lost, reason)
+        return PlainModel(model)
 
 
-def kernels_for(model: PreTrainedModel) -> list[Kernel]:
-    """Return the attention kernels to try, the fastest first."""
+@torch.no_grad()
+def to_fast_path(
+    model: PreTrainedModel, replay: bool, with_image: Segment | None, run: Callable[..., Any] = operator.call
+) -> PackedModel:
+    """Switch the model itself to the fastest kernel that keeps its logprobs. Each attempt is passed to `run`."""
+    segments = _probe_segments(model, with_image)
+    expected, reason = PlainModel(model).score(segments, 1.0).logprobs, ""
+    for kernel in _kernels_for(model):
+        try:
+            policy: PackedModel = run(partial(_try_kernel, model, kernel, replay, segments, expected))
+        except Exception as error:  # whatever the cause, the next path is slower and no less right
+            reason = str(error).partition("\n")[0] or type(error).__name__
+            continue
+        if reason:
+            log.warning("FlashAttention cannot serve this model (%s), so SDPA runs span by span.", reason)
+        if replay and policy.routers is None and _has_experts(model):
+            log.warning("This model's routers are of an unknown kind, so their routes are not replayed.")
+        return policy
+    raise NoFastPath(reason)
+
+
+def _kernels_for(model: PreTrainedModel) -> list[Kernel]:
     if has_tree_attention(model.device, model.dtype):
         return [TreeAttention]
     flash = model.device.type == "cuda" and model.dtype == torch.bfloat16
     return [VarlenAttention, SpanAttention] if flash else [SpanAttention]
 
 
-def packed_in_place(
+def _try_kernel(
     model: PreTrainedModel, kernel: Kernel, replay: bool, segments: list[Segment], expected: Tensor
 ) -> PackedModel:
-    """Switch the model to packed attention. It raises if the segments' logprobs are then not the `expected` ones."""
     decoder = decoder_of(model)
     decoder.set_attn_implementation(IMPLEMENTATION)  # a vision tower keeps its own attention
-    policy = PackedModel(model, kernel, intercept_mixers(decoder) > 0, intercept_routers(decoder) if replay else None)
-    policy = _inspected(policy, Context(segments[0].ids))
+    hybrid, routers = intercept_mixers(decoder), intercept_routers(decoder) if replay else None
+    policy = _inspected(PackedModel(model, kernel, hybrid, routers), Context(segments[0].ids))
     gap = float((policy.score(segments, 1.0).logprobs - expected).abs().mean())
     if not gap <= _TOLERANCE[model.dtype]:
-        raise NotImplementedError(f"packing changes its logprobs by {gap:.2g}")
-    if replay and policy.routers is None and _has_experts(model):
-        log.warning("This model's routers are of an unknown kind, so their routes are not replayed.")
+        raise NoFastPath(f"packing changes its logprobs by {gap:.2g}")
     return policy
 
 
@@ -75,7 +89,7 @@ def _inspected(policy: PackedModel, context: Context) -> PackedModel:
     kinds = set(layer_types(config))
     others = kinds - {"full_attention", "sliding_attention"} - ({"linear_attention"} if policy.hybrid else set())
     if others:
-        raise NotImplementedError(f"it has layers of the type {', '.join(sorted(others))}")
+        raise NoFastPath(f"it has layers of the type {', '.join(sorted(others))}")
 
     tokens, flat = policy.lay_out([context])
     attend, recur = policy.kernel(tokens, policy.model.device), RememberingRecurrence(tokens, policy.model.device)
@@ -87,11 +101,11 @@ def _inspected(policy: PackedModel, context: Context) -> PackedModel:
         return attend(query, key, value, scale, window)
 
     _, routing = policy.hidden(flat, watch, recur)
-    states = [StateShape(state.shape, state.dtype) for state in recur.states[0]]
+    states = [state.to("meta") for state in recur.states[0]]
     if not layers or len(layers) + len(states) // 2 < config.num_hidden_layers:
-        raise NotImplementedError("not all of its layers use transformers' attention interface")
+        raise NoFastPath("not all of its layers use transformers' attention interface")
     if "sliding_attention" in kinds and not any(windows):
-        raise NotImplementedError("its sliding window is known only to its attention mask")
+        raise NoFastPath("its sliding window is known only to its attention mask")
     routers = policy.routers if routing is not None and routing.is_complete else None
     is_uneven = any(each.key_dim != each.value_dim for each in layers)
     copies = policy.kernel is not TreeAttention or any(windows) or is_uneven
@@ -102,8 +116,8 @@ def _has_experts(model: PreTrainedModel) -> bool:
     return any(name.endswith(".experts") for name, _ in model.named_modules())
 
 
-def probe_segments(model: PreTrainedModel, with_image: Segment | None) -> list[Segment]:
-    """Two sequences with a shared prefix, and a third that any leak between neighbours would change."""
+def _probe_segments(model: PreTrainedModel, with_image: Segment | None) -> list[Segment]:
+    """Return two sequences with a shared prefix, and a third that any leak between neighbours would change."""
     vocabulary = model.config.get_text_config().vocab_size
     first, second, third = np.random.default_rng(0).integers(vocabulary, size=(3, 12), dtype=np.int32)
     second[:5] = first[:5]

@@ -46,7 +46,7 @@ class Ceiling:
 
 
 def scratch(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """Uninitialised, of `like`'s type and device. One too large for the heap gets a slab, which is used again."""
+    """Return an uninitialised tensor of `like`'s type and device. One too large for the heap gets a reused slab."""
     size = math.prod(shape)
     if not (like.is_cpu and like.dtype == torch.float32 and SLAB_BYTES // 3 < 4 * size <= SLAB_BYTES):
         return like.new_empty(shape)

@@ -31,7 +31,7 @@ class LanguageModel(ABC):
 
     @abstractmethod
     def score(self, segments: Sequence[Segment], temperature: float, value_head: nn.Module | None = None) -> Scores:
-        """The logprob of every trained token, segment after segment. Each segment must have one."""
+        """Return the logprob of every trained token, segment after segment. Each segment must have one."""
 
     @property
     def width(self) -> int:
@@ -49,14 +49,6 @@ class KeyValueShape:
     heads: int
     key_dim: int
     value_dim: int
-
-
-@dataclass(frozen=True)
-class StateShape:
-    """A tensor that a recurrent layer keeps for each sequence."""
-
-    size: torch.Size
-    dtype: torch.dtype
 
 
 @dataclass(frozen=True)
@@ -83,7 +75,8 @@ class PackedModel(LanguageModel):
     routers: RouteShape | None = None
     """Set if routes are recorded and replayed."""
     layers: Sequence[KeyValueShape] = ()
-    states: Sequence[StateShape] = ()
+    states: Sequence[Tensor] = ()
+    """Meta tensors like those that the recurrent layers keep for each sequence."""
     copies_prefixes: bool = True
     """Attention may copy a shared prefix's keys and values for each sequence."""
 
@@ -97,7 +90,7 @@ class PackedModel(LanguageModel):
         return scores if routing is None else scores._replace(rerouted=routing.differed())
 
     def predictions(self, tokens: Pack, segments: Sequence[Segment]) -> tuple[NDArray[Any], NDArray[Any]]:
-        """For each trained token, the flat token that predicts it, and its id."""
+        """Return for each trained token the flat token that predicts it, and its id."""
         rows = [path[_predictors(segment)] for path, segment in zip(tokens.paths, segments, strict=True)]
         return np.concatenate(rows), np.concatenate([segment.ids[segment.mask] for segment in segments])
 
@@ -105,7 +98,8 @@ class PackedModel(LanguageModel):
         self, hidden: Tensor, rows: NDArray[Any], targets: NDArray[Any], temperature: float, head: nn.Module | None
     ) -> Scores:
         """Score `targets` by those `rows` of the hidden states, with values if there is a value `head`."""
-        hidden, vocabulary = hidden.index_select(0, self._tensor(rows)), self.model.config.get_text_config().vocab_size
+        hidden = hidden.index_select(0, self._tensor(rows))
+        vocabulary = self.model.config.get_text_config().vocab_size
         scores = score_in_chunks(self.logits, hidden, self._tensor(targets), temperature, vocabulary)
         return scores._replace(values=_values(head, hidden))
 
@@ -117,12 +111,12 @@ class PackedModel(LanguageModel):
         return tokens, replace(self._inputs(tokens, contexts), images=images, feature_rows=feature_rows)
 
     def lay_out_rests(self, rests: Sequence[tuple[Context, int]]) -> tuple[Pack, PackedInputs]:
-        """Pack each context without so many of its first tokens, which include any images. See `pack_rests`."""
+        """Pack contexts without their cached first tokens, whose count comes with each. Images must be among those."""
         tokens = pack_rests([(len(context.ids), known) for context, known in rests])
         return tokens, self._inputs(tokens, [context for context, _ in rests])
 
     def hidden(self, flat: PackedInputs, attend: Attend, recur: Recur | None = None) -> tuple[Tensor, Routing | None]:
-        """The last hidden states [tokens, width], and the routes that led to them."""
+        """Return the last hidden states [tokens, width], and the routes that led to them."""
         ids, positions = self._tensor(flat.ids), self._tensor(flat.positions).view(-1, len(flat.ids))
         if flat.feature_rows is None:
             inputs: dict[str, Any] = {"input_ids": ids[None]}
@@ -185,14 +179,14 @@ class PlainModel(LanguageModel):
         return Scores.join(parts)
 
     def extend(self, context: Context, cache: object) -> tuple[Tensor, object]:
-        """The next logits [vocabulary] and a cache. The given one is None, or holds all but the last token."""
+        """Return the next logits [vocabulary] and a cache. `cache` is None, or holds all but the last token."""
         inputs = vision.plain_inputs(self.model, context, last_only=cache is not None)
         output = self.model(**inputs, cache=cache, use_cache=True)
         return output.logits[0, -1].clone(), output.cache
 
 
 def _feature_rows(contexts: Sequence[Context]) -> tuple[list[Pixels], list[NDArray[np.int64]]]:
-    """The distinct images, so that each goes through the vision tower once, and each context's rows in them."""
+    """Return the distinct images, so that each passes the vision tower once, and each context's feature rows."""
     images: list[Pixels] = []
     starts: dict[str, int] = {}
     rows = [np.full(len(context.ids), -1) for context in contexts]
@@ -210,5 +204,5 @@ def _values(head: nn.Module | None, hidden: Tensor) -> Tensor | None:
 
 
 def _predictors(segment: Segment) -> Any:
-    """The positions whose outputs predict the trained tokens."""
+    """Return the positions whose outputs predict the trained tokens."""
     return np.flatnonzero(segment.mask) - 1

@@ -18,7 +18,7 @@ _CACHED_BYTES = 2 << 20
 
 
 class Scores(NamedTuple):
-    """In float32."""
+    """What a model says of a micro-batch's trained tokens, in float32."""
 
     logprobs: Tensor
     """[trained tokens], as is the entropy."""
@@ -39,7 +39,7 @@ class Scores(NamedTuple):
 def score_in_chunks(
     head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor, temperature: float, vocabulary: int
 ) -> Scores:
-    """Score `targets` [tokens] under the logits that `head` makes of `hidden` [tokens, width], and gives away."""
+    """Score `targets` [tokens] by the logits that `head` makes of `hidden` [tokens, width]. They are overwritten."""
 
     def score(rows: Tensor, ids: Tensor) -> Scores:
         logits = head(rows).float()

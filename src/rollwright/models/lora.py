@@ -82,7 +82,7 @@ def lora_layers(model: nn.Module) -> dict[str, Any]:
 
 
 def merged_weight(layer: Any, base: Tensor) -> Tensor:
-    """The float32 sum of a LoRA layer's whole base weight and its adapter's product, on the device of `base`."""
+    """Return the float32 sum of a LoRA layer's whole base weight and its adapter's product, where `base` lies."""
     down = layer.lora_A["default"].weight.detach().to(base.device, torch.float32)
     up = layer.lora_B["default"].weight.detach().to(base.device, torch.float32)
     factors = (down.T, up.T) if layer.fan_in_fan_out else (up, down)

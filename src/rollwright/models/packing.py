@@ -46,11 +46,11 @@ class Pack:
     """For each sequence, in the order given, the flat index of each of its tokens."""
 
     def flatten(self, arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
-        """From an array [its tokens, ...] for each sequence to one array [flat tokens, ...]."""
+        """Join an array [its tokens, ...] for each sequence into one array [flat tokens, ...]."""
         return np.concatenate([arrays[span.owner][-span.size :] for span in self.spans])
 
     def branches(self) -> list[Branch]:
-        """In flat order. There are none if some sequence's first tokens are not in the pack."""
+        """Return the branches in flat order. There are none if some sequence's first tokens are not in the pack."""
         if any(span.path[0] >= self.size for span in self.spans):
             return []
         reach, cuts = np.empty(self.size, np.int64), {0}
@@ -69,7 +69,7 @@ def shared_length(first: Keys, second: Keys) -> int:
 
 
 def tree_order(sequences: Sequence[Keys]) -> list[int]:
-    """An order in which each sequence shares at least as much with the one before it as with any earlier one."""
+    """Order the sequences so that each shares at least as much with the one before it as with any earlier one."""
     return sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
 
 
@@ -88,9 +88,9 @@ def pack(sequences: Sequence[Keys]) -> Pack:
 
 
 def pack_rests(sequences: Sequence[tuple[int, int]]) -> Pack:
-    """Each sequence is its length, and how many of its first tokens were read earlier and so are not flat tokens.
+    """Pack sequences whose first tokens are cached, and so are not flat tokens. Each is (its length, those cached).
 
-    Their keys and values are to stand after the flat tokens', sequence by sequence, and the paths point there.
+    The cached keys and values are to stand after the flat tokens', sequence by sequence, and the paths point there.
     """
     size = sum(length - known for length, known in sequences)
     spans, own, earlier = [], 0, size
@@ -103,25 +103,27 @@ def pack_rests(sequences: Sequence[tuple[int, int]]) -> Pack:
 
 @dataclass(frozen=True, eq=False)
 class Context:
+    """The tokens of one sequence that the model is to read."""
+
     ids: Ids
     pixels: Pixels | None = None
     routes: Routes | None = None
-    """To be replayed, for the first `len(routes)` tokens. The others route freely."""
+    """The routes to replay for the first `len(routes)` tokens. The others route freely."""
 
     @classmethod
     def to_score(cls, segment: Segment) -> "Context":
-        """The tokens that must be read to score a segment: those before its last trained one."""
+        """Return the tokens that must be read to score a segment: those before its last trained one."""
         end, routes = _end(segment), resolve_routes(segment.routes)
         return cls(segment.ids[:end], segment.pixels, None if routes is None else routes[:end])
 
     @cached_property
-    def keys(self) -> NDArray[np.uint64]:
+    def keys(self) -> Keys:
         """[tokens]. Two sequences compute the same for as long as their keys are equal; equal ids are not enough."""
         return _keys(self.ids, self.pixels, self.routes)
 
 
-def keys_to_score(segment: Segment) -> NDArray[np.uint64]:
-    """The keys of `Context.to_score(segment)`, for which no handle is resolved."""
+def keys_to_score(segment: Segment) -> Keys:
+    """Return the keys of `Context.to_score(segment)` without fetching its routes."""
     return _keys(segment.ids, segment.pixels, segment.routes)[: _end(segment)]
 
 
@@ -129,7 +131,7 @@ def _end(segment: Segment) -> int:
     return int(np.flatnonzero(segment.mask)[-1])
 
 
-def _keys(ids: Ids, pixels: Pixels | None, routes: AnyRoutes | None) -> NDArray[np.uint64]:
+def _keys(ids: Ids, pixels: Pixels | None, routes: AnyRoutes | None) -> Keys:
     keys = ids.astype(np.uint64)
     if pixels is not None:
         keys[pixels.places] = int(pixels.digest[:16], 16)

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-Part = Literal["decoder", "head", "projector", "tower"]
+ModelPart = Literal["decoder", "head", "projector", "tower"]
 
 
 def decoder_of(model: PreTrainedModel) -> Any:
@@ -26,11 +26,11 @@ def layer_types(config: PreTrainedConfig) -> list[str]:
     return getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers
 
 
-def parts_of(model: PreTrainedModel) -> dict[str, tuple[nn.Module, Part]]:
+def parts_of(model: PreTrainedModel) -> dict[str, tuple[nn.Module, ModelPart]]:
     """Return every module by its name, with the part of the model that it is in."""
     decoder, head = set(decoder_of(model).modules()), set(model.get_output_embeddings().modules())
 
-    def part(name: str, module: nn.Module) -> Part:
+    def part(name: str, module: nn.Module) -> ModelPart:
         if module in decoder:
             return "decoder"
         if module in head or not hasattr(model.config, "vision_config"):

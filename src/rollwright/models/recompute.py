@@ -28,7 +28,7 @@ _memo: ContextVar[_Memo | None] = ContextVar("memo", default=None)
 
 
 def recall(compute: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
-    """What `compute` returns, now or in the layer's first run."""
+    """Return what `compute` gives. In a layer's second run, that is the result kept from its first."""
     if (memo := _memo.get()) is None:
         tensors = compute()
     elif memo.is_second_run:
@@ -36,12 +36,13 @@ def recall(compute: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
         if tensors[0]._version != version:  # the layer went on to change it in place
             tensors = compute()
     else:
-        memo.results.append((tensors := compute(), tensors[0]._version))
+        tensors = compute()
+        memo.results.append((tensors, tensors[0]._version))
     return [tensor.detach() for tensor in tensors]
 
 
 def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """`forward`, keeping only its input for the backward pass."""
+    """Wrap `forward` so that it keeps only its input for the backward pass."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -52,7 +53,7 @@ def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def partly_recomputed(forward: Callable[..., Any], ceiling: Ceiling) -> Callable[..., Any]:
-    """`forward`, keeping its input and what it gets from `recall`.
+    """Wrap `forward` so that it keeps only its input and what it gets from `recall`.
 
     Its first run builds no graph, whose small nodes would pin holes in the heap that no later tensor fits. That is
     right only if all gradients flow through its input, so any other layer takes another way.

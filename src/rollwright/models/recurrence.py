@@ -52,7 +52,7 @@ Recur = Callable[[Mixer, Tensor], Tensor]
 
 
 class RowRecurrence:
-    """Each sequence of a pack from its first token, as rows of like length. Padding comes last, so nothing sees it."""
+    """Runs a pack's sequences from their first tokens, as rows of like length. Padding comes last, so none sees it."""
 
     def __init__(self, pack: Pack, device: torch.device) -> None:
         self._buckets: list[tuple[Tensor, Tensor]] = []
@@ -76,7 +76,7 @@ class RowRecurrence:
 
 
 class RememberingRecurrence:
-    """Each sequence of a pack by itself, keeping the states that it ends in."""
+    """Runs each sequence of a pack by itself, and keeps the states that it ends in, for prefill."""
 
     def __init__(self, pack: Pack, device: torch.device, earlier: Sequence[Sequence[Tensor]] = ()) -> None:
         """`earlier` has each sequence's `states` after the tokens that were read before, if there were any."""
@@ -95,7 +95,7 @@ class RememberingRecurrence:
 
 
 class SteppingRecurrence:
-    """One more token for each of the first rows of `states`, which it updates: two tensors for each layer."""
+    """Decodes one token for each of the first rows of `states`, two tensors for each layer, and updates them."""
 
     def __init__(self, states: list[Tensor]) -> None:
         self._states = iter(states)
@@ -109,12 +109,12 @@ class SteppingRecurrence:
         return output[:, 0]
 
 
-def intercept_mixers(decoder: nn.Module) -> int:
-    """Make a view's linear-attention layers run through the `recur` argument. Returns how many there are."""
+def intercept_mixers(decoder: nn.Module) -> bool:
+    """Make a view's linear-attention layers run through the `recur` argument. Returns whether it has any."""
     mixers = [module for name, module in decoder.named_modules() if name.endswith(".linear_attn")]
     for mixer in mixers:
         mixer.forward = partial(_mixer_forward, mixer)
-    return len(mixers)
+    return bool(mixers)
 
 
 def _mixer_forward(module: nn.Module, /, hidden_states: Tensor, *, recur: Recur, **_: Any) -> Tensor:

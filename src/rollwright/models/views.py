@@ -2,14 +2,15 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from rollwright.models.host_memory import Ceiling
-from rollwright.models.kernels.matmul import LearningLookup, LearningProduct, PackedProduct, has_onednn, weight_matrix
+from rollwright.models.kernels.matmul import LearningProduct, PackedProduct, has_onednn, learning_lookup, weight_matrix
 from rollwright.models.language_model import LanguageModel
 from rollwright.models.lora import remove_adapters
 from rollwright.models.parts import layers_in
@@ -25,7 +26,7 @@ def view_of(model: M) -> M:
 
 
 def for_sampling(policy: P) -> P:
-    """A view for use without gradients. It may copy weights, so it must be dropped when they change."""
+    """Return a view for use without gradients. It may copy weights, so it must be dropped when they change."""
     model = view_of(policy.model)
     for module in model.modules():
         weight = weight_matrix(module)
@@ -35,30 +36,31 @@ def for_sampling(policy: P) -> P:
 
 
 def for_learning(policy: P, *, recompute: bool) -> P:
-    """A view for forward and backward passes. It stays in eval mode: dropout would set it apart from the sampler."""
+    """Return a view for training. It stays in eval mode, since dropout would set it apart from the sampler."""
     model, ceiling = view_of(policy.model), Ceiling()
-    for module in model.modules():
-        if type(module) is nn.Linear and module.weight.dtype == torch.float32:
-            module.forward = LearningProduct(module)
-        elif type(module) is nn.Embedding and module.weight.dtype == torch.float32 and module.weight.is_cpu:
-            module.forward = LearningLookup(module)
+    products = _in_float32(model, nn.Linear)
+    for module in products:
+        module.forward = partial(LearningProduct.apply, module.weight, module.bias)
+    for module in _in_float32(model, nn.Embedding):
+        if module.weight.is_cpu:
+            module.forward = partial(learning_lookup, module.weight, module.padding_idx)
     for layer in layers_in(model):
         if recompute:
             layer.forward = recomputed(layer.forward)
-        elif model.device.type == "cpu" and _remembers_all_products(layer):
+        elif model.device.type == "cpu" and _matrix_holders(layer) <= products:
             # Norms and activations are half of what a layer keeps, and a twentieth of a CPU's time.
             layer.forward = partly_recomputed(layer.forward, ceiling)
     return replace(policy, model=model)
 
 
 def frozen_copy(policy: P) -> P:
-    """A policy that keeps the present values of the weights that train, and shares the others."""
+    """Return a policy that keeps the present values of the weights that train, and shares the others."""
     shared = {id(weight): weight for weight in policy.model.parameters() if not weight.requires_grad}
     return replace(policy, model=copy.deepcopy(policy.model, shared).requires_grad_(False))
 
 
 def as_reference(policy: P) -> P:
-    """The model as it is before any training. Under LoRA that is the base model, and nothing is copied."""
+    """Return the model as it is before any training. Under LoRA that is the base model, and nothing is copied."""
     model = view_of(policy.model)
     return replace(policy, model=model) if remove_adapters(model) else frozen_copy(policy)
 
@@ -71,6 +73,9 @@ def copy_weights(source: LanguageModel, target: LanguageModel) -> None:
             old.copy_(new)
 
 
-def _remembers_all_products(layer: nn.Module) -> bool:
-    holders = [each for each in layer.modules() if any(weight.ndim > 1 for weight in each.parameters(recurse=False))]
-    return all(isinstance(each.forward, LearningProduct) for each in holders)
+def _in_float32(model: Any, kind: Any) -> set[Any]:
+    return {each for each in model.modules() if type(each) is kind and each.weight.dtype == torch.float32}
+
+
+def _matrix_holders(layer: nn.Module) -> set[nn.Module]:
+    return {each for each in layer.modules() if any(weight.ndim > 1 for weight in each.parameters(recurse=False))}

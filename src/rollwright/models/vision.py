@@ -32,7 +32,7 @@ def positions_of(model: PreTrainedModel, context: Context) -> NDArray[np.int64]:
 
 
 def embed(model: PreTrainedModel, ids: Tensor, images: Sequence[Pixels], rows: NDArray[np.int64]) -> dict[str, Any]:
-    """The decoder's inputs for flat `ids` [tokens]. `rows` [tokens] is -1, or a row of all the images' features.
+    """Return the decoder's inputs for flat `ids` [tokens]. `rows` [tokens] is -1, or a row of the images' features.
 
     The places are known, and not looked for among the ids, so a placeholder that the model sampled stays a token.
     """
@@ -55,7 +55,7 @@ def embed(model: PreTrainedModel, ids: Tensor, images: Sequence[Pixels], rows: N
 
 
 def plain_inputs(model: PreTrainedModel, context: Context, *, last_only: bool = False) -> dict[str, Any]:
-    """Arguments for the model's own forward: of the whole context, or of its last token for use with a cache."""
+    """Return arguments for the model's own forward: the whole context, or its last token for use with a cache."""
     ids, pixels, inputs = context.ids.astype(np.int64), context.pixels, {}
     if pixels is not None:
         # That forward wants a feature for every placeholder, so one that the model sampled is read as token 0.

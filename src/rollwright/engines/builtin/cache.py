@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rollwright.models.language_model import KeyValueShape, StateShape
+from rollwright.models.language_model import KeyValueShape
 
 Owner = TypeVar("Owner", bound=Hashable)
 
@@ -21,10 +21,10 @@ class KVCache(Generic[Owner]):
     """
 
     def __init__(
-        self, layers: Sequence[KeyValueShape], states: Sequence[StateShape], dtype: torch.dtype, device: torch.device
+        self, layers: Sequence[KeyValueShape], states: Sequence[Tensor], dtype: torch.dtype, device: torch.device
     ) -> None:
         self.owners: list[Owner] = []
-        self.states = [torch.zeros(0, *state.size, dtype=state.dtype, device=device) for state in states]
+        self.states = [torch.zeros(0, *state.shape, dtype=state.dtype, device=device) for state in states]
         self.keys = [torch.zeros(0, layer.heads, 0, layer.key_dim, dtype=dtype, device=device) for layer in layers]
         self.values = [torch.zeros(0, layer.heads, 0, layer.value_dim, dtype=dtype, device=device) for layer in layers]
 

@@ -157,5 +157,5 @@ def _in_tokens(budget_bytes: float, policy: LanguageModel) -> Budget:
         return Budget(sys.maxsize)  # the size of such a model's own cache is unknown, so max_running alone limits it
     values_per_token = sum(layer.heads * (layer.key_dim + layer.value_dim) for layer in policy.layers)
     token = values_per_token * policy.model.dtype.itemsize
-    state = sum(each.size.numel() * each.dtype.itemsize for each in policy.states)
+    state = sum(each.nbytes for each in policy.states)
     return Budget(int(budget_bytes // token), math.ceil(state / token))

@@ -6,12 +6,11 @@ kernel serves unchanged, and the load is even whatever the spans' lengths.
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed._functional_collectives import all_to_all_single, wait_tensor
 from torch.nn import functional as F
 
 from rollwright.models.attention import Attend
@@ -20,13 +19,15 @@ from rollwright.models.language_model import PackedInputs
 
 @dataclass(frozen=True)
 class TokenShare:
+    """This rank's run of a micro-batch's flat tokens."""
+
     group: dist.ProcessGroup
     total: int
     """Tokens on all the ranks, without the padding that evens them out."""
 
     @property
     def size(self) -> int:
-        return -(-self.total // self.group.size())
+        return math.ceil(self.total / self.group.size())
 
     @property
     def start(self) -> int:
@@ -39,40 +40,30 @@ class TokenShare:
         return replace(flat, ids=flat.ids[own], positions=flat.positions[..., own], routes=routes, feature_rows=rows)
 
     def spread(self, attend: Attend) -> Attend:
+        """Return attention that takes and gives this rank's tokens, and lets them see all the others."""
         ranks = self.group.size()
 
         def by_head(part: Tensor) -> Tensor:
             """[own tokens, heads, dim] to [all tokens, own heads, dim]. Too few key heads are repeated first."""
             part = part.repeat_interleave(ranks // math.gcd(ranks, part.shape[1]), dim=1)
-            return _trade(part.unflatten(1, (ranks, -1)).transpose(0, 1), self.group).flatten(0, 1)[: self.total]
+            traded = self._trade(part.unflatten(1, (ranks, -1)).transpose(0, 1))
+            return traded.flatten(0, 1)[: self.total]
 
         def across(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
             output = attend(by_head(query), by_head(key), by_head(value), scale, window)
             padded = F.pad(output, (0, 0, 0, 0, 0, ranks * self.size - self.total))
-            return _trade(padded.unflatten(0, (ranks, -1)), self.group).transpose(0, 1).flatten(1, 2)
+            return self._trade(padded.unflatten(0, (ranks, -1))).transpose(0, 1).flatten(1, 2)
 
         return across
 
     def joined(self, own: Tensor, places: Tensor, length: int) -> Tensor:
-        """Every rank's values in their places. Each rank then has the same loss, and the gradient of its own part."""
+        """Put every rank's values in their places. Each rank then has the whole loss, and its own part's gradient."""
         placed = own.new_zeros(length).index_copy(0, places, own)
-        dist.all_reduce(total := placed.detach().clone(), group=self.group)
+        total = placed.detach().clone()
+        dist.all_reduce(total, group=self.group)
         return placed + (total - placed.detach())
 
-
-def _trade(parts: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """[ranks, ...]: part i goes to rank i, and in its place comes that rank's part for this one."""
-    traded: Tensor = _Trade.apply(parts, group)  # type: ignore[no-untyped-call]
-    return traded
-
-
-class _Trade(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, parts: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group, parts = group, parts.contiguous()
-        dist.all_to_all_single(traded := torch.empty_like(parts), parts, group=group)
+    def _trade(self, parts: Tensor) -> Tensor:
+        """Send part i of [ranks, ...] to rank i, and put that rank's part for this one in its place."""
+        traded: Tensor = wait_tensor(all_to_all_single(parts.contiguous(), None, None, self.group))
         return traded
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return _trade(grads[0], ctx.group), None

@@ -46,20 +46,23 @@ class ShardedOptimizer(Optimizer):
                 weight.grad = None
 
     def whole(self, name: str, part: Tensor) -> Tensor:
-        """A collective: of this rank's part of a weight's master, moment or gradient."""
-        if not isinstance(weight := self._weights[name], DTensor):
+        """Join the ranks' parts of a weight's master, moment or gradient. It is a collective."""
+        weight = self._weights[name]
+        if not isinstance(weight, DTensor):
             return part
         layout: dict[str, Any] = {"shape": weight.shape, "stride": weight.stride()}
         return whole(DTensor.from_local(part.to(weight.device), weight.device_mesh, weight.placements, **layout))
 
     def save(self, folder: Path) -> None:
         held: dict[str, Tensor] = {}
-        sizes, names = [0] * self._ranks.sizes.ranks, (f"state-{self._ranks.rank}-{n}.safetensors" for n in count())
+        sizes = [0] * self._ranks.sizes.ranks
+        names = (f"state-{self._ranks.rank}-{number}.safetensors" for number in count())
         with ThreadPoolExecutor(1) as background:  # or the others would wait in the next gather for each write
             writing = background.submit(lambda: None)
             for key, part in self._state().items():
                 tensor = self.whole(key.partition("/")[2], part) if part.ndim else part
-                sizes[writer := sizes.index(min(sizes))] += tensor.nbytes
+                writer = sizes.index(min(sizes))
+                sizes[writer] += tensor.nbytes
                 if writer == self._ranks.rank:
                     held[key] = tensor.cpu()
                 if sum(each.nbytes for each in held.values()) >= _FILE_BYTES:
@@ -72,7 +75,8 @@ class ShardedOptimizer(Optimizer):
         return local(weight).to(self._home, torch.float32, copy=True)
 
     def _part_of(self, name: str, tensor: Tensor) -> Tensor:
-        if not isinstance(weight := self._weights[name], DTensor) or not tensor.ndim:
+        weight = self._weights[name]
+        if not isinstance(weight, DTensor) or not tensor.ndim:
             return tensor
         mesh = weight.device_mesh
         if not all(type(each) in (Shard, Replicate) for each in weight.placements):
@@ -80,13 +84,13 @@ class ShardedOptimizer(Optimizer):
         for axis, placement in enumerate(weight.placements):  # a view, so only this rank's pages of the file are read
             if isinstance(placement, Shard):
                 length = tensor.shape[placement.dim]
-                size = -(-length // mesh.size(axis))
+                size = math.ceil(length / mesh.size(axis))
                 start = min(length, size * mesh.get_local_rank(axis))
                 tensor = tensor.narrow(placement.dim, start, min(size, length - start))
         return tensor
 
     def _norm(self) -> Tensor:
-        """Also completes the gradients of the weights that FSDP does not manage: adapters and the value head."""
+        """First sum over the ranks the gradients that FSDP does not manage: of adapters and the value head."""
         device = next(iter(self._weights.values())).device
         squares = torch.zeros((), dtype=torch.float64, device=self._home)
         for name, weight in self._weights.items():
@@ -95,10 +99,12 @@ class ShardedOptimizer(Optimizer):
                 placements = enumerate(weight.placements)
                 parts = math.prod(weight.device_mesh.size(dim) for dim, each in placements if not each.is_replicate())
             elif dist.get_world_size(self._ranks.summing) > 1:
-                dist.all_reduce(total := grad.to(device), group=self._ranks.summing)
+                total = grad.to(device)
+                dist.all_reduce(total, group=self._ranks.summing)
                 grad.copy_(total)
             squares += grad.norm().double().square() * parts / self._ranks.sizes.ranks
-        dist.all_reduce(squares := squares.to(device))
+        squares = squares.to(device)
+        dist.all_reduce(squares)
         return squares.sqrt().float().to(self._home)
 
     def _copy_to_weights(self) -> None:

@@ -19,8 +19,8 @@ from rollwright.learner.parallel.context_parallel import TokenShare
 from rollwright.learner.parallel.ranks import Ranks
 from rollwright.models.config import LoraConfig, ModelConfig, Parallelism
 from rollwright.models.device import Device
-from rollwright.models.fast_path import kernels_for, packed_in_place, probe_segments
-from rollwright.models.language_model import PackedModel, PlainModel
+from rollwright.models.fast_path import NoFastPath, to_fast_path
+from rollwright.models.language_model import PackedModel
 from rollwright.models.loading import load_model, load_skeleton
 from rollwright.models.logprobs import Scores
 from rollwright.models.packing import Context
@@ -32,11 +32,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ShardedModel(PackedModel):
-    """Every rank must call `score` as often as the others. Those of a tensor or context group give it the same."""
+    """Every rank must call `score` as often as the others. A tensor or context group passes the same segments."""
 
     context_group: dist.ProcessGroup | None = field(default=None, kw_only=True)
     adapted: bool = field(default=True, kw_only=True)
-    """False gives the base model under any adapter."""
+    """If this is false, it scores with the base model under the adapter."""
 
     def score(self, segments: Sequence[Segment], temperature: float, value_head: nn.Module | None = None) -> Scores:
         score = super().score if self.context_group is None else self._score_a_share
@@ -94,25 +94,15 @@ def load_sharded(spec: LearnerSpec, device: Device, ranks: Ranks, *, frozen: boo
         model.requires_grad_(False)
     if isinstance(model, FSDPModule) and (spec.model.train_vision_tower or spec.model.train_projector):
         model.set_reduce_scatter_unused_params(True, recurse=False)  # a rank's micro-batch may have no image
-    packed = _require_fast_path(model, spec.model, spec.with_image)
+    try:
+        packed = to_fast_path(model, spec.model.routing_replay, spec.with_image, partial(_as_forward, model))
+    except NoFastPath as reason:  # the slow path makes a pass for each sequence, so ranks would fall out of step
+        name = spec.model.name
+        raise InputError(f"The model {name!r} cannot run on several learners, because {reason}. Use one.") from None
     if spec.settings.memory.recompute and not frozen:
         for layer in layers_in(decoder_of(model)):
             layer.forward = recomputed(layer.forward)
     return ShardedModel(**vars(replace(packed, adapter=adapter)), context_group=ranks.context)
-
-
-@torch.no_grad()
-def _require_fast_path(model: Any, config: ModelConfig, with_image: Segment | None) -> PackedModel:
-    """The slow path makes a pass for each sequence, so ranks would fall out of step on it."""
-    segments = probe_segments(model, with_image)
-    expected = PlainModel(model).score(segments, 1.0).logprobs
-    for kernel in kernels_for(model):
-        convert = partial(packed_in_place, model, kernel, config.routing_replay, segments, expected)
-        try:
-            return _as_forward(model, convert)
-        except (NotImplementedError, ImportError, RuntimeError, TypeError) as error:
-            reason = str(error).partition("\n")[0]
-    raise InputError(f"The model {config.name!r} cannot run on several learners, because {reason}. Use one.")
 
 
 def _as_forward(model: Any, work: Callable[[], T]) -> T:

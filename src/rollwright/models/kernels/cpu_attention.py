@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,7 +27,7 @@ class TreeAttention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         if not self._branches or key.shape != value.shape or (window is not None and window < self._longest):
             return self._by_spans(query, key, value, scale, window)
-        output: Tensor = _Attend.apply(query, key, value, scale, self._branches)  # type: ignore[no-untyped-call]
+        output: Tensor = _BranchAttention.apply(query, key, value, scale, self._branches)  # type: ignore[no-untyped-call]
         return output
 
 
@@ -35,7 +36,7 @@ def has_tree_attention(device: torch.device, dtype: torch.dtype) -> bool:
     """The kernel is private to PyTorch, so it is used only after it has given a right answer, and a right gradient."""
     if device.type != "cpu" or dtype != torch.float32:
         return False
-    tokens = pack(list(torch.tensor([[1, 2, 3, 4], [1, 2, 5, 6]]).numpy().astype("uint64")))
+    tokens = pack(list(np.array([[1, 2, 3, 4], [1, 2, 5, 6]], np.uint64)))
     with torch.inference_mode(False), torch.enable_grad():
         inputs = [torch.arange(6.0 * heads * 8).view(6, heads, 8).cos().requires_grad_() for heads in (4, 2, 2)]
         query, key, value = inputs
@@ -47,7 +48,7 @@ def has_tree_attention(device: torch.device, dtype: torch.dtype) -> bool:
     return all(torch.allclose(*pair, atol=1e-4) for pair in zip(ours, plain, strict=True))
 
 
-class _Attend(torch.autograd.Function):
+class _BranchAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, branches: list[Branch]) -> Tensor:
         query, key, value = (each if each.stride(2) == 1 else each.contiguous() for each in (query, key, value))
@@ -59,16 +60,13 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, totals = ctx.saved_tensors
-        of_output, of_query, of_key, of_value = grads[0].contiguous(), *map(torch.empty_like, (query, key, value))
+        of_output = grads[0].contiguous()
+        of_query, of_key, of_value = map(torch.empty_like, (query, key, value))
         for start, end, reach in reversed(ctx.branches):
-            tensors = of_output, query, key, value, output, totals
-            ends = reach, reach, end, end, reach, reach
-            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *(_heads_first(each[start:stop]) for each, stop in zip(tensors, ends, strict=True)),
-                0.0,
-                True,
-                scale=ctx.scale,
-            )
+            queries, keys = slice(start, reach), slice(start, end)
+            tensors = of_output[queries], query[queries], key[keys], value[keys], output[queries], totals[queries]
+            kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+            parts = kernel(*map(_heads_first, tensors), 0.0, True, scale=ctx.scale)  # no dropout, and causal
             for_query, of_key[start:end], of_value[start:end] = map(_tokens_first, parts)
             of_query[start:end] = for_query[: end - start]
             if reach > end:
@@ -77,7 +75,7 @@ class _Attend(torch.autograd.Function):
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, branches: Sequence[Branch]) -> list[Tensor]:
-    """The output [tokens, heads, dim] and its log-sum-exps [tokens, heads], from the leaves up.
+    """Return the output [tokens, heads, dim] and its log-sum-exps [tokens, heads], from the leaves up.
 
     The kernel's causal mask begins at the first key, so queries past the branch's end see all of its keys.
     """

@@ -18,7 +18,7 @@ _BLOCK = 2048
 
 
 def weight_matrix(module: nn.Module) -> Tensor | None:
-    """The [out, in] weight of a module that is a plain affine map. Subclasses may do more, so they get None."""
+    """Return the [out, in] weight of a plain linear layer. A subclass may do more, so it gets None."""
     if type(module) is nn.Linear:
         return module.weight
     return module.weight.T if type(module) is Conv1D else None
@@ -51,36 +51,22 @@ def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
         return False
 
 
-class LearningLookup:
+def learning_lookup(weight: Tensor, padding: int | None, ids: Tensor) -> Tensor:
     """An embedding whose backward pass adds to the rows that were used, and fills no table of the vocabulary's size."""
-
-    def __init__(self, layer: nn.Embedding) -> None:
-        self._weight, self._padding = layer.weight, layer.padding_idx
-
-    def __call__(self, ids: Tensor) -> Tensor:
-        if torch.is_grad_enabled() and self._weight.requires_grad:
-            _gradient_of(self._weight)  # a sparse gradient added to a dense one is dense
-        return F.embedding(ids, self._weight, self._padding, sparse=True)
+    if torch.is_grad_enabled() and weight.requires_grad:
+        _gradient_of(weight)  # a sparse gradient added to a dense one is dense
+    return F.embedding(ids, weight, padding, sparse=True)
 
 
-class LearningProduct:
+class LearningProduct(torch.autograd.Function):
     """A float32 product whose backward pass adds straight into `weight.grad`.
 
     Autograd would make a tensor of the weight's size and then add it, for every micro-batch and every chunk of
     logits. Hooks on the weight's gradient do not fire, so this is not for sharded or mixed-precision weights.
     """
 
-    def __init__(self, layer: nn.Linear) -> None:
-        self._arguments = layer.weight, layer.bias
-
-    def __call__(self, x: Tensor) -> Tensor:
-        y: Tensor = _Accumulate.apply(x, *self._arguments)  # type: ignore[no-untyped-call]
-        return y
-
-
-class _Accumulate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
         ctx.weight = weight
         ctx.save_for_backward(x)
         return recall(lambda: [_linear(x, weight, bias)])[0]
@@ -88,7 +74,7 @@ class _Accumulate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (x,), (grad,), weight = ctx.saved_tensors, grads, ctx.weight
-        for_x, for_weight, for_bias = ctx.needs_input_grad
+        for_weight, for_bias, for_x = ctx.needs_input_grad
         rows, grad_rows = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
         if for_weight and _onednn_is_wider(x):
             for block, part in zip(_gradient_of(weight).split(_BLOCK), grad_rows.split(_BLOCK, 1), strict=True):
@@ -96,7 +82,8 @@ class _Accumulate(torch.autograd.Function):
                 block.add_(_onednn_linear(turned, rows.T, None))
         elif for_weight:
             _gradient_of(weight).addmm_(grad_rows.T, rows)
-        return _product_for(x)(grad, weight.T, None) if for_x else None, None, grad_rows.sum(0) if for_bias else None
+        of_x = _product_for(x)(grad, weight.T, None) if for_x else None
+        return None, grad_rows.sum(0) if for_bias else None, of_x
 
 
 def _gradient_of(weight: Tensor) -> Tensor:
@@ -112,7 +99,7 @@ def _onednn_is_wider(x: Tensor) -> bool:
 
 @functools.cache
 def _blas_forgoes_avx512() -> bool:
-    """MKL uses it on Intel's processors alone."""
+    """MKL uses AVX-512 only on Intel's processors."""
     about = Path("/proc/cpuinfo")
     is_intel = not about.exists() or b"GenuineIntel" in about.read_bytes()
     return not is_intel and torch.backends.cpu.get_cpu_capability() == "AVX512"
