@@ -14,8 +14,8 @@ from rollwright.algorithms.batch import BatchMaker
 from rollwright.config import Config
 from rollwright.core.protocols import Agent, AgentService, Engine, Learner, Transport
 from rollwright.core.types import Mismatch, derive_seed
+from rollwright.data.prompts import PromptSet
 from rollwright.inputs.reading import Inputs
-from rollwright.inputs.sources import HeldOut
 from rollwright.rollout.evaluation import Evaluation, Evaluator
 from rollwright.rollout.producer import Producer
 from rollwright.rollout.replay import Replayer
@@ -151,14 +151,14 @@ def _agent_service(config: Config, program: Program, chat: "Chat", logs: Path) -
     return SpreadAgents(plan, config.cluster.agents, logs)
 
 
-def build_evaluation(config: Config, training: Pipeline, held_out: HeldOut) -> Evaluation:
+def build_evaluation(config: Config, training: Pipeline, held_out: PromptSet) -> Evaluation:
     """A held-out set goes through the training pipeline, with its own sampling and seed."""
-    settings = config.eval.chosen() | held_out.settings.chosen()
+    settings = config.eval.chosen_for(held_out.config)
     samples = settings.pop("samples", 1)
     if samples == 1:  # several greedy samples would all be the same
         settings.setdefault("temperature", 0.0)
     has_several_sets = config.eval.sets or config.data.sources
-    suffix = f" of {held_out.prompts.name}" if has_several_sets else ""  # the ids of each set count from 0
+    suffix = f" of {held_out.name}" if has_several_sets else ""  # the ids of each set count from 0
     pipeline = replace(
         training,
         sampling=replace(training.sampling, **settings),
@@ -166,4 +166,4 @@ def build_evaluation(config: Config, training: Pipeline, held_out: HeldOut) -> E
         limits=training.limits[1:],  # without the one that holds only training back
         track=lambda rollout_id: f"evaluation {rollout_id}{suffix}",
     )
-    return Evaluation(held_out.prompts, samples, RolloutTasks(pipeline, config.rollout))
+    return Evaluation(held_out, samples, RolloutTasks(pipeline, config.rollout))

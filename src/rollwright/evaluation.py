@@ -3,7 +3,6 @@
 import logging
 import os
 from contextlib import AsyncExitStack, aclosing
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +12,11 @@ from rollwright.config import Config, read_config
 from rollwright.config.reading import ConfigSource, flatten
 from rollwright.core.errors import InputError, RunError
 from rollwright.core.types import Group
+from rollwright.data.prompts import PromptSet
 from rollwright.inputs.preview import preview
 from rollwright.inputs.prompt_setup import with_recorded_setup
 from rollwright.inputs.reading import read_chat, read_inputs, read_program
-from rollwright.inputs.row_check import RowCheck
-from rollwright.inputs.sources import HeldOut, LengthLimit, SourceLoader, evaluated_rollouts
+from rollwright.inputs.sources import LengthLimit, SourceLoader, evaluated_rollouts
 from rollwright.rewards.scorer import RewardScorer
 from rollwright.runs.files import to_json, write_whole
 from rollwright.runs.folder import RunFolder
@@ -58,12 +57,12 @@ def evaluate(
         sets, scorer, program, chat = _read(config, prefer_data=names_data and not names_held_out)
         evaluated_rollouts(config.eval, sets)
         for each in sets:
-            terminal.say(f"data     {each.prompts.describe()}")
+            terminal.say(f"data     {each.describe()}")
         for line in scorer.describe():
             terminal.say(f"reward   {line}")
         for line in scorer.describe_accuracy():
             terminal.say(f"accuracy {line}")
-        terminal.say("\n".join(["", *preview(sets[0].prompts[0], chat, scorer, program), ""]))
+        terminal.say("\n".join(["", *preview(sets[0][0], chat, scorer, program), ""]))
         folder = RunFolder(config.out or Path())
         if folder.model.is_dir() and str(folder.model) != config.model.name:
             terminal.say(f"This scores model.name. For the trained model, pass --model {folder.model}")
@@ -73,22 +72,21 @@ def evaluate(
     return [{"dataset": name, **evaluation_metrics(groups)} for name, groups in results.items()]
 
 
-def _read(config: Config, *, prefer_data: bool) -> tuple[list[HeldOut], RewardScorer, Program | None, "Chat"]:
+def _read(config: Config, *, prefer_data: bool) -> tuple[list[PromptSet], RewardScorer, Program | None, "Chat"]:
     if config.eval.holdout is not None and not prefer_data:  # the very rows that training sets aside
         inputs = read_inputs(_with_out_of_model(config))
         return inputs.held_out, inputs.scorer, inputs.program, inputs.chat
     scorer = RewardScorer(config.reward)
     program = read_program(config.agent, must_reward=config.agent_must_reward)
-    check = RowCheck(scorer, program)
-    loader = SourceLoader(config.data, check)
+    loader = SourceLoader(config.data, scorer, program)
     sets = [] if prefer_data else loader.held_out_sets(config.eval)
     if not sets and not prefer_data:
         log.warning("The config has no held-out data, so this scores its training data. Name other rows with --data.")
-    sets = sets or list(map(HeldOut, loader.training_sets(held_out=True)))
-    check.report()
+    sets = sets or loader.training_sets(held_out=True)
+    loader.report()
     chat = read_chat(config)
     limit = LengthLimit(chat, config.data.max_prompt_tokens)
-    return [replace(each, prompts=limit.apply(check.answered(each.prompts))) for each in sets], scorer, program, chat
+    return [limit.apply(loader.answered(each)) for each in sets], scorer, program, chat
 
 
 def _with_out_of_model(config: Config) -> Config:
@@ -99,19 +97,24 @@ def _with_out_of_model(config: Config) -> Config:
 
 
 async def _run(
-    config: Config, sets: list[HeldOut], scorer: RewardScorer, program: Program | None, chat: "Chat", terminal: Terminal
+    config: Config,
+    sets: list[PromptSet],
+    scorer: RewardScorer,
+    program: Program | None,
+    chat: "Chat",
+    terminal: Terminal,
 ) -> dict[str, list[Group]]:
     from rollwright.deployment import deploy_engines  # imports torch
 
     assert config.out is not None
     results, logs = {}, RunFolder(config.out).child_logs / "eval"
-    has_images = any(each.prompts.has_images for each in sets)
+    has_images = any(each.has_images for each in sets)
     async with aclosing(scorer), AsyncExitStack() as cleanup:
         deployed = await deploy_engines(config, chat, scorer, logs, terminal, cleanup, images=has_images)
         await deployed.engine.resume()
         pipeline = await start_pipeline(config, program, chat, deployed, cleanup, logs)
         for each in sets:
-            name = each.prompts.name
+            name = each.name
             groups = results[name] = await build_evaluation(config, pipeline, each).run(terminal)
             terminal.evaluation({"dataset": name, **evaluation_metrics(groups)})
             warn_of_failures(groups)

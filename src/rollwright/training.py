@@ -11,7 +11,7 @@ from typing import Any
 
 from rollwright.build import Parts, build
 from rollwright.config import Config, read_config
-from rollwright.config.identity import changes, defaults_in, stored_form, weights_digest, with_defaults
+from rollwright.config.identity import changes, defaults_in, restore_defaults, stored_form, weights_digest
 from rollwright.config.reading import ConfigSource
 from rollwright.core.errors import InputError, LearnerDown, NodeLost, RolloutError, RunError
 from rollwright.core.protocols import Engine, Learner
@@ -63,7 +63,7 @@ def train(config: ConfigSource = None, *, accept_changes: bool = False, fresh: b
     if fresh:
         _require_fresh_start(config, folder, accept_changes=accept_changes)
     replayed = RunFolder(config.batches.replay).defaults() if config.batches.replay else {}
-    config = with_defaults(config, replayed | ({} if fresh else folder.defaults()))
+    restore_defaults(config, replayed | ({} if fresh else folder.defaults()))
     with terminal.showing():
         terminal.begin("reading the data and the model", 0, "")
         inputs = read_inputs(config, fresh=fresh)
@@ -74,7 +74,7 @@ def train(config: ConfigSource = None, *, accept_changes: bool = False, fresh: b
                 terminal.say(f"The earlier run is now in {moved}")
             folder.require_same_run(partial(changes, present=inputs.identity), or_accept=accept_changes)
             checkpoint = folder.starting_point(inputs.steps)
-            inputs = replace(inputs, chat=replace(inputs.chat, now=folder.began))
+            inputs.chat = replace(inputs.chat, now=folder.began)
             _announce(terminal, inputs, checkpoint)
             stop = Stop()
             try:

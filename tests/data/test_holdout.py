@@ -44,7 +44,7 @@ def sides(model_folder, tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("rollwright.inputs.reading.read_chat", lambda _: chat)
             inputs = read_inputs(read_config(config, settings))
-        return names_in(inputs.train), names_in(each.prompts for each in inputs.held_out)
+        return names_in(inputs.train), names_in(inputs.held_out)
 
     return split
 

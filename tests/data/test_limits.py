@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import tracemalloc
 
 import pytest
@@ -20,11 +21,12 @@ def nested(depth):
 
 @pytest.mark.parametrize("command", [["data"], ["score", "--reward", "exact"]], ids=["data", "score"])
 @pytest.mark.parametrize("depth", [600, 5000])
-@pytest.mark.parametrize(("name", "form"), [("a.jsonl", "{}\n\n{}\n"), ("a.json", "[\n{},\n{}]")])
+@pytest.mark.parametrize(("name", "form"), [("a.jsonl", "{}\n\n{}\n"), ("a.json", "[{0},\n{0},\n{1}]")])
 def test_deep_json_gives_one_message_with_its_line(tmp_path, capsys, command, depth, name, form):
     (tmp_path / name).write_text(form.format(FINE, FINE.replace('"1"', nested(depth), 1)))
     assert main([command[0], str(tmp_path / name), *command[1:]]) == 2
-    assert "line 3 has lists or objects nested more than 100 deep" in capsys.readouterr().err.splitlines()[-1]
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert re.search(r"(line |:)3 has lists or objects nested more than 100 deep", message)
 
 
 @pytest.mark.parametrize("depth", [200, 5000])

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from rollwright import InputError
 from rollwright.core import text_files
+from rollwright.data import text_readers
 from rollwright.data.config import DataConfig
 from rollwright.data.prompts import load_prompts
-from rollwright.data.readers import json_rows
 from tests import tiny
 
 ROWS = [{"question": 'Zoë says "hi",\nthen; 2?', "answer": "007"}, {"question": "NA", "answer": "1.50"}]
@@ -129,7 +129,7 @@ VALUES = st.recursive(
 def test_an_array_is_read_whole_wherever_its_pieces_end(tmp_path_factory, values, chunk, indent):
     rows = [{"prompt": "x", "value": value} for value in values]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "_CHUNK", chunk)
+        patch.setattr(text_readers, "_CHUNK", chunk)
         assert rows_in(load(tmp_path_factory.getbasetemp() / "a.json", json.dumps(rows, indent=indent))) == rows
 
 
@@ -166,7 +166,7 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(tmp_path, name, content, 
 
 @pytest.mark.parametrize(("name", "start"), [("a.jsonl", '\n{"prompt": "'), ("a.json", '[\n"'), ("a.csv", "prompt\n")])
 def test_a_row_past_the_limit_is_refused_before_its_end(tmp_path, monkeypatch, name, start):
-    for module in (text_files, json_rows):
+    for module in (text_files, text_readers):
         monkeypatch.setattr(module, "MAX_ROW", 1000)
     with pytest.raises(InputError, match=r"line 2 begins a row of more than [0-9,]+ characters"):
         load(tmp_path / name, start.encode() + b"a" * 5000 + b"\xff")

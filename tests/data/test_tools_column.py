@@ -24,11 +24,12 @@ def read(tools):
         [SCHEMA],
         [FUNCTION],
         json.dumps([SCHEMA]),
+        str([SCHEMA]),
         [json.dumps(SCHEMA)],
         [{"name": "f", "input_schema": PARAMETERS}],
         [FUNCTION | {"parameters": FROM_PARQUET}],
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_schemas_are_read_in_each_usual_form(tools):
     assert read(tools) == (SCHEMA,)
@@ -36,6 +37,6 @@ def test_schemas_are_read_in_each_usual_form(tools):
 
 def test_another_column_of_that_name_is_left_alone_and_damaged_schemas_are_refused():
     assert [read(each) for each in (None, "[hammer]", ["hammer"], [{"name": "hammer"}], 3)] == [()] * 5
-    for damaged in (str([SCHEMA]), json.dumps([SCHEMA])[:-2], [SCHEMA, 3]):
-        with pytest.raises(InputError, match="row:1: the column 'tools' must hold schemas"):
+    for damaged in (str([SCHEMA])[:-2], json.dumps([SCHEMA])[:-2], [SCHEMA, 3]):
+        with pytest.raises(InputError, match="row:1 must hold schemas in its column 'tools'"):
             read(damaged)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from rollwright import InputError
 from rollwright.core.types import Prompt
-from rollwright.data.readers.generated import gym_rows
+from rollwright.data.readers import gym_rows
 from rollwright.rewards.builtins import BUILTINS
 from rollwright.rewards.conventions import CONVENTIONS, Asked
 from rollwright.rewards.graders.choice import gpqa

@@ -17,8 +17,8 @@ from rollwright.agents.tools import by_name
 from rollwright.core.errors import InputError, suggest
 from rollwright.core.types import Prompt, Schemas
 from rollwright.data import columns
+from rollwright.data.columns import fill, places_in
 from rollwright.data.equality import TaskColumns
-from rollwright.data.template import fill, places_in
 from rollwright.runtime.executor import Lane, Raised, SideLoop
 from rollwright.runtime.plugins import Parameters, code_fingerprint, load_plugin, name_of, require_signature
 

@@ -8,9 +8,7 @@ from rollwright.commands.output import json_lines
 from rollwright.config.reading import read_section
 from rollwright.core.types import Prompt
 from rollwright.data.config import DataConfig, Reading
-from rollwright.data.prompts import describe_rows
-from rollwright.data.readers import source_name
-from rollwright.data.rows import PromptReader
+from rollwright.data.prompts import load_prompts
 from rollwright.runs.terminal import Terminal
 
 
@@ -22,13 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     config = read_section(DataConfig, settings_of(args) | {"data.path": args.file})
-    terminal, name, count = Terminal.on_stderr(), source_name(config.path, "data"), 0
+    terminal = Terminal.on_stderr()
     with terminal.showing(), json_lines() as print_row:
-        reader = PromptReader(config, name)
-        for row in reader:
-            print_row(_shown(row.prompt))
-            count += 1
-        terminal.say(describe_rows(name, count, reader.parser.describe()))
+        prompts = load_prompts(config, check=lambda prompt: print_row(_shown(prompt)))
+        terminal.say(prompts.describe())
 
 
 def _shown(prompt: Prompt) -> dict[str, Any]:

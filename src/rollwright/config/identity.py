@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import reduce
 from operator import getitem
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
@@ -16,8 +16,6 @@ from pydantic_core import to_jsonable_python
 from rollwright.config.schema import Config, Key, keys
 from rollwright.core.redaction import masked
 from rollwright.core.section import Section
-
-T = TypeVar("T")
 
 _FREE_FORM = ("options", "task_options", "env", "command")
 """The keys under which users give names and values of their own, and thus perhaps a secret."""
@@ -51,42 +49,30 @@ def up_to_date(stored: Mapping[str, Any]) -> dict[str, Any]:
     return {**stored, **_without_secrets(completed)}
 
 
-def defaults_in(value: Any, prefix: str = "") -> dict[str, Any]:
+def defaults_in(config: Config) -> dict[str, Any]:
     """Return the settings that were left unset and may not change, by names such as `reward.parts.0.weight`."""
-    found: dict[str, Any] = {}
-    for name, each, unset in _members(value):
-        found |= {prefix + name: to_jsonable_python(each)} if unset else defaults_in(each, f"{prefix}{name}.")
-    return found
+    return {name: to_jsonable_python(getattr(table, key.name)) for name, table, key in _unset_keys(config)}
 
 
-def with_defaults(value: T, defaults: Mapping[str, Any], prefix: str = "") -> T:
-    """Put a run's own `defaults_in` in place of this version's. They still count as unset."""
-    members = {}
-    for name, each, unset in _members(value):
-        if unset is None:
-            inner = with_defaults(each, defaults, f"{prefix}{name}.")
-            if inner is not each:
-                members[name] = inner
-        elif prefix + name in defaults and defaults[prefix + name] != to_jsonable_python(each):
-            members[name] = TypeAdapter(unset.field.rebuild_annotation()).validate_python(defaults[prefix + name])
-    if not members:
-        return value
-    if isinstance(value, Section):
-        return value.model_construct(value.model_fields_set, **dict(value) | members)
-    whole = {name: each for name, each, _ in _members(value)} | members
-    return tuple(whole.values()) if isinstance(value, tuple) else whole  # type: ignore[return-value]
+def restore_defaults(config: Config, defaults: Mapping[str, Any]) -> None:
+    """Put a run's own `defaults_in` into a config that was just read. They still count as unset."""
+    for name, table, key in _unset_keys(config):
+        if name in defaults and defaults[name] != to_jsonable_python(getattr(table, key.name)):
+            vars(table)[key.name] = TypeAdapter(key.field.rebuild_annotation()).validate_python(defaults[name])
 
 
-def _members(value: Any) -> Iterator[tuple[str, Any, Key | None]]:
-    """Yield the name and the value of each member of a section or a list of tables, and its key if it is unset."""
+def _unset_keys(value: Any, prefix: str = "") -> Iterator[tuple[str, Section, Key]]:
+    """Yield each unset key that may not change, with its dotted name and the section or table that has it."""
     if isinstance(value, Section):
         for key in _fixed_keys(type(value)):
-            each = getattr(value, key.name)
-            yield key.name, each, None if key.name in value.model_fields_set or isinstance(each, Section) else key
+            member = getattr(value, key.name)
+            if key.name in value.model_fields_set or isinstance(member, Section):
+                yield from _unset_keys(member, f"{prefix}{key.name}.")
+            else:
+                yield prefix + key.name, value, key
     elif isinstance(value, tuple | dict):
-        for name, each in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(each, Section):
-                yield str(name), each, None
+        for name, member in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _unset_keys(member, f"{prefix}{name}.")
 
 
 def _fixed_keys(kind: type[Section]) -> list[Key]:

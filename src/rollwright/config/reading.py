@@ -20,7 +20,7 @@ from rollwright.core.errors import InputError, suggest
 from rollwright.core.redaction import masked, remember_variables, without_credentials
 from rollwright.core.section import Section, given, problem_in
 from rollwright.core.text_files import read_text
-from rollwright.data.cells import is_too_deep
+from rollwright.data.columns import is_too_deep
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 Flat = dict[str, Any]

@@ -16,6 +16,7 @@ from rollwright.core.errors import InputError
 MAX_ROW = 100_000_000
 """The most characters of a row of data. A row of a million tokens has some four million."""
 TOO_LONG = f"begins a row of more than {MAX_ROW:,} characters, which is the limit"
+PEEKED = 4096
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class TextFile:
     path: Path
     stream: TextIO
     first_character: str
-    """The first one that is not white space."""
+    """The first one that is not white space, within the first `PEEKED` bytes."""
 
     def lines(self) -> Iterator[str]:
         for number in count(1):
@@ -32,14 +33,17 @@ class TextFile:
                 return
             if len(line) > MAX_ROW:
                 raise self.error(number, f"{TOO_LONG}.")
-            self.check(line, number)
-            yield line.removeprefix("\ufeff")  # files that were joined have byte-order marks within
+            yield self._checked(line, number).removeprefix("\ufeff")  # joined files have byte-order marks within
 
-    def check(self, text: str, line: int) -> None:
-        """Refuse a piece of the file, which begins on that line, if it holds bytes that were not text."""
+    def read(self, size: int, line: int) -> str:
+        """Read up to `size` characters. `line` is the number of the line on which they begin."""
+        return self._checked(self.stream.read(size), line)
+
+    def _checked(self, text: str, line: int) -> str:
         if "\0" in text or not is_unicode(text):
             bad = next(index for index, each in enumerate(text) if each == "\0" or not is_unicode(each))
             raise self.error(line + text.count("\n", 0, bad), "is not UTF-8 text. Save the file as UTF-8.")
+        return text
 
     def error(self, line: int, problem: str) -> InputError:
         return InputError(f"{self.path}, line {line} {problem}")
@@ -50,11 +54,11 @@ def open_text(path: Path) -> Iterator[TextFile]:
     """Open UTF-8, UTF-16 or UTF-32, under gzip if the name ends in `.gz`. Nothing is read twice, so a pipe will do.
 
     The standard library's rule for JSON tells those three apart. A legacy code page could only be guessed, so
-    `TextFile.check` refuses it.
+    the first line that is not Unicode is refused.
     """
     try:
         with gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb") as binary:
-            start = binary.peek(4096)
+            start = binary.peek(PEEKED)[:PEEKED]
             encoding = json.detect_encoding(start)
             # surrogateescape lets a bad byte through to the line that holds it, so that the error can name that line.
             with io.TextIOWrapper(binary, encoding, "surrogateescape") as stream:

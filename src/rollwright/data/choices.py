@@ -8,8 +8,7 @@ from string import ascii_uppercase as letters
 from typing import Any, Self
 
 from rollwright.core.types import derive_seed
-from rollwright.data.cells import parse_cell
-from rollwright.data.columns import Row, key_in, lookup, normalized
+from rollwright.data.columns import Row, key_in, lookup, normalized, parse_cell
 
 _ONE_CHOICE = re.compile(r"(?:(?:option|choice)[ _-]?(?P<key>[a-z]|\d+)|(?P<bare>[a-j]))")
 _MARK = re.compile(r"(?<![^\W_])([A-Za-z])(?:[).:\]]| [-\N{EN DASH}])[\s*}\\]*")

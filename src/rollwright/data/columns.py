@@ -1,11 +1,14 @@
-"""Find a row's columns by their usual names, in any letter case and within nested objects."""
+"""Read a row's columns: find them by name, parse the lists that cells hold as text, and fill templates with them."""
 
-from collections.abc import Mapping, Sequence
+import ast
+import json
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from rollwright.core.errors import InputError, suggest
-from rollwright.data.cells import parse_cell
 
 Row = Mapping[str, Any]
 
@@ -17,6 +20,18 @@ LABEL_NAMES = (("label",), ("answer",), ("ground_truth",), ("reward_model.ground
 METADATA_NAMES = ("metadata", "extra_info")
 """The objects in which slime and verl keep a row's other columns."""
 ABSENT = object()
+MAX_DEPTH = 100
+"""How deep lists and objects may nest. Copying and storing a row recurse through them."""
+TOO_DEEP = f"has lists or objects nested more than {MAX_DEPTH} deep, which is the limit"
+
+_CONTAINERS = (dict, list, tuple)
+_MAX_PRINTED = 1_000_000
+"""The most characters that go to Python's parser, which takes hundreds of bytes of memory for each item."""
+_TOKEN = re.compile(
+    r"""(?P<wrapper>array\(|,\s*dtype=[^)]*\))|'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\w.+-]+|\S""", re.DOTALL
+)
+_PLACE = re.compile(r"\{\{\s*(\w[\w. -]*?)\s*\}\}")
+"""A place in a template. The braces are double so that LaTeX's `\\boxed{answer}` stays as it is."""
 
 
 def detect(row: Row, ranks: Sequence[Sequence[str]], where: str, setting: str) -> str | None:
@@ -49,7 +64,9 @@ def lookup(row: Row, key: str) -> Any:
     if isinstance(inner, str) and inner.startswith("{"):
         with suppress(ValueError):
             inner = parse_cell(inner)
-    return lookup(inner, rest) if isinstance(inner, (dict, Mapping)) else row.get(key_in(row, key), ABSENT)
+    if isinstance(inner, Mapping):
+        return lookup(inner, rest)
+    return row.get(key_in(row, key), ABSENT)
 
 
 def require(row: Row, key: str, where: str) -> Any:
@@ -76,3 +93,69 @@ def own_source(row: Row) -> str | None:
     if source is None and isinstance(metadata, dict):
         source = metadata.get("rm_type")
     return source if isinstance(source, str) else None
+
+
+def parse_cell(cell: Any) -> Any:
+    """Return the value that a cell spells as JSON, or as Python or NumPy print it, or else the cell as it is.
+
+    Raises ValueError if the value is nested too deeply.
+    """
+    if not isinstance(cell, str) or not re.match(r"\s*[\[{]", cell):
+        return cell
+    try:
+        value = json.loads(cell)
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+    except ValueError:
+        value = _parse_printed(cell) if len(cell) <= _MAX_PRINTED else cell
+    if is_too_deep(value):
+        raise ValueError(TOO_DEEP)
+    return value
+
+
+def is_too_deep(value: Any, limit: int = MAX_DEPTH) -> bool:
+    """Whether lists and objects nest beyond the limit. It goes level by level, so it does not recurse itself."""
+    level = [value] if isinstance(value, _CONTAINERS) else []
+    for _ in range(limit):
+        inner = {
+            id(item): item
+            for container in level
+            for item in (container.values() if isinstance(container, dict) else container)
+            if isinstance(item, _CONTAINERS)
+        }
+        if not inner:
+            return False
+        level = list(inner.values())
+    return True
+
+
+def _parse_printed(cell: str) -> Any:
+    """pandas and datasets write `['a' 'b']` to CSV, which Python would read as `['ab']`, so the commas are put in."""
+    tokens: list[str] = []
+    for match in _TOKEN.finditer(cell):
+        if match["wrapper"] or match[0] == ")":
+            continue
+        if tokens and tokens[-1] not in "[{,:" and match[0] not in "]},:":
+            tokens.append(",")
+        tokens.append(match[0])
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of unknown escapes, as in LaTeX
+            return ast.literal_eval("".join(tokens))
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return cell
+
+
+def places_in(template: str) -> list[str]:
+    return _PLACE.findall(template)
+
+
+def fill(template: str, value_of: Callable[[str], object]) -> str:
+    """Fill each `{{name}}` of the template. A value that looks like a place is not filled in turn."""
+    return _PLACE.sub(lambda place: as_text(value_of(place[1])), template)
+
+
+def as_text(value: object) -> str:
+    """Write a column's value as the model is shown it."""
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "" if value is None else str(value)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -29,18 +29,8 @@ def is_function(source: object) -> bool:
     return callable(source) or (isinstance(source, str) and bool(re.fullmatch(r"(.+\.py|\w[\w.]*):\w+", source)))
 
 
-class StreamedRows:
-    """The rows of an `IterableDataset`. They are no plain list, since a list may name any local file as an image."""
-
-    def __init__(self, dataset: Any) -> None:
-        # Decoding an image would open whichever file its row names.
-        self._rows = list(dataset.decode(False) if dataset.features else dataset)
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._rows)
+class StreamedRows(list[Any]):
+    """The rows of an `IterableDataset`. Unlike those of a plain list, they may not name a local file as an image."""
 
 
 def _read_source(value: Any) -> Any:
@@ -50,10 +40,12 @@ def _read_source(value: Any) -> Any:
         return value if isinstance(value, str) and is_named(value, Path.cwd()) else Path(value)
     if hasattr(value, "iterrows"):  # a DataFrame iterates over its column names
         return _without_arrays(value.astype(object).where(value.notna(), None).to_dict("records"))
+    if hasattr(value, "column_names") and not isinstance(value, Mapping):  # a Dataset or an IterableDataset
+        if hasattr(value, "__len__"):
+            return value
+        return StreamedRows(value.decode(False) if value.features else value)  # decoding would open any named file
     if isinstance(value, Iterable) and not isinstance(value, Mapping | bytes):
-        if not hasattr(value, "column_names"):
-            return list(value)
-        return value if hasattr(value, "__len__") else StreamedRows(value)
+        return list(value)
     raise ValueError("should be a file's path, or from Python a list of rows or one split of a Dataset")
 
 
@@ -86,9 +78,9 @@ class Reading(Section):
     `reasoning-gym:TASK`, or a function that gives rows, as `file.py:function`. From Python, also a list of rows, a
     `Dataset`, a `DataFrame` or a callable."""
     subset: str | None = None
-    """Of a hub data set that has several."""
+    """The subset of a hub data set that has several."""
     split: str | None = None
-    """Of a hub data set. Unset: `train`, and for evaluation `test` or else `validation`."""
+    """The split of a hub data set. Unset: `train`, and for evaluation `test` or else `validation`."""
     task_options: dict[str, Any] = Field(default_factory=dict)
     """For a reasoning-gym task: `size`, `seed`, and its own settings. For a function: its keyword arguments."""
     prompt_key: str | None = None

@@ -1,4 +1,4 @@
-"""Read chat messages as data sets write them, check them, and add to them."""
+"""Read chat messages and tools' schemas as data sets write them, check them, and add to them."""
 
 import json
 import re
@@ -6,15 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rollwright.core.text_files import MAX_ROW, is_unicode
-from rollwright.core.types import Content, Message, as_messages
-from rollwright.data.cells import parse_cell
-from rollwright.data.columns import ABSENT, Row, lookup
-from rollwright.data.images import IMAGE_PARTS
+from rollwright.core.types import Content, Message, Schemas, as_messages, tool_schema
+from rollwright.data.columns import ABSENT, Row, lookup, parse_cell
 
+IMAGE_PARTS = ("image", "image_url", "input_image")
+
+_SCHEMA_KEYS = ("function", "parameters", "input_schema", "description")
+_SCHEMAS_AS_TEXT = re.compile(r"\s*[\[{].*name", re.DOTALL)
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
-_ROLES = {"human": "user", "observation": "tool", "function_response": "tool"} | dict.fromkeys(
-    ("gpt", "chatgpt", "bing", "bard", "model", "bot"), "assistant"
-)
+_ROLES = {"human": "user", "observation": "tool", "function_response": "tool"}
+_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot"), "assistant")
 
 
 def read_content(value: Any) -> Any:
@@ -36,21 +37,15 @@ def check_content(content: Any) -> None:
         raise ValueError("is empty")
     if not isinstance(content, str | list | tuple):
         raise ValueError(f"must be text or a list of chat messages, but it is {content!r:.80}")
-    text = content if isinstance(content, str) else "".join(map(message_text, content))
+    text = text_of(content)
     if len(text) > MAX_ROW:
         raise ValueError(f"has more than {MAX_ROW:,} characters, which is the limit")
     if not is_unicode(text):
         raise ValueError("holds half of a surrogate pair, which is not valid Unicode")
 
 
-def is_plain_text(value: Any) -> bool:
-    """Whether `read_content` and `check_content` have nothing to do. Most prompts pass this quick test."""
-    return type(value) is str and value[:1].isalnum() and len(value) <= MAX_ROW and value.isascii()
-
-
-def size_of(content: Content) -> int:
-    """Return the length of a prompt in characters."""
-    return len(content) if isinstance(content, str) else sum(map(len, map(message_text, content)))
+def text_of(content: Content) -> str:
+    return content if isinstance(content, str) else "".join(map(message_text, content))
 
 
 def message_text(message: Any) -> str:
@@ -103,6 +98,34 @@ def with_context(content: Content, row: Row) -> Content:
         earlier = [{"role": role, "content": text} for pair in history for role, text in zip(roles, pair, strict=True)]
         content = [*earlier, *as_messages(content)]
     return with_system_message(content, system) if isinstance(system, str) and system.strip() else content
+
+
+def read_tools(cell: Any) -> Schemas:
+    """Return the schemas in a row's `tools`. A column of that name which holds none is a column like any other."""
+    listed = parse_cell(cell)
+    tools = list(map(parse_cell, listed)) if isinstance(listed, list) else []
+    try:
+        if any(isinstance(each, str) and _SCHEMAS_AS_TEXT.match(each) for each in (listed, *tools)):
+            raise ValueError("It is not valid JSON")
+        return tuple(tool_schema(_without_nulls(each)) for each in tools) if any(map(_is_schema, tools)) else ()
+    except ValueError as error:
+        problem = str(error).rstrip(".")
+        raise ValueError(f"must hold schemas in its column 'tools', as a list or as JSON. {problem}") from None
+
+
+def _is_schema(tool: Any) -> bool:
+    if not isinstance(tool, Mapping):
+        return False
+    if isinstance(tool.get("function"), Mapping):
+        return "name" in tool["function"]
+    return "name" in tool and any(key in tool for key in _SCHEMA_KEYS)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each schema the keys of all the others."""
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None or key == "default"}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _is_exchange(value: Any) -> bool:

@@ -1,21 +1,26 @@
-"""Decide which rows pose the same problem, so that they fall on one side of a split.
+"""Hash rows, to tell whether the data has changed and which rows pose the same problem.
 
 Two rows are equal if they have the same question, whatever stands around it. The exception is a generic question such
 as "Guess the number.", whose task is in the system message, in the template, or in columns that an agent reads.
+Runs store these hashes, so what they are computed from may never change.
 """
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from datetime import date, time, timedelta
+from decimal import Decimal
+from itertools import chain
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollwright.core.types import Content
-from rollwright.data.columns import ABSENT, METADATA_NAMES, Row, lookup, normalized
-from rollwright.data.hashing import prompt_key
-from rollwright.data.rows import PromptRow
-from rollwright.data.template import as_text
+from rollwright.core.types import Content, Message, Prompt, Schemas
+from rollwright.data.columns import ABSENT, METADATA_NAMES, QUESTION_NAMES, Row, as_text, lookup, normalized, places_in
+from rollwright.data.config import Reading
+from rollwright.data.conversations import IMAGE_PARTS
 
 Keys = NDArray[np.void]
 Hashes = NDArray[np.uint64]
@@ -45,27 +50,51 @@ class TaskColumns:
     reads_any: bool = False
     """Whether it is handed the whole row."""
 
+    @classmethod
+    def of_run(cls, record: Mapping[str, Any]) -> Self | None:
+        """Read them from a run.json."""
+        stored = record.get("split", {}).get("task_columns")
+        return cls(tuple(stored["named"]), stored["reads_any"]) if stored else None
 
-def row_keys(row: PromptRow, columns: TaskColumns | None) -> bytes:
+    def to_json(self) -> dict[str, Any]:
+        return {"named": self.named, "reads_any": self.reads_any}
+
+
+def rows_as_bytes(rows: Sequence[Row]) -> bytes:
+    """Return what the fingerprint of these rows is computed from."""
+    try:  # several times as fast, where all is text
+        text = "\0".join(chain.from_iterable(chain.from_iterable(row.items() for row in rows)))
+    except TypeError:
+        text = json.dumps(rows, default=_cell_text, skipkeys=True)
+    return text.encode(errors="surrogatepass")
+
+
+def question_in_template(config: Reading) -> str | None:
+    """Return the column of the question, if the template places it by its own name and not as `{{prompt}}`."""
+    places = places_in(config.template or "")
+    if "prompt" in places:
+        return None
+    names = [config.prompt_key.lower()] if config.prompt_key else [*QUESTION_NAMES, "text"]
+    return next((place for name in names for place in places if place.lower() == name), None)
+
+
+def row_keys(prompt: Prompt, image_hashes: bytes, question_key: str | None, columns: TaskColumns | None) -> bytes:
     """Return one item of `KEYS`. `columns` is None where no agent makes a task of the row."""
-    prompt, images = row.prompt, row.image_hashes
     named, task = None, bytes(8)
     if columns is not None:
         offered = {"label": prompt.label, **prompt.columns}
         named = _as_texts({name: lookup(offered, name) for name in columns.named})
-        others = _without_bookkeeping(row.original) if columns.reads_any else {}
-        task = prompt_key("\0task", row=_as_texts({**others, "label": prompt.label}))
-    bare = prompt_key(prompt.content, images, prompt.tools, named)
-    shown = bare if prompt.turns is None else prompt_key(prompt.turns, images, prompt.tools, named)
-    asked = row.question or _without_framing(prompt.content)
-    has_framing = asked is not prompt.content or prompt.tools
-    question = prompt_key(asked, images, (), named) if has_framing else bare
-    return b"".join([shown, bare, question, prompt_key(as_text(prompt.label)), task, b"\0"])
+        others = _without_bookkeeping(prompt.columns) if columns.reads_any else {}
+        task = _hash("\0task", row=_as_texts({**others, "label": prompt.label}))
+    bare = _hash(prompt.content, image_hashes, prompt.tools, named)
+    shown = bare if prompt.turns is None else _hash(prompt.turns, image_hashes, prompt.tools, named)
+    asked = as_text(lookup(prompt.columns, question_key)) if question_key else ""
+    question = _hash(asked or _without_framing(prompt.content), image_hashes, (), named)
+    return b"".join([shown, bare, question, _hash(as_text(prompt.label)), task, b"\0"])
 
 
-def settle_generic(sets: Sequence[Keys]) -> list[Keys]:
-    """Return copies of the keys, in which the rows of a generic question are told apart by all else that they hold."""
-    sets = [keys.copy() for keys in sets]
+def settle_generic(sets: Sequence[Keys]) -> None:
+    """Change the keys in place, so that the rows of a generic question are told apart by all else that they hold."""
     generic = [_generic(keys, "shown") for keys in sets]
     framed = np.concatenate(generic)
     for keys, own in zip(sets, generic, strict=True):
@@ -77,7 +106,6 @@ def settle_generic(sets: Sequence[Keys]) -> list[Keys]:
     open_ended = np.concatenate([_generic(keys, "task") for keys in sets])
     for keys in sets:
         keys["needs_task"] = np.isin(keys["question"], open_ended)
-    return sets
 
 
 def with_task(keys: Keys, field: str) -> Hashes:
@@ -138,3 +166,30 @@ def _as_texts(row: Row) -> dict[str, Any]:
         for name, value in row.items()
         if value is not None and value is not ABSENT
     }
+
+
+def _hash(content: Content, image_hashes: bytes = b"", tools: Schemas = (), row: Row | None = None) -> bytes:
+    """Plain text equals a user's message with that text, and white space at the ends of a message does not count."""
+    text = content.strip() if isinstance(content, str) else _messages_text(content)
+    text += _as_json(tools) + _as_json(row)
+    return hashlib.blake2b(image_hashes + text.encode(errors="surrogatepass"), digest_size=8).digest()
+
+
+def _messages_text(messages: Sequence[Message]) -> str:
+    texts = []
+    for message in messages:
+        content = message.get("content") or ""
+        if not isinstance(content, str):
+            content = "".join("\1" if part.get("type") in IMAGE_PARTS else part["text"].strip() for part in content)
+        texts += [message["role"], content.strip() + _as_json(message.get("tool_calls"))]
+    return texts[1] if len(messages) == 1 and texts[0] == "user" else "\0".join(texts)
+
+
+def _as_json(value: Any) -> str:
+    """Write JSON with sorted keys, or "" for an empty value. The round trip makes the keys text, for sorting."""
+    return json.dumps(json.loads(json.dumps(value, default=_cell_text, skipkeys=True)), sort_keys=True) if value else ""
+
+
+def _cell_text(value: object) -> str:
+    """Other objects are known by their type, since their text may hold an address, which differs on a resume."""
+    return str(value) if isinstance(value, Decimal | date | time | timedelta) else type(value).__name__

@@ -4,9 +4,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rollwright.data.columns import ABSENT, LABEL_NAMES, PROMPT_NAMES, Row, key_in, lookup
+from rollwright.data.columns import ABSENT, LABEL_NAMES, PROMPT_NAMES, Row, key_in, lookup, places_in
 from rollwright.data.config import Reading
-from rollwright.data.template import places_in
 
 
 @dataclass(frozen=True)

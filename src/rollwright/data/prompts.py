@@ -1,4 +1,4 @@
-"""Read a source into a set of prompts."""
+"""Load a source as a set of prompts. Each row goes through a reader, the `RowParser` and the `ImageReader`."""
 
 import hashlib
 import os
@@ -8,19 +8,20 @@ import weakref
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rollwright.core.errors import InputError
-from rollwright.core.types import Prompt
+from rollwright.core.types import Content, Picture, Prompt
 from rollwright.data.config import Reading, is_function
-from rollwright.data.equality import KEYS
-from rollwright.data.hashing import hash_rows
-from rollwright.data.readers import source_name
-from rollwright.data.rows import PromptReader, PromptRow
+from rollwright.data.conversations import text_of, with_system_message
+from rollwright.data.equality import KEYS, TaskColumns, question_in_template, row_keys, rows_as_bytes
+from rollwright.data.images import ImageReader
+from rollwright.data.readers import read_rows, source_name
+from rollwright.data.row_parser import RowParser
 
 _IMAGE_SIZE = 4000
 """What an image counts for in a prompt's size."""
@@ -57,17 +58,16 @@ class PromptSet(Sequence[Prompt]):
     """The prompts of one source, or a selection of them."""
 
     name: str
+    config: Reading
     reading: str
     """How the rows were read, in words."""
     fingerprint: str
     """It changes when the rows do, and not when their file is moved or saved in another way."""
     image_fingerprint: str
     """It changes when an image does. It is empty if there are none."""
-    with_images: int
-    """How many of the source's rows have images."""
     store: PromptFile | list[Prompt]
     stored_keys: NDArray[np.void]
-    """The `KEYS` of each prompt in the store. There are none unless the prompts were loaded to be compared."""
+    """The `KEYS` of each prompt in the store. There are none unless the prompts were loaded `with_keys`."""
     places: NDArray[np.int64]
     """The index in the store of each of this set's prompts."""
     sizes: NDArray[np.int64]
@@ -81,22 +81,17 @@ class PromptSet(Sequence[Prompt]):
 
     @property
     def has_images(self) -> bool:
-        return self.with_images > 0
+        return bool(self.image_fingerprint)
 
     @property
     def keys(self) -> NDArray[np.void]:
         return self.stored_keys[self.places]
 
     def describe(self) -> str:
-        images = f"; {self.with_images:,} of the source's have images" if self.has_images else ""
-        return describe_rows(self.name, len(self), self.reading) + images
+        return f"{len(self):,} row{'s' * (len(self) != 1)} of {self.name} {self.reading}"
 
     def select(self, which: NDArray[Any] | slice) -> Self:
         return replace(self, places=self.places[which], sizes=self.sizes[which])
-
-
-def describe_rows(name: str, rows: int, reading: str) -> str:
-    return f"{rows:,} row{'s' * (rows != 1)} of {name} {reading}"
 
 
 def load_prompts(
@@ -106,39 +101,62 @@ def load_prompts(
     source: str | None = None,
     held_out: bool = False,
     check: Callable[[Prompt], None] = lambda prompt: None,
-    keys_of: Callable[[PromptRow], bytes] | None = None,
+    with_keys: bool = False,
+    task_columns: TaskColumns | None = None,
 ) -> PromptSet:
-    """`source` names the set, and is given to each prompt. `check` sees every prompt, and may refuse it.
-
-    With `keys_of`, the set has the keys by which its prompts can be compared.
-    """
+    """`source` names the set, and is given to each prompt. `check` sees every prompt, and may refuse it."""
     name = source or source_name(config.path, fallback_name)
-    reader = PromptReader(config, name, source=source, held_out=held_out)
+    rows = read_rows(config, name, held_out=held_out)
+    where, first = next(rows)
+    rows = chain([(where, first)], rows)
+    parser, image_reader = RowParser(first, where, config), ImageReader(first, where, config)
+    question_key = question_in_template(config)
+
     # A caller's own rows are in memory already, and may hold objects that cannot be copied.
     store: PromptFile | list[Prompt] = [] if isinstance(config.path, list) or is_function(config.path) else PromptFile()
     sizes, keys, with_images = array("q"), bytearray(), 0
     digest, image_digest = hashlib.sha256(), hashlib.sha256()
-    rows = iter(reader)
     while batch := list(islice(rows, _HASHED_TOGETHER)):
-        for row in batch:
-            check(row.prompt)
-            store.append(row.prompt)
-            sizes.append(row.size + _IMAGE_SIZE * len(row.image_hashes))
-            if keys_of is not None:
-                keys += keys_of(row)
-            if row.image_hashes:
+        parsed = [parser.parse(row, where) for where, row in batch]
+        for bare, (turns, images) in zip(parsed, image_reader.read(parsed), strict=True):
+            prompt = _completed(bare, turns, [picture for picture, _ in images], config.system_prompt, source)
+            image_hashes = b"".join([image_hash for _, image_hash in images])
+            check(prompt)
+            store.append(prompt)
+            sizes.append(_size_of(bare) + _IMAGE_SIZE * len(images))
+            if with_keys:
+                keys += row_keys(prompt, image_hashes, question_key, task_columns)
+            if images:
                 with_images += 1
-                image_digest.update(b"".join(row.image_hashes))
-                digest.update(b"".join(each.source for each in row.prompt.images if isinstance(each.source, bytes)))
-        hash_rows(digest, [row.original for row in batch])
+                image_digest.update(image_hashes)
+                digest.update(b"".join(each.source for each in prompt.images if isinstance(each.source, bytes)))
+        digest.update(rows_as_bytes([row for _, row in batch]))
+
     return PromptSet(
         name,
-        reader.parser.describe(),
+        config,
+        parser.describe() + (f"; {with_images:,} of the source's have images" if with_images else ""),
         f"{len(sizes)} rows with the hash {digest.hexdigest()[:12]}",
         f"images with the hash {image_digest.hexdigest()[:12]}" if with_images else "",
-        with_images,
         store,
         np.frombuffer(keys, KEYS),
         np.arange(len(sizes)),
         np.array(sizes),
     )
+
+
+def rows_fingerprint(sources: Sequence[PromptSet]) -> str:
+    return ", ".join(source.fingerprint for source in sources)
+
+
+def _completed(prompt: Prompt, turns: Content, images: list[Picture], system: str | None, source: str | None) -> Prompt:
+    """Give a parsed prompt its images, the system message and its source's name."""
+    if system:
+        turns = with_system_message(turns, system)
+    if turns is not prompt.content:
+        prompt = replace(prompt, content=prompt.content or turns, turns=turns, images=tuple(images))
+    return replace(prompt, source=source) if source else prompt
+
+
+def _size_of(prompt: Prompt) -> int:
+    return len(text_of(prompt.turns or prompt.content)) + (len(str(prompt.tools)) if prompt.tools else 0)

@@ -1,39 +1,22 @@
-"""Find the question and the label of each row, by its layout."""
+"""Make a prompt of each row: find its question, label, choices and tools, and fill the template."""
 
 import logging
 from collections import Counter
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from rollwright.core.errors import InputError
-from rollwright.core.types import Content, as_messages
-from rollwright.data import columns
+from rollwright.core.types import Content, Prompt, as_messages
+from rollwright.data import columns, conversations
 from rollwright.data.choices import Choices, choice_columns, has_column_each, read_choices
 from rollwright.data.columns import ABSENT, Row, lookup, normalized
 from rollwright.data.config import Reading
-from rollwright.data.conversations import (
-    check_content,
-    is_plain_text,
-    message_text,
-    read_content,
-    users_text,
-    with_context,
-    with_question,
-)
 from rollwright.data.last_turn import kind_of_turn
 from rollwright.data.layouts import RowLayout, layout_of
-from rollwright.data.template import as_text, places_in
 
 log = logging.getLogger(__name__)
 
 _MAX_SCHEMAS = 1000
-
-
-class ParsedRow(NamedTuple):
-    content: Content
-    """The prompt, before any template or system prompt. It is empty if the template makes all of it."""
-    label: Any
-    columns: Row
 
 
 @dataclass(frozen=True)
@@ -53,7 +36,7 @@ class RowParser:
     def __init__(self, first: Row, where: str, config: Reading, *, needs_prompt: bool = True) -> None:
         """Rows that are only scored need no prompt, so without `needs_prompt` none is refused."""
         self._config, self._needs_prompt = config, needs_prompt
-        places = ["prompt"] if config.template is None else places_in(config.template)
+        places = ["prompt"] if config.template is None else columns.places_in(config.template)
         if not places:
             raise InputError("data.template has no place such as {{prompt}}, so every row would give the same text.")
         # What the template shows is not added to the question again.
@@ -68,19 +51,26 @@ class RowParser:
         # What the rows have needed so far, for `describe`.
         self._prompt_keys = dict.fromkeys([self._prompt_key] if self._prompt_key else [])
         self._label_keys = dict.fromkeys([self._label_key] if self._label_key else [])
-        self._rows = 0
         self._counts: Counter[str] = Counter()
 
-    def parse(self, row: Row, where: str) -> ParsedRow:
-        self._rows += 1
+    def parse(self, row: Row, where: str) -> Prompt:
+        """The prompt has no images yet, and its content is empty if the template makes all of it."""
+        self._counts["rows"] += 1
         try:
             schema = self._schemas.get(tuple(row)) or self._new_schema(row)
-            parsed = ParsedRow(self._content(row, where), self._label(row, where, schema), row)
-            if not isinstance(parsed.content, str) and parsed.content[-1]["role"] == "assistant":
-                parsed = self._settle_last_turn(parsed, schema)
-            if schema.layout.detail or schema.layout.has_context:
-                parsed = self._with_other_texts(parsed, schema.layout)
-            return self._with_choices(parsed, schema) if schema.choices else parsed
+            content, label = self._content(row, where), self._label(row, where, schema)
+            prompt = Prompt(where, content, label, row, source=columns.own_source(row))
+            if not isinstance(content, str) and content[-1]["role"] == "assistant":
+                prompt = self._settle_last_turn(prompt, schema)
+            if schema.layout.has_context:
+                prompt = self._with_other_texts(prompt, schema.layout)
+            if schema.choices:
+                prompt = self._with_choices(prompt, schema)
+            if self._needs_prompt and "tools" in row:
+                prompt = replace(prompt, tools=conversations.read_tools(row["tools"]))
+            if self._needs_prompt and self._config.template is not None:
+                prompt = _with_template(prompt, self._config.template)
+            return prompt
         except InputError:
             raise
         except ValueError as error:
@@ -89,7 +79,7 @@ class RowParser:
     def describe(self) -> str:
         """Say how the rows so far were read."""
         keys = list(self._prompt_keys)
-        if self._counts["problem"] == self._rows:  # the conversation was never shown
+        if self._counts["problem"] == self._counts["rows"]:  # the conversation was never shown
             keys = keys[1:]
         prompt = f"prompt in {' and '.join(map(repr, keys))}" if keys else "prompt from the template"
         if self._shows_prompt and not keys:
@@ -154,11 +144,9 @@ class RowParser:
                 columns.require(row, name, where)
             return self._layout.write_prompt(row)
         value = columns.require(row, self._prompt_key, where) if self._needs_prompt else lookup(row, self._prompt_key)
-        if is_plain_text(value):
-            return str(value)
         try:
-            content: Content = read_content(value)
-            check_content(content)
+            content: Content = conversations.read_content(value)
+            conversations.check_content(content)
         except ValueError as error:
             if self._needs_prompt:
                 raise InputError(f"{where}: the prompt from {self._prompt_key!r} {error}.") from None
@@ -184,12 +172,11 @@ class RowParser:
         self._label_keys[key] = None
         return lookup(row, key)
 
-    def _settle_last_turn(self, parsed: ParsedRow, schema: _Schema) -> ParsedRow:
+    def _settle_last_turn(self, prompt: Prompt, schema: _Schema) -> Prompt:
         """A begun turn stays. A finished one is taken off, and is the label of a row that has no other."""
-        content, label, row = parsed
-        messages = as_messages(content)
+        messages, label = as_messages(prompt.content), prompt.label
         last = messages[-1]
-        problem = row[schema.problem] if schema.problem else None
+        problem = prompt.columns[schema.problem] if schema.problem else None
         problem = problem if isinstance(problem, str) and problem.strip() else None
         is_prompt_column = normalized(self._prompt_key) not in columns.CONVERSATION_NAMES
         kind = self._config.assistant_turn or kind_of_turn(
@@ -197,8 +184,8 @@ class RowParser:
         )
         if kind is None and self._needs_prompt:
             raise ValueError(
-                f"ends with the assistant's turn {message_text(last)[-60:]!r}, which may be begun or finished. Set "
-                'data.assistant_turn to "begun" for the model to continue it, or to "finished" to hide it'
+                f"ends with the assistant's turn {conversations.message_text(last)[-60:]!r}, which may be begun or "
+                'finished. Set data.assistant_turn to "begun" for the model to continue it, or to "finished" to hide it'
             )
         while messages and messages[-1]["role"] == "assistant":
             messages = messages[:-1]
@@ -206,70 +193,87 @@ class RowParser:
             raise ValueError("has no question before the assistant's turn")
         if kind != "finished":
             self._counts["begun"] += 1
-            return parsed
+            return prompt
         self._counts["finished"] += 1
         if schema.problem and problem:
             self._prompt_keys[schema.problem] = None
             self._counts["problem"] += 1
         if label is None and not self._config.label_key:
-            label = last.get("tool_calls") or message_text(last) or None
+            label = last.get("tool_calls") or conversations.message_text(last) or None
             self._counts["reference"] += label is not None
-        return ParsedRow(problem or messages or "", label, row)
+        return replace(prompt, content=problem or messages or "", label=label)
 
-    def _with_other_texts(self, parsed: ParsedRow, layout: RowLayout) -> ParsedRow:
+    def _with_other_texts(self, prompt: Prompt, layout: RowLayout) -> Prompt:
         """Add Alpaca's `input`, and the messages in `system` and `history`, unless the user chose what to show."""
-        content, label, row = parsed
+        content, row = prompt.content, prompt.columns
         is_own_prompt = any(normalized(key) == layout.columns[0] for key in self._prompt_keys)
         if not content or not is_own_prompt or self._config.prompt_key:
-            return parsed
+            return prompt
         if layout.detail and layout.detail not in self._in_template and isinstance(content, str):
-            detail = as_text(lookup(row, layout.detail))
+            detail = columns.as_text(lookup(row, layout.detail))
             if detail.strip():
                 content = f"{content}\n\n{detail}"
                 self._prompt_keys[columns.key_in(row, layout.detail)] = None
-        if layout.has_context and self._in_template.isdisjoint(("system", "history")):
-            content = with_context(content, row)
-        return ParsedRow(content, label, row)
+        if self._in_template.isdisjoint(("system", "history")):
+            content = conversations.with_context(content, row)
+        return replace(prompt, content=content)
 
-    def _with_choices(self, parsed: ParsedRow, schema: _Schema) -> ParsedRow:
-        content, label, row = parsed
+    def _with_choices(self, prompt: Prompt, schema: _Schema) -> Prompt:
+        content, label, row = prompt.content, prompt.label, prompt.columns
         is_in_template = not self._in_template.isdisjoint(map(normalized, schema.choices))
         if schema.choices == schema.layout.answers:
-            return parsed if is_in_template else self._with_shuffled_answers(parsed, schema.layout)
-        question = users_text(content)
+            return prompt if is_in_template else self._with_shuffled_answers(prompt, schema.layout)
+        question = conversations.users_text(content)
         try:
             choices = read_choices(row, schema.choices, question, is_chosen=bool(self._config.choices_key))
         except ValueError:
             if is_in_template or not content or not self._needs_prompt:
-                return parsed  # the choices are not ours to show
+                return prompt  # the choices are not ours to show
             raise
         if choices is None or len(choices.texts) < 2:
-            return parsed
+            return prompt
         if has_column_each(schema.choices):
             row = {**row, "choices": list(choices.texts)}
         if content and not is_in_template and "choices" not in self._in_template and not choices.are_in(question):
             content = self._lettered(content, choices)
         is_key = normalized(self._label_key) == "answerkey"
-        return ParsedRow(content, choices.letter_for(label, is_key=is_key), row)
+        return replace(prompt, content=content, label=choices.letter_for(label, is_key=is_key), columns=row)
 
-    def _with_shuffled_answers(self, parsed: ParsedRow, layout: RowLayout) -> ParsedRow:
-        content, label, row = parsed
+    def _with_shuffled_answers(self, prompt: Prompt, layout: RowLayout) -> Prompt:
+        content, label, row = prompt.content, prompt.label, prompt.columns
         answers = [lookup(row, name) for name in layout.answers]
         if answers[0] is None:
             raise ValueError(f"has nothing in {layout.answers[0]!r}")
         # A label of the row's own, such as a letter, is of an order of its own.
         if str(label).strip() != str(answers[0]).strip() or not (content or "choices" in self._in_template):
-            return parsed
+            return prompt
         question = lookup(row, "question")
-        choices = Choices.shuffled(question if isinstance(question, str) else users_text(content), answers)
+        if not isinstance(question, str):
+            question = conversations.users_text(content)
+        choices = Choices.shuffled(question, answers)
         if "choices" not in self._in_template:
             content = self._lettered(content, choices)
         label = label if self._config.label_key else choices.letter_for("0", is_key=True)
-        return ParsedRow(content, label, {**row, "choices": list(choices.texts)})
+        return replace(prompt, content=content, label=label, columns={**row, "choices": list(choices.texts)})
 
     def _lettered(self, content: Content, choices: Choices) -> Content:
         self._counts["lettered"] += 1
-        return with_question(content, choices.appended_to)
+        return conversations.with_question(content, choices.appended_to)
+
+
+def _with_template(prompt: Prompt, template: str) -> Prompt:
+    names = [name for name in columns.places_in(template) if name != "prompt"]
+    values = {name: columns.require(prompt.columns, name, prompt.id) for name in names}
+
+    def around(question: str) -> str:
+        return columns.fill(template, lambda name: values.get(name, question))
+
+    try:
+        turns = conversations.with_question(prompt.content, around)
+        conversations.check_content(turns)
+    except ValueError as error:
+        raise InputError(f"{prompt.id}: the prompt from 'data.template' {error}.") from None
+    return replace(prompt, turns=turns)
 
 
 def _without(row: Row, name: str | None) -> Row:

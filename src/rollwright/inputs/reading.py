@@ -3,10 +3,7 @@
 import gc
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,17 +16,15 @@ from rollwright.config.identity import identity, stored_form
 from rollwright.core.errors import InputError
 from rollwright.core.redaction import secret_names
 from rollwright.core.types import Prompt
-from rollwright.data.equality import row_keys
-from rollwright.data.holdout import rows_fingerprint
+from rollwright.data.equality import TaskColumns
 from rollwright.data.order import PromptOrder
-from rollwright.data.prompts import PromptSet
+from rollwright.data.prompts import PromptSet, rows_fingerprint
 from rollwright.engines.plugin import load_engine
+from rollwright.inputs.holdout import Splitter
 from rollwright.inputs.replay import ReplaySource
-from rollwright.inputs.row_check import RowCheck
-from rollwright.inputs.sources import MEASURED_AT_START, HeldOut, LengthLimit, SourceLoader, evaluated_rollouts
-from rollwright.inputs.splitting import Splitter
+from rollwright.inputs.sources import MEASURED_AT_START, LengthLimit, SourceLoader, evaluated_rollouts
 from rollwright.rewards.scorer import RewardScorer
-from rollwright.rollout.filters import Filter, load_filter
+from rollwright.rollout.filters import load_filter
 from rollwright.runs.callbacks import Callbacks
 from rollwright.runs.folder import RunFolder
 from rollwright.runs.terminal import counted
@@ -43,24 +38,89 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+def read_inputs(config: Config, *, fresh: bool = False) -> "Inputs":
+    """A run that `out` holds keeps its holdout, unless this one starts `fresh`."""
+    was_collecting = gc.isenabled()
+    gc.disable()  # imports and rows make millions of objects and no cycles, and searching them would cost seconds
+    try:
+        return Inputs(config, fresh=fresh)
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
 class Inputs:
-    config: Config
-    train: list[PromptSet]
-    held_out: list[HeldOut]
-    scorer: RewardScorer
-    program: Program | None
-    callbacks: Callbacks
-    filter: Filter
-    make_batch: BatchMaker
-    chat: "Chat"
-    identity: dict[str, object]
-    own_functions: Mapping[str, Sequence[Any]]
-    """The user's code that shapes the run, by its kind."""
-    split: dict[str, Any]
-    """What the run stores in order to keep its holdout."""
-    row_check: RowCheck
-    replay: ReplaySource | None
+    """The user's code, rows and chat template, loaded and checked. The quickest checks come first."""
+
+    def __init__(self, config: Config, *, fresh: bool) -> None:
+        self.config, out = config, config.out or Path()
+
+        # The user's code. A replay samples nothing, so it loads no agent and no engine.
+        self.scorer = RewardScorer(config.reward)
+        self.filter = load_filter(config.rollout.filter)
+        self.make_batch = BatchMaker(config.algorithm, config.rollout.max_token_staleness)
+        self.callbacks = Callbacks(config.callbacks, out)
+        self.replay = ReplaySource(config.batches.replay, out) if config.batches.replay else None
+        self.program = None if self.replay else read_program(config.agent, must_reward=config.agent_must_reward)
+        if self.replay is None:
+            earlier = None if fresh else RunFolder(out).record_to_resume()
+            task_columns = self.program.task_columns if self.program else None
+            if config.engine.is_own:
+                load_engine(config.engine.kind, config.engine.options)
+        else:
+            earlier, task_columns = self.replay.record, TaskColumns.of_run(self.replay.record)
+
+        # The rows, each of which the reward and the agent must be able to use.
+        splitter = Splitter(config.data, config.eval, config.seed, task_columns, earlier, is_replay=bool(self.replay))
+        self._loader = SourceLoader(config.data, self.scorer, self.program, splitter.compares_prompts, task_columns)
+        train, held_out = self._loader.training_sets(), self._loader.held_out_sets(config.eval)
+        self._loader.report()
+        for source in self.scorer.unused_sources():
+            log.warning("reward.by_source has %r, but no row has that source.", source)
+
+        # The fingerprints of the code and the data, by which a resume notices an edit.
+        self.own_functions, known_by = self._own_code()
+        known_by |= _data_fingerprints(train, held_out)
+
+        # The tokenizer and the template, and with them the prompts that fit the model, on either side of the split.
+        self.chat = read_chat(config)
+        self._limit = LengthLimit(self.chat, config.data.max_prompt_tokens)
+        train = [self._limit.apply(each, MEASURED_AT_START) for each in train]
+        self.train, held_out, self.split = splitter.split(train, held_out)
+        self.held_out = [self._limit.apply(self._loader.answered(each)) for each in held_out]
+        evaluated_rollouts(config.eval, self.held_out)
+        self.steps = self.scorer.total_steps = config.total_steps(sum(map(len, self.train)))
+        self.has_images = any(each.has_images for each in (*self.train, *self.held_out))
+
+        # What else must fit the tokenizer.
+        if self.program is not None:
+            _check_tools(self.program, self.chat, self.train[0][0])
+        if config.algorithm.teacher is not None:
+            from rollwright.chat.loading import check_teacher
+
+            check_teacher(config.algorithm.teacher, config.model, self.chat, with_images=self.has_images)
+        if self.replay is not None:
+            self.replay.check(self.steps, self.chat, config.rollout.temperature)
+            known_by["batches.replay"] = self.replay.fingerprint
+        if config.model.chat_template is not None:
+            known_by["model.chat_template"] = self.chat.template_fingerprint
+        self.identity = identity(config, known_by)
+
+    def _own_code(self) -> tuple[dict[str, Sequence[Any]], dict[str, str]]:
+        """Return the user's functions that shape the run, by their kind, and their fingerprints."""
+        from rollwright.algorithms.losses import load_loss  # it imports torch, which errors in the rows do not wait for
+
+        functions: dict[str, Sequence[Any]] = {"reward": self.scorer.own_functions}
+        known_by = {"the reward's code": self.scorer.fingerprint}
+        if self.program is not None:
+            functions["agent"] = self.program.own_code
+            known_by["the agent's code"] = self.program.fingerprint
+        loss = load_loss(self.config.algorithm).function
+        for kind, function in {"filter": self.filter, "advantage": self.make_batch.function, "loss": loss}.items():
+            if not _is_builtin(function):
+                functions[kind] = [function]
+                known_by[f"the {kind}'s code"] = code_fingerprint(function)
+        return functions, fingerprints(functions) | known_by
 
     @property
     def follows_sampler(self) -> bool:
@@ -69,14 +129,6 @@ class Inputs:
 
     def mismatch_limit(self, *, float32: bool) -> float:
         return self.config.guard.limit(float32=float32) if self.follows_sampler else math.inf
-
-    @property
-    def steps(self) -> int:
-        return self.config.total_steps(sum(map(len, self.train)))
-
-    @property
-    def has_images(self) -> bool:
-        return any(each.has_images for each in (*self.train, *(each.prompts for each in self.held_out)))
 
     def order(self) -> PromptOrder:
         data = self.config.data
@@ -96,8 +148,7 @@ class Inputs:
         return firsts
 
     def _skip_reason(self, prompt: Prompt) -> str | None:
-        limit = LengthLimit(self.chat, self.config.data.max_prompt_tokens)
-        return self.row_check.skip_reason(prompt) or limit.skip_reason(prompt)
+        return self._loader.skip_reason(prompt) or self._limit.skip_reason(prompt)
 
     def describe(self) -> Iterator[str]:
         if self.replay is not None:
@@ -109,7 +160,7 @@ class Inputs:
             yield f"data     {each.describe()}"
             yield from (f"         {line}" for line in self.chat.describe(each[0]))
         for held in self.held_out:
-            yield f"held out {held.prompts.describe()}"
+            yield f"held out {held.describe()}"
         for line in self.scorer.describe():
             yield f"reward   {line}"
         for line in self.scorer.describe_accuracy():
@@ -132,101 +183,6 @@ class Inputs:
                 f"         {rollout.groups_in_flight} groups in flight, up to {rollout.staleness_limit} versions "
                 f"stale; an interrupted rollout {'goes on' if rollout.partial or self.program else 'starts again'}"
             )
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Imports and rows make millions of objects and no cycles, and searching them costs seconds of the start."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
-def read_inputs(config: Config, *, fresh: bool = False) -> Inputs:
-    """The quickest checks come first. A run that `out` holds keeps its holdout, unless this one starts `fresh`."""
-    out = config.out or Path()
-
-    # The user's code. A replay samples nothing, so it loads no agent and no engine.
-    scorer = RewardScorer(config.reward)
-    group_filter = load_filter(config.rollout.filter)
-    make_batch = BatchMaker(config.algorithm, config.rollout.max_token_staleness)
-    callbacks = Callbacks(config.callbacks, out)
-    if config.batches.replay is not None:
-        replay, program = ReplaySource(config.batches.replay, out), None
-        earlier, task_columns = replay.record, replay.task_columns
-    else:
-        replay, program = None, read_program(config.agent, must_reward=config.agent_must_reward)
-        earlier = None if fresh else RunFolder(out).record_to_resume()
-        task_columns = program.task_columns if program else None
-        if config.engine.is_own:
-            load_engine(config.engine.kind, config.engine.options)
-
-    # The rows, each of which the reward and the agent must be able to use.
-    splitter = Splitter(config.data, config.eval, config.seed, task_columns, earlier, is_replay=replay is not None)
-    row_check = RowCheck(scorer, program)
-    keys_of = partial(row_keys, columns=task_columns) if splitter.compares_prompts else None
-    loader = SourceLoader(config.data, row_check, keys_of)
-    train = loader.training_sets()
-    held_out = loader.held_out_sets(config.eval)
-    row_check.report()
-    for source in scorer.unused_sources():
-        log.warning("reward.by_source has %r, but no row has that source.", source)
-
-    from rollwright.algorithms.losses import load_loss  # seconds of imports, which the errors above need not wait for
-    from rollwright.chat.loading import check_teacher
-
-    # The fingerprints of the code and the data, by which a resume notices an edit.
-    plugins = {"filter": group_filter, "advantage": make_batch.function, "loss": load_loss(config.algorithm).function}
-    plugins = {kind: function for kind, function in plugins.items() if not _is_builtin(function)}
-    own_functions = {"reward": scorer.own_functions, "agent": program.own_code if program else []}
-    own_functions |= {kind: [function] for kind, function in plugins.items()}
-    known_by = fingerprints(own_functions) | _data_fingerprints(train, [each.prompts for each in held_out])
-    known_by["the reward's code"] = scorer.fingerprint
-    known_by |= {f"the {kind}'s code": code_fingerprint(function) for kind, function in plugins.items()}
-    if program is not None:
-        known_by["the agent's code"] = program.fingerprint
-    if replay is not None:
-        known_by["batches.replay"] = replay.fingerprint
-
-    # The tokenizer and the template, and with them the prompts that fit the model, on either side of the split.
-    chat = read_chat(config)
-    if config.model.chat_template is not None:
-        known_by["model.chat_template"] = chat.template_fingerprint
-    limit = LengthLimit(chat, config.data.max_prompt_tokens)
-    train = [limit.apply(each, MEASURED_AT_START) for each in train]
-    train, held_out, split = splitter.split(train, held_out)
-    held_out = [replace(each, prompts=limit.apply(row_check.answered(each.prompts))) for each in held_out]
-    evaluated_rollouts(config.eval, held_out)
-    if program is not None:
-        _check_tools(program, chat, train[0][0])
-
-    inputs = Inputs(
-        config,
-        train,
-        held_out,
-        scorer,
-        program,
-        callbacks,
-        group_filter,
-        make_batch,
-        chat,
-        identity(config, known_by),
-        own_functions,
-        split,
-        row_check,
-        replay,
-    )
-    scorer.total_steps = inputs.steps
-    if config.algorithm.teacher is not None:
-        check_teacher(config.algorithm.teacher, config.model, chat, with_images=inputs.has_images)
-    if replay is not None:
-        replay.check(inputs.steps, chat, config.rollout.temperature)
-    return inputs
 
 
 def read_program(config: AgentConfig, *, must_reward: bool) -> Program | None:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from rollwright.config.identity import changes, up_to_date
 from rollwright.core.errors import InputError
-from rollwright.data.equality import TaskColumns
 from rollwright.rollout.replay import require_batches
 from rollwright.runs.folder import RunFolder
 
@@ -38,12 +37,6 @@ class ReplaySource:
         self.only_sampled: bool = self._identity["batches.sample_only"]
         # It stays the same wherever the folder is moved.
         self.fingerprint = f"the run begun at {self.record['began']} with the settings {self.record['settings_hash']}"
-
-    @property
-    def task_columns(self) -> TaskColumns | None:
-        """A replay loads no agent, so it takes these from the record."""
-        stored = self.record.get("split", {}).get("task_columns")
-        return TaskColumns(tuple(stored["named"]), stored["reads_any"]) if stored else None
 
     def check(self, steps: int, chat: "Chat", temperature: float) -> None:
         path, sampled_at = self.folder.path, self._identity["rollout.temperature"]

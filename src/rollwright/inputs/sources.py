@@ -1,74 +1,138 @@
-"""Read the training and the held-out data, and keep the prompts that the model can take."""
+"""Load the training and the held-out data, and keep the prompts that the reward, the agent and the model can take."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rollwright.core.errors import InputError
-from rollwright.core.types import Prompt
+from rollwright.agents.programs import Program
+from rollwright.core.errors import InputError, NoAnswerError
+from rollwright.core.types import Prompt, as_messages
+from rollwright.data.columns import ABSENT, lookup
 from rollwright.data.config import DataConfig, NamedReading, Reading
+from rollwright.data.equality import TaskColumns
 from rollwright.data.layouts import label_names
 from rollwright.data.prompts import PromptSet, load_prompts
 from rollwright.data.readers import source_name
-from rollwright.data.rows import PromptRow
-from rollwright.inputs.row_check import RowCheck
-from rollwright.rollout.config import EvalConfig, EvalSampling
+from rollwright.rewards.scorer import RewardScorer
+from rollwright.rollout.config import EvalConfig
 
 if TYPE_CHECKING:
     from rollwright.chat.chat import Chat
 
 log = logging.getLogger(__name__)
 
-R = TypeVar("R", bound=NamedReading)
-
 MEASURED_AT_START = 4000
 """How many of each training source's longest prompts are measured at the start. The others are when they are drawn."""
 MAX_EVALUATED_ROLLOUTS = 1_000_000
+_REFUSED_FROM = {"are empty": 0.1, "give no answer": 0.5}
+"""From this share of the rows on, the label is more likely in another column, and the data is refused."""
 
 
-@dataclass(frozen=True)
-class HeldOut:
-    prompts: PromptSet
-    settings: EvalSampling = field(default_factory=EvalSampling)
-
-
-@dataclass(frozen=True)
+@dataclass
 class SourceLoader:
+    """A row that could never be scored is refused. Public sets have proofs and empty labels, which are left out."""
+
     data: DataConfig
-    check: RowCheck
-    keys_of: Callable[[PromptRow], bytes] | None = None
-    """It hashes each prompt, if the prompts are to be compared."""
+    scorer: RewardScorer
+    program: Program | None
+    with_keys: bool = False
+    task_columns: TaskColumns | None = None
+    _counts: Counter[str] = field(default_factory=Counter)
+    """How many rows there are, and how many have each fault of `_REFUSED_FROM`."""
+    _first_errors: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """The id and the error of the first row with each fault."""
 
     def training_sets(self, *, held_out: bool = False) -> list[PromptSet]:
         """With `held_out`, a data set gives its test split, and a generator other rows than it does for training."""
         if not self.data.sources:
-            return [self._load(self.data, None, held_out=held_out)]
-        named = _by_name(self.data.sources, "data.sources")
-        return [self._load(each.over(self.data), name, held_out=held_out) for name, each in named.items()]
+            return [self._load(self.data, "data", None, held_out=held_out)]
+        return self._load_named(self.data.sources, self.data, "data.sources", held_out=held_out)
 
-    def held_out_sets(self, config: EvalConfig) -> list[HeldOut]:
+    def held_out_sets(self, config: EvalConfig) -> list[PromptSet]:
         """They are read as the training data is, but never from its split or its generator's seed."""
         options = {name: value for name, value in self.data.task_options.items() if name not in ("size", "seed")}
-        defaults = self.data.model_copy(update={"split": None, "task_options": options})
+        defaults = self.data.model_copy(update={"path": config.data, "split": None, "task_options": options})
         if config.data is not None:
-            reading = defaults.model_copy(update={"path": config.data})
-            return [HeldOut(self._load(reading, None, held_out=True, fallback_name="eval"))]
-        named = _by_name(config.sets, "eval.sets")
-        return [HeldOut(self._load(each.over(defaults), name, held_out=True), each) for name, each in named.items()]
+            return [self._load(defaults, "eval", None, held_out=True)]
+        return self._load_named(config.sets, defaults, "eval.sets", held_out=True)
 
-    def _load(self, reading: Reading, source: str | None, *, held_out: bool, fallback_name: str = "data") -> PromptSet:
-        label_keys = [reading.label_key] if reading.label_key else label_names(reading)
-        check = partial(self.check, label_keys=label_keys)
-        return load_prompts(reading, fallback_name, source=source, held_out=held_out, check=check, keys_of=self.keys_of)
+    def report(self) -> None:
+        """Call it once all the sets are loaded. It refuses the data if too many rows have no answer."""
+        rows = self._counts["rows"]
+        for fault, (where, error) in sorted(self._first_errors.items()):
+            if self._counts[fault] / rows >= _REFUSED_FROM[fault]:
+                raise InputError(error)
+            count, first = self._counts[fault], f"{where}." if fault == "are empty" else error
+            log.warning("Left out %d of %d rows whose labels %s. The first is %s", count, rows, fault, first)
+
+    def skip_reason(self, prompt: Prompt) -> str | None:
+        """Training rows without an answer keep their places, and are skipped when they are drawn."""
+        try:
+            if self._first_errors:
+                self.scorer.check(prompt)
+        except NoAnswerError as error:
+            return str(error)
+        return None
+
+    def answered(self, prompts: PromptSet) -> PromptSet:
+        """Select the prompts that have an answer. It is for held-out sets, which are scored whole and not drawn."""
+        if not self._first_errors:
+            return prompts
+        reasons = list(map(self.skip_reason, prompts))
+        if all(reasons):
+            raise InputError(reasons[0])
+        return prompts.select(np.array([reason is None for reason in reasons]))
+
+    def _load_named(
+        self, tables: Sequence[NamedReading], defaults: Reading, key: str, *, held_out: bool
+    ) -> list[PromptSet]:
+        names = [table.name or source_name(table.path, f"{key}[{index}]") for index, table in enumerate(tables)]
+        if doubled := [name for name in names if names.count(name) > 1]:
+            raise InputError(f"Two of {key} are called {doubled[0]!r}. Give each a name of its own.")
+        pairs = zip(tables, names, strict=True)
+        return [self._load(table.over(defaults), name, name, held_out=held_out) for table, name in pairs]
+
+    def _load(self, reading: Reading, fallback_name: str, source: str | None, *, held_out: bool) -> PromptSet:
+        return load_prompts(
+            reading,
+            fallback_name,
+            source=source,
+            held_out=held_out,
+            check=partial(self._check, reading),
+            with_keys=self.with_keys,
+            task_columns=self.task_columns,
+        )
+
+    def _check(self, reading: Reading, prompt: Prompt) -> None:
+        self._counts["rows"] += 1
+        try:
+            self.scorer.check(prompt)
+        except NoAnswerError as error:
+            label_keys = [reading.label_key] if reading.label_key else label_names(reading)
+            if prompt.label is None and all(lookup(prompt.columns, name) is ABSENT for name in label_keys):
+                raise
+            is_empty = prompt.label is None or not str(prompt.label).strip()
+            fault = "are empty" if is_empty else "give no answer"
+            self._counts[fault] += 1
+            self._first_errors.setdefault(fault, (prompt.id, str(error)))
+        if self.program is None:
+            return
+        self.program.check(prompt)
+        if as_messages(prompt.content)[-1]["role"] == "assistant":
+            raise InputError(
+                f"{prompt.id} ends in a begun turn of the assistant, which an agent cannot go on from. "
+                "Remove that message, or the [agent] section."
+            )
 
 
-def evaluated_rollouts(config: EvalConfig, sets: Sequence[HeldOut]) -> int:
+def evaluated_rollouts(config: EvalConfig, sets: Sequence[PromptSet]) -> int:
     """Count the rollouts of one evaluation. Raises `InputError` beyond the limit, where a slip is far more likely."""
-    total = sum(len(each.prompts) * (each.settings.samples or config.samples or 1) for each in sets)
+    total = sum(len(each) * config.chosen_for(each.config).get("samples", 1) for each in sets)
     if total > MAX_EVALUATED_ROLLOUTS:
         raise InputError(
             f"An evaluation would have {total:,} rollouts, and the limit is {MAX_EVALUATED_ROLLOUTS:,}. Lower "
@@ -117,13 +181,3 @@ class LengthLimit:
         share = f"{len(over)} of {len(prompts)}"
         log.warning("Left out %s prompts for having more than %d tokens. The first is %s.", share, self.limit, where)
         return prompts.select(np.delete(np.arange(len(prompts)), over))
-
-
-def _by_name(readings: Sequence[R], key: str) -> dict[str, R]:
-    named: dict[str, R] = {}
-    for index, reading in enumerate(readings):
-        name = reading.name or source_name(reading.path, f"{key}[{index}]")
-        if name in named:
-            raise InputError(f"Two of {key} are called {name!r}. Give each a name of its own.")
-        named[name] = reading
-    return named

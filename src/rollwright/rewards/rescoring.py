@@ -68,9 +68,10 @@ def _items(config: Reading) -> Iterator[_Item]:
     parser = None
     for where, row in read_rows(config):
         parser = parser or RowParser(row, where, config, needs_prompt=False)
-        parsed = parser.parse(row, where)
-        source = row["source"] if isinstance(row.get("source"), str) else columns.own_source(row)
-        yield Prompt(where, parsed.content, parsed.label, parsed.columns, source=source), _rollout(row, where)
+        prompt = parser.parse(row, where)
+        if isinstance(row.get("source"), str):
+            prompt = replace(prompt, source=row["source"])
+        yield prompt, _rollout(row, where)
 
 
 def _rollout(row: columns.Row, where: str) -> Rollout:

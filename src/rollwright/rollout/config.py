@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 
 from rollwright.core.section import Function, MayChange, Section
 from rollwright.core.types import Sampling
-from rollwright.data.config import NamedReading, Source
+from rollwright.data.config import NamedReading, Reading, Source
 
 
 class RolloutConfig(Section):
@@ -129,6 +129,10 @@ class EvalConfig(EvalSampling):
     @property
     def is_set(self) -> bool:
         return self.data is not None or self.holdout is not None or bool(self.sets)
+
+    def chosen_for(self, source: Reading) -> dict[str, Any]:
+        """Return the sampling keys that are set for a held-out source. A table of `sets` may have its own."""
+        return self.chosen() | (source.chosen() if isinstance(source, EvalSet) else {})
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from rollwright.data.cells import parse_cell
-from rollwright.data.columns import first_filled
+from rollwright.data.columns import first_filled, parse_cell
 from rollwright.rewards.graders.answers import last_group, shown, tagged_answer
 from rollwright.rewards.graders.marks import boxes
 from rollwright.rewards.graders.markup import MARKUP, unwrapped, without_turn_end

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from rollwright.data.readers.generated import gym_task
+from rollwright.data.readers import gym_task
 from rollwright.rewards.graders.answers import last_marks, shown, tagged_answer
 from rollwright.rewards.graders.markup import without_turn_end
 

@@ -16,9 +16,8 @@ from pydantic import Field, field_validator
 from rollwright.core.redaction import remember_variables, scrubbed, without_credentials
 from rollwright.core.section import Section
 from rollwright.core.types import Content, Prompt
-from rollwright.data.columns import require
+from rollwright.data.columns import fill, places_in, require
 from rollwright.data.conversations import message_text
-from rollwright.data.template import fill, places_in
 from rollwright.rewards.graders.answers import split_reasoning
 
 _WORTH_RETRYING = (408, 409, 425, 429)

@@ -10,8 +10,7 @@ from pydantic import Field, field_validator
 
 from rollwright.core.section import Section
 from rollwright.core.types import Prompt
-from rollwright.data.cells import is_too_deep
-from rollwright.data.columns import ABSENT, lookup
+from rollwright.data.columns import ABSENT, is_too_deep, lookup
 from rollwright.rewards.graders.answers import last_group
 from rollwright.rewards.graders.markup import unwrapped, without_turn_end
 from rollwright.rewards.graders.text import accepted_texts
