@@ -82,7 +82,7 @@ def failing_after(monkeypatch, steps, kind, name, error):
 @pytest.mark.parametrize(
     ("kind", "name", "error"),
     [
-        (BuiltinEngine, "_pass", torch.OutOfMemoryError()),
+        (BuiltinEngine, "_step", torch.OutOfMemoryError()),
         (Objective, "loss", torch.OutOfMemoryError()),
         (Objective, "loss", ZeroDivisionError()),
     ],
@@ -123,7 +123,7 @@ def test_after_nan_only_sound_weights_are_saved(run_settings, monkeypatch, weigh
         norm = step(self, rate)
         steps.append(norm)
         if len(steps) == 3 and weights_are_sound:
-            monkeypatch.setattr(BuiltinEngine, "_pass", lambda _, jobs, __: ([3], [float("nan")], [None]))
+            monkeypatch.setattr(BuiltinEngine, "_step", lambda _, jobs, __: ([3], [float("nan")], [None]))
         elif len(steps) == 3:
             next(iter(self.masters.values())).data.fill_(float("nan"))
         return norm

@@ -212,7 +212,7 @@ def test_an_engine_that_keeps_old_weights_is_noticed(run_settings, monkeypatch, 
     async def stay_awake(self):
         pass
 
-    monkeypatch.setattr(BuiltinEngine, "adopt", keep_packed_copies)
+    monkeypatch.setattr(BuiltinEngine, "set_version", keep_packed_copies)
     monkeypatch.setattr(BuiltinEngine, "sleep", stay_awake)
     monkeypatch.setattr("rollwright.engines.builtin.engine.for_sampling", rollwright.models.views.frozen_copy)
     with pytest.raises(rollwright.RunError, match=r"(?s)3 steps in a row.*old or partly updated weights"):
