@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import inspect
 import json
 import os
@@ -12,12 +13,36 @@ import torch
 from hypothesis import settings
 
 from rollwright.algorithms.batch import BatchMaker
+from rollwright.models import host_memory
 from rollwright.models.config import ModelConfig
 from rollwright.models.device import Device
 from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make millions of objects that stay for good, so the garbage collector is told to pass them over."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def skip_housekeeping():
+    """No test can see a flush to disk or a trim of the heap, and they take a tenth of a tiny run's time.
+
+    The runs that tests start as processes do both.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)  # which still refuses a closed file
+        patch.setattr(host_memory, "_trim_heap", lambda: None)
+        yield
 
 
 def pytest_runtest_setup(item):
@@ -50,20 +75,24 @@ def letters(response):
     return {"score": sum(letter in "aeiou" for letter in response) / 4}
 
 
-@pytest.fixture
-def run_settings(tmp_path, model_folder):
+def small_run(folder, model_folder):
     """A small whole run, as keyword arguments of `rollwright.train`."""
     rows = [{"prompt": f"{a}+{b}=?", "label": a + b} for a in range(5) for b in range(2)]
-    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return {
-        "out": tmp_path / "run",
+        "out": folder / "run",
         "steps": 2,
         "model": {"name": model_folder, "device": "cpu"},
-        "data": tmp_path / "rows.jsonl",
+        "data": folder / "rows.jsonl",
         "reward": letters,
         "rollout": {"prompts_per_step": 4, "samples_per_prompt": 4, "max_new_tokens": 6},
         "optim": {"lr": 1e-3},
     }
+
+
+@pytest.fixture
+def run_settings(tmp_path, model_folder):
+    return small_run(tmp_path, model_folder)
 
 
 @pytest.fixture

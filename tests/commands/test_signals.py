@@ -17,19 +17,18 @@ from rollwright.data.order import PromptOrder
 from rollwright.learner.learner import LocalLearner
 from rollwright.rollout.storage import read_buffer
 from rollwright.runs.checkpoints import latest_checkpoint
-from tests.conftest import letters, rows_of
+from tests.conftest import letters, rows_of, small_run
 from tests.training.test_resume import outcome
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    ["rollwright.commands", "rollwright.deployment", "transformers.models.llama.modeling_llama"]
-)
+FORKS.set_forkserver_preload(["tests.commands.preloaded"])
 ROWS = 23
 CONFIG = """
 out = "run"
 model = {{ name = "{model}", device = "cpu" }}
 data = {{ path = "rows.jsonl", shuffle = false }}
-reward = "reward.py:score"
+reward = {{ name = "reward.py:score", workers = 1 }}
+learner.peak_tflops = 1
 optim.lr = 1e-4
 log.quiet = true
 eval = {{ data = "rows.jsonl", allow_overlap = true, every = 4 }}
@@ -38,7 +37,7 @@ checkpoint = {{ every = 2, keep = 1 }}
 [rollout]
 prompts_per_step = 3
 samples_per_prompt = 2
-max_new_tokens = 24
+max_new_tokens = 8
 oversample = 1.0
 partial = true
 max_staleness = 1
@@ -95,7 +94,7 @@ def test_twenty_kills_at_random_moments_lose_no_prompt(command, tmp_path):
         process = start(command)
         if kill % 4:  # the others strike during the start, while the run is rolled back
             wait_for_step(process, out, steps_done(out) + 1)
-        time.sleep(rng.uniform(0, 0.4))
+        time.sleep(rng.uniform(0, 0.2))
         assert process.is_alive()
         process.kill()
         process.join()
@@ -122,8 +121,17 @@ def test_a_signal_saves_every_finished_step_and_leaves_no_lock_or_child(command,
     finish_and_audit(command, out)
 
 
+@pytest.fixture(scope="module")
+def synchronous(tmp_path_factory, model_folder):
+    """The settings of a synchronous run, and its result when nothing stops it."""
+    settings = small_run(tmp_path_factory.mktemp("unbroken"), model_folder)
+    settings |= {"steps": 4, "eval": {"holdout": 0.2, "every": 3}}
+    settings["rollout"] |= {"max_new_tokens": 3}
+    return settings, rollwright.train(settings)
+
+
 @pytest.mark.parametrize("calls", [1, 3, 10, 40, 52, "learning"])
-def test_a_synchronous_run_stopped_in_any_phase_ends_as_if_unbroken(run_settings, tmp_path, monkeypatch, calls):
+def test_a_synchronous_run_stopped_in_any_phase_ends_as_if_unbroken(synchronous, tmp_path, monkeypatch, calls):
     """The reward is called twice for each evaluation, and 16 times for each step."""
     count, update = 0, LocalLearner.update
 
@@ -137,12 +145,13 @@ def test_a_synchronous_run_stopped_in_any_phase_ends_as_if_unbroken(run_settings
         signal.raise_signal(signal.SIGUSR1)
         return await update(self, batch)
 
-    settings = run_settings | {"steps": 4, "reward": reward, "eval": {"holdout": 0.2, "every": 3}}
+    settings, unbroken = synchronous
+    settings = settings | {"reward": reward, "out": tmp_path / "run"}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         if calls == "learning":
             patch.setattr(LocalLearner, "update", signal_and_update)
         rollwright.train(settings)
     assert latest_checkpoint(settings["out"]).step == steps_done(settings["out"])
-    resumed, unbroken = rollwright.train(settings), rollwright.train(settings, out=tmp_path / "unbroken")
+    resumed = rollwright.train(settings)
     assert (outcome(resumed.out), resumed.evaluations) == (outcome(unbroken.out), unbroken.evaluations)
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL

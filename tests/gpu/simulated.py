@@ -19,7 +19,6 @@ from torch.nn import functional as F
 from torch.nn.attention import varlen
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
-from torch.utils._pytree import tree_leaves
 
 from rollwright.learner import learner
 
@@ -35,7 +34,16 @@ def is_on_device(tensor):
 
 
 def _tensors(value):
-    return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
+    """Those in nested containers. It runs for every operator, and PyTorch's `tree_leaves` is too slow for that."""
+    found, waiting = [], [value]
+    for each in waiting:
+        if isinstance(each, (tuple, list)):
+            waiting += each
+        elif isinstance(each, dict):
+            waiting += each.values()
+        elif isinstance(each, Tensor):
+            found.append(each)
+    return found
 
 
 def _place(value):

@@ -76,6 +76,7 @@ def test_a_run_in_the_default_type_learns_across_a_resume(run_settings):
 @pytest.fixture
 def on_cuda(run_settings, tmp_path):
     """Settings for a family in the default type. Its weights are narrow, as bfloat16 would scramble the usual ones."""
+    run_settings["rollout"] |= {"samples_per_prompt": 2, "max_new_tokens": 4}
 
     def settings(family):
         model = {"name": tiny.save_model(tmp_path / family, tiny.make_model(family, spread=0.05)), "device": "cuda"}

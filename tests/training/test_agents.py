@@ -1,7 +1,9 @@
 """Whole runs with agents."""
 
 import asyncio
+import functools
 import random
+import ssl
 import sys
 import time
 from collections import Counter
@@ -56,7 +58,11 @@ class Box:
         return self.inside
 
 
-def test_the_official_clients_drive_tool_rollouts_that_are_trained_within_the_tolerance(settings, trained_segments):
+def test_the_official_clients_drive_tool_rollouts_that_are_trained_within_the_tolerance(
+    settings, trained_segments, monkeypatch
+):
+    # Each of the 128 clients would read the system's certificates anew.
+    monkeypatch.setattr(ssl, "create_default_context", functools.cache(ssl.create_default_context))
     schema = Tool(look).schema["function"]
 
     async def agent(prompt, policy):

@@ -23,6 +23,8 @@ SEEING = [{"prompt": f"{index} <image>?", "images": [tiny.picture(index, 8 + 8 *
 
 @pytest.fixture
 def settings_for(run_settings, folder_of):
+    run_settings["rollout"] |= {"samples_per_prompt": 2, "max_new_tokens": 3}
+
     def settings(family):
         data = {"data": [*SEEING, {"prompt": "none"}]} if family in tiny.VISION else {}
         model = {"name": folder_of(family), "device": "cpu"}
@@ -99,12 +101,12 @@ def test_tower_and_projector_are_each_frozen_or_trained(settings_for, family, to
 
 @pytest.mark.parametrize("lora", [None, 2])
 def test_a_synchronous_run_repeats_its_bits_on_a_rerun_and_across_a_resume(settings_for, tmp_path, lora):
-    settings = settings_for("qwen3_5_moe") | {"steps": 4, "lora": {"rank": lora}, "algorithm": {"kl_coef": 0.1}}
-    settings["reward"] = lambda response: float(len(response) % 3 == 0)
-    settings["rollout"] = settings["rollout"] | {"filter": "dapo", "samples_per_prompt": 2}
-    rollwright.train(settings, steps=2)
+    settings = settings_for("qwen3_5_moe") | {"steps": 2, "lora": {"rank": lora}, "algorithm": {"kl_coef": 0.1}}
+    settings["reward"] = lambda rollout: rollout.segments[0].ids.sum() % 2
+    settings["rollout"] = settings["rollout"] | {"filter": "dapo"}
+    rollwright.train(settings, steps=1)
     resumed = rollwright.train(settings)
-    assert resumed.metrics[-1]["groups/filtered"] > 0
+    assert resumed.metrics[-1]["groups/filtered"] > resumed.metrics[0]["groups/filtered"] > 0
     assert outcome(resumed.out) == outcome(rollwright.train(settings, out=tmp_path / "again").out)
 
 

@@ -1,3 +1,5 @@
+"""A run that is stopped and started again: what it repeats exactly, what may change, and what is refused."""
+
 import json
 import os
 import shutil
@@ -9,6 +11,7 @@ from rollwright.core.errors import RolloutError
 from rollwright.runs.recorder import Recorder
 from rollwright.weight_sync.shared import SharedWeights
 from tests import tiny
+from tests.conftest import small_run
 
 
 def contents(folder):
@@ -25,14 +28,32 @@ def outcome(folder):
     return files, [{key: value for key, value in row.items() if not key.startswith(timed)} for row in rows]
 
 
-@pytest.fixture
-def settings(run_settings):
-    return run_settings | {"steps": 6, "algorithm": {"kl_coef": 0.1}, "checkpoint": {"every": 2, "keep": 1}}
+@pytest.fixture(scope="module")
+def six_steps(tmp_path_factory, model_folder):
+    settings = small_run(tmp_path_factory.mktemp("unbroken"), model_folder)
+    settings["rollout"] |= {"max_new_tokens": 3}
+    return settings | {"steps": 6, "algorithm": {"kl_coef": 0.1}, "checkpoint": {"every": 2, "keep": 1}}
+
+
+@pytest.fixture(scope="module")
+def unbroken(six_steps):
+    return outcome(rollwright.train(six_steps).out)
 
 
 @pytest.fixture
-def unbroken(settings, tmp_path):
-    return outcome(rollwright.train(settings, out=tmp_path / "unbroken").out)
+def settings(six_steps, tmp_path):
+    return six_steps | {"out": tmp_path / "run"}
+
+
+@pytest.fixture(scope="module")
+def finished_once(tmp_path_factory, model_folder):
+    return rollwright.train(small_run(tmp_path_factory.mktemp("finished"), model_folder)).out
+
+
+@pytest.fixture
+def finished(finished_once, run_settings):
+    """The folder of `run_settings`, with a copy of that run's two steps in it."""
+    return shutil.copytree(finished_once, run_settings["out"])
 
 
 def test_three_steps_and_three_more_equal_six(settings, unbroken):
@@ -61,6 +82,7 @@ def test_a_run_broken_off_after_any_step_ends_the_same(settings, unbroken, monke
 
 def test_a_full_disk_at_any_write_leaves_a_run_that_resumes(settings, tmp_path, monkeypatch):
     settings |= {"steps": 2, "checkpoint": {"every": 1, "keep": 1}}
+    settings["rollout"] = {"prompts_per_step": 2, "samples_per_prompt": 4, "max_new_tokens": 2}
     expected = outcome(rollwright.train(settings, out=tmp_path / "unbroken").out)
     rollwright.train(settings, steps=1, out=tmp_path / "start")
     writes, fail_at = 0, 0
@@ -92,8 +114,7 @@ def test_a_finished_run_is_left_as_it_is(run_settings):
     assert contents(first.out) == before
 
 
-def test_memory_and_logging_settings_may_change_and_the_project_may_move(run_settings, tmp_path):
-    rollwright.train(run_settings)
+def test_memory_and_logging_settings_may_change_and_the_project_may_move(run_settings, finished, tmp_path):
     moved = shutil.move(run_settings["data"], tmp_path / "moved.jsonl")
     changes = {"learner": {"recompute": True}, "engine": {"max_running": 3}, "log": {"rollouts_every": 0}}
     result = rollwright.train(run_settings, steps=3, data=moved, **changes)
@@ -110,15 +131,15 @@ def test_memory_and_logging_settings_may_change_and_the_project_may_move(run_set
         ({"steps": 1}, "at step 2, past the 1 asked for"),
     ],
 )
-def test_another_run_is_refused_and_nothing_is_overwritten(run_settings, changes, message):
-    before = contents(rollwright.train(run_settings).out)
+def test_another_run_is_refused_and_nothing_is_overwritten(run_settings, finished, changes, message):
+    before = contents(finished)
     with pytest.raises(rollwright.InputError, match=message):
         rollwright.train(run_settings, **changes)
     assert contents(run_settings["out"]) == before
 
 
-def test_a_finished_run_without_its_checkpoints_is_not_trained_over(run_settings):
-    shutil.rmtree(rollwright.train(run_settings).out / "checkpoints")
+def test_a_finished_run_without_its_checkpoints_is_not_trained_over(run_settings, finished):
+    shutil.rmtree(finished / "checkpoints")
     before = contents(run_settings["out"])
     with pytest.raises(rollwright.InputError, match="a trained model and no checkpoint"):
         rollwright.train(run_settings, steps=1, accept_changes=True)
@@ -148,8 +169,7 @@ def test_a_template_that_tells_the_time_gives_a_resumed_run_the_same_prompts(run
     assert tokenizer.decode(trained_segments[-1].ids[:4]) == "1999"
 
 
-def test_changes_can_be_accepted(run_settings):
-    rollwright.train(run_settings)
+def test_changes_can_be_accepted(run_settings, finished):
     result = rollwright.train(run_settings, steps=3, optim={"lr": 0.002}, accept_changes=True)
     assert [row["optim/lr"] for row in result.metrics] == [0.001, 0.001, 0.002]
 
@@ -164,13 +184,12 @@ def test_changes_can_be_accepted(run_settings):
         ("checkpoints/step-2/buffer.safetensors", "cut", "damaged"),
     ],
 )
-def test_a_newer_or_damaged_folder_is_refused_untouched(run_settings, file, text, message):
-    out = rollwright.train(run_settings).out
-    (out / file).write_text(text)
-    before = contents(out)
+def test_a_newer_or_damaged_folder_is_refused_untouched(run_settings, finished, file, text, message):
+    (finished / file).write_text(text)
+    before = contents(finished)
     with pytest.raises(rollwright.InputError, match=message):
         rollwright.train(run_settings, steps=3, accept_changes=True)
-    assert contents(out) == before
+    assert contents(finished) == before
 
 
 def test_a_step_is_recorded_though_the_engines_fail_before_its_end(run_settings, monkeypatch):
