@@ -70,6 +70,12 @@ def test_bad_toml_names_its_line(tmp_path):
         read_config(tmp_path / "run.toml", {})
 
 
+def test_a_no_break_space_that_was_pasted_into_a_config_is_named(tmp_path):
+    (tmp_path / "run.toml").write_text("steps =\xa01\n", "utf-8")
+    with pytest.raises(InputError, match=r"line 1.*no-break spaces"):
+        read_config(tmp_path / "run.toml", {})
+
+
 @pytest.mark.parametrize("none", [0, "0", None])
 def test_no_learners_turn_the_whole_cluster_off(none):
     laptop = {"model": "m", "data": "d", "reward": "math"}

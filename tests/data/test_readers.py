@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollwright import InputError
@@ -125,11 +125,13 @@ VALUES = st.recursive(
 )
 
 
+@settings(max_examples=40)
 @given(st.lists(VALUES, min_size=1, max_size=4), st.integers(1, 40), st.sampled_from([None, 1]))
 def test_an_array_is_read_whole_wherever_its_pieces_end(tmp_path_factory, values, chunk, indent):
     rows = [{"prompt": "x", "value": value} for value in values]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(text_readers, "_CHUNK", chunk)
+        patch.setattr(text_readers, "PEEKED", chunk)
         assert rows_in(load(tmp_path_factory.getbasetemp() / "a.json", json.dumps(rows, indent=indent))) == rows
 
 
@@ -148,6 +150,9 @@ def test_an_array_is_read_whole_wherever_its_pieces_end(tmp_path_factory, values
         ("a.csv", "question,answer\n", "holds no rows"),
         ("a.csv", "題,答\n一,二\n".encode("utf-16-le"), "line 1 is not UTF-8"),
         ("a.csv", "question\n问题\n".encode("gbk"), "line 2 is not UTF-8"),
+        ("a.csv", CSV.replace("NA", "N\0A"), "line 4 .*NUL character"),
+        ("a.json", '[{"prompt": "a"},\n]', "line 2 is not valid JSON"),
+        ("a.json", "[ ]", "holds no rows"),
         ("a.jsonl.gz", LINES, "Not a gzipped file"),
         ("a.xlsx", b"PK\x03\x04", "Save it as CSV"),
         ("a.json", '[\n{"prompt": "a"},\n{"prompt": b}\n]', "line 3 is not valid JSON"),

@@ -61,11 +61,14 @@ def test_a_long_prompt_that_just_fits_is_never_refused(model_folder, unit):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"rollout.samples_per_prompt": 100_000}, "rollout.samples_per_prompt is 100,000, and the limit is 16,384"),
+        (
+            {"rollout.samples_per_prompt": 100_000},
+            "rollout.samples_per_prompt is 100000: it should be less than or equal to 16384",
+        ),
         ({"rollout.prompts_per_step": 100_000}, "rollout.prompts_per_step = 100,000 x rollout.samples_per_prompt = 8"),
         ({"rollout.oversample": 1e6}, "rollout.oversample"),
-        ({"eval.samples": 100_000}, "eval.samples is 100,000"),
-        ({"eval.sets": [{"path": ["a"], "samples": 100_000}]}, "eval.sets[0].samples is 100,000"),
+        ({"eval.samples": 100_000}, "eval.samples is 100000"),
+        ({"eval.sets": [{"path": ["a"], "samples": 100_000}]}, "eval.sets[0].samples is 100000"),
     ],
 )
 def test_too_many_rollouts_are_refused_by_their_keys(settings, named):

@@ -54,7 +54,7 @@ def anchor(key: str, value: Any, home: Path) -> Any:
     if key in _MODELS:
         folder = _absolute(text, home)
         return folder if os.path.isdir(folder) else text  # noqa: PTH112
-    return _function(value, home) if key in _FUNCTIONS + _FUNCTION_LISTS else value
+    return _function(value, home) if key in _FUNCTIONS else value
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:

@@ -94,10 +94,12 @@ def explain_unknown(name: str) -> str:
 def _read_toml(path: Path) -> dict[str, Any]:
     if not os.path.exists(path):  # noqa: PTH110
         raise InputError(f"The config file {path} does not exist.")
+    text = read_text(path)
     try:
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from None
+        hint = " It holds no-break spaces, which TOML does not take for spaces." if "\xa0" in text else ""
+        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
     except RecursionError:
         raise InputError(f"{path} is nested more than {_MAX_DEPTH} deep, which is the limit.") from None
 

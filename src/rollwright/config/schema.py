@@ -25,8 +25,7 @@ from rollwright.runs.config import CallbacksConfig, CheckpointConfig, LogConfig
 SHORT_FORMS = {"model": "name", "data": "path", "reward": "name", "agent": "name"}
 """A section given as a single value sets this key of it."""
 
-# The driver holds 10 kB for each rollout, and all its tokens. A count beyond these is far more likely a slip.
-MAX_SAMPLES_PER_PROMPT = 16_384
+# The driver holds 10 kB for each rollout, and all its tokens. A count beyond this is far more likely a slip.
 MAX_ROLLOUTS_IN_FLIGHT = 500_000
 
 
@@ -128,11 +127,6 @@ class Config(Section):
     @model_validator(mode="after")
     def _rollouts_within_limits(self) -> Self:
         rollout = self.rollout
-        samples = {"rollout.samples_per_prompt": rollout.samples_per_prompt, "eval.samples": self.eval.samples}
-        samples |= {f"eval.sets[{index}].samples": each.samples for index, each in enumerate(self.eval.sets)}
-        for key, count in samples.items():
-            if count is not None and count > MAX_SAMPLES_PER_PROMPT:
-                raise ValueError(f"{key} is {count:,}, and the limit is {MAX_SAMPLES_PER_PROMPT:,} for each prompt")
         per_step = rollout.prompts_per_step * rollout.samples_per_prompt
         if per_step > MAX_ROLLOUTS_IN_FLIGHT / (1 + rollout.oversample):
             extra = f" x (1 + rollout.oversample = {rollout.oversample:g})" if rollout.oversample else ""

@@ -42,7 +42,8 @@ class TextFile:
     def _checked(self, text: str, line: int) -> str:
         if "\0" in text or not is_unicode(text):
             bad = next(index for index, each in enumerate(text) if each == "\0" or not is_unicode(each))
-            raise self.error(line + text.count("\n", 0, bad), "is not UTF-8 text. Save the file as UTF-8.")
+            problem = "is not UTF-8 text, or holds a NUL character. Save the file as UTF-8."
+            raise self.error(line + text.count("\n", 0, bad), problem)
         return text
 
     def error(self, line: int, problem: str) -> InputError:

@@ -35,7 +35,8 @@ class Choices:
             raise ValueError(f"has {len(values)} choices, and there are {len(letters)} letters. {_ADVICE}")
         texts = [str(value).strip() for value in values]
         marks = list(filter(None, map(_OWN_MARK.match, texts)))
-        if "".join(mark[1].upper() for mark in marks) == letters[: len(texts)]:  # they are lettered already
+        is_lettered = "".join(mark[1].upper() for mark in marks) == letters[: len(texts)]
+        if is_lettered:
             texts = [text[mark.end() :] for text, mark in zip(texts, marks, strict=True)]
         return cls(texts, [str(key).strip().upper() for key in keys[: len(texts)]])
 
@@ -104,7 +105,8 @@ def choice_columns(row: Row, label: Any) -> tuple[str, ...]:
     has_letter = label.strip("().").upper() in keys
     has_index = label in map(str, range(len(keys))) and not _are_variables(row, names)
     has_words = any(isinstance(row[name], str) and re.search(r"[^\W\d]", row[name]) for name in names)
-    return names if (len(keys) > 1 and has_letter) or (len(keys) > 3 and (has_index or has_words)) else ()
+    are_choices = (len(keys) > 1 and has_letter) or (len(keys) > 3 and (has_index or has_words))
+    return names if are_choices else ()
 
 
 def has_column_each(names: Sequence[str]) -> bool:

@@ -114,19 +114,11 @@ def parse_cell(cell: Any) -> Any:
 
 
 def is_too_deep(value: Any, limit: int = MAX_DEPTH) -> bool:
-    """Whether lists and objects nest beyond the limit. It goes level by level, so it does not recurse itself."""
-    level = [value] if isinstance(value, _CONTAINERS) else []
-    for _ in range(limit):
-        inner = {
-            id(item): item
-            for container in level
-            for item in (container.values() if isinstance(container, dict) else container)
-            if isinstance(item, _CONTAINERS)
-        }
-        if not inner:
-            return False
-        level = list(inner.values())
-    return True
+    """Whether lists and objects nest more than `limit` deep, as those that hold themselves do."""
+    if not isinstance(value, _CONTAINERS):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return limit == 0 or any(is_too_deep(item, limit - 1) for item in items if isinstance(item, _CONTAINERS))
 
 
 def _parse_printed(cell: str) -> Any:

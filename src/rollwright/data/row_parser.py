@@ -17,6 +17,9 @@ from rollwright.data.layouts import RowLayout, layout_of
 log = logging.getLogger(__name__)
 
 _MAX_SCHEMAS = 1000
+_LETTERED = "with lettered choices added"
+_BEGUN = "with a begun turn that the model continues"
+_FINISHED = "with a finished answer that the model does not see"
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class RowParser:
     """The first row decides which columns hold the prompt and the label. All else is read row by row."""
 
     def __init__(self, first: Row, where: str, config: Reading, *, needs_prompt: bool = True) -> None:
-        """Rows that are only scored need no prompt, so without `needs_prompt` none is refused."""
+        """Without `needs_prompt`, as for responses that are only scored, a row's prompt may be absent or invalid."""
         self._config, self._needs_prompt = config, needs_prompt
         places = ["prompt"] if config.template is None else columns.places_in(config.template)
         if not places:
@@ -88,14 +91,13 @@ class RowParser:
         if self._counts["reference"]:
             labels.append("the assistant's last turn")
         label = f"label in {' or '.join(labels)}" if labels else "no label"
-        remarks = {
-            "lettered": "with lettered choices added",
-            "begun": "with a begun turn that the model continues",
-            "finished": "with a finished answer that the model does not see",
-        }
-        named = f", laid out as {self._layout.name}" if self._layout.name else ""
-        counted = (f"; {self._counts[kind]:,} {text}" for kind, text in remarks.items() if self._counts[kind])
-        return f"({prompt}, {label}){named}{''.join(counted)}"
+        text = f"({prompt}, {label})"
+        if self._layout.name:
+            text += f", laid out as {self._layout.name}"
+        for remark in (_LETTERED, _BEGUN, _FINISHED):
+            if self._counts[remark]:
+                text += f"; {self._counts[remark]:,} {remark}"
+        return text
 
     def _find_prompt(self, first: Row, where: str) -> str | None:
         layout, key = self._layout, self._config.prompt_key
@@ -192,9 +194,9 @@ class RowParser:
         if self._needs_prompt and problem is None and all(message["role"] == "system" for message in messages):
             raise ValueError("has no question before the assistant's turn")
         if kind != "finished":
-            self._counts["begun"] += 1
+            self._counts[_BEGUN] += 1
             return prompt
-        self._counts["finished"] += 1
+        self._counts[_FINISHED] += 1
         if schema.problem and problem:
             self._prompt_keys[schema.problem] = None
             self._counts["problem"] += 1
@@ -257,7 +259,7 @@ class RowParser:
         return replace(prompt, content=content, label=label, columns={**row, "choices": list(choices.texts)})
 
     def _lettered(self, content: Content, choices: Choices) -> Content:
-        self._counts["lettered"] += 1
+        self._counts[_LETTERED] += 1
         return conversations.with_question(content, choices.appended_to)
 
 

@@ -24,7 +24,7 @@ _SHAPE_THE_WEIGHTS = (
     "the loss",
     "the advantage",
 )
-"""How the names begin of those entries of an identity that the trained weights depend on."""
+"""The trained weights depend on the entries of a run's identity whose names begin with one of these."""
 
 
 class ReplaySource:

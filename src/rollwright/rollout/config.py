@@ -10,13 +10,15 @@ from rollwright.core.section import Function, MayChange, Section
 from rollwright.core.types import Sampling
 from rollwright.data.config import NamedReading, Reading, Source
 
+MAX_SAMPLES_PER_PROMPT = 16_384
+
 
 class RolloutConfig(Section):
     """How a step's responses are sampled."""
 
     prompts_per_step: int = Field(default=8, ge=1)
     """Groups in each step."""
-    samples_per_prompt: int = Field(default=8, ge=1)
+    samples_per_prompt: int = Field(default=8, ge=1, le=MAX_SAMPLES_PER_PROMPT)
     """Rollouts in each group."""
     max_new_tokens: int = Field(default=512, ge=1)
     """The longest response. The model's context may cut one shorter."""
@@ -92,7 +94,7 @@ class RolloutConfig(Section):
 
 
 class EvalSampling(Section):
-    samples: int | None = Field(default=None, ge=1)
+    samples: int | None = Field(default=None, ge=1, le=MAX_SAMPLES_PER_PROMPT)
     """Rollouts for each prompt. Above 1, pass@k is reported. Unset: 1."""
     temperature: float | None = Field(default=None, ge=0)
     """Unset: 0, which is greedy, or that of `[rollout]` where there are several samples."""
