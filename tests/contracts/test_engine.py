@@ -27,16 +27,14 @@ async def after_some_tokens(engine):
     await engine.generate(tiny.request([9], seed=999, max_new_tokens=3))
 
 
-@pytest.mark.parametrize(
-    "settings", [{}, {"temperature": 0.6}, {"temperature": 1.5}, {"top_p": 0.8}, {"top_k": 5}, {"temperature": 0}]
-)
-async def test_logprobs_are_over_the_whole_vocabulary_at_the_sampling_temperature(stack, settings):
-    asked = tiny.request(PROMPT, max_new_tokens=12, **settings)
-    generation = await stack.engine.generate(asked)
-    assert (len(generation.ids), set(generation.versions), generation.finish_reason) == (12, {0}, "length")
-    if tiny.gap(stack.initial, asked, generation) >= 1e-4:  # then it must declare that it cannot
-        with pytest.raises(InputError):
-            require_full_logprobs(stack.engine.logprob_kind, asked.sampling)
+async def test_logprobs_are_over_the_whole_vocabulary_at_the_sampling_temperature(stack):
+    for settings in ({}, {"temperature": 0.6}, {"temperature": 1.5}, {"top_p": 0.8}, {"top_k": 5}, {"temperature": 0}):
+        asked = tiny.request(PROMPT, max_new_tokens=12, **settings)
+        made = await stack.engine.generate(asked)
+        assert (len(made.ids), set(made.versions), made.finish_reason) == (12, {0}, "length"), settings
+        if tiny.gap(stack.initial, asked, made) >= 1e-4:  # then it must declare that it cannot
+            with pytest.raises(InputError):
+                require_full_logprobs(stack.engine.logprob_kind, asked.sampling)
 
 
 async def test_greedy_takes_the_likeliest_token(stack):

@@ -34,10 +34,12 @@ async def exported(stack, folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 
-@pytest.mark.parametrize("after_sleep", [False, True])
-async def test_after_each_publication_the_same_prompt_scores_as_on_the_new_weights(stack, tmp_path, after_sleep):
-    for step in (1, 2):
+async def test_each_publication_brings_the_new_weights_and_compare_tells_them_from_the_old(stack, tmp_path):
+    for step, after_sleep in ((1, False), (2, True)):
+        old = await sampled(stack, 0)
+        assert (await stack.learner.compare([old])).max_abs < 1e-4
         update = await learn(stack, step)
+        assert (await stack.learner.compare([old])).max_abs > 0.05
         assert update.mismatch.tokens == 16
         assert update.mismatch.max_abs < 1e-4
         await publish(stack, step, after_sleep=after_sleep)
@@ -45,13 +47,6 @@ async def test_after_each_publication_the_same_prompt_scores_as_on_the_new_weigh
         assert set(generation.versions) == {step}
         assert tiny.gap(await exported(stack, tmp_path / str(step)), ASKED, generation) < 1e-4
         assert tiny.gap(stack.initial, ASKED, generation) > 0.05
-
-
-async def test_compare_tells_old_weights_from_current_ones(stack):
-    old = await sampled(stack, 0)
-    assert (await stack.learner.compare([old])).max_abs < 1e-4
-    await learn(stack, 1)
-    assert (await stack.learner.compare([old])).max_abs > 0.05
 
 
 async def test_a_loaded_learner_goes_on_exactly_as_the_saved_one(make_stack, tmp_path):

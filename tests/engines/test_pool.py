@@ -277,6 +277,17 @@ async def test_a_stream_that_breaks_is_not_taken_for_one_that_works(device, tmp_
             await choose(publisher, "stream")
 
 
+async def test_engines_are_started_again_on_a_version_whose_stream_broke(device, tmp_path):
+    async with running(device, tmp_path, sink=Broken()) as (pool, replicas, learner, publisher):
+        publisher.way = "stream"
+        await pool.pause()
+        await learner.update(batch_for(plain(learner)))
+        await publisher.publish(1)
+        await pool.resume()
+        assert tiny.gap(plain(learner), ASKED, await pool.generate(ASKED)) < 1e-4
+        assert ([each.starts for each in replicas], (await pool.metrics())["engine/restarts"]) == ([2, 2], 0)
+
+
 async def test_a_restart_that_never_ends_is_given_up(device, tmp_path):
     async with running(device, tmp_path, start_timeout=0.3, max_restarts=1) as (pool, (first, _), *_):
         first.start, first.fault = asyncio.Event().wait, "dead"

@@ -34,10 +34,6 @@ class Placement:
     device: str
     best_dtype: str
 
-    @property
-    def nodes(self) -> int:
-        return len({place.node for place in (*self.learners, *self.engines)})
-
 
 async def reserve(config: ClusterConfig, engines: int, engine_gpus: int, device: str) -> Placement:
     """An engine's GPUs are on one node, and a colocated learner takes those first. It all ends with the connection."""

@@ -54,6 +54,8 @@ class Deployment:
     """Where routes lie, if they are handles."""
     profile: Callable[[Path | None], Awaitable[None]] | None = None
     """It switches PyTorch's profiler to a file, or off."""
+    _shared_folder: Path | None = None
+    """A folder that every process of the run can see, if the system's temporary folder is not one."""
 
     def __init__(
         self, config: Config, chat: Chat, scorer: Scorer, logs: Path, terminal: Terminal, cleanup: AsyncExitStack
@@ -200,6 +202,8 @@ class Deployment:
             ) from error
         return model.model_copy(update={"name": str(folder)})
 
-    def _temporary_folder(self, within: Path | None = None) -> Path:
-        folder = tempfile.TemporaryDirectory(prefix="rollwright-", dir=within, ignore_cleanup_errors=True)
+    def _temporary_folder(self) -> Path:
+        if self._shared_folder is not None:
+            self._shared_folder.mkdir(parents=True, exist_ok=True)
+        folder = tempfile.TemporaryDirectory(prefix="rollwright-", dir=self._shared_folder, ignore_cleanup_errors=True)
         return Path(self._cleanup.enter_context(folder))

@@ -1,7 +1,6 @@
 """Start the learner's ranks and the engines as actors. Import this only once `connect` has imported Ray."""
 
 import asyncio
-from pathlib import Path
 
 from rollwright.cluster.actors import MEMORY
 from rollwright.cluster.config import ClusterConfig
@@ -25,11 +24,13 @@ class ClusterDeployment(Deployment):
         config = self._config
         self._placement = placement = await reserve(cluster, engines, config.engine.gpus, config.model.device)
         await self._cleanup.enter_async_context(blaming_lost_nodes(placement.engines, cluster.timeout))
-        self._terminal.say(f"cluster  {self._describe()}, on {counted(placement.nodes, 'node')}")
+        nodes = {place.node for place in (*placement.learners, *placement.engines)}
+        self._terminal.say(f"cluster  {self._describe()}, on {counted(len(nodes), 'node')}")
         dtype = placement.best_dtype if config.model.dtype == "auto" else config.model.dtype
         self._model = config.model.model_copy(update={"device": placement.device, "dtype": dtype})
         self._terminal.say(f"model    {self._model.name} on {placement.device} in {dtype}")
         self._off_loop, self.store = asyncio.to_thread, ObjectStore(cluster.timeout)
+        self._shared_folder = self._logs
         if cluster.scorers:
             assert isinstance(self.scorer, RewardScorer)
             self.scorer = SpreadScorer(config.reward, self.scorer, cluster.scorers, self._logs)
@@ -48,10 +49,6 @@ class ClusterDeployment(Deployment):
         if isinstance(self.learner, ClusterLearner):
             return {"memory/peak_bytes": await self.learner.peak_bytes(), **MEMORY}
         return dict(MEMORY)
-
-    def _temporary_folder(self, within: Path | None = None) -> Path:
-        self._logs.mkdir(parents=True, exist_ok=True)
-        return super()._temporary_folder(self._logs)  # which every node can see
 
     def _replicas(self, spec: EngineSpec) -> list[Replica]:
         config = self._config.engine

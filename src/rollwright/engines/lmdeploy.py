@@ -17,16 +17,14 @@ if TYPE_CHECKING:
     from rollwright.engines.servers.launch import Host
     from rollwright.models.weights import Bucket
 
-_RESERVED = (
-    *("backend", "server_name", "server_port", "dtype", "api_keys", "logprobs_mode", "generation_config"),
-    *("tp", "dp", "ep", "role", "max_batch_size", "enable_abort_handling", "enable_return_routed_experts"),
-    "distributed_executor_backend",  # with this flag, a reply holds a key into a Ray store in place of its routes
-    "enable_prefix_caching",  # no call empties that cache when the weights change
-)
-
 
 class Lmdeploy(ServerBackend):
-    reserved_options = _RESERVED
+    reserved_options = (
+        *("backend", "server_name", "server_port", "dtype", "api_keys", "logprobs_mode", "generation_config"),
+        *("tp", "dp", "ep", "role", "max_batch_size", "enable_abort_handling", "enable_return_routed_experts"),
+        "distributed_executor_backend",  # with this flag, a reply holds a key into a Ray store in place of its routes
+        "enable_prefix_caching",  # no call empties that cache when the weights change
+    )
     logprob_kind = "raw"
     health_path = paused_health_path = "/health"
     metrics_prefix = "lmdeploy"

@@ -33,10 +33,6 @@ def choose_stream(config: EngineConfig, spec: EngineSpec, actor_timeout: float) 
     return None
 
 
-class _BrokenStream(EngineDown):
-    pass
-
-
 class Publisher:
     def __init__(
         self,
@@ -49,24 +45,20 @@ class Publisher:
         """`describe` adds to a folder of weights whatever else makes it a model. Every node must see `folder`."""
         self.pool, self.learner, self.make_sink = pool, learner, make_sink
         self._folder, self._describe = folder, describe
-        self.streams = False
+        self.way: Way = "disk"
         self.file_way: Way = "disk"
-        """How weights go if they are not streamed, and how they reach an engine that has been started again."""
+        """How weights reach an engine that has been started again."""
         self.verify: Callable[[Replica, int], Awaitable[None]] | None = None
         """It raises `EngineDown` if an engine that has been started again does not hold the given version."""
         self._files: tuple[Path, int] | None = None
         self._version, self._sending = 0, asyncio.Lock()
         pool.revive = self._revive
 
-    @property
-    def way(self) -> Way:
-        return "stream" if self.streams else self.file_way
-
     async def publish(self, version: int) -> None:
         try:
             with on_track("publisher"), span(self.way, version=version):
                 await self.send(version, self.way)
-        except _BrokenStream as error:  # as when an engine dies in the middle of it; the others may still wait for it
+        except EngineDown as error:  # Only a stream raises it. The engines that are left may still wait for the rest.
             log.warning("The stream of weights broke, so the engines are started again on this version. %s", error)
             await self.send(version, "restart")
 
@@ -93,7 +85,7 @@ class Publisher:
         except LearnerDown:
             raise
         except (RuntimeError, OSError) as error:
-            raise _BrokenStream(str(error).partition("\n")[0]) from error
+            raise EngineDown(str(error).partition("\n")[0]) from error
 
     async def write_files(self) -> tuple[Path, int]:
         """Write the learner's weights to a new model folder, and return it with their version."""

@@ -54,14 +54,16 @@ class TransportSelfTest:
         for way in file_ways:
             files_work = await self._works(way)
             if files_work:
-                publisher.file_way = way
+                publisher.way = publisher.file_way = way
                 await self._learner.set_perturbed(False)  # back again, which is a change to the engines too
                 break
-        if wanted in ("auto", "stream") and publisher.make_sink is not None:
-            publisher.streams = await self._works("stream")
+        may_stream = wanted in ("auto", "stream") and publisher.make_sink is not None
+        streams = may_stream and await self._works("stream")
+        if streams:
+            publisher.way = "stream"
         await self._learner.set_perturbed(False)
         found = ", ".join(f"by {way} ({fault})" for way, fault in self._faults.items())
-        if not (publisher.streams or (files_work and wanted != "stream")):
+        if not (streams or (files_work and wanted != "stream")):
             raise InputError(
                 f"After a publication of changed weights, the engine's logprobs are not the learner's: {found}. "
                 "It keeps some old weights, or computes another model. Try another engine.transport or engine.kind."
@@ -71,7 +73,7 @@ class TransportSelfTest:
         if "stream" in self._faults:
             await self._pool.pause()
             await publisher.send(0, "restart")
-        elif self._attached and not (files_work and publisher.streams):  # the last weights sent were perturbed
+        elif self._attached and not (files_work and streams):  # the last weights sent were perturbed
             await self._pool.pause()
             await publisher.send(0, publisher.way)
 

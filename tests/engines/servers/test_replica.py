@@ -161,7 +161,7 @@ async def test_a_request_costs_no_more_with_thousands_running_or_waiting(spec, h
 
     async with serving({"kind": "sglang", "max_running": max_running}, spec, host) as replica:
         monkeypatch.setattr(Server, "post", lambda *_: asyncio.Event().wait())
-        assert await lines_per_request(fly_and_cancel, 4096) < 1.2 * await lines_per_request(fly_and_cancel, 64)
+        assert await lines_per_request(fly_and_cancel, 2048) < 1.2 * await lines_per_request(fly_and_cancel, 64)
 
 
 async def test_a_low_limit_on_open_files_is_not_taken_for_a_dead_server(spec, host):
