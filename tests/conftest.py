@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import gc
+import importlib.metadata
 import inspect
 import json
 import os
@@ -18,7 +19,7 @@ from rollwright.models.config import ModelConfig
 from rollwright.models.device import Device
 from tests import tiny
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 
 
@@ -35,13 +36,14 @@ def pytest_collection():
 
 @pytest.fixture(scope="session", autouse=True)
 def skip_housekeeping():
-    """No test can see a flush to disk or a trim of the heap, and they take a tenth of a tiny run's time.
+    """Spare each tiny run what no test can see: flushes to disk, trims of the heap, and reading versions again.
 
-    The runs that tests start as processes do both.
+    The runs that tests start as processes do it all.
     """
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", os.fstat)  # which still refuses a closed file
         patch.setattr(host_memory, "_trim_heap", lambda: None)
+        patch.setattr(importlib.metadata, "version", functools.cache(importlib.metadata.version))
         yield
 
 

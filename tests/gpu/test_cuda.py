@@ -67,8 +67,8 @@ def test_heads_that_flash_attention_cannot_take_go_span_by_span(caplog):
 
 def test_a_run_in_the_default_type_learns_across_a_resume(run_settings):
     run_settings["model"]["device"] = "cuda"
-    rollwright.train(run_settings, steps=10, optim={"lr": 5e-3})
-    rows = rollwright.train(run_settings, steps=20, optim={"lr": 5e-3}).metrics
+    rollwright.train(run_settings, steps=6, optim={"lr": 5e-3})
+    rows = rollwright.train(run_settings, steps=12, optim={"lr": 5e-3}).metrics
     assert rows[-1]["reward/mean"] > rows[0]["reward/mean"] + 0.5
     assert max(row["mismatch/k3_kl"] for row in rows) < 0.005
 

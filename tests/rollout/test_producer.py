@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import hypothesis
 import numpy as np
 import pytest
 from hypothesis import given
@@ -289,6 +290,7 @@ SETTINGS = st.fixed_dictionaries(
 EVENTS = st.lists(st.sampled_from(["step", "step", "step", "save", "crash", "stop", "change"]), min_size=6, max_size=25)
 
 
+@hypothesis.settings(max_examples=60)
 @given(SETTINGS, EVENTS, st.integers(0, 999))
 def test_every_group_and_prompt_is_accounted_for_whatever_happens(settings, events, seed):
     settings["overlaps"] &= 0 not in (settings["max_staleness"], settings["max_token_staleness"])  # as a config has it

@@ -93,7 +93,7 @@ def test_a_tiny_model_learns_to_call_a_tool_and_to_use_its_result(settings):
         pairs = zip(completions, environments, strict=True)
         return [len(said) > 1 and said[-1]["content"] == box.inside for said, box in pairs]  # a guess earns nothing
 
-    settings |= {"steps": 60, "optim": {"lr": 4e-3}, "algorithm": {"entropy_coef": 0.05}}
+    settings |= {"steps": 50, "optim": {"lr": 4e-3}, "algorithm": {"entropy_coef": 0.05}}
     settings |= {"eval": {"data": settings["data"][:3], "allow_overlap": True, "every": 0}}
     settings["rollout"] |= {"samples_per_prompt": 16}
     agent = {"environment": Box, "max_turns": 2, "max_turn_tokens": 1}

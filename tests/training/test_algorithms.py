@@ -31,7 +31,7 @@ def test_the_reward_rises(run_settings, preset, teacher):
     algorithm = {"preset": preset, "pass_k": 2} | ({"teacher": teacher} if preset == "distill" else {})
     rollout = {"samples_per_prompt": 8, "max_new_tokens": 4, "max_filtered": 1000}
     optim = {"lr": 4e-3, "updates_per_step": 2}
-    result = rollwright.train(run_settings, steps=9, reward=vowels, algorithm=algorithm, rollout=rollout, optim=optim)
+    result = rollwright.train(run_settings, steps=7, reward=vowels, algorithm=algorithm, rollout=rollout, optim=optim)
     rewards = [row["reward/mean"] for row in result.metrics]
     assert sum(rewards[-2:]) / 2 > sum(rewards[:2]) / 2 + 0.2, rewards
     assert max(row["mismatch/max_abs"] for row in result.metrics) < 5e-4

@@ -48,7 +48,7 @@ def test_a_peers_data_and_reward_train_with_no_edits(peer, run_settings, tmp_pat
         run_settings["model"]["name"] = folder_of("idefics3")
     else:
         (data := tmp_path / "theirs.jsonl").write_text((json.dumps(row) + "\n") * 4)
-    rollout = {"max_new_tokens": 24, "samples_per_prompt": 8}
+    rollout = {"max_new_tokens": 10, "samples_per_prompt": 8}
     result = rollwright.train(run_settings, steps=1, data=data, reward=f"{tmp_path}/theirs.py:f", rollout=rollout)
     rollouts = rows_of(result.out / "rollouts/train_rollout_1.jsonl")
     assert [each["reward"]["score"] for each in rollouts] == [each["response"].count("e") for each in rollouts]

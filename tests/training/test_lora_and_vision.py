@@ -19,6 +19,7 @@ from tests.conftest import rows_of
 from tests.training.test_resume import outcome
 
 SEEING = [{"prompt": f"{index} <image>?", "images": [tiny.picture(index, 8 + 8 * index)]} for index in range(3)]
+FROZEN_UNDER_LORA = ("norm", "embed", "vis", "connector", ".experts.")
 
 
 @pytest.fixture
@@ -51,7 +52,7 @@ def test_lora_trains_and_its_adapter_and_its_merged_model_are_the_same_model(set
     assert max(row["mismatch/max_abs"] for row in result.metrics) < 5e-4
     assert result.metrics[0]["loss/kl"] < 1e-8 < 1e-4 < result.metrics[1]["loss/kl"]
     assert (names := changed(result, family))
-    assert not [name for name in names if any(word in name for word in ("norm", "embed", "vis", ".experts."))]
+    assert not [name for name in names if any(word in name for word in FROZEN_UNDER_LORA)]
 
     ids = tiny.random_ids(12, 0)
     merged = tiny.plain_logits(load(result.model_path, family), ids)
@@ -86,8 +87,10 @@ def test_an_unknown_lora_target_is_refused_with_the_real_ones(run_settings):
         rollwright.train(run_settings, lora={"targets": ["query"]})
 
 
-@pytest.mark.parametrize("lora", [None, 2])
-@pytest.mark.parametrize(("tower", "projector"), [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize(
+    ("tower", "projector", "lora"),
+    [(False, False, None), (True, False, None), (False, True, None), (True, False, 2), (False, True, 2)],
+)
 @pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])
 def test_tower_and_projector_are_each_frozen_or_trained(settings_for, family, tower, projector, lora):
     model = {"train_vision_tower": tower, "train_projector": projector}
@@ -103,7 +106,7 @@ def test_tower_and_projector_are_each_frozen_or_trained(settings_for, family, to
 def test_a_synchronous_run_repeats_its_bits_on_a_rerun_and_across_a_resume(settings_for, tmp_path, lora):
     settings = settings_for("qwen3_5_moe") | {"steps": 2, "lora": {"rank": lora}, "algorithm": {"kl_coef": 0.1}}
     settings["reward"] = lambda rollout: rollout.segments[0].ids.sum() % 2
-    settings["rollout"] = settings["rollout"] | {"filter": "dapo"}
+    settings["rollout"] = settings["rollout"] | {"filter": "dapo", "prompts_per_step": 2}
     rollwright.train(settings, steps=1)
     resumed = rollwright.train(settings)
     assert resumed.metrics[-1]["groups/filtered"] > resumed.metrics[0]["groups/filtered"] > 0

@@ -44,7 +44,7 @@ print(len(seen), len(result.metrics), result.model_path.is_dir())
 
     client.execute("rollwright.train(config, reward=reward, steps=100_000)")
     deadline = time.monotonic() + 120
-    while not (tmp_path / "run/checkpoints/step-10").exists() and time.monotonic() < deadline:
+    while not (tmp_path / "run/rollouts/train_rollout_4.jsonl").exists() and time.monotonic() < deadline:
         time.sleep(0.02)
     manager.interrupt_kernel()
     assert client.get_shell_msg(timeout=120)["content"]["ename"] == "KeyboardInterrupt"

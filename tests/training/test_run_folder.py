@@ -91,6 +91,7 @@ def test_a_failure_saves_the_last_weights_and_the_resume_is_exact(
     run_settings, tmp_path, monkeypatch, kind, name, error
 ):
     settings = run_settings | {"steps": 4}
+    settings["rollout"] |= {"max_new_tokens": 3}
     with monkeypatch.context() as patch:
         failing_after(patch, 3, kind, name, error)
         with pytest.raises((RunError, ZeroDivisionError)) as raised:

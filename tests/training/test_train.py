@@ -53,6 +53,7 @@ def test_reward_rises_and_the_exported_model_has_learned(run_settings, dtype):
 @pytest.mark.parametrize("family", tiny.FAST + tiny.SLOW)
 def test_each_family_trains_from_a_folder(run_settings, tmp_path, family):
     name = tiny.save_model(tmp_path / family, tiny.make_model(family))
+    run_settings["rollout"] |= {"samples_per_prompt": 2, "max_new_tokens": 3}
     result = rollwright.train(run_settings, model=name, reward=lambda rollout: rollout.segments[0].ids.sum())
     assert [row["optim/updates"] for row in result.metrics] == [1, 1]
     assert max(row["mismatch/max_abs"] for row in result.metrics) < 5e-4

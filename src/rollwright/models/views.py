@@ -1,6 +1,7 @@
 """Views of a model: the same parameters under other modules, so that engine and learner each run it their way."""
 
 import copy
+from collections import OrderedDict
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -21,8 +22,10 @@ P = TypeVar("P", bound=LanguageModel)
 
 
 def view_of(model: M) -> M:
-    shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
-    return copy.deepcopy(model, shared)
+    copies: dict[int, object] = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
+    for module in model.modules():  # deepcopy would spend most of its time on each one's empty tables of hooks
+        copies |= {id(each): OrderedDict() for each in vars(module).values() if type(each) is OrderedDict and not each}
+    return copy.deepcopy(model, copies)
 
 
 def for_sampling(policy: P) -> P:
