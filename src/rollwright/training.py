@@ -13,7 +13,7 @@ from rollwright.build import Parts, build
 from rollwright.config import Config, read_config
 from rollwright.config.identity import changes, defaults_in, restore_defaults, stored_form, weights_digest
 from rollwright.config.reading import ConfigSource
-from rollwright.core.errors import InputError, LearnerDown, NodeLost, RolloutError, RunError
+from rollwright.core.errors import InputError, LearnerDown, NodeLost, RolloutError, RunError, Stopped
 from rollwright.core.protocols import Engine, Learner
 from rollwright.inputs.preview import preview
 from rollwright.inputs.prompt_setup import record_setup
@@ -27,7 +27,7 @@ from rollwright.runs.metrics import step_metrics
 from rollwright.runs.terminal import Terminal
 from rollwright.runtime.event_loop import run_blocking
 from rollwright.runtime.fingerprints import own_changes_ignored
-from rollwright.runtime.stopping import Stop, Stopped
+from rollwright.runtime.stopping import Stop
 
 log = logging.getLogger(__name__)
 

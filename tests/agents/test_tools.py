@@ -16,7 +16,7 @@ from rollwright.agents.config import AgentConfig
 from rollwright.agents.programs import load_program
 from rollwright.agents.tools import Tool
 from rollwright.contracts.agents import scripted
-from rollwright.runtime import executor as lanes
+from rollwright.runtime.event_loop import run_blocking
 from tests.agents.rig import ADD, PROMPT, add, chat_of, played, results_of, text_of
 
 
@@ -80,7 +80,7 @@ async def test_a_call_inside_the_reasoning_is_not_made():
     assert results_of(await played([f"<think>{ADD}</think>5"], tools=[add])) == []
 
 
-async def test_tools_that_raise_hang_or_flood_give_results_and_the_rollout_goes_on():
+def test_tools_that_raise_hang_or_flood_give_results_and_the_rollout_goes_on():
     spinning = threading.Event()
 
     def fail():
@@ -106,7 +106,7 @@ async def test_tools_that_raise_hang_or_flood_give_results_and_the_rollout_goes_
         return {"text": "x" * 100_000}
 
     tools = [fail, leave, spin, wait, block, flood]
-    rollout = await played(["".join(call(each.__name__) for each in tools), "5"], tools=tools, tool_timeout=0.2)
+    rollout = run_blocking(played(["".join(call(each.__name__) for each in tools), "5"], tools=tools, tool_timeout=0.2))
     *errors, long = results_of(rollout)
     late = [f"Error: {name} gave no result within 0.2 s" for name in ("spin", "wait", "block")]
     assert errors == ["Error: TimeoutError: of its own", "Error: SystemExit: 3", *late]
@@ -168,8 +168,8 @@ async def test_an_environment_is_reset_used_scored_and_closed():
 
 
 @pytest.mark.parametrize("fault", ["reset", "get_reward", "slow reset", "slow get_reward"])
-async def test_an_environment_that_fails_is_a_failure_and_is_closed(fault):
-    rollout, events = await counted(fault, environment_timeout=0.3)
+def test_an_environment_that_fails_is_a_failure_and_is_closed(fault):
+    rollout, events = run_blocking(counted(fault, environment_timeout=0.3))
     assert ("agent.environment_timeout" if "slow" in fault else f"OSError: {fault}") in rollout.error
     assert events[-2:] == [fault.removeprefix("slow "), "close"]
 
@@ -259,14 +259,14 @@ async def test_a_plugin_of_the_wrong_shape_is_refused_at_the_start(settings, mes
         await load_program(AgentConfig(**settings))
 
 
-async def test_an_environment_keeps_its_thread_through_a_tool_that_is_late():
+def test_an_environment_keeps_its_thread_through_a_tool_that_is_late():
     class Stuck(Counter):
         def spin(self):
             while True:
                 time.sleep(0.01)
 
     replies = [call("spin"), call("increment", step=5), "done"]
-    rollout = await played(replies, environment=Stuck, options={"events": []}, tool_timeout=0.1)
+    rollout = run_blocking(played(replies, environment=Stuck, options={"events": []}, tool_timeout=0.1))
     assert (results_of(rollout)[1], rollout.episode.reward.score) == ("5", 1)
     assert not [name for name in rollout.episode.state if name.startswith("_")]
 
@@ -285,23 +285,6 @@ async def test_a_tool_that_asks_the_policy_is_not_late_for_waiting():
         await policy.use_tools(prompt.messages, [ask])
 
     assert results_of(await played(slowly, name=agent, tool_timeout=0.2)) == ["inner"]
-
-
-async def test_async_functions_that_block_do_not_make_each_other_late_and_are_named(monkeypatch, caplog):
-    async def block(seconds):
-        time.sleep(seconds)
-        return "done"
-
-    side = lanes.SideLoop()
-    calls = (lanes.Lane(side).call(block, {"seconds": 0.1}, lambda: asyncio.timeout(0.5)) for _ in range(8))
-    assert await asyncio.gather(*calls) == ["done"] * 8
-    monkeypatch.setattr(lanes, "BLOCKED_SECONDS", 0.1)
-    long = asyncio.create_task(lanes.Lane(side).call(block, {"seconds": 1}))
-    await asyncio.sleep(0.05)
-    assert (await lanes.Lane(side).call(block, {"seconds": 0}), long.done()) == ("done", False)
-    assert "An async function blocks at " + __file__ in caplog.text
-    await long
-    side.close()
 
 
 async def test_odd_tools_neither_change_the_history_nor_end_the_rollout(caplog):
@@ -368,3 +351,25 @@ async def test_an_exception_that_blames_the_model_can_be_scored(caplog):
     assert (reward.score, reward.parts) == (-1, {"accuracy": 0, "raised": "KeyError"})
     assert (await played(["a"], name=agent, on_error={"KeyEror": -1})).error
     assert caplog.messages == ["agent.on_error has no score for KeyError, only for KeyEror."]
+
+
+def test_environments_whose_tools_wait_overlap_and_each_keeps_one_thread():
+    meeting, fetched = threading.Barrier(3), []
+
+    class Remote(Counter):
+        def fetch(self):
+            fetched.append(self)
+            if len(fetched) == 1:
+                time.sleep(0.5)
+            else:
+                meeting.wait(5)
+            return self.increment(5)
+
+    async def generate(request):
+        return await scripted(chat_of(), ["done" if request.id.endswith("/1") else call("fetch")])(request)
+
+    async def four():
+        return await asyncio.gather(*(played(generate, environment=Remote, options={"events": []}) for _ in range(4)))
+
+    assert [results_of(rollout) for rollout in run_blocking(four())] == [["5"]] * 4
+    assert len(fetched) == 4

@@ -2,12 +2,14 @@
 
 import json
 import signal
+import time
 
 import pytest
 
 from rollwright import InputError
 from rollwright.rewards.config import RewardConfig
 from rollwright.rewards.scorer import RewardScorer
+from rollwright.runtime.event_loop import run_blocking
 from tests.rewards.conftest import grade, scores
 
 CHAT = [{"role": "user", "content": "2+2?"}]
@@ -51,7 +53,7 @@ async def test_a_verl_function_gets_its_four_keywords_and_its_options():
     assert scores(await grade(lambda predict_str, ground_truth: predict_str == ground_truth, "5", "4")) == [0, 1]
 
 
-async def test_a_slime_function_runs_without_slime_and_in_a_worker_if_it_never_awaits(reward_file):
+def test_a_slime_function_runs_without_slime_and_is_interrupted_though_it_never_awaits(reward_file):
     source = """
         from slime.utils.types import Sample
 
@@ -62,7 +64,7 @@ async def test_a_slime_function_runs_without_slime_and_in_a_worker_if_it_never_a
             return {"mine": (sample.response == sample.label) * sample.metadata["worth"] * args.scale}
     """
     config = {"name": reward_file(source), "options": {"reward_key": "mine", "scale": 2}, "timeout": 1}
-    right, hung = scores(await grade(config, "4", "hang", metadata={"worth": 3}))
+    right, hung = scores(run_blocking(grade(config, "4", "hang", metadata={"worth": 3})))
     assert (right, "took more than 1 s" in hung) == (6, True)
 
 
@@ -151,12 +153,15 @@ async def test_a_worker_past_its_memory_cap_is_killed_and_replaced(reward_file):
     assert ("more than 0.15 GB" in large, small) == (True, 1)
 
 
-async def test_a_callable_that_swallows_the_failure_of_its_signal_timeout_still_scores():
+def test_a_callable_that_waits_and_swallows_the_failure_of_its_signal_timeout_still_scores():
     def reward(response):
+        import math_verify  # noqa: F401
+
+        time.sleep(0.2)
         try:
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
         except ValueError:
             return 0
         return 1
 
-    assert scores(await grade(reward, "a", "b", "c")) == [1, 1, 1]
+    assert scores(run_blocking(grade(reward, "a", "b", "c"))) == [1, 1, 1]

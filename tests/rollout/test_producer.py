@@ -86,7 +86,7 @@ def make_producer(engine, scorer=by_sample, agent=None, by_group=False, overlaps
     scorer = scorer if isinstance(scorer, Scoring) else Scoring(scorer, by_group)
     config = RolloutConfig(**{"prompts_per_step": 2, "samples_per_prompt": 2, "max_new_tokens": 200} | settings)
     tasks = RolloutTasks(Pipeline(agent or SingleTurn(CHAT), engine, scorer, config.sampling(CHAT.stop_ids), 0), config)
-    order, keep = PromptOrder([PROMPTS], 0, shuffle=False), load_filter(config.filter)
+    order, keep = PromptOrder([PROMPTS], 0, shuffle=False), load_filter(config)
     return Producer(config, order, tasks, keep, Progress(), overlaps=overlaps)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from rollwright.agents.variables import plain_variables
-from rollwright.runtime.executor import to_its_end
+from rollwright.runtime.event_loop import uncancellable
 from rollwright.runtime.supervisor import ChildProcess
 
 _OUTPUT_BYTES = 1 << 20
@@ -44,7 +44,7 @@ async def run_command(command: Sequence[str], added: Mapping[str, str], stdin: s
                     raise CommandFailed(f"{command[0]} printed more than {_MOST_BYTES >> 20} MB.")
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
-            await to_its_end(process.stop())
+            await uncancellable(process.stop())
         if process.returncode:
             last = _end_of(errors if _size(errors) else output, _ERROR_BYTES).strip()
             raise CommandFailed(f"{command[0]} ended with exit status {process.returncode}.\n{last}".strip())

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from rollwright.agents.commands import CommandFailed
-from rollwright.runtime.executor import Raised
 
 LIMITS = frozenset(
     {
@@ -38,7 +37,7 @@ def find_kind(error: BaseException, known: frozenset[str]) -> str | None:
 
 
 def _class_names(error: BaseException) -> Iterator[str]:
-    errors = [error.error if isinstance(error, Raised) else error]
+    errors = [error]
     for each in errors:  # the list grows, and takes each error once, since `raise error from error` makes a cycle
         yield from (kind.__name__ for kind in type(each).__mro__)
         if isinstance(each, CommandFailed) and each.exception_name:

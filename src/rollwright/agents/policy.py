@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rollwright.agents import commands, tool_loop
-from rollwright.agents.config import AgentConfig
 from rollwright.agents.messages import Ask, Refused, Reply
 from rollwright.agents.session import Session
 from rollwright.agents.tools import Tool, by_name
 from rollwright.agents.variables import endpoint_variables
-from rollwright.runtime.executor import Lane
 
 T = TypeVar("T")
 
@@ -20,8 +18,8 @@ T = TypeVar("T")
 class Policy:
     """The model that is being trained, for one rollout. Every token that it samples here is trained."""
 
-    def __init__(self, session: Session, config: AgentConfig, tools: Lane, origin: str, key: str) -> None:
-        self._session, self._config, self._tools, self._origin = session, config, tools, origin
+    def __init__(self, session: Session, origin: str, key: str) -> None:
+        self._session, self._origin = session, origin
         self._home = asyncio.get_running_loop()
         self._running: set[asyncio.Task[Any]] | None = set()
         self.base_url = f"{origin}/v1"
@@ -44,9 +42,7 @@ class Policy:
 
     async def use_tools(self, messages: list[Any], tools: Sequence[Callable[..., Any]]) -> Reply:
         """Call the tools that the model asks for, until it answers without one. All is appended to `messages`."""
-        return await self._at_home(
-            tool_loop.use_tools(self._session, self._tools, self._config, messages, by_name(tools))
-        )
+        return await self._at_home(tool_loop.use_tools(self._session, messages, by_name(map(Tool, tools))))
 
     async def complete(self, text: str, *, max_tokens: int | None = None, stop: Sequence[str] = ()) -> Reply:
         """Continue plain text, with no chat template. To go on, pass `text + reply.text` and what you add."""
@@ -66,7 +62,7 @@ class Policy:
         """
         if isinstance(command, str) or not command:
             raise TypeError(f"A command is a list of a program and its arguments, not {command!r:.80}.")
-        named = self._config.variables()
+        named = self._session.config.variables()
         added = named | endpoint_variables(self._origin, self.api_key, named) | dict(env or {})
         workdir = None if folder is None else Path(folder)
         return await self._at_home(commands.run_command([os.fspath(word) for word in command], added, stdin, workdir))

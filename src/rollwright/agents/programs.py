@@ -1,25 +1,26 @@
 """The three kinds of agent: tools with perhaps an environment, a user's function, and a command."""
 
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from rollwright.agents.config import AgentConfig
-from rollwright.agents.environments import Environment, Misbehaved, Opened, offered_to_reset, require_shape
+from rollwright.agents.environments import OpenEnvironment, offered_to_reset
 from rollwright.agents.messages import LimitReached
 from rollwright.agents.policy import Policy
 from rollwright.agents.session import Session
 from rollwright.agents.tool_loop import use_tools
-from rollwright.agents.tools import by_name
-from rollwright.core.errors import InputError, suggest
+from rollwright.agents.tools import Tool, by_name
+from rollwright.core.errors import CallFailed, InputError, suggest
 from rollwright.core.types import Prompt, Schemas
 from rollwright.data import columns
 from rollwright.data.columns import fill, places_in
 from rollwright.data.equality import TaskColumns
-from rollwright.runtime.executor import Lane, Raised, SideLoop
+from rollwright.runtime.executor import Executor, Limits
 from rollwright.runtime.plugins import Parameters, code_fingerprint, load_plugin, name_of, require_signature
 
 _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts")
@@ -34,80 +35,70 @@ class Ending:
     state: Mapping[str, Any] = field(default_factory=dict)
 
 
-class Program(Protocol):
+class Program(ABC):
+    """What makes one rollout, by calling the policy."""
+
     description: str
     fingerprint: str
     own_code: Sequence[Any]
     """The user's functions and classes, or the content of a command's scripts."""
-    uses_endpoint: bool
-    may_reward: bool
-    task_columns: TaskColumns | None
+    uses_endpoint = True
+    may_reward = False
+    task_columns: TaskColumns | None = None
     """None if it makes no task of a row's columns."""
 
-    def check(self, prompt: Prompt) -> None:
+    def check(self, prompt: Prompt) -> None:  # noqa: B027
         """Refuse, before any training, a row that it could never take."""
 
     def schemas(self, prompt: Prompt) -> Schemas:
-        """Of the tools that it is known to show."""
+        """Return the schemas of the tools that it is known to show."""
+        return ()
 
-    async def __call__(self, prompt: Prompt, policy: Policy, session: Session, lane: Lane) -> Ending: ...
+    @abstractmethod
+    async def __call__(self, prompt: Prompt, policy: Policy, session: Session) -> Ending: ...
 
 
 async def load_program(config: AgentConfig) -> Program:
-    load = partial(load_plugin, modules={})  # so that functions of one file share its globals
     variables = config.variables()
     if config.name is not None:
-        return _Function(load(config.name, "agent"), config.options)
+        return _Function(config.name, config.options)
     if config.command:
         return _Command(config.command, variables.get("PATH"))
-    chosen: dict[Any, Any] = config.environment if isinstance(config.environment, dict) else {None: config.environment}
-    environments = {
-        name: Environment(load(each, "environment"), config.options, config.environment_timeout)
-        for name, each in chosen.items()
-        if each is not None
-    }
-    program = _Tools(config, [load(each, "tool") for each in config.tools], environments)
+    program = _Tools(config)
     await program.inspect()
     return program
 
 
-class _Function:
-    uses_endpoint = may_reward = True
-    task_columns: TaskColumns | None = TaskColumns(reads_any=True)
+class _Function(Program):
+    may_reward = True
+    task_columns = TaskColumns(reads_any=True)
 
-    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+    def __init__(self, choice: str | Callable[..., Any], options: Mapping[str, Any]) -> None:
+        # rollout.timeout cancels it, since only the producer knows when the engine is paused.
+        self._executor = Executor(choice, "agent", Limits(None, grace=_CLEANUP_SECONDS))
+        function = self._executor.function
+        self._options = options
         self._by_name = {"prompt", "policy"} <= Parameters(function).named.keys()
-        placed, named = self._arguments(None, None)
-        require_signature(
-            function, "agent", "async def run(prompt, policy, **agent.options)", *placed, **named, **options
-        )
-        self._function, self._options = function, options
-        self.description, self.fingerprint = name_of(function), code_fingerprint(function)
-        self.own_code: Sequence[Any] = [function]
-
-    def check(self, prompt: Prompt) -> None:
-        pass
+        args, kwargs = self._arguments(None, None)
+        require_signature(function, "agent", "async def run(prompt, policy, **agent.options)", *args, **kwargs)
+        self.description = name_of(function)
+        self.fingerprint = code_fingerprint(function)
+        self.own_code = [function]
 
     def schemas(self, prompt: Prompt) -> Schemas:
         return prompt.tools
 
-    async def __call__(self, prompt: Prompt, policy: Policy, session: Session, lane: Lane) -> Ending:
-        placed, named = self._arguments(_own_copy(prompt), policy)
-        own = lane.beside()  # a plain function holds its thread while its tools need one
-        try:
-            return Ending(
-                await own.call(partial(self._function, *placed), named | dict(self._options), grace=_CLEANUP_SECONDS)
-            )
-        finally:
-            own.close()
+    async def __call__(self, prompt: Prompt, policy: Policy, session: Session) -> Ending:
+        args, kwargs = self._arguments(_own_copy(prompt), policy)
+        return Ending(await self._executor.call(*args, **kwargs))
 
-    def _arguments(self, prompt: Prompt | None, policy: Policy | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return ((), {"prompt": prompt, "policy": policy}) if self._by_name else ((prompt, policy), {})
+    def _arguments(self, prompt: Prompt | None, policy: Policy | None) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+        if self._by_name:
+            return (), {"prompt": prompt, "policy": policy, **self._options}
+        return (prompt, policy), self._options
 
 
-class _Command:
-    uses_endpoint, may_reward = True, False
-
+class _Command(Program):
     def __init__(self, command: tuple[str, ...], search_path: str | None) -> None:
         if shutil.which(command[0], path=search_path) is None:
             raise InputError(
@@ -116,18 +107,15 @@ class _Command:
             )
         self._command, self.description, self.fingerprint = command, " ".join(command), "a command"
         scripts = [path for path in map(Path, command) if path.is_absolute() and path.suffix in _SCRIPTS]
-        self.own_code: Sequence[Any] = [path.read_bytes() for path in scripts if path.is_file()]
+        self.own_code = [path.read_bytes() for path in scripts if path.is_file()]
         self._columns = {name for word in command for name in places_in(word)} - {"prompt"}
-        self.task_columns: TaskColumns | None = TaskColumns(tuple(sorted(self._columns)))
+        self.task_columns = TaskColumns(tuple(sorted(self._columns)))
 
     def check(self, prompt: Prompt) -> None:
         for name in self._columns:
             columns.require(prompt.columns, name, prompt.id)
 
-    def schemas(self, prompt: Prompt) -> Schemas:
-        return ()
-
-    async def __call__(self, prompt: Prompt, policy: Policy, session: Session, lane: Lane) -> Ending:
+    async def __call__(self, prompt: Prompt, policy: Policy, session: Session) -> Ending:
         said = next((each["content"] for each in reversed(prompt.messages) if each["role"] == "user"), "")
         text = said if isinstance(said, str) else "".join(part.get("text", "") for part in said)
         values = {name: columns.require(prompt.columns, name, prompt.id) for name in self._columns} | {"prompt": text}
@@ -135,38 +123,36 @@ class _Command:
         return Ending()
 
 
-class _Tools:
+class _Tools(Program):
+    """The model calls tools, which are functions and the methods of an environment, until it answers."""
+
     uses_endpoint = False
 
-    def __init__(
-        self, config: AgentConfig, functions: list[Callable[..., Any]], environments: Mapping[str | None, Environment]
-    ) -> None:
-        self._config, self._functions, self._environments = config, functions, environments
-        self._tools = by_name(functions)
+    def __init__(self, config: AgentConfig) -> None:
+        self._config = config
+        load = partial(load_plugin, modules={})  # so that functions of one file share its globals
+        chosen: Any = config.environment if isinstance(config.environment, dict) else {None: config.environment}
+        self._environments = {key: load(each, "environment") for key, each in chosen.items() if each is not None}
+        functions = [load(each, "tool") for each in config.tools]
+        self._tools = by_name(map(Tool, functions))
         self._schemas: dict[str | None, Schemas] = {None: [tool.schema for tool in self._tools.values()]}
         self._needs: dict[str | None, list[str]] = {}
-        self.task_columns: TaskColumns | None = None
-        self.may_reward = bool(environments)
-        self.description, self.fingerprint = ", ".join(self._tools), " ".join(map(code_fingerprint, functions))
-        self.own_code: Sequence[Any] = [*functions, *(each.factory for each in environments.values())]
+        self.may_reward = bool(self._environments)
+        self.description = ", ".join(self._tools)
+        self.fingerprint = " ".join(map(code_fingerprint, functions))
+        self.own_code = [*functions, *self._environments.values()]
 
     async def inspect(self) -> None:
         """Make one of each environment, to see its methods."""
-        lane = Lane(side := SideLoop())
-        try:
-            for key, environment in self._environments.items():
-                try:
-                    async with environment.opened(lane) as opened:
-                        self._take_note(key, opened)
-                except (Raised, Misbehaved) as error:
-                    if isinstance(error, Raised) and isinstance(error.error, InputError):
-                        raise error.error from None
-                    raise InputError(
-                        f"The environment {name_of(environment.factory)} cannot be made:\n{error}"
-                    ) from None
-        finally:
-            lane.close()
-            side.close()
+        for key, factory in self._environments.items():
+            require_signature(factory, "environment", "Environment(**agent.options)", **self._config.options)
+            try:
+                async with OpenEnvironment(factory, self._config) as opened:
+                    self._take_note(key, opened)
+            except CallFailed as error:
+                if isinstance(error.__cause__, InputError):
+                    raise error.__cause__ from None
+                raise InputError(f"The environment {name_of(factory)} cannot be made. {error}") from None
 
     def check(self, prompt: Prompt) -> None:
         offered = offered_to_reset(prompt)
@@ -179,16 +165,16 @@ class _Tools:
     def schemas(self, prompt: Prompt) -> Schemas:
         return self._schemas[self._key(prompt)]
 
-    async def __call__(self, prompt: Prompt, policy: Policy, session: Session, lane: Lane) -> Ending:
+    async def __call__(self, prompt: Prompt, policy: Policy, session: Session) -> Ending:
         messages = prompt.messages
         if not self._environments:
-            await use_tools(session, lane, self._config, messages, self._tools)
+            await use_tools(session, messages, self._tools)
             return Ending()
-        async with self._environments[self._key(prompt)].opened(lane) as opened:
+        async with OpenEnvironment(self._environments[self._key(prompt)], self._config) as opened:
             if observation := await opened.reset(_own_copy(prompt)):
                 messages[-1]["content"] = _joined(messages[-1]["content"], observation)
             try:
-                await use_tools(session, lane, self._config, messages, self._tools | by_name(opened.tools))
+                await use_tools(session, messages, self._tools | by_name(opened.tools))
             except LimitReached:
                 if not session.has_replies:
                     raise
@@ -197,9 +183,10 @@ class _Tools:
                 reward = {"score": reward}
             return Ending(reward, await opened.state())
 
-    def _take_note(self, key: str | None, opened: Opened) -> None:
-        require_shape(opened, name := type(opened.instance).__name__)
-        tools = by_name([*self._functions, *opened.tools])
+    def _take_note(self, key: str | None, opened: OpenEnvironment) -> None:
+        opened.require_shape()
+        name = type(opened.instance).__name__
+        tools = by_name([*self._tools.values(), *opened.tools])
         self._schemas[key] = [tool.schema for tool in tools.values()]
         reset, known = Parameters(opened.instance.reset), self.task_columns or TaskColumns()
         self._needs[key] = reset.required
@@ -208,7 +195,11 @@ class _Tools:
         self.may_reward &= hasattr(opened.instance, "get_reward")
         own = ", ".join(each for each in tools if each not in self._tools)
         self.description = "; ".join(filter(None, (self.description, f"{name} with {own or 'no tools'}")))
-        methods = [opened.instance.reset, getattr(opened.instance, "get_reward", None), *opened.tools]
+        methods = [
+            opened.instance.reset,
+            getattr(opened.instance, "get_reward", None),
+            *(tool.run for tool in opened.tools),
+        ]
         self.fingerprint += " " + " ".join(code_fingerprint(each) for each in methods if each is not None)
 
     def _key(self, prompt: Prompt) -> str | None:

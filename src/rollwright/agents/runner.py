@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from rollwright.agents.commands import CommandFailed
 from rollwright.agents.config import AgentConfig
 from rollwright.agents.endpoint import Endpoint
-from rollwright.agents.environments import Misbehaved
 from rollwright.agents.framework_errors import BAD_OUTPUT, LIMITS, find_kind
 from rollwright.agents.messages import LimitReached, Refused
 from rollwright.agents.policy import Policy
@@ -17,13 +16,14 @@ from rollwright.agents.programs import Ending, Program
 from rollwright.agents.session import Session
 from rollwright.agents.tools import shortened
 from rollwright.chat.dialogue import Dialogue
-from rollwright.core.errors import RolloutError
+from rollwright.core.errors import CallFailed, RolloutError
 from rollwright.core.protocols import Generate
 from rollwright.core.redaction import remember, scrubbed
 from rollwright.core.types import Attempt, Reward, Rollout
-from rollwright.rewards.call import Call, Failure
+from rollwright.rewards.call import Call
 from rollwright.rewards.on_error import ErrorScores
-from rollwright.runtime.executor import Lane, Raised, SideLoop, to_its_end
+from rollwright.runtime.event_loop import uncancellable
+from rollwright.runtime.executor import Restart
 
 if TYPE_CHECKING:
     from rollwright.chat.chat import Chat
@@ -41,7 +41,7 @@ class AgentRunner:
         self._config, self._program = config, program
         remember(config.options, config.variables(), config.command)
         self._must_reward, self._has_grader = must_reward, has_grader
-        self._dialogue, self._side = Dialogue(chat), SideLoop()
+        self._dialogue = Dialogue(chat)
         self._endpoint = Endpoint(config) if program.uses_endpoint else None
         self._on_error = ErrorScores(config.on_error, "agent.on_error")
         self._warned: set[str] = set()
@@ -56,23 +56,24 @@ class AgentRunner:
 
     async def aclose(self) -> None:
         if self._open:
-            await to_its_end(asyncio.wait(self._open))
+            await uncancellable(asyncio.wait(self._open))
         if self._endpoint is not None:
             await self._endpoint.close()
-        self._side.close()
 
     async def __call__(self, attempt: Attempt, generate: Generate) -> Rollout:
         session, ending, error = Session(self._config, self._dialogue, attempt, generate, self._warned), Ending(), None
         self._open.add(closed := asyncio.get_running_loop().create_future())
         try:
             ending = await self._run(session)
-        except (Raised, CommandFailed, LimitReached) as failure:
-            if session.has_replies and (scored := self._blame_model(failure, session)):
+        except Restart:
+            return await self(attempt, generate)
+        except (CallFailed, CommandFailed, LimitReached, Refused) as failure:
+            raised = failure.__cause__ if isinstance(failure, CallFailed) else failure
+            may_be_scored = session.has_replies and not isinstance(failure, Refused)
+            if raised and may_be_scored and (scored := self._blame_model(raised, session)):
                 ending = scored
             else:
                 error = scrubbed(str(failure))
-        except (Misbehaved, Refused) as failure:
-            error = str(failure)
         finally:
             self._open.remove(closed)
             closed.set_result(None)
@@ -82,9 +83,9 @@ class AgentRunner:
             )
         return self._ended(session.rollout(), ending) if error is None else _failed(session.rollout(), error)
 
-    def _blame_model(self, failure: Exception, session: Session) -> Ending | None:
+    def _blame_model(self, failure: BaseException, session: Session) -> Ending | None:
         """Return how to score a rollout whose exception is the model's doing, or None if it is a failure."""
-        kinds = Failure.of(failure.error if isinstance(failure, Raised) else failure).kinds
+        kinds = [kind.__name__ for kind in type(failure).__mro__]
         if (score := self._on_error.score(kinds)) is not None:
             return Ending({"score": score, "accuracy": 0, "raised": kinds[0]})
         if kind := find_kind(failure, LIMITS):
@@ -97,10 +98,10 @@ class AgentRunner:
         return None
 
     async def _run(self, session: Session) -> Ending:
-        lane, endpoint = Lane(self._side), self._endpoint
+        endpoint = self._endpoint
         with endpoint.serving(session) if endpoint else nullcontext("") as key:
-            policy = Policy(session, self._config, lane, endpoint.origin if endpoint else "", key)
-            program = asyncio.create_task(self._program(session.attempt.prompt, policy, session, lane))
+            policy = Policy(session, endpoint.origin if endpoint else "", key)
+            program = asyncio.create_task(self._program(session.attempt.prompt, policy, session))
             try:
                 if endpoint is not None:
                     await _unless_conflict(program, endpoint.names.conflict)
@@ -108,8 +109,7 @@ class AgentRunner:
             finally:
                 program.cancel()
                 session.close()  # first, or an agent that waits for a reply could not clean up
-                await to_its_end(_wind_up(program, policy))
-                lane.close()
+                await uncancellable(_wind_up(program, policy))
 
     def _ended(self, rollout: Rollout, ending: Ending) -> Rollout:
         assert rollout.episode is not None
@@ -117,14 +117,15 @@ class AgentRunner:
         if isinstance(result, str):
             rollout, result = replace(rollout, response=result, starts_in_reasoning=False), None
         if result is not None:
-            if isinstance(read := Call({}).read(result), Failure):
-                return _failed(rollout, f"An agent returns None, the response as text, or a reward. {read.text}")
+            try:
+                (reward,) = Call({}).read(result)
+            except CallFailed as error:
+                return _failed(rollout, f"An agent returns None, the response as text, or a reward. {error}")
             if self._has_grader and not isinstance(result, Mapping):
                 raise RolloutError(
                     f"The agent returned {result!r:.80}, and beside [reward] a bare number could be its answer or a "
                     'score. Return str(answer) for [reward] to grade, or {"score": number} to add to its score.'
                 )
-            reward = read[0]
         if reward is None and self._must_reward:
             return _failed(rollout, "The agent gave no reward, and the config names none.")
         return _with(rollout, reward, {} if self._must_reward else ending.state)
@@ -145,8 +146,6 @@ async def _wind_up(program: asyncio.Task[Ending], policy: Policy) -> None:
 
 def _stems_from(limit: LimitReached, error: BaseException | None) -> bool:
     """Then the model used up its turns or tokens, and is scored. An HTTP client's exception repeats the message."""
-    if isinstance(error, Raised):
-        return _stems_from(limit, error.error)
     if error is None or isinstance(error, CommandFailed) or str(limit) in str(error):
         return error is not None
     return any(_stems_from(limit, each) for each in (error.__cause__, *getattr(error, "exceptions", ())))

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
-from rollwright.agents.tool_clock import queueing
 from rollwright.core.errors import InputError
+from rollwright.runtime.dispatcher import dispatcher
 from rollwright.runtime.supervisor import ChildProcess
 
 Limit = Literal["time", "memory", "output", "processes"]
@@ -132,7 +132,7 @@ class Sandbox:
 def _core() -> Iterator[None]:
     """Hold a core. The wait for one is the run's doing, and does not count towards a tool's deadline."""
     with contextlib.ExitStack() as held:
-        with queueing():
+        with dispatcher.waiting():
             held.enter_context(_CORES)
         yield
 

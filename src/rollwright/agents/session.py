@@ -10,13 +10,13 @@ from dataclasses import replace
 from rollwright.agents.config import AgentConfig
 from rollwright.agents.history import History, digests_of
 from rollwright.agents.messages import Ask, LimitReached, Refused, Reply, ToolCall, as_stored, read_messages, read_tools
-from rollwright.agents.tool_clock import ToolClock
 from rollwright.agents.turns import Lead, Turn, leaves, replies, segments
 from rollwright.chat.dialogue import Dialogue, TooLong
 from rollwright.chat.tool_use import Parsed
 from rollwright.core.errors import InputError
 from rollwright.core.protocols import Generate
 from rollwright.core.types import Attempt, Episode, Generation, Message, Request, Rollout, Schemas, derive_seed
+from rollwright.runtime.executor import Limits
 
 UNKNOWN_FORMAT = (
     "The model's chat template writes tool calls in a form that is not known, and its tokenizer has no response "
@@ -31,7 +31,7 @@ class Session:
         self, config: AgentConfig, dialogue: Dialogue, attempt: Attempt, generate: Generate, warned: set[str]
     ) -> None:
         """`warned` has the warnings that the run's rollouts have given."""
-        self.attempt, self._config, self._dialogue, self._generate = attempt, config, dialogue, generate
+        self.attempt, self.config, self._dialogue, self._generate = attempt, config, dialogue, generate
         self._history = History(dialogue, as_sampled=config.history == "sampled")
         self._asked: Counter[str] = Counter()
         self._last: Reply | None = None
@@ -41,7 +41,8 @@ class Session:
         self._context = contextvars.copy_context()  # or a call through the endpoint would leave the rollout's trace
         self.is_open = True
         self.warned = warned
-        self.tool_clock = ToolClock()
+        self.tool_limits = Limits(config.tool_timeout, "agent.tool_timeout", is_paused=lambda: bool(self._calls))
+        """A tool's wait for the model is no fault of its own."""
         self.counts: Counter[str] = Counter()
         self.limit: LimitReached | None = None
         """What the call that began last has met. An earlier one that ends well afterwards does not undo it."""
@@ -121,7 +122,7 @@ class Session:
         attempt, ids, context = self.attempt, lead.ids, self._dialogue.chat.context
         if context is not None and len(ids) >= context:
             raise self._too_long(f"{len(ids):,} tokens")
-        caps = ask.max_tokens, self._config.max_turn_tokens, context and context - len(ids)
+        caps = ask.max_tokens, self.config.max_turn_tokens, context and context - len(ids)
         async with self._budget(min(each for each in (*caps, self._tokens_left or 1) if each)) as tokens:
             seed, number = derive_seed(attempt.seed, name, self._asked[name]), self._asked.total()
             self._asked[name] += 1
@@ -140,8 +141,7 @@ class Session:
             )
             self._calls.add(call := self._context.run(asyncio.ensure_future, self._generate(request)))
             try:
-                with self.tool_clock.paused():
-                    generation = await call
+                generation = await call
             finally:
                 self._calls.remove(call)
             self._tokens_left -= len(generation.ids)
@@ -157,8 +157,8 @@ class Session:
             await self._settled.wait()
         if not self.is_open:
             raise Refused("The rollout has ended.")
-        if len(self._history.turns) + len(self._calls) >= self._config.max_turns:
-            raise self._limited(f"The rollout has had its {self._config.max_turns} turns (agent.max_turns).")
+        if len(self._history.turns) + len(self._calls) >= self.config.max_turns:
+            raise self._limited(f"The rollout has had its {self.config.max_turns} turns (agent.max_turns).")
         if not (granted := min(wanted, self._tokens_left)):
             tokens = self.attempt.sampling.max_new_tokens
             raise self._limited(f"The rollout has had its {tokens:,} tokens (rollout.max_new_tokens).")

@@ -2,24 +2,21 @@
 
 import logging
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
-from rollwright.agents.config import AgentConfig
 from rollwright.agents.messages import Ask, Reply, ToolCall
 from rollwright.agents.session import Session
 from rollwright.agents.tools import Tool, as_content, shortened
+from rollwright.core.errors import CallFailed
 from rollwright.core.redaction import scrubbed
 from rollwright.core.types import Content
-from rollwright.runtime.executor import Lane, Raised
+from rollwright.runtime.executor import Executor
 from rollwright.runtime.trace import span
 
 log = logging.getLogger(__name__)
 
 
-async def use_tools(
-    session: Session, lane: Lane, config: AgentConfig, messages: list[Any], tools: Mapping[str, Tool]
-) -> Reply:
+async def use_tools(session: Session, messages: list[Any], tools: Mapping[str, Tool]) -> Reply:
     """Appends to `messages`. A reply's calls run in order, since one may depend on the state that another left."""
     schemas = [tool.schema for tool in tools.values()]
     while True:
@@ -33,11 +30,13 @@ async def use_tools(
             if (tool := tools.get(call.name)) is None:  # the session has counted it
                 content: Content = f"Error: there is no tool {call.name!r:.80}, only {', '.join(tools)}"
             else:
-                content = await _result(session, lane, config, call, tool)
+                content = await _result(session, call, tool)
             messages.append({"role": "tool", "content": content, "tool_call_id": call.id, "name": call.name})
 
 
-async def _result(session: Session, lane: Lane, config: AgentConfig, call: ToolCall, tool: Tool) -> Content:
+async def _result(session: Session, call: ToolCall, tool: Tool) -> Content:
+    config = session.config
+
     def failed(count: str, problem: str, warning: str | None = None) -> str:
         session.counts[count] += 1
         if warning is not None and (warning := f"The tool {tool.name} {warning}") not in session.warned:
@@ -50,13 +49,15 @@ async def _result(session: Session, lane: Lane, config: AgentConfig, call: ToolC
     except ValueError as error:
         return failed("malformed_calls", str(error))
     try:
-        with span("tool", tool=tool.name), session.tool_clock.in_use():
-            result = await lane.call(tool.run, arguments, partial(session.tool_clock.deadline, config.tool_timeout))
+        with span("tool", tool=tool.name):
+            result = await Executor(tool.run, "tool", session.tool_limits, affinity=tool.affinity).call(**arguments)
         return as_content(result, config.max_result_chars)
-    except TimeoutError:
-        return failed("tool_timeouts", f"{tool.name} gave no result within {config.tool_timeout:g} s", "was late")
-    except Raised as raised:
-        kind = type(raised.error).__name__
-        return failed("tool_errors", f"{kind}: {raised.error}", f"raised {kind}")
+    except CallFailed as failure:
+        if failure.is_overrun:
+            return failed("tool_timeouts", f"{tool.name} gave no result within {config.tool_timeout:g} s", "was late")
+        return failed("tool_errors", f"{failure.kinds[0]}: {failure.__cause__}", f"raised {failure.kinds[0]}")
     except ValueError as error:  # such as a damaged image, or a number with too many digits to print
         return failed("tool_errors", f"the result cannot be shown: {error}", "gave something unfit")
+    finally:
+        if tool.affinity is not None:  # a tool that has run is never called again
+            tool.affinity.may_restart = False

@@ -1,6 +1,7 @@
 """Plain functions as tools: a schema from the signature and the docstring, and arguments checked against it."""
 
 import copy
+import functools
 import inspect
 import json
 import re
@@ -15,14 +16,16 @@ from pydantic.json_schema import GenerateJsonSchema
 from rollwright.agents.messages import read_content
 from rollwright.core.errors import InputError
 from rollwright.core.types import Message
+from rollwright.runtime.executor import ThreadAffinity
 from rollwright.runtime.plugins import Parameters, name_of
 
 
 class Tool:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.run, self.name = function, name_of(function)
+    def __init__(self, function: Callable[..., Any], affinity: ThreadAffinity | None = None) -> None:
+        """A method of an environment has its instance's `affinity`."""
+        self.run, self.name, self.affinity = function, name_of(function), affinity
         if inspect.isgeneratorfunction(function):
-            self.run = lambda **arguments: list(function(**arguments))
+            self.run = functools.wraps(function)(lambda **arguments: list(function(**arguments)))
         if not re.fullmatch(r"[\w.-]+", self.name) or self.name == "lambda":
             raise InputError("A tool needs a name that the model can call it by. Define it with def.")
         (parameters := Parameters(function)).require_keywords(f"tool {self.name}")
@@ -61,9 +64,9 @@ class Tool:
         return {name: getattr(checked, field) for field, name in self._names.items()} | (checked.model_extra or {})
 
 
-def by_name(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool]:
+def by_name(given: Iterable[Tool]) -> dict[str, Tool]:
     tools: dict[str, Tool] = {}
-    for tool in map(Tool, functions):
+    for tool in given:
         if tools.setdefault(tool.name, tool) is not tool:
             raise InputError(f"Two tools are called {tool.name}.")
     return tools

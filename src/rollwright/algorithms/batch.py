@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from rollwright.algorithms.advantages import BUILTINS
 from rollwright.algorithms.config import AlgorithmConfig
-from rollwright.core.errors import RunError, describe_failure
+from rollwright.core.errors import CallFailed, RolloutError, RunError, Stopped, describe_failure
 from rollwright.core.types import NOT_SAMPLED, Batch, Group, Rollout
-from rollwright.runtime.plugins import ByName, choose_function, require_plain
+from rollwright.runtime.executor import Executor, Limits
+from rollwright.runtime.plugins import require_plain
 
 ARGUMENTS = ("scores", "accuracies", "lengths", "config")
 
@@ -16,7 +17,8 @@ ARGUMENTS = ("scores", "accuracies", "lengths", "config")
 class BatchMaker:
     def __init__(self, config: AlgorithmConfig, max_token_staleness: int | None = None) -> None:
         self._config, self._max_token_staleness = config, max_token_staleness
-        self._advantage = ByName(choose_function(config.advantage, "advantage", BUILTINS), "advantage", ARGUMENTS)
+        limits = Limits(config.timeout, "algorithm.timeout", holds_up_stop=True)
+        self._advantage = Executor(config.advantage, "advantage", limits, builtins=BUILTINS, offers=ARGUMENTS)
         self.function = self._advantage.function
         require_plain(self.function, "advantage")
 
@@ -34,10 +36,14 @@ class BatchMaker:
             )
         lengths = [rollout.length for rollout in group.rollouts if rollout.reward is not None]
         try:
-            result = self._advantage(
+            result = self._advantage.call_blocking(
                 scores=group.scores, accuracies=group.accuracies, lengths=lengths, config=self._config
             )
             values = [float(each) for each in result]
+        except Stopped:
+            raise
+        except CallFailed as error:
+            raise RolloutError(f"algorithm.advantage failed on {group.prompt.id}. {error}") from error
         except Exception as error:
             raise RunError(f"algorithm.advantage failed on {group.prompt.id}:\n{describe_failure(error)}") from error
         if len(values) != len(lengths) or not all(map(math.isfinite, values)):

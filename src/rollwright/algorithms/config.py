@@ -48,6 +48,8 @@ class AlgorithmConfig(Section):
     """`grpo`, `dr_grpo`, `rloo`, `opo`, `pass_at_k`, `reinforce_pp`, `gae`, `none`, or your own function."""
     loss: Function = "clipped"
     """`clipped`, `gspo`, `cispo`, `oreal`, or your own function."""
+    timeout: Annotated[float, MayChange] = Field(default=600.0, gt=0)
+    """Seconds for one call of your own advantage or loss."""
     normalize: Normalization = "token"
     """The loss is a mean over an update's tokens, a mean of its rollouts' means, a sum over rollouts x
     `rollout.max_new_tokens`, or one mean over the tokens of each sign of advantage."""

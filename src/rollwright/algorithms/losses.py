@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from rollwright.algorithms.config import AlgorithmConfig, KlEstimator, Normalization
-from rollwright.core.errors import RunError, describe_failure
-from rollwright.runtime.plugins import ByName, choose_function, require_plain
+from rollwright.core.errors import CallFailed, RunError, Stopped
+from rollwright.runtime.executor import Executor, Limits
+from rollwright.runtime.plugins import require_plain
 
 ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "entropy", "lengths", "config")
 
@@ -58,21 +59,29 @@ def oreal(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: Al
 BUILTINS: dict[str, Callable[..., Any]] = {"clipped": clipped, "gspo": gspo, "cispo": cispo, "oreal": oreal}
 
 
-def load_loss(config: AlgorithmConfig) -> ByName:
-    require_plain(function := choose_function(config.loss, "loss", BUILTINS), "loss")
-    return ByName(function, "loss", ARGUMENTS)
+def load_loss(config: AlgorithmConfig) -> Executor:
+    limits = Limits(config.timeout, "algorithm.timeout", holds_up_stop=True)
+    loss = Executor(config.loss, "loss", limits, builtins=BUILTINS, offers=ARGUMENTS)
+    require_plain(loss.function, "loss")
+    return loss
 
 
 def per_token(
-    function: ByName, logprobs: Tensor, old: Tensor, advantages: Tensor, entropy: Tensor, **rest: Any
+    function: Executor, logprobs: Tensor, old: Tensor, advantages: Tensor, entropy: Tensor, **rest: Any
 ) -> Loss:
     """Call a loss, which may be a user's. All the tensors are [tokens]."""
+    offered = {"logprobs": logprobs, "old_logprobs": old, "advantages": advantages, "entropy": entropy, **rest}
+
+    def on_its_thread(start: Callable[[], Any]) -> Any:
+        with torch.enable_grad(), torch.cuda.device_of(logprobs):  # PyTorch keeps both for each thread
+            return start()
+
     try:
-        result = function(logprobs=logprobs, old_logprobs=old, advantages=advantages, entropy=entropy, **rest)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        raise RunError(f"algorithm.loss failed:\n{describe_failure(error)}") from error
+        result = function.call_blocking(wrapper=on_its_thread, **offered)
+    except (CallFailed, Stopped) as error:  # not a plain stop, since the step may have changed the weights already
+        if isinstance(error.__cause__, torch.OutOfMemoryError):
+            raise error.__cause__ from None
+        raise RunError(f"algorithm.loss failed. {error}") from error
     loss, clipped = result if isinstance(result, tuple) else (result, torch.zeros_like(old))
     if not isinstance(loss, Tensor) or loss.shape != old.shape or not loss.requires_grad:
         raise RunError(

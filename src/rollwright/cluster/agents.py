@@ -19,7 +19,7 @@ from rollwright.cluster.spread import ActorDown, Spread
 from rollwright.core.protocols import Generate
 from rollwright.core.types import Attempt, Generation, Request, Rollout
 from rollwright.models.config import ModelConfig
-from rollwright.runtime.executor import to_its_end
+from rollwright.runtime.event_loop import uncancellable
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class SpreadAgents:
 
     async def aclose(self) -> None:
         if self._endings:
-            await to_its_end(asyncio.wait(self._endings))
+            await uncancellable(asyncio.wait(self._endings))
 
     async def __call__(self, attempt: Attempt, generate: Generate) -> Rollout:
         try:
@@ -79,7 +79,7 @@ class SpreadAgents:
                 answer.cancel()
             self._endings.add(ending := asyncio.create_task(self._end(actor, number)))
             ending.add_done_callback(self._endings.discard)
-            await to_its_end(asyncio.wait([ending]))
+            await uncancellable(asyncio.wait([ending]))
 
     async def _end(self, actor: Actor, number: int) -> None:
         """An actor that does not manage even this is stuck, as in a tool that never lets go of the interpreter."""

@@ -4,11 +4,11 @@ import logging
 import os
 import secrets
 import signal
-import threading
 from contextlib import AsyncExitStack
 from typing import Any
 
 from rollwright.core.errors import InputError
+from rollwright.runtime.dispatcher import dispatcher
 
 _MANY_MACHINES = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 """Its name aside, this is what keeps Ray on loopback, on Linux too."""
@@ -41,8 +41,8 @@ def connect(address: str | None, slots: int, cleanup: AsyncExitStack) -> None:
         what = "start Ray" if address is None else f"join the Ray cluster at {address} (cluster.address)"
         raise InputError(f"Cannot {what}: {error}") from error
     finally:  # Ray's own handler would exit, where the run is to save first
-        if on_sigterm is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, on_sigterm)
+        if on_sigterm is not None and dispatcher.main is not None:  # only the main thread can set a handler
+            dispatcher.main.loop.call_soon_threadsafe(signal.signal, signal.SIGTERM, on_sigterm)
     cleanup.callback(ray.shutdown)
 
 

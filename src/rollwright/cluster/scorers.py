@@ -37,4 +37,5 @@ def _scorer(config: RewardConfig, total_steps: int, search_path: list[str]) -> R
     sys.path += [folder for folder in search_path if folder not in sys.path]
     scorer = RewardScorer(config)
     scorer.total_steps = total_steps
+    scorer.use_workers()
     return scorer

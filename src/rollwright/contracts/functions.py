@@ -18,6 +18,7 @@ from rollwright.data.config import DataConfig
 from rollwright.data.prompts import load_prompts
 from rollwright.rewards.config import RewardConfig
 from rollwright.rewards.scorer import RewardScorer
+from rollwright.rollout.config import RolloutConfig
 from rollwright.rollout.filters import load_filter
 from rollwright.runs.callbacks import Callbacks
 from rollwright.runs.config import CallbacksConfig
@@ -59,10 +60,10 @@ def check_reward(reward: Plugin | Mapping[str, Any], row: Row, responses: Sequen
 
 def check_filter(keep: Plugin, groups: Sequence[Group] = ()) -> None:
     """Check that a filter says yes or no to each of the groups, or of some made-up ones."""
-    function = load_filter(keep)
+    function = load_filter(RolloutConfig(filter=keep))
     for group in groups or _groups():
         with _refusing("filter"):
-            verdict = function(group)
+            verdict = function.call_blocking(group)
         if not isinstance(verdict, int | np.bool_):
             raise InputError(f"The filter must return True or False, but for {group.scores} it gave {verdict!r:.80}.")
 

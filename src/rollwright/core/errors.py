@@ -30,6 +30,28 @@ class RolloutError(RunError):
     """No batch or evaluation could be made. The weights are sound, so they can still be saved."""
 
 
+class CallFailed(RolloutError):
+    """A user's function raised, was late, died or returned nonsense. What it raised here is the `__cause__`."""
+
+    kinds: tuple[str, ...] = ()
+    """The names of the exception's class and of its bases, as `on_error` knows them."""
+    is_overrun = False
+    """It was stopped for its time or its memory."""
+
+    @classmethod
+    def raised(cls, title: str, error: BaseException) -> "CallFailed":
+        failure = cls(f"The {title} failed:\n{describe_failure(error)}")
+        failure.kinds = tuple(kind.__name__ for kind in type(error).__mro__)
+        return failure
+
+    @classmethod
+    def overran(cls, title: str, limit: str, kind: type[Exception] = TimeoutError) -> "CallFailed":
+        failure = cls(f"The {title} took more than {limit}.")
+        failure.kinds = (kind.__name__,)
+        failure.is_overrun = True
+        return failure
+
+
 class RoutesLost(RolloutError):
     """The routes that a handle stands for are no longer in the store."""
 
@@ -44,6 +66,10 @@ class LearnerDown(RunError):
 
 class NodeLost(RunError):
     """An engine's node is gone. The run has saved if it could, and can go on with the nodes that there are."""
+
+
+class Stopped(Exception):
+    """Work was broken off because a stop was requested."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

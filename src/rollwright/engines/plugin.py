@@ -8,9 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rollwright.core.errors import EngineDown, InputError, RunError, describe_failure
+from rollwright.core.errors import CallFailed, EngineDown, InputError, RunError
 from rollwright.core.protocols import LogprobKind, Replica
 from rollwright.core.types import ABORTED, Generation, Request
+from rollwright.runtime.executor import Executor, Limits
 from rollwright.runtime.plugins import is_async, load_plugin, name_of, require_signature
 
 _METHODS = {"generate": "async def generate(self, request)", "load": "async def load(self, folder)"}
@@ -38,9 +39,9 @@ class PluginReplica(Replica):
     async def start(self, weights: Path | None = None) -> None:
         await self.kill()
         try:
-            engine = await asyncio.to_thread(self._factory, str(weights or self._model), **self._options)
-        except Exception as error:
-            raise InputError(f"The engine {self.name} cannot be made:\n{describe_failure(error)}") from error
+            engine = await _execute(self._factory, str(weights or self._model), **self._options)
+        except CallFailed as error:
+            raise InputError(f"The engine {self.name} cannot be made. {error}") from error
         _require_methods(engine, unbound=False)
         self._engine = engine
 
@@ -80,14 +81,14 @@ class PluginReplica(Replica):
     async def kill(self) -> None:
         await self.pause()
         engine, self._engine = self._engine, None
-        if hasattr(engine, "close") and inspect.isawaitable(closing := engine.close()):
-            await closing
+        if hasattr(engine, "close"):
+            await _execute(engine.close)
 
     async def _call(self, method: str, argument: object) -> Any:
         try:
-            return await getattr(self._engine, method)(argument)
-        except Exception as error:
-            raise EngineDown(f"Its {method} failed:\n{describe_failure(error)}") from error
+            return await _execute(getattr(self._engine, method), argument)
+        except CallFailed as error:
+            raise EngineDown(str(error)) from error
 
     def _checked(self, request: Request, given: object) -> Generation:
         sampling, wrong = request.sampling, f"The engine {self.name} must return"
@@ -104,6 +105,11 @@ class PluginReplica(Replica):
         if given.finish_reason not in ("stop", "length"):
             raise RunError(f"{wrong} the finish reason 'stop' or 'length', but it gave {given.finish_reason!r:.80}.")
         return replace(given, ids=ids, logprobs=logprobs)
+
+
+async def _execute(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The pool keeps the deadlines, and cancels."""
+    return await Executor(function, "engine's", Limits(None)).call(*args, **kwargs)
 
 
 def _require_methods(engine: Any, *, unbound: bool) -> None:

@@ -30,7 +30,7 @@ from rollwright.runs.folder import RunFolder
 from rollwright.runs.terminal import counted
 from rollwright.runtime.event_loop import run_blocking
 from rollwright.runtime.fingerprints import fingerprints
-from rollwright.runtime.plugins import code_fingerprint
+from rollwright.runtime.plugins import code_fingerprint, is_builtin
 
 if TYPE_CHECKING:
     from rollwright.chat.chat import Chat
@@ -57,7 +57,7 @@ class Inputs:
 
         # The user's code. A replay samples nothing, so it loads no agent and no engine.
         self.scorer = RewardScorer(config.reward)
-        self.filter = load_filter(config.rollout.filter)
+        self.filter = load_filter(config.rollout)
         self.make_batch = BatchMaker(config.algorithm, config.rollout.max_token_staleness)
         self.callbacks = Callbacks(config.callbacks, out)
         self.replay = ReplaySource(config.batches.replay, out) if config.batches.replay else None
@@ -116,8 +116,9 @@ class Inputs:
             functions["agent"] = self.program.own_code
             known_by["the agent's code"] = self.program.fingerprint
         loss = load_loss(self.config.algorithm).function
-        for kind, function in {"filter": self.filter, "advantage": self.make_batch.function, "loss": loss}.items():
-            if not _is_builtin(function):
+        plugins = {"filter": self.filter.function, "advantage": self.make_batch.function, "loss": loss}
+        for kind, function in plugins.items():
+            if not is_builtin(function):
                 functions[kind] = [function]
                 known_by[f"the {kind}'s code"] = code_fingerprint(function)
         return functions, fingerprints(functions) | known_by
@@ -227,7 +228,3 @@ def _data_fingerprints(train: Sequence[PromptSet], held_out: Sequence[PromptSet]
     if images := [each.image_fingerprint for each in (*train, *held_out) if each.has_images]:
         found["the images"] = ", ".join(images)
     return found
-
-
-def _is_builtin(function: object) -> bool:
-    return str(getattr(function, "__module__", "")).startswith("rollwright.")

@@ -7,7 +7,7 @@ from decimal import Decimal
 from itertools import takewhile
 from typing import Any
 
-from rollwright.core.errors import describe_failure, safe_excerpt
+from rollwright.core.errors import CallFailed, safe_excerpt
 from rollwright.core.types import Reward
 
 MAX_SCORE = 1e15
@@ -17,27 +17,6 @@ _ROOM = 20_000
 """Characters for all the parts of one reward."""
 _MAX_DEPTH = 16
 _CUT = "[... cut ...]"
-
-
-@dataclass(frozen=True)
-class Failure:
-    text: str
-    kinds: tuple[str, ...] = ()
-    """The names of the exception's class and its bases, if the function raised."""
-    is_overrun: bool = False
-    """It was stopped for its time or its memory."""
-
-    @classmethod
-    def of(cls, error: BaseException) -> "Failure":
-        return cls(describe_failure(error), tuple(kind.__name__ for kind in type(error).__mro__))
-
-    @classmethod
-    def late(cls, timeout: float) -> "Failure":
-        return cls(f"The reward took more than {timeout:g} s (reward.timeout).", ("TimeoutError",), is_overrun=True)
-
-
-Outcome = list[Reward | None] | Failure
-"""A reward for each rollout of the call. None says that the function does not apply to it."""
 
 
 class Notes:
@@ -63,10 +42,11 @@ class Call:
     score_key: str = "score"
     notes: Notes = field(default_factory=lambda: Notes(0))
 
-    def read(self, result: Any) -> Outcome:
+    def read(self, result: Any) -> list[Reward | None]:
+        """Return a reward for each rollout of the call. None says that the function does not apply to it."""
         try:
             if self.size is None:
-                return [_to_reward(result, self.score_key, {})]
+                return [_to_reward(result, self.score_key)]
             results = result.tolist() if hasattr(result, "tolist") else result
             if not isinstance(results, list | tuple) or len(results) != self.size:
                 raise ValueError(
@@ -78,12 +58,12 @@ class Call:
                 for each, parts in zip(results, noted, strict=True)
             ]
         except (ValueError, TypeError, OverflowError, RecursionError) as error:
-            return Failure(f"The result is no reward: {error}.")
+            raise CallFailed(f"The result is no reward: {error}.") from None
 
 
-def _to_reward(result: object, score_key: str, noted: Mapping[str, Any]) -> Reward:
+def _to_reward(result: object, score_key: str, noted: Mapping[str, Any] | None = None) -> Reward:
     """Its parts are reduced to what JSON can hold, and to a size that a run can store for every rollout."""
-    given = {**noted, **(result if isinstance(result, Mapping) else {score_key: result})}
+    given = {**(noted or {}), **(result if isinstance(result, Mapping) else {score_key: result})}
     score = _Reducer().plain(given.pop(score_key, None))
     if not isinstance(score, int | float) or not math.isfinite(score):
         raise ValueError(

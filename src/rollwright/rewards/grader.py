@@ -1,36 +1,39 @@
 """One reward function, ready to be called."""
 
+import asyncio
 import logging
-import pickle
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import cloudpickle
 
-from rollwright.core.errors import InputError, NoAnswerError, RolloutError, suggest
+from rollwright.core.errors import CallFailed, InputError, NoAnswerError, RolloutError, suggest
 from rollwright.core.redaction import masked, remember
 from rollwright.core.types import Prompt, Reward, Rollout
 from rollwright.rewards.builtins import BUILTINS
-from rollwright.rewards.call import Failure, Outcome
-from rollwright.rewards.callers import NEEDS_SIGNALS, Caller, InProcess, waits
 from rollwright.rewards.config import Grading
 from rollwright.rewards.conventions import CONVENTIONS, Asked, infer_convention
-from rollwright.rewards.loading import load_function
+from rollwright.rewards.loading import load_function, load_in_worker
 from rollwright.rewards.on_error import ErrorScores
 from rollwright.rewards.own_arguments import columns_meant
-from rollwright.rewards.worker import Assignment
-from rollwright.rewards.worker_pool import InWorkers
+from rollwright.rewards.slime import stand_in_for_slime
+from rollwright.runtime.executor import Executor, Limits
 from rollwright.runtime.plugins import Parameters, code_fingerprint, is_async, name_of
+from rollwright.runtime.printing import limited_printing
+from rollwright.runtime.worker_pool import WorkerPool
 
 log = logging.getLogger(__name__)
 
-_MOST_DOUBTS = 64
-"""For so many groups, a TRL function that has not yet told texts apart is also tried with messages."""
+_ERRORS_OF_TEXT = {"TypeError", "AttributeError", "IndexError"}
+"""What a function raises that takes a text for a list of messages."""
 
 
 class Grader:
+    """A plain function that is given by name runs in workers. Any other runs here, so that closures work."""
+
     def __init__(self, config: Grading) -> None:
         name = config.name
         assert name is not None
@@ -38,37 +41,52 @@ class Grader:
         self._builtin = builtin = BUILTINS.get(name) if isinstance(name, str) else None
         remember(config.options)
         options = config.options | ({"strict": True} if config.strict else {})
-        function = load_function(name, options) if isinstance(name, str) else name
+        self.function = function = load_function(name, options) if isinstance(name, str) else name
         self.name = name.rpartition(":")[2] if isinstance(name, str) else name_of(name)
         self._code = "built in" if builtin else code_fingerprint(function)
-        self.function = function
-        self.is_own, self.is_remote = builtin is None, builtin is not None and builtin.is_remote
+        self.is_own = builtin is None
+        self.is_remote = builtin is not None and builtin.is_remote
         self.is_local_builtin = not (self.is_own or self.is_remote)
 
-        self._parameters, self._options = Parameters(function), {} if builtin else options
-        inferred = config.convention == "auto"
-        self.convention = CONVENTIONS[infer_convention(self._parameters) if inferred else config.convention]
+        self._parameters = Parameters(function)
+        self._options = {} if builtin else options
+        convention = infer_convention(self._parameters) if config.convention == "auto" else config.convention
+        self.convention = CONVENTIONS[convention]
         self._check_signature()
+        self._is_slimes = convention.startswith("slime")
+        if self._is_slimes:
+            stand_in_for_slime()
         # TRL's own rewards all read messages, and one of them looks for the tag that opens the reasoning.
         self._is_trls = str(getattr(function, "__module__", "")).startswith("trl.rewards")
         self._completions = "messages" if self._is_trls and config.completions == "auto" else config.completions
-        self._doubts = _MOST_DOUBTS
+        self._may_need_messages = convention == "trl" and self._completions == "auto"
         self._first_meanings: tuple[str, set[str]] | None = None
         self._check_row = getattr(function, "check", builtin.check) if builtin else None
         self._on_error = ErrorScores(config.on_error, "reward.on_error")
-        self._timeout = config.timeout or (120.0 if self.is_own else 900.0 if self.is_remote else 10.0)
-        # slime makes every reward async. One that never awaits would hold up the event loop, where none can stop it.
-        self._call: Caller = (
-            self._in_workers(name, options)
-            if isinstance(name, str) and not waits(function)
-            else InProcess(function, self._timeout, config.workers or (64 if is_async(function) else 2))
-        )
+
+        timeout = config.timeout or (120.0 if self.is_own else 10.0 if self.is_local_builtin else 900.0)
+        self._limits = Limits(timeout, "reward.timeout", needs_main=self._needs_main_thread)
+        self._executor = Executor(function, "reward", self._limits)
+        self._turns = asyncio.Semaphore(config.workers or (64 if is_async(function) else 2))
+        self._workers: WorkerPool | None = None
+        self._has_warned = False
+        if isinstance(name, str):
+            self.use_workers(options)
 
     @property
     def fingerprint(self) -> str:
         """Once the rows have been checked, it also tells which arguments are columns."""
         columns = sorted(self._first_meanings[1]) if self._first_meanings else []
         return self._code + "".join(f", with the column {name}" for name in columns)
+
+    def use_workers(self, options: dict[str, Any] | None = None) -> None:
+        """Run a plain function in worker processes from now on. One that has no name is copied to them."""
+        config = self._config
+        if self._workers is None and not is_async(self.function):
+            source = config.name if isinstance(config.name, str) else cloudpickle.dumps(config.name)
+            load = partial(load_in_worker, source, options or {}, self._is_slimes)
+            memory_gb = config.memory_gb or (8.0 if self.is_own else 2.0)
+            self._workers = WorkerPool(load, f"reward {self.name}", self._limits, config.workers or 2, memory_gb)
 
     def check(self, prompt: Prompt) -> None:
         """Refuse, before any training, a row that could never be scored."""
@@ -94,26 +112,24 @@ class Grader:
             kind = NoAnswerError if isinstance(error, NoAnswerError) else InputError
             raise kind(f"{prompt.id}: {str(error).removesuffix('.')}.") from None
 
-    async def __call__(self, prompt: Prompt, rollouts: Sequence[Rollout], total_steps: int) -> Outcome:
+    async def __call__(
+        self, prompt: Prompt, rollouts: Sequence[Rollout], total_steps: int
+    ) -> Sequence[Reward | CallFailed | None]:
+        """Make one call, and return a result for each rollout. None says that the function does not apply to it."""
         asked = self._asked(prompt, rollouts, total_steps)
-        outcome = await self._call(self.convention.make_call(asked))
-        if outcome is NEEDS_SIGNALS and self._move_to_workers():
-            outcome = await self._call(self.convention.make_call(asked))
-        if self.convention is CONVENTIONS["trl"] and self._completions == "auto" and not asked.is_chat:
-            await self._require_reader_of_text(asked, outcome)
-        if not isinstance(outcome, Failure):
-            return outcome
-        score = self._on_error.score(outcome.kinds)
-        # A local built-in overruns only on what the model wrote, such as a tower of powers: a wrong answer.
-        if score is None and outcome.is_overrun and self._builtin is not None and self.is_local_builtin:
-            score = self._builtin.wrong
-        if score is None:
-            self._on_error.warn_if_missed(outcome.kinds)
-            return outcome
-        return [Reward(score, {"accuracy": 0.0, "raised": outcome.kinds[0]})] * len(rollouts)
+        try:
+            rewards = await self._call(asked)
+        except CallFailed as failure:
+            if self._may_need_messages and not asked.is_chat and _ERRORS_OF_TEXT.intersection(failure.kinds):
+                await self._refuse_if_messages_work(asked, failure)
+            return [self._score_failure(failure)] * len(rollouts)
+        if not asked.is_chat and len({each and each.score for each in rewards}) > 1:  # it can tell texts apart
+            self._may_need_messages = False
+        return rewards
 
     async def close(self) -> None:
-        await self._call.close()
+        if self._workers is not None:
+            await self._workers.close()
 
     def example_call(self, prompt: Prompt, rollout: Rollout) -> dict[str, Any]:
         """The value that each of the function's arguments would have, by its name."""
@@ -124,24 +140,43 @@ class Grader:
         function = self._parameters, self._options
         return Asked(prompt, rollouts, *function, total_steps, self.is_own, self._completions, self._is_trls)
 
-    async def _require_reader_of_text(self, asked: Asked, outcome: Outcome) -> None:
-        """A function that gets nowhere with text, and tells the same responses apart as messages, is for those."""
-        if isinstance(outcome, Failure):
-            is_suspect = bool({"TypeError", "AttributeError", "IndexError"}.intersection(outcome.kinds))
-        else:  # it may have caught its own exception
-            is_suspect = not _varies(outcome) and "content" in self._parameters.constants
-            self._doubts = self._doubts - 1 if is_suspect else 0
-        if not is_suspect or self._doubts <= 0:
+    async def _call(self, asked: Asked) -> list[Reward | None]:
+        call = self.convention.make_call(asked)
+        if self._workers is not None:
+            return list(await self._workers.call(call))
+        async with self._turns:
+            with limited_printing():
+                return call.read(await self._executor.call(*call.args, **call.kwargs))
+
+    def _score_failure(self, failure: CallFailed) -> Reward | CallFailed:
+        score = self._on_error.score(failure.kinds)
+        # A local built-in overruns only on what the model wrote, such as a tower of powers: a wrong answer.
+        if score is None and failure.is_overrun and self._builtin is not None and self.is_local_builtin:
+            score = self._builtin.wrong
+        if score is None:
+            self._on_error.warn_if_missed(failure.kinds)
+            return failure
+        return Reward(score, {"accuracy": 0.0, "raised": failure.kinds[0]})
+
+    async def _refuse_if_messages_work(self, asked: Asked, failure: CallFailed) -> None:
+        try:
+            await self._call(replace(asked, completions="messages"))
+        except CallFailed:
             return
-        other = await self._call(self.convention.make_call(replace(asked, completions="messages")))
-        if isinstance(other, Failure) or self._doubts <= 0:
-            return
-        if isinstance(outcome, Failure) or _varies(other):
-            seen = f"It failed with:\n{outcome.text}" if isinstance(outcome, Failure) else "It scored all texts alike."
-            raise RolloutError(
-                f"The reward {self.name} needs messages. {asked.prompt.id} is plain text, so it was given text, "
-                f'as in TRL. Set reward.completions = "messages". {seen}'
-            )
+        raise RolloutError(
+            f"The reward {self.name} needs messages. {asked.prompt.id} is plain text, so it was given text, "
+            f'as in TRL. Set reward.completions = "messages". {failure}'
+        )
+
+    def _needs_main_thread(self) -> bool:
+        """math-verify raises on any other, as it sets a signal handler, and many rewards turn that into a 0."""
+        if "math_verify" not in sys.modules:
+            return False
+        is_parallel = (self._config.workers or 1) > 1
+        if is_parallel and not self._has_warned:
+            self._has_warned = True
+            log.warning("With reward.workers, %s runs in threads. If it uses math-verify, give it by name.", self.name)
+        return not is_parallel
 
     def _check_meanings(self, prompt: Prompt) -> None:
         """An argument must not be a column in one row and the model's text in another."""
@@ -173,20 +208,3 @@ class Grader:
                 f"The reward {self.name!r} is called {convention.title}, with {', '.join(convention.arguments)}. "
                 f"Give its argument {self._columns[0]!r} in reward.options, or set reward.convention."
             )
-
-    def _in_workers(self, function: str | bytes, options: dict[str, Any]) -> InWorkers:
-        config, assignment = self._config, Assignment(function, options, self._timeout, list(sys.path))
-        return InWorkers(assignment, config.workers or 2, config.memory_gb or (8.0 if self.is_own else 2.0))
-
-    def _move_to_workers(self) -> bool:
-        if isinstance(self._call, InProcess):
-            try:
-                self._call = self._in_workers(cloudpickle.dumps(self._config.name), {})
-            except (pickle.PicklingError, TypeError):
-                return False
-            log.warning("The reward %s uses signals, so a copy of it runs in worker processes from now on.", self.name)
-        return True
-
-
-def _varies(rewards: Sequence[Reward | None]) -> bool:
-    return len({each and each.score for each in rewards}) > 1

@@ -1,15 +1,18 @@
 """From a reward's name to its function."""
 
+import asyncio
+import contextvars
 import functools
-import sys
+import inspect
 from collections.abc import Callable, Mapping
-from importlib.util import find_spec
 from typing import Any
 
+import cloudpickle
 from pydantic import ValidationError
 
 from rollwright.core.errors import InputError, suggest
 from rollwright.rewards.builtins import BUILTINS
+from rollwright.rewards.call import Call
 from rollwright.rewards.slime import stand_in_for_slime
 from rollwright.runtime.plugins import Parameters, load_plugin
 
@@ -20,15 +23,28 @@ def load_function(name: str, options: Mapping[str, Any]) -> Callable[..., Any]:
         builtin = load_plugin(f"rollwright.rewards.graders.{BUILTINS[name].location}", "reward")
         return _configured(name, builtin, options)
     try:
-        function = load_plugin(name, "reward", BUILTINS)
+        return load_plugin(name, "reward", BUILTINS)
     except InputError as error:
         if getattr(error.__cause__, "name", None) != "slime":
             raise
         stand_in_for_slime()
         return load_plugin(name, "reward", BUILTINS)
-    if "slime.utils.types" in Parameters(function).constants and not ("slime" in sys.modules or find_spec("slime")):
+
+
+def load_in_worker(source: str | bytes, options: Mapping[str, Any], is_slimes: bool) -> Callable[[Call], object]:
+    """Return what answers calls in a worker process. `source` is the function's name, or its pickle."""
+    if is_slimes:
         stand_in_for_slime()
-    return function
+    function = load_function(source, options) if isinstance(source, str) else cloudpickle.loads(source)
+    runner = asyncio.Runner()
+
+    def answer(call: Call) -> object:
+        result = function(*call.args, **call.kwargs)
+        if inspect.iscoroutine(result):  # from a lambda or a decorator
+            result = runner.run(result, context=contextvars.copy_context())
+        return call.read(result)
+
+    return answer
 
 
 def _configured(name: str, builtin: Any, options: Mapping[str, Any]) -> Callable[..., Any]:

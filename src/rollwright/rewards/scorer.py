@@ -5,12 +5,12 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from rollwright.core.errors import InputError, suggest
+from rollwright.core.errors import CallFailed, InputError, suggest
 from rollwright.core.redaction import scrubbed
 from rollwright.core.types import Prompt, Reward, Rollout
 from rollwright.data.columns import own_source
 from rollwright.rewards.accuracy import OF_FORM, AccuracyRule
-from rollwright.rewards.call import MAX_SCORE, Failure
+from rollwright.rewards.call import MAX_SCORE
 from rollwright.rewards.config import Grading, RewardConfig, Sum
 from rollwright.rewards.grader import Grader
 
@@ -71,11 +71,16 @@ class RewardScorer:
             if isinstance(result, Reward):
                 result = _in_range(chosen.with_agents(result, rollout))
             # A worker's process does not know the run's secrets, so they are taken out here.
-            if isinstance(result, Failure):
-                scored.append(replace(rollout, error=scrubbed(result.text)))
+            if isinstance(result, CallFailed):
+                scored.append(replace(rollout, error=str(result)))
             else:
                 scored.append(replace(rollout, reward=Reward(result.score, scrubbed(result.parts))))
         return scored
+
+    def use_workers(self) -> None:
+        """Copy plain callables to worker processes, for a process whose main thread cannot serve them."""
+        for _, grader in self._graders():
+            grader.use_workers()
 
     async def aclose(self) -> None:
         for _, grader in self._graders():
@@ -120,17 +125,17 @@ class _Sum:
             return f"from {self.graders[0].name}"
         return "the `accuracy` that is returned, or else the share of 1s where every score is 1, 0 or -1"
 
-    async def __call__(self, prompt: Prompt, rollouts: Sequence[Rollout], steps: int) -> list[Reward | Failure]:
+    async def __call__(self, prompt: Prompt, rollouts: Sequence[Rollout], steps: int) -> list[Reward | CallFailed]:
         if not self.graders:
             return [Reward(0.0, {"accuracy": None})] * len(rollouts)
         columns = await _all([_grade(grader, prompt, rollouts, steps) for grader in self.graders])
         return [self._add(results) for results in zip(*columns, strict=True)]
 
-    def _add(self, results: Sequence[Reward | Failure | None]) -> Reward | Failure:
-        if failures := [each for each in results if isinstance(each, Failure)]:
+    def _add(self, results: Sequence[Reward | CallFailed | None]) -> Reward | CallFailed:
+        if failures := [each for each in results if isinstance(each, CallFailed)]:
             return failures[0]
         if not (given := {at: each for at, each in enumerate(results) if isinstance(each, Reward)}):
-            return Failure("The reward is None, which says that it does not apply to this response.")
+            return CallFailed("The reward is None, which says that it does not apply to this response.")
         if not self._parts:
             return given[0]
         parts: dict[str, Any] = {"accuracy": self._accuracy(given)}
@@ -151,10 +156,12 @@ class _Sum:
         return Reward(own.score + reward.score, {**reward.parts, "agent": own.score, **parts, "accuracy": accuracy})
 
 
-def _in_range(reward: Reward) -> Reward | Failure:
+def _in_range(reward: Reward) -> Reward | CallFailed:
     if abs(reward.score) <= MAX_SCORE:
         return reward
-    return Failure(f"With its weights and on_error, the reward is {reward.score:g}. It must be within ±{MAX_SCORE:g}.")
+    return CallFailed(
+        f"With its weights and on_error, the reward is {reward.score:g}. It must be within ±{MAX_SCORE:g}."
+    )
 
 
 def _inheriting(inner: G, outer: Grading) -> G:
@@ -168,12 +175,10 @@ def _inheriting(inner: G, outer: Grading) -> G:
 
 async def _grade(
     grader: Grader, prompt: Prompt, rollouts: Sequence[Rollout], steps: int
-) -> list[Reward | Failure | None]:
+) -> list[Reward | CallFailed | None]:
     calls = [rollouts] if grader.convention.takes_group else [[rollout] for rollout in rollouts]
-    results: list[Reward | Failure | None] = []
-    for call, outcome in zip(calls, await _all([grader(prompt, each, steps) for each in calls]), strict=True):
-        results += [outcome] * len(call) if isinstance(outcome, Failure) else outcome
-    return results
+    outcomes = await _all([grader(prompt, each, steps) for each in calls])
+    return [result for outcome in outcomes for result in outcome]
 
 
 async def _all(work: Sequence[Awaitable[T]]) -> list[T]:

@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass
 from enum import Enum
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, Self
 
@@ -60,7 +61,9 @@ class Sample:
 
 
 def stand_in_for_slime() -> None:
-    """Make `from slime.utils.types import Sample` work."""
+    """Make `from slime.utils.types import Sample` work where slime is not installed."""
+    if "slime" in sys.modules or find_spec("slime"):
+        return
     for name in ("slime", "slime.utils", "slime.utils.types"):
         sys.modules[name] = ModuleType(name)
     vars(sys.modules["slime.utils.types"])["Sample"] = Sample

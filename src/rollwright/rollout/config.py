@@ -47,6 +47,8 @@ class RolloutConfig(Section):
     filter: Function | None = None
     """`dapo` replaces each group whose rewards are all equal, and `none` keeps all. Or your own function, named as a
     reward is, which takes a group and returns whether to train it."""
+    filter_timeout: Annotated[float, MayChange] = Field(default=120.0, gt=0)
+    """Seconds for one call of your own filter."""
     max_filtered: Annotated[int | None, MayChange] = Field(default=None, ge=1)
     """The run stops if the filter rejects more groups in one step. Unset: 16 for each of a step's prompts."""
     sync_interval: int = Field(default=1, ge=1)

@@ -5,16 +5,17 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from rollwright.core.errors import RolloutError, describe_failure
+from rollwright.core.errors import CallFailed, RolloutError
 from rollwright.core.protocols import Progress
 from rollwright.core.types import Fate, Group, RolloutBatch
 from rollwright.data.order import PromptOrder
 from rollwright.rollout.buffer import Buffer, PendingGroup
 from rollwright.rollout.config import RolloutConfig
-from rollwright.rollout.filters import Filter, describe_rejected
+from rollwright.rollout.filters import describe_rejected
 from rollwright.rollout.ledger import Stage
 from rollwright.rollout.storage import BulkLoader, read_buffer, write_batch, write_buffer
 from rollwright.rollout.tasks import RolloutTasks
+from rollwright.runtime.executor import Executor
 
 _MIN_FAILED_GROUPS = 4
 _MIN_FAILED_ROLLOUTS = 16
@@ -32,7 +33,7 @@ class Producer:
         config: RolloutConfig,
         order: PromptOrder,
         tasks: RolloutTasks,
-        keep: Filter,
+        keep: Executor,
         progress: Progress,
         min_scored: int = 2,
         *,
@@ -162,9 +163,9 @@ class Producer:
 
     def _passes_filter(self, group: Group) -> bool:
         try:
-            return bool(self._keep(group))
-        except Exception as error:
-            raise RolloutError(f"rollout.filter failed on {group.prompt.id}:\n{describe_failure(error)}") from error
+            return bool(self._keep.call_blocking(group))
+        except (CallFailed, ValueError, RuntimeError) as error:  # the last two are an array's answer to bool()
+            raise RolloutError(f"rollout.filter failed on {group.prompt.id}. {error}") from error
 
     def _draw_tail_batch(self) -> None:
         config, buffer = self._config, self._buffer

@@ -1,48 +1,35 @@
 """Users' functions that hear of each step and each evaluation."""
 
-import asyncio
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rollwright.core.errors import RolloutError
 from rollwright.core.types import Group
 from rollwright.runs.config import CallbacksConfig
-from rollwright.runtime.executor import Lane, Raised, SideLoop
-from rollwright.runtime.plugins import ByName, load_plugin, name_of
+from rollwright.runtime.executor import Executor, Limits, ThreadAffinity
+from rollwright.runtime.plugins import load_plugin
 
 ARGUMENTS = ("step", "metrics", "groups", "out")
 
 
 class Callbacks:
     def __init__(self, config: CallbacksConfig, out: Path) -> None:
+        self._out = out
+        self._affinity = ThreadAffinity(owner=self)
+        limits = Limits(config.timeout, "callbacks.timeout", holds_up_stop=True)
         modules: dict[str, Any] = {}
-        self._functions = {
-            event: [
-                ByName(
-                    load_plugin(each, "callback", (), modules) if isinstance(each, str) else each, "callback", ARGUMENTS
-                )
-                for each in chosen
-            ]
-            for event, chosen in (("step", config.on_step), ("evaluation", config.on_evaluation))
-        }
-        self._timeout, self._out, self._side = config.timeout, out, SideLoop()
-        self._lane = Lane(self._side)
+
+        def load(choice: Any) -> Executor:
+            function = load_plugin(choice, "callback", modules=modules)
+            return Executor(function, "callback", limits, offers=ARGUMENTS, affinity=self._affinity)
+
+        self._executors = {"step": list(map(load, config.on_step)), "evaluation": list(map(load, config.on_evaluation))}
 
     async def tell(self, event: str, metrics: Mapping[str, Any], groups: Sequence[Group]) -> None:
-        """One that fails ends the run, which saves a checkpoint first."""
-        for each in self._functions[event]:
-            offered = {"step": metrics["step"], "metrics": dict(metrics), "out": self._out}
-            offered["groups"] = [group.without_bulk() for group in groups]
-            try:
-                async with asyncio.timeout(self._timeout):
-                    await self._lane.call(each, offered)
-            except Raised as error:
-                raise RolloutError(f"The callback {name_of(each.function)} failed:\n{error}") from error.error
-            except TimeoutError:
-                late = f"took more than {self._timeout:g} s (callbacks.timeout)"
-                raise RolloutError(f"The callback {name_of(each.function)} {late}.") from None
+        """Call those for the event. One that fails ends the run, which saves a checkpoint first."""
+        for executor in self._executors[event]:
+            light = [group.without_bulk() for group in groups]
+            await executor.call(step=metrics["step"], metrics=dict(metrics), groups=light, out=self._out)
 
     def close(self) -> None:
-        self._lane.close()
-        self._side.close()
+        self._affinity.close()

@@ -1,10 +1,14 @@
 """Run a coroutine to its end from ordinary code, even where an event loop is running already, as in a notebook."""
 
 import asyncio
+import contextlib
 import gc
-import threading
 from collections.abc import Coroutine
+from concurrent.futures import Future
 from typing import Any, TypeVar
+
+from rollwright.runtime.dispatcher import dispatcher
+from rollwright.runtime.threads import start_thread
 
 T = TypeVar("T")
 
@@ -13,41 +17,47 @@ _OBJECTS_PER_COLLECTION = 50_000
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
-    """An interrupt cancels the coroutine and waits for its clean-up. A second one stops waiting."""
+    """Run it on another thread, while this one, if it is the main thread, serves users' functions.
+
+    An interrupt cancels the coroutine and waits for its clean-up. A second one stops waiting.
+    """
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(coroutine)
+    ended: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            with contextlib.suppress(KeyboardInterrupt, SystemExit), asyncio.Runner(loop_factory=lambda: loop):
+                loop.run_until_complete(asyncio.wait([task]))
+        finally:
+            ended.set_result(None)
+
     usual = gc.get_threshold()
     gc.set_threshold(usual[0] and max(usual[0], _OBJECTS_PER_COLLECTION), *usual[1:])
     try:
-        return _run_in_thread(coroutine) if _has_loop() else asyncio.run(coroutine)
+        with dispatcher.serving(until=ended) as wait:
+            start_thread(run)
+            try:
+                wait()
+            except BaseException:
+                with contextlib.suppress(RuntimeError):  # the loop is closed
+                    loop.call_soon_threadsafe(task.cancel)
+                wait()
+                raise
     finally:
         gc.set_threshold(*usual)
+    return task.result()
 
 
-def _has_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
-
-
-def _run_in_thread(coroutine: Coroutine[Any, Any, T]) -> T:
-    loop = asyncio.new_event_loop()
-    task = loop.create_task(coroutine)
-    ended = threading.Event()
-
-    def serve() -> None:
+async def uncancellable(work: Coroutine[Any, Any, T]) -> T:
+    """Hold back a cancellation until the work, which must have a deadline of its own, is done."""
+    task = asyncio.ensure_future(work)
+    cancelled = None
+    while not task.done():
         try:
-            with asyncio.Runner(loop_factory=lambda: loop) as runner:
-                runner.run(asyncio.wait([task]))
-        finally:
-            ended.set()
-
-    threading.Thread(target=serve, name="rollwright-loop", daemon=True).start()
-    try:
-        ended.wait()
-    except KeyboardInterrupt:
-        if not task.done():
-            loop.call_soon_threadsafe(task.cancel)
-        ended.wait()
-        raise
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled is not None:
+        raise cancelled from (None if task.cancelled() else task.exception())
     return task.result()

@@ -1,210 +1,85 @@
-"""Run users' functions away from the run's event loop, so that one that blocks can still be timed out."""
+"""Call a user's function under a deadline, and report a failure in one form. All kinds of plugin go through here."""
 
 import asyncio
-import contextvars
-import ctypes
 import inspect
-import logging
-import queue
-import sys
-import threading
-import traceback
-from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Any, TypeVar
+import operator
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any
 
-from rollwright.core.errors import describe_failure
-from rollwright.runtime.plugins import is_async
+from rollwright.core.errors import CallFailed, Stopped
+from rollwright.runtime.dispatcher import Restart, dispatcher
+from rollwright.runtime.event_loop import uncancellable
+from rollwright.runtime.plugins import Parameters, code_of, is_async, is_builtin, load_plugin, name_of
+from rollwright.runtime.threads import Job, Limits, ThreadAffinity
 
-log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-Deadline = Callable[[], AbstractAsyncContextManager[Any]]
-_Outcome = tuple[Any, BaseException | None]
-
-BLOCKED_SECONDS = 3.0
-_GRACE_SECONDS = 1.0
+__all__ = ["Executor", "Limits", "Restart", "ThreadAffinity"]
 
 
-class Raised(Exception):
-    """What a user's function raised, wrapped so that a `SystemExit` or a `TimeoutError` is not taken for the run's."""
+class Executor:
+    """Runs one function in this process, on the thread that `dispatcher.py` chooses. `WorkerPool` is for processes.
 
-    def __init__(self, error: BaseException) -> None:
-        super().__init__(describe_failure(error))
-        self.error = error
-
-
-class _Abandoned(BaseException):
-    pass
-
-
-class SideLoop:
-    """The event loop that all async functions share, as their clients and locks must.
-
-    If one blocks it, those that have not yet begun go to a new one.
+    The function is a callable, `file.py:function`, `package.module:function`, or a name in `builtins`. Its `kind`, such
+    as "reward", is for messages. With `offers`, it may name any of those arguments, and gets just those that it names.
     """
 
-    def __init__(self) -> None:
-        self._loops: list[tuple[asyncio.AbstractEventLoop, threading.Thread]] = []
-
-    async def run(self, start: Callable[[], Awaitable[Any]], deadline: Deadline, grace: float) -> _Outcome:
-        outcome: Future[_Outcome] = Future()
-        begun: Future[asyncio.Task[Any]] = Future()
-        once = threading.Lock()
-
-        async def guarded() -> None:
-            if once.acquire(blocking=False) and (task := asyncio.current_task()):
-                begun.set_result(task)
-                try:
-                    outcome.set_result((await start(), None))
-                except BaseException as error:
-                    outcome.set_result((None, error))
-
-        has_begun, ended = asyncio.wrap_future(begun), asyncio.wrap_future(outcome)
-        try:
-            while not begun.done():  # waiting for a turn does not count towards the deadline
-                asyncio.run_coroutine_threadsafe(guarded(), loop := self._loop())
-                await asyncio.wait([has_begun], timeout=BLOCKED_SECONDS)
-                if not begun.done() and loop is self._loop():
-                    self._leave_blocked()
-            async with deadline():
-                return await asyncio.shield(ended)
-        except BaseException:
-            if not once.acquire(blocking=False):
-                (task := begun.result()).get_loop().call_soon_threadsafe(task.cancel)
-                await to_its_end(asyncio.wait([ended], timeout=grace))
-            raise
-
-    def close(self) -> None:
-        while self._loops:
-            (loop := self._loops.pop()[0]).call_soon_threadsafe(loop.stop)
-
-    def _loop(self) -> asyncio.AbstractEventLoop:
-        if not self._loops:
-            self._open()
-        return self._loops[-1][0]
-
-    def _open(self) -> None:
-        def serve() -> None:
-            with asyncio.Runner(loop_factory=lambda: loop):
-                loop.run_forever()
-
-        loop = asyncio.new_event_loop()
-        self._loops.append((loop, thread := threading.Thread(target=serve, name="rollwright-agents", daemon=True)))
-        thread.start()
-
-    def _leave_blocked(self) -> None:
-        if len(self._loops) == 1 and (frame := sys._current_frames().get(self._loops[0][1].ident or 0)):
-            frames = [each for each, _ in traceback.walk_stack(frame) if each.f_code.co_flags & inspect.CO_COROUTINE]
-            where = "".join(f" at {each.f_code.co_filename}, line {each.f_lineno}," for each in frames[:1])
-            log.warning(
-                "An async function blocks%s and holds up all the others. Await that call, or use a plain def.", where
-            )
-        self._open()
-
-
-class Lane:
-    """For one rollout. Its plain functions all run on one thread, as a database connection or a browser may demand."""
-
-    def __init__(self, side: SideLoop) -> None:
-        self._side = side
-        self._jobs: queue.SimpleQueue[_Job | None] | None = None
-
-    def beside(self) -> "Lane":
-        return Lane(self._side)
-
-    async def call(
+    def __init__(
         self,
-        function: Callable[..., Any],
-        arguments: dict[str, Any],
-        deadline: Deadline = nullcontext,
-        grace: float = _GRACE_SECONDS,
-    ) -> Any:
-        """Raises `Raised`. A function that is late or cancelled is interrupted, and has `grace` seconds to clean up."""
+        function: str | Callable[..., Any],
+        kind: str,
+        limits: Limits,
+        *,
+        builtins: Mapping[str, Callable[..., Any]] | None = None,
+        offers: Collection[str] = (),
+        affinity: ThreadAffinity | None = None,
+    ) -> None:
+        if isinstance(function, str):
+            function = (builtins or {}).get(function) or load_plugin(function, kind, builtins or ())
+        self.function = function
+        self._title = f"{kind} {name_of(function)}"
+        self._limits, self._affinity = limits, affinity
+        self._is_async = is_async(function)
+        self._code = affinity.owner if affinity else code_of(function) or type(function)
+        self._parameters = Parameters(function).within(offers, kind) if offers else None
 
-        def start() -> Any:
-            return function(**arguments)
-
-        result, error = await (self._side.run if is_async(function) else self._on_thread)(start, deadline, grace)
-        if inspect.isawaitable(awaitable := result):  # from a lambda or a decorator
-            result, error = await self._side.run(lambda: awaitable, deadline, grace)
-        if error is not None:
-            raise Raised(error)
+    async def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Raises `CallFailed`. A cancellation is passed on to the function, which then has its grace to clean up."""
+        result = await self._wait(self._submit(self._bind(args, kwargs), self._is_async))
+        if inspect.isawaitable(result):  # from a lambda or a decorator
+            return await self._wait(self._submit(lambda: result, is_async=True))
         return result
 
-    def close(self) -> None:
-        if self._jobs is not None:
-            self._jobs.put(None)
-        self._jobs = None
+    def call_blocking(self, /, *args: Any, wrapper: Callable[..., Any] = operator.call, **kwargs: Any) -> Any:
+        """Call a plain function from plain code, on any thread. `wrapper` makes the call on the chosen thread."""
+        start = self._bind(args, kwargs)
+        if is_builtin(self.function):  # it is known to end, and is spared the change of thread
+            return start()
+        return self._result(self._submit(partial(wrapper, start), is_async=False))
 
-    async def _on_thread(self, start: Callable[[], Any], deadline: Deadline, grace: float) -> _Outcome:
-        def serve(jobs: queue.SimpleQueue[_Job | None]) -> None:
-            while job := jobs.get():
-                job.run()
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
+        return partial(self.function, *args, **(self._parameters.pick(kwargs) if self._parameters else kwargs))
 
-        if self._jobs is None:
-            self._jobs = queue.SimpleQueue()
-            threading.Thread(target=serve, args=[self._jobs], name="rollwright-tool", daemon=True).start()
-        self._jobs.put(job := _Job(start))
-        ended = asyncio.wrap_future(job.outcome)
+    def _submit(self, start: Callable[[], Any], is_async: bool) -> Job:
+        job = Job(self._title, start, is_async, self._limits, self._code, self._affinity)
+        dispatcher.submit(job)
+        return job
+
+    async def _wait(self, job: Job) -> Any:
+        ended = asyncio.wrap_future(job.ended)
         try:
-            async with deadline():
-                return await asyncio.shield(ended)
-        except BaseException:
-            job.interrupt()
-            try:
-                await to_its_end(asyncio.wait([ended], timeout=grace))
-            finally:
-                if not job.outcome.done():  # as in a long sleep; the next call gets a new thread
-                    self.close()
+            await asyncio.shield(ended)
+        except asyncio.CancelledError:
+            job.cancel()
+            await uncancellable(asyncio.wait([ended]))
             raise
+        return self._result(job)
 
-
-class _Job:
-    """An interruption is raised in its thread as soon as that runs Python code, and never in a later job."""
-
-    def __init__(self, start: Callable[[], Any]) -> None:
-        self.outcome: Future[_Outcome] = Future()
-        self._start, self._context = start, contextvars.copy_context()
-        self._turn, self._is_wanted = threading.Lock(), True
-        self._thread: int | None = None
-
-    def run(self) -> None:
-        try:
-            try:
-                with self._turn:
-                    self._thread = threading.get_ident() if self._is_wanted else None
-                ending: _Outcome = self._thread and self._context.run(self._start), None
-            finally:
-                with self._turn:
-                    self._thread = None
-                    if not self._is_wanted:  # this takes the place of one that is still on its way
-                        _abandon(threading.get_ident())
-        except BaseException as error:
-            ending = None, error
-        self.outcome.set_result(ending)
-
-    def interrupt(self) -> None:
-        with self._turn:
-            self._is_wanted = False
-            if self._thread is not None:
-                _abandon(self._thread)
-
-
-def _abandon(thread: int) -> None:
-    """It must never be taken back: Python 3.11 would look for it ever after, and hang under a profiler or debugger."""
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Abandoned))
-
-
-async def to_its_end(work: Coroutine[Any, Any, T]) -> T:
-    """A cancellation is held back until the work, which must have a deadline of its own, is done."""
-    task, cancelled = asyncio.ensure_future(work), None
-    while not task.done():
-        try:
-            await asyncio.wait([task])
-        except asyncio.CancelledError as error:
-            cancelled = error
-    if cancelled is not None:
-        raise cancelled
-    return task.result()
+    def _result(self, job: Job) -> Any:
+        result, error = job.ended.result()
+        if job.is_late:
+            raise CallFailed.overran(self._title, str(self._limits))
+        if isinstance(error, Restart | Stopped):
+            raise error
+        if error is not None:
+            raise CallFailed.raised(self._title, error) from error
+        return result

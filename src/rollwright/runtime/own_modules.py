@@ -10,7 +10,7 @@ from types import ModuleType
 
 _INSTALLED = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    f"{Path(__file__).parent}/",
+    f"{Path(__file__).parents[1]}/",
     "<frozen",
 )
 _VOLATILE = frozenset(

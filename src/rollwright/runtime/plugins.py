@@ -7,10 +7,10 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, Self
 
 from rollwright.core.errors import InputError, suggest
 from rollwright.runtime.own_modules import forget_edited
@@ -22,7 +22,7 @@ def load_plugin(
     builtins: Collection[str] = (),
     modules: dict[str, ModuleType] | None = None,
 ) -> Callable[..., Any]:
-    """`kind`, such as "reward", and its `builtins` are for messages. A file that is in `modules` is not run again."""
+    """Return the function. `kind` and its `builtins` are for messages. A file that is in `modules` is not run again."""
     if not isinstance(name, str):
         return name
     location, colon, attribute = name.rpartition(":")
@@ -43,14 +43,8 @@ def load_plugin(
     return function  # type: ignore[no-any-return]
 
 
-def choose_function(
-    choice: str | Callable[..., Any], kind: str, builtins: Mapping[str, Callable[..., Any]]
-) -> Callable[..., Any]:
-    return (builtins.get(choice) or load_plugin(choice, kind, builtins)) if isinstance(choice, str) else choice
-
-
 def require_signature(function: Callable[..., Any], kind: str, expected: str, /, *args: Any, **kwargs: Any) -> None:
-    """That it can be called with these."""
+    """Refuse a function that cannot be called with these arguments."""
     try:
         signature = inspect.signature(function)
     except ValueError:  # some that are written in C have none
@@ -68,35 +62,49 @@ def require_plain(function: Callable[..., Any], kind: str) -> None:
 
 
 def name_of(function: Any) -> str:
-    return str(getattr(getattr(function, "func", function), "__name__", type(function).__name__)).strip("<>")
+    function = getattr(function, "func", function)  # that of a partial
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
 def is_async(function: Callable[..., Any]) -> bool:
-    return any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function), type(function).__call__)))
+    inner = inspect.unwrap(function)
+    return any(map(inspect.iscoroutinefunction, (function, inner, type(inner).__call__)))
+
+
+def is_builtin(function: Callable[..., Any]) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("rollwright.")
 
 
 class Parameters:
-    """What a function asks for."""
+    """The arguments that a function asks for."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         listed = inspect.signature(function).parameters.values()
-        bound = function.keywords if isinstance(function, functools.partial) else {}
+        self._bound = set(function.keywords if isinstance(function, functools.partial) else ())
         self.named = {
             each.name: each
             for each in listed
-            if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) and each.name not in bound
+            if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD) and each.name not in self._bound
         }
         self.required = [name for name, each in self.named.items() if each.default is each.empty]
         self.takes_all = any(each.kind is each.VAR_KEYWORD for each in listed)
-        self._bound = set(bound)
-        self.constants = set(_texts_in(code_of(function)))
-        """The texts in its code, and the modules that it imports."""
 
     def require_keywords(self, kind: str) -> None:
         if unnamed := [name for name, each in self.named.items() if each.kind is each.POSITIONAL_ONLY]:
             raise InputError(f"The {kind}'s arguments are passed by name, and {unnamed[0]!r} is positional-only.")
 
+    def within(self, offered: Collection[str], kind: str) -> Self:
+        """Refuse a function that needs an argument that is not offered."""
+        self.require_keywords(kind)
+        if unknown := [name for name in self.required if name not in offered]:
+            raise InputError(
+                f"The {kind} has an argument {unknown[0]!r}. It can ask for: {', '.join(offered)}."
+                + suggest(unknown[0], offered)
+            )
+        return self
+
     def pick(self, offered: Mapping[str, Any]) -> dict[str, Any]:
+        """Return those of the offered arguments that it takes."""
         return {
             name: value
             for name, value in offered.items()
@@ -104,24 +112,8 @@ class Parameters:
         }
 
 
-class ByName:
-    """Calls a function with those of the offered arguments that it names. One that names others is refused."""
-
-    def __init__(self, function: Callable[..., Any], kind: str, offered: Collection[str]) -> None:
-        self.function, self._parameters = function, Parameters(function)
-        self._parameters.require_keywords(kind)
-        if unknown := [name for name in self._parameters.required if name not in offered]:
-            raise InputError(
-                f"The {kind} has an argument {unknown[0]!r}. It can ask for: {', '.join(offered)}."
-                + suggest(unknown[0], offered)
-            )
-
-    def __call__(self, **offered: Any) -> Any:
-        return self.function(**self._parameters.pick(offered))
-
-
 def code_fingerprint(function: Any) -> str:
-    """Changes with a function's own code, and not with its place, its comments or the functions that it calls."""
+    """Return a digest that changes with a function's own code, and not with its place, comments or helpers."""
     return hashlib.sha256(spelled_code(code_of(function)).encode()).hexdigest()[:12]
 
 
@@ -132,13 +124,6 @@ def code_of(function: Any) -> CodeType | None:
 
 def _is_own_class(value: object, module: ModuleType) -> bool:
     return inspect.isclass(value) and value.__module__ == module.__name__
-
-
-def _texts_in(code: object) -> Iterator[str]:
-    if isinstance(code, CodeType):
-        yield from (name for name in code.co_names if "." in name)
-        for each in code.co_consts:
-            yield from [each] if isinstance(each, str) else _texts_in(each)
 
 
 def spelled_code(value: object) -> str:

@@ -12,17 +12,14 @@ PER_CALL = 10_000
 _MARK = f"\n[... cut: a reward may print {PER_CALL:,} characters in each call ...]\n"
 
 
-class Allowance:
-    """So many characters may still be printed."""
+class PrintLimit:
+    """Counts the characters that some calls may still print."""
 
     def __init__(self, calls: int = 1) -> None:
-        self.renew(calls)
-
-    def renew(self, calls: int) -> None:
         self._left = PER_CALL * calls
 
     def spend(self, text: str) -> str:
-        """The part of the text that may be printed, with a mark where the allowance runs out."""
+        """Return the part of the text that may be printed, with a mark where the limit is reached."""
         if self._left < 0:
             return ""
         kept: str = scrubbed(text)[: self._left]
@@ -30,7 +27,7 @@ class Allowance:
         return kept + _MARK if self._left < 0 else kept
 
 
-_allowance: ContextVar[Allowance | None] = ContextVar("allowance", default=None)
+_limit: ContextVar[PrintLimit | None] = ContextVar("print_limit", default=None)
 
 
 class _Limited:
@@ -40,8 +37,8 @@ class _Limited:
         self.stream, self.calls = stream, 0
 
     def write(self, text: str) -> int:
-        allowance = _allowance.get()
-        self.stream.write(text if allowance is None else allowance.spend(text))
+        limit = _limit.get()
+        self.stream.write(text if limit is None else limit.spend(text))
         return len(text)
 
     def __getattr__(self, name: str) -> Any:
@@ -49,19 +46,19 @@ class _Limited:
 
 
 @contextmanager
-def limited() -> Iterator[None]:
-    """For one call in this process. Calls overlap, so the last to end puts the real streams back."""
+def limited_printing() -> Iterator[None]:
+    """Limit what one call in this process prints. Calls overlap, so the last to end puts the real streams back."""
     stand_ins = {}
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         stand_ins[name] = stand_in = stream if isinstance(stream, _Limited) else _Limited(stream)
         stand_in.calls += 1
         setattr(sys, name, stand_in)
-    token = _allowance.set(Allowance())
+    token = _limit.set(PrintLimit())
     try:
         yield
     finally:
-        _allowance.reset(token)
+        _limit.reset(token)
         for name, stand_in in stand_ins.items():
             stand_in.calls -= 1
             if not stand_in.calls and getattr(sys, name) is stand_in:

@@ -1,0 +1,39 @@
+"""Watch a process from outside, for when a user's function holds its interpreter and no other thread can run.
+
+Run by its path as `watchdog.py PARENT`. The parent sends heartbeats to its standard input. Each is a line with the
+seconds for which the parent may be frozen, and the names of the users' functions that run. 0 means that none does.
+"""
+
+import os
+import select
+import signal
+import sys
+
+import psutil
+
+INTERRUPT = signal.SIGURG
+"""A process without a handler ignores it, and it leaves SIGALRM to users' code, such as math-verify."""
+_POLL_SECONDS = 0.1
+
+
+def main(parent: int) -> None:
+    limit, names, silent = 0.0, "", 0.0
+    while os.getppid() == parent:
+        if select.select([0], [], [], _POLL_SECONDS)[0]:
+            heartbeats = os.read(0, 1 << 20).decode().splitlines() or ["0"]
+            seconds, _, names = heartbeats[-1].partition(" ")
+            limit, silent = float(seconds), 0.0
+        elif limit and psutil.Process(parent).status() not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+            silent += _POLL_SECONDS
+            if silent > limit:
+                print(
+                    f"error: The {names} has held the process for {limit:g} s and cannot be interrupted, so the "
+                    "process is killed. A run goes on from its last checkpoint. Give such work to a Sandbox.",
+                    file=sys.stderr,
+                )
+            # A regular expression on the main thread stops to handle the interrupt, and lets the other threads run.
+            os.kill(parent, signal.SIGKILL if silent > limit else INTERRUPT)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
