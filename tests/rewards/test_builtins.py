@@ -9,7 +9,7 @@ from rollwright import InputError
 from rollwright.core.types import Prompt
 from rollwright.data.readers import gym_rows
 from rollwright.rewards.builtins import BUILTINS
-from rollwright.rewards.conventions import CONVENTIONS, Asked
+from rollwright.rewards.conventions import CONVENTIONS, CallInputs
 from rollwright.rewards.graders.choice import gpqa
 from rollwright.rewards.loading import load_function
 from rollwright.runtime.plugins import Parameters
@@ -23,7 +23,7 @@ NUMBER = {"pattern": r"result=(?P<answer>\d+)"}
 def reward(name, response, label, options=None, **columns):
     """As a worker calls it."""
     function = load_function(name, options or {})
-    asked = Asked(
+    asked = CallInputs(
         Prompt("row", "?", label, columns), [rollout_of(response)], Parameters(function), {}, 0, is_users=False
     )
     call = CONVENTIONS["rollwright"].make_call(asked)

@@ -1,15 +1,15 @@
-"""Run a program that talks to the chat endpoint."""
+"""Run a program that talks to the chat endpoint, in a plain environment."""
 
 import asyncio
 import contextlib
 import os
 import re
+import site
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-from rollwright.agents.variables import plain_variables
 from rollwright.runtime.event_loop import uncancellable
 from rollwright.runtime.supervisor import ChildProcess
 
@@ -19,6 +19,17 @@ _MOST_BYTES = 1 << 28
 _POLL_SECONDS = 0.05
 _TRACEBACK = re.compile(r'^  File ".*\n(?: .*\n)*(?:\w+\.)*(\w+)', re.MULTILINE)
 """Its group is the name of the exception's class, which Python prints after the frames."""
+_INHERITED = (
+    *("PATH", "SHELL", "USER", "LOGNAME", "TERM", "TMPDIR", "TZ"),
+    *("LANG", "LANGUAGE", "LC_ALL", "LC_COLLATE", "LC_CTYPE", "LC_MESSAGES", "LC_NUMERIC", "LC_TIME"),
+    *("VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "PYENV_ROOT", "PYENV_VERSION"),
+    *("PYTHONPATH", "PYTHONHOME", "PYTHONNOUSERSITE", "PYTHONUTF8", "PYTHONIOENCODING"),
+    *("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE"),
+    *("OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"),
+)
+"""Programs need these to start and to find their libraries. None holds a credential, as a proxy's address may."""
+
+ENDPOINT_VARIABLES = ("OPENAI_BASE_URL", "OPENAI_API_BASE", "OPENAI_API_KEY", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY")
 
 
 class CommandFailed(Exception):
@@ -32,7 +43,9 @@ class CommandFailed(Exception):
 async def run_command(command: Sequence[str], added: Mapping[str, str], stdin: str, folder: Path | None) -> str:
     """Return the end of its standard output. No process that it starts outlives it, a cancellation or the run."""
     with contextlib.ExitStack() as cleanup:
-        environment = plain_variables(home=cleanup.enter_context(_empty_folder())) | dict(added)
+        environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        # A home of its own keeps it from the user's tokens and profile, but not from `pip install --user` packages.
+        environment |= {"HOME": cleanup.enter_context(_empty_folder()), "PYTHONUSERBASE": site.getuserbase(), **added}
         workdir = folder or cleanup.enter_context(_empty_folder())
         given, output, errors = (cleanup.enter_context(tempfile.TemporaryFile()) for _ in range(3))
         given.write(stdin.encode(errors="replace"))
@@ -49,6 +62,20 @@ async def run_command(command: Sequence[str], added: Mapping[str, str], stdin: s
             last = _end_of(errors if _size(errors) else output, _ERROR_BYTES).strip()
             raise CommandFailed(f"{command[0]} ended with exit status {process.returncode}.\n{last}".strip())
         return _end_of(output, _OUTPUT_BYTES)
+
+
+def endpoint_variables(origin: str, key: str, named: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that point clients at the endpoint, past any proxy. Anthropic's add the /v1 themselves."""
+    host = origin.removeprefix("http://").rpartition(":")[0].strip("[]")
+    known = os.environ | dict(named)
+    no_proxy = known.get("NO_PROXY") or known.get("no_proxy")
+    direct = f"{no_proxy},{host}" if no_proxy else host
+    return {
+        **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), f"{origin}/v1"),
+        "ANTHROPIC_BASE_URL": origin,
+        **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), key),
+        **dict.fromkeys(("NO_PROXY", "no_proxy"), direct),
+    }
 
 
 def _empty_folder() -> tempfile.TemporaryDirectory[str]:

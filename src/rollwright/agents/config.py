@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from rollwright.agents.variables import ENDPOINT_VARIABLES
+from rollwright.agents.commands import ENDPOINT_VARIABLES
 from rollwright.core.errors import InputError
 from rollwright.core.section import Function, MayChange, Section
 

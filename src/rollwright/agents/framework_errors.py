@@ -1,8 +1,7 @@
 """Recognize the exceptions by which agent frameworks blame the model. Such a rollout is scored, not left out."""
 
-from collections.abc import Iterator
-
 from rollwright.agents.commands import CommandFailed
+from rollwright.core.errors import class_names
 
 LIMITS = frozenset(
     {
@@ -33,14 +32,22 @@ def find_kind(error: BaseException, known: frozenset[str]) -> str | None:
 
     Classes go by their names, as in `agent.on_error`, so that no framework has to be imported.
     """
-    return next((name for name in _class_names(error) if name in known), None)
+    for each in _with_causes(error):
+        printed = [each.exception_name] if isinstance(each, CommandFailed) else []
+        for name in [*class_names(each), *printed]:
+            if name in known:
+                return name
+    return None
 
 
-def _class_names(error: BaseException) -> Iterator[str]:
+def stems_from(limit: Exception, error: BaseException) -> bool:
+    """Tell whether an agent ended on the limit. An HTTP client repeats its message, and a command is taken to."""
+    return any(isinstance(each, CommandFailed) or str(limit) in str(each) for each in _with_causes(error))
+
+
+def _with_causes(error: BaseException) -> list[BaseException]:
     errors = [error]
     for each in errors:  # the list grows, and takes each error once, since `raise error from error` makes a cycle
-        yield from (kind.__name__ for kind in type(each).__mro__)
-        if isinstance(each, CommandFailed) and each.exception_name:
-            yield each.exception_name
         members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
         errors += [inner for inner in (each.__cause__, *members) if inner is not None and inner not in errors]
+    return errors

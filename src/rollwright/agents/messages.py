@@ -40,7 +40,7 @@ class Ask:
     max_tokens: int | None = None
     stop: Sequence[str] = ()
     max_calls: int | None = None
-    """Of tools, in the reply. With 0 the tools are shown, and nothing is taken for a call."""
+    """The most tool calls in the reply. With 0 the tools are shown, and nothing is taken for a call."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Reply:
     text: str
     """All that it wrote."""
     content: str
-    """That without its reasoning, its tool calls and any stop string."""
+    """The text without its reasoning, its tool calls and any stop string."""
     reasoning: str
     tool_calls: tuple[ToolCall, ...]
     malformed: str | None
@@ -70,7 +70,7 @@ class Reply:
 
     @property
     def message(self) -> dict[str, Any]:
-        """To append to the messages."""
+        """The reply as a message, to append to the others."""
         calls = [
             {
                 "id": call.id,
@@ -84,7 +84,7 @@ class Reply:
 
 
 def read_messages(given: object) -> list[Message]:
-    """A content is then text, or parts of which some are images. A call's arguments are a dict."""
+    """Bring messages into one form: content is text unless it has images, and a call's arguments are a dict."""
     if not isinstance(given, list | tuple) or not given:
         raise Refused(f"The messages must be a list that is not empty, but are {given!r:.80}.")
     messages: list[Message] = []
@@ -109,7 +109,7 @@ def read_tools(given: Sequence[object]) -> Schemas:
 
 
 def digest(previous: str, message: Message) -> str:
-    """Of a conversation up to a message. It passes over what clients change as they send a reply back."""
+    """Extend a conversation's digest by a message. It passes over what clients change as they send a reply back."""
     content = message["content"]
     if isinstance(content, list):
         content = [
@@ -125,7 +125,7 @@ def digest(previous: str, message: Message) -> str:
 
 
 def as_stored(message: Message) -> Message:
-    """As JSON can hold it. An image's file is stored with the segment."""
+    """Return the message as JSON can hold it. An image's file is stored with the segment."""
     stored: Message = json.loads(
         json.dumps(message, default=lambda value: None if isinstance(value, Picture) else repr(value))
     )

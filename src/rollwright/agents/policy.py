@@ -6,11 +6,10 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rollwright.agents import commands, tool_loop
+from rollwright.agents import commands
 from rollwright.agents.messages import Ask, Refused, Reply
 from rollwright.agents.session import Session
-from rollwright.agents.tools import Tool, by_name
-from rollwright.agents.variables import endpoint_variables
+from rollwright.agents.tools import Tool, by_name, use_tools
 
 T = TypeVar("T")
 
@@ -20,12 +19,12 @@ class Policy:
 
     def __init__(self, session: Session, origin: str, key: str) -> None:
         self._session, self._origin = session, origin
-        self._home = asyncio.get_running_loop()
+        self._run_loop = asyncio.get_running_loop()
         self._running: set[asyncio.Task[Any]] | None = set()
         self.base_url = f"{origin}/v1"
-        """Of the chat endpoint, for OpenAI's clients and for Anthropic's."""
+        """The chat endpoint's address, for OpenAI's clients and for Anthropic's."""
         self.api_key = key
-        """This rollout's own. It stops working when the rollout ends."""
+        """This rollout's own key, which stops working when the rollout ends."""
         self.rollout_id, self.seed = session.attempt.id, session.attempt.seed
 
     async def chat(
@@ -36,17 +35,17 @@ class Policy:
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
     ) -> Reply:
-        """One reply. `tools`, as functions or as schemas, are shown to the model and are not called."""
+        """Sample one reply. `tools`, as functions or as schemas, are shown to the model and are not called."""
         schemas = [Tool(each).schema if callable(each) else each for each in tools]
-        return await self._at_home(self._session.chat(Ask(messages, schemas, max_tokens, stop)))
+        return await self._on_run_loop(self._session.chat(Ask(messages, schemas, max_tokens, stop)))
 
     async def use_tools(self, messages: list[Any], tools: Sequence[Callable[..., Any]]) -> Reply:
         """Call the tools that the model asks for, until it answers without one. All is appended to `messages`."""
-        return await self._at_home(tool_loop.use_tools(self._session, messages, by_name(map(Tool, tools))))
+        return await self._on_run_loop(use_tools(self._session, messages, by_name(map(Tool, tools))))
 
     async def complete(self, text: str, *, max_tokens: int | None = None, stop: Sequence[str] = ()) -> Reply:
         """Continue plain text, with no chat template. To go on, pass `text + reply.text` and what you add."""
-        return await self._at_home(self._session.complete(text, max_tokens, stop))
+        return await self._on_run_loop(self._session.complete(text, max_tokens, stop))
 
     async def run_command(
         self,
@@ -63,9 +62,11 @@ class Policy:
         if isinstance(command, str) or not command:
             raise TypeError(f"A command is a list of a program and its arguments, not {command!r:.80}.")
         named = self._session.config.variables()
-        added = named | endpoint_variables(self._origin, self.api_key, named) | dict(env or {})
+        added = named | commands.endpoint_variables(self._origin, self.api_key, named) | dict(env or {})
         workdir = None if folder is None else Path(folder)
-        return await self._at_home(commands.run_command([os.fspath(word) for word in command], added, stdin, workdir))
+        return await self._on_run_loop(
+            commands.run_command([os.fspath(word) for word in command], added, stdin, workdir)
+        )
 
     async def _end(self) -> None:
         """Stop whatever the agent has left running."""
@@ -75,7 +76,7 @@ class Policy:
         if running:
             await asyncio.wait(running)
 
-    async def _at_home(self, work: Coroutine[Any, Any, T]) -> T:
+    async def _on_run_loop(self, work: Coroutine[Any, Any, T]) -> T:
         """Agents run on other threads than the session."""
 
         async def tracked() -> T:
@@ -86,4 +87,4 @@ class Policy:
             task.add_done_callback(running.discard)
             return await task
 
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(tracked(), self._home))
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(tracked(), self._run_loop))

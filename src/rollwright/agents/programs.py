@@ -13,8 +13,7 @@ from rollwright.agents.environments import OpenEnvironment, offered_to_reset
 from rollwright.agents.messages import LimitReached
 from rollwright.agents.policy import Policy
 from rollwright.agents.session import Session
-from rollwright.agents.tool_loop import use_tools
-from rollwright.agents.tools import Tool, by_name
+from rollwright.agents.tools import Tool, by_name, use_tools
 from rollwright.core.errors import CallFailed, InputError, suggest
 from rollwright.core.types import Prompt, Schemas
 from rollwright.data import columns
@@ -148,7 +147,7 @@ class _Tools(Program):
             require_signature(factory, "environment", "Environment(**agent.options)", **self._config.options)
             try:
                 async with OpenEnvironment(factory, self._config) as opened:
-                    self._take_note(key, opened)
+                    self._record(key, opened)
             except CallFailed as error:
                 if isinstance(error.__cause__, InputError):
                     raise error.__cause__ from None
@@ -183,7 +182,7 @@ class _Tools(Program):
                 reward = {"score": reward}
             return Ending(reward, await opened.state())
 
-    def _take_note(self, key: str | None, opened: OpenEnvironment) -> None:
+    def _record(self, key: str | None, opened: OpenEnvironment) -> None:
         opened.require_shape()
         name = type(opened.instance).__name__
         tools = by_name([*self._tools.values(), *opened.tools])

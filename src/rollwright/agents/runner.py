@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 from rollwright.agents.commands import CommandFailed
 from rollwright.agents.config import AgentConfig
 from rollwright.agents.endpoint import Endpoint
-from rollwright.agents.framework_errors import BAD_OUTPUT, LIMITS, find_kind
+from rollwright.agents.framework_errors import BAD_OUTPUT, LIMITS, find_kind, stems_from
 from rollwright.agents.messages import LimitReached, Refused
 from rollwright.agents.policy import Policy
 from rollwright.agents.programs import Ending, Program
 from rollwright.agents.session import Session
 from rollwright.agents.tools import shortened
 from rollwright.chat.dialogue import Dialogue
-from rollwright.core.errors import CallFailed, RolloutError
+from rollwright.core.errors import CallFailed, RolloutError, class_names
 from rollwright.core.protocols import Generate
 from rollwright.core.redaction import remember, scrubbed
-from rollwright.core.types import Attempt, Reward, Rollout
+from rollwright.core.types import Attempt, Rollout
 from rollwright.rewards.call import Call
 from rollwright.rewards.on_error import ErrorScores
 from rollwright.runtime.event_loop import uncancellable
@@ -61,36 +61,37 @@ class AgentRunner:
             await self._endpoint.close()
 
     async def __call__(self, attempt: Attempt, generate: Generate) -> Rollout:
-        session, ending, error = Session(self._config, self._dialogue, attempt, generate, self._warned), Ending(), None
-        self._open.add(closed := asyncio.get_running_loop().create_future())
+        session = Session(self._config, self._dialogue, attempt, generate, self._warned)
+        closed = asyncio.get_running_loop().create_future()
+        self._open.add(closed)
         try:
             ending = await self._run(session)
         except Restart:
             return await self(attempt, generate)
-        except (CallFailed, CommandFailed, LimitReached, Refused) as failure:
+        except Refused as failure:
+            return _failed(session.rollout(), str(failure))
+        except (CallFailed, CommandFailed, LimitReached) as failure:
             raised = failure.__cause__ if isinstance(failure, CallFailed) else failure
-            may_be_scored = session.has_replies and not isinstance(failure, Refused)
-            if raised and may_be_scored and (scored := self._blame_model(raised, session)):
-                ending = scored
-            else:
-                error = scrubbed(str(failure))
+            scored = self._blame_model(raised, session) if raised is not None and session.has_replies else None
+            if scored is None:
+                return _failed(session.rollout(), scrubbed(str(failure)))
+            ending = scored
         finally:
             self._open.remove(closed)
             closed.set_result(None)
-        if error is None and not session.has_replies:
-            error = str(
-                session.limit or "The agent ended without a reply from the policy, so there is nothing to train."
-            )
-        return self._ended(session.rollout(), ending) if error is None else _failed(session.rollout(), error)
+        if not session.has_replies:
+            silent = "The agent ended without a reply from the policy, so there is nothing to train."
+            return _failed(session.rollout(), str(session.limit or silent))
+        return self._ended(session.rollout(), ending)
 
     def _blame_model(self, failure: BaseException, session: Session) -> Ending | None:
         """Return how to score a rollout whose exception is the model's doing, or None if it is a failure."""
-        kinds = [kind.__name__ for kind in type(failure).__mro__]
+        kinds = class_names(failure)
         if (score := self._on_error.score(kinds)) is not None:
             return Ending({"score": score, "accuracy": 0, "raised": kinds[0]})
         if kind := find_kind(failure, LIMITS):
             session.limit = LimitReached(f"The agent's framework raised {kind}.")
-        if kind or (session.limit and _stems_from(session.limit, failure)):
+        if kind or (session.limit and stems_from(session.limit, failure)):
             return Ending({"score": 0.0} if self._must_reward else None)
         if kind := find_kind(failure, BAD_OUTPUT):
             return Ending({"score": 0.0, "accuracy": 0, "raised": kind})
@@ -112,7 +113,8 @@ class AgentRunner:
                 await uncancellable(_wind_up(program, policy))
 
     def _ended(self, rollout: Rollout, ending: Ending) -> Rollout:
-        assert rollout.episode is not None
+        episode = rollout.episode
+        assert episode is not None
         result, reward = ending.result, None
         if isinstance(result, str):
             rollout, result = replace(rollout, response=result, starts_in_reasoning=False), None
@@ -128,7 +130,8 @@ class AgentRunner:
                 )
         if reward is None and self._must_reward:
             return _failed(rollout, "The agent gave no reward, and the config names none.")
-        return _with(rollout, reward, {} if self._must_reward else ending.state)
+        state = {} if self._must_reward else ending.state  # only [reward] reads it
+        return replace(rollout, episode=replace(episode, reward=reward, state=state))
 
 
 async def _unless_conflict(program: asyncio.Task[Ending], conflict: asyncio.Future[str]) -> None:
@@ -142,17 +145,6 @@ async def _unless_conflict(program: asyncio.Task[Ending], conflict: asyncio.Futu
 async def _wind_up(program: asyncio.Task[Ending], policy: Policy) -> None:
     await asyncio.gather(program, return_exceptions=True)
     await policy._end()
-
-
-def _stems_from(limit: LimitReached, error: BaseException | None) -> bool:
-    """Then the model used up its turns or tokens, and is scored. An HTTP client's exception repeats the message."""
-    if error is None or isinstance(error, CommandFailed) or str(limit) in str(error):
-        return error is not None
-    return any(_stems_from(limit, each) for each in (error.__cause__, *getattr(error, "exceptions", ())))
-
-
-def _with(rollout: Rollout, reward: Reward | None, state: Mapping[str, object]) -> Rollout:
-    return replace(rollout, episode=rollout.episode and replace(rollout.episode, reward=reward, state=state))
 
 
 def _failed(rollout: Rollout, error: str) -> Rollout:

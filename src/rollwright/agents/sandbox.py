@@ -36,7 +36,7 @@ class Ran:
     output: str
     """Standard output and standard error, as they came."""
     limit: Limit | None = None
-    """The one for which it was killed."""
+    """The limit for which it was killed, if it was."""
 
     def __str__(self) -> str:
         ending = f"[killed: over the limit on {self.limit}]" if self.limit else f"[exit status {self.status}]"
@@ -66,7 +66,7 @@ class Sandbox:
             )
 
     def run(self, command: Sequence[str], files: Mapping[str, str | bytes] | None = None, stdin: str = "") -> Ran:
-        """In a new folder that holds `files`, and is gone afterwards. `python` is the interpreter of the run."""
+        """Run it in a new folder that holds `files`, and is then deleted. `python` is the interpreter of the run."""
         if isinstance(command, str) or not command:
             raise TypeError(f"A command is a list of a program and its arguments, not {command!r:.80}.")
         with _core(), tempfile.TemporaryDirectory(prefix="rollwright-", ignore_cleanup_errors=True) as scratch:

@@ -8,9 +8,8 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 
 from rollwright.agents.config import AgentConfig
-from rollwright.agents.history import History, digests_of
 from rollwright.agents.messages import Ask, LimitReached, Refused, Reply, ToolCall, as_stored, read_messages, read_tools
-from rollwright.agents.turns import Lead, Turn, leaves, replies, segments
+from rollwright.agents.turns import History, Turn, TurnInput, digests_of, leaves, replies, segments
 from rollwright.chat.dialogue import Dialogue, TooLong
 from rollwright.chat.tool_use import Parsed
 from rollwright.core.errors import InputError
@@ -25,7 +24,7 @@ UNKNOWN_FORMAT = (
 
 
 class Session:
-    """It lives on the run's event loop."""
+    """Its methods must be called on the run's event loop."""
 
     def __init__(
         self, config: AgentConfig, dialogue: Dialogue, attempt: Attempt, generate: Generate, warned: set[str]
@@ -35,8 +34,8 @@ class Session:
         self._history = History(dialogue, as_sampled=config.history == "sampled")
         self._asked: Counter[str] = Counter()
         self._last: Reply | None = None
-        self._tokens_left, self._promised = attempt.sampling.max_new_tokens, 0
-        self._settled = asyncio.Event()
+        self._tokens_left, self._reserved_tokens = attempt.sampling.max_new_tokens, 0
+        self._tokens_released = asyncio.Event()
         self._calls: set[asyncio.Future[Generation]] = set()
         self._context = contextvars.copy_context()  # or a call through the endpoint would leave the rollout's trace
         self.is_open = True
@@ -45,7 +44,7 @@ class Session:
         """A tool's wait for the model is no fault of its own."""
         self.counts: Counter[str] = Counter()
         self.limit: LimitReached | None = None
-        """What the call that began last has met. An earlier one that ends well afterwards does not undo it."""
+        """The limit that the latest call ran into. An earlier call that ends well afterwards does not undo it."""
 
     @property
     def has_replies(self) -> bool:
@@ -55,15 +54,15 @@ class Session:
         messages, tools = self._read(ask)
         digests = digests_of(messages, tools)
         with self._refusing():
-            lead = self._history.chat_lead(messages, tools, digests)
-        generation, seed = await self._sample(lead, ask, digests[-1])
+            given = self._history.chat_input(messages, tools, digests)
+        generation, seed = await self._sample(given, ask, digests[-1])
         text, stop = self._text(generation, ask)
         tool_use = self._dialogue.chat.template.tool_use
-        parsed = tool_use.parse(_before(stop, text), lead.passage.text, () if ask.max_calls == 0 else tools)
-        reply = self._reply(lead, generation, text, stop, replace(parsed, calls=parsed.calls[: ask.max_calls]), seed)
+        parsed = tool_use.parse(_before(stop, text), given.passage.text, () if ask.max_calls == 0 else tools)
+        reply = self._reply(given, generation, text, stop, replace(parsed, calls=parsed.calls[: ask.max_calls]), seed)
         offered = {tool["function"]["name"] for tool in tools}
         self.counts["malformed_calls"] += sum(call.name not in offered for call in reply.tool_calls)
-        self._history.add_chat(Turn(lead, generation, reply.message), digests[-1], text)
+        self._history.add_chat(Turn(given, generation, reply.message), digests[-1], text)
         return reply
 
     async def complete(self, text: str, max_tokens: int | None, stop: Sequence[str]) -> Reply:
@@ -71,16 +70,16 @@ class Session:
             raise Refused(f"The text to complete must be a string that is not empty, but is {text!r:.80}.")
         ask = Ask(text, (), max_tokens, stop)
         with self._refusing():
-            lead = self._history.plain_lead(text)
-        generation, seed = await self._sample(lead, ask, text)
+            given = self._history.plain_input(text)
+        generation, seed = await self._sample(given, ask, text)
         written, ended = self._text(generation, ask)
-        self._history.add_plain(Turn(lead, generation, {"role": "assistant", "content": written}), text)
-        return self._reply(lead, generation, written, ended, Parsed(_before(ended, written), ""), seed)
+        self._history.add_plain(Turn(given, generation, {"role": "assistant", "content": written}), text)
+        return self._reply(given, generation, written, ended, Parsed(_before(ended, written), ""), seed)
 
     def count_tokens(self, ask: Ask) -> int:
         messages, tools = self._read(ask)
         try:
-            return len(self._history.chat_lead(messages, tools, digests_of(messages, tools)).ids)
+            return len(self._history.chat_input(messages, tools, digests_of(messages, tools)).ids)
         except (TooLong, InputError) as error:
             raise Refused(f"The tokens cannot be counted: {error}") from None
 
@@ -102,7 +101,7 @@ class Session:
             segments(ends),
             last.text,
             last.finish_reason if self.limit is None else "length",
-            self._dialogue.chat.starts_in_reasoning(ends[-1].lead.passage.text),
+            self._dialogue.chat.starts_in_reasoning(ends[-1].input.passage.text),
             max_length=self.attempt.sampling.max_new_tokens,
             episode=episode,
         )
@@ -113,13 +112,13 @@ class Session:
             raise Refused(UNKNOWN_FORMAT)
         return messages, tools
 
-    async def _sample(self, lead: Lead, ask: Ask, name: str) -> tuple[Generation, int]:
+    async def _sample(self, given: TurnInput, ask: Ask, name: str) -> tuple[Generation, int]:
         """The seed goes by what is asked, so that the order in which subagents call does not matter."""
         if isinstance(ask.stop, str) or not all(isinstance(each, str) and each for each in ask.stop):
             raise Refused(f"The stop strings must be a list of texts that are not empty, but are {ask.stop!r:.80}.")
         if ask.max_tokens is not None and (not isinstance(ask.max_tokens, int) or ask.max_tokens < 1):
             raise Refused(f"The most tokens must be a whole number above 0, but is {ask.max_tokens!r:.80}.")
-        attempt, ids, context = self.attempt, lead.ids, self._dialogue.chat.context
+        attempt, ids, context = self.attempt, given.ids, self._dialogue.chat.context
         if context is not None and len(ids) >= context:
             raise self._too_long(f"{len(ids):,} tokens")
         caps = ask.max_tokens, self.config.max_turn_tokens, context and context - len(ids)
@@ -132,9 +131,9 @@ class Session:
                 ids,
                 sampling,
                 seed,
-                prompt_length=len(lead.root.ids),
-                pixels=lead.pixels,
-                routes=lead.routes,
+                prompt_length=len(given.root.ids),
+                pixels=given.root.pixels,
+                routes=given.routes,
                 conversation_id=attempt.conversation_id,
                 reply_start=len(ids),
                 is_turn=True,
@@ -152,9 +151,9 @@ class Session:
     @asynccontextmanager
     async def _budget(self, wanted: int) -> AsyncIterator[int]:
         """A call waits for others that might leave it too few tokens, so that together they never pass the limit."""
-        while self._promised and self._promised + wanted > self._tokens_left:
-            self._settled.clear()
-            await self._settled.wait()
+        while self._reserved_tokens and self._reserved_tokens + wanted > self._tokens_left:
+            self._tokens_released.clear()
+            await self._tokens_released.wait()
         if not self.is_open:
             raise Refused("The rollout has ended.")
         if len(self._history.turns) + len(self._calls) >= self.config.max_turns:
@@ -163,27 +162,27 @@ class Session:
             tokens = self.attempt.sampling.max_new_tokens
             raise self._limited(f"The rollout has had its {tokens:,} tokens (rollout.max_new_tokens).")
         self.limit = None
-        self._promised += granted
+        self._reserved_tokens += granted
         try:
             yield granted
         finally:
-            self._promised -= granted
-            self._settled.set()
+            self._reserved_tokens -= granted
+            self._tokens_released.set()
 
     def _text(self, generation: Generation, ask: Ask) -> tuple[str, str | None]:
-        """Also the first of the call's own stop strings that is in it."""
+        """Return the reply's text, and the first of the call's own stop strings that is in it."""
         stop_ids = self.attempt.sampling.stop_ids
         text = self._dialogue.chat.decode([token for token in generation.ids if token not in stop_ids])
         return text, min((each for each in ask.stop if each in text), key=text.index, default=None)
 
     def _reply(
-        self, lead: Lead, generation: Generation, text: str, stop: str | None, parsed: Parsed, seed: int
+        self, given: TurnInput, generation: Generation, text: str, stop: str | None, parsed: Parsed, seed: int
     ) -> Reply:
         # An id has nine characters, as Mistral's templates demand.
         calls = tuple(ToolCall(f"{derive_seed(seed, at):016x}"[-9:], *call) for at, call in enumerate(parsed.calls))
         malformed = parsed.problem if generation.finish_reason != "length" else None
         self.counts.update(tool_calls=len(calls), malformed_calls=malformed is not None)
-        sizes = len(lead.ids), len(generation.ids)
+        sizes = len(given.ids), len(generation.ids)
         self._last = Reply(
             text, parsed.content, parsed.reasoning, calls, malformed, generation.finish_reason, stop, *sizes
         )

@@ -1,6 +1,6 @@
 """The default agent: one prompt, one response."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from rollwright.core.protocols import Generate
@@ -10,20 +10,12 @@ if TYPE_CHECKING:
     from rollwright.chat.chat import Chat
 
 
-@dataclass(frozen=True)
-class _Rendered:
-    prompt: Prompt
-    starts_in_reasoning: bool
-    stop: tuple[str, ...]
-    """Texts that end the assistant's turn."""
-
-
 class SingleTurn:
     can_be_interrupted = True
 
     def __init__(self, chat: "Chat") -> None:
         self._chat = chat
-        self._last_rendered: _Rendered | None = None
+        self._last_rendered: tuple[Prompt, bool, tuple[str, ...]] | None = None
         self._last_read: tuple[Prompt, Segment] | None = None
 
     async def counters(self) -> dict[str, float]:
@@ -31,7 +23,7 @@ class SingleTurn:
 
     async def __call__(self, attempt: Attempt, generate: Generate) -> Rollout:
         sampling, so_far = attempt.sampling, attempt.so_far
-        rendered = self._render(attempt.prompt)
+        starts_in_reasoning, stops = self._render(attempt.prompt)
         segment = so_far.segments[0] if so_far else self._read(attempt.prompt)
         budget = sampling.max_new_tokens - segment.trained_tokens
         if self._chat.context is not None:
@@ -39,7 +31,7 @@ class SingleTurn:
         request = Request(
             attempt.id,
             segment.ids,
-            replace(sampling, max_new_tokens=budget, stop=(*sampling.stop, *rendered.stop)),
+            replace(sampling, max_new_tokens=budget, stop=(*sampling.stop, *stops)),
             attempt.seed,
             prompt_length=len(segment.ids) - segment.trained_tokens,
             pixels=segment.pixels,
@@ -51,17 +43,16 @@ class SingleTurn:
         # A stop id is trained like any other token, but it is no part of the text.
         spoken = [token for token in segment.ids[segment.mask].tolist() if token not in sampling.stop_ids]
         text, reason = self._chat.decode(spoken), generation.finish_reason
-        for end in rendered.stop:  # and neither is a text that stands in for one
+        for end in stops:  # and neither is a text that stands in for one
             text = text.partition(end)[0]
-        return Rollout(
-            attempt.id, (segment,), text, reason, rendered.starts_in_reasoning, max_length=sampling.max_new_tokens
-        )
+        return Rollout(attempt.id, (segment,), text, reason, starts_in_reasoning, max_length=sampling.max_new_tokens)
 
-    def _render(self, prompt: Prompt) -> _Rendered:
-        if self._last_rendered is None or self._last_rendered.prompt is not prompt:
+    def _render(self, prompt: Prompt) -> tuple[bool, tuple[str, ...]]:
+        """Return whether the response starts in its reasoning, and the texts that end the assistant's turn."""
+        if self._last_rendered is None or self._last_rendered[0] is not prompt:
             text = self._chat.render(prompt)
-            self._last_rendered = _Rendered(prompt, self._chat.starts_in_reasoning(text), self._chat.stop_after(text))
-        return self._last_rendered
+            self._last_rendered = prompt, self._chat.starts_in_reasoning(text), self._chat.stop_after(text)
+        return self._last_rendered[1:]
 
     def _read(self, prompt: Prompt) -> Segment:
         """A group's rollouts begin one after another, so its prompt and images are processed once."""

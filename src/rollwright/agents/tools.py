@@ -1,9 +1,10 @@
-"""Plain functions as tools: a schema from the signature and the docstring, and arguments checked against it."""
+"""Plain functions as tools: their schemas, and the loop in which the model calls them."""
 
 import copy
 import functools
 import inspect
 import json
+import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any
@@ -13,14 +14,21 @@ from PIL import Image
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
-from rollwright.agents.messages import read_content
-from rollwright.core.errors import InputError
-from rollwright.core.types import Message
-from rollwright.runtime.executor import ThreadAffinity
+from rollwright.agents.messages import Ask, Reply, ToolCall, read_content
+from rollwright.agents.session import Session
+from rollwright.core.errors import CallFailed, InputError
+from rollwright.core.redaction import scrubbed
+from rollwright.core.types import Content, Message
+from rollwright.runtime.executor import Executor, ThreadAffinity
 from rollwright.runtime.plugins import Parameters, name_of
+from rollwright.runtime.trace import span
+
+log = logging.getLogger(__name__)
 
 
 class Tool:
+    """Its schema comes from the function's signature and docstring."""
+
     def __init__(self, function: Callable[..., Any], affinity: ThreadAffinity | None = None) -> None:
         """A method of an environment has its instance's `affinity`."""
         self.run, self.name, self.affinity = function, name_of(function), affinity
@@ -28,7 +36,8 @@ class Tool:
             self.run = functools.wraps(function)(lambda **arguments: list(function(**arguments)))
         if not re.fullmatch(r"[\w.-]+", self.name) or self.name == "lambda":
             raise InputError("A tool needs a name that the model can call it by. Define it with def.")
-        (parameters := Parameters(function)).require_keywords(f"tool {self.name}")
+        parameters = Parameters(function)
+        parameters.require_keywords(f"tool {self.name}")
         doc = docstring_parser.parse(inspect.getdoc(getattr(function, "func", function)) or "")
         described = {each.arg_name: each.description for each in doc.params if each.description}
         try:
@@ -55,7 +64,7 @@ class Tool:
         }
 
     def arguments(self, written: Mapping[str, Any]) -> dict[str, Any]:
-        """Raises ValueError, with a text for the model."""
+        """Check what the model wrote against the signature, or raise ValueError with a text for the model."""
         try:
             checked = self._arguments.model_validate(copy.deepcopy(written))  # or a tool could change the history
         except ValidationError as error:
@@ -72,7 +81,54 @@ def by_name(given: Iterable[Tool]) -> dict[str, Tool]:
     return tools
 
 
-def as_content(result: object, max_chars: int) -> str | list[Message]:
+async def use_tools(session: Session, messages: list[Any], tools: Mapping[str, Tool]) -> Reply:
+    """Appends to `messages`. A reply's calls run in order, since one may depend on the state that another left."""
+    schemas = [tool.schema for tool in tools.values()]
+    while True:
+        reply = await session.chat(Ask(messages, schemas))
+        messages.append(reply.message)
+        if reply.malformed is not None:
+            messages.append({"role": "tool", "content": f"Error: the call cannot be read: {reply.malformed}"})
+        elif not reply.tool_calls:
+            return reply
+        for call in reply.tool_calls:
+            if (tool := tools.get(call.name)) is None:  # the session has counted it
+                content: Content = f"Error: there is no tool {call.name!r:.80}, only {', '.join(tools)}"
+            else:
+                content = await _result(session, call, tool)
+            messages.append({"role": "tool", "content": content, "tool_call_id": call.id, "name": call.name})
+
+
+async def _result(session: Session, call: ToolCall, tool: Tool) -> Content:
+    config = session.config
+
+    def failed(count: str, problem: str, warning: str | None = None) -> str:
+        session.counts[count] += 1
+        if warning is not None and (warning := f"The tool {tool.name} {warning}") not in session.warned:
+            session.warned.add(warning)
+            log.warning("%s, which the model gets as its result: %.200s", warning, scrubbed(problem))
+        return shortened(f"Error: {scrubbed(problem)}", config.max_result_chars)
+
+    try:
+        arguments = tool.arguments(call.arguments)
+    except ValueError as error:
+        return failed("malformed_calls", str(error))
+    try:
+        with span("tool", tool=tool.name):
+            result = await Executor(tool.run, "tool", session.tool_limits, affinity=tool.affinity).call(**arguments)
+        return _as_content(result, config.max_result_chars)
+    except CallFailed as failure:
+        if failure.is_overrun:
+            return failed("tool_timeouts", f"{tool.name} gave no result within {config.tool_timeout:g} s", "was late")
+        return failed("tool_errors", f"{failure.kinds[0]}: {failure.__cause__}", f"raised {failure.kinds[0]}")
+    except ValueError as error:  # such as a damaged image, or a number with too many digits to print
+        return failed("tool_errors", f"the result cannot be shown: {error}", "gave something unfit")
+    finally:
+        if tool.affinity is not None:  # a tool that has run is never called again
+            tool.affinity.may_restart = False
+
+
+def _as_content(result: object, max_chars: int) -> str | list[Message]:
     """Text stays as it is, images and lists of content parts become parts, and all else becomes JSON."""
     if isinstance(result, Image.Image):
         result = [{"type": "image", "image": result}]
@@ -106,11 +162,9 @@ def _shortened_content(content: str | list[Message], limit: int) -> str | list[M
 def _is_part(value: object) -> bool:
     if not isinstance(value, dict):
         return False
-    return (
-        isinstance(value.get("text"), str)
-        if value.get("type") == "text"
-        else value.get("type") == "image" and "image" in value
-    )
+    if value.get("type") == "text":
+        return isinstance(value.get("text"), str)
+    return value.get("type") == "image" and "image" in value
 
 
 def _field(parameter: inspect.Parameter, description: str | None) -> tuple[Any, Any]:

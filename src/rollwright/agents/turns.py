@@ -1,40 +1,45 @@
-"""A rollout's calls of the model, as a tree. Each path from a root to a leaf is one segment."""
+"""A rollout's calls of the model, as a tree. Each path from a root to a leaf is one segment.
 
+A call is matched to the earlier turn that it extends, so that the model reads the very tokens that it sampled.
+"""
+
+import json
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
-from rollwright.chat.dialogue import Passage
+from rollwright.agents.messages import digest
+from rollwright.chat.dialogue import Dialogue, Passage, pictures_in
 from rollwright.core.routes import AnyRoutes, join_routes
-from rollwright.core.types import Generation, Ids, Message, Pixels, Segment
+from rollwright.core.types import Generation, Ids, Message, Schemas, Segment
 
 
 @dataclass(frozen=True, eq=False)
-class Lead:
+class TurnInput:
     """What the model has read when it begins to write: an earlier turn, if it goes on from one, and more."""
 
     parent: "Turn | None"
     passage: Passage
     messages: Sequence[Message]
-    """Those that the passage holds."""
+    """The messages that the passage holds."""
 
     @property
     def earlier(self) -> list["Turn"]:
-        """From the root on."""
+        """The turns before this one, from the root on."""
         turns, turn = [], self.parent
         while turn is not None:
             turns.append(turn)
-            turn = turn.lead.parent
+            turn = turn.input.parent
         return turns[::-1]
 
     @property
     def root(self) -> Segment:
-        return (earlier[0].lead if (earlier := self.earlier) else self).passage.tokens
-
-    @property
-    def pixels(self) -> Pixels | None:
-        return self.root.pixels
+        """The tokens and the images that the conversation begins with."""
+        earlier = self.earlier
+        return earlier[0].input.passage.tokens if earlier else self.passage.tokens
 
     @property
     def ids(self) -> Ids:
@@ -47,46 +52,103 @@ class Lead:
 
 @dataclass(frozen=True, eq=False)
 class Turn:
-    lead: Lead
+    input: TurnInput
     generation: Generation
     reply: Message
 
     @property
     def path(self) -> list["Turn"]:
-        return [*self.lead.earlier, self]
+        return [*self.input.earlier, self]
 
     @property
     def tokens(self) -> Segment:
-        """Its own, read and sampled, without pixels or routes."""
+        """The tokens that it read and sampled, without pixels or routes."""
         sampled = self.generation
         plain = Generation(sampled.ids, sampled.logprobs, sampled.versions, sampled.finish_reason)
-        return Segment.of_context(self.lead.passage.tokens.ids).extended(plain)
+        return Segment.of_context(self.input.passage.tokens.ids).extended(plain)
 
     @property
     def conversation(self) -> list[Message]:
-        return [message for turn in self.path for message in (*turn.lead.messages, turn.reply)]
+        return [message for turn in self.path for message in (*turn.input.messages, turn.reply)]
+
+
+def digests_of(messages: Sequence[Message], tools: Schemas) -> list[str]:
+    """Return digests, of which entry i stands for the tools and the first i messages."""
+    return list(accumulate(messages, digest, initial=json.dumps(tools, sort_keys=True, default=repr)))
+
+
+class History:
+    """One rollout's turns, in the order in which they ended."""
+
+    def __init__(self, dialogue: Dialogue, *, as_sampled: bool) -> None:
+        """Unless `as_sampled`, a turn is extended only where the chat template would write the same text."""
+        self._dialogue, self._as_sampled = dialogue, as_sampled
+        self.turns: list[Turn] = []
+        self._by_digest: defaultdict[str, list[Turn]] = defaultdict(list)
+        self._by_text: list[tuple[str, Turn]] = []
+
+    def chat_input(self, messages: Sequence[Message], tools: Schemas, digests: Sequence[str]) -> TurnInput:
+        """Go on from the latest reply among the messages that is the model's own, if there is one."""
+        dialogue = self._dialogue
+        known = next((count for count in reversed(range(len(messages))) if digests[count] in self._by_digest), 0)
+        if known and not pictures_in(messages[known:]):  # a segment's images are all in its first passage
+            alike = self._by_digest[digests[known]]
+            parent = max(reversed(alike), key=lambda turn: _likeness(turn.reply, messages[known - 1]))
+            passage = dialogue.after_reply(messages, known, tools, parent.generation.ids[-1])
+            if passage is not None and (
+                self._as_sampled
+                or self._text_up_to(parent) + passage.text == dialogue.chat.render_messages(messages, tools)
+            ):
+                return TurnInput(parent, passage, messages[known:])
+        return TurnInput(None, dialogue.opening(messages, tools), messages)
+
+    def add_chat(self, turn: Turn, asked: str, text: str) -> None:
+        """`asked` is the digest of the call. A client sends the reply back as it was parsed, or as its whole `text`."""
+        self.turns.append(turn)
+        for form in {digest(asked, each) for each in (turn.reply, {"role": "assistant", "content": text})}:
+            self._by_digest[form].append(turn)
+
+    def plain_input(self, text: str) -> TurnInput:
+        """Go on from the longest text of an earlier turn that this one begins with, if there is one."""
+        extended = [(known, turn) for known, turn in reversed(self._by_text) if text.startswith(known)]
+        known, parent = max(extended, key=lambda pair: len(pair[0]), default=("", None))
+        added = text[len(known) :]
+        passage = self._dialogue.plain(added if parent else self._dialogue.chat.with_bos(text))
+        return TurnInput(parent, passage, [{"role": "user", "content": added}])
+
+    def add_plain(self, turn: Turn, asked: str) -> None:
+        self.turns.append(turn)
+        self._by_text.append((asked + turn.reply["content"], turn))
+
+    def _text_up_to(self, end: Turn) -> str:
+        return "".join(turn.input.passage.text + self._dialogue.chat.decode(turn.generation.ids) for turn in end.path)
+
+
+def _likeness(reply: Message, returned: Message) -> tuple[bool, bool]:
+    """Rank replies that say the same, by what else a client may have kept of them."""
+    own, given = ([call["id"] for call in each.get("tool_calls", ())] for each in (reply, returned))
+    return own == given, reply.get("reasoning_content") == returned.get("reasoning_content")
 
 
 def leaves(turns: Sequence[Turn]) -> list[Turn]:
-    parents = {turn.lead.parent for turn in turns}
+    parents = {turn.input.parent for turn in turns}
     return [turn for turn in turns if turn not in parents]
 
 
 def segments(ends: Sequence[Turn]) -> tuple[Segment, ...]:
-    """One for each leaf."""
+    """Return a segment for each leaf."""
     return tuple(map(_segment, ends, _trained(ends)))
 
 
 def replies(ends: Sequence[Turn]) -> list[list[int]]:
-    """For each message of each leaf's conversation, how many tokens are trained."""
-    return [
-        [
-            size
-            for turn in end.path
-            for size in (*[0] * len(turn.lead.messages), len(turn.generation.ids) * (turn in own))
-        ]
-        for end, own in zip(ends, _trained(ends), strict=True)
-    ]
+    """Return how many tokens are trained of each message of each leaf's conversation."""
+    sizes: list[list[int]] = []
+    for end, trained in zip(ends, _trained(ends), strict=True):
+        sizes.append([])
+        for turn in end.path:
+            sizes[-1] += [0] * len(turn.input.messages)
+            sizes[-1].append(len(turn.generation.ids) if turn in trained else 0)
+    return sizes
 
 
 def _trained(ends: Sequence[Turn]) -> list[set[Turn]]:
@@ -103,6 +165,6 @@ def _segment(end: Turn, trained: set[Turn]) -> Segment:
         np.concatenate([part.mask & (turn in trained) for turn, part in zip(path, parts, strict=True)]),
         np.concatenate([part.logprobs for part in parts]),
         np.concatenate([part.versions for part in parts]),
-        end.lead.pixels,
+        end.input.root.pixels,
         join_routes(*(turn.generation.routes for turn in path)),
     )

@@ -62,17 +62,17 @@ class SpreadAgents:
             return Rollout(attempt.id, (), "", "abort", error=str(error))
 
     async def _build(self, actor: Actor) -> None:
-        await actor.build(_Served, self._plan)
+        await actor.build(_AgentHost, self._plan)
         await actor.call("start")
 
     async def _run_on(self, actor: Actor, attempt: Attempt, generate: Generate) -> Rollout:
         number, answering = next(self._numbers), set[asyncio.Task[None]]()
         try:
             await actor.call("begin", number, attempt)
-            while isinstance(news := await actor.call("news", number), Request):
-                answering.add(answer := asyncio.create_task(_answer(actor, number, news, generate)))
+            while isinstance(event := await actor.call("next_event", number), Request):
+                answering.add(answer := asyncio.create_task(_answer(actor, number, event, generate)))
                 answer.add_done_callback(answering.discard)
-            rollout: Rollout = news
+            rollout: Rollout = event
             return rollout
         finally:
             for answer in answering:
@@ -104,21 +104,21 @@ async def _answer(actor: Actor, number: int, request: Request, generate: Generat
 
 class _Running:
     def __init__(self, runner: AgentRunner, attempt: Attempt) -> None:
-        self.news: asyncio.Queue[Request | None] = asyncio.Queue()
+        self.requests: asyncio.Queue[Request | None] = asyncio.Queue()
         self.waiting: dict[str, asyncio.Future[Generation | str]] = {}
         self.task = asyncio.create_task(runner(attempt, self._generate))
-        self.task.add_done_callback(lambda _: self.news.put_nowait(None))
+        self.task.add_done_callback(lambda _: self.requests.put_nowait(None))
 
     async def _generate(self, request: Request) -> Generation:
         waiting = self.waiting[request.id] = asyncio.Future[Generation | str]()
-        self.news.put_nowait(request)
+        self.requests.put_nowait(request)
         if isinstance(answer := await waiting, str):
             raise ConnectionAbortedError(answer)
         return answer
 
 
-class _Served:
-    """In the actor."""
+class _AgentHost:
+    """The object that an actor holds. The driver polls it for each rollout's requests and for its end."""
 
     _runner: AgentRunner
 
@@ -136,16 +136,16 @@ class _Served:
     async def begin(self, number: int, attempt: Attempt) -> None:
         self._running[number] = _Running(self._runner, attempt)
 
-    async def news(self, number: int) -> Request | Rollout:
+    async def next_event(self, number: int) -> Request | Rollout:
         running = self._running[number]
-        return await running.news.get() or running.task.result()
+        return await running.requests.get() or running.task.result()
 
     async def answer(self, number: int, request_id: str, answer: Generation | str) -> None:
         if (running := self._running.get(number)) and not (waiting := running.waiting.pop(request_id)).done():
             waiting.set_result(answer)
 
     async def end(self, number: int) -> dict[str, float]:
-        """Returns what the counters have gained."""
+        """Cancel the rollout if it still runs, and return what the counters have gained."""
         if running := self._running.pop(number, None):
             running.task.cancel()
             await asyncio.wait([running.task])

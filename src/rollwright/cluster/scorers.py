@@ -13,7 +13,7 @@ from rollwright.rewards.scorer import RewardScorer
 
 
 class SpreadScorer:
-    """One that dies fails the calls that it had, which are then tried again like any failed reward, and is replaced."""
+    """An actor that dies is replaced. The calls that it had fail, and are tried again like any failed reward."""
 
     def __init__(self, config: RewardConfig, local: RewardScorer, count: int, logs: Path) -> None:
         self._config, self._local, self._actors = config, local, Spread("scorer", count, logs, self._build)

@@ -13,7 +13,7 @@ _FROZEN_SECONDS = 300.0
 
 
 class ActorDown(RunError):
-    pass
+    """The actor's process is gone."""
 
 
 class Spread:
@@ -25,7 +25,7 @@ class Spread:
         self._watches: dict[Actor, asyncio.Task[None]] = {}
 
     async def start(self) -> None:
-        """Otherwise each starts when it is first needed."""
+        """Start them all now. Otherwise each starts when it is first needed."""
         await asyncio.gather(*map(self._starting, range(len(self._actors))))
 
     @asynccontextmanager
@@ -45,7 +45,7 @@ class Spread:
             self._loads[index] -= 1
 
     async def _watch(self, actor: Actor, index: int) -> None:
-        """For as long as it has work. Its own deadlines are no help once its event loop stands still."""
+        """Ping an actor for as long as it has work. Its own deadlines are no help once its event loop stands still."""
         try:
             await asyncio.sleep(_PING_SECONDS)
             while self._loads[index]:

@@ -41,7 +41,7 @@ class CallFailed(RolloutError):
     @classmethod
     def raised(cls, title: str, error: BaseException) -> "CallFailed":
         failure = cls(f"The {title} failed:\n{describe_failure(error)}")
-        failure.kinds = tuple(kind.__name__ for kind in type(error).__mro__)
+        failure.kinds = class_names(error)
         return failure
 
     @classmethod
@@ -76,6 +76,10 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """Return a sentence for an error that names the known word nearest to a mistyped one, or "" if none is near."""
     matches = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def class_names(error: BaseException) -> tuple[str, ...]:
+    return tuple(kind.__name__ for kind in type(error).__mro__)
 
 
 def describe_failure(error: BaseException) -> str:

@@ -5,17 +5,18 @@ from collections.abc import Mapping, Sequence
 from rollwright.core.types import Reward
 from rollwright.rewards.config import Part
 
-OF_FORM = ("regex", "json")
+FORMAT_CHECKS = ("regex", "json")
 """Beside other parts these check a format as a rule, and a right format is no right answer."""
 
 
 class AccuracyRule:
     def __init__(self, parts: Sequence[Part], names: Sequence[str], is_local_builtin: Sequence[bool]) -> None:
         self._names, self._parts = names, parts
-        self._candidates = [at for at, part in enumerate(parts) if part.name not in OF_FORM]
+        self._candidates = [at for at, part in enumerate(parts) if part.name not in FORMAT_CHECKS]
         marked = [at for at, part in enumerate(parts) if part.is_accuracy]
         graders = [at for at in self._candidates if is_local_builtin[at]]
-        self._chosen = next(iter(marked or graders), 0 if len(parts) == 1 else None)
+        only = [0] if len(parts) == 1 else []
+        self._chosen = next(iter(marked or graders or only), None)
 
     def describe(self) -> str:
         if self._chosen is not None:

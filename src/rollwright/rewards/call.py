@@ -14,7 +14,7 @@ MAX_SCORE = 1e15
 """The square of a larger one, summed over a batch, would overflow the learner's float32."""
 _MAX_PARTS = 100
 _ROOM = 20_000
-"""Characters for all the parts of one reward."""
+"""All the parts of one reward may have so many characters."""
 _MAX_DEPTH = 16
 _CUT = "[... cut ...]"
 

@@ -14,7 +14,7 @@ from rollwright.runtime.plugins import Parameters
 
 
 @dataclass(frozen=True)
-class Asked:
+class CallInputs:
     """All that a call is made from."""
 
     prompt: Prompt
@@ -23,9 +23,9 @@ class Asked:
     options: Mapping[str, Any]
     total_steps: int
     is_users: bool = False
-    """A built-in's `answer` is always the model's."""
+    """Only in a user's function can `answer` mean a column. A built-in's is always the model's."""
     completions: str = "auto"
-    """As `reward.completions`."""
+    """The value of `reward.completions`."""
     wants_whole_reasoning: bool = False
     """A completion is to begin with the opening tag of its reasoning, even where the chat template wrote that."""
 
@@ -43,84 +43,88 @@ class Asked:
 @dataclass(frozen=True)
 class Convention:
     title: str
-    make_call: Callable[[Asked], Call]
+    make_call: Callable[[CallInputs], Call]
     arguments: tuple[str, ...]
     """What it offers by name, besides the row's columns if `offers_columns`."""
     takes_group: bool = False
     offers_columns: bool = False
 
 
-def _own(asked: Asked) -> Call:
-    prompt, (rollout, *_) = asked.prompt, asked.rollouts
+def _own(given: CallInputs) -> Call:
+    prompt, rollout = given.prompt, given.rollouts[0]
     written = _of_rollout(rollout)
-    offered = _of_episode(prompt, rollout) | _on_request(asked, written) | _of_row(prompt) | written
-    return asked.by_name(offered | _columns_meant(asked, plural=False))
+    offered = _of_episode(prompt, rollout) | _aliases(given, written) | _of_row(prompt) | written
+    return given.by_name(offered | _columns_meant(given, plural=False))
 
 
-def _own_group(asked: Asked) -> Call:
-    prompt, rollouts = asked.prompt, asked.rollouts
-    episodes, written = _plural(_of_episode(prompt, each) for each in rollouts), _plural(map(_of_rollout, rollouts))
-    offered = episodes | _on_request(asked, written) | _of_row(prompt) | written
-    return asked.by_name(offered | _columns_meant(asked, plural=True), size=len(rollouts))
+def _own_group(given: CallInputs) -> Call:
+    prompt, rollouts = given.prompt, given.rollouts
+    episodes = _plural(_of_episode(prompt, each) for each in rollouts)
+    written = _plural(map(_of_rollout, rollouts))
+    offered = episodes | _aliases(given, written) | _of_row(prompt) | written
+    return given.by_name(offered | _columns_meant(given, plural=True), size=len(rollouts))
 
 
-def _on_request(asked: Asked, written: Mapping[str, Any]) -> dict[str, Any]:
-    """Other ways to the same values, which `**kwargs` need not hold twice. A column of the same name goes first."""
+def _aliases(given: CallInputs, written: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the aliases that the function names. They are left out of `**kwargs`, which has their values already."""
     offered = {f"model_{name}": value for name, value in written.items() if name.startswith(("answer", "reasoning"))}
-    offered["row"] = dict(asked.prompt.columns)
-    return {name: value for name, value in offered.items() if name in asked.parameters.named}
+    offered["row"] = dict(given.prompt.columns)
+    return {name: value for name, value in offered.items() if name in given.parameters.named}
 
 
-def _columns_meant(asked: Asked, *, plural: bool) -> dict[str, Any]:
-    meant = columns_meant(asked.parameters, asked.prompt, plural=plural) if asked.is_users else {}
-    return {name: asked.prompt.columns[column] for name, column in meant.items()}
+def _columns_meant(given: CallInputs, *, plural: bool) -> dict[str, Any]:
+    meant = columns_meant(given.parameters, given.prompt, plural=plural) if given.is_users else {}
+    return {name: given.prompt.columns[column] for name, column in meant.items()}
 
 
-def _trl(asked: Asked) -> Call:
-    prompt, rollouts, notes = asked.prompt, asked.rollouts, Notes(size := len(asked.rollouts))
-    if asked.wants_whole_reasoning:
+def _trl(given: CallInputs) -> Call:
+    prompt, rollouts = given.prompt, given.rollouts
+    size = len(rollouts)
+    notes = Notes(size)
+    if given.wants_whole_reasoning:
         rollouts = [
             replace(each, response="<think>\n" + each.response) if each.starts_in_reasoning else each
             for each in rollouts
         ]
-    is_chat = asked.is_chat
+    is_chat = given.is_chat
     step = max((int(segment.versions.max()) for each in rollouts for segment in each.segments), default=0)
     offered = {name: [value] * size for name, value in prompt.columns.items() if name != "prompt"} | {
         "prompts": [as_messages(prompt.content) if is_chat else prompt.content] * size,
         "completions": [_completion(each) if is_chat else each.response for each in rollouts],
         "completion_ids": [each.response_ids for each in rollouts],
-        "trainer_state": SimpleNamespace(global_step=max(0, step), max_steps=asked.total_steps),
+        "trainer_state": SimpleNamespace(global_step=max(0, step), max_steps=given.total_steps),
         "log_extra": notes.log_extra,
         "log_metric": notes.log_metric,
     }
-    if rollouts[0].episode is not None or "environments" in asked.parameters.required:
+    if rollouts[0].episode is not None or "environments" in given.parameters.required:
         offered["environments"] = [each.episode and SimpleNamespace(**each.episode.state) for each in rollouts]
-    return asked.by_name(offered, size=size, notes=notes)
+    return given.by_name(offered, size=size, notes=notes)
 
 
-def _verl(asked: Asked) -> Call:
-    offered = _as_verl(asked.prompt, asked.rollouts[0])
-    if "solution_str" in asked.parameters.named:
-        return asked.by_name(offered)
+def _verl(given: CallInputs) -> Call:
+    offered = _as_verl(given.prompt, given.rollouts[0])
+    if "solution_str" in given.parameters.named:
+        return given.by_name(offered)
     # verl's prime manager goes by position, and its own graders take only the response and the truth.
-    count, values = len(set(asked.parameters.required) - set(asked.options)), list(offered.values())
-    return Call(
-        asked.options, values[1:3] if count == 2 else values[: len(asked.parameters.named.keys() - asked.options)]
-    )
+    values = list(offered.values())
+    if len(set(given.parameters.required) - given.options.keys()) == 2:
+        return Call(given.options, values[1:3])
+    return Call(given.options, values[: len(given.parameters.named.keys() - given.options.keys())])
 
 
-def _verl_batch(asked: Asked) -> Call:
-    return asked.by_name(_plural(_as_verl(asked.prompt, each) for each in asked.rollouts), size=len(asked.rollouts))
+def _verl_batch(given: CallInputs) -> Call:
+    return given.by_name(_plural(_as_verl(given.prompt, each) for each in given.rollouts), size=len(given.rollouts))
 
 
-def _slime(asked: Asked, *, group: bool = False) -> Call:
+def _slime(given: CallInputs, *, group: bool = False) -> Call:
     args = SimpleNamespace(
-        **{"reward_key": None, "rollout_max_response_len": asked.rollouts[0].max_length, **asked.options}
+        **{"reward_key": None, "rollout_max_response_len": given.rollouts[0].max_length, **given.options}
     )
-    samples = [Sample.of(asked.prompt, rollout) for rollout in asked.rollouts]
-    return Call(
-        {}, (args, samples if group else samples[0]), len(samples) if group else None, args.reward_key or "score"
-    )
+    samples = [Sample.of(given.prompt, rollout) for rollout in given.rollouts]
+    score_key = args.reward_key or "score"
+    if group:
+        return Call({}, (args, samples), len(samples), score_key)
+    return Call({}, (args, samples[0]), score_key=score_key)
 
 
 def _of_row(prompt: Prompt) -> dict[str, Any]:
@@ -145,7 +149,8 @@ def _of_episode(prompt: Prompt, rollout: Rollout) -> dict[str, Any]:
 def _completion(rollout: Rollout) -> list[Message]:
     if (episode := rollout.episode) is None:
         return [{"role": "assistant", "content": rollout.response}]
-    return list(episode.conversations[-1][next(at for at, size in enumerate(episode.replies[-1]) if size) :])
+    first_reply = next(index for index, size in enumerate(episode.replies[-1]) if size)
+    return list(episode.conversations[-1][first_reply:])
 
 
 def _as_verl(prompt: Prompt, rollout: Rollout) -> dict[str, Any]:
@@ -180,7 +185,7 @@ CONVENTIONS = {
     "verl": Convention("as verl does", _verl, _VERL),
     "verl_batch": Convention("as verl's batch manager does", _verl_batch, tuple(f"{each}s" for each in _VERL), True),
     "slime": Convention("as slime does", _slime, ()),
-    "slime_group": Convention("as slime does with a group", lambda asked: _slime(asked, group=True), (), True),
+    "slime_group": Convention("as slime does with a group", lambda given: _slime(given, group=True), (), True),
 }
 
 
@@ -193,10 +198,10 @@ def infer_convention(parameters: Parameters) -> str:
             return "rollwright"
     if len(names) > 1 and (names[0].lstrip("_") == "args" or names[1] in ("sample", "samples")):
         return "slime_group" if names[1] == "samples" else "slime"
-    telling = {
+    telltale_names = {
         "trl": _TRL[:4],
         "verl": ("solution_str", "predict_str"),
         "verl_batch": ("solution_strs",),
         "group": (*_OF_GROUP[:5], "model_answers", "model_reasonings"),
     }
-    return next((name for name, signs in telling.items() if set(signs).intersection(names)), "rollwright")
+    return next((name for name, signs in telltale_names.items() if set(signs).intersection(names)), "rollwright")

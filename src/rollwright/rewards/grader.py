@@ -15,7 +15,7 @@ from rollwright.core.redaction import masked, remember
 from rollwright.core.types import Prompt, Reward, Rollout
 from rollwright.rewards.builtins import BUILTINS
 from rollwright.rewards.config import Grading
-from rollwright.rewards.conventions import CONVENTIONS, Asked, infer_convention
+from rollwright.rewards.conventions import CONVENTIONS, CallInputs, infer_convention
 from rollwright.rewards.loading import load_function, load_in_worker
 from rollwright.rewards.on_error import ErrorScores
 from rollwright.rewards.own_arguments import columns_meant
@@ -60,7 +60,7 @@ class Grader:
         self._is_trls = str(getattr(function, "__module__", "")).startswith("trl.rewards")
         self._completions = "messages" if self._is_trls and config.completions == "auto" else config.completions
         self._may_need_messages = convention == "trl" and self._completions == "auto"
-        self._first_meanings: tuple[str, set[str]] | None = None
+        self._first_row_columns: tuple[str, set[str]] | None = None
         self._check_row = getattr(function, "check", builtin.check) if builtin else None
         self._on_error = ErrorScores(config.on_error, "reward.on_error")
 
@@ -76,7 +76,7 @@ class Grader:
     @property
     def fingerprint(self) -> str:
         """Once the rows have been checked, it also tells which arguments are columns."""
-        columns = sorted(self._first_meanings[1]) if self._first_meanings else []
+        columns = sorted(self._first_row_columns[1]) if self._first_row_columns else []
         return self._code + "".join(f", with the column {name}" for name in columns)
 
     def use_workers(self, options: dict[str, Any] | None = None) -> None:
@@ -116,14 +116,14 @@ class Grader:
         self, prompt: Prompt, rollouts: Sequence[Rollout], total_steps: int
     ) -> Sequence[Reward | CallFailed | None]:
         """Make one call, and return a result for each rollout. None says that the function does not apply to it."""
-        asked = self._asked(prompt, rollouts, total_steps)
+        inputs = self._inputs(prompt, rollouts, total_steps)
         try:
-            rewards = await self._call(asked)
+            rewards = await self._call(inputs)
         except CallFailed as failure:
-            if self._may_need_messages and not asked.is_chat and _ERRORS_OF_TEXT.intersection(failure.kinds):
-                await self._refuse_if_messages_work(asked, failure)
+            if self._may_need_messages and not inputs.is_chat and _ERRORS_OF_TEXT.intersection(failure.kinds):
+                await self._refuse_if_messages_work(inputs, failure)
             return [self._score_failure(failure)] * len(rollouts)
-        if not asked.is_chat and len({each and each.score for each in rewards}) > 1:  # it can tell texts apart
+        if not inputs.is_chat and len({each and each.score for each in rewards}) > 1:  # it can tell texts apart
             self._may_need_messages = False
         return rewards
 
@@ -132,16 +132,16 @@ class Grader:
             await self._workers.close()
 
     def example_call(self, prompt: Prompt, rollout: Rollout) -> dict[str, Any]:
-        """The value that each of the function's arguments would have, by its name."""
-        call = self.convention.make_call(replace(self._asked(prompt, [rollout], 0), options=masked(self._options)))
+        """Return the value that each of the function's arguments would have, by its name."""
+        call = self.convention.make_call(replace(self._inputs(prompt, [rollout], 0), options=masked(self._options)))
         return dict(zip(self._parameters.named, call.args, strict=False)) | dict(call.kwargs)
 
-    def _asked(self, prompt: Prompt, rollouts: Sequence[Rollout], total_steps: int) -> Asked:
+    def _inputs(self, prompt: Prompt, rollouts: Sequence[Rollout], total_steps: int) -> CallInputs:
         function = self._parameters, self._options
-        return Asked(prompt, rollouts, *function, total_steps, self.is_own, self._completions, self._is_trls)
+        return CallInputs(prompt, rollouts, *function, total_steps, self.is_own, self._completions, self._is_trls)
 
-    async def _call(self, asked: Asked) -> list[Reward | None]:
-        call = self.convention.make_call(asked)
+    async def _call(self, inputs: CallInputs) -> list[Reward | None]:
+        call = self.convention.make_call(inputs)
         if self._workers is not None:
             return list(await self._workers.call(call))
         async with self._turns:
@@ -158,13 +158,13 @@ class Grader:
             return failure
         return Reward(score, {"accuracy": 0.0, "raised": failure.kinds[0]})
 
-    async def _refuse_if_messages_work(self, asked: Asked, failure: CallFailed) -> None:
+    async def _refuse_if_messages_work(self, inputs: CallInputs, failure: CallFailed) -> None:
         try:
-            await self._call(replace(asked, completions="messages"))
+            await self._call(replace(inputs, completions="messages"))
         except CallFailed:
             return
         raise RolloutError(
-            f"The reward {self.name} needs messages. {asked.prompt.id} is plain text, so it was given text, "
+            f"The reward {self.name} needs messages. {inputs.prompt.id} is plain text, so it was given text, "
             f'as in TRL. Set reward.completions = "messages". {failure}'
         )
 
@@ -186,7 +186,7 @@ class Grader:
         named = {name for name in meant if name in self._parameters.named and name not in self._options}
         if empty := [name for name in named if prompt.columns[meant[name]] is None]:
             raise InputError(f"The reward needs the column {meant[empty[0]]!r}, and it is empty in {prompt.id}.")
-        first, of_first = self._first_meanings = self._first_meanings or (prompt.id, named)
+        first, of_first = self._first_row_columns = self._first_row_columns or (prompt.id, named)
         if differing := sorted(named ^ of_first):
             raise InputError(
                 f"The reward's argument {differing[0]!r} is a column, which only one of {first} and {prompt.id} has."

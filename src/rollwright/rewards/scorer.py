@@ -9,7 +9,7 @@ from rollwright.core.errors import CallFailed, InputError, suggest
 from rollwright.core.redaction import scrubbed
 from rollwright.core.types import Prompt, Reward, Rollout
 from rollwright.data.columns import own_source
-from rollwright.rewards.accuracy import OF_FORM, AccuracyRule
+from rollwright.rewards.accuracy import FORMAT_CHECKS, AccuracyRule
 from rollwright.rewards.call import MAX_SCORE
 from rollwright.rewards.config import Grading, RewardConfig, Sum
 from rollwright.rewards.grader import Grader
@@ -28,7 +28,7 @@ class RewardScorer:
         self._default = _Sum(config) if config.is_set or not config.by_source else None
         self.sources_seen: set[str | None] = set()
         self.total_steps = 0
-        """For rewards that change over a run."""
+        """The length of the run, for rewards that change over it."""
 
     @property
     def fingerprint(self) -> str:
@@ -69,7 +69,7 @@ class RewardScorer:
         chosen, scored = self._sum_for(prompt), []
         for rollout, result in zip(rollouts, await chosen(prompt, rollouts, self.total_steps), strict=True):
             if isinstance(result, Reward):
-                result = _in_range(chosen.with_agents(result, rollout))
+                result = _in_range(chosen.add_agents_reward(result, rollout))
             # A worker's process does not know the run's secrets, so they are taken out here.
             if isinstance(result, CallFailed):
                 scored.append(replace(rollout, error=str(result)))
@@ -116,7 +116,7 @@ class _Sum:
             f"{name}_{names[: at + 1].count(name)}" if name in names[:at] else name for at, name in enumerate(names)
         ]
         self._accuracy = AccuracyRule(self._parts, self.names, [each.is_local_builtin for each in self.graders])
-        self._checks_form = config.name in OF_FORM
+        self._checks_form = config.name in FORMAT_CHECKS
 
     def describe_accuracy(self) -> str:
         if len(self._parts) > 1 or any(part.is_accuracy for part in self._parts):
@@ -140,11 +140,12 @@ class _Sum:
             return given[0]
         parts: dict[str, Any] = {"accuracy": self._accuracy(given)}
         for at, reward in given.items():
-            parts[name := self.names[at]] = reward.score
+            name = self.names[at]
+            parts[name] = reward.score
             parts |= {f"{name}/{key}": value for key, value in reward.parts.items() if key != "accuracy"}
         return Reward(sum(self._parts[at].weight * reward.score for at, reward in given.items()), parts)
 
-    def with_agents(self, reward: Reward, rollout: Rollout) -> Reward:
+    def add_agents_reward(self, reward: Reward, rollout: Rollout) -> Reward:
         """An agent's or an environment's own reward is added to the run's."""
         if rollout.episode is None or (own := rollout.episode.reward) is None:
             return reward
@@ -182,5 +183,5 @@ async def _grade(
 
 
 async def _all(work: Sequence[Awaitable[T]]) -> list[T]:
-    """There is usually one, which needs no task of its own."""
+    """Await them all. There is usually just one, which needs no task of its own."""
     return [await work[0]] if len(work) == 1 else await asyncio.gather(*work)

@@ -21,5 +21,5 @@ def tune_allocation() -> None:
 
 
 def untuned_environment() -> dict[str, str]:
-    """For another program, such as a server, which has its own needs."""
+    """Return the variables for another program, such as a server, which has its own needs."""
     return {name: value for name, value in os.environ.items() if name not in _added}

@@ -27,31 +27,18 @@ import numpy as np
 
 from rollwright.core.redaction import HIDDEN, is_secret, remember, without_credentials
 from rollwright.runtime.own_modules import is_installed, is_own, note_source, volatile_variables
-from rollwright.runtime.plugins import spelled_code
+from rollwright.runtime.plugins import serialize_code
 
-_Spell = Callable[..., str]
-_SPELLED_BY_REPR = (
-    type(None),
-    int,
-    float,
-    complex,
-    bytes,
-    range,
-    Decimal,
-    Fraction,
-    Enum,
-    PurePath,
-    date,
-    time,
-    timedelta,
-)
+_Serialize = Callable[..., str]
+_NUMBERS = (int, float, complex, Decimal, Fraction)
+_KNOWN_BY_REPR = (*_NUMBERS, type(None), bytes, range, Enum, PurePath, date, time, timedelta)
 _COLLECTIONS = (dict, MappingProxyType, list, tuple, deque, set, frozenset)
 _READ_AN_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _MAX_DEPTH = 32
 _SHORTEST_KEY = 12
 
-_began_as: dict[tuple[str, str], str] = {}
-"""What a run of this process has itself made of a value, such as a counter or a cache, and what it was before."""
+_original_digests: dict[tuple[str, str], str] = {}
+"""For a value that a run in this process has changed itself, such as a counter, its digest before that run."""
 
 
 def fingerprints(functions: Mapping[str, Sequence[Any]]) -> dict[str, str]:
@@ -59,7 +46,7 @@ def fingerprints(functions: Mapping[str, Sequence[Any]]) -> dict[str, str]:
     found = {
         f"the {kind}'s {name}": digest for kind, own in functions.items() for name, digest in _Walk(own).digests.items()
     }
-    return {name: _began_as.get((name, digest), digest) for name, digest in found.items()}
+    return {name: _original_digests.get((name, digest), digest) for name, digest in found.items()}
 
 
 @contextmanager
@@ -71,14 +58,14 @@ def own_changes_ignored(functions: Mapping[str, Sequence[Any]], before: Mapping[
         with suppress(RuntimeError):  # a call that overran its deadline may still be changing a collection
             for name, digest in fingerprints(functions).items():
                 if before.get(name, digest) != digest:
-                    _began_as[name, digest] = before[name]
+                    _original_digests[name, digest] = before[name]
 
 
 class _Walk:
     """Follows names from the functions outwards. Of a module or an object, only members that some code names count."""
 
     def __init__(self, functions: Sequence[Any]) -> None:
-        self._spelled: defaultdict[str, list[str]] = defaultdict(list)
+        self._texts: defaultdict[str, list[str]] = defaultdict(list)
         self._seen: dict[int, Any] = {}
         self._followed: set[tuple[int, str]] = set()
         self._attributes: set[str] = set()
@@ -86,13 +73,13 @@ class _Walk:
         self._waiting: deque[tuple[str, Any]] = deque(("definition", each) for each in functions)
         while self._waiting:
             name, value = self._waiting.popleft()
-            self._spelled[name].append(self._spell(value, name, 0))
+            self._texts[name].append(self._serialize(value, name, 0))
             if not self._waiting:
                 self._follow_attributes()
 
     @property
     def digests(self) -> dict[str, str]:
-        return {name: _digest(repr(sorted(each)).encode()) for name, each in self._spelled.items()}
+        return {name: _digest(repr(sorted(each)).encode()) for name, each in self._texts.items()}
 
     def _follow_attributes(self) -> None:
         for owner in self._owners:
@@ -105,13 +92,13 @@ class _Walk:
             self._followed.add((id(owner), name))
             self._waiting.append((name, volatile_variables(owner.get("__file__")).get(name, owner[name])))
 
-    def _spell(self, value: Any, name: str, depth: int) -> str:
+    def _serialize(self, value: Any, name: str, depth: int) -> str:
         def inner(each: Any, called: Any = name) -> str:
-            return self._spell(each, str(called), depth + 1) if depth < _MAX_DEPTH else ""
+            return self._serialize(each, str(called), depth + 1) if depth < _MAX_DEPTH else ""
 
         if isinstance(value, str):
             return repr(_without_key(value, name))
-        if isinstance(value, _SPELLED_BY_REPR):
+        if isinstance(value, _KNOWN_BY_REPR):
             return repr(value)
         if isinstance(value, np.ndarray | np.generic):
             return inner(value.tolist()) if value.dtype.hasobject else _digest(value.tobytes())
@@ -121,14 +108,14 @@ class _Walk:
             return ""
         self._seen[id(value)] = value
         if isinstance(value, _COLLECTIONS):
-            spelled = _spell_collection(value, inner)
+            text = _serialize_collection(value, inner)
             del self._seen[id(value)]  # it was there only in case it holds itself
-            return spelled
+            return text
         if isinstance(value, FunctionType):
-            return self._spell_function(value, inner)
-        return self._spell_object(value, inner)
+            return self._serialize_function(value, inner)
+        return self._serialize_object(value, inner)
 
-    def _spell_function(self, function: FunctionType, inner: _Spell) -> str:
+    def _serialize_function(self, function: FunctionType, inner: _Serialize) -> str:
         """A package's function is known by its name, and by what it closes over, as one from a factory does."""
         code, cells = function.__code__, {}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -147,9 +134,9 @@ class _Walk:
         names, defaults = code.co_varnames[: code.co_argcount], function.__defaults__ or ()
         by_name = dict(zip(reversed(names), reversed(defaults), strict=False)) | (function.__kwdefaults__ or {})
         self._note(sys.modules.get(function.__module__))
-        return spelled_code(code) + inner(by_name)
+        return serialize_code(code) + inner(by_name)
 
-    def _spell_object(self, value: Any, inner: _Spell) -> str:
+    def _serialize_object(self, value: Any, inner: _Serialize) -> str:
         if isinstance(value, ModuleType):
             if is_own(value):
                 self._owners.append(vars(value))
@@ -185,7 +172,7 @@ def _without_key(text: str, name: str) -> str:
 
 
 def _parts_of(value: Any) -> list[Any] | None:
-    """What a value of one of the standard library's small types is made of."""
+    """Return what a value of one of the standard library's small types is made of."""
     if isinstance(value, re.Pattern):
         return [value.pattern, int(value.flags)]
     if isinstance(value, string.Template):
@@ -203,7 +190,7 @@ def _parts_of(value: Any) -> list[Any] | None:
     return [value.func] if isinstance(value, functools.cached_property) else None
 
 
-def _spell_collection(value: Any, inner: _Spell) -> str:
+def _serialize_collection(value: Any, inner: _Serialize) -> str:
     if isinstance(value, Mapping):
         items = sorted(inner(key, "") + ":" + inner(each, key) for key, each in list(value.items()))
         items.append(inner(getattr(value, "default_factory", None)))
@@ -220,7 +207,7 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _own_module(name: str) -> ModuleType | None:
-    """One that a function imports when it is called. A package is not imported just to be passed over."""
+    """Import a module that a function imports when it is called, unless it is an installed package."""
     with suppress(Exception):  # the function will meet the same error, and it is reported then
         spec = importlib.util.find_spec(name.partition(".")[0])
         if spec is not None and spec.has_location and not is_installed(str(spec.origin)):

@@ -29,7 +29,7 @@ def is_installed(file: str) -> bool:
 
 
 def is_own(module: ModuleType | None) -> bool:
-    """A notebook's module has no file."""
+    """Tell whether it is the user's. A notebook's module is, and has no file."""
     file = getattr(module, "__file__", None)
     return module is not None and (not is_installed(file) if file else module.__name__ == "__main__")
 
@@ -50,7 +50,7 @@ def forget_edited() -> None:
 
 
 def volatile_variables(file: str | None) -> dict[str, str]:
-    """The source of each of a module's variables that has another value at each start."""
+    """Return the source of each of a module's variables that has another value at each start."""
     return _volatile_in(_source(Path(file))) if file else {}
 
 
@@ -78,7 +78,7 @@ def _volatile_in(source: bytes) -> dict[str, str]:
 
 
 def _assignments(node: ast.AST) -> Iterator[ast.stmt]:
-    """Those to the module's variables, also under an `if`, a `try` or a `with`."""
+    """Yield the assignments to the module's variables, also under an `if`, a `try` or a `with`."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.Assign | ast.AnnAssign):
             yield child

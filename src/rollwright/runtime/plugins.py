@@ -114,7 +114,7 @@ class Parameters:
 
 def code_fingerprint(function: Any) -> str:
     """Return a digest that changes with a function's own code, and not with its place, comments or helpers."""
-    return hashlib.sha256(spelled_code(code_of(function)).encode()).hexdigest()[:12]
+    return hashlib.sha256(serialize_code(code_of(function)).encode()).hexdigest()[:12]
 
 
 def code_of(function: Any) -> CodeType | None:
@@ -126,9 +126,9 @@ def _is_own_class(value: object, module: ModuleType) -> bool:
     return inspect.isclass(value) and value.__module__ == module.__name__
 
 
-def spelled_code(value: object) -> str:
+def serialize_code(value: object) -> str:
     if isinstance(value, CodeType):
-        return repr((value.co_code, value.co_names, value.co_varnames, list(map(spelled_code, value.co_consts))))
+        return repr((value.co_code, value.co_names, value.co_varnames, list(map(serialize_code, value.co_consts))))
     return repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
 
 

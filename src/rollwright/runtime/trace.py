@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 F = TypeVar("F", bound=Callable[..., Any])
 
 _MOST_SPANS = 500_000
-"""Between two writes. Beyond it the oldest are dropped, so that a span in a tight loop cannot fill the memory."""
+"""So many are kept between two writes, so that a span in a tight loop cannot fill the memory."""
 _MOST_CHARACTERS = 200
 
 
@@ -34,7 +34,7 @@ class Recording:
     spans: deque[Span] = field(default_factory=lambda: deque(maxlen=_MOST_SPANS))
 
     def drain(self) -> list[Span]:
-        """Other threads may be adding to it."""
+        """Take the spans out, while other threads may be adding more."""
         return [self.spans.popleft() for _ in range(len(self.spans))]
 
 
@@ -43,7 +43,7 @@ _scope: ContextVar[tuple[Recording, str] | None] = ContextVar("trace", default=N
 
 @contextmanager
 def recording(into: Recording | None, track: str | None) -> Iterator[None]:
-    """For this task and those that it starts. Without a recording or a track, spans cost next to nothing."""
+    """Record the spans of this task and of those that it starts. Without a track, they cost next to nothing."""
     token = _scope.set(None if into is None or track is None else (into, track))
     try:
         yield
@@ -68,7 +68,7 @@ def record(name: str, start: float, end: float, /, **args: Any) -> None:
 
 
 def absorb(spans: Iterable[Span]) -> None:
-    """Those of another process."""
+    """Add the spans of another process."""
     if scope := _scope.get():
         scope[0].spans.extend(spans)
 
@@ -90,19 +90,19 @@ class span:
     def __call__(self, function: F) -> F:
         name, args = self._name, self._args
 
-        def timed(*placed: Any, **named: Any) -> Any:
+        def timed(*positional: Any, **named: Any) -> Any:
             with span(name, **args):
-                return function(*placed, **named)
+                return function(*positional, **named)
 
-        async def timed_async(*placed: Any, **named: Any) -> Any:
+        async def timed_async(*positional: Any, **named: Any) -> Any:
             with span(name, **args):
-                return await function(*placed, **named)
+                return await function(*positional, **named)
 
         return cast(F, functools.wraps(function)(timed_async if inspect.iscoroutinefunction(function) else timed))
 
 
 def _plain(value: object) -> object:
-    """What JSON can hold. NaN is not."""
+    """Return a value that JSON can hold, which NaN is not."""
     if value is None or (type(value) in (bool, int, float) and -1e300 < cast(float, value) < 1e300):
         return value
     return str(value)[:_MOST_CHARACTERS]
