@@ -17,7 +17,7 @@ ADVANTAGES = [1.5, -0.5, 0.75, -2.0]
 
 def loss_of(name, logprobs, old, advantages, lengths):
     config = AlgorithmConfig(loss=name, **CONFIG)
-    return losses.load_loss(config)(
+    return losses.load_loss(config).call_blocking(
         logprobs=logprobs, old_logprobs=old, advantages=advantages, lengths=lengths, config=config
     )
 

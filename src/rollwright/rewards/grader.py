@@ -1,6 +1,7 @@
 """One reward function, ready to be called."""
 
 import asyncio
+import inspect
 import logging
 import sys
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ from rollwright.rewards.on_error import ErrorScores
 from rollwright.rewards.own_arguments import columns_meant
 from rollwright.rewards.slime import stand_in_for_slime
 from rollwright.runtime.executor import Executor, Limits
-from rollwright.runtime.plugins import Parameters, code_fingerprint, is_async, name_of
+from rollwright.runtime.plugins import Parameters, code_fingerprint, code_of, is_async, name_of
 from rollwright.runtime.printing import limited_printing
 from rollwright.runtime.worker_pool import WorkerPool
 
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 
 _ERRORS_OF_TEXT = {"TypeError", "AttributeError", "IndexError"}
 """What a function raises that takes a text for a list of messages."""
+_MOST_PROBES = 64
+"""For so many groups, a TRL function that has not yet told texts apart is also tried with messages."""
 
 
 class Grader:
@@ -59,7 +62,7 @@ class Grader:
         # TRL's own rewards all read messages, and one of them looks for the tag that opens the reasoning.
         self._is_trls = str(getattr(function, "__module__", "")).startswith("trl.rewards")
         self._completions = "messages" if self._is_trls and config.completions == "auto" else config.completions
-        self._may_need_messages = convention == "trl" and self._completions == "auto"
+        self._probes_left = _MOST_PROBES if convention == "trl" and self._completions == "auto" else 0
         self._first_row_columns: tuple[str, set[str]] | None = None
         self._check_row = getattr(function, "check", builtin.check) if builtin else None
         self._on_error = ErrorScores(config.on_error, "reward.on_error")
@@ -117,14 +120,16 @@ class Grader:
     ) -> Sequence[Reward | CallFailed | None]:
         """Make one call, and return a result for each rollout. None says that the function does not apply to it."""
         inputs = self._inputs(prompt, rollouts, total_steps)
+        may_need_messages = self._probes_left > 0 and not inputs.is_chat
         try:
             rewards = await self._call(inputs)
         except CallFailed as failure:
-            if self._may_need_messages and not inputs.is_chat and _ERRORS_OF_TEXT.intersection(failure.kinds):
+            if may_need_messages and _ERRORS_OF_TEXT.intersection(failure.kinds):
                 await self._refuse_if_messages_work(inputs, failure)
             return [self._score_failure(failure)] * len(rollouts)
-        if not inputs.is_chat and len({each and each.score for each in rewards}) > 1:  # it can tell texts apart
-            self._may_need_messages = False
+        if may_need_messages:  # it may have caught its own exception
+            self._probes_left = 0 if _varies(rewards) or not _mentions_content(self.function) else self._probes_left - 1
+            await self._refuse_if_messages_work(inputs, None)
         return rewards
 
     async def close(self) -> None:
@@ -158,15 +163,17 @@ class Grader:
             return failure
         return Reward(score, {"accuracy": 0.0, "raised": failure.kinds[0]})
 
-    async def _refuse_if_messages_work(self, inputs: CallInputs, failure: CallFailed) -> None:
+    async def _refuse_if_messages_work(self, inputs: CallInputs, failure: CallFailed | None) -> None:
+        """A function that gets nowhere with text, and tells the same responses apart as messages, is for those."""
         try:
-            await self._call(replace(inputs, completions="messages"))
+            rewards = await self._call(replace(inputs, completions="messages")) if self._probes_left > 0 else []
         except CallFailed:
             return
-        raise RolloutError(
-            f"The reward {self.name} needs messages. {inputs.prompt.id} is plain text, so it was given text, "
-            f'as in TRL. Set reward.completions = "messages". {failure}'
-        )
+        if self._probes_left > 0 and (failure or _varies(rewards)):
+            raise RolloutError(
+                f"The reward {self.name} needs messages. {inputs.prompt.id} is plain text, so it was given text, "
+                f'as in TRL. Set reward.completions = "messages". {failure or "It scored all texts alike."}'
+            )
 
     def _needs_main_thread(self) -> bool:
         """math-verify raises on any other, as it sets a signal handler, and many rewards turn that into a 0."""
@@ -208,3 +215,14 @@ class Grader:
                 f"The reward {self.name!r} is called {convention.title}, with {', '.join(convention.arguments)}. "
                 f"Give its argument {self._columns[0]!r} in reward.options, or set reward.convention."
             )
+
+
+def _varies(rewards: Sequence[Reward | None]) -> bool:
+    return len({each and each.score for each in rewards}) > 1
+
+
+def _mentions_content(function: Any) -> bool:
+    try:
+        return "content" in inspect.getsource(code_of(function) or function)
+    except (OSError, TypeError):  # it has no source
+        return False
