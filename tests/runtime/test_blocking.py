@@ -10,7 +10,6 @@ import pytest
 
 import rollwright
 from rollwright.core.errors import RunError
-from rollwright.runs.checkpoints import Checkpoints
 from rollwright.runtime import dispatcher
 from rollwright.runtime.event_loop import run_blocking
 from tests.agents.rig import played, results_of
@@ -75,7 +74,7 @@ def in_a_run(section, key, timeout_key="timeout"):
 
 
 def assert_saved(settings):
-    assert Checkpoints(settings["out"] / "checkpoints").latest().step >= 1
+    assert (settings["out"] / "checkpoints" / "step-1").is_dir()
 
 
 MAY_BE_ASYNC = [reward, tool, environment, agent, in_a_run("callbacks", "on_step")]
