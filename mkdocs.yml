@@ -18,8 +18,8 @@ validation:
 
 nav:
   - Overview: README.md
-  - docs/index.md
-  - docs/tutorial.md
+  - Index: docs/index.md
+  - Tutorial: docs/tutorial.md
   - Guides:
       - docs/data.md
       - docs/rewards.md
