@@ -14,6 +14,7 @@ import torch
 from hypothesis import settings
 
 from rollwright.algorithms.batch import BatchMaker
+from rollwright.core import redaction
 from rollwright.models import host_memory
 from rollwright.models.config import ModelConfig
 from rollwright.models.device import Device
@@ -45,6 +46,12 @@ def skip_housekeeping():
         patch.setattr(host_memory, "_trim_heap", lambda: None)
         patch.setattr(importlib.metadata, "version", functools.cache(importlib.metadata.version))
         yield
+
+
+@pytest.fixture(autouse=True)
+def forget_secrets():
+    """Or a test's password, such as "secret", would be taken out of what later tests expect."""
+    redaction._known.clear()
 
 
 def pytest_runtest_setup(item):

@@ -6,8 +6,8 @@ import torch
 from rollwright import RunError
 from rollwright.core.protocols import Progress
 from rollwright.engines.builtin import scheduler
-from rollwright.models import views
 from rollwright.models.fast_path import wrap_model
+from rollwright.models.kernels import matmul
 from rollwright.weight_sync.shared import SharedWeights
 from tests import tiny
 
@@ -41,9 +41,10 @@ async def test_logprobs_equal_the_plain_forwards_while_requests_come_and_go(fami
         assert tiny.gap(model, asked, generation) < 1e-4
 
 
-async def test_the_portable_matrix_path_agrees_too(device, monkeypatch):
-    monkeypatch.setattr(views, "has_onednn", lambda *args: False)
-    model, asked = tiny.make_model(), tiny.request([3, 4, 5])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_5_moe"])
+async def test_products_of_large_weights_agree_too(family, device, monkeypatch):
+    monkeypatch.setattr(matmul, "ONEDNN_MIN_SIZE", 0)
+    model, asked = tiny.make_model(family), tiny.request([3, 4, 5])
     assert tiny.gap(model, asked, await tiny.make_engine(wrap_model(model), device).generate(asked)) < 1e-4
 
 

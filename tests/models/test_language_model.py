@@ -52,6 +52,7 @@ def test_logprobs_and_gradients_equal_the_plain_forwards_with_and_without_recomp
 @pytest.mark.parametrize("onednn", [False, True])
 def test_either_library_gives_the_gradient(onednn, monkeypatch):
     monkeypatch.setattr(matmul, "_blas_forgoes_avx512", lambda: onednn)
+    monkeypatch.setattr(matmul, "ONEDNN_MIN_SIZE", 0)
     monkeypatch.setattr(matmul, "_BLOCK", 6)
     model = tiny.make_model("qwen2", pad_token_id=int(tiny.random_ids(9, 0)[0]))
     check_against_plain(for_learning(wrap_model(copy.deepcopy(model)), recompute=False), model)
@@ -134,7 +135,8 @@ def test_a_window_that_never_reaches_the_attention_function_is_refused():
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
-def test_packed_weights_give_the_same_logprobs(family):
+def test_packed_weights_give_the_same_logprobs(family, monkeypatch):
+    monkeypatch.setattr(matmul, "ONEDNN_MIN_SIZE", 0)
     if not matmul.has_onednn(torch.device("cpu"), torch.float32):
         pytest.skip("this PyTorch has no oneDNN")
     model = tiny.make_model(family)

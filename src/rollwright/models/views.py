@@ -11,7 +11,13 @@ import torch
 from torch import nn
 
 from rollwright.models.host_memory import Ceiling
-from rollwright.models.kernels.matmul import LearningProduct, PackedProduct, has_onednn, learning_lookup, weight_matrix
+from rollwright.models.kernels.matmul import (
+    LearningProduct,
+    PackedProduct,
+    learning_lookup,
+    suits_onednn,
+    weight_matrix,
+)
 from rollwright.models.language_model import LanguageModel
 from rollwright.models.lora import remove_adapters
 from rollwright.models.parts import layers_in
@@ -33,7 +39,7 @@ def for_sampling(policy: P) -> P:
     model = view_of(policy.model)
     for module in model.modules():
         weight = weight_matrix(module)
-        if weight is not None and has_onednn(weight.device, weight.dtype):
+        if weight is not None and suits_onednn(weight):
             module.forward = PackedProduct(weight, module.bias)
     return replace(policy, model=model)
 

@@ -9,8 +9,6 @@ import select
 import signal
 import sys
 
-import psutil
-
 INTERRUPT = signal.SIGURG
 """A process without a handler ignores it, and it leaves SIGALRM to users' code, such as math-verify."""
 _POLL_SECONDS = 0.1
@@ -23,7 +21,7 @@ def main(parent: int) -> None:
             heartbeats = os.read(0, 1 << 20).decode().splitlines() or ["0"]
             seconds, _, names = heartbeats[-1].partition(" ")
             limit, silent = float(seconds), 0.0
-        elif limit and psutil.Process(parent).status() not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+        elif limit and not _is_suspended(parent):
             silent += _POLL_SECONDS
             if silent > limit:
                 print(
@@ -33,6 +31,12 @@ def main(parent: int) -> None:
                 )
             # A regular expression on the main thread stops to handle the interrupt, and lets the other threads run.
             os.kill(parent, signal.SIGKILL if silent > limit else INTERRUPT)
+
+
+def _is_suspended(pid: int) -> bool:
+    import psutil  # most of this script's start, and most runs never need it
+
+    return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 
 if __name__ == "__main__":

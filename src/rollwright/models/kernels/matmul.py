@@ -15,6 +15,8 @@ from rollwright.models.recompute import recall
 
 _BLOCK = 2048
 """Rows of a large weight, such as an output head's, that are worked on at once, so that no temporary is large."""
+ONEDNN_MIN_SIZE = 1 << 13
+"""oneDNN takes a millisecond to compile for each shape, which a weight with fewer entries never wins back."""
 
 
 def weight_matrix(module: nn.Module) -> Tensor | None:
@@ -51,6 +53,10 @@ def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
         return False
 
 
+def suits_onednn(weight: Tensor) -> bool:
+    return weight.numel() >= ONEDNN_MIN_SIZE and has_onednn(weight.device, weight.dtype)
+
+
 def learning_lookup(weight: Tensor, padding: int | None, ids: Tensor) -> Tensor:
     """An embedding whose backward pass adds to the rows that were used, and fills no table of the vocabulary's size."""
     if torch.is_grad_enabled() and weight.requires_grad:
@@ -76,13 +82,13 @@ class LearningProduct(torch.autograd.Function):
         (x,), (grad,), weight = ctx.saved_tensors, grads, ctx.weight
         for_weight, for_bias, for_x = ctx.needs_input_grad
         rows, grad_rows = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
-        if for_weight and _onednn_is_wider(x):
+        if for_weight and _onednn_is_wider(weight):
             for block, part in zip(_gradient_of(weight).split(_BLOCK), grad_rows.split(_BLOCK, 1), strict=True):
                 turned = part.T[None].contiguous()[0]  # PyTorch would turn a 2-D tensor on one thread
                 block.add_(_onednn_linear(turned, rows.T, None))
         elif for_weight:
             _gradient_of(weight).addmm_(grad_rows.T, rows)
-        of_x = _product_for(x)(grad, weight.T, None) if for_x else None
+        of_x = _product_for(weight)(grad, weight.T, None) if for_x else None
         return None, grad_rows.sum(0) if for_bias else None, of_x
 
 
@@ -92,9 +98,9 @@ def _gradient_of(weight: Tensor) -> Tensor:
     return weight.grad
 
 
-def _onednn_is_wider(x: Tensor) -> bool:
+def _onednn_is_wider(weight: Tensor) -> bool:
     """Unpacked, oneDNN copies operands and results, which pays only where it has wider vectors than the BLAS."""
-    return has_onednn(x.device, x.dtype) and _blas_forgoes_avx512()
+    return suits_onednn(weight) and _blas_forgoes_avx512()
 
 
 @functools.cache
@@ -105,12 +111,12 @@ def _blas_forgoes_avx512() -> bool:
     return not is_intel and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def _product_for(x: Tensor) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
-    return _onednn_linear if _onednn_is_wider(x) else F.linear
+def _product_for(weight: Tensor) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+    return _onednn_linear if _onednn_is_wider(weight) else F.linear
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product = _product_for(x)
+    product = _product_for(weight)
     if len(weight) <= 4 * _BLOCK or not x.is_cpu:
         return product(x, weight, bias)
     out = scratch(x, (*x.shape[:-1], len(weight)))
