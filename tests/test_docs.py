@@ -65,6 +65,13 @@ def test_every_file_of_the_repository_that_the_docs_name_exists():
     assert not [(page, path) for page, path in named if not (ROOT / path).exists()]
 
 
+def test_every_source_file_that_the_architecture_names_exists():
+    named = re.findall(r"`(\w+/[\w./]*|\w+\.py)`", (ROOT / "docs/architecture.md").read_text("utf-8"))
+    assert len(named) > 100
+    in_source = set(named) - {"src/rollwright/", "config.py", "tests/contracts"}
+    assert not [path for path in in_source if not (ROOT / "src/rollwright" / path).exists()]
+
+
 def test_the_settings_listed_as_having_no_counterpart_have_none():
     table = (ROOT / "docs/migrating.md").read_text("utf-8").partition("| For | TRL's settings |")[2]
     names = re.findall(r"`(\w+)`", table)
