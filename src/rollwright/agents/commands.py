@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import re
 import site
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -17,8 +16,6 @@ _OUTPUT_BYTES = 1 << 20
 _ERROR_BYTES = 2000
 _MOST_BYTES = 1 << 28
 _POLL_SECONDS = 0.05
-_TRACEBACK = re.compile(r'^  File ".*\n(?: .*\n)*(?:\w+\.)*(\w+)', re.MULTILINE)
-"""Its group is the name of the exception's class, which Python prints after the frames."""
 _INHERITED = (
     *("PATH", "SHELL", "USER", "LOGNAME", "TERM", "TMPDIR", "TZ"),
     *("LANG", "LANGUAGE", "LC_ALL", "LC_COLLATE", "LC_CTYPE", "LC_MESSAGES", "LC_NUMERIC", "LC_TIME"),
@@ -33,11 +30,7 @@ ENDPOINT_VARIABLES = ("OPENAI_BASE_URL", "OPENAI_API_BASE", "OPENAI_API_KEY", "A
 
 
 class CommandFailed(Exception):
-    @property
-    def exception_name(self) -> str | None:
-        """The class of the exception that ended the command, if it printed a Python traceback."""
-        names = _TRACEBACK.findall(str(self))
-        return names[-1] if names else None
+    """Its message ends with what the command printed last."""
 
 
 async def run_command(command: Sequence[str], added: Mapping[str, str], stdin: str, folder: Path | None) -> str:

@@ -1,7 +1,7 @@
 """Recognize the exceptions by which agent frameworks blame the model. Such a rollout is scored, not left out."""
 
 from rollwright.agents.commands import CommandFailed
-from rollwright.core.errors import class_names
+from rollwright.core.errors import class_names, last_exception_in
 
 LIMITS = frozenset(
     {
@@ -33,7 +33,7 @@ def find_kind(error: BaseException, known: frozenset[str]) -> str | None:
     Classes go by their names, as in `agent.on_error`, so that no framework has to be imported.
     """
     for each in _with_causes(error):
-        printed = [each.exception_name] if isinstance(each, CommandFailed) else []
+        printed = [last_exception_in(str(each))] if isinstance(each, CommandFailed) else []
         for name in [*class_names(each), *printed]:
             if name in known:
                 return name

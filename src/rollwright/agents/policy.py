@@ -10,6 +10,7 @@ from rollwright.agents import commands
 from rollwright.agents.messages import Ask, Refused, Reply
 from rollwright.agents.session import Session
 from rollwright.agents.tools import Tool, by_name, use_tools
+from rollwright.runtime.event_loop import start_task
 
 T = TypeVar("T")
 
@@ -80,11 +81,9 @@ class Policy:
         """Agents run on other threads than the session."""
 
         async def tracked() -> T:
-            if (running := self._running) is None:
+            if self._running is None:
                 work.close()
                 raise Refused("The rollout has ended.")
-            running.add(task := asyncio.ensure_future(work))
-            task.add_done_callback(running.discard)
-            return await task
+            return await start_task(self._running, work)
 
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(tracked(), self._run_loop))

@@ -1,6 +1,5 @@
 """Put what a check has found into words. Each function yields lines to show, or advice."""
 
-import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
@@ -10,7 +9,7 @@ from rollwright.check.resources import Need
 from rollwright.check.trial import Trial
 from rollwright.config import Config
 from rollwright.contracts import check_advantage, check_loss
-from rollwright.core.errors import InputError
+from rollwright.core.errors import InputError, last_exception_in
 from rollwright.core.section import given
 from rollwright.core.types import Group, Rollout
 from rollwright.inputs.preview import excerpt
@@ -26,8 +25,6 @@ _REMEDIES = {
     "all scored the same": "Read the responses, and check that the reward tells better ones from worse.",
     "too few scored": "Mend the reward.",
 }
-_EXCEPTION = re.compile(r'^  File ".*\n(?: .*\n)*(?:\w+\.|<locals>\.)*(\w+)', re.MULTILINE)
-"""Finds the name of the exception that follows a traceback's frames."""
 
 
 def need_lines(needs: Sequence[Need]) -> Iterator[str]:
@@ -117,7 +114,7 @@ def trial_advice(trial: Trial, config: Config, reward_parts: Collection[str]) ->
 
 def _on_error_advice(tracebacks: Sequence[str]) -> str:
     """Suggest a score for the last exception of each traceback."""
-    names = dict.fromkeys(name for text in tracebacks for name in _EXCEPTION.findall(text)[-1:])
+    names = dict.fromkeys(filter(None, map(last_exception_in, tracebacks)))
     table = ", ".join(f"{name} = 0" for name in names if name != "ConnectionError")
     if not table:
         return ""

@@ -19,7 +19,7 @@ from rollwright.cluster.spread import ActorDown, Spread
 from rollwright.core.protocols import Generate
 from rollwright.core.types import Attempt, Generation, Request, Rollout
 from rollwright.models.config import ModelConfig
-from rollwright.runtime.event_loop import uncancellable
+from rollwright.runtime.event_loop import start_task, uncancellable
 
 
 @dataclass(frozen=True)
@@ -70,15 +70,13 @@ class SpreadAgents:
         try:
             await actor.call("begin", number, attempt)
             while isinstance(event := await actor.call("next_event", number), Request):
-                answering.add(answer := asyncio.create_task(_answer(actor, number, event, generate)))
-                answer.add_done_callback(answering.discard)
+                start_task(answering, _answer(actor, number, event, generate))
             rollout: Rollout = event
             return rollout
         finally:
             for answer in answering:
                 answer.cancel()
-            self._endings.add(ending := asyncio.create_task(self._end(actor, number)))
-            ending.add_done_callback(self._endings.discard)
+            ending = start_task(self._endings, self._end(actor, number))
             await uncancellable(asyncio.wait([ending]))
 
     async def _end(self, actor: Actor, number: int) -> None:

@@ -1,6 +1,7 @@
 """The ways in which a run can be refused or end badly."""
 
 import difflib
+import re
 import traceback
 from collections.abc import Iterable
 
@@ -80,6 +81,12 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 def class_names(error: BaseException) -> tuple[str, ...]:
     return tuple(kind.__name__ for kind in type(error).__mro__)
+
+
+def last_exception_in(printed: str) -> str | None:
+    """Return the class name of the last exception in a printed traceback, which Python puts after the frames."""
+    names = re.findall(r'^  File ".*\n(?: .*\n)*(?:\w+\.|<locals>\.)*(\w+)', printed, re.MULTILINE)
+    return names[-1] if names else None
 
 
 def describe_failure(error: BaseException) -> str:

@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -147,6 +147,15 @@ class Request:
     def said(self) -> Ids:
         """The ids of the reply so far, if it continues an interrupted one."""
         return self.ids[self.reply_start or self.prompt_length or len(self.ids) :]
+
+    def has_stop_string(self, new: Sequence[int], unsearched: int, decode: Callable[[list[int]], str]) -> bool:
+        """Whether one ends in the last `unsearched` of the `new` tokens. It may have begun before an interruption."""
+        if not self.sampling.stop:
+            return False
+        # A token is at least a byte. The spare tokens absorb what decoding does to the start of a text.
+        reach = max(len(stop.encode()) for stop in self.sampling.stop) + 3 + unsearched
+        tail = decode([*self.said[-reach:].tolist(), *new[-reach:]][-reach:])
+        return any(stop in tail for stop in self.sampling.stop)
 
     def after(self, generation: "Generation") -> "Request":
         """The request that goes on where an interrupted one stopped."""

@@ -11,6 +11,7 @@ from typing import Any
 from rollwright.core.errors import CallFailed, EngineDown, InputError, RunError
 from rollwright.core.protocols import LogprobKind, Replica
 from rollwright.core.types import ABORTED, Generation, Request
+from rollwright.runtime.event_loop import start_task
 from rollwright.runtime.executor import Executor, Limits
 from rollwright.runtime.plugins import is_async, load_plugin, name_of, require_signature
 
@@ -48,12 +49,10 @@ class PluginReplica(Replica):
     async def generate(self, request: Request) -> Generation:
         if self._paused:
             return ABORTED
-        call = asyncio.create_task(self._call("generate", request))
-        self._calls.add(call)
+        call = start_task(self._calls, self._call("generate", request))
         try:
             await asyncio.wait([call])
         finally:
-            self._calls.discard(call)
             call.cancel()
         return ABORTED if call.cancelled() else self._checked(request, call.result())
 

@@ -15,6 +15,7 @@ from rollwright.core.errors import EngineDown, InputError, LearnerDown, RolloutE
 from rollwright.core.protocols import Replica
 from rollwright.core.types import ABORTED, Generation, Request
 from rollwright.engines.config import EngineConfig
+from rollwright.runtime.event_loop import start_task
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class EnginePool:
         self._awake.set()
         for member in self._members:
             member.is_up, member.watched_from = True, self._after_first_wait()
-            _start_task(self._background, self._watch(member))
+            start_task(self._background, self._watch(member))
 
     async def generate(self, request: Request) -> Generation:
         """A request whose engine fails starts again on another, with the tokens that it came with."""
@@ -219,7 +220,7 @@ class EnginePool:
         member.is_up, member.counted = False, Counter()
         for call in member.calls:
             call.cancel()
-        _start_task(self._background, self._recover(member, reason))
+        start_task(self._background, self._recover(member, reason))
 
     async def _recover(self, member: _Member, reason: str) -> None:
         def admit(version: int) -> None:
@@ -240,7 +241,7 @@ class EnginePool:
                     await member.replica.kill()
                 while not self._awake.is_set():
                     await self._awake.wait()
-                return await _start_task(self._attempts, self._in_time(name, restart()))
+                return await start_task(self._attempts, self._in_time(name, restart()))
             except LearnerDown as error:
                 return self._fail(error)
             except (RunError, InputError, OSError) as error:
@@ -266,14 +267,6 @@ class EnginePool:
             member.is_up = False
             for call in member.calls:
                 call.cancel()
-
-
-def _start_task(tasks: set[asyncio.Task[None]], work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    """The task is in `tasks` for as long as it runs."""
-    task = asyncio.create_task(work)
-    tasks.add(task)
-    task.add_done_callback(tasks.discard)
-    return task
 
 
 async def _start_afresh(replica: Replica, admit: Callable[[int], None]) -> None:

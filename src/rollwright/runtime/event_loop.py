@@ -49,6 +49,14 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     return task.result()
 
 
+def start_task(tasks: set[asyncio.Task[T]], work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """The task is in `tasks` for as long as it runs."""
+    task = asyncio.create_task(work)
+    tasks.add(task)
+    task.add_done_callback(tasks.discard)
+    return task
+
+
 async def uncancellable(work: Coroutine[Any, Any, T]) -> T:
     """Hold back a cancellation until the work, which must have a deadline of its own, is done."""
     task = asyncio.ensure_future(work)

@@ -17,6 +17,7 @@ from typing import Any
 
 from rollwright.core.errors import CallFailed, RunError
 from rollwright.runtime import trace
+from rollwright.runtime.event_loop import start_task
 from rollwright.runtime.printing import PrintLimit
 from rollwright.runtime.supervisor import ChildProcess
 from rollwright.runtime.threads import Limits
@@ -54,9 +55,8 @@ class WorkerPool:
             raise CallFailed(f"The row cannot be sent to the {self._title} ({error}). Pass it as a callable.") from None
         reply = asyncio.get_running_loop().create_future()
         self._waiting.append((message, reply))
-        self._serving = {task for task in self._serving if not task.done()}
-        if len(self._serving) < self._size:
-            self._serving.add(asyncio.create_task(self._serve()))
+        if sum(not task.done() for task in self._serving) < self._size:
+            start_task(self._serving, self._serve())
         result, spans = await reply
         trace.absorb(spans)
         if isinstance(result, Exception):

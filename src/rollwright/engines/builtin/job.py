@@ -75,7 +75,7 @@ class Job:
         self.logprobs.append(logprob)
         self.versions.append(version)
         sampling = self.request.sampling
-        if token in sampling.stop_ids or self._reached_stop_string(decode):
+        if token in sampling.stop_ids or self.request.has_stop_string(self.ids, 1, decode):
             self.finish("stop")
         elif len(self.ids) >= sampling.max_new_tokens:
             self.finish("length")
@@ -88,11 +88,3 @@ class Job:
         queued, prefill = admitted_at - self.arrived_at, (self.first_token_at or now) - admitted_at
         ids, logprobs, versions = tuple(self.ids), tuple(self.logprobs), tuple(self.versions)
         self.result.set_result(Generation(ids, logprobs, versions, reason, join_routes(*self.routes), queued, prefill))
-
-    def _reached_stop_string(self, decode: Decode) -> bool:
-        if not (stops := self.request.sampling.stop):
-            return False
-        # A token is at least a byte. The spare tokens absorb what decoding does to the start of a text.
-        reach = max(len(stop.encode()) for stop in stops) + 4
-        tail = decode([*self.request.said[-reach:].tolist(), *self.ids[-reach:]][-reach:])
-        return any(stop in tail for stop in stops)

@@ -78,17 +78,11 @@ class Continuation:
 
     def _first_stop(self, ids: list[int]) -> int | None:
         """How many of these tokens there are up to the first stop, and with it."""
-        request, sampling = self._request, self._request.sampling
-        end = next((place + 1 for place, token in enumerate(ids) if token in sampling.stop_ids), None)
-        if not sampling.stop:
-            return end
-        # A server sees only the new text, but a stop string may have begun before an interruption.
-        reach = max(len(stop.encode()) for stop in sampling.stop) + 4
-        before = [*request.said[-reach:].tolist(), *self._ids][-reach:]
+        stop_ids = self._request.sampling.stop_ids
+        end = next((place + 1 for place, token in enumerate(ids) if token in stop_ids), None)
 
         def has_stopped(count: int) -> bool:
-            text = self._decode(before + ids[:count])
-            return any(stop in text for stop in sampling.stop)
+            return self._request.has_stop_string(self._ids + ids[:count], count, self._decode)
 
         if not ids or not has_stopped(end or len(ids)):
             return end
