@@ -8,7 +8,7 @@ import pytest
 
 from rollwright.core.protocols import Engine, Learner, Transport
 from rollwright.core.types import Sampling
-from rollwright.engines.servers.launch import Host
+from rollwright.engines.servers.host import Host
 from rollwright.models.fast_path import wrap_model
 from rollwright.models.views import frozen_copy
 from rollwright.weight_sync.shared import CopiedWeights, SharedWeights

@@ -13,6 +13,7 @@ from rollwright.core.errors import RunError
 from rollwright.runtime import dispatcher
 from rollwright.runtime.event_loop import run_blocking
 from tests.agents.rig import played, results_of
+from tests.contracts.test_plugins import Plain
 from tests.rewards.conftest import grade, scores
 
 LIMIT = 0.1
@@ -131,3 +132,26 @@ def test_sigterm_saves_and_stops_while_a_function_holds_the_interpreter(kind, ru
         rollwright.train(run_settings)
     assert time.monotonic() - began < 25
     assert_saved(run_settings)
+
+
+def test_an_engine_that_blocks_stops_the_run_with_a_checkpoint(run_settings):
+    stuck = in_step_2("filter", regex, run_settings)
+
+    class Stuck(Plain):
+        async def generate(self, request):
+            stuck(None)
+            return await super().generate(request)
+
+    rollout = {"prompts_per_step": 1, "max_new_tokens": 1, "timeout": 1, "retries": 0}
+    with pytest.raises(RunError, match=r"more than 1 s \(rollout\.timeout\)"):
+        rollwright.train(run_settings, engine={"kind": Stuck}, rollout=rollout)
+    assert_saved(run_settings)
+
+
+def test_an_engine_that_blocks_in_the_first_probe_is_named(run_settings):
+    class Stuck(Plain):
+        async def generate(self, request):
+            regex()
+
+    with pytest.raises(RunError, match=r"engine Stuck took more than 2 s \(engine\.timeout\)"):
+        rollwright.train(run_settings, engine={"kind": Stuck, "timeout": 2})

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from rollwright.commands import main
-from rollwright.engines.servers.launch import Host
+from rollwright.engines.servers.host import Host
 
 PLUGINS = """
 import itertools

@@ -7,7 +7,7 @@ from urllib.request import Request, urlopen
 import pytest
 
 import rollwright
-from rollwright.engines.servers.backend import TOKEN_VARIABLE
+from rollwright.engines.config import TOKEN_VARIABLE
 from tests import tiny
 from tests.cluster.rig import check_books, has_two_engines_after, launch, lives, marked, metrics, wait_for
 from tests.conftest import rows_of

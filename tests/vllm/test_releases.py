@@ -7,7 +7,8 @@ import torch
 
 from rollwright import RunError
 from rollwright.core.protocols import Post
-from rollwright.engines.config import SERVERS, EngineConfig
+from rollwright.engines.backends import SERVERS
+from rollwright.engines.config import EngineConfig
 from rollwright.engines.servers.client import Server
 from rollwright.weight_sync.broadcast import TorchGroup
 from tests import tiny

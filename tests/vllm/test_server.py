@@ -10,7 +10,7 @@ from rollwright import RunError
 from rollwright.core.protocols import Post
 from rollwright.core.types import Picture, Prompt
 from rollwright.engines.servers.client import Server
-from rollwright.engines.servers.launch import Host
+from rollwright.engines.servers.host import Host
 from tests import tiny
 from tests.engines.servers.rig import chat_of, real_vllm, serving
 

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from rollwright.core.types import Sampling
-from rollwright.engines.servers.launch import Host
+from rollwright.engines.servers.host import Host
 from tests import tiny
 from tests.engines.servers.rig import real_vllm, serving
 

@@ -20,10 +20,10 @@ from rollwright.core.errors import EngineDown, RoutesLost, RunError
 from rollwright.core.protocols import Post, Progress, Replica, WeightReceiver
 from rollwright.core.routes import Piece, Routes, RoutesHandle, RouteStore, resolve_routes
 from rollwright.core.types import ABORTED, Generation, Request, derive_seed
+from rollwright.engines.backends import SERVERS
 from rollwright.engines.builtin.engine import BuiltinEngine
-from rollwright.engines.config import SERVERS, EngineConfig, EngineSpec
-from rollwright.engines.servers.backend import TOKEN_VARIABLE
-from rollwright.engines.servers.launch import Host
+from rollwright.engines.config import TOKEN_VARIABLE, EngineConfig, EngineSpec
+from rollwright.engines.servers.host import Host
 from rollwright.engines.servers.replica import ServerReplica
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device

@@ -15,6 +15,7 @@ from rollwright.algorithms.config import AlgorithmConfig, CorrectionConfig, Guar
 from rollwright.cluster.config import ClusterConfig
 from rollwright.core.section import MayChange, Section
 from rollwright.data.config import DataConfig
+from rollwright.engines.backends import SERVERS
 from rollwright.engines.config import EngineConfig
 from rollwright.learner.config import LearnerConfig, OptimConfig
 from rollwright.models.config import LoraConfig, ModelConfig
@@ -112,6 +113,8 @@ class Config(Section):
             raise ValueError("a server takes the first GPU, so choose one with CUDA_VISIBLE_DEVICES")
         if self.rollout.sync_interval > 1 and self.engine.kind != "builtin" and self.is_colocated:
             raise ValueError("a colocated server drops its weights as it sleeps, so rollout.sync_interval must be 1")
+        if self.engine.is_server:
+            SERVERS[self.engine.name].check_config(self.engine)
         if self.cluster.agents and not self.agent.is_set:
             raise ValueError("cluster.agents is set, but there is no [agent]")
         if self.agent.is_set and self.agent.max_open == 1 and self.evaluates_in_a_pause:

@@ -1,5 +1,6 @@
 """Start the learner in this process, and the built-in engine with it or servers as its children."""
 
+import asyncio
 import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -10,16 +11,17 @@ from typing import TYPE_CHECKING, Any
 from rollwright.agents.single_turn import SingleTurn
 from rollwright.chat.chat import Chat
 from rollwright.config import Config
-from rollwright.core.errors import InputError
+from rollwright.core.errors import InputError, RolloutError
 from rollwright.core.protocols import Engine, Learner, Replica, Scorer, Transport
 from rollwright.core.routes import RouteStore
 from rollwright.core.types import Mismatch, Segment, derive_seed
 from rollwright.deployment.absent import NoEngine, NoLearner, do_nothing
+from rollwright.engines.backends import SERVERS
 from rollwright.engines.builtin.engine import BuiltinEngine
-from rollwright.engines.config import SERVERS, EngineSpec
+from rollwright.engines.config import EngineSpec
 from rollwright.engines.plugin import PluginReplica, load_engine
 from rollwright.engines.pool import EnginePool
-from rollwright.engines.servers.launch import Host
+from rollwright.engines.servers.host import Host
 from rollwright.engines.servers.replica import ServerReplica
 from rollwright.inputs.reading import Inputs
 from rollwright.learner.building import build_learner
@@ -92,7 +94,13 @@ class Deployment:
 
         async def run_probe(engine: Engine) -> Mismatch:
             count = len(engine.replicas) if isinstance(engine, EnginePool) else 1
-            return await probe(SingleTurn(self._chat), engine, learner, first_prompt, self.sampling, max(1, count))
+            agent = SingleTurn(self._chat)
+            try:
+                async with asyncio.timeout(config.engine.timeout):
+                    return await probe(agent, engine, learner, first_prompt, self.sampling, max(1, count))
+            except TimeoutError:
+                late = f"took more than {config.engine.timeout:g} s (engine.timeout) for a few tokens"
+                raise RolloutError(f"The engine {config.engine.name} {late}.") from None
 
         def describe(files: Path) -> None:
             export_description(spec.model.name, spec.model.dtype, files)

@@ -1,4 +1,4 @@
-"""The [engine] section, the servers that it can name, and what else an engine must know of the run."""
+"""The [engine] section, and what else an engine must know of the run."""
 
 import re
 from dataclasses import dataclass
@@ -9,18 +9,15 @@ from pydantic import AfterValidator, Field, model_validator
 
 from rollwright.core.section import Function, MayChange, Section
 from rollwright.core.types import Sampling, Segment
-from rollwright.engines.lmdeploy import Lmdeploy
-from rollwright.engines.servers.backend import TOKEN_VARIABLE, ServerBackend
-from rollwright.engines.sglang import Sglang
-from rollwright.engines.vllm import Vllm
 from rollwright.models.config import ModelConfig
 from rollwright.runtime.plugins import name_of
 
 if TYPE_CHECKING:
     from rollwright.models.routing import RouteShape
 
-SERVERS: dict[str, type[ServerBackend]] = {"vllm": Vllm, "sglang": Sglang, "lmdeploy": Lmdeploy}
-_KINDS = ("builtin", *SERVERS)
+TOKEN_VARIABLE = "ROLLWRIGHT_ENGINE_TOKEN"
+_SERVERS = ("vllm", "sglang", "lmdeploy")
+_KINDS = ("builtin", *_SERVERS)
 _FOR_LAUNCHING = ("python", "options", "prefill", "decode")
 _FOR_SERVERS = (*_FOR_LAUNCHING, "urls", "tp", "ep")
 
@@ -91,7 +88,7 @@ class EngineConfig(Section):
 
     @property
     def is_server(self) -> bool:
-        return isinstance(self.kind, str) and self.kind in SERVERS
+        return self.kind in _SERVERS
 
     @property
     def is_apart(self) -> bool:
@@ -127,8 +124,6 @@ class EngineConfig(Section):
             raise ValueError(f"engine.ep is {self.ep}, but must be 1 or a multiple of engine.tp, which is {self.tp}")
         if bool(self.prefill) != bool(self.decode):
             raise ValueError("set both engine.prefill and engine.decode, or neither")
-        if self.is_server:
-            SERVERS[self.name].check_config(self)
         return self
 
 

@@ -13,11 +13,11 @@ import numpy as np
 from rollwright.core.errors import InputError
 from rollwright.core.protocols import Post
 from rollwright.core.types import Request
+from rollwright.engines.config import EngineConfig, EngineSpec
 from rollwright.engines.servers.backend import TOKEN, IpcHandles, Launch, ServerBackend, ServerReply
+from rollwright.engines.servers.host import Host
 
 if TYPE_CHECKING:
-    from rollwright.engines.config import EngineConfig, EngineSpec
-    from rollwright.engines.servers.launch import Host
     from rollwright.models.weights import Bucket
 
 _COUNTS = {"drafted": "spec_num_proposed_drafts", "accepted": "spec_num_correct_drafts", "passes": "spec_verify_ct"}

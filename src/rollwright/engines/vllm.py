@@ -14,11 +14,11 @@ import numpy as np
 from rollwright.core.errors import InputError
 from rollwright.core.protocols import Post
 from rollwright.core.types import Request, derive_seed
+from rollwright.engines.config import EngineConfig, EngineSpec
 from rollwright.engines.servers.backend import TOKEN, IpcHandles, Launch, ServerBackend, ServerReply
+from rollwright.engines.servers.host import Host
 
 if TYPE_CHECKING:
-    from rollwright.engines.config import EngineConfig, EngineSpec
-    from rollwright.engines.servers.launch import Host
     from rollwright.models.weights import Bucket
 
 _DROP_CACHES = (Post("/reset_prefix_cache"), Post("/reset_encoder_cache"))

@@ -9,7 +9,8 @@ from typing import Literal
 
 from rollwright.core.errors import EngineDown, LearnerDown
 from rollwright.core.protocols import Replica, WeightReceiver, WeightSink, WeightSource
-from rollwright.engines.config import SERVERS, EngineConfig, EngineSpec
+from rollwright.engines.backends import SERVERS
+from rollwright.engines.config import EngineConfig, EngineSpec
 from rollwright.engines.pool import EnginePool
 from rollwright.engines.servers.backend import WeightApi
 from rollwright.runtime.trace import on_track, span

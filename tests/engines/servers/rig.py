@@ -16,10 +16,10 @@ import pytest
 
 from rollwright.core.protocols import Progress
 from rollwright.core.types import Sampling
-from rollwright.engines.config import SERVERS, EngineConfig, EngineSpec
+from rollwright.engines.backends import SERVERS
+from rollwright.engines.config import TOKEN_VARIABLE, EngineConfig, EngineSpec
 from rollwright.engines.servers import inside
-from rollwright.engines.servers.backend import TOKEN_VARIABLE
-from rollwright.engines.servers.launch import Host
+from rollwright.engines.servers.host import Host
 from rollwright.engines.servers.replica import ServerReplica
 from rollwright.models.config import ModelConfig
 from tests import tiny

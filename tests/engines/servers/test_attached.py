@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 
 import rollwright
-from rollwright.engines.servers.backend import TOKEN_VARIABLE
+from rollwright.engines.config import TOKEN_VARIABLE
 from rollwright.learner.learner import LocalLearner
 from rollwright.models.config import ModelConfig
 from rollwright.models.device import Device

@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from rollwright.engines.servers.launch import Host
+from rollwright.engines.servers.host import Host
 
 # A server with a worker that has left its session and lost its parent, as a daemon's does.
 SERVER = """
@@ -19,7 +19,7 @@ time.sleep(600)
 """
 RUN = """
 import asyncio, pathlib, sys, time
-from rollwright.engines.servers.launch import Host
+from rollwright.engines.servers.host import Host
 host = Host()
 asyncio.run(host.spawn([sys.executable, "-c", sys.argv[1]], {}, pathlib.Path(sys.argv[2])))
 time.sleep(600)

@@ -11,12 +11,12 @@ import psutil
 import pytest
 
 from rollwright import InputError, RunError
+from rollwright.config import read_config
 from rollwright.core.errors import EngineDown
 from rollwright.core.types import Picture, Prompt, Sampling, Segment
-from rollwright.engines.config import EngineConfig
-from rollwright.engines.servers.backend import TOKEN_VARIABLE
+from rollwright.engines.config import TOKEN_VARIABLE
 from rollwright.engines.servers.client import Server
-from rollwright.engines.servers.launch import Host
+from rollwright.engines.servers.host import Host
 from rollwright.models.fast_path import wrap_model
 from rollwright.models.routing import RouteShape
 from tests import tiny
@@ -298,7 +298,7 @@ def test_what_a_server_cannot_do_is_refused_before_it_starts(spec, config, chang
 )
 def test_settings_that_do_not_go_together_are_refused(config, message):
     with pytest.raises(ValueError, match=message):
-        EngineConfig(**config)
+        read_config({"model": "m", "data": "d", "reward": "math", "engine": config}, {})
 
 
 def test_vllm_gives_the_kind_of_logprob_that_the_runs_sampling_can_use(spec):

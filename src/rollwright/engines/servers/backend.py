@@ -16,13 +16,12 @@ from rollwright.core.errors import InputError
 from rollwright.core.protocols import LogprobKind, Post
 from rollwright.core.routes import Routes
 from rollwright.core.types import Request
+from rollwright.engines.config import EngineConfig, EngineSpec
+from rollwright.engines.servers.host import Host
 
 if TYPE_CHECKING:  # reading a config imports this module, so it must be quick and need no torch
-    from rollwright.engines.config import EngineConfig, EngineSpec
-    from rollwright.engines.servers.launch import Host
     from rollwright.models.weights import Bucket
 
-TOKEN_VARIABLE = "ROLLWRIGHT_ENGINE_TOKEN"
 TOKEN = "<token>"
 """Stands for the token in a command or a variable. inside/serve.py fills it in, so no list of processes shows it."""
 _COLOCATED_SHARE = 0.6

@@ -12,7 +12,7 @@ import aiohttp
 
 from rollwright.core.errors import EngineDown, RunError
 from rollwright.core.protocols import Post, WeightReceiver
-from rollwright.engines.servers.backend import TOKEN_VARIABLE
+from rollwright.engines.config import TOKEN_VARIABLE
 
 T = TypeVar("T")
 _CONNECT_SECONDS = 30

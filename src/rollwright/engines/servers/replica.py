@@ -18,8 +18,9 @@ from rollwright.core.types import ABORTED, Generation, Request, derive_seed
 from rollwright.engines.servers.backend import ServerBackend, ServerReply
 from rollwright.engines.servers.client import Server, ServerError, allow_connections, gather_or_cancel
 from rollwright.engines.servers.continuation import Continuation
+from rollwright.engines.servers.host import Host
 from rollwright.engines.servers.images import ImageEncoder
-from rollwright.engines.servers.launch import Host, attach, launch
+from rollwright.engines.servers.launch import attach, launch
 
 _METRICS = {"drafted": "draft_tokens", "accepted": "accepted_tokens", "passes": "drafts"}
 _ABORT_AGAIN_SECONDS = 0.1
