@@ -64,7 +64,6 @@ async def build(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> AsyncI
     config, chat, batches = inputs.config, inputs.chat, inputs.config.batches
     async with AsyncExitStack() as cleanup:
         cleanup.push_async_callback(inputs.scorer.aclose)
-        cleanup.callback(inputs.callbacks.close)
         recorder = Recorder(config.log, folder, terminal, inputs.steps, inputs.callbacks, inputs.scorer.part_names)
         cleanup.callback(recorder.close)
         cleanup.enter_context(recording(recorder.spans, "loop"))

@@ -9,6 +9,7 @@ import time
 import pytest
 
 import rollwright
+from rollwright.agents import programs
 from rollwright.core.errors import RunError
 from rollwright.runtime import dispatcher
 from rollwright.runtime.event_loop import run_blocking
@@ -80,11 +81,15 @@ def assert_saved(settings):
 
 MAY_BE_ASYNC = [reward, tool, environment, agent, in_a_run("callbacks", "on_step")]
 WAYS = [(plain, sleep), (plain, regex), (after_an_await, sleep), (after_an_await, regex)]
+FREEZES = [(environment, plain, regex), (agent, plain, regex)]
+"""These run on threads of their own, so they are the watchdog's, which test_executor.py tries."""
 
 
-@pytest.mark.parametrize(("form", "block"), WAYS)
-@pytest.mark.parametrize("kind", MAY_BE_ASYNC)
-def test_a_plugin_that_blocks_ends_at_its_deadline(kind, form, block, run_settings):
+@pytest.mark.parametrize(
+    ("kind", "form", "block"), [(kind, *way) for kind in MAY_BE_ASYNC for way in WAYS if (kind, *way) not in FREEZES]
+)
+def test_a_plugin_that_blocks_ends_at_its_deadline(kind, form, block, run_settings, monkeypatch):
+    monkeypatch.setattr(programs, "_CLEANUP_SECONDS", LIMIT)
     began = time.monotonic()
     kind(form(block), run_settings)
     assert time.monotonic() - began < 25

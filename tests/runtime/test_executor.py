@@ -1,6 +1,7 @@
 """Where users' functions run, and what becomes of one that is late or cancelled."""
 
 import asyncio
+import signal
 import subprocess
 import sys
 import threading
@@ -12,8 +13,9 @@ import pytest
 from rollwright.core.errors import CallFailed
 from rollwright.runtime import dispatcher
 from rollwright.runtime.event_loop import run_blocking
-from rollwright.runtime.executor import Executor, Limits
+from rollwright.runtime.executor import Executor, Limits, PlainThread
 from rollwright.runtime.worker_pool import WorkerPool
+from tests.rewards.conftest import grade, scores
 
 
 def executor(function, timeout=None):
@@ -43,16 +45,115 @@ def test_async_functions_that_block_do_not_make_each_other_late_and_are_named(mo
         time.sleep(seconds)
         return "done"
 
-    async def overtake():
-        long = asyncio.create_task(executor(block).call(1))
-        await asyncio.sleep(0.05)
-        assert (await executor(block).call(0), long.done()) == ("done", False)
-        await long
-
+    monkeypatch.setattr(dispatcher, "BLOCKED_SECONDS", 0.02)
     assert run_blocking(together(block, 8, 0.5)) == ["done"] * 8
-    monkeypatch.setattr(dispatcher, "BLOCKED_SECONDS", 0.1)
-    run_blocking(overtake())
     assert "The tool block blocks all async functions" in caplog.text
+
+
+def on_main():
+    return threading.current_thread() is threading.main_thread()
+
+
+def test_a_plain_function_keeps_off_the_loop_while_an_async_one_is_in_flight():
+    began, may_end = threading.Event(), threading.Event()
+
+    async def waits():
+        began.set()
+        await asyncio.to_thread(may_end.wait, 10)
+
+    async def main():
+        alone = await executor(on_main).call()
+        waiting = asyncio.create_task(executor(waits).call())
+        await asyncio.to_thread(began.wait, 10)
+        beside = await executor(on_main).call()
+        may_end.set()
+        await waiting
+        return alone, beside
+
+    assert run_blocking(main()) == (True, False)
+
+
+def test_async_functions_keep_their_loop_behind_a_slow_plain_one(monkeypatch):
+    async def own_loop():
+        return asyncio.get_running_loop()
+
+    async def main():
+        first = await executor(own_loop).call()
+        _, second = await asyncio.gather(executor(lambda: time.sleep(0.2)).call(), executor(own_loop).call())
+        return first is second
+
+    monkeypatch.setattr(dispatcher, "BLOCKED_SECONDS", 0.02)
+    assert run_blocking(main())
+
+
+def test_a_task_that_a_late_call_has_started_goes_on_serving_others():
+    served = []
+
+    async def serve():
+        while True:
+            time.sleep(0.05)
+            await asyncio.sleep(0.001)
+
+    async def first():
+        served.append(asyncio.create_task(serve()))
+        await asyncio.sleep(60)
+
+    async def main():
+        with pytest.raises(CallFailed):
+            await executor(first, 0.3).call()
+        await executor(partial(asyncio.sleep, 0.3)).call()
+        return served[0].done()
+
+    assert run_blocking(main()) is False
+
+
+async def test_a_cancelled_call_does_not_cost_an_object_its_thread():
+    thread, began = PlainThread(), threading.Event()
+
+    def call(function):
+        return Executor(function, "tool", Limits(60, grace=0), own_thread=thread).call()
+
+    first = await call(threading.current_thread)
+    slow = asyncio.create_task(call(lambda: (began.set(), time.sleep(0.2))))
+    await asyncio.to_thread(began.wait, 10)
+    slow.cancel()
+    await asyncio.wait([slow])
+    assert await call(threading.current_thread) is first
+    thread.close()
+
+
+def test_a_run_on_another_thread_outlives_the_one_on_the_main_thread():
+    began, results = threading.Event(), []
+
+    async def slow():
+        began.set()
+        return await asyncio.sleep(0.2, "done")
+
+    other = threading.Thread(target=lambda: results.extend(run_blocking(together(slow, 1))))
+
+    async def main():
+        other.start()
+        await asyncio.to_thread(began.wait, 10)
+
+    run_blocking(main())
+    other.join()
+    assert results == ["done"]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_a_reward_that_needs_signals_off_the_main_thread_is_copied_to_workers(is_async):
+    def alarmed(response):
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        except ValueError:
+            return 0
+        return 1
+
+    async def alarmed_async(response):
+        await asyncio.sleep(0)
+        return alarmed(response)
+
+    assert scores(await grade({"name": alarmed_async if is_async else alarmed, "workers": 1}, "a", "b")) == [1, 1]
 
 
 async def test_a_cancelled_call_frees_its_worker():
@@ -67,19 +168,16 @@ async def test_a_cancelled_call_frees_its_worker():
 
 
 FROZEN = """
-import asyncio, re, threading
+import re
 from rollwright.runtime import dispatcher
 from rollwright.runtime.event_loop import run_blocking
 from rollwright.runtime.executor import Executor, Limits
 
 def search():
-    if threading.current_thread() is threading.main_thread():
-        threading.Event().wait()
     re.match("(a+)+$", "a" * 40 + "!")
 
 async def main():
-    tool = Executor(search, "tool", Limits(0.5))
-    await asyncio.gather(tool.call(), tool.call(), return_exceptions=True)
+    await Executor(search, "tool", Limits(0.1, may_use_main=False)).call()
 
 dispatcher.FROZEN_SECONDS = 0.1
 run_blocking(main())
@@ -88,4 +186,4 @@ run_blocking(main())
 
 def test_a_process_that_is_frozen_from_another_thread_is_killed_with_the_functions_name():
     ended = subprocess.run([sys.executable, "-c", FROZEN], capture_output=True, text=True, timeout=60)
-    assert (ended.returncode, "The tool search has held the process" in ended.stderr) == (-9, True)
+    assert (ended.returncode, ended.stderr.count("The tool search has held the process")) == (-9, 1)

@@ -12,7 +12,7 @@ from rollwright.agents.tools import Tool
 from rollwright.core.errors import CallFailed, InputError
 from rollwright.core.types import Prompt
 from rollwright.runtime.event_loop import uncancellable
-from rollwright.runtime.executor import Executor, Limits, ThreadAffinity
+from rollwright.runtime.executor import Executor, Limits, PlainThread
 from rollwright.runtime.plugins import Parameters, name_of, require_signature
 from rollwright.runtime.trace import span
 
@@ -28,7 +28,7 @@ class OpenEnvironment:
     def __init__(self, factory: Callable[..., Any], config: AgentConfig) -> None:
         self._factory, self._options = factory, config.options
         self._limits = Limits(config.environment_timeout, "agent.environment_timeout")
-        self._affinity = ThreadAffinity(owner=name_of(factory), may_restart=True)
+        self._thread = PlainThread()
         self.instance: Any = None
 
     async def __aenter__(self) -> Self:
@@ -40,7 +40,6 @@ class OpenEnvironment:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._affinity.may_restart = False
         teardowns = [getattr(self.instance, name) for name in _TEARDOWNS if hasattr(self.instance, name)]
         try:
             if teardowns:
@@ -48,14 +47,14 @@ class OpenEnvironment:
         except CallFailed as error:
             log.warning("An environment could not be closed: %.200s", str(error).rpartition("\n")[2])
         finally:
-            self._affinity.close()
+            self._thread.close()
 
     @property
     def tools(self) -> list[Tool]:
         """They are looked for on the class, so that no property is evaluated."""
         methods = inspect.getmembers(type(self.instance), inspect.isfunction)
         names = [name for name, _ in methods if not name.startswith("_") and name not in _NO_TOOLS]
-        return [Tool(getattr(self.instance, name), self._affinity) for name in names]
+        return [Tool(getattr(self.instance, name), self._thread) for name in names]
 
     def require_shape(self) -> None:
         if not callable(getattr(self.instance, "reset", None)):
@@ -92,7 +91,7 @@ class OpenEnvironment:
 
     async def _call(self, function: Callable[..., Any], /, **arguments: Any) -> Any:
         with span("environment", method=name_of(function)):
-            return await Executor(function, "environment's", self._limits, affinity=self._affinity).call(**arguments)
+            return await Executor(function, "environment's", self._limits, own_thread=self._thread).call(**arguments)
 
 
 def offered_to_reset(prompt: Prompt) -> dict[str, Any]:

@@ -74,7 +74,7 @@ class _Function(Program):
 
     def __init__(self, choice: str | Callable[..., Any], options: Mapping[str, Any]) -> None:
         # rollout.timeout cancels it, since only the producer knows when the engine is paused.
-        self._executor = Executor(choice, "agent", Limits(None, grace=_CLEANUP_SECONDS))
+        self._executor = Executor(choice, "agent", Limits(None, grace=_CLEANUP_SECONDS, may_use_main=False))
         function = self._executor.function
         self._options = options
         self._by_name = {"prompt", "policy"} <= Parameters(function).named.keys()

@@ -23,7 +23,6 @@ from rollwright.core.types import Attempt, Rollout
 from rollwright.rewards.call import Call
 from rollwright.rewards.on_error import ErrorScores
 from rollwright.runtime.event_loop import uncancellable
-from rollwright.runtime.executor import Restart
 
 if TYPE_CHECKING:
     from rollwright.chat.chat import Chat
@@ -66,8 +65,6 @@ class AgentRunner:
         self._open.add(closed)
         try:
             ending = await self._run(session)
-        except Restart:
-            return await self(attempt, generate)
         except Refused as failure:
             return _failed(session.rollout(), str(failure))
         except (CallFailed, CommandFailed, LimitReached) as failure:

@@ -19,7 +19,7 @@ from rollwright.agents.session import Session
 from rollwright.core.errors import CallFailed, InputError
 from rollwright.core.redaction import scrubbed
 from rollwright.core.types import Content, Message
-from rollwright.runtime.executor import Executor, ThreadAffinity
+from rollwright.runtime.executor import Executor, PlainThread
 from rollwright.runtime.plugins import Parameters, name_of
 from rollwright.runtime.trace import span
 
@@ -29,9 +29,9 @@ log = logging.getLogger(__name__)
 class Tool:
     """Its schema comes from the function's signature and docstring."""
 
-    def __init__(self, function: Callable[..., Any], affinity: ThreadAffinity | None = None) -> None:
-        """A method of an environment has its instance's `affinity`."""
-        self.run, self.name, self.affinity = function, name_of(function), affinity
+    def __init__(self, function: Callable[..., Any], thread: PlainThread | None = None) -> None:
+        """A method of an environment runs on its instance's `thread`."""
+        self.run, self.name, self.thread = function, name_of(function), thread
         if inspect.isgeneratorfunction(function):
             self.run = functools.wraps(function)(lambda **arguments: list(function(**arguments)))
         if not re.fullmatch(r"[\w.-]+", self.name) or self.name == "lambda":
@@ -115,7 +115,7 @@ async def _result(session: Session, call: ToolCall, tool: Tool) -> Content:
         return failed("malformed_calls", str(error))
     try:
         with span("tool", tool=tool.name):
-            result = await Executor(tool.run, "tool", session.tool_limits, affinity=tool.affinity).call(**arguments)
+            result = await Executor(tool.run, "tool", session.tool_limits, own_thread=tool.thread).call(**arguments)
         return _as_content(result, config.max_result_chars)
     except CallFailed as failure:
         if failure.is_overrun:
@@ -123,9 +123,6 @@ async def _result(session: Session, call: ToolCall, tool: Tool) -> Content:
         return failed("tool_errors", f"{failure.kinds[0]}: {failure.__cause__}", f"raised {failure.kinds[0]}")
     except ValueError as error:  # such as a damaged image, or a number with too many digits to print
         return failed("tool_errors", f"the result cannot be shown: {error}", "gave something unfit")
-    finally:
-        if tool.affinity is not None:  # a tool that has run is never called again
-            tool.affinity.may_restart = False
 
 
 def _as_content(result: object, max_chars: int) -> str | list[Message]:

@@ -114,11 +114,8 @@ def check_callback(callback: Plugin, metrics: Mapping[str, Any] | None = None) -
     groups = list(_groups())
     with tempfile.TemporaryDirectory() as out:
         callbacks = Callbacks(read_section(CallbacksConfig, {"callbacks.on_step": callback}), Path(out))
-        try:
-            with _refusing("callback"):
-                run_blocking(callbacks.tell("step", {"step": 1, **rollout_metrics(groups), **(metrics or {})}, groups))
-        finally:
-            callbacks.close()
+        with _refusing("callback"):
+            run_blocking(callbacks.tell("step", {"step": 1, **rollout_metrics(groups), **(metrics or {})}, groups))
 
 
 def prompt_of(row: Row) -> Prompt:

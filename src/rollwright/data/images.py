@@ -30,7 +30,7 @@ _PLACEHOLDER = re.compile("(<image>|<IMG_CONTEXT>)")
 _IMAGE_NAME = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?|avif)\s*$", re.IGNORECASE)
 
 
-class ImageReader:
+class ImageFinder:
     """An image is copied into the run and its exported page, so someone else's row must not name just any file."""
 
     def __init__(self, first: Row, where: str, config: Reading) -> None:

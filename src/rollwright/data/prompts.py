@@ -1,4 +1,4 @@
-"""Load a source as a set of prompts. Each row goes through a reader, the `RowParser` and the `ImageReader`."""
+"""Load a source as a set of prompts. Each row goes through a reader, the `RowParser` and the `ImageFinder`."""
 
 import hashlib
 import os
@@ -19,7 +19,7 @@ from rollwright.core.types import Content, Picture, Prompt
 from rollwright.data.config import Reading, is_function
 from rollwright.data.conversations import text_of, with_system_message
 from rollwright.data.equality import KEYS, TaskColumns, question_in_template, row_keys, rows_as_bytes
-from rollwright.data.images import ImageReader
+from rollwright.data.images import ImageFinder
 from rollwright.data.readers import read_rows, source_name
 from rollwright.data.row_parser import RowParser
 
@@ -109,7 +109,7 @@ def load_prompts(
     rows = read_rows(config, name, held_out=held_out)
     where, first = next(rows)
     rows = chain([(where, first)], rows)
-    parser, image_reader = RowParser(first, where, config), ImageReader(first, where, config)
+    parser, image_reader = RowParser(first, where, config), ImageFinder(first, where, config)
     question_key = question_in_template(config)
 
     # A caller's own rows are in memory already, and may hold objects that cannot be copied.

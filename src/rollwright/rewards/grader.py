@@ -2,8 +2,6 @@
 
 import asyncio
 import inspect
-import logging
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,12 +19,10 @@ from rollwright.rewards.loading import load_function, load_in_worker
 from rollwright.rewards.on_error import ErrorScores
 from rollwright.rewards.own_arguments import columns_meant
 from rollwright.rewards.slime import stand_in_for_slime
-from rollwright.runtime.executor import Executor, Limits
+from rollwright.runtime.executor import Executor, Limits, NeedsMainThread
 from rollwright.runtime.plugins import Parameters, code_fingerprint, code_of, is_async, name_of
 from rollwright.runtime.printing import limited_printing
 from rollwright.runtime.worker_pool import WorkerPool
-
-log = logging.getLogger(__name__)
 
 _ERRORS_OF_TEXT = {"TypeError", "AttributeError", "IndexError"}
 """What a function raises that takes a text for a list of messages."""
@@ -43,7 +39,7 @@ class Grader:
         self._config = config
         self._builtin = builtin = BUILTINS.get(name) if isinstance(name, str) else None
         remember(config.options)
-        options = config.options | ({"strict": True} if config.strict else {})
+        self._settings = options = config.options | ({"strict": True} if config.strict else {})
         self.function = function = load_function(name, options) if isinstance(name, str) else name
         self.name = name.rpartition(":")[2] if isinstance(name, str) else name_of(name)
         self._code = "built in" if builtin else code_fingerprint(function)
@@ -68,13 +64,12 @@ class Grader:
         self._on_error = ErrorScores(config.on_error, "reward.on_error")
 
         timeout = config.timeout or (120.0 if self.is_own else 10.0 if self.is_local_builtin else 900.0)
-        self._limits = Limits(timeout, "reward.timeout", needs_main=self._needs_main_thread)
-        self._executor = Executor(function, "reward", self._limits)
+        self._limits = Limits(timeout, "reward.timeout", may_use_main=(config.workers or 1) == 1)
+        self._executor = Executor(function, "reward", self._limits, watches_signals=True)
         self._turns = asyncio.Semaphore(config.workers or (64 if is_async(function) else 2))
         self._workers: WorkerPool | None = None
-        self._has_warned = False
-        if isinstance(name, str):
-            self.use_workers(options)
+        if isinstance(name, str) and not is_async(function):
+            self.use_workers()
 
     @property
     def fingerprint(self) -> str:
@@ -82,12 +77,18 @@ class Grader:
         columns = sorted(self._first_row_columns[1]) if self._first_row_columns else []
         return self._code + "".join(f", with the column {name}" for name in columns)
 
-    def use_workers(self, options: dict[str, Any] | None = None) -> None:
-        """Run a plain function in worker processes from now on. One that has no name is copied to them."""
+    def use_workers(self) -> None:
+        """Run the function in worker processes from now on. One that has no name is copied to them."""
         config = self._config
-        if self._workers is None and not is_async(self.function):
-            source = config.name if isinstance(config.name, str) else cloudpickle.dumps(config.name)
-            load = partial(load_in_worker, source, options or {}, self._is_slimes)
+        if self._workers is None:
+            try:
+                source = config.name if isinstance(config.name, str) else cloudpickle.dumps(config.name)
+            except Exception as error:  # pickling runs the objects' own code
+                raise RolloutError(
+                    f"The reward {self.name} must run in a worker, since it uses signals or cluster.scorers is set, "
+                    f"and cannot be copied there ({error}). Give it by name, as file.py:function."
+                ) from error
+            load = partial(load_in_worker, source, self._settings, self._is_slimes)
             memory_gb = config.memory_gb or (8.0 if self.is_own else 2.0)
             self._workers = WorkerPool(load, f"reward {self.name}", self._limits, config.workers or 2, memory_gb)
 
@@ -147,11 +148,15 @@ class Grader:
 
     async def _call(self, inputs: CallInputs) -> list[Reward | None]:
         call = self.convention.make_call(inputs)
-        if self._workers is not None:
-            return list(await self._workers.call(call))
-        async with self._turns:
-            with limited_printing():
-                return call.read(await self._executor.call(*call.args, **call.kwargs))
+        if self._workers is None:
+            try:
+                async with self._turns:
+                    with limited_printing():
+                        return call.read(await self._executor.call(*call.args, **call.kwargs))
+            except NeedsMainThread:  # each worker has one
+                self.use_workers()
+        assert self._workers is not None
+        return list(await self._workers.call(call))
 
     def _score_failure(self, failure: CallFailed) -> Reward | CallFailed:
         score = self._on_error.score(failure.kinds)
@@ -174,16 +179,6 @@ class Grader:
                 f"The reward {self.name} needs messages. {inputs.prompt.id} is plain text, so it was given text, "
                 f'as in TRL. Set reward.completions = "messages". {failure or "It scored all texts alike."}'
             )
-
-    def _needs_main_thread(self) -> bool:
-        """math-verify raises on any other, as it sets a signal handler, and many rewards turn that into a 0."""
-        if "math_verify" not in sys.modules:
-            return False
-        is_parallel = (self._config.workers or 1) > 1
-        if is_parallel and not self._has_warned:
-            self._has_warned = True
-            log.warning("With reward.workers, %s runs in threads. If it uses math-verify, give it by name.", self.name)
-        return not is_parallel
 
     def _check_meanings(self, prompt: Prompt) -> None:
         """An argument must not be a column in one row and the model's text in another."""

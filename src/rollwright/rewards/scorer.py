@@ -13,6 +13,7 @@ from rollwright.rewards.accuracy import FORMAT_CHECKS, AccuracyRule
 from rollwright.rewards.call import MAX_SCORE
 from rollwright.rewards.config import Grading, RewardConfig, Sum
 from rollwright.rewards.grader import Grader
+from rollwright.runtime.plugins import is_async
 
 G = TypeVar("G", bound=Grading)
 T = TypeVar("T")
@@ -80,7 +81,8 @@ class RewardScorer:
     def use_workers(self) -> None:
         """Copy plain callables to worker processes, for a process whose main thread cannot serve them."""
         for _, grader in self._graders():
-            grader.use_workers()
+            if not is_async(grader.function):
+                grader.use_workers()
 
     async def aclose(self) -> None:
         for _, grader in self._graders():

@@ -6,7 +6,7 @@ from typing import Any
 
 from rollwright.core.types import Group
 from rollwright.runs.config import CallbacksConfig
-from rollwright.runtime.executor import Executor, Limits, ThreadAffinity
+from rollwright.runtime.executor import Executor, Limits
 from rollwright.runtime.plugins import load_plugin
 
 ARGUMENTS = ("step", "metrics", "groups", "out")
@@ -15,13 +15,12 @@ ARGUMENTS = ("step", "metrics", "groups", "out")
 class Callbacks:
     def __init__(self, config: CallbacksConfig, out: Path) -> None:
         self._out = out
-        self._affinity = ThreadAffinity(owner=self)
         limits = Limits(config.timeout, "callbacks.timeout", holds_up_stop=True)
         modules: dict[str, Any] = {}
 
         def load(choice: Any) -> Executor:
             function = load_plugin(choice, "callback", modules=modules)
-            return Executor(function, "callback", limits, offers=ARGUMENTS, affinity=self._affinity)
+            return Executor(function, "callback", limits, offers=ARGUMENTS)
 
         self._executors = {"step": list(map(load, config.on_step)), "evaluation": list(map(load, config.on_evaluation))}
 
@@ -30,6 +29,3 @@ class Callbacks:
         for executor in self._executors[event]:
             light = [group.without_bulk() for group in groups]
             await executor.call(step=metrics["step"], metrics=dict(metrics), groups=light, out=self._out)
-
-    def close(self) -> None:
-        self._affinity.close()

@@ -3,17 +3,25 @@
 import asyncio
 import inspect
 import operator
+import signal
+import sys
+import threading
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from types import FrameType
 from typing import Any
 
 from rollwright.core.errors import CallFailed, Stopped
-from rollwright.runtime.dispatcher import Restart, dispatcher
+from rollwright.runtime.dispatcher import dispatcher
 from rollwright.runtime.event_loop import uncancellable
 from rollwright.runtime.plugins import Parameters, code_of, is_async, is_builtin, load_plugin, name_of
-from rollwright.runtime.threads import Job, Limits, ThreadAffinity
+from rollwright.runtime.threads import Limits, PlainThread, UserCall, current_call
 
-__all__ = ["Executor", "Limits", "Restart", "ThreadAffinity"]
+__all__ = ["Executor", "Limits", "NeedsMainThread", "PlainThread"]
+
+
+class NeedsMainThread(Exception):
+    """The function tried to set a signal handler on another thread. Many turn the error into a wrong result."""
 
 
 class Executor:
@@ -21,6 +29,7 @@ class Executor:
 
     The function is a callable, `file.py:function`, `package.module:function`, or a name in `builtins`. Its `kind`, such
     as "reward", is for messages. With `offers`, it may name any of those arguments, and gets just those that it names.
+    With `watches_signals`, a call may raise `NeedsMainThread`.
     """
 
     def __init__(
@@ -31,15 +40,16 @@ class Executor:
         *,
         builtins: Mapping[str, Callable[..., Any]] | None = None,
         offers: Collection[str] = (),
-        affinity: ThreadAffinity | None = None,
+        own_thread: PlainThread | None = None,
+        watches_signals: bool = False,
     ) -> None:
         if isinstance(function, str):
             function = (builtins or {}).get(function) or load_plugin(function, kind, builtins or ())
         self.function = function
         self._title = f"{kind} {name_of(function)}"
-        self._limits, self._affinity = limits, affinity
+        self._limits, self._own_thread, self._watches_signals = limits, own_thread, watches_signals
         self._is_async = is_async(function)
-        self._code = affinity.owner if affinity else code_of(function) or type(function)
+        self._code = code_of(function) or type(function)
         self._parameters = Parameters(function).within(offers, kind) if offers else None
 
     async def call(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -59,27 +69,43 @@ class Executor:
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
         return partial(self.function, *args, **(self._parameters.pick(kwargs) if self._parameters else kwargs))
 
-    def _submit(self, start: Callable[[], Any], is_async: bool) -> Job:
-        job = Job(self._title, start, is_async, self._limits, self._code, self._affinity)
-        dispatcher.submit(job)
-        return job
+    def _submit(self, start: Callable[[], Any], is_async: bool) -> UserCall:
+        if self._watches_signals:
+            start = partial(_watching_signals, start)
+        call = UserCall(self._title, start, is_async, self._limits, self._code, self._own_thread)
+        dispatcher.submit(call)
+        return call
 
-    async def _wait(self, job: Job) -> Any:
-        ended = asyncio.wrap_future(job.ended)
+    async def _wait(self, call: UserCall) -> Any:
+        ended = asyncio.wrap_future(call.ended)
         try:
             await asyncio.shield(ended)
         except asyncio.CancelledError:
-            job.cancel()
+            call.cancel()
             await uncancellable(asyncio.wait([ended]))
             raise
-        return self._result(job)
+        return self._result(call)
 
-    def _result(self, job: Job) -> Any:
-        result, error = job.ended.result()
-        if job.is_late:
+    def _result(self, call: UserCall) -> Any:
+        result, error = call.ended.result()
+        if call.tried_signals and self._watches_signals:
+            raise NeedsMainThread
+        if call.is_late:
             raise CallFailed.overran(self._title, str(self._limits))
-        if isinstance(error, Restart | Stopped):
+        if isinstance(error, Stopped):
             raise error
         if error is not None:
             raise CallFailed.raised(self._title, error) from error
         return result
+
+
+def _watching_signals(start: Callable[[], Any]) -> Any:
+    """Off the main thread, trace which functions are called there from now on."""
+    if threading.current_thread() is not threading.main_thread():
+        sys.settrace(_note_signals)
+    return start()
+
+
+def _note_signals(frame: FrameType, event: str, argument: object) -> None:
+    if frame.f_code is signal.signal.__code__ and (call := current_call.get()) is not None:
+        call.tried_signals = True

@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-current_job: ContextVar["Job | None"] = ContextVar("current_job", default=None)
+current_call: ContextVar["UserCall | None"] = ContextVar("current_call", default=None)
 
 _PATIENCE_SECONDS = 0.5
-"""A job that is cancelled, but not late, has so long to end by itself."""
+"""A call that is cancelled, but not late, has so long to end by itself."""
+_BRIEF_SECONDS = 0.002
 
 
 @dataclass(frozen=True)
@@ -31,43 +32,59 @@ class Limits:
     """While this holds, the time does not count."""
     holds_up_stop: bool = False
     """The loop does not cancel it on a stop, so the dispatcher does if it takes long."""
-    needs_main: Callable[[], bool] = lambda: False
-    """While this holds, a plain function stays on the main thread even if it waits."""
+    may_use_main: bool = True
+    """If not, each plain call gets a thread of its own."""
 
     def __str__(self) -> str:
         return f"{self.timeout:g} s ({self.setting})"
 
 
+def is_idle(seconds: float, cpu_seconds: float) -> bool:
+    """Whether a thread has spent this time waiting. One that computes gets more than a tenth, on a busy machine too."""
+    return seconds > _BRIEF_SECONDS and cpu_seconds < seconds / 10
+
+
 @dataclass(eq=False)
-class Job:
+class UserCall:
     title: str
     start: Callable[[], Any]
     is_async: bool
     limits: Limits
     code: object
-    """Jobs with the same `code` are expected to behave alike."""
-    affinity: "ThreadAffinity | None"
+    """Calls with the same `code` are expected to behave alike."""
+    own_thread: "PlainThread | None"
 
     def __post_init__(self) -> None:
         self.ended: Future[tuple[Any, BaseException | None]] = Future()
         self.context = copy_context()
-        self.context.run(current_job.set, self)
-        self.begun = threading.Lock()  # a job that was moved is in two queues, and runs where this is acquired
-        self.thread: ThreadAffinity | LoopThread | None = None
+        self.context.run(current_call.set, self)
+        self.begun = threading.Lock()  # a call that was moved is in two queues, and runs where this is acquired
+        self.thread: PlainThread | LoopThread | None = None
         self.task: asyncio.Task[None] | None = None
         self.seconds = self.cancelled_at = 0.0
         self.pauses = 0
-        self.is_late = self.is_interrupted = self.was_brief = False
+        self.is_late = self.is_interrupted = self.has_waited = self.tried_signals = False
 
     @property
     def is_timed(self) -> bool:
         return self.limits.timeout is not None and not self.pauses and not self.limits.is_paused()
 
     @property
+    def is_left_behind(self) -> bool:
+        return self.cancelled_at > 0 and self.ended.done()
+
+    @property
     def needs_interrupt(self) -> bool:
-        """A cancelled job is interrupted once, and then again and again once its grace is over."""
+        """A cancelled call is interrupted once, and then again and again once its grace is over."""
         is_due = self.is_late or (self.cancelled_at > 0 and time.monotonic() - self.cancelled_at > _PATIENCE_SECONDS)
         return is_due and (not self.is_interrupted or self.ended.done())
+
+    def run_plain(self) -> Any:
+        began, cpu_began = time.monotonic(), time.thread_time()
+        try:
+            return self.context.run(self.start)
+        finally:
+            self.has_waited = is_idle(time.monotonic() - began, time.thread_time() - cpu_began)
 
     def end(self, result: Any = None, error: BaseException | None = None) -> None:
         with contextlib.suppress(InvalidStateError):  # it had been left behind
@@ -91,72 +108,78 @@ def start_thread(target: Callable[..., object], *args: object) -> None:
     threading.Thread(target=target, args=args, name="rollwright", daemon=True).start()
 
 
-class ThreadAffinity:
-    """The plain jobs that share one run on one thread, as a database connection or a browser may demand.
+class PlainThread:
+    """Runs one plain call, or all those of an object that must stay on one thread, such as a browser."""
 
-    That is the main thread if the first of them ran there, and else one of its own, where nothing can interrupt them.
-    """
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[UserCall | None] | None = None
 
-    def __init__(self, owner: object = None, *, may_restart: bool = False) -> None:
-        self.owner = owner
-        self.may_restart = may_restart
-        self.is_on_main = False
-        self.jobs: queue.SimpleQueue[Job | None] | None = None
-
-    def submit(self, job: Job) -> None:
-        if self.jobs is None:
-            self.jobs = queue.SimpleQueue()
-            start_thread(self._serve, self.jobs)
-        self.jobs.put(job)
-        if job.affinity is None:
+    def submit(self, call: UserCall) -> None:
+        if self._calls is None:
+            self._calls = queue.SimpleQueue()
+            start_thread(self._serve, self._calls)
+        self._calls.put(call)
+        if call.own_thread is None:
             self.close()
 
     def close(self) -> None:
-        """End the thread after its present job. A later job gets a new one."""
-        jobs, self.jobs = self.jobs, None
-        if jobs is not None:
-            jobs.put(None)
+        """End the thread after its present call. A later call gets a new one."""
+        calls, self._calls = self._calls, None
+        if calls is not None:
+            calls.put(None)
 
-    def _serve(self, jobs: queue.SimpleQueue[Job | None]) -> None:
-        for job in iter(jobs.get, None):
-            if job.begun.acquire(blocking=False):
+    def _serve(self, calls: queue.SimpleQueue[UserCall | None]) -> None:
+        for call in iter(calls.get, None):
+            if call.begun.acquire(blocking=False):
                 try:
-                    began = time.monotonic()
-                    result = job.context.run(job.start)
-                    job.was_brief = time.monotonic() - began < 0.001
-                    job.end(result)
+                    call.end(call.run_plain())
                 except BaseException as error:
-                    job.end(error=error)
+                    call.end(error=error)
 
 
 class LoopThread:
-    """Runs async jobs on an event loop, and plain ones between their steps."""
+    """Runs async calls on an event loop, and plain ones while it has none of those."""
 
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
         self.loop.set_task_factory(self._create_task)
-        self.holder: Job | None = None
-        """The job that was running at the dispatcher's last tick, and has been for `held_seconds`."""
+        self.async_calls: set[UserCall] = set()
+        self.holder: UserCall | None = None
+        """The call that was running at the dispatcher's last tick, and has been for `held_seconds`."""
         self.held_seconds = 0.0
-        self._owners: WeakKeyDictionary[asyncio.Task[Any], Job | None] = WeakKeyDictionary()
-        self._plain: Job | None = None
+        self._owners: WeakKeyDictionary[asyncio.Task[Any], UserCall | None] = WeakKeyDictionary()
+        self._plain: UserCall | None = None
 
     @property
-    def running(self) -> Job | None:
-        """The job whose code has the thread at this moment, be it in a task that the job has started."""
+    def running(self) -> UserCall | None:
+        """The call whose code has the thread at this moment, be it in a task that the call has started."""
         task = asyncio.current_task(self.loop)
-        return self._plain if task is None else self._owners.get(task)
+        if task is None:
+            return self._plain
+        owner = self._owners.get(task)
+        return owner if owner in self.async_calls else None
 
-    def submit(self, job: Job) -> None:
-        self.loop.call_soon_threadsafe(self._begin, job)
+    @property
+    def needs_interrupt(self) -> bool:
+        """A task that a call has started may serve other calls too, so it gets a whole timeout of its own."""
+        call = self.running
+        if call is None or call is not self.holder or not call.needs_interrupt:
+            return False
+        is_own_task = asyncio.current_task(self.loop) is call.task
+        return is_own_task or self.held_seconds > (call.limits.timeout or _PATIENCE_SECONDS)
 
-    def serve(self, until: Future[None]) -> None:
+    def submit(self, call: UserCall) -> None:
+        self.loop.call_soon_threadsafe(self._begin, call)
+
+    def serve(self, until: Future[Any]) -> None:
         ended = asyncio.wrap_future(until, loop=self.loop)
         while not until.done():  # a signal that arrives at another thread does not wake this one to handle it
             self.loop.run_until_complete(asyncio.wait([ended], timeout=0.1))
 
     def close(self) -> None:
-        """Cancel what the functions have left running, and give it a moment to end."""
+        """Finish the calls of any run on another thread. Then cancel the tasks that functions have left running."""
+        for call in [each for each in self.async_calls if not each.cancelled_at]:
+            self.serve(call.ended)
         tasks = asyncio.all_tasks(self.loop)
         for task in tasks:
             task.cancel()
@@ -164,41 +187,46 @@ class LoopThread:
             self.loop.run_until_complete(asyncio.wait(tasks, timeout=1))
         self.loop.close()
 
-    def _begin(self, job: Job) -> None:
-        if job.thread is not self or not job.begun.acquire(blocking=False):
+    def _begin(self, call: UserCall) -> None:
+        if call.thread is self and self.async_calls and not call.is_async:
+            call.thread = None  # it would stall those, so the dispatcher chooses again
+        if call.thread is not self or not call.begun.acquire(blocking=False):
             return
-        if job.is_async:
-            job.context.run(self.loop.create_task, self._run_async(job))
+        if call.is_async:
+            self.async_calls.add(call)
+            call.context.run(self.loop.create_task, self._run_async(call))
             return
-        if job.affinity is not None:
-            job.affinity.is_on_main = True
         asyncio._set_running_loop(None)  # so that the function may call asyncio.run
         try:
             try:
-                self._plain = job
-                result = job.context.run(job.start)
+                self._plain = call
+                result = call.run_plain()
             finally:
                 self._plain = None
                 asyncio._set_running_loop(self.loop)
-            job.end(result)
+            call.end(result)
         except BaseException as error:
-            _fail(job, error)
+            _fail(call, error)
 
-    async def _run_async(self, job: Job) -> None:
+    async def _run_async(self, call: UserCall) -> None:
         try:
-            job.task = asyncio.current_task()
-            result = None if job.cancelled_at else job.start()
-            job.end(await result if inspect.isawaitable(result) else result)
+            try:
+                call.task = asyncio.current_task()
+                result = None if call.cancelled_at else call.start()
+                result = await result if inspect.isawaitable(result) else result
+            finally:
+                self.async_calls.discard(call)
+            call.end(result)
         except BaseException as error:
-            _fail(job, error)
+            _fail(call, error)
 
     def _create_task(self, loop: Any, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
         task = asyncio.Task(coroutine, loop=loop, **options)
-        self._owners[task] = current_job.get()
+        self._owners[task] = current_call.get()
         return task
 
 
-def _fail(job: Job, error: BaseException) -> None:
-    job.end(error=error)
+def _fail(call: UserCall, error: BaseException) -> None:
+    call.end(error=error)
     if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
         raise error

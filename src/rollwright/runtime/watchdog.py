@@ -26,17 +26,22 @@ def main(parent: int) -> None:
             if silent > limit:
                 print(
                     f"error: The {names} has held the process for {limit:g} s and cannot be interrupted, so the "
-                    "process is killed. A run goes on from its last checkpoint. Give such work to a Sandbox.",
+                    "process is killed. A run that had finished has its model, and any other goes on from its last "
+                    "checkpoint. Give such work to a Sandbox, or give a reward by name.",
                     file=sys.stderr,
                 )
-            # A regular expression on the main thread stops to handle the interrupt, and lets the other threads run.
-            os.kill(parent, signal.SIGKILL if silent > limit else INTERRUPT)
+                os.kill(parent, signal.SIGKILL)
+                return
+            os.kill(parent, INTERRUPT)  # a regular expression on the main thread stops for it, and lets others run
 
 
 def _is_suspended(pid: int) -> bool:
     import psutil  # most of this script's start, and most runs never need it
 
-    return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    try:
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    except psutil.NoSuchProcess:
+        sys.exit()
 
 
 if __name__ == "__main__":
