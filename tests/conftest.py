@@ -1,4 +1,7 @@
-"""Tiers, async tests and shared fixtures."""
+"""Tiers, async tests and shared fixtures.
+
+Nothing imports torch at the top here, since xdist reads this file before it starts its workers.
+"""
 
 import asyncio
 import functools
@@ -10,15 +13,9 @@ import os
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import settings
 
-from rollwright.algorithms.batch import BatchMaker
 from rollwright.core import redaction
-from rollwright.models import host_memory
-from rollwright.models.config import ModelConfig
-from rollwright.models.device import Device
-from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -32,19 +29,31 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(20_000)
         gc.enable()
+
+
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since a test of a deadline or of a child process mostly waits."""
+    return len(os.sched_getaffinity(0)) + 1 if hasattr(os, "sched_getaffinity") else os.cpu_count() + 1
 
 
 @pytest.fixture(scope="session", autouse=True)
 def skip_housekeeping():
-    """Spare each tiny run what no test can see: flushes to disk, trims of the heap, and reading versions again.
+    """Spare each tiny run what no test can see: flushes to disk, trims of the heap, reading versions again, and
+    the text of each model's config for a line that transformers does not log.
 
     The runs that tests start as processes do it all.
     """
+    from transformers import PreTrainedConfig
+
+    from rollwright.models import host_memory
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", os.fstat)  # which still refuses a closed file
         patch.setattr(host_memory, "_trim_heap", lambda: None)
         patch.setattr(importlib.metadata, "version", functools.cache(importlib.metadata.version))
+        patch.setattr(PreTrainedConfig, "__repr__", object.__repr__)
         yield
 
 
@@ -55,6 +64,8 @@ def forget_secrets():
 
 
 def pytest_runtest_setup(item):
+    import torch
+
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
 
@@ -70,6 +81,9 @@ def pytest_pyfunc_call(pyfuncitem):
 
 @pytest.fixture
 def device():
+    from rollwright.models.config import ModelConfig
+    from rollwright.models.device import Device
+
     device = Device(ModelConfig(name="tiny", device="cpu"))
     yield device
     device.close()
@@ -77,6 +91,8 @@ def device():
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
+    from tests import tiny
+
     return tiny.save_model(tmp_path_factory.mktemp("tiny-llama"), tiny.make_model(spread=0.1))
 
 
@@ -122,6 +138,8 @@ def gsm8k_folder(real_data):
 @pytest.fixture(scope="session")
 def folder_of(tmp_path_factory):
     """A saved tiny model of a family."""
+    from tests import tiny
+
     return functools.cache(lambda family: tiny.save_model(tmp_path_factory.mktemp(family), tiny.make_model(family)))
 
 
@@ -132,6 +150,9 @@ def rows_of(path):
 @pytest.fixture
 def trained_segments(monkeypatch):
     """Filled with what reaches the learner."""
+    from rollwright.algorithms.batch import BatchMaker
+    from tests import tiny
+
     seen, make = [], BatchMaker.__call__
 
     def spy(*args):

@@ -205,11 +205,16 @@ def random_ids(size, seed):
     return np.random.default_rng(seed).integers(3, len(WORDS), size, dtype=np.int32)
 
 
-def segment_of(model, prompt, response, temperature=1.0, version=0):
-    """As an engine that agrees with `model` would have made it."""
+def unscored(prompt, response, version=0):
+    """A segment whose logprobs are all 0."""
     context = prompt if isinstance(prompt, Segment) else Segment.of_context(np.asarray(prompt, np.int32))
     size = len(response)
-    segment = context.extended(Generation(list(response), [0.0] * size, [version] * size, "length"))
+    return context.extended(Generation(list(response), [0.0] * size, [version] * size, "length"))
+
+
+def segment_of(model, prompt, response, temperature=1.0, version=0):
+    """As an engine that agrees with `model` would have made it."""
+    segment = unscored(prompt, response, version)
     with torch.no_grad():
         segment.logprobs[segment.mask] = plain_logprobs(model, segment, temperature).cpu().numpy()
     return segment

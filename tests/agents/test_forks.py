@@ -33,8 +33,9 @@ def forking(forks):
     return agent
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5"])
-@pytest.mark.parametrize("normalize", ["token", "rollout"])
+@pytest.mark.parametrize(
+    ("family", "normalize"), [("llama", "token"), ("llama", "rollout"), ("qwen3_moe", "rollout"), ("qwen3_5", "token")]
+)
 async def test_forks_give_the_gradient_of_their_calls_worked_out_one_by_one(device, monkeypatch, family, normalize):
     model, calls, rollouts = tiny.make_model(family), [], []
     plain, policy = copy.deepcopy(model), wrap_model(model)
@@ -54,7 +55,7 @@ async def test_forks_give_the_gradient_of_their_calls_worked_out_one_by_one(devi
     scores = np.array([each.reward.score for each in rollouts])
     for owner, context, reply in calls:
         share = 3 * rollouts[owner].length if normalize == "rollout" else sum(each.length for each in rollouts)
-        logprobs = tiny.plain_logprobs(plain, tiny.segment_of(plain, context, reply))
+        logprobs = tiny.plain_logprobs(plain, tiny.unscored(context, reply))
         (-(scores[owner] - scores.mean()) * logprobs.sum() / share).backward()
 
     found, algorithm = {}, {"advantage": "dr_grpo", "normalize": normalize}

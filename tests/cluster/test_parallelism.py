@@ -5,7 +5,6 @@ import pickle
 import traceback
 from functools import partial
 
-import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -159,6 +158,8 @@ def test_two_ranks_give_the_gradient_and_the_model_of_one_process(case, runs):
 
 
 def test_two_ranks_in_bfloat16_export_the_held_base_plus_their_adapter_in_float32(runs):
+    import peft
+
     *_, home, folders = runs(HALF)
     base = transformers.AutoModelForCausalLM.from_pretrained(folders["qwen3_moe"], dtype=torch.bfloat16).float()
     before = tiny.weights_of(base)

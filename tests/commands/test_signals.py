@@ -43,6 +43,8 @@ partial = true
 max_staleness = 1
 filter = "dapo"
 """
+AWAITING_REWARD = "import asyncio\nasync def score(response):\n    return await asyncio.sleep(0.002, len(response) % 5)"
+"""It spares each start a worker process."""
 
 
 @pytest.fixture
@@ -89,6 +91,7 @@ def finish_and_audit(command, out):
 
 
 def test_twenty_kills_at_random_moments_lose_no_prompt(command, tmp_path):
+    (tmp_path / "reward.py").write_text(AWAITING_REWARD)
     rng, out = random.Random(0), tmp_path / "run"
     for kill in range(20):
         process = start(command)

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from scipy import stats
 
 from rollwright.core.types import Sampling, derive_seed
 from rollwright.engines.builtin.sampler import sample
@@ -32,6 +31,8 @@ def expected_probabilities(logits, settings):
     ],
 )
 def test_draws_fit_the_distribution(options, along):
+    from scipy import stats
+
     logits, settings = 2 * torch.randn(700, generator=torch.Generator().manual_seed(0)), Sampling(1, **options)
     seeds = [derive_seed(each if along == "seeds" else 0) for each in range(DRAWS)]
     positions = range(DRAWS) if along == "positions" else [5] * DRAWS

@@ -113,8 +113,8 @@ FEATURES = {
 @pytest.mark.parametrize("feature", FEATURES)
 def test_a_run_trains_resumes_and_exports(feature, on_cuda, caplog):
     family, settings = FEATURES[feature]
-    rollwright.train(on_cuda(family), **settings, steps=1)
-    result = rollwright.train(on_cuda(family), **settings, steps=2)
+    rollwright.train(run := on_cuda(family), **settings, steps=1)
+    result = rollwright.train(run, **settings, steps=2)
     assert all(row["mismatch/k3_kl"] < 0.005 and row["optim/grad_norm"] > 0 for row in result.metrics)
     assert ("slow path" in caplog.text, "FlashAttention" in caplog.text) == (family in tiny.SLOW, False)
     assert load(result.model_path, family).dtype == (torch.float32 if "lora" in settings else torch.bfloat16)

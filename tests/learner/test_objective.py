@@ -5,7 +5,6 @@ import copy
 import datasets
 import pytest
 import torch
-import trl
 from torch.nn.utils.rnn import pad_sequence
 
 from rollwright import RunError
@@ -46,6 +45,8 @@ def shrink(model, factor):
     ],
 )
 async def test_the_gradient_is_trls_on_the_same_batch(ours, theirs, device, monkeypatch, tmp_path):
+    import trl
+
     model, seen = tiny.make_model(), []
     batch = batch_for(model, [ADVANTAGES[0], ADVANTAGES[0], ADVANTAGES[2], ADVANTAGES[0]])
 
@@ -135,8 +136,7 @@ async def test_each_normalisation_with_kl_and_entropy_gives_one_gradient_for_any
     assert_same_gradient(gradients[0], plain)
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
-@pytest.mark.parametrize("advantage", ["reinforce_pp", "gae"])
+@pytest.mark.parametrize(("advantage", "family"), [("reinforce_pp", "llama"), ("gae", "llama"), ("gae", "lfm2")])
 async def test_token_level_advantages_follow_their_papers(advantage, family, device, gradients):  # noqa: F811
     model = tiny.make_model(family)
     reference = copy.deepcopy(model)

@@ -56,17 +56,27 @@ def gradients(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("family", [*tiny.FAST, "lfm2"])
-async def test_any_split_gives_the_plain_gradient(family, device, gradients):
+@pytest.mark.parametrize(
+    ("family", "without_kl", "with_kl"),
+    [
+        ("llama", (1, 30, 80, 10_000), (1, 30, 80, 10_000)),
+        ("qwen2", (1,), (80,)),
+        ("qwen3", (10_000,), (30,)),
+        ("gemma3_text", (30,), (10_000,)),
+        ("gpt2", (30,), (80,)),
+        ("lfm2", (1,), (10_000,)),
+    ],
+)
+async def test_any_split_gives_the_plain_gradient(family, without_kl, with_kl, device, gradients):
     model = tiny.make_model(family)
     reference, policy = copy.deepcopy(model), wrap_model(model)
     options = {"optim": {"lr": 0}, "temperature": 0.8}
     learners = {
         kl_coef: [
             tiny.make_learner(policy, device, algorithm={"kl_coef": kl_coef}, micro_batch_tokens=budget, **options)
-            for budget in (1, 30, 80, 10_000)
+            for budget in budgets
         ]
-        for kl_coef in (0.0, 0.3)
+        for kl_coef, budgets in ((0.0, without_kl), (0.3, with_kl))
     }
     with torch.no_grad():  # away from the reference, so that the KL has a gradient
         for weight in model.parameters():

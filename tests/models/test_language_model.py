@@ -17,18 +17,18 @@ from rollwright.models.views import for_learning, for_sampling
 from tests import tiny
 
 
-def segments_for(model):
+def mixed_segments():
     prompt, other = tiny.random_ids(9, 0), tiny.random_ids(2, 1)
     responses = [tiny.random_ids(size, size) for size in (1, 3, 17)]
-    segments = [tiny.segment_of(model, prompt, response) for response in (*responses, responses[1], responses[2][:6])]
-    turns = tiny.segment_of(model, other, tiny.random_ids(20, 5))
+    segments = [tiny.unscored(prompt, response) for response in (*responses, responses[1], responses[2][:6])]
+    turns = tiny.unscored(other, tiny.random_ids(20, 5))
     turns.mask[8:14] = False  # a tool's output between two turns
     return [*segments, turns]
 
 
 def check_against_plain(policy, plain, temperature=0.7, tolerance=1e-4, segments=None, others=()):
     """`others` are further policies that must agree. They may share their weights."""
-    segments = segments or segments_for(plain)
+    segments = segments or mixed_segments()
     expected = torch.cat([tiny.plain_logprobs(plain, segment, temperature) for segment in segments])
     weights = torch.linspace(-1, 2, len(expected), device=expected.device)
     (expected * weights).mean().backward()
@@ -82,7 +82,7 @@ def test_recomputation_keeps_fewer_activations_and_repeats_products_only_on_requ
         return sum(sizes), len(products)
 
     model = tiny.make_model()
-    policy, segments = wrap_model(model), segments_for(model)
+    policy, segments = wrap_model(model), mixed_segments()
     (kept_by_default, by_default), (kept, on_request) = (cost(for_learning(policy, recompute=r)) for r in (False, True))
     assert max(kept, kept_by_default) < cost(policy)[0] / 3
     assert on_request - by_default == 2 * 7, "each of the two layers has seven matrices"
@@ -140,7 +140,7 @@ def test_packed_weights_give_the_same_logprobs(family, monkeypatch):
     if not matmul.has_onednn(torch.device("cpu"), torch.float32):
         pytest.skip("this PyTorch has no oneDNN")
     model = tiny.make_model(family)
-    view, segments = for_sampling(wrap_model(model)), segments_for(model)
+    view, segments = for_sampling(wrap_model(model)), mixed_segments()
     assert isinstance(view.model.lm_head.forward, matmul.PackedProduct)
     with torch.no_grad():
         expected = torch.cat([tiny.plain_logprobs(model, segment) for segment in segments])

@@ -54,9 +54,8 @@ async def extend(engine, segment, seed, tokens):
     return segment.extended(await engine.generate(replace(tiny.request(segment.ids, seed, tokens), **known)))
 
 
-@pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
-async def test_old_routes_are_replayed_and_the_router_still_learns(family, recompute, device):
+async def test_old_routes_are_replayed_and_the_router_still_learns(family, device):
     model, prompt = tiny.make_model(family), Segment.of_context(tiny.random_ids(9, 0))
     policy = wrap_model(model)
     engine = tiny.make_engine(policy, device)
@@ -69,16 +68,20 @@ async def test_old_routes_are_replayed_and_the_router_still_learns(family, recom
     assert (segments[0].routes[:9] != segments[2].routes[:9]).any()
     assert policy.lay_out(list(map(Context.to_score, segments)))[0].size > 9 + 3 * 11
 
-    plain, scores = copy.deepcopy(model), for_learning(policy, recompute=recompute).score(segments, 1.0)
+    plain = copy.deepcopy(model)
     expected = torch.cat([replayed_logprobs(plain, segment) for segment in segments])
-    torch.testing.assert_close(scores.logprobs, expected, atol=1e-4, rtol=0)
     assert (expected - torch.cat([tiny.plain_logprobs(plain, each) for each in segments])).abs().max() > 0.01
-    assert 0.02 < scores.rerouted.mean() < 0.8
     expected.mean().backward()
-    scores.logprobs.mean().backward()
-    ours, theirs = ({name: weight.grad for name, weight in each.named_parameters()} for each in (model, plain))
-    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
-    assert all(ours[name].abs().max() > 1e-4 for name in ours if name.endswith(("mlp.gate.weight", "router.weight")))
+    for recompute in (False, True):
+        model.zero_grad()
+        scores = for_learning(policy, recompute=recompute).score(segments, 1.0)
+        torch.testing.assert_close(scores.logprobs, expected, atol=1e-4, rtol=0)
+        assert 0.02 < scores.rerouted.mean() < 0.8
+        scores.logprobs.mean().backward()
+        ours, theirs = ({name: weight.grad for name, weight in each.named_parameters()} for each in (model, plain))
+        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+        routers = [name for name in ours if name.endswith(("mlp.gate.weight", "router.weight"))]
+        assert all(ours[name].abs().max() > 1e-4 for name in routers)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -51,7 +51,7 @@ def test_rows_with_no_one_and_two_images_each_match_their_solo_forward(family, f
     policy = wrap_model(copy.deepcopy(model), with_image=chat.read_sample_image())
     assert isinstance(policy, PackedModel)
     assert all(context.ids.tolist().count(tiny.BOS) == 1 for context in contexts)
-    segments = [tiny.segment_of(model, each, tiny.random_ids(size, size)) for each in contexts for size in (1, 5)]
+    segments = [tiny.unscored(each, tiny.random_ids(size, size)) for each in contexts for size in (1, 5)]
     check_against_plain(for_learning(policy, recompute=False), model, segments=segments)
 
 

@@ -1,7 +1,6 @@
 """The built-ins besides `math` and `gsm8k`."""
 
 import pytest
-import reasoning_gym
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -190,6 +189,8 @@ def test_garbage_is_wrong_for_a_gym_task_whose_grader_raises_or_that_has_no_labe
 
 @pytest.mark.parametrize("task", ["chain_sum", "countdown"])
 def test_a_gym_task_is_scored_by_its_own_grader(task):
+    import reasoning_gym
+
     (row,) = gym_rows(task, {"size": 1}, held_out=False)
     columns = {name: row[name] for name in ("question", "metadata", "task_options")}
     for answer in (row["answer"], "1 + 1"):

@@ -128,11 +128,14 @@ async def test_time_in_the_queue_does_not_count(tmp_path):
 
 
 def test_power_towers_score_zero_and_a_right_answer_still_scores_from_any_thread():
-    results, responses = [], [r"\boxed{9^{9^{9^{9}}}}"] * 3 + [r"\boxed{2^2}"]
-    thread = threading.Thread(target=lambda: results.extend(asyncio.run(score("math", *responses, timeout=3))))
+    """Each of the two workers gets a tower, so the answer needs a new one."""
+    results, responses = [], [r"\boxed{9^{9^{9^{9}}}}"] * 2 + [r"\boxed{2^2}"]
+    thread = threading.Thread(
+        target=lambda: results.extend(asyncio.run(score("math", *responses, timeout=3, workers=2)))
+    )
     thread.start()
     thread.join()
-    assert [rollout.reward.score for rollout in results] == [0, 0, 0, 1]
+    assert [rollout.reward.score for rollout in results] == [0, 0, 1]
 
 
 async def test_a_right_number_in_unclosed_reasoning_scores_zero():

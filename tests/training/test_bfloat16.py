@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -63,6 +62,8 @@ def base(tmp_path_factory):
 @pytest.fixture(scope="module")
 def lora_run(base, tmp_path_factory):
     """A run at the default rate, and the policy that it trained, in float32 arithmetic."""
+    import peft
+
     run = settings(base, tmp_path_factory.mktemp("lora") / "run", steps=2)
     adapter = rollwright.train(run, lora={"export": "adapter"}).model_path
     policy = peft.PeftModel.from_pretrained(load(base, dtype=torch.float32), adapter).merge_and_unload()
@@ -78,6 +79,8 @@ def test_the_merged_model_gives_the_trained_policys_logprobs(base, lora_run, opt
 
 
 def test_the_adapter_is_kept_beside_the_merged_model(lora_run):
+    import peft
+
     result, policy = lora_run
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(result.out / "adapter", dtype=torch.float32)
     torch.testing.assert_close(logprobs(adapted), logprobs(policy), atol=1e-5, rtol=0)

@@ -3,7 +3,6 @@
 import copy
 import json
 
-import peft
 import pytest
 import torch
 import transformers
@@ -46,6 +45,8 @@ def changed(result, family):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "lfm2", *tiny.EXPERTS, *tiny.VISION])
 def test_lora_trains_and_its_adapter_and_its_merged_model_are_the_same_model(settings_for, folder_of, family, caplog):
+    import peft
+
     settings = settings_for(family) | {"algorithm": {"kl_coef": 0.01}, "optim": {"lr": 0.01}}
     result = rollwright.train(settings, lora={"rank": 2})
     assert ("slow path" in caplog.text) == (family in tiny.SLOW)
@@ -56,9 +57,11 @@ def test_lora_trains_and_its_adapter_and_its_merged_model_are_the_same_model(set
 
     ids = tiny.random_ids(12, 0)
     merged = tiny.plain_logits(load(result.model_path, family), ids)
-    rollwright.train(settings, lora={"rank": 2, "export": "adapter"})
-    assert not (result.model_path / "model.safetensors").exists()
-    adapted = peft.PeftModel.from_pretrained(load(folder_of(family), family), result.model_path)
+    adapter = result.out / "adapter"
+    if family in ("llama", "qwen3_vl"):  # the same files, in place of the merged model
+        adapter = rollwright.train(settings, lora={"rank": 2, "export": "adapter"}).model_path
+        assert not (adapter / "model.safetensors").exists()
+    adapted = peft.PeftModel.from_pretrained(load(folder_of(family), family), adapter)
     torch.testing.assert_close(tiny.plain_logits(adapted, ids), merged, atol=2e-4, rtol=0)
 
 

@@ -12,7 +12,7 @@ from rollwright import InputError, RunError
 from rollwright.engines.builtin.engine import BuiltinEngine
 from rollwright.learner.objective import Objective
 from rollwright.learner.optimizer import Optimizer
-from tests.conftest import letters, rows_of
+from tests.conftest import letters, rows_of, small_run
 
 
 def put(folder, *names):
@@ -79,6 +79,14 @@ def failing_after(monkeypatch, steps, kind, name, error):
     monkeypatch.setattr(kind, name, failing)
 
 
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, model_folder):
+    """The settings of a run of four steps, and its result when nothing fails."""
+    settings = small_run(tmp_path_factory.mktemp("unbroken"), model_folder) | {"steps": 4}
+    settings["rollout"] |= {"max_new_tokens": 3}
+    return settings, rollwright.train(settings)
+
+
 @pytest.mark.parametrize(
     ("kind", "name", "error"),
     [
@@ -87,18 +95,16 @@ def failing_after(monkeypatch, steps, kind, name, error):
         (Objective, "loss", ZeroDivisionError()),
     ],
 )
-def test_a_failure_saves_the_last_weights_and_the_resume_is_exact(
-    run_settings, tmp_path, monkeypatch, kind, name, error
-):
-    settings = run_settings | {"steps": 4}
-    settings["rollout"] |= {"max_new_tokens": 3}
+def test_a_failure_saves_the_last_weights_and_the_resume_is_exact(unbroken, tmp_path, monkeypatch, kind, name, error):
+    settings, whole = unbroken
+    settings = settings | {"out": tmp_path / "run"}
     with monkeypatch.context() as patch:
         failing_after(patch, 3, kind, name, error)
         with pytest.raises((RunError, ZeroDivisionError)) as raised:
             rollwright.train(**settings)
     assert checkpoints(settings["out"]) == ["step-3"]
     assert raised.type is ZeroDivisionError or "from the checkpoint of step 3" in str(raised.value)
-    resumed, whole = rollwright.train(**settings), rollwright.train(**settings | {"out": tmp_path / "whole"})
+    resumed = rollwright.train(**settings)
     assert rows_of(resumed.out / "ledger.jsonl") == rows_of(whole.out / "ledger.jsonl")
     assert (resumed.model_path / "model.safetensors").read_bytes() == (
         whole.model_path / "model.safetensors"
@@ -151,13 +157,11 @@ def defined(source):
     return cell["score"]
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "named"), [("aeiou", "xyz", "LETTERS"), ("/ 4", "/ 5", "share"), ("=0", "=1", "definition")]
-)
-def test_an_edit_to_what_the_reward_uses_is_a_change(run_settings, old, new, named):
+def test_an_edit_to_what_the_reward_uses_is_a_change(run_settings):
     rollwright.train(**run_settings | {"steps": 1, "reward": defined(SOURCE)})
-    with pytest.raises(InputError, match=f"(?s)the reward's {named}: .*--fresh"):
-        rollwright.train(**run_settings | {"steps": 1, "reward": defined(SOURCE.replace(old, new))})
+    for old, new, named in (("aeiou", "xyz", "LETTERS"), ("/ 4", "/ 5", "share"), ("=0", "=1", "definition")):
+        with pytest.raises(InputError, match=f"(?s)the reward's {named}: .*--fresh"):
+            rollwright.train(**run_settings | {"steps": 1, "reward": defined(SOURCE.replace(old, new))})
 
 
 def test_what_a_reward_does_to_its_own_state_is_no_change(run_settings):

@@ -77,7 +77,7 @@ def test_only_the_devices_thread_computes(run_settings, tmp_path, preset):
             return operator(*args, **kwargs)
 
     settings = {"algorithm": {"preset": preset, "kl_coef": 0.01}, "eval": {"holdout": 0.2}}
-    rollwright.train(run_settings, **settings)  # imports make tensors too
+    rollwright.train(run_settings, **settings, steps=1)  # imports make tensors too
     with Watch():
         assert len(rollwright.train(run_settings, **settings, out=tmp_path / "watched").metrics) == 2
     assert not operators
