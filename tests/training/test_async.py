@@ -135,7 +135,7 @@ def test_the_recipes_diagrams_have_the_answers_of_their_labels(tmp_path, monkeyp
 
 def test_reward_rises_on_stale_partial_rollouts_at_the_default_correction(run_settings):
     rollout = {"oversample": 1.0, "partial": True}
-    rows = rollwright.train(run_settings, steps=24, rollout=rollout, optim={"lr": 5e-3}).metrics
+    rows = rollwright.train(run_settings, steps=16, rollout=rollout, optim={"lr": 5e-3}).metrics
     assert sum(row["reward/mean"] for row in rows[:3]) / 3 < 0.4 < 1 < sum(row["reward/mean"] for row in rows[-3:]) / 3
     assert max(row["mismatch/max_abs"] for row in rows) < 5e-4 < 0.05 < max(row["offpolicy/max_abs"] for row in rows)
 

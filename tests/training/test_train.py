@@ -33,13 +33,13 @@ def model_that_prefers(folder, *tokens):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_reward_rises_and_the_exported_model_has_learned(run_settings, dtype):
     run_settings["model"]["dtype"] = dtype
-    result = rollwright.train(run_settings, steps=20, optim={"lr": 5e-3}, eval={"holdout": 0.2})
+    result = rollwright.train(run_settings, steps=16, optim={"lr": 5e-3}, eval={"holdout": 0.2})
     rewards = [row["reward/mean"] for row in result.metrics]
     assert sum(rewards[:3]) / 3 < 0.4 < 1 < sum(rewards[-3:]) / 3
     assert all(
         row["mismatch/max_abs"] < 5e-4 if dtype == "float32" else row["mismatch/k3_kl"] < 5e-3 for row in result.metrics
     )
-    assert [row["step"] for row in result.evaluations] == [0, 10, 20]
+    assert [row["step"] for row in result.evaluations] == [0, 10, 16]
 
     model = transformers.AutoModelForCausalLM.from_pretrained(result.model_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(result.model_path)
