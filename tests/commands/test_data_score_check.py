@@ -77,9 +77,8 @@ def test_check_shows_the_prompt_the_samples_and_why_there_is_no_signal(run, mode
 )
 def test_check_suggests_a_score_for_an_exception_on_malformed_output(run, model_folder, tmp_path, body, advice):
     (tmp_path / "r.py").write_text(f"import json\ndef f(response): return {body}")
-    text = run(
-        "check", "--model", model_folder, "--data", "rows.csv", "--reward", "r.py:f", "--rollout.max-new-tokens", 4
-    ).out
+    flags = "--reward", "r.py:f", "--reward.workers", 1, "--rollout.max-new-tokens", 4
+    text = run("check", "--model", model_folder, "--data", "rows.csv", *flags).out
     assert f"on_error = {{ {advice} }}" in text
     assert 'r.py", line 2' in text
 

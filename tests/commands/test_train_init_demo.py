@@ -7,6 +7,7 @@ import pytest
 from rollwright.commands import main
 
 SMALL = ["--rollout.prompts-per-step", "2", "--rollout.samples_per_prompt=2", "--rollout.max-new-tokens", "4"]
+SMALL += ["--reward.workers", "1"]
 
 
 @pytest.fixture

@@ -255,7 +255,7 @@ def test_tools_and_a_command_are_found_beside_the_config(tmp_path, caller, capsy
         "key = {'x-api-key': os.environ['OPENAI_API_KEY']}\n"
         "r.urlopen(r.Request(os.environ['OPENAI_BASE_URL'] + '/responses', b'{\"input\": \"?\"}', key))\n"
     )
-    head = f'model = "{caller}"\ndata = "rows.jsonl"\nreward = "exact"\n'
+    head = f'model = "{caller}"\ndata = "rows.jsonl"\nreward = {{ name = "exact", workers = 1 }}\n'
     head += "[rollout]\nprompts_per_step = 1\nsamples_per_prompt = 2\n"
     for name, line in (("tools", 'tools = ["tools.py:look"]'), ("command", f'command = "{sys.executable} agent.py"')):
         (config := tmp_path / f"{name}.toml").write_text(f'out = "{name}"\n{head}[agent]\n{line}\n')

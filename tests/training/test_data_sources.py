@@ -49,7 +49,8 @@ def test_a_peers_data_and_reward_train_with_no_edits(peer, run_settings, tmp_pat
     else:
         (data := tmp_path / "theirs.jsonl").write_text((json.dumps(row) + "\n") * 4)
     rollout = {"max_new_tokens": 10, "samples_per_prompt": 8}
-    result = rollwright.train(run_settings, steps=1, data=data, reward=f"{tmp_path}/theirs.py:f", rollout=rollout)
+    reward = {"name": f"{tmp_path}/theirs.py:f", "workers": 1}
+    result = rollwright.train(run_settings, steps=1, data=data, reward=reward, rollout=rollout)
     rollouts = rows_of(result.out / "rollouts/train_rollout_1.jsonl")
     assert [each["reward"]["score"] for each in rollouts] == [each["response"].count("e") for each in rollouts]
     assert result.metrics[0]["optim/grad_norm"] > 0
@@ -82,6 +83,7 @@ def test_weighted_sources_have_their_own_rewards_and_metrics_and_the_project_can
             {{ path = "b.json", weight = 3 }},
         ]
         reward.by_source = {{ sums = "r.py:f", "b.json" = {{ parts = ["r.py:g"] }} }}
+        reward.workers = 1
         eval.holdout = 0.3
     """)
     rollwright.train(home / "run.toml", steps=1)

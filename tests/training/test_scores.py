@@ -125,7 +125,7 @@ def check_answer(response):
     ],
 )
 def test_accuracy_is_shown_only_where_it_is_known(run_settings, capsys, reward, accuracy):
-    (row,) = rollwright.evaluate(**run_settings | {"reward": reward, "data": [{"prompt": "a", "label": "?!"}] * 2})
+    (row,) = rollwright.evaluate(**run_settings | {"reward": reward, "data": [{"prompt": "a", "label": "?!"}]})
     assert row.get("accuracy") == accuracy
     shown = capsys.readouterr().out
     assert ("data: accuracy" in shown) == (accuracy is not None)
@@ -203,7 +203,9 @@ def test_standard_output_holds_only_the_data(run_settings, tmp_path, capfd):
 def test_proofs_in_a_maths_set_are_left_out_and_counted(run_settings, caplog):
     proof = "Assume that it is false. Then we reach a contradiction, so the claim holds."
     rows = [{"problem": f"{n}+1=?", "solution": proof if n % 4 == 0 else rf"It is $\boxed{{{n}}}$."} for n in range(8)]
-    settings = with_rows(run_settings, rows, reward="math", eval={"data": rows, "allow_overlap": True})
+    settings = with_rows(
+        run_settings, rows, reward={"name": "math", "workers": 1}, eval={"data": rows, "allow_overlap": True}
+    )
     result = rollwright.train(**settings | {"data": {"path": rows, "shuffle": False}})
     assert "Left out 4 of 16 rows whose labels give no answer" in caplog.text
     assert (result.evaluations[0]["prompts"], result.metrics[0]["data/skipped"]) == (6, 2)
