@@ -1,11 +1,13 @@
 """Where users' functions run, and what becomes of one that is late or cancelled."""
 
 import asyncio
+import multiprocessing
 import signal
 import subprocess
 import sys
 import threading
 import time
+import weakref
 from functools import partial
 
 import pytest
@@ -14,6 +16,7 @@ from rollwright.core.errors import CallFailed
 from rollwright.runtime import dispatcher
 from rollwright.runtime.event_loop import run_blocking
 from rollwright.runtime.executor import Executor, Limits, PlainThread
+from rollwright.runtime.stopping import Stop
 from rollwright.runtime.worker_pool import WorkerPool
 from tests.rewards.conftest import grade, scores
 
@@ -120,6 +123,36 @@ async def test_a_cancelled_call_does_not_cost_an_object_its_thread():
     await asyncio.wait([slow])
     assert await call(threading.current_thread) is first
     thread.close()
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_call_that_has_ended_lets_go_of_its_arguments_without_the_garbage_collector(is_async):
+    async def takes(argument):
+        await asyncio.sleep(0)
+
+    async def main():
+        argument = threading.Event()
+        gone = weakref.ref(argument)
+        await executor(takes if is_async else lambda argument: None).call(argument)
+        del argument
+        for _ in range(200):
+            await asyncio.sleep(0.01 if gone() else 0)
+        return gone()
+
+    assert run_blocking(main()) is None
+
+
+def test_a_child_that_a_function_forks_ends_on_sigterm_and_does_not_stop_the_run():
+    def forks():
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+        child.start()
+        child.terminate()
+        child.join(10)
+        return child.exitcode
+
+    stop = Stop()
+    with stop.on_signals():
+        assert run_blocking(stop.unless_requested(together(forks, 3))) == [-signal.SIGTERM] * 3
 
 
 def test_a_run_on_another_thread_outlives_the_one_on_the_main_thread():

@@ -113,7 +113,8 @@ class Dispatcher:
     def _main_for(self, call: UserCall) -> LoopThread | None:
         """Return the main thread, unless this plain call would hold up others there, or be held up for long."""
         main = self.main
-        if main is None or main.async_calls or not call.limits.may_use_main or self._waited[call.code] >= 2:
+        should_overlap = self._waited[call.code] >= 2 and not call.limits.holds_up_stop  # those come one at a time
+        if main is None or main.async_calls or should_overlap or not call.limits.may_use_main:
             return None
         holder = main.running
         is_held = holder is not None and (holder.is_left_behind or self._main_idle_seconds > _IDLE_SECONDS)
@@ -131,22 +132,23 @@ class Dispatcher:
 
     def _monitor(self) -> None:
         """Tick for as long as there are calls."""
-        then, cpu_then = time.monotonic(), _main_cpu_seconds()
+        then, cpu_then, work_then = time.monotonic(), _main_cpu_seconds(), time.process_time()
         while True:
             time.sleep(_TICK_SECONDS)
             with self._lock:
-                now, cpu_now = time.monotonic(), _main_cpu_seconds()
+                now, cpu_now, work_now = time.monotonic(), _main_cpu_seconds(), time.process_time()
+                seconds = min(now - then, _IDLE_SECONDS + work_now - work_then)  # not the time of a Ctrl-Z
                 for thread in filter(None, [self.main, self._spare]):
-                    self._watch_loop(thread, now - then)
+                    self._watch_loop(thread, seconds)
                 if self.main is not None:
-                    self._watch_main(self.main, now - then, cpu_now - cpu_then)
+                    self._watch_main(self.main, seconds, cpu_now - cpu_then)
                 for call in list(self._calls):
-                    self._watch_call(call, now - then)
+                    self._watch_call(call, seconds)
                 self._send_heartbeat()
                 if not self._calls:
                     self._is_monitored = False
                     return
-            then, cpu_then = now, cpu_now
+            then, cpu_then, work_then = now, cpu_now, work_now
 
     def _watch_loop(self, thread: LoopThread, seconds: float) -> None:
         call = thread.running

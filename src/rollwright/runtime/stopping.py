@@ -93,5 +93,17 @@ class Stop:
             dispatcher.is_stopping = True
 
 
-# Or a signal to a child that a user's function has forked would stop the run.
-os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+def _after_fork_in_child() -> None:
+    """A child that a user's function forks, as `multiprocessing` does, must end on a signal and not stop the run."""
+    signal.set_wakeup_fd(-1)
+    for number in _SIGNALS:
+        if isinstance(getattr(signal.getsignal(number), "__self__", None), Stop):
+            signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+
+
+os.register_at_fork(
+    before=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS),
+    after_in_parent=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS),
+    after_in_child=_after_fork_in_child,
+)

@@ -56,8 +56,7 @@ class UserCall:
 
     def __post_init__(self) -> None:
         self.ended: Future[tuple[Any, BaseException | None]] = Future()
-        self.context = copy_context()
-        self.context.run(current_call.set, self)
+        self._context = copy_context()
         self.begun = threading.Lock()  # a call that was moved is in two queues, and runs where this is acquired
         self.thread: PlainThread | LoopThread | None = None
         self.task: asyncio.Task[None] | None = None
@@ -79,10 +78,16 @@ class UserCall:
         is_due = self.is_late or (self.cancelled_at > 0 and time.monotonic() - self.cancelled_at > _PATIENCE_SECONDS)
         return is_due and (not self.is_interrupted or self.ended.done())
 
+    def in_context(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Run it in the caller's context. That is copied, or this call would be in a cycle and keep its arguments."""
+        context = self._context.copy()
+        context.run(current_call.set, self)
+        return context.run(function, *args)
+
     def run_plain(self) -> Any:
         began, cpu_began = time.monotonic(), time.thread_time()
         try:
-            return self.context.run(self.start)
+            return self.in_context(self.start)
         finally:
             self.has_waited = is_idle(time.monotonic() - began, time.thread_time() - cpu_began)
 
@@ -92,10 +97,11 @@ class UserCall:
 
     def cancel(self) -> None:
         self.cancelled_at = self.cancelled_at or time.monotonic()
+        task = self.task
         if self.begun.acquire(blocking=False):
             self.end()
-        elif self.task is not None and not self.ended.done():
-            self.task.get_loop().call_soon_threadsafe(self._cancel_task, self.task)
+        elif task is not None and not self.ended.done():
+            task.get_loop().call_soon_threadsafe(self._cancel_task, task)
 
     def _cancel_task(self, task: asyncio.Task[None]) -> None:
         if not self.is_interrupted:
@@ -194,7 +200,7 @@ class LoopThread:
             return
         if call.is_async:
             self.async_calls.add(call)
-            call.context.run(self.loop.create_task, self._run_async(call))
+            call.in_context(self.loop.create_task, self._run_async(call))
             return
         asyncio._set_running_loop(None)  # so that the function may call asyncio.run
         try:
@@ -216,6 +222,7 @@ class LoopThread:
                 result = await result if inspect.isawaitable(result) else result
             finally:
                 self.async_calls.discard(call)
+                call.task = None  # or `_owners` would keep both for good
             call.end(result)
         except BaseException as error:
             _fail(call, error)
