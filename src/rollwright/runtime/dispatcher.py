@@ -151,9 +151,8 @@ class Dispatcher:
             then, cpu_then, work_then = now, cpu_now, work_now
 
     def _watch_loop(self, thread: LoopThread, seconds: float) -> None:
-        call = thread.running
-        thread.held_seconds = thread.held_seconds + seconds if call and call is thread.holder else 0.0
-        thread.holder = call
+        thread.tick(seconds)
+        call = thread.holder
         if call and call.is_async and thread.held_seconds > BLOCKED_SECONDS and call.code not in self._warned:
             self._warned.add(call.code)
             log.warning("The %s blocks all async functions. Await its slow call, or use a plain def.", call.title)

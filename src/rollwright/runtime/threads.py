@@ -153,6 +153,8 @@ class LoopThread:
         self.holder: UserCall | None = None
         """The call that was running at the dispatcher's last tick, and has been for `held_seconds`."""
         self.held_seconds = 0.0
+        self._has_turned = threading.Event()
+        self._has_turned.set()
         self._owners: WeakKeyDictionary[asyncio.Task[Any], UserCall | None] = WeakKeyDictionary()
         self._plain: UserCall | None = None
 
@@ -173,6 +175,15 @@ class LoopThread:
             return False
         is_own_task = asyncio.current_task(self.loop) is call.task
         return is_own_task or self.held_seconds > (call.limits.timeout or _PATIENCE_SECONDS)
+
+    def tick(self, seconds: float) -> None:
+        """Note who holds the thread. A task that is busy but lets the loop turn does not hold it."""
+        call, has_turned = self.running, self._has_turned.is_set()
+        self.held_seconds = self.held_seconds + seconds if call and call is self.holder and not has_turned else 0.0
+        self.holder = call
+        if has_turned:
+            self._has_turned.clear()
+            self.loop.call_soon_threadsafe(self._has_turned.set)
 
     def submit(self, call: UserCall) -> None:
         self.loop.call_soon_threadsafe(self._begin, call)
