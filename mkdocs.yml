@@ -42,6 +42,8 @@ nav:
       - docs/reference/data.md
       - docs/reference/rewards.md
       - docs/reference/models.md
+      - docs/reference/chat.md
+      - docs/reference/weights.md
       - docs/reference/runs.md
       - docs/reference/viewer.md
       - docs/reference/debugging.md

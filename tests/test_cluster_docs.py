@@ -9,7 +9,7 @@ import transformers
 
 from rollwright.check.resources import Estimate
 from rollwright.config import read_config
-from rollwright.models.costs import measure
+from rollwright.models.size import measure
 
 PAGE = Path(__file__).parent.parent / "docs/cluster.md"
 BLOCKS = re.findall(r"```toml\n(# .*?)```", PAGE.read_text("utf-8"), re.DOTALL)  # a comment has the estimates

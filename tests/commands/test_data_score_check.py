@@ -7,7 +7,7 @@ import pytest
 
 from rollwright.commands import main
 from rollwright.models.config import LoraConfig, ModelConfig
-from rollwright.models.costs import measure
+from rollwright.models.size import measure
 from tests import tiny
 
 

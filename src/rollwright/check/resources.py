@@ -8,9 +8,9 @@ import psutil
 
 from rollwright.config import Config
 from rollwright.models.config import LoraConfig
-from rollwright.models.costs import ModelSize, measure
 from rollwright.models.device import Device
 from rollwright.models.logprobs import CHUNK_BYTES, KEPT_CHUNKS
+from rollwright.models.size import ModelSize, measure
 
 _RUNTIME_BYTES = {"cpu": 600_000_000, "cuda": 2_000_000_000}
 _LOGGED_BYTES_PER_TOKEN = 35

@@ -36,8 +36,11 @@ class ModelConfig(Section):
     known form that the chat template writes."""
     device: Annotated[str, AfterValidator(_check_device), MayChange] = "auto"
     """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` is CUDA if there is one, else the CPU."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The compute type. `auto` is bfloat16 on a GPU that has it, else float32. Updates are kept in float32."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The compute type. `auto` is bfloat16 on a GPU that has it, float16 with loss scaling on one that has not, and
+    float32 on a CPU. Updates are kept in float32."""
+    memory_gb: Annotated[float | None, MayChange] = Field(default=None, gt=0)
+    """The most memory that the run may take on its device, in GB. Unset: what is free when it starts."""
     image_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Passed to a vision model's image processor, such as `max_pixels` or `do_image_splitting`."""
     train_vision_tower: bool = False

@@ -1,11 +1,10 @@
-"""What a model costs: its size, the FLOPs of the tokens that pass through it, and a device's best rate."""
+"""What a model costs: the FLOPs of the tokens that pass through it, and a device's best rate."""
 
 import functools
 import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,8 @@ import torch
 from torch import nn
 
 from rollwright.core.types import Pixels, Segment
-from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.kernels.matmul import PackedProduct, has_onednn
 from rollwright.models.language_model import LanguageModel, PackedModel
-from rollwright.models.loading import load_skeleton
 from rollwright.models.packing import Context, pack
 from rollwright.models.parts import layer_types, parts_of
 
@@ -121,49 +118,6 @@ def _pairs(lengths: Any, window: float) -> float:
     """Count the pairs of a query and a key that it may see, in causal sequences of these lengths."""
     inside = np.minimum(lengths, window)
     return float((inside * (inside + 1) / 2 + (lengths - inside) * inside).sum())
-
-
-@dataclass(frozen=True)
-class ModelSize:
-    """A model's size, in counts of numbers and not in bytes."""
-
-    weights: int
-    trained: int
-    outer: int
-    """The weights outside the decoder's layers: embeddings, output head and vision."""
-    activations: int
-    """What the layers' matrix products give for one token."""
-    layers: int
-    width: int
-    cached: int
-    """Keys and values for one token."""
-    routes: int
-    """The experts that one token goes through, in all layers."""
-
-
-def measure(config: ModelConfig, lora: LoraConfig) -> ModelSize:
-    """Work out a model's size from its config alone."""
-    model = load_skeleton(config, lora)
-    text = model.config.get_text_config()
-    key_heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-    caching_layers = sum("attention" in kind and "linear" not in kind for kind in layer_types(text))
-    in_layers = met = 0
-    for module, part in parts_of(model).values():
-        if part == "decoder" and not isinstance(module, nn.Embedding):
-            for weight in module.parameters(recurse=False):
-                in_layers += weight.numel()
-                met += _met_by_a_token(module, weight, text)
-    weights = sum(weight.numel() for weight in model.parameters())
-    return ModelSize(
-        weights=weights,
-        outer=weights - in_layers,
-        trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
-        activations=met // text.hidden_size,
-        layers=text.num_hidden_layers,
-        width=text.hidden_size,
-        cached=caching_layers * key_heads * _key_and_value_size(text),
-        routes=text.num_hidden_layers * (getattr(text, "num_experts_per_tok", None) or 0),
-    )
 
 
 def _key_and_value_size(text: Any) -> int:
