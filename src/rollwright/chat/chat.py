@@ -46,6 +46,8 @@ class Chat:
     context: int | None
     """The most tokens that the model can hold, if it has a limit."""
     images: ImageReader | None = None
+    processor_template: str | Mapping[str, str] | None = None
+    """A vision model's processor may have a template of its own, which then counts and not the tokenizer's."""
     processor_files: Sequence[Path] = ()
     response_template: Mapping[str, Any] | None = None
     now: datetime = field(default_factory=datetime.now)
@@ -70,6 +72,8 @@ class Chat:
             raise InputError("The messages hold an image, but the model takes none.")
         try:
             return self.images.encode(rendered, [image.read() for image in images])
+        except InputError:
+            raise
         except Exception as error:  # from the file system, Pillow or the processor
             raise InputError(f"The model cannot take these images: {error!r}") from error
 
@@ -192,11 +196,12 @@ class Chat:
         self.tokenizer.save_pretrained(folder)
         save_generation_config(folder, self.generation, self.stop_ids.union(stop_ids))
         if self.images is not None:
-            save_processor_files(folder, self.processor_files, self.images)
+            template = self.processor_template or self.tokenizer.chat_template
+            save_processor_files(folder, self.processor_files, self.images.options, template)
 
     @cached_property
     def template(self) -> ChatTemplate:
-        source = (self.images and self.images.processor.chat_template) or self.tokenizer.chat_template
+        source = self.processor_template or self.tokenizer.chat_template
         if isinstance(source, str):  # transformers passes no function to a template, so the clock's answers go in
             source = _CLOCK.sub(lambda call: json.dumps(self.now.strftime(call[2])), source)
         calls = self.response_template or getattr(self.tokenizer, "response_template", None)

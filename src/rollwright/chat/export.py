@@ -5,8 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rollwright.chat.images import ImageReader
-
 
 def save_generation_config(folder: Path, fallback: Mapping[str, Any], stop_ids: Collection[int]) -> None:
     """Stop strings are left out, since with them `generate` raises unless it is given the tokenizer."""
@@ -18,16 +16,16 @@ def save_generation_config(folder: Path, fallback: Mapping[str, Any], stop_ids: 
     file.write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
 
-def save_processor_files(folder: Path, sources: Sequence[Path], images: ImageReader) -> None:
+def save_processor_files(folder: Path, sources: Sequence[Path], options: Mapping[str, Any], template: object) -> None:
     """Copy a processor's files, changed so that it sees images and renders messages as the model did in training."""
     for source in sources:
         settings = json.loads(source.read_text(encoding="utf-8"))
         if source.name == "preprocessor_config.json":
-            settings |= images.options
+            settings |= options
         elif source.name == "processor_config.json" and "image_processor" in settings:
-            settings["image_processor"] |= images.options
-        if settings.get("chat_template") and images.processor.chat_template:
-            settings["chat_template"] = images.processor.chat_template
+            settings["image_processor"] |= options
+        if settings.get("chat_template") and template:
+            settings["chat_template"] = template
         (folder / source.name).write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
 

@@ -24,28 +24,30 @@ _NEVER_DEFERRED = ("image_grid_thw",)
 
 @dataclass(frozen=True)
 class ImageReader:
+    """The processor is loaded when the first image is read, so that a run on text alone needs none."""
+
     model: str
-    processor: Any
     options: Mapping[str, Any]
-    placeholder: int
-    """The id of the tokens that features stand in for."""
     defers: bool = False
     """Its pixels hold `DeferredInputs` in place of the large arrays."""
 
-    @classmethod
-    def load(cls, name: str, options: Mapping[str, Any]) -> "ImageReader":
-        from transformers import PROCESSOR_MAPPING, AutoConfig  # these import torch
+    @functools.cached_property
+    def processor(self) -> Any:
+        from rollwright.chat.processor import load_processor  # it imports torch
 
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        base: Any = PROCESSOR_MAPPING[type(config)]
-        # The video part is left out, since it needs torchvision even to be constructed.
-        parts = [part for part in base.get_attributes() if part != "video_processor"]
-        still: Any = type(base.__name__, (base,), {"get_attributes": classmethod(lambda _: parts)})
-        processor = still.from_pretrained(name, trust_remote_code=False)
-        known = list(processor.image_processor.valid_kwargs.__annotations__)
-        if unknown := [key for key in options if key not in known]:
-            raise InputError(f"The model's image processor has no option {unknown[0]!r}.{suggest(unknown[0], known)}")
-        return cls(name, processor, options, config.image_token_id)
+        return load_processor(self.model)
+
+    @functools.cached_property
+    def placeholder(self) -> int:
+        """The id of the tokens that features stand in for."""
+        from rollwright.models.pretrained import read_config
+
+        return int(read_config(self.model).image_token_id)
+
+    def check_options(self) -> None:
+        for key in self.options:
+            if key not in (known := list(self.processor.image_processor.valid_kwargs.__annotations__)):
+                raise InputError(f"The model's image processor has no option {key!r}.{suggest(key, known)}")
 
     def encode(self, rendered: str, files: Sequence[bytes]) -> Segment:
         images = [[upright_rgb(file) for file in files]]
@@ -69,9 +71,9 @@ class ImageReader:
 
     def most_tokens(self, images: Sequence[Picture]) -> int | None:
         """Return a generous bound on the images' tokens, if one can be had from their sizes alone."""
-        sizes = [image.size for image in images]
+        processor, sizes = self.processor, [image.size for image in images]
         try:
-            counts = self.processor._get_num_multimodal_tokens(image_sizes=sizes, **self.options).num_image_tokens
+            counts = processor._get_num_multimodal_tokens(image_sizes=sizes, **self.options).num_image_tokens
             return int(1.25 * sum(counts)) + 8 * len(sizes)
         except Exception:  # the method is private, and the caller can always count the slow way
             return None
@@ -135,4 +137,4 @@ def _process(model: str, options: str, rendered: str, files: tuple[bytes, ...]) 
 
 @functools.cache
 def _reader(model: str, options: str) -> ImageReader:
-    return ImageReader.load(model, json.loads(options))
+    return ImageReader(model, json.loads(options))

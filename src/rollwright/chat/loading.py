@@ -12,6 +12,7 @@ from transformers.utils.hub import cached_file
 from rollwright.chat.chat import Chat
 from rollwright.chat.export import as_ids
 from rollwright.chat.images import ImageReader
+from rollwright.chat.processor import processor_template
 from rollwright.chat.tool_use import check_response_template
 from rollwright.chat.turn_markers import first_marker, has_tag
 from rollwright.core.errors import InputError
@@ -46,13 +47,16 @@ def load_chat(config: ModelConfig, *, raw: bool = False, defers_pixels: bool = F
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes an empty one without files
             raise ValueError("there are no tokenizer files")
     with reading(config.name, "image processor"):
-        images = replace(ImageReader.load(config.name, config.image_kwargs), defers=defers_pixels) if sees else None
+        images = ImageReader(config.name, config.image_kwargs, defers_pixels) if sees else None
+        if images is not None:
+            images.check_options()
+        template = processor_template(config.name) if sees and config.chat_template is None else None
         names = _PROCESSOR_FILES if config.chat_template else (*_PROCESSOR_FILES, "chat_template.json")
         files = [cached_file(config.name, name, **OPTIONAL) for name in names if sees]
     if config.response_template:
         check_response_template(config.response_template)
     if config.chat_template is not None:
-        _replace_template(tokenizer, images, _read_template(config.chat_template))
+        _replace_template(tokenizer, _read_template(config.chat_template))
     text_config, generation = model_config.get_text_config(), _generation_settings(config.name, model_config)
     ends = [tokenizer.eos_token_id, getattr(text_config, "eos_token_id", None), generation.get("eos_token_id")]
     chat = Chat(
@@ -62,6 +66,7 @@ def load_chat(config: ModelConfig, *, raw: bool = False, defers_pixels: bool = F
         stop_ids=frozenset(token for ids in ends for token in as_ids(ids)),
         context=getattr(text_config, "max_position_embeddings", None),
         images=images,
+        processor_template=template,
         processor_files=[Path(file) for file in files if file],
         response_template=config.response_template,
         generation=generation,
@@ -83,12 +88,10 @@ def check_teacher(name: str, student: ModelConfig, chat: Chat, *, with_images: b
         raise InputError(f"The teacher {name!r} reads images in another way than the policy.")
 
 
-def _replace_template(tokenizer: Any, images: ImageReader | None, template: Template) -> None:
+def _replace_template(tokenizer: Any, template: Template) -> None:
     if template != tokenizer.chat_template:
         tokenizer.response_template = None  # it describes what the model's own template writes
     tokenizer.chat_template = template
-    if images is not None:
-        images.processor.chat_template = template
 
 
 def _require_working_template(chat: Chat) -> None:
