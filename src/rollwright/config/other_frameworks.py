@@ -5,7 +5,8 @@ _OURS = {
     "epochs": "num_train_epochs total_epochs num_epoch",
     "out": "output_dir default_local_dir",
     "model.name": "model_name_or_path model_path hf_checkpoint",
-    "model.dtype": "bf16 torch_dtype",
+    "model.dtype": "bf16 fp16 torch_dtype",
+    "model.quantize": "load_in_4bit bnb_4bit_quant_type quantization_config",
     "model.device": "use_cpu",
     "model.routing_replay": "use_rollout_routing_replay",
     "lora.rank": "r lora_r lora_rank peft_config use_peft",
@@ -71,7 +72,7 @@ _NONE = """
     top_entropy_quantile use_adaptive_entropy entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target
     off_policy_mask_threshold use_bias_correction_kl log_multimodal num_completions_to_print log_unique_prompts
     log_completions_hub_repo use_transformers_continuous_batching transformers_continuous_batching_config
-    use_transformers_paged use_liger_kernel logging_steps logging_strategy logging_dir fp16 lora_dropout push_to_hub
+    use_transformers_paged use_liger_kernel logging_steps logging_strategy logging_dir lora_dropout push_to_hub
     per_device_eval_batch_size resume_from_checkpoint run_name processing_class
 """
 _BY_THEIR_NAME = {name: ours for ours, names in _OURS.items() for name in names.split()}

@@ -39,6 +39,9 @@ class ModelConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The compute type. `auto` is bfloat16 on a GPU that has it, float16 with loss scaling on one that has not, and
     float32 on a CPU. Updates are kept in float32."""
+    quantize: Literal["nf4"] | None = None
+    """Hold the frozen weights of the decoder's linear layers in 4 bits (QLoRA). It turns [lora] on, and needs the
+    `quantize` extra and the built-in engine."""
     memory_gb: Annotated[float | None, MayChange] = Field(default=None, gt=0)
     """The most memory that the run may take on its device, in GB. Unset: what is free when it starts."""
     image_kwargs: dict[str, Any] = Field(default_factory=dict)

@@ -17,6 +17,7 @@ from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.language_model import LanguageModel
 from rollwright.models.loading import load_skeleton
 from rollwright.models.pretrained import OPTIONAL, quiet, read_config, reading
+from rollwright.models.quantization import MERGED_KEY
 from rollwright.models.weights import (
     EXPORT_FILE_BYTES,
     INDEX_FILE,
@@ -51,7 +52,10 @@ def export_policy(policy: LanguageModel, folder: Path, rank: int = 0) -> None:
             # A merged model is float32, since bfloat16 cannot hold the sum of a weight and an adapter's small product.
             dtype = str(model.dtype).removeprefix("torch.") if policy.adapter is None else "float32"
             model.generation_config.save_pretrained(folder)
-            _write_config(copy.deepcopy(model.config), dtype, folder)
+            config = copy.deepcopy(model.config)
+            if policy.adapter is not None and policy.adapter.base_quantization is not None:
+                setattr(config, MERGED_KEY, True)
+            _write_config(config, dtype, folder)
 
 
 def export_description(name: str, dtype: str, folder: Path) -> None:

@@ -22,44 +22,62 @@ from rollwright.models.language_model import LanguageModel
 from rollwright.models.lora import Adapter, choose_trained
 from rollwright.models.parts import decoder_of, layers_in
 from rollwright.models.pretrained import read_config, reading, takes_images
+from rollwright.models.quantization import (
+    check_quantization,
+    loading_options,
+    require_no_stray_scales,
+    restore_layers,
+)
 
 
 def load_policy(
     config: ModelConfig, lora: LoraConfig, device: Device, seed: int, with_image: Segment | None
 ) -> LanguageModel:
-    model, adapter = load_model(config, lora, device, seed)
-    policy = wrap_model(model.to(device.torch).eval(), replay=config.routing_replay, with_image=with_image)
+    """Each weight goes from its file straight to the device, so the host never holds the model for a GPU."""
+    model, adapter = load_model(config, lora, device, seed, onto=device.torch)
+    policy = wrap_model(model.eval(), replay=config.routing_replay, with_image=with_image)
     return replace(policy, adapter=adapter)
 
 
 def load_model(
-    config: ModelConfig, lora: LoraConfig, device: Device, seed: int, sizes: Parallelism | None = None
+    config: ModelConfig,
+    lora: LoraConfig,
+    device: Device,
+    seed: int,
+    sizes: Parallelism | None = None,
+    *,
+    onto: torch.device | None = None,
 ) -> tuple[Any, Adapter | None]:
     """Return transformers' model, and its adapter if it has one. With `sizes` it is sharded, in a collective."""
-    kind, distributed = model_class(config.name), None
-    if sizes is not None:
+    skeleton, kind = _empty_model(config, device.dtype), model_class(config.name)
+    options = loading_options(skeleton, config)
+    if sizes is None:
+        options["device_map"] = {"": str(onto or "cpu")}
+    else:
         kind = _sharded_by_layer(kind)
-        distributed = DistributedConfig(
+        options["distributed_config"] = DistributedConfig(
             fsdp_size=sizes.ranks // sizes.tp,
             tp_size=sizes.tp,
             ep_size=sizes.ep,
             fsdp_mixed_precision=not device.is_float32,
         )
     with reading(config.name, "weights"):
+        # The hub's kernels would be downloaded for the device, and chosen for inference and not for training.
         model, report = kind.from_pretrained(
-            config.name, dtype=device.dtype, distributed_config=distributed, output_loading_info=True
+            config.name, dtype=device.dtype, use_kernels=False, output_loading_info=True, **options
         )
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"The model {config.name!r} lacks {len(missing)} of its weights, such as {missing[0]}.")
-    return model, choose_trained(model, config, lora, seed)
+        require_no_stray_scales(config.name, report["unexpected_keys"])
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(f"The model {config.name!r} lacks {len(missing)} of its weights, such as {missing[0]}.")
+        in_4_bits = restore_layers(model, skeleton, config)
+    adapter = choose_trained(model, config, lora, seed)
+    return model, adapter and replace(adapter, base_quantization=in_4_bits)
 
 
 def load_skeleton(config: ModelConfig, lora: LoraConfig) -> Any:
-    """Return the model with the shapes of its weights and no values. Only its config is downloaded."""
-    shape = read_config(config.name)
-    kind: Any = AutoModelForImageTextToText if takes_images(shape) else AutoModelForCausalLM
+    """Return the model with the shapes of its plain weights and no values. Only its config is downloaded."""
+    model = _empty_model(config)
     with reading(config.name, "config"), torch.device("meta"):
-        model = kind.from_config(shape)
         choose_trained(model, config, lora, 0)
     return model
 
@@ -67,6 +85,15 @@ def load_skeleton(config: ModelConfig, lora: LoraConfig) -> Any:
 def model_class(name: str) -> Any:
     shape = read_config(name)
     return (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if takes_images(shape) else MODEL_FOR_CAUSAL_LM_MAPPING)[type(shape)]
+
+
+def _empty_model(config: ModelConfig, dtype: torch.dtype | None = None) -> Any:
+    shape = read_config(config.name)
+    kind: Any = AutoModelForImageTextToText if takes_images(shape) else AutoModelForCausalLM
+    with reading(config.name, "config"), torch.device("meta"):
+        model = kind.from_config(shape, dtype=dtype or shape.dtype)
+    check_quantization(model, config)
+    return model
 
 
 def _sharded_by_layer(base: Any) -> Any:

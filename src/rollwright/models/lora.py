@@ -1,5 +1,7 @@
 """Which weights train: all of them or LoRA adapters, with or without the vision part."""
 
+import importlib.util
+import json
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +16,8 @@ from transformers import PreTrainedModel
 
 from rollwright.core.errors import InputError
 from rollwright.models.config import LoraConfig, ModelConfig
+from rollwright.models.kernels.four_bit import import_bitsandbytes
+from rollwright.models.kernels.low_rank import adapted_product
 from rollwright.models.kernels.matmul import weight_matrix
 from rollwright.models.parts import parts_of
 
@@ -24,6 +28,8 @@ class Adapter:
 
     wrapped: Any
     merge: bool
+    base_quantization: dict[str, Any] | None = None
+    """Under QLoRA, the `BitsAndBytesConfig` with which transformers loads the same base model."""
 
     def name_base(self, name: str) -> None:
         """Set the name under which peft will look for the base model of an exported adapter."""
@@ -32,6 +38,9 @@ class Adapter:
     def export(self, folder: Path) -> None:
         self.wrapped.save_pretrained(folder, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # an empty form
+        if self.base_quantization is not None:
+            settings = json.dumps(self.base_quantization, indent=2)
+            (folder / "quantization_config.json").write_text(settings, encoding="utf-8")
 
 
 def choose_trained(model: PreTrainedModel, config: ModelConfig, lora: LoraConfig, seed: int) -> Adapter | None:
@@ -50,6 +59,9 @@ def _add_adapter(model: PreTrainedModel, config: LoraConfig, parts: Collection[s
     """Add LoRA layers to the model itself, and freeze all else."""
     import peft  # seconds of imports, which other runs need not wait for
 
+    if importlib.util.find_spec("bitsandbytes"):
+        import_bitsandbytes()  # before peft does
+
     assert config.rank is not None
     # Full names, because peft takes a short one such as up_proj to mean the fused experts too.
     targets = _targets(model, config.targets, parts)
@@ -64,7 +76,7 @@ def _add_adapter(model: PreTrainedModel, config: LoraConfig, parts: Collection[s
         wrapped: Any = peft.get_peft_model(model, options)
     wrapped.peft_config["default"].target_modules = set(targets)  # it has shortened them, and would export those
     for layer in lora_layers(model).values():
-        if layer.get_base_layer().weight.dtype == torch.bfloat16:
+        if layer.get_base_layer().weight.dtype != torch.float32:
             layer.forward = MethodType(_forward_rounding_once, layer)
     return Adapter(wrapped.eval(), config.export == "merged")
 
@@ -92,17 +104,17 @@ def merged_weight(layer: Any, base: Tensor) -> Tensor:
 def _forward_rounding_once(layer: Any, x: Tensor) -> Tensor:
     """A LoRA layer's forward, in which the adapter's output joins the base product in its float32 accumulator.
 
-    peft adds it to a product that is bfloat16 already. Rounding that sum gives the product back wherever the adapter's
+    peft adds it to a product that has 16 bits already. Rounding that sum gives the product back wherever the adapter's
     output is small, so the policy would show only a part of what it has learned.
     """
     base = layer.get_base_layer()
     if layer.disable_adapters:
         unadapted: Tensor = base(x)
         return unadapted
-    rows, down, up = x.reshape(-1, x.shape[-1]), layer.lora_A["default"], layer.lora_B["default"]
-    change = up(down(rows.to(down.weight.dtype)) * layer.scaling["default"])
-    y = torch.addmm(change.to(x.dtype), rows, base.weight if layer.fan_in_fan_out else base.weight.T)
-    if base.bias is not None:  # not added to `change` first, which it would swallow in the same way
+    down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+    weight = base.weight if layer.fan_in_fan_out else base.weight.T
+    y = adapted_product(x.reshape(-1, x.shape[-1]), weight, down, up, layer.scaling["default"])
+    if base.bias is not None:  # not added to the adapter's output first, which it would swallow in the same way
         y = y + base.bias
     return y.view(*x.shape[:-1], y.shape[-1])
 

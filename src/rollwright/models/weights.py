@@ -16,6 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from rollwright.core.protocols import WeightSink
 from rollwright.core.types import derive_seed
+from rollwright.models.kernels.four_bit import dequantized
 from rollwright.models.lora import lora_layers, merged_weight
 from rollwright.models.parts import parts_of
 
@@ -133,7 +134,8 @@ def _whole_weights(model: Any) -> Iterator[tuple[str, Tensor, Any]]:
     adapted = lora_layers(model)
     for name, tensor in model.state_dict().items():
         if ".lora_" not in name:
-            yield name.replace(".base_layer.", "."), whole(tensor), adapted.get(name.removesuffix(".base_layer.weight"))
+            weight = dequantized(whole(tensor))
+            yield name.replace(".base_layer.", "."), weight, adapted.get(name.removesuffix(".base_layer.weight"))
 
 
 def _for_engine(name: str, weight: Tensor, layer: Any) -> Tensor:

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
 from rollwright.models.host_memory import scratch
+from rollwright.models.kernels.four_bit import Weight4bit, dequantized
 from rollwright.models.recompute import recall
 
 _BLOCK = 2048
@@ -54,7 +55,8 @@ def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def suits_onednn(weight: Tensor) -> bool:
-    return weight.numel() >= ONEDNN_MIN_SIZE and has_onednn(weight.device, weight.dtype)
+    is_large = weight.numel() >= ONEDNN_MIN_SIZE
+    return is_large and not isinstance(weight, Weight4bit) and has_onednn(weight.device, weight.dtype)
 
 
 def learning_lookup(weight: Tensor, padding: int | None, ids: Tensor) -> Tensor:
@@ -75,7 +77,7 @@ class LearningProduct(torch.autograd.Function):
     def forward(ctx: Any, weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
         ctx.weight = weight
         ctx.save_for_backward(x)
-        return recall(lambda: [_linear(x, weight, bias)])[0]
+        return recall(lambda: [_linear(x, dequantized(weight), bias)])[0]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

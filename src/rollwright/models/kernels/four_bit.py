@@ -1,0 +1,99 @@
+"""A frozen matrix that is held in 4 bits, and dequantized by bitsandbytes for each product."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+BLOCK = 64
+"""So many weights share one float32 scale. transformers quantizes in no other blocks."""
+
+
+def import_bitsandbytes() -> Any:
+    """On some CPUs its import asks the hub for an inference kernel, and warns if it gets none. No run uses that."""
+    if "bitsandbytes" in sys.modules:
+        return sys.modules["bitsandbytes"]
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        import bitsandbytes
+    finally:
+        del sys.modules["kernels"]
+        if kernels is not None:
+            sys.modules["kernels"] = kernels
+    return bitsandbytes
+
+
+def packed_bytes(entries: int) -> int:
+    """Return what a `Weight4bit` with so many entries holds."""
+    return -(-entries // 2) + 4 * -(-entries // BLOCK)
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How to read the bytes of a `Weight4bit`."""
+
+    shape: tuple[int, int]
+    """[out, in]."""
+    dtype: torch.dtype
+    kind: str = "nf4"
+    block: int = BLOCK
+    is_transposed: bool = False
+
+
+class Weight4bit(Tensor):
+    """It has the shape and the type of the matrix that it stands for, and any operator sees that matrix.
+
+    Its transpose is one too, so a product saves only the packed bytes for its backward pass. bitsandbytes' own layer
+    picks a kernel by the number of rows and by eval mode, which would set the sampler apart from the learner.
+    """
+
+    packed: Tensor
+    scales: Tensor
+    packing: Packing
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, packed: Tensor, scales: Tensor, packing: Packing) -> Self:
+        """`packed` is uint8 [entries / 2, 1], and `scales` is float32 [entries / block]."""
+        shape, strides = packing.shape, (packing.shape[1], 1)
+        if packing.is_transposed:
+            shape, strides = shape[::-1], strides[::-1]
+        weight = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=packing.dtype, device=packed.device)
+        weight.packed, weight.scales, weight.packing = packed, scales, packing
+        return weight
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        aten, first = torch.ops.aten, args[0]
+        if func is aten.detach.default:
+            return cls(first.packed, first.scales, first.packing)
+        if func is aten.t.default or (func is aten.permute.default and list(args[1]) == [1, 0]):
+            turned = replace(first.packing, is_transposed=not first.packing.is_transposed)
+            return cls(first.packed, first.scales, turned)
+        if func._schema.is_mutable and isinstance(first, cls):
+            raise TypeError(f"{func} cannot change a weight that is held in 4 bits")
+        return func(*tree_map_only(cls, dequantized, args), **tree_map_only(cls, dequantized, kwargs or {}))
+
+    def __tensor_flatten__(self) -> tuple[list[str], Packing]:
+        """This and its inverse tell PyTorch's tools, such as its memory tracker, which tensors it holds."""
+        return ["packed", "scales"], self.packing
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], packing: Packing, *_: Any) -> "Weight4bit":
+        return Weight4bit(inner["packed"], inner["scales"], packing)
+
+
+def dequantized(weight: Tensor) -> Tensor:
+    """Return the matrix that a `Weight4bit` stands for. Any other tensor is returned as it is."""
+    if not isinstance(weight, Weight4bit):
+        return weight
+    functional, packing = import_bitsandbytes().functional, weight.packing
+    state = functional.QuantState(weight.scales, packing.shape, None, packing.block, packing.kind, packing.dtype)
+    matrix: Tensor = functional.dequantize_4bit(weight.packed, state)
+    return matrix.T if packing.is_transposed else matrix
