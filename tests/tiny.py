@@ -51,6 +51,31 @@ _HYBRID = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+_GEMMA4 = {
+    **_SIZES,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 5,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "num_kv_shared_layers": 2,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 4,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 16,
+    "final_logit_softcapping": 6.0,
+}
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 100.0,
+    "factor": 16.0,
+    "original_max_position_embeddings": 8,
+    "llama_4_scaling_beta": 0.1,
+}
 _TOWER = {
     "depth": 2,
     "hidden_size": 16,
@@ -112,14 +137,18 @@ _CONFIGS = {
         "final_logit_softcapping": 6.0,
     },
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128, "scale_attn_by_inverse_layer_idx": True},
-    # Off the fast path: convolution layers, and soft-capped attention.
-    "lfm2": {**_SIZES, "layer_types": ["conv", "full_attention"]},
-    "gemma2": {**_SIZES, "head_dim": 8, "attn_logit_softcapping": 2.0, "sliding_window": 5},
+    "gemma2": {**_SIZES, "head_dim": 8, "query_pre_attn_scalar": 4, "attn_logit_softcapping": 2.0, "sliding_window": 5},
+    "gemma4_text": _GEMMA4,
+    "gpt_oss": {**_SIZES, "head_dim": 8, "sliding_window": 5, "num_local_experts": 6, "num_experts_per_tok": 2},
+    "ministral3": {**_SIZES, "head_dim": 8, "rope_parameters": _YARN},
+    "lfm2": {**_SIZES, "layer_types": ["conv", "full_attention"]},  # its convolutions keep it off the fast path
 }
 FAST = ["llama", "qwen2", "qwen3", "gemma3_text", "gpt2"]
 EXPERTS = ["qwen3_moe", "granitemoe", "deepseek_v3"]
 VISION = ["qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen2_5_vl", "idefics3"]
-SLOW = ["lfm2", "gemma2"]
+VARIANTS = ["gemma2", "gemma4_text", "gpt_oss", "ministral3"]
+"""Their attention has a soft cap, heads that differ by layer, sinks, or a scale that grows with the position."""
+SLOW = ["lfm2"]
 
 
 def make_tokenizer(template=TEMPLATE):

@@ -32,7 +32,7 @@ def tokens_per_pass(model):
     return sizes
 
 
-@pytest.mark.parametrize("family", tiny.FAST + tiny.EXPERTS + tiny.VISION + tiny.SLOW)
+@pytest.mark.parametrize("family", tiny.FAST + tiny.EXPERTS + tiny.VISION + tiny.VARIANTS + tiny.SLOW)
 async def test_logprobs_equal_the_plain_forwards_while_requests_come_and_go(family, device):
     model, requests = tiny.make_model(family), mixed_requests()
     generations = await generate_all(tiny.make_engine(wrap_model(model), device, max_running=5), requests)

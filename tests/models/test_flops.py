@@ -22,6 +22,7 @@ FAMILIES = {
     "dense": ("gpt2", {}),
     "gqa": ("qwen3", {}),
     "sliding": ("gemma3_text", {}),
+    "heads that differ by layer": ("gemma4_text", {}),
     "mla with a query rank": ("deepseek_v3", {}),
     "mla without": ("deepseek_v3", {"q_lora_rank": None}),
     "moe": ("qwen3_moe", {}),

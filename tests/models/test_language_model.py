@@ -41,7 +41,7 @@ def check_against_plain(policy, plain, temperature=0.7, tolerance=1e-4, segments
             torch.testing.assert_close(ours.grad, theirs.grad, atol=tolerance, rtol=1e-4, msg=lambda m, n=name: n + m)
 
 
-@pytest.mark.parametrize("family", tiny.FAST + tiny.EXPERTS + tiny.VISION + tiny.SLOW)
+@pytest.mark.parametrize("family", tiny.FAST + tiny.EXPERTS + tiny.VISION + tiny.VARIANTS + tiny.SLOW)
 def test_logprobs_and_gradients_equal_the_plain_forwards_with_and_without_recomputation(family):
     model = tiny.make_model(family)
     policy = wrap_model(copy.deepcopy(model))
@@ -115,11 +115,10 @@ def test_entropy_is_that_of_the_tempered_distribution():
     torch.testing.assert_close(wrap_model(model).score([segment], 1.5).entropy, expected)
 
 
-@pytest.mark.parametrize(("family", "cause"), [("lfm2", "conv"), ("gemma2", "softcap")])
-def test_the_log_says_why_a_model_is_slow(family, cause, caplog):
-    wrap_model(tiny.make_model(family))
+def test_the_log_says_why_a_model_is_slow(caplog):
+    wrap_model(tiny.make_model("lfm2"))
     assert "slow path" in caplog.text
-    assert cause in caplog.text
+    assert "conv" in caplog.text
 
 
 def test_a_leak_between_neighbours_is_found_by_comparison():

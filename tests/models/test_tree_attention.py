@@ -4,6 +4,7 @@ import torch
 from hypothesis import given, settings
 from torch.nn import functional as F
 
+from rollwright.models.blockwise import Scoring
 from rollwright.models.kernels.cpu_attention import TreeAttention, has_tree_attention
 from rollwright.models.packing import pack
 from tests.models.test_packing import sequences
@@ -24,7 +25,7 @@ def test_any_tree_gives_the_output_and_gradients_of_one_masked_attention(lists):
     inputs = [(2 * torch.randn(tokens.size, heads, 8)).requires_grad_() for heads in (4, 2, 2)]
     heads = (each.transpose(0, 1) for each in inputs)
     expected = F.scaled_dot_product_attention(*heads, seen, scale=0.4, enable_gqa=True).transpose(0, 1)
-    actual, weights = TreeAttention(tokens, CPU)(*inputs, 0.4, None), torch.randn_like(expected)
+    actual, weights = TreeAttention(tokens, CPU)(*inputs, Scoring(0.4)), torch.randn_like(expected)
     ours, theirs = ([each, *torch.autograd.grad(each, inputs, weights)] for each in (actual, expected))
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-4)
 

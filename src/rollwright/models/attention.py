@@ -1,4 +1,8 @@
-"""Attention over a pack, and the hook through which transformers' layers reach it."""
+"""Attention over a pack, and the hook through which transformers' layers reach it.
+
+A kernel hands each layer that it cannot serve to the next: FlashAttention to SDPA, and SDPA to plain operators. None
+holds a tensor of queries x keys.
+"""
 
 import functools
 import inspect
@@ -9,102 +13,121 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.backends import cuda
 from torch.nn import functional as F
+from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 
+from rollwright.models.blockwise import Scoring, Span, blockwise_attention
 from rollwright.models.packing import Pack
 
 IMPLEMENTATION = "rollwright"
 
-# Arguments of transformers' attention interface that change the result, and that no `Attend` implements.
-_UNSUPPORTED = ("softcap", "s_aux", "position_bias", "alibi")
+_WIDEST_FLASH_HEAD = 256
+# Tensors that layers pass along to transformers' attention interface, and that do not change its result.
+_BYSTANDERS = ("position_ids", "cache_position")
 
 
 class Attend(Protocol):
-    """One layer's attention over flat tokens. `window` counts the tokens that a query sees, its own included."""
+    """One layer's attention over flat tokens."""
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """query [tokens, heads, dim]; key and value [tokens, kv_heads, dim]; returns [tokens, heads, dim]."""
 
 
 Kernel = Callable[[Pack, torch.device], Attend]
 
 
-class SpanAttention:
-    """PyTorch's SDPA, once for each span. It runs everywhere."""
+class BlockAttention:
+    """Plain operators, which serve any layer on any device."""
 
     def __init__(self, pack: Pack, device: torch.device) -> None:
-        self._device = device
         self._sizes = [span.size for span in pack.spans]
         self._lengths = [len(span.path) for span in pack.spans]
-        self._context = _context(pack, device)
-        self._masks: dict[int | None, list[Tensor | None]] = {}
+        self._context = torch.from_numpy(np.concatenate([span.path for span in pack.spans])).to(device)
+        starts = accumulate(self._sizes[:-1], initial=0)
+        self._spans = list(map(Span, starts, self._sizes, self._context.split(self._lengths)))
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        if window not in self._masks:
-            shapes = zip(self._sizes, self._lengths, strict=True)
-            self._masks[window] = [self._mask(size, length, window, query.dtype) for size, length in shapes]
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        return blockwise_attention(query, key, value, scoring, self._spans)
+
+    def _is_plainly_causal(self, scoring: Scoring) -> bool:
+        sees_all = scoring.window is None or scoring.window >= max(self._lengths)
+        return sees_all and scoring.softcap is None and scoring.sinks is None
+
+
+class SpanAttention(BlockAttention):
+    """SDPA's memory-efficient kernel, once for each span. It runs on any CUDA card, in float32 too.
+
+    SDPA would take its quadratic kernel for `enable_gqa`, and a mask as a tensor is quadratic itself. So the key heads
+    are given as a batch, each expanded to its group without a copy, and the mask is given by name.
+    """
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        def batched(*parts: Tensor) -> list[Tensor]:
+            """[tokens, heads or kv_heads, dim] to [kv_heads, group, tokens, dim]."""
+            grouped = (part.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3) for part in parts)
+            return [part.expand(-1, query.shape[1] // key.shape[1], -1, -1) for part in grouped]
+
+        if not (self._is_plainly_causal(scoring) and _has_efficient_kernel(*batched(query, key, value))):
+            return super().__call__(query, key, value, scoring)
         # One gather and a split: the backward pass of a slice for each span would fill a whole tensor each time.
         keys = key.index_select(0, self._context).split(self._lengths)
         values = value.index_select(0, self._context).split(self._lengths)
         outputs = []
-        for *parts, mask in zip(query.split(self._sizes), keys, values, self._masks[window], strict=True):
-            q, k, v = (part.transpose(0, 1)[None] for part in parts)
-            output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
-            outputs.append(output.squeeze(0).transpose(0, 1))
-        return torch.cat(outputs)
-
-    def _mask(self, size: int, length: int, window: int | None, dtype: torch.dtype) -> Tensor | None:
-        """[size, length], to be added to the scores. None where SDPA's own causal mask is the right one."""
-        if size == length and (window is None or window >= length):
-            return None
-        hidden = torch.full((size, length), -torch.inf, dtype=dtype, device=self._device)
-        future = hidden.triu(length - size + 1)
-        return future if window is None else future + hidden.tril(length - size - window)
+        for q, k, v in zip(query.split(self._sizes), keys, values, strict=True):
+            mask = causal_lower_right(1, 1)  # given the real sizes, it would allocate host memory for their product
+            mask.seq_len_q, mask.seq_len_kv = len(q), len(k)
+            q, k, v = batched(q, k, v)
+            output = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scoring.scale)
+            outputs.append(output.permute(2, 0, 1, 3))
+        return torch.cat(outputs).flatten(1, 2)
 
 
-class VarlenAttention:
-    """One FlashAttention call for all spans, on CUDA in bfloat16.
+class VarlenAttention(SpanAttention):
+    """One FlashAttention call for all spans, in half precision on Ampere cards and later ones.
 
     It relies on the kernel aligning its causal mask to the last key; the check at load time confirms that.
     """
 
     def __init__(self, pack: Pack, device: torch.device) -> None:
-        sizes, lengths = [span.size for span in pack.spans], [len(span.path) for span in pack.spans]
-        self._context = _context(pack, device)
-        self._query_bounds = torch.tensor([0, *accumulate(sizes)], dtype=torch.int32, device=device)
-        self._key_bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
-        self._longest = max(sizes), max(lengths)
+        super().__init__(pack, device)
+        self._bounds = (
+            torch.tensor([0, *accumulate(self._sizes)], dtype=torch.int32, device=device),
+            torch.tensor([0, *accumulate(self._lengths)], dtype=torch.int32, device=device),
+        )
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn  # releases before 2.11 fall back at load time
 
-        options: dict[str, Any] = {"scale": scale, "window_size": (-1 if window is None else window - 1, 0)}
+        if scoring.softcap is not None or scoring.sinks is not None or query.shape[2] > _WIDEST_FLASH_HEAD:
+            return super().__call__(query, key, value, scoring)
+        keys, values = key.index_select(0, self._context), value.index_select(0, self._context)
+        longest, window = (max(self._sizes), max(self._lengths)), -1 if scoring.window is None else scoring.window - 1
+
+        def flash(queries: Tensor, **options: Any) -> Tensor:
+            options |= {"scale": scoring.scale, "window_size": (window, 0)}
+            output = varlen_attn(queries.contiguous(), keys, values, *self._bounds, *longest, **options)
+            assert isinstance(output, Tensor)
+            return output
+
         if _takes_grouped_heads(varlen_attn):
-            options["enable_gqa"] = query.shape[1] != key.shape[1]
-        else:
-            key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
-        output = varlen_attn(
-            query.contiguous(),
-            key.index_select(0, self._context),
-            value.index_select(0, self._context),
-            self._query_bounds,
-            self._key_bounds,
-            *self._longest,
-            **options,
-        )
-        assert isinstance(output, Tensor)
-        return output
+            return flash(query, enable_gqa=query.shape[1] != key.shape[1])
+        # A call for each member of the groups, so that the backward pass keeps the keys and values only once.
+        members = query.unflatten(1, (key.shape[1], -1)).unbind(2)
+        return torch.stack([flash(member) for member in members], dim=2).flatten(1, 2)
+
+
+def _has_efficient_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if not (query.is_cuda and cuda.is_built()):
+        return False
+    return cuda.can_use_efficient_attention(cuda.SDPAParams(query, key, value, None, 0.0, False, False))
 
 
 @functools.cache
 def _takes_grouped_heads(kernel: Callable[..., object]) -> bool:
     """PyTorch 2.11's does not."""
     return "enable_gqa" in inspect.signature(kernel).parameters
-
-
-def _context(pack: Pack, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.concatenate([span.path for span in pack.spans])).to(device)
 
 
 def _dispatch(
@@ -114,20 +137,24 @@ def _dispatch(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    attend: Attend,
+    attend: Attend | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """Hand a layer's [1, heads, tokens, dim] tensors to the `attend` that was passed to the model's forward."""
-    features = [name for name in _UNSUPPORTED if kwargs.get(name) is not None]
+    if attend is None:
+        raise NotImplementedError("its layers do not pass their arguments on to their attention")
+    features = [name for name, each in kwargs.items() if isinstance(each, Tensor) and name not in _BYSTANDERS]
     if attention_mask is not None:
         features.append("a mask of its own")
     if features:
         raise NotImplementedError(f"its attention uses {' and '.join(features)}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-    return attend(query, key, value, scale, sliding_window)[None], None
+    return attend(query, key, value, Scoring(scale, sliding_window, softcap, s_aux))[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _dispatch)

@@ -15,7 +15,7 @@ from rollwright.core.types import Pixels, Segment
 from rollwright.models.kernels.matmul import PackedProduct, has_onednn
 from rollwright.models.language_model import LanguageModel, PackedModel
 from rollwright.models.packing import Context, pack
-from rollwright.models.parts import layer_types, parts_of
+from rollwright.models.parts import experts_per_token, layer_types, parts_of
 
 _CHUNK = 64
 """The tokens in a chunk of the gated delta rule's chunked form."""
@@ -41,9 +41,14 @@ class Flops:
                     self._trained[kind] += flops if weight.requires_grad else 0
             if part == "tower" and isinstance(module, nn.Conv2d | nn.Conv3d) and not self._patch_size:
                 self._patch_size = math.prod(module.weight.shape[1:])
-        self._per_pair = 2 * getattr(text, "num_attention_heads", 0) * _key_and_value_size(text)
-        kinds, window = layer_types(text), getattr(text, "sliding_window", None) or 0
-        self._layers_by_window = {math.inf: kinds.count("full_attention"), window: kinds.count("sliding_attention")}
+        kinds = layer_types(text)
+        # The FLOPs of one query meeting one key, in all the layers that have a window of that size.
+        self._per_pair: Counter[float] = Counter()
+        for index, layer_type in enumerate(kinds):
+            if layer_type in ("full_attention", "sliding_attention"):
+                layer = text.per_layer_config[index] if text.is_heterogeneous else text
+                window = getattr(layer, "sliding_window", None) if layer_type == "sliding_attention" else None
+                self._per_pair[window or math.inf] += _flops_per_pair(layer)
         self._mixers = kinds.count("linear_attention") if hasattr(text, "linear_key_head_dim") else 0
 
     def of_scoring(self, segments: Sequence[Segment], *, learns: bool) -> float:
@@ -75,10 +80,9 @@ class Flops:
         """
         ends, tokens = np.asarray(lengths, np.float64), sum(sizes)
         mixed = tokens if mixed is None else mixed
-        pairs = 0.0
-        for window, layers in self._layers_by_window.items():
-            pairs += layers * (_pairs(ends, window) - _pairs(ends - sizes, window))
-        mixing = pairs * self._per_pair + self._recurrence(mixed, is_stepping=max(sizes, default=0) == 1)
+        mixing = self._recurrence(mixed, is_stepping=max(sizes, default=0) == 1)
+        for window, flops in self._per_pair.items():
+            mixing += flops * (_pairs(ends, window) - _pairs(ends - sizes, window))
         counts = {"decoder": tokens, "mixers": mixed, "head": scored}
         products = sum(self._products(part, count, learns) for part, count in counts.items())
         return float(products + mixing * (3 if learns else 1) + sum(self._of_images(each, learns) for each in images))
@@ -120,18 +124,19 @@ def _pairs(lengths: Any, window: float) -> float:
     return float((inside * (inside + 1) / 2 + (lengths - inside) * inside).sum())
 
 
-def _key_and_value_size(text: Any) -> int:
-    """Return the size of one head's key plus that of its value, by a text config."""
-    usual = text.hidden_size // (getattr(text, "num_attention_heads", 0) or 1)
-    key = getattr(text, "qk_head_dim", None) or getattr(text, "head_dim", None) or usual
-    return int(key + (getattr(text, "v_head_dim", None) or key))
+def _flops_per_pair(layer: Any) -> int:
+    """Count a query's product with one key and its weight's with one value, in all the heads of a layer's config."""
+    if not (heads := getattr(layer, "num_attention_heads", 0)):
+        return 0
+    key = getattr(layer, "qk_head_dim", None) or getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    return int(2 * heads * (key + (getattr(layer, "v_head_dim", None) or key)))
 
 
 def _met_by_a_token(module: nn.Module, weight: torch.Tensor, text: Any) -> int:
     """Count the entries of a weight that one token meets. In a stack of experts it meets only those that it chose."""
     if weight.ndim != 3 or isinstance(module, nn.Conv1d):
         return weight.numel()
-    return (getattr(text, "num_experts_per_tok", None) or 1) * math.prod(weight.shape[1:])
+    return (experts_per_token(text) or 1) * math.prod(weight.shape[1:])
 
 
 @functools.cache

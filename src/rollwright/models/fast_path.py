@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 
 from rollwright.core.types import Generation, Segment
 from rollwright.models.attention import IMPLEMENTATION, Kernel, SpanAttention, VarlenAttention
+from rollwright.models.blockwise import Scoring
 from rollwright.models.kernels.cpu_attention import TreeAttention, has_tree_attention
 from rollwright.models.language_model import KeyValueShape, LanguageModel, PackedModel, PlainModel
 from rollwright.models.packing import Context
@@ -25,7 +26,7 @@ from rollwright.models.views import view_of
 log = logging.getLogger(__name__)
 
 # The mean gap in logprobs that rounding explains.
-_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.15}
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.05, torch.bfloat16: 0.15}
 
 
 class NoFastPath(Exception):
@@ -66,7 +67,8 @@ def to_fast_path(
 def _kernels_for(model: PreTrainedModel) -> list[Kernel]:
     if has_tree_attention(model.device, model.dtype):
         return [TreeAttention]
-    flash = model.device.type == "cuda" and model.dtype == torch.bfloat16
+    is_half = model.device.type == "cuda" and model.dtype != torch.float32
+    flash = is_half and torch.cuda.get_device_capability(model.device) >= (8, 0)
     return [VarlenAttention, SpanAttention] if flash else [SpanAttention]
 
 
@@ -95,10 +97,10 @@ def _inspected(policy: PackedModel, context: Context) -> PackedModel:
     attend, recur = policy.kernel(tokens, policy.model.device), RememberingRecurrence(tokens, policy.model.device)
     layers, windows = [], []
 
-    def watch(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def watch(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         layers.append(KeyValueShape(key.shape[1], key.shape[2], value.shape[2]))
-        windows.append(window)
-        return attend(query, key, value, scale, window)
+        windows.append(scoring.window)
+        return attend(query, key, value, scoring)
 
     _, routing = policy.hidden(flat, watch, recur)
     states = [state.to("meta") for state in recur.states[0]]
@@ -107,8 +109,7 @@ def _inspected(policy: PackedModel, context: Context) -> PackedModel:
     if "sliding_attention" in kinds and not any(windows):
         raise NoFastPath("its sliding window is known only to its attention mask")
     routers = policy.routers if routing is not None and routing.is_complete else None
-    is_uneven = any(each.key_dim != each.value_dim for each in layers)
-    copies = policy.kernel is not TreeAttention or any(windows) or is_uneven
+    copies = policy.model.device.type == "cuda"
     return replace(policy, layers=layers, states=states, routers=routers, copies_prefixes=copies)
 
 

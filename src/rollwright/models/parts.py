@@ -26,6 +26,11 @@ def layer_types(config: PreTrainedConfig) -> list[str]:
     return getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers
 
 
+def experts_per_token(config: PreTrainedConfig) -> int | None:
+    """Return how many experts a token goes through in one layer, by a text config."""
+    return getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
+
+
 def parts_of(model: PreTrainedModel) -> dict[str, tuple[nn.Module, ModelPart]]:
     """Return every module by its name, with the part of the model that it is in."""
     decoder, head = set(decoder_of(model).modules()), set(model.get_output_embeddings().modules())

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from rollwright.core.routes import Routes
-from rollwright.models.parts import layers_in
+from rollwright.models.parts import experts_per_token, layers_in
 
 FREE = -1
 """In place of an expert's number: the router chooses."""
@@ -73,8 +73,8 @@ _routing: ContextVar[Routing | None] = ContextVar("routing", default=None)
 def intercept_routers(decoder: nn.Module) -> RouteShape | None:
     """Make a view's layers take a `routing` argument. None if it has no routers of a known kind."""
     layers = layers_in(decoder)
-    routers: list[Any] = [module for layer in layers for module in layer.modules() if _is_router(module)]
-    sizes = {(router.top_k, router.num_experts) for router in routers}
+    routers: list[Any] = [module for layer in layers for module in layer.modules() if _sizes(module)]
+    sizes: set[Any] = {_sizes(router) for router in routers}
     if len(sizes) != 1:
         return None
     for layer in layers:  # a partial, unlike a closure, is copied with its module, so a view of a view calls its own
@@ -84,9 +84,14 @@ def intercept_routers(decoder: nn.Module) -> RouteShape | None:
     return RouteShape(len(routers), *sizes.pop())
 
 
-def _is_router(module: nn.Module) -> bool:
-    sizes = [getattr(module, name, None) for name in ("top_k", "num_experts")]
-    return all(isinstance(size, int) for size in sizes) and not hasattr(module, "experts")
+def _sizes(module: Any) -> tuple[int, int] | None:
+    """Return how many experts a router chooses, and of how many. Any other module gives None."""
+    top_k, experts = getattr(module, "top_k", None), getattr(module, "num_experts", None)
+    if top_k is None and type(module).__name__.endswith("Router") and hasattr(module, "config"):
+        top_k, experts = experts_per_token(module.config), getattr(module.config, "num_experts", None)
+    if isinstance(top_k, int) and isinstance(experts, int) and not hasattr(module, "experts"):
+        return top_k, experts
+    return None
 
 
 def _layer_forward(layer: nn.Module, /, *args: Any, routing: Routing | None = None, **kwargs: Any) -> Any:

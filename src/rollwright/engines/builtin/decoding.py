@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from rollwright.engines.builtin.cache import KVCache
 from rollwright.engines.builtin.job import Job
+from rollwright.models.blockwise import Scoring
 
 
 class DecodeAttention:
@@ -31,7 +32,7 @@ class DecodeAttention:
         self._masks: dict[int | None, Tensor] = {}
         self._places: dict[torch.Size, Tensor] = {}
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """query [jobs, heads, dim]; key and value [jobs, kv_heads, dim]."""
         layer, (jobs, kv_heads, _) = self._layer, key.shape
         self._layer += 1
@@ -42,10 +43,13 @@ class DecodeAttention:
         shared = (slice(len(self._prefixes.owners)), slice(None), slice(self._prefix_length))
 
         # Scores are float32 in any compute type, as in the fused kernels that the learner uses.
-        query = (query.float() * scale).reshape(jobs, kv_heads, -1, query.shape[-1])
+        query = (query.float() * scoring.scale).reshape(jobs, kv_heads, -1, query.shape[-1])
         shared_scores = self._per_prefix(query, self._prefixes.keys[layer][shared].float().mT)
-        scores = torch.cat([shared_scores, query @ own_keys[own].float().mT], dim=-1).add_(self._mask(window))
-        on_shared, on_own = scores.softmax(-1).to(value.dtype).split([self._prefix_length, self._own_length], dim=-1)
+        scores = scoring.capped_(torch.cat([shared_scores, query @ own_keys[own].float().mT], dim=-1))
+        weights = scores.add_(self._mask(scoring.window)).softmax(-1)
+        if scoring.sinks is not None:  # the keys keep the share of the softmax that the sink leaves
+            weights *= (scores.logsumexp(-1, keepdim=True) - scoring.sinks.view(kv_heads, -1, 1)).sigmoid()
+        on_shared, on_own = weights.to(value.dtype).split([self._prefix_length, self._own_length], dim=-1)
         output = self._per_prefix(on_shared, self._prefixes.values[layer][shared])
         return output.add_(self._per_job(on_own, own_values)).flatten(1, 2)
 

@@ -16,6 +16,7 @@ from rollwright.engines.builtin.decoding import DecodeAttention
 from rollwright.engines.builtin.job import Job
 from rollwright.engines.builtin.prefix_cache import Block, CachedTurn, PrefixCache
 from rollwright.engines.builtin.scheduler import Budget, Footprint
+from rollwright.models.blockwise import Scoring
 from rollwright.models.costs import Flops
 from rollwright.models.language_model import LanguageModel, PackedInputs, PackedModel, PlainModel
 from rollwright.models.packing import Context, Pack
@@ -163,11 +164,11 @@ class PackedRunner:
             number = next(numbers)
             return torch.cat([new, *(entry.first(count, number) for entry, count in known)]) if known else new
 
-        def attend_and_store(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        def attend_and_store(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
             key, value = with_known(key), with_known(value)
             for store in stores:
                 store(key, value)
-            return attend(query, key, value, scale, window)
+            return attend(query, key, value, scoring)
 
         hidden, routing = self._policy.hidden(flat, attend_and_store, recur)
         used = None if routing is None else routing.used()

@@ -14,6 +14,7 @@ from torch.distributed._functional_collectives import all_to_all_single, wait_te
 from torch.nn import functional as F
 
 from rollwright.models.attention import Attend
+from rollwright.models.blockwise import Scoring
 from rollwright.models.language_model import PackedInputs
 
 
@@ -49,8 +50,10 @@ class TokenShare:
             traded = self._trade(part.unflatten(1, (ranks, -1)).transpose(0, 1))
             return traded.flatten(0, 1)[: self.total]
 
-        def across(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-            output = attend(by_head(query), by_head(key), by_head(value), scale, window)
+        def across(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            if scoring.sinks is not None:
+                scoring = replace(scoring, sinks=scoring.sinks.chunk(ranks)[self.group.rank()])
+            output = attend(by_head(query), by_head(key), by_head(value), scoring)
             padded = F.pad(output, (0, 0, 0, 0, 0, ranks * self.size - self.total))
             return self._trade(padded.unflatten(0, (ranks, -1))).transpose(0, 1).flatten(1, 2)
 

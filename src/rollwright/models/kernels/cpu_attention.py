@@ -8,26 +8,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollwright.models.attention import SpanAttention
+from rollwright.models.attention import BlockAttention
+from rollwright.models.blockwise import Scoring
 from rollwright.models.packing import Branch, Pack, pack
 from rollwright.models.recompute import recall
 
 
-class TreeAttention:
+class TreeAttention(BlockAttention):
     """One call of SDPA's CPU kernel for each branch, with no mask and no copy of a key.
 
     The parts are joined by their log-sum-exps, as in ring attention (Liu et al., 2023).
     """
 
     def __init__(self, pack: Pack, device: torch.device) -> None:
-        self._by_spans = SpanAttention(pack, device)
-        self._longest = max(len(span.path) for span in pack.spans)
+        super().__init__(pack, device)
         self._branches = pack.branches()
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        if not self._branches or key.shape != value.shape or (window is not None and window < self._longest):
-            return self._by_spans(query, key, value, scale, window)
-        output: Tensor = _BranchAttention.apply(query, key, value, scale, self._branches)  # type: ignore[no-untyped-call]
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        if not self._branches or key.shape != value.shape or not self._is_plainly_causal(scoring):
+            return super().__call__(query, key, value, scoring)
+        output: Tensor = _BranchAttention.apply(query, key, value, scoring.scale, self._branches)  # type: ignore[no-untyped-call]
         return output
 
 
@@ -41,7 +41,9 @@ def has_tree_attention(device: torch.device, dtype: torch.dtype) -> bool:
         inputs = [torch.arange(6.0 * heads * 8).view(6, heads, 8).cos().requires_grad_() for heads in (4, 2, 2)]
         query, key, value = inputs
         try:
-            outputs = [kind(tokens, device)(query, key, value, 0.5, None) for kind in (TreeAttention, SpanAttention)]
+            outputs = [
+                kind(tokens, device)(query, key, value, Scoring(0.5)) for kind in (TreeAttention, BlockAttention)
+            ]
             ours, plain = ([each, *torch.autograd.grad(each.square().sum(), inputs)] for each in outputs)
         except (AttributeError, RuntimeError, TypeError, ValueError):
             return False
