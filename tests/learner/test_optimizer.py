@@ -1,6 +1,8 @@
 import pytest
 import torch
+from safetensors.torch import load_file
 
+from rollwright import InputError
 from rollwright.learner.config import OptimConfig
 from rollwright.learner.optimizer import Optimizer
 from rollwright.learner.optimizer import schedule as schedule_of
@@ -48,3 +50,43 @@ def test_micro_batches_of_a_bfloat16_model_are_summed_in_float32():
     for size in (256.0, 0.25, 0.25):
         layer(torch.full((4,), size, dtype=torch.bfloat16)).sum().backward()
     assert (optimizer.masters["weight"].grad == 256.5).all()
+
+
+def stepped(layers=6):
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(layers)))
+    optimizer = Optimizer(model, OptimConfig(lr=0.1))
+    model(torch.ones(8)).sum().backward()
+    optimizer.step(1)
+    return optimizer
+
+
+def test_a_checkpoint_is_written_in_small_files_and_none_may_be_missing(tmp_path, monkeypatch):
+    monkeypatch.setattr("rollwright.learner.optimizer.FILE_BYTES", 1000)
+    saved, loaded = stepped(), stepped()
+    saved.save(tmp_path)
+    loaded.load(tmp_path)
+    torch.testing.assert_close(loaded._state(), saved._state(), atol=0, rtol=0)
+    files = list(tmp_path.iterdir())
+    assert len(files) > 4
+    for file in files:
+        assert sum(tensor.nbytes for tensor in load_file(file).values()) < 1000 + 8 * 8 * 4
+        hidden = file.rename(tmp_path / "hidden")
+        with pytest.raises(InputError, match="damaged"):
+            loaded.load(tmp_path)
+        hidden.rename(file)
+
+
+def test_memory_that_runs_out_for_adams_state_leaves_every_weight_as_it_was(monkeypatch):
+    model, zeros_like = torch.nn.Linear(4, 2), torch.zeros_like
+    optimizer, before = Optimizer(model, OptimConfig(lr=0.1)), model.weight.clone()
+    model(torch.ones(4)).sum().backward()
+
+    def none_for_the_bias(tensor, **options):
+        if tensor.ndim == 1:
+            raise torch.OutOfMemoryError
+        return zeros_like(tensor, **options)
+
+    monkeypatch.setattr(torch, "zeros_like", none_for_the_bias)
+    with pytest.raises(torch.OutOfMemoryError):
+        optimizer.step(1)
+    assert torch.equal(model.weight, before)

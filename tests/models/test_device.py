@@ -1,7 +1,6 @@
 import threading
 
 import pytest
-import torch
 
 from rollwright import InputError, RunError
 from rollwright.models.config import ModelConfig
@@ -14,14 +13,6 @@ async def test_a_pass_that_hangs_ends_at_its_deadline():
         await device.run(release.wait)
     device.close()
     release.set()
-
-
-async def test_running_out_of_memory_names_the_settings_to_lower(device):
-    def allocate():
-        raise torch.OutOfMemoryError
-
-    with pytest.raises(RunError, match="micro_batch_tokens"):
-        await device.run(allocate)
 
 
 def test_a_device_that_is_not_there_is_refused():

@@ -66,7 +66,7 @@ def test_chunks_that_are_computed_again_give_the_same_gradient(monkeypatch):
     policy.model.lm_head.register_forward_hook(lambda module, args, output: rows.append(len(output)))
     check_against_plain(policy, model)
     assert max(rows) == 2
-    assert len(rows) > logprobs.KEPT_CHUNKS
+    assert len(rows) > logprobs.KEPT_CHUNKS["cpu"]
 
 
 def test_recomputation_keeps_fewer_activations_and_repeats_products_only_on_request(monkeypatch):

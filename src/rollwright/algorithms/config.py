@@ -142,7 +142,7 @@ class GuardConfig(Section):
 
     max_mismatch_kl: Annotated[float | None, MayChange] = Field(default=None, gt=0)
     """Above this k3 KL the step's update is skipped, and three such steps in a row stop the run.
-    Unset: 1e-4 in float32, 0.05 in bfloat16."""
+    Unset: 1e-4 in float32, 0.05 in bfloat16 and float16."""
 
     def limit(self, *, float32: bool) -> float:
         return self.max_mismatch_kl or (1e-4 if float32 else 0.05)

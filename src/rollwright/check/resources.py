@@ -173,7 +173,8 @@ class Estimate:
         return {
             "gradients": model.trained * gradient // sizes.ranks,
             "gathered weights": gathered * (sizes.ranks > sizes.tp) // sizes.tp,
-            "activations": tokens * per_token * self.itemsize + (KEPT_CHUNKS + 1) * CHUNK_BYTES[self.device],
+            "activations": tokens * per_token * self.itemsize
+            + (KEPT_CHUNKS[self.device] + 1) * CHUNK_BYTES[self.device],
         }
 
     def _cache(self, engines: int) -> int:

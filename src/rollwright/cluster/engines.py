@@ -244,4 +244,4 @@ class ActorEngine(BuiltinEngine):
     def _move_to(self, device: torch.device) -> None:
         for weight in self._policy.model.parameters():
             weight.data = weight.data.to(device)
-        self._device.tidy(for_others=True)
+        self._device.tidy()

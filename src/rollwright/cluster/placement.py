@@ -32,7 +32,7 @@ class Placement:
     learners: list[Place]
     engines: list[Place]
     device: str
-    best_dtype: str
+    has_bfloat16: bool
 
 
 async def reserve(config: ClusterConfig, engines: int, engine_gpus: int, device: str) -> Placement:
@@ -69,8 +69,8 @@ async def reserve(config: ClusterConfig, engines: int, engine_gpus: int, device:
     slots = [replace(bundle, gpus=(gpu,)) for bundle in bundles for gpu in bundle.gpus]
     learners = slots[: config.sizes.ranks] if config.colocate else slots[-config.sizes.ranks :]
     learners.sort(key=lambda place: (place.node, place.gpus))  # so that a tensor group is on one node
-    best_dtype = "bfloat16" if all(has_bfloat16 for _, has_bfloat16 in found) else "float32"
-    return Placement(learners, bundles[:engines], "cuda" if on_gpus else "cpu", best_dtype)
+    all_have_bfloat16 = all(has_bfloat16 for _, has_bfloat16 in found)
+    return Placement(learners, bundles[:engines], "cuda" if on_gpus else "cpu", all_have_bfloat16)
 
 
 @asynccontextmanager

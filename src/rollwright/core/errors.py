@@ -27,6 +27,10 @@ class RunError(_RedactedError, RuntimeError):
     """A run that had started cannot go on."""
 
 
+class OutOfMemory(RunError):
+    """A pass of the model did not fit on its device. What it had allocated is free again."""
+
+
 class RolloutError(RunError):
     """No batch or evaluation could be made. The weights are sound, so they can still be saved."""
 

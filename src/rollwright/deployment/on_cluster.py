@@ -12,6 +12,7 @@ from rollwright.core.protocols import Replica
 from rollwright.deployment.local import Deployment
 from rollwright.engines.config import EngineSpec
 from rollwright.learner.config import LearnerSpec
+from rollwright.models.device import compute_type
 from rollwright.rewards.scorer import RewardScorer
 from rollwright.runs.terminal import counted
 
@@ -26,7 +27,7 @@ class ClusterDeployment(Deployment):
         await self._cleanup.enter_async_context(blaming_lost_nodes(placement.engines, cluster.timeout))
         nodes = {place.node for place in (*placement.learners, *placement.engines)}
         self._terminal.say(f"cluster  {self._describe()}, on {counted(len(nodes), 'node')}")
-        dtype = placement.best_dtype if config.model.dtype == "auto" else config.model.dtype
+        dtype = compute_type(config.model, on_gpu=placement.device == "cuda", has_bfloat16=placement.has_bfloat16)
         self._model = config.model.model_copy(update={"device": placement.device, "dtype": dtype})
         self._terminal.say(f"model    {self._model.name} on {placement.device} in {dtype}")
         self._off_loop, self.store = asyncio.to_thread, ObjectStore(cluster.timeout)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
@@ -114,6 +114,27 @@ def fill_micro_batches(groups: Sequence[Sequence[Segment]], budget: TokenBudget)
             batches[-1].flops += tokens * (1 + (len(keys) - tokens / 2) / budget.parity)
             previous = keys
     return [micro for micro in batches if micro.segments]
+
+
+def refill(micro: MicroBatch, budget: TokenBudget) -> list[MicroBatch]:
+    """Cut a micro-batch to a lower budget. Each part takes its share of what is known of the segments and tokens."""
+    if micro.memory <= budget.tokens or len(micro.segments) == 1:
+        return [micro]
+    parts = fill_micro_batches([[segment] for segment in micro.segments], budget)
+    segments = tokens = slice(0, 0)
+
+    def share(values: Any) -> Any:
+        return None if values is None else values[tokens]
+
+    for part in parts:
+        segments = slice(segments.stop, segments.stop + len(part.segments))
+        tokens = slice(tokens.stop, tokens.stop + sum(part.lengths))
+        part.advantages, part.denominators = micro.advantages[segments], micro.denominators[segments]
+        part.update_tokens, part.kl_penalty = micro.update_tokens, share(micro.kl_penalty)
+        part.token_advantages, part.returns = share(micro.token_advantages), share(micro.returns)
+        if (old := micro.old) is not None:
+            part.old = Scores(share(old.logprobs), share(old.entropy), values=share(old.values))
+    return parts
 
 
 def _split_update(

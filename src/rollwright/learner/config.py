@@ -40,10 +40,11 @@ class LearnerConfig(Section):
     """The learner's use of memory. These settings never change the gradient."""
 
     micro_batch_tokens: Annotated[int | None, MayChange] = Field(default=None, ge=1)
-    """Tokens in one forward and backward pass; a longer rollout goes alone. Unset: 1,280 on a CPU, 8,192 on CUDA."""
-    recompute: Annotated[bool, MayChange] = False
+    """Tokens in one forward and backward pass; a longer rollout goes alone. Unset: as many as the
+    [memory plan](gpu.md) has room for, up to 1,280 on a CPU and 8,192 on CUDA."""
+    recompute: Annotated[bool | None, MayChange] = None
     """Compute each layer again in the backward pass, which saves most activation memory for a third more time.
-    A CPU always does so for all but the matrix products and attention."""
+    A CPU always does so for all but the matrix products and attention. Unset: where the memory plan needs it."""
     peak_tflops: Annotated[float | None, MayChange] = Field(default=None, gt=0)
     """Of one device, for `flops/utilisation`. Unset: the measured rate of a large matrix product on it."""
 

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,9 +14,10 @@ from typing import Any
 import torch
 
 from rollwright.algorithms.mismatch import exceeds
+from rollwright.core.errors import OutOfMemory
 from rollwright.core.protocols import Progress, WeightSink
 from rollwright.core.types import Batch, Mismatch, Segment, Update
-from rollwright.learner.batching import MicroBatch, TokenBudget, fill_micro_batches, split_batch
+from rollwright.learner.batching import MicroBatch, TokenBudget, fill_micro_batches, refill, split_batch
 from rollwright.learner.config import LearnerSettings
 from rollwright.learner.objective import Objective
 from rollwright.learner.optimizer import Optimizer, schedule
@@ -25,6 +28,7 @@ from rollwright.models.costs import peak_flops
 from rollwright.models.device import Device
 from rollwright.models.export import export_policy
 from rollwright.models.language_model import LanguageModel, PackedModel
+from rollwright.models.views import for_learning
 from rollwright.runtime.trace import on_track, span
 
 log = logging.getLogger(__name__)
@@ -33,6 +37,9 @@ _BROKEN_OFF = (
     "Step %d broke off after %d of its updates. If the weights are now saved as step %d, they hold those updates too, "
     "and a resume learns from the step's prompts again."
 )
+_RECOVERED = "The learner ran out of memory. It goes on with %s, which gives the same gradient."
+
+Pass = Callable[[MicroBatch, StepStats], None]
 
 
 class LocalLearner:
@@ -56,14 +63,14 @@ class LocalLearner:
         self._track = "learner" if ranks.sizes.ranks == 1 else f"learner-{ranks.rank}"
         self._sender = weights.Sender(policy.model, ranks.rank)
         self._between_steps = asyncio.Lock()  # weights are never sent from the middle of a step
-        self._is_perturbed = False
+        self._is_perturbed, self._recomputes = False, bool(settings.memory.recompute)
 
     async def update(self, batch: Batch) -> Update:
         (updates,) = split_batch(batch, self._settings, self.budget, shares=1)
         self._progress.begin("learning", _count_tokens(updates), "tokens")
         return await self.learn(batch.step, updates, batch.trained_tokens)
 
-    async def learn(self, step: int, updates: Sequence[Sequence[MicroBatch]], trained_tokens: int) -> Update:
+    async def learn(self, step: int, updates: Sequence[list[MicroBatch]], trained_tokens: int) -> Update:
         """Learn from this rank's share of a batch, which has `trained_tokens` in all. See `split_batch`."""
         optim = self._settings.optim
         rate = schedule(optim, step, self._settings.total_steps)
@@ -72,12 +79,14 @@ class LocalLearner:
             peak = await self._peak_flops()
             began = time.perf_counter()
             if step == 1 and updates:
-                first = updates[0][0].segments[0]
-                stats.reference = await self._device.run(partial(self.objective.compare_with_reference, first))
+                await self._run_passes(self._compare_with_reference, [MicroBatch(updates[0][0].segments[:1])], stats)
             try:
                 with on_track(self._track):
                     await self._score_old(updates, stats)
-                    await self._run_updates(updates, rate, stats)
+                    for index, micro_batches in enumerate(updates):
+                        self.optimizer.loss_scale.begin(trained_tokens // len(updates))
+                        if not await self._run_update(micro_batches, rate, stats, is_first=index == 0):
+                            break
             except Exception:
                 if stats.grad_norms:
                     log.warning(_BROKEN_OFF, step, len(stats.grad_norms), step - 1)
@@ -91,8 +100,8 @@ class LocalLearner:
 
     async def compare(self, segments: Sequence[Segment]) -> Mismatch:
         stats = StepStats()
-        for micro in fill_micro_batches([[each for each in segments if each.trained_tokens]], self.budget):
-            await self._device.run(partial(self.objective.score_old, micro, stats))
+        batches = fill_micro_batches([[each for each in segments if each.trained_tokens]], self.budget)
+        await self._run_passes(self.objective.score_old, batches, stats)
         mismatch = await self._device.run(partial(stats.mismatch, current_only=False))
         if mismatch is None:
             raise ValueError("the segments hold no sampled token to compare")
@@ -100,7 +109,7 @@ class LocalLearner:
 
     async def sleep(self) -> None:
         """Gradients and activations are gone after each update. What stays is the weights and the optimizer."""
-        self._device.tidy(for_others=True)
+        self._device.tidy()
 
     async def wake(self) -> None:
         pass
@@ -130,36 +139,82 @@ class LocalLearner:
         if self._ranks.rank == 0:  # every rank has the whole adapter
             await self._device.run(partial(self.policy.adapter.export, folder))
 
-    async def _score_old(self, updates: Sequence[Sequence[MicroBatch]], stats: StepStats) -> None:
+    async def _score_old(self, updates: Sequence[list[MicroBatch]], stats: StepStats) -> None:
         """Score with the weights that the step begins with. The first update can mostly do so in its own pass."""
         credits_tokens = self._settings.algorithm.credits_tokens
-        batches = [micro for update in (updates if credits_tokens else updates[1:]) for micro in update]
-        if not batches:
+        if not (scored := updates if credits_tokens else updates[1:]):
             return
         with span("survey"):
-            for micro in batches:
-                await self._device.run(partial(self.objective.score_old, micro, _unless_filler(micro, stats)))
+            for update in scored:
+                await self._run_passes(self.objective.score_old, update, stats)
             if credits_tokens:
+                batches = [micro for update in updates for micro in update]
                 await self._device.run(partial(self.objective.credit_tokens, batches, self._ranks.gather))
 
-    async def _run_updates(self, updates: Sequence[Sequence[MicroBatch]], rate: float, stats: StepStats) -> None:
-        for index, update in enumerate(updates):
-            for micro in update:
-                with span("forward and backward", tokens=micro.tokens):
-                    await self._device.run(partial(self._backward, micro, _unless_filler(micro, stats)))
-                self._progress.advance(micro.tokens)
-            if index == 0 and await self._device.run(partial(self._disagrees_with_sampler, stats)):
+    async def _run_update(self, update: list[MicroBatch], rate: float, stats: StepStats, *, is_first: bool) -> bool:
+        """Make one update, unless it is the step's first and the guard refuses it. Returns whether the step goes on."""
+        roll_back = stats.savepoint()
+        while True:
+            await self._run_passes(self._backward, update, stats, learns=True)
+            if is_first and await self._device.run(partial(self._disagrees_with_sampler, stats)):
                 self.optimizer.discard_gradient()
-                return
+                return False
             with span("optimizer"):
                 self._device.tidy()  # before the optimizer makes its state
-                stats.grad_norms.append(await self._device.run(partial(self.optimizer.step, rate)))
+                norm = await self._device.run(partial(self.optimizer.step, rate))
+            if not self.optimizer.loss_scale.retries(is_finite=math.isfinite(norm)):
+                stats.grad_norms.append(norm)
+                return True
+            roll_back()
+            self._progress.advance(-_count_tokens([update]))
+
+    async def _run_passes(self, one: Pass, batches: list[MicroBatch], stats: StepStats, learns: bool = False) -> None:
+        """Make one pass for each micro-batch. If memory runs out, cut `batches` smaller in place, and start again.
+
+        A pass that broke off has added an unknown part of its gradient, so none of the sum can be kept.
+        """
+        roll_back = stats.savepoint()
+        while True:
+            batches[:] = [part for micro in batches for part in refill(micro, self.budget)]
+            done = 0
+            try:
+                for micro in batches:
+                    with span("forward and backward", tokens=micro.tokens) if learns else nullcontext():
+                        await self._device.run(partial(one, micro, _unless_filler(micro, stats)))
+                    self._progress.advance(tokens := micro.tokens * learns)
+                    done += tokens
+                return
+            except OutOfMemory:
+                self.optimizer.discard_gradient()
+                if not await self._device.run(partial(self._use_less_memory, micro)):
+                    raise
+            roll_back()
+            self._progress.advance(-done)
+
+    def _use_less_memory(self, failed: MicroBatch) -> bool:
+        """Returns False if there is no way left. With several ranks there is none: the others wait in a collective."""
+        if self._ranks.sizes.ranks > 1:
+            return False
+        if len(failed.segments) > 1:
+            self.budget = replace(self.budget, tokens=math.ceil(failed.memory / 2))
+            log.warning(_RECOVERED, f"learner.micro_batch_tokens = {self.budget.tokens}")
+        elif not self._recomputes:
+            self.objective.use(for_learning(self.policy, recompute=True))
+            self._recomputes = True
+            log.warning(_RECOVERED, "learner.recompute = true")
+        else:
+            return False
+        self._device.tidy()
+        return True
 
     def _backward(self, micro: MicroBatch, stats: StepStats) -> None:
         loss = self.objective.loss(micro, stats)
         with _in_fixed_order():
-            (0 * loss if micro.is_filler else loss).backward()
+            (loss * (0 if micro.is_filler else self.optimizer.loss_scale.factor)).backward()
         self.optimizer.collect()
+
+    def _compare_with_reference(self, micro: MicroBatch, stats: StepStats) -> None:
+        stats.reference = self.objective.compare_with_reference(micro.segments[0])
 
     def _disagrees_with_sampler(self, stats: StepStats) -> bool:
         mismatch = stats.of_all_ranks(self._ranks.gather).mismatch(current_only=True)

@@ -35,6 +35,11 @@ class Objective:
         self._flops = {id(model): Flops(model) for model in (policy, reference, teacher) if model is not None}
         self.value_head = _value_head(policy) if self._algorithm.advantage == "gae" else None
 
+    def use(self, policy: LanguageModel) -> None:
+        """Compute with another view of the same policy."""
+        self._flops[id(policy)] = self._flops.pop(id(self._policy))
+        self._policy = policy
+
     def loss(self, micro: MicroBatch, stats: StepStats) -> Tensor:
         """Return the micro-batch's share of its update's loss."""
         algorithm = self._algorithm

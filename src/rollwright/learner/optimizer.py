@@ -1,18 +1,20 @@
 """AdamW on float32 master weights, with its schedule and its saved state."""
 
 import math
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from rollwright.core.errors import InputError
 from rollwright.learner.config import OptimConfig
+from rollwright.learner.loss_scale import LossScale
+from rollwright.models.weights import grouped, write_tensors
 
+FILE_BYTES = 512 << 20
+"""A checkpoint is written in files of this size, one at a time, so host memory never holds more of it."""
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 _VALUE_HEAD = "value_head"
 
@@ -27,7 +29,7 @@ def schedule(config: OptimConfig, step: int, total_steps: int) -> float:
 
 
 class Optimizer:
-    """A float32 weight is its own master. Any other gets a copy, because bfloat16 rounds an update of 1e-6 away."""
+    """A float32 weight is its own master. Any other gets a copy, because 16 bits round an update of 1e-6 away."""
 
     def __init__(self, model: nn.Module, config: OptimConfig, value_head: nn.Module | None = None) -> None:
         self._config = config
@@ -43,6 +45,7 @@ class Optimizer:
         self._adam = torch.optim.AdamW(
             groups, betas=config.betas, eps=config.eps, weight_decay=config.weight_decay, fused=True
         )
+        self.loss_scale = LossScale(enabled=any(weight.dtype == torch.float16 for weight in model.parameters()))
 
     def collect(self) -> None:
         """Move a backward pass's gradients to the masters. On one device they are there already."""
@@ -50,8 +53,13 @@ class Optimizer:
     @torch.no_grad()
     def step(self, rate: float) -> float:
         """Apply the gradient at the schedule's `rate`, clear it, and return its norm. A non-finite one is dropped."""
+        if (factor := self.loss_scale.factor) != 1:
+            for master in self.masters.values():
+                if master.grad is not None:
+                    master.grad.div_(factor)
         norm = self._norm()
         if norm.isfinite():
+            self._make_moments()
             if 0 < self._config.max_grad_norm < norm:
                 torch.nn.utils.clip_grads_with_norm_(self.masters.values(), self._config.max_grad_norm, norm)
             for group in self._adam.param_groups:
@@ -63,44 +71,55 @@ class Optimizer:
 
     def discard_gradient(self) -> None:
         self._adam.zero_grad()
+        for weight in self._weights.values():  # a pass that broke off may have left one here
+            weight.grad = None
 
     def save(self, folder: Path) -> None:
-        try:
-            save_file(self._state(), folder / "state.safetensors")
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
+        tensors = ({key: tensor} for key, tensor in self._state().items())
+        for number, bucket in enumerate(grouped(tensors, FILE_BYTES)):
+            write_tensors(folder / (f"state-0-{number}.safetensors" if number else "state.safetensors"), bucket)
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:
         """Read a checkpoint that any number of ranks has written."""
 
-        def read(kind: str, name: str) -> Tensor:
-            return self._part_of(name, holders[f"{kind}/{name}"].get_tensor(f"{kind}/{name}"))
+        def stored(key: str) -> Tensor:
+            """A file is mapped anew for each tensor, so that its pages do not stay in this process's memory."""
+            with safe_open(holders[key], "pt") as file:
+                tensor: Tensor = file.get_tensor(key)
+            return tensor
 
         self._adam.state.clear()
         try:
-            with ExitStack() as stack:
-                files = [stack.enter_context(safe_open(path, "pt")) for path in folder.glob("state*.safetensors")]
-                holders = {key: file for file in files for key in file.keys()}  # noqa: SIM118
-                for name, master in self.masters.items():
-                    if name.startswith(_VALUE_HEAD) and f"weight/{name}" not in holders:
-                        continue  # the run has been changed to PPO
-                    master.copy_(read("weight", name))
-                    if any(f"{kind}/{name}" in holders for kind in _MOMENTS):
-                        # They are copied, because the file is mapped, and a later checkpoint will delete it.
-                        moments = {kind: read(kind, name).to(master.device, copy=True) for kind in _MOMENTS}
-                        self._adam.state[master] = {kind: each.contiguous() for kind, each in moments.items()}
+            holders = {key: path for path in folder.glob("state*.safetensors") for key in _keys_in(path)}
+            for name, master in self.masters.items():
+                if name.startswith(_VALUE_HEAD) and f"weight/{name}" not in holders:
+                    continue  # the run has been changed to PPO
+                master.copy_(self._part_of(name, stored(f"weight/{name}")))
+                if any(f"{kind}/{name}" in holders for kind in _MOMENTS):
+                    moments = {kind: self._part_of(name, stored(f"{kind}/{name}")) for kind in _MOMENTS}
+                    # They are copied, because the file is mapped, and a later checkpoint will delete it.
+                    self._adam.state[master] = {
+                        kind: each.to(master.device, copy=True).contiguous() for kind, each in moments.items()
+                    }
+            self.loss_scale.load({key: stored(key) for key in holders if key.startswith("loss_scale/")})
         except (SafetensorError, OSError, RuntimeError, KeyError) as error:
             raise InputError(f"{folder}/state*.safetensors is damaged, or is of another model: {error!r}") from error
         self._copy_to_weights()
 
     def _state(self) -> dict[str, Tensor]:
-        tensors = {f"weight/{name}": master.detach().contiguous() for name, master in self.masters.items()}
-        for name, master in self.masters.items():
-            moments = self._adam.state.get(master, {})
-            if len(moments) == len(_MOMENTS):  # memory may have run out while Adam was making them
-                tensors |= {f"{kind}/{name}": moment for kind, moment in moments.items()}
-        return tensors
+        """The counts of steps come first and apart from their moments, so that loading notices a missing file."""
+        states = {name: self._adam.state[master] for name, master in self.masters.items() if master in self._adam.state}
+        tensors = self.loss_scale.state() | {f"step/{name}": state["step"] for name, state in states.items()}
+        tensors |= {f"weight/{name}": master.detach().contiguous() for name, master in self.masters.items()}
+        return tensors | {f"{kind}/{name}": state[kind] for name, state in states.items() for kind in _MOMENTS}
+
+    def _make_moments(self) -> None:
+        """Adam would make them group by group, and could run out of memory with half of an update applied."""
+        for master in self.masters.values():
+            if master.grad is not None and master not in self._adam.state:
+                zeros = master.new_zeros(()), torch.zeros_like(master), torch.zeros_like(master)
+                self._adam.state[master] = dict(zip(_MOMENTS, zeros, strict=True))
 
     def _master_of(self, weight: Tensor) -> Tensor:
         if weight.dtype == torch.float32:
@@ -119,6 +138,11 @@ class Optimizer:
         for name, weight in self._weights.items():
             if weight is not self.masters[name]:
                 weight.copy_(self.masters[name])
+
+
+def _keys_in(path: Path) -> list[str]:
+    with safe_open(path, "pt") as file:
+        return list(file.keys())
 
 
 def _move_gradient(master: Tensor, weight: Tensor) -> None:

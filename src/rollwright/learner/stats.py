@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -46,6 +46,16 @@ class StepStats:
         self.record("policy/logprob", torch.from_numpy(sampled))
         self.record("policy/entropy", scores.entropy)
         self.record("routes/differed", scores.rerouted)
+
+    def savepoint(self) -> Callable[[], None]:
+        """Return a function that forgets all that is recorded from now on, for work that must be done again."""
+        columns, flops = {name: list(tensors) for name, tensors in self.columns.items()}, self.flops
+
+        def roll_back() -> None:
+            self.columns = defaultdict(list, {name: list(tensors) for name, tensors in columns.items()})
+            self.flops = flops
+
+        return roll_back
 
     def of_all_ranks(self, gather: Gather) -> "StepStats":
         """Join the records of all shares of the batch, which have the same gradient norms. It is a collective."""

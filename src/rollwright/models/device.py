@@ -6,22 +6,33 @@ import gc
 import queue
 import threading
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
 import torch
 
-from rollwright.core.errors import InputError, RunError
+from rollwright.core.errors import InputError, OutOfMemory, RunError
 from rollwright.models.config import ModelConfig
 from rollwright.models.host_memory import peak_resident_bytes, release_free_memory
+from rollwright.models.pretrained import read_config
 from rollwright.runtime.allocation import tune_allocation
 
 T = TypeVar("T")
 
+CUDA_CONTEXT_BYTES = 600_000_000
+"""An allowance for what a process holds on a GPU outside PyTorch's allocator: its context and its kernels."""
 _SECONDS_PER_FULL_COLLECTION = 300.0
+_OVERFLOWS_FLOAT16 = ("gemma", "glm4", "gpt_oss", "plamo")
+"""The activations of the families whose names begin so are known to pass 65,504, the largest float16."""
+_OUT_OF_MEMORY = (
+    "{} ran out of memory. Free what other programs hold there, or lower rollout.max_new_tokens or "
+    'data.max_prompt_tokens. A new run needs less with [lora], and less again with model.quantize = "nf4".'
+)
 
 
 class Device:
@@ -33,7 +44,8 @@ class Device:
 
     def __init__(self, config: ModelConfig, timeout: float = 3600.0) -> None:
         self.torch = _pick_device(config.device)
-        self.dtype = _pick_dtype(config.dtype, self.torch)
+        self.dtype = _pick_dtype(config, self.torch)
+        self._cap = None if config.memory_gb is None else int(config.memory_gb * 1e9)
         self._timeout = timeout
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -72,11 +84,6 @@ class Device:
                 f"One pass of the model on {self.torch} took more than {self._timeout:g} s. "
                 "If the device is that slow and not stuck, raise engine.timeout."
             ) from None
-        except torch.OutOfMemoryError as error:
-            raise RunError(
-                f"{self.torch} ran out of memory. Lower learner.micro_batch_tokens or engine.cache_gb, "
-                "or set learner.recompute. A resume takes those changes."
-            ) from error
 
     def close(self) -> None:
         """Let the piece of work in hand finish, and end the thread."""
@@ -85,8 +92,8 @@ class Device:
             self._thread.join(0 if self._abandon else self._timeout)
             self._thread = None
 
-    def tidy(self, *, for_others: bool = False) -> None:
-        """Give back the memory that a phase of work has freed. CUDA's cache is emptied only `for_others`."""
+    def tidy(self) -> None:
+        """Give back the memory that a phase of work has freed, so that the next does not fragment its blocks."""
         # A run collects garbage seldom, and a cycle may hold tensors.
         if time.monotonic() - self._collected < _SECONDS_PER_FULL_COLLECTION:
             gc.collect(1)
@@ -95,13 +102,16 @@ class Device:
             self._collected = time.monotonic()
         if self.torch.type == "cpu":
             release_free_memory()
-        elif self.torch.type == "cuda" and for_others:
+        elif self.torch.type == "cuda":
             torch.cuda.empty_cache()
 
     def free_bytes(self) -> int:
+        """Return what this process may still take, within `model.memory_gb`."""
         if self.torch.type == "cuda":
-            return torch.cuda.mem_get_info(self.torch)[0]
-        return psutil.virtual_memory().available
+            free, held = torch.cuda.mem_get_info(self.torch)[0], torch.cuda.memory_reserved(self.torch)
+        else:
+            free, held = psutil.virtual_memory().available, psutil.Process().memory_info().rss
+        return free if self._cap is None else min(free, self._cap - held)
 
     def peak_bytes(self) -> int:
         """Return the most memory held so far: by tensors on CUDA, else by the whole process."""
@@ -121,15 +131,36 @@ class Device:
     def _serve(self) -> None:
         if self.torch.type == "cuda":
             torch.cuda.set_device(self.torch)
-        while (item := self._jobs.get()) is not None:
-            _complete(*item)
-            del item  # or a job's tensors would live until the next job arrives
+        with self._within_cap():
+            while (item := self._jobs.get()) is not None:
+                self._complete(*item)
+                del item  # or a job's tensors would live until the next job arrives
 
+    @contextmanager
+    def _within_cap(self) -> Iterator[None]:
+        """Have CUDA's allocator refuse what passes the cap, which a run recovers from as it does on a full card."""
+        if self._cap is None or self.torch.type != "cuda":
+            yield
+            return
+        before = torch.cuda.get_per_process_memory_fraction(self.torch)
+        share = max(0, self._cap - CUDA_CONTEXT_BYTES) / torch.cuda.mem_get_info(self.torch)[1]
+        torch.cuda.set_per_process_memory_fraction(min(share, before), self.torch)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(before, self.torch)
 
-def _complete(job: Callable[[], T], future: Future[T]) -> None:
-    if future.set_running_or_notify_cancel():
+    def _complete(self, job: Callable[[], T], future: Future[T]) -> None:
+        if not future.set_running_or_notify_cancel():
+            return
         try:
             future.set_result(job())
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            traceback.clear_frames(error.__traceback__)  # their variables hold the pass's tensors
+            gc.collect()
+            failure = OutOfMemory(_OUT_OF_MEMORY.format(self.torch))
+            failure.__cause__ = error
+            future.set_exception(failure)
         except Exception as error:
             future.set_exception(error)
 
@@ -147,11 +178,22 @@ def _pick_device(name: str) -> torch.device:
     return device
 
 
-def _pick_dtype(name: str, device: torch.device) -> torch.dtype:
-    if name == "auto":
-        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if native else torch.float32
-    return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
+def _pick_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
+    on_gpu = device.type == "cuda"
+    has_bfloat16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    dtype: torch.dtype = getattr(torch, compute_type(config, on_gpu=on_gpu, has_bfloat16=has_bfloat16))
+    return dtype
+
+
+def compute_type(config: ModelConfig, *, on_gpu: bool, has_bfloat16: bool) -> str:
+    """Return the name of the type that `model.dtype` stands for on such a device."""
+    if config.dtype != "auto":
+        return config.dtype
+    if not on_gpu:
+        return "float32"
+    if has_bfloat16:
+        return "bfloat16"
+    return "float32" if read_config(config.name).model_type.startswith(_OVERFLOWS_FLOAT16) else "float16"
 
 
 class Profiler:

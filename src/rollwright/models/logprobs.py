@@ -11,8 +11,8 @@ from rollwright.models.host_memory import SLAB_BYTES
 
 CHUNK_BYTES = {"cpu": SLAB_BYTES, "cuda": 512 << 20}
 """The size of one chunk's logits."""
-KEPT_CHUNKS = 7
-"""How many chunks keep their probabilities for the backward pass. Later ones are computed again."""
+KEPT_CHUNKS = {"cpu": 7, "cuda": 2}
+"""How many chunks, the last ones, keep their probabilities for the backward pass. The others are computed again."""
 _CACHED_BYTES = 2 << 20
 """A CPU goes through a chunk in parts of this size, which stay in its cache."""
 
@@ -46,13 +46,15 @@ def score_in_chunks(
         tempered = logits if temperature == 1 else logits / temperature
         return Scores(*_Pick.apply(tempered, ids))  # type: ignore[no-untyped-call]
 
-    size = max(1, CHUNK_BYTES.get(hidden.device.type, CHUNK_BYTES["cpu"]) // (4 * vocabulary))
+    kind = "cuda" if hidden.is_cuda else "cpu"
+    size = max(1, CHUNK_BYTES[kind] // (4 * vocabulary))
+    chunks = list(zip(hidden.split(size), targets.split(size), strict=True))
     return Scores.join(
         [
             checkpoint(score, rows, ids, use_reentrant=False, preserve_rng_state=False)
-            if index >= KEPT_CHUNKS and torch.is_grad_enabled()
+            if index < len(chunks) - KEPT_CHUNKS[kind] and torch.is_grad_enabled()
             else score(rows, ids)
-            for index, (rows, ids) in enumerate(zip(hidden.split(size), targets.split(size), strict=True))
+            for index, (rows, ids) in enumerate(chunks)
         ]
     )
 

@@ -15,7 +15,7 @@ _MAX_IN_A_ROW = 3
 _CAUSES = """The likely causes:
   - the engine serves old or partly updated weights;
   - the model's output depends on what shares its batch, as with rotary scaling that follows the longest sequence;
-  - rounding, in bfloat16 or at a very low temperature: try model.dtype = "float32".
+  - rounding, in 16 bits or at a very low temperature: try model.dtype = "float32".
 If the gap is expected, raise guard.max_mismatch_kl."""
 
 

@@ -1,6 +1,7 @@
 """The built-in engine: take requests, and step the scheduler's batches until they are done."""
 
 import asyncio
+import logging
 import math
 import sys
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from functools import partial
 
 import torch
 
-from rollwright.core.errors import RunError
+from rollwright.core.errors import OutOfMemory, RunError
 from rollwright.core.protocols import LogprobKind, Progress
 from rollwright.core.routes import Routes
 from rollwright.core.types import Generation, Request
@@ -21,6 +22,12 @@ from rollwright.engines.config import EngineConfig
 from rollwright.models.device import Device
 from rollwright.models.language_model import LanguageModel, PackedModel
 from rollwright.models.views import for_sampling
+
+log = logging.getLogger(__name__)
+
+_RECOVERED = (
+    "The engine ran out of memory. Its rollouts start again with the same seeds, at most %d at a time from now on."
+)
 
 
 class BuiltinEngine:
@@ -106,29 +113,44 @@ class BuiltinEngine:
                 jobs, footprint = self._scheduler.next_batch()
                 if not jobs:
                     return
-                tokens, logprobs, routes = await self._device.run(partial(self._step, jobs, footprint))
-                if not all(map(math.isfinite, logprobs)):
-                    raise RunError("The model's logits hold NaN or infinity. After training, try a lower optim.lr.")
-                turns: list[Job] = []
-                for job, token, logprob, new_routes in zip(jobs, tokens, logprobs, routes, strict=True):
-                    if not job.done:
-                        job.append(token, logprob, self._version, new_routes, self._decode)
-                        if job.done and job.request.is_turn:
-                            turns.append(job)
-                self._progress.count_tokens(len(jobs))
-                if turns:
-                    await self._device.run(partial(self._cache_turns, turns))
+                try:
+                    await self._advance(jobs, footprint)
+                except OutOfMemory:
+                    self._runner = None
+                    self._prefix_cache.clear()
+                    self._device.tidy()
+                    if not self._scheduler.back_off():
+                        raise
+                    log.warning(_RECOVERED, self._scheduler.max_running)
         except Exception as error:
             self._fail(error)
         finally:
             # The cache's shape sways the last bits of a logprob, so a probe or an evaluation must not pass it on.
             self._runner = None
 
+    async def _advance(self, jobs: Sequence[Job], footprint: Footprint) -> None:
+        """Give each job its next token."""
+        tokens, logprobs, routes = await self._device.run(partial(self._step, jobs, footprint))
+        if not all(map(math.isfinite, logprobs)):
+            in_float16 = ' In float16, try model.dtype = "float32".' * (self._device.dtype == torch.float16)
+            raise RunError(
+                f"The model's logits hold NaN or infinity. After training, try a lower optim.lr.{in_float16}"
+            )
+        turns: list[Job] = []
+        for job, token, logprob, new_routes in zip(jobs, tokens, logprobs, routes, strict=True):
+            if not job.done:
+                job.append(token, logprob, self._version, new_routes, self._decode)
+                if job.done and job.request.is_turn:
+                    turns.append(job)
+        self._progress.count_tokens(len(jobs))
+        if turns:
+            await self._device.run(partial(self._cache_turns, turns))
+
     @torch.inference_mode()
     def _step(self, jobs: Sequence[Job], footprint: Footprint) -> tuple[list[int], list[float], list[Routes | None]]:
         if self._runner is None:
             self._view = self._view or for_sampling(self._policy)
-            self._runner = make_runner(self._view, self._budget, self._prefix_cache)
+            self._runner = make_runner(self._view, self._scheduler.budget, self._prefix_cache)
         before = self._runner.flops
         logits, routes = self._runner.logits(jobs, footprint)
         self._flops += self._runner.flops - before

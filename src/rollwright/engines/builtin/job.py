@@ -80,6 +80,10 @@ class Job:
         elif len(self.ids) >= sampling.max_new_tokens:
             self.finish("length")
 
+    def restart(self) -> None:
+        """Forget the sampled tokens. The same seed draws them again."""
+        self.ids, self.logprobs, self.versions, self.routes = [], [], [], []
+
     def finish(self, reason: FinishReason) -> None:
         if self.done:
             return

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from itertools import chain
 
 from rollwright.engines.builtin.job import Job
@@ -49,7 +49,10 @@ class Budget:
 
 class Scheduler:
     def __init__(self, budget: Budget, max_running: int) -> None:
-        self._budget, self._max_running = budget, max_running
+        self.budget, self.max_running, self._prefill_tokens = budget, max_running, PREFILL_TOKENS
+        self._largest = Footprint()
+        """It covers every batch since the engine was last idle, as the cache does."""
+        self._retried: Job | None = None
         self._waiting: deque[Job] = deque()
         self._running: list[Job] = []
 
@@ -68,16 +71,16 @@ class Scheduler:
             prefixes.add(job.prefix_key)
 
         prefill, last_prefilled = 0, None
-        while self._waiting and len(running) < self._max_running:
+        while self._waiting and len(running) < self.max_running:
             job = self._waiting[0]
             if not job.done:
                 keys, new_prefix = job.context.keys, job.prefix_key not in prefixes
                 grown = footprint.plus(job, new_prefix=new_prefix)
-                if running and not self._budget.holds(grown):
+                if running and not self.budget.holds(grown):
                     break
                 if new_prefix or job.prefix_length < len(keys):
                     prefill += len(keys) - (0 if last_prefilled is None else shared_length(last_prefilled, keys))
-                    if last_prefilled is not None and prefill > PREFILL_TOKENS:
+                    if last_prefilled is not None and prefill > self._prefill_tokens:
                         break
                     last_prefilled = keys
                 footprint = grown
@@ -85,4 +88,25 @@ class Scheduler:
                 running.append(job)
                 job.admitted_at = time.monotonic()
             self._waiting.popleft()
+        self._largest = self._largest.union(footprint) if running else Footprint()
         return list(running), footprint
+
+    def back_off(self) -> bool:
+        """Memory has run out: halve the limits, and put the running jobs back in the queue to start again.
+
+        Returns False if that cannot help, because one job has run out twice on its own.
+        """
+        largest, self._largest = self._largest, Footprint()
+        if largest.responses > 1:
+            tokens = min(self.budget.tokens, largest.tokens(self.budget.state_tokens)) // 2
+            self.budget, self.max_running = replace(self.budget, tokens=tokens), largest.responses // 2
+            self._prefill_tokens //= 2
+        elif self._retried is self._running[0]:
+            return False
+        else:
+            self._retried = self._running[0]
+        for job in self._running:
+            job.restart()
+        self._waiting.extendleft(reversed(self._running))
+        self._running = []
+        return True

@@ -13,11 +13,9 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from rollwright.learner.config import OptimConfig
-from rollwright.learner.optimizer import Optimizer
+from rollwright.learner.optimizer import FILE_BYTES, Optimizer
 from rollwright.learner.parallel.ranks import Ranks
 from rollwright.models.weights import local, whole, write_tensors
-
-_FILE_BYTES = 2 << 30
 
 
 class ShardedOptimizer(Optimizer):
@@ -65,7 +63,7 @@ class ShardedOptimizer(Optimizer):
                 sizes[writer] += tensor.nbytes
                 if writer == self._ranks.rank:
                     held[key] = tensor.cpu()
-                if sum(each.nbytes for each in held.values()) >= _FILE_BYTES:
+                if sum(each.nbytes for each in held.values()) >= FILE_BYTES:
                     writing.result()
                     writing, held = background.submit(write_tensors, folder / next(names), held), {}
             writing.result()

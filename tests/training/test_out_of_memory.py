@@ -1,0 +1,131 @@
+"""A run that runs out of memory takes less of it, and ends as an undisturbed one does."""
+
+import functools
+import itertools
+import weakref
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import rollwright
+from rollwright.core.errors import OutOfMemory
+from rollwright.engines.builtin.runner import PackedRunner, PlainRunner
+from rollwright.learner import optimizer
+from rollwright.learner.objective import Objective
+from rollwright.models import views
+from rollwright.models.fast_path import wrap_model
+from tests import tiny
+from tests.conftest import rows_of, small_run
+from tests.engines.test_builtin import generate_all, mixed_requests
+from tests.learner.test_update import batch_for
+
+RUNS = {
+    "grpo": {},
+    "ppo": {"algorithm": {"preset": "ppo", "kl_coef": 0.1}, "optim.updates_per_step": 2},
+}
+COMPARED = ("reward/mean", "loss/policy", "loss/kl", "optim/grad_norm", "policy/entropy", "tokens/trained")
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory, model_folder):
+    @functools.cache
+    def run(name):
+        # With Adam's usual eps, a gradient that is all rounding would move its weight as far as any other.
+        settings = small_run(tmp_path_factory.mktemp(name), model_folder) | {"optim": {"lr": 1e-3, "eps": 1e-4}}
+        return settings, rollwright.train(settings, **RUNS[name])
+
+    return run
+
+
+def fail_at(monkeypatch, owner, name, calls, *, after=False):
+    """The calls with these numbers run out of memory: before their work, or `after` it."""
+    function, numbers = getattr(owner, name), itertools.count()
+
+    def failing(*args):
+        fails = next(numbers) in calls
+        result = function(*args) if after or not fails else None
+        if fails:
+            raise torch.OutOfMemoryError
+        return result
+
+    monkeypatch.setattr(owner, name, failing)
+
+
+@pytest.mark.parametrize(
+    ("run", "owner", "name", "calls", "said"),
+    [
+        ("grpo", PackedRunner, "logits", {11, 16}, "at most 4 at a time"),
+        ("grpo", Objective, "loss", {1, 3}, "learner.micro_batch_tokens = "),
+        ("grpo", optimizer.Optimizer, "collect", {0, 2}, "learner.micro_batch_tokens = "),
+        ("ppo", Objective, "score_old", {2}, "learner.micro_batch_tokens = "),
+        ("ppo", optimizer.Optimizer, "collect", {1}, "learner.micro_batch_tokens = "),
+    ],
+)
+def test_the_run_ends_as_an_undisturbed_one(undisturbed, tmp_path, monkeypatch, caplog, run, owner, name, calls, said):
+    settings, expected = undisturbed(run)
+    fail_at(monkeypatch, owner, name, calls, after=True)
+    result = rollwright.train(settings | {"out": tmp_path / "run"}, **RUNS[run])
+
+    assert caplog.text.count("ran out of memory") == len(calls)
+    assert said in caplog.text
+    assert rows_of(result.out / "ledger.jsonl") == rows_of(expected.out / "ledger.jsonl")
+    for row, wanted in zip(result.metrics, expected.metrics, strict=True):
+        assert [row[key] for key in COMPARED] == pytest.approx([wanted[key] for key in COMPARED], abs=1e-5)
+    folders = result.model_path, expected.model_path, settings["model"]["name"]
+    ours, theirs, initial = (load_file(f"{folder}/model.safetensors") for folder in folders)
+    torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)
+    assert max((ours[key] - initial[key]).abs().max() for key in ours) > 1e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+async def test_a_rollout_that_fails_alone_is_recomputed_and_half_a_gradient_is_forgotten(dtype, device, monkeypatch):
+    model = tiny.make_model(spread=0.05).to(dtype)
+    batch, options = batch_for(model), {"optim": {"lr": 0}, "max_mismatch_kl": 1, "micro_batch_tokens": 1}
+    learner = tiny.make_learner(wrap_model(model), device, **options)
+    expected = (await learner.update(batch)).metrics["optim/grad_norm"]
+
+    recomputed, wrap = [], views.recomputed
+    monkeypatch.setattr(views, "recomputed", lambda forward: (recomputed.append(forward), wrap(forward))[1])
+
+    def in_the_middle_of_the_backward_pass(grad):
+        if not recomputed:
+            raise torch.OutOfMemoryError
+
+    model.model.layers[0].input_layernorm.weight.register_hook(in_the_middle_of_the_backward_pass)
+    assert (await learner.update(batch)).metrics["optim/grad_norm"] == pytest.approx(expected, rel=1e-5)
+    assert len(recomputed) == 2
+
+
+@pytest.mark.parametrize(("family", "runner"), [("qwen3_5_moe", PackedRunner), ("lfm2", PlainRunner)])
+async def test_an_engine_gives_the_same_tokens_and_routes(family, runner, device, monkeypatch):
+    policy, requests = wrap_model(tiny.make_model(family)), mixed_requests()[:6]
+    expected = await generate_all(tiny.make_engine(policy, device), requests)
+    fail_at(monkeypatch, runner, "logits", {3, 8}, after=True)
+    for ours, theirs in zip(await generate_all(tiny.make_engine(policy, device), requests), expected, strict=True):
+        assert ours.ids == theirs.ids
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+        assert ours.routes is theirs.routes is None or (ours.routes == theirs.routes).all()
+
+
+async def test_a_lone_rollout_is_tried_again_once_and_lowers_no_limit(device, monkeypatch):
+    engine = tiny.make_engine(wrap_model(tiny.make_model()), device)
+    fail_at(monkeypatch, PackedRunner, "logits", {1, 12, 14})
+    assert len((await engine.generate(tiny.request([3]))).ids) == 8
+    assert engine._scheduler.max_running == 256
+    with pytest.raises(OutOfMemory, match=r"\[lora\]"):
+        await engine.generate(tiny.request([3]))
+
+
+async def test_the_error_keeps_no_tensor_of_the_pass_alive(device):
+    held = []
+
+    def allocate():
+        activations = torch.zeros(3)
+        held.append(weakref.ref(activations))
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(OutOfMemory) as raised:
+        await device.run(allocate)
+    assert raised.value.__cause__ is not None
+    assert held[0]() is None
