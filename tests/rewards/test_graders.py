@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollwright.rewards.graders.answers import split_reasoning
+from rollwright.core.reasoning import split_reasoning
 from rollwright.rewards.graders.gsm8k import gsm8k
 from rollwright.rewards.graders.symbolic import math
 from tests.conftest import rows_of

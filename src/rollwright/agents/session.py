@@ -96,14 +96,16 @@ class Session:
         episode = Episode(conversations, replies(ends), dict(counts))
         if last is None:
             return Rollout(self.attempt.id, (), "", "abort", episode=episode)
+        form, opened = self._dialogue.chat.reasoning_after(ends[-1].input.passage.text)
         return Rollout(
             self.attempt.id,
             segments(ends),
             last.text,
             last.finish_reason if self.limit is None else "length",
-            self._dialogue.chat.starts_in_reasoning(ends[-1].input.passage.text),
+            opened,
             max_length=self.attempt.sampling.max_new_tokens,
             episode=episode,
+            reasoning_format=form,
         )
 
     def _read(self, ask: Ask) -> tuple[list[Message], Schemas]:

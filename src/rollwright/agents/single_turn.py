@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from rollwright.core.protocols import Generate
+from rollwright.core.reasoning import ReasoningFormat
 from rollwright.core.types import Attempt, Prompt, Request, Rollout, Segment
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ class SingleTurn:
 
     def __init__(self, chat: "Chat") -> None:
         self._chat = chat
-        self._last_rendered: tuple[Prompt, bool, tuple[str, ...]] | None = None
+        self._last_rendered: tuple[Prompt, ReasoningFormat, bool, tuple[str, ...]] | None = None
         self._last_read: tuple[Prompt, Segment] | None = None
 
     async def counters(self) -> dict[str, float]:
@@ -23,7 +24,7 @@ class SingleTurn:
 
     async def __call__(self, attempt: Attempt, generate: Generate) -> Rollout:
         sampling, so_far = attempt.sampling, attempt.so_far
-        starts_in_reasoning, stops = self._render(attempt.prompt)
+        form, opened, stops = self._render(attempt.prompt)
         segment = so_far.segments[0] if so_far else self._read(attempt.prompt)
         budget = sampling.max_new_tokens - segment.trained_tokens
         if self._chat.context is not None:
@@ -45,13 +46,15 @@ class SingleTurn:
         text, reason = self._chat.decode(spoken), generation.finish_reason
         for end in stops:  # and neither is a text that stands in for one
             text = text.partition(end)[0]
-        return Rollout(attempt.id, (segment,), text, reason, starts_in_reasoning, max_length=sampling.max_new_tokens)
+        return Rollout(
+            attempt.id, (segment,), text, reason, opened, max_length=sampling.max_new_tokens, reasoning_format=form
+        )
 
-    def _render(self, prompt: Prompt) -> tuple[bool, tuple[str, ...]]:
-        """Return whether the response starts in its reasoning, and the texts that end the assistant's turn."""
+    def _render(self, prompt: Prompt) -> tuple[ReasoningFormat, bool, tuple[str, ...]]:
+        """Return the reasoning's format, whether the response starts in it, and the texts that end the turn."""
         if self._last_rendered is None or self._last_rendered[0] is not prompt:
             text = self._chat.render(prompt)
-            self._last_rendered = prompt, self._chat.starts_in_reasoning(text), self._chat.stop_after(text)
+            self._last_rendered = prompt, *self._chat.reasoning_after(text), self._chat.stop_after(text)
         return self._last_rendered[1:]
 
     def _read(self, prompt: Prompt) -> Segment:

@@ -16,7 +16,9 @@ from rollwright.chat.export import save_generation_config, save_processor_files
 from rollwright.chat.images import ImageReader, sample_image
 from rollwright.chat.rendered import RenderedText
 from rollwright.chat.template import ChatTemplate, has_image, text_of
+from rollwright.chat.thinking import REASONING_FIELDS
 from rollwright.core.errors import InputError
+from rollwright.core.reasoning import ReasoningFormat
 from rollwright.core.types import Ids, Message, Picture, Prompt, Schemas, Segment, as_messages
 
 MAX_UNLIMITED_PROMPT = 1_000_000
@@ -134,9 +136,16 @@ class Chat:
         for text in self.stop:
             yield f"a turn ends at the text {text!r}, which is no token: give it to `generate` in stop_strings"
 
-    def starts_in_reasoning(self, rendered: str) -> bool:
-        """Whether what the model writes after this text is reasoning, up to a `</think>`."""
-        return self._rendered.ends_in_reasoning(rendered)
+    def reasoning_after(self, rendered: str) -> tuple[ReasoningFormat, bool]:
+        """Return the format of the reasoning in a response to this text, and whether the text has opened it."""
+        opened = self._rendered.open_reasoning(rendered)
+        return opened or self.template.reasoning, opened is not None
+
+    def lets_think(self, prompt: Prompt) -> bool:
+        """Plain text that opens no turn does not, and neither does a turn whose answer is begun."""
+        rendered = self.render(prompt)
+        turn = self.template.markers.last_turn(rendered)
+        return self.reasoning_after(rendered)[1] or (turn is not None and not turn.strip())
 
     def stop_after(self, rendered: str) -> tuple[str, ...]:
         """Return the texts that end a response to this one. Plain text that opens no turn has none."""
@@ -204,9 +213,9 @@ class Chat:
         source = self.processor_template or self.tokenizer.chat_template
         if isinstance(source, str):  # transformers passes no function to a template, so the clock's answers go in
             source = _CLOCK.sub(lambda call: json.dumps(self.now.strftime(call[2])), source)
-        calls = self.response_template or getattr(self.tokenizer, "response_template", None)
+        responses = self.response_template or getattr(self.tokenizer, "response_template", None)
         ends = list(self.end_texts.values())
-        return ChatTemplate(self.tokenizer, source, self.template_kwargs, self.images is not None, ends, calls)
+        return ChatTemplate(self.tokenizer, source, self.template_kwargs, self.images is not None, ends, responses)
 
     @property
     def template_fingerprint(self) -> str:
@@ -222,10 +231,11 @@ class Chat:
     def _render_begun_turn(self, messages: Sequence[Message], tools: Schemas) -> str:
         """Render messages whose last is the beginning of the assistant's turn."""
         *earlier, last = messages
-        if has_image(last) or any(last.get(key) for key in ("tool_calls", "reasoning_content", "thinking")):
+        if has_image(last) or any(last.get(key) for key in ("tool_calls", *REASONING_FIELDS)):
             raise InputError(
                 "The model can go on only from the text of the assistant's last message, but that has an image, a "
-                "tool call or separate reasoning. Write reasoning into its content, after <think>."
+                "tool call or separate reasoning. Write reasoning into its content, after the model's own marker, "
+                "such as <think>."
             )
         prompt, begun = self.template.render(earlier, tools), text_of(last)
         if any(end in begun for end in (*self.stop, *self.end_texts.values())):

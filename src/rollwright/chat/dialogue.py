@@ -38,9 +38,12 @@ class Dialogue:
     def after_reply(self, messages: Sequence[Message], known: int, tools: Schemas, last_token: int) -> Passage | None:
         """Read what the template puts between the model's reply, the last of the `known` messages, and its next turn.
 
-        The reply is replaced by a mark, since a template may rewrite it and all before it. None if that fails.
+        The reply is replaced by a mark, since a template may rewrite it and all before it. None if that fails, or if
+        no turn may follow the token that ended the reply. That token was sampled, so it cannot be replaced.
         """
         added, ends = messages[known:], self.chat.end_texts
+        if last_token in ends and self.chat.template.markers.ends_only_the_last_turn(ends[last_token]):
+            return None
         marked = _marked(messages[known - 1], added[0])
         history = [*messages[: known - 1], marked]
         going_on = self.chat.render_messages([*history, *added], tools)

@@ -4,8 +4,9 @@
 import re
 
 from rollwright.chat.template import ChatTemplate, text_of
-from rollwright.chat.turn_markers import END_THINK, THINK, first_marker, has_tag
+from rollwright.chat.turn_markers import first_marker, has_tag
 from rollwright.core.errors import InputError
+from rollwright.core.reasoning import THINK_TAGS, ReasoningFormat
 from rollwright.core.types import Content, Message, Prompt, as_messages
 
 _BARRED = r"<[|｜][^<>\s]{1,40}>"
@@ -22,7 +23,7 @@ def _role(names: str) -> str:
 
 _ANY_START = re.compile(rf"\s*(?:<\w+>\s*)?(?:{_CONTROL})")
 """A control marker, which may follow another model's BOS."""
-_ANY_END = re.compile(rf"(?:{_CONTROL})\s*(?:{THINK}\s*)?\Z")
+_ANY_END = re.compile(rf"(?:{_CONTROL})\s*(?:{THINK_TAGS.open}\s*)?\Z")
 _ANY_USER = re.compile(rf"{_role('user')}|\[INST\]")
 _ANY_ASSISTANT = re.compile(rf"{_role('assistant|model|chatbot')}|\[/INST\]")
 
@@ -72,14 +73,15 @@ class RenderedText:
         wants_bos = rest != text or adds_bos or self._markers.starts[0].startswith(self._bos)
         return f"{self._bos}{rest}" if wants_bos else text
 
-    def ends_in_reasoning(self, text: str) -> bool:
-        """Whether the assistant's turn has opened its reasoning and not closed it. A user's `<think>` opens nothing."""
+    def open_reasoning(self, text: str) -> ReasoningFormat | None:
+        """Return the format of reasoning that the assistant's turn has left open. A user's marker opens nothing."""
         turn = self._markers.last_turn(text)
         if turn is None and _is_of_any_template(text):
             turn = _ANY_ASSISTANT.split(text)[-1]
-        if turn is None:
-            return text.rstrip().endswith(THINK)
-        return turn.rfind(THINK) > turn.rfind(END_THINK)
+        for form in (self._template.reasoning, THINK_TAGS):
+            if form.opening_at_end(text) if turn is None else form.is_open_after(turn):
+                return form
+        return None
 
     def _matches(self, text: str) -> bool:
         return self._is_own(text) or _is_of_any_template(text)
@@ -148,4 +150,4 @@ def _is_of_any_template(text: str) -> bool:
 def _follows_bare_system(text: str) -> bool:
     """DeepSeek puts no marker before a system message, so such a text is told by how its last turn begins."""
     before, found, turn = text.rpartition("<｜Assistant｜>")
-    return bool(found) and "<｜User｜>" in before and (not turn.strip() or turn.startswith((THINK, END_THINK)))
+    return bool(found) and "<｜User｜>" in before and (not turn.strip() or turn.startswith(THINK_TAGS))

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from rollwright.chat.tool_use import ToolUse
+from rollwright.chat.thinking import Thinking, reasoning_format
+from rollwright.chat.tool_use import ToolUse, parts_of
 from rollwright.chat.turn_markers import TurnMarkers
 from rollwright.core.errors import InputError
+from rollwright.core.reasoning import ReasoningFormat
 from rollwright.core.types import Message, Schemas
 
 
@@ -21,7 +23,7 @@ class ChatTemplate:
     end_texts: Sequence[str]
     """The texts of the stop tokens."""
     response_template: Mapping[str, Any] | None
-    """How the model writes tool calls, if the user or the tokenizer says so."""
+    """How the model writes reasoning and tool calls, if the user or the tokenizer says so."""
 
     def render(self, messages: Sequence[Message], tools: Schemas = (), *, opens: bool = True) -> str:
         """With `opens`, the text ends in the generation prompt, where the assistant is to write."""
@@ -35,17 +37,35 @@ class ChatTemplate:
         try:
             if tools or any(each["role"] == "tool" or each.get("tool_calls") for each in messages):
                 messages, tools = self.tool_use.adapt(messages, tools)
-            return self._apply(messages, tools, opens, self._takes_parts)
+            if messages[0]["role"] == "system" and not self._takes_system:
+                messages = _with_system_in_question(messages)
+            return self._apply(messages, tools, opens, self._takes_parts, self.options)
         except Exception as error:  # a template can raise anything
             raise InputError(f"The model's chat template refuses this prompt: {error}") from error
 
     @cached_property
     def markers(self) -> TurnMarkers:
-        return TurnMarkers.of(self._probe)
+        return TurnMarkers.of(self._probe, self.reasoning)
 
     @cached_property
     def tool_use(self) -> ToolUse:
-        return ToolUse.of(self._probe, self.end_texts, self.response_template)
+        return ToolUse.of(self._probe, self.end_texts, self.response_template, self.reasoning)
+
+    @cached_property
+    def reasoning(self) -> ReasoningFormat:
+        """A model with no template shows its format by its tokens."""
+        return reasoning_format(self.response_template, str(self.source or " ".join(self.tokenizer.get_added_vocab())))
+
+    @cached_property
+    def thinking(self) -> Thinking | None:
+        """None unless the model thinks under the run's options."""
+        return Thinking.of(self._probe, self.options, str(self.source), self.reasoning) if self.source else None
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        """Some templates refuse a system message, and some leave it out."""
+        question = {"role": "user", "content": "probetext"}
+        return "probesystem" in self._probe({"role": "system", "content": "probesystem"}, question)
 
     @cached_property
     def _takes_parts(self) -> bool:
@@ -56,20 +76,30 @@ class ChatTemplate:
                 return as_parts
         return self.takes_images
 
-    def _probe(self, *messages: Message, tools: Schemas = (), opens: bool = True, as_parts: bool | None = None) -> str:
+    def _probe(
+        self,
+        *messages: Message,
+        tools: Schemas = (),
+        opens: bool = True,
+        as_parts: bool | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> str:
         """Render sample messages, to see what the template makes of them. The text is empty if it refuses them."""
+        as_parts = self._takes_parts if as_parts is None else as_parts
         try:
-            return self._apply(messages, tools, opens, self._takes_parts if as_parts is None else as_parts)
+            return self._apply(messages, tools, opens, as_parts, options or self.options)
         except Exception:  # a template can raise anything
             return ""
 
-    def _apply(self, messages: Sequence[Message], tools: Schemas, opens: bool, as_parts: bool) -> str:
+    def _apply(
+        self, messages: Sequence[Message], tools: Schemas, opens: bool, as_parts: bool, options: Mapping[str, Any]
+    ) -> str:
         text: str = self.tokenizer.apply_chat_template(
-            [_with_content_as(message, as_parts) for message in messages],
+            [_with_content_as(_with_thinking(message), as_parts) for message in messages],
             chat_template=self.source if isinstance(self.source, str) else None,
             tokenize=False,
             add_generation_prompt=opens,
-            **({**self.options, "tools": list(tools)} if tools else self.options),
+            **({**options, "tools": list(tools)} if tools else options),
         )
         return text
 
@@ -83,6 +113,20 @@ def text_of(message: Message) -> str:
 def has_image(message: Message) -> bool:
     content = message.get("content")
     return isinstance(content, list) and any("text" not in part for part in content)
+
+
+def _with_system_in_question(messages: Sequence[Message]) -> list[Message]:
+    system, *rest = messages
+    question = rest.pop(0) if rest and rest[0]["role"] == "user" else {}
+    content = [*parts_of(system, "\n\n" if question else ""), *parts_of(question, "")]
+    return [{**question, "role": "user", "content": content}, *rest]
+
+
+def _with_thinking(message: Message) -> Message:
+    """gpt-oss's template reads the reasoning under this name, and refuses it beside both text and calls."""
+    if not message.get("reasoning_content") or (message.get("content") and message.get("tool_calls")):
+        return message
+    return {"thinking": message["reasoning_content"], **message}
 
 
 def _with_content_as(message: Message, parts: bool) -> Message:

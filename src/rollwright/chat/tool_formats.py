@@ -4,6 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from rollwright.core.reasoning import HARMONY_FINAL
+
+_TO_CHANNELS_END = {"close_pattern": r"<\|end\|>|<\|return\|>|(?=<\|channel\|>)", "repeats": True, "join": "\n"}
+
 
 @dataclass(frozen=True)
 class ToolFormat:
@@ -15,7 +19,6 @@ class ToolFormat:
 
 def _format(name: str, sign: str | None, call: dict[str, Any], **others: dict[str, Any]) -> ToolFormat:
     fields = {
-        "reasoning_content": {"open": "<think>", "close": "</think>", "repeats": True, "join": "\n"},
         "content": {"repeats": True, "join": "", "content_args": {"strip": False}},
         "tool_calls": {"repeats": True, **call},
     }
@@ -77,14 +80,13 @@ FORMATS = (
         _named(
             r"<\|tool_call>call:NAME(?=\{)", r"<tool_call\|>", "json", unquoted_keys=True, string_delims=[['<|"|>'] * 2]
         ),
-        reasoning_content={"open": "<|channel>thought", "close": "<channel|>"},
     ),
     _format(
         "harmony",
         "to=functions.",
         _named(r"to=functions\.NAME[^{]*?<\|message\|>", r"<\|call\|>", "json"),
-        reasoning_content={"open": "<|channel|>analysis<|message|>", "close": "<|end|>"},
-        content={"open": "<|channel|>final<|message|>", "close": ["<|end|>", "<|return|>"]},
+        reasoning_content={"open": "<|channel|>analysis<|message|>", **_TO_CHANNELS_END},
+        content={"open_pattern": HARMONY_FINAL, **_TO_CHANNELS_END},
     ),
     _format("llama", None, {"open_pattern": r'^\s*(?:<\|python_tag\|>)?(?=\{\s*"name"\s*:)', "content": "json"}),
     GRANITE,

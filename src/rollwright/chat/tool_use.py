@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from itertools import groupby, product
 from typing import Any, Self
 
+from rollwright.chat.thinking import REASONING_FIELDS
 from rollwright.chat.tool_formats import FORMATS, GRANITE, HERMES, ToolFormat
 from rollwright.core.errors import InputError
+from rollwright.core.reasoning import THINK_TAGS, ReasoningFormat
 from rollwright.core.types import Message, Schemas
 
 _INSTRUCTIONS = """\
@@ -46,21 +48,28 @@ class ToolUse:
     shows_tools: bool
     """If not, tools, calls and results are all written into plain messages."""
     shows_calls: bool
+    reasoning: ReasoningFormat = THINK_TAGS
 
     @classmethod
-    def of(cls, probe: Callable[..., str], ends: Sequence[str], response_template: Mapping[str, Any] | None) -> Self:
+    def of(
+        cls,
+        probe: Callable[..., str],
+        ends: Sequence[str],
+        response_template: Mapping[str, Any] | None,
+        reasoning: ReasoningFormat,
+    ) -> Self:
         """`probe` renders messages, or gives an empty text. `ends` are the texts of the stop tokens."""
         listing, whole = probe(_QUESTION, tools=_TOOLS), probe(_QUESTION, _ASKS, _RESULT, tools=_TOOLS)
         if "probetool" not in listing or "proberesult" not in whole:
-            return cls(HERMES, shows_tools=False, shows_calls=False)
+            return cls(HERMES, shows_tools=False, shows_calls=False, reasoning=reasoning)
         given = None
         if response_template and "tool_calls" in response_template["fields"]:
             given = ToolFormat("its own", response_template)
         if "probeword" not in whole:
             given = given or (GRANITE if "<|tool_call|>" in listing else None)
-            return cls(given or HERMES, shows_tools=given is not None, shows_calls=False)
+            return cls(given or HERMES, shows_tools=given is not None, shows_calls=False, reasoning=reasoning)
         written = probe(_QUESTION, _ASKS, tools=_TOOLS, opens=False).rpartition("probequestion")[2]
-        return cls(given or _format_of(written, ends), shows_tools=True, shows_calls=True)
+        return cls(given or _format_of(written, ends), shows_tools=True, shows_calls=True, reasoning=reasoning)
 
     def adapt(self, messages: Sequence[Message], tools: Schemas) -> tuple[Sequence[Message], Schemas]:
         """Return the messages and tools to give to the template, with what it cannot show written in as text."""
@@ -69,12 +78,13 @@ class ToolUse:
         if self.shows_tools:
             return messages, tools
         plain: list[Message] = []
-        for role, run in groupby(messages, key=lambda message: message["role"]):
-            neighbours = list(run)
-            plain += [_as_user_message(neighbours)] if role == "tool" else neighbours
+        for _, run in groupby(messages, key=lambda message: message["role"] in ("tool", "user")):
+            neighbours = list(run)  # they become one message, since some templates demand that the roles alternate
+            has_results = any(each["role"] == "tool" for each in neighbours)
+            plain += [_as_user_message(neighbours)] if has_results else neighbours
         if tools:
             listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-            system = _parts(plain.pop(0), "\n\n") if plain[0]["role"] == "system" else []
+            system = parts_of(plain.pop(0), "\n\n") if plain[0]["role"] == "system" else []
             plain.insert(0, {"role": "system", "content": [*system, _text(_INSTRUCTIONS.format(tools=listed))]})
         return plain, ()
 
@@ -82,22 +92,33 @@ class ToolUse:
         """`before` is the text that the model went on from. Without tools, nothing is taken for a call."""
         form = self.format or HERMES
         if form in FORMATS:
-            before = "<think>" if before.rstrip().endswith("<think>") else ""
-        fields = {name: field for name, field in form.template["fields"].items() if name != "tool_calls"}
+            before = self.reasoning.opening_at_end(before)
+        template = self._with_reasoning(form.template)
+        fields = {name: field for name, field in template["fields"].items() if name != "tool_calls"}
         problem = None
         if tools:
             try:
-                parsed = _parse(text, form.template, before, tools)
+                parsed = _parse(text, template, before, tools)
                 if form.sign is None or form.sign not in parsed.content:
                     return parsed
                 problem = f"what follows {form.sign} is not in the form of a call"
             except (ValueError, LookupError, TypeError, RecursionError) as error:
                 problem = str(error.__cause__ or error).partition("\n")[0]
         try:
-            plain = _parse(text, {**form.template, "fields": fields}, before, ())
+            plain = _parse(text, {**template, "fields": fields}, before, ())
         except (ValueError, LookupError, TypeError):
             plain = Parsed(text.strip(), "")
         return Parsed(plain.content, plain.reasoning, (), problem)
+
+    def _with_reasoning(self, template: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A response template that knows no reasoning gets the model's own, and the think tags."""
+        if any(name in template["fields"] for name in REASONING_FIELDS):
+            return template
+        added = {
+            name: {"open_pattern": form.open, "close_pattern": form.close, "repeats": True, "join": "\n"}
+            for name, form in zip(REASONING_FIELDS, dict.fromkeys([self.reasoning, THINK_TAGS]), strict=False)
+        }
+        return {**template, "fields": {**template["fields"], **added}}
 
     def _with_calls_in_text(self, message: Message) -> Message:
         calls = [json.dumps(call.get("function", call), ensure_ascii=False) for call in message["tool_calls"]]
@@ -105,14 +126,14 @@ class ToolUse:
             written = f"<|tool_call|>[{', '.join(calls)}]"
         else:
             written = "\n".join(f"<tool_call>{call}</tool_call>" for call in calls)
-        return {"role": message["role"], "content": [*_parts(message, "\n"), _text(written)]}
+        return {"role": message["role"], "content": [*parts_of(message, "\n"), _text(written)]}
 
 
 def check_response_template(template: Mapping[str, Any]) -> None:
     try:
         _parse("", template, "", ())
-        if "tool_calls" not in template["fields"]:
-            raise ValueError("it has no field tool_calls")
+        if template["fields"].keys().isdisjoint(("tool_calls", *REASONING_FIELDS)):
+            raise ValueError("it has no field tool_calls or reasoning_content")
     except (ValueError, TypeError) as error:
         raise InputError(f"model.response_template cannot be used: {error}") from None
 
@@ -135,8 +156,8 @@ def _parse(text: str, template: Mapping[str, Any], before: str, tools: Schemas) 
     message = parse_response(text, dict(template), prefix=before, tools=[dict(tool) for tool in tools])
     regions = _as_list(message["tool_calls"]) if message.get("tool_calls") else []
     calls = [_call(each) for region in regions for each in _as_list(region)]
-    reasoning = message.get("reasoning_content") or message.get("thinking") or message.get("reasoning") or ""
-    return Parsed(str(message.get("content") or "").strip(), str(reasoning).strip(), calls)
+    reasoning = "\n".join(str(message[name]) for name in REASONING_FIELDS if message.get(name))
+    return Parsed(str(message.get("content") or "").strip(), reasoning.strip(), calls)
 
 
 def _as_list(value: object) -> list[Any]:
@@ -156,13 +177,16 @@ def _call(written: object) -> tuple[str, dict[str, Any]]:
     return call["name"], arguments
 
 
-def _as_user_message(results: Sequence[Message]) -> Message:
-    """Make one user's message of tools' results. It has no tags, which a small model would copy in its calls."""
-    parts = [part for result in results for part in (_text("\n"), _text("Result: "), *_parts(result, ""))]
+def _as_user_message(messages: Sequence[Message]) -> Message:
+    """Join tools' results and a user's words. They get no tags, which a small model would copy in its calls."""
+    parts: list[Message] = []
+    for each in messages:
+        parts += [_text("\n"), _text("Result: " if each["role"] == "tool" else ""), *parts_of(each, "")]
     return {"role": "user", "content": parts[1:]}
 
 
-def _parts(message: Message, after: str) -> list[Message]:
+def parts_of(message: Message, after: str) -> list[Message]:
+    """Return a message's content as parts, followed by the text `after` unless it has none."""
     content = message.get("content") or []
     parts = [_text(content)] if isinstance(content, str) else list(content)
     return [*parts, _text(after)] if parts and after else parts

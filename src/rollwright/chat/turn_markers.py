@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-THINK, END_THINK = "<think>", "</think>"
+from rollwright.core.reasoning import THINK_TAGS, ReasoningFormat
 
 _TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]"
 _MARKER = re.compile(rf"{_TAG}|[^\s<\[]+|\S")
 """A tag such as `<|im_end|>` or `[INST]`, or else a word such as `User:`."""
-_THINK_TAG = re.compile(f"{THINK}|{END_THINK}")
+_THINK_TAG = re.compile("|".join(THINK_TAGS))
 _SYSTEM, _QUESTION, _ANSWER, _FOLLOW_UP = "probesystem", "probequestion", "probeanswer", "probefollowup"
 
 
@@ -32,9 +32,10 @@ class TurnMarkers:
     r"""What follows that text: `<|im_end|>\n`."""
     after_earlier_answer: str
     r"""Between the assistant's text and the user's next: `<|im_end|>\n<|im_start|>user\n`."""
+    reasoning: ReasoningFormat
 
     @classmethod
-    def of(cls, probe: Callable[..., str]) -> Self:
+    def of(cls, probe: Callable[..., str], reasoning: ReasoningFormat) -> Self:
         """`probe` renders the messages that it is given, and gives an empty text if the template refuses them."""
         system, question = {"role": "system", "content": _SYSTEM}, {"role": "user", "content": _QUESTION}
         answer, follow_up = {"role": "assistant", "content": _ANSWER}, {"role": "user", "content": _FOLLOW_UP}
@@ -51,6 +52,7 @@ class TurnMarkers:
             answer_prefix=answering.removeprefix(header),
             after_last_answer=finished.partition(_ANSWER)[2],
             after_earlier_answer=_between(probe(*asked, answer, follow_up), _ANSWER, _FOLLOW_UP),
+            reasoning=reasoning,
         )
 
     @property
@@ -69,6 +71,11 @@ class TurnMarkers:
         closers = first_marker(self.after_last_answer), first_marker(self.after_earlier_answer)
         return any(closer in turn for closer in closers if closer)
 
+    def ends_only_the_last_turn(self, end: str) -> bool:
+        """Whether the template puts another marker in its place once more turns follow, as with gpt-oss's return."""
+        later = self.after_earlier_answer
+        return end in self.after_last_answer and bool(later) and end not in later
+
     def continued(self, prompt: str, begun: str) -> str:
         """Add the beginning of the assistant's turn, verbatim, to a text that ends in the generation prompt.
 
@@ -76,9 +83,14 @@ class TurnMarkers:
         to the template, which might trim it, drop its reasoning, or move the system message because of it.
         """
         up_to_header = prompt.removesuffix(self.generation_prefix)
-        if THINK in begun or begun.startswith(("<|", "[THINK]")):
+        forms = self.reasoning, THINK_TAGS
+        if begun.startswith("<|") or any(form.opens_in(begun) for form in forms):
             return up_to_header + begun
-        if END_THINK in begun or not begun:
+        if (
+            not begun
+            or self.reasoning.closes_in(self.generation_prefix)
+            or any(form.closes_in(begun) for form in forms)
+        ):
             return prompt + begun
         return up_to_header + self.answer_prefix + begun
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from rollwright.core.reasoning import ReasoningFormat
 from rollwright.core.routes import AnyRoutes, join_routes
 
 Ids = NDArray[np.int32]
@@ -301,6 +302,8 @@ class Rollout:
     max_length: int | None = None
     """The most tokens that it was allowed."""
     episode: Episode | None = None
+    reasoning_format: ReasoningFormat | None = None
+    """The markers of the model's reasoning. If they are not known, the response shows them."""
 
     @property
     def length(self) -> int:

@@ -3,6 +3,7 @@
 import re
 from typing import Any, Literal
 
+from rollwright.core.reasoning import format_in
 from rollwright.core.types import Message
 from rollwright.data.conversations import message_text
 
@@ -41,7 +42,7 @@ def kind_of_turn(turn: Message, label: Any, *, is_prompt_column: bool, has_probl
         return "begun"
     if has_problem or turn.get("tool_calls") or not text:
         return "finished"
-    is_reasoning = text.rfind("<think>") > text.rfind("</think>")
+    is_reasoning = format_in(text).is_open_after(text)
     is_transcript = label is None and not is_prompt_column
     if is_transcript and not is_reasoning and (len(text) > _LONGEST_OPENING or _TRAILS_OFF.search(text)):
         return "finished"

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
+from rollwright.core.reasoning import THINK_TAGS, split_reasoning
 from rollwright.core.types import Message, Prompt, Rollout, as_messages
 from rollwright.rewards.call import Call, Notes
-from rollwright.rewards.graders.answers import split_reasoning
 from rollwright.rewards.own_arguments import columns_meant
 from rollwright.rewards.slime import Sample
 from rollwright.runtime.plugins import Parameters
@@ -82,10 +82,7 @@ def _trl(given: CallInputs) -> Call:
     size = len(rollouts)
     notes = Notes(size)
     if given.wants_whole_reasoning:
-        rollouts = [
-            replace(each, response="<think>\n" + each.response) if each.starts_in_reasoning else each
-            for each in rollouts
-        ]
+        rollouts = list(map(_with_think_tag, rollouts))
     is_chat = given.is_chat
     step = max((int(segment.versions.max()) for each in rollouts for segment in each.segments), default=0)
     offered = {name: [value] * size for name, value in prompt.columns.items() if name != "prompt"} | {
@@ -99,6 +96,11 @@ def _trl(given: CallInputs) -> Call:
     if rollouts[0].episode is not None or "environments" in given.parameters.required:
         offered["environments"] = [each.episode and SimpleNamespace(**each.episode.state) for each in rollouts]
     return given.by_name(offered, size=size, notes=notes)
+
+
+def _with_think_tag(rollout: Rollout) -> Rollout:
+    is_missing = rollout.starts_in_reasoning and rollout.reasoning_format in (None, THINK_TAGS)
+    return replace(rollout, response="<think>\n" + rollout.response) if is_missing else rollout
 
 
 def _verl(given: CallInputs) -> Call:
@@ -132,7 +134,7 @@ def _of_row(prompt: Prompt) -> dict[str, Any]:
 
 
 def _of_rollout(rollout: Rollout) -> dict[str, Any]:
-    reasoning, answer = split_reasoning(rollout.response, opened=rollout.starts_in_reasoning)
+    reasoning, answer = split_reasoning(rollout.response, rollout.reasoning_format, opened=rollout.starts_in_reasoning)
     return {"response": rollout.response, "answer": answer, "reasoning": reasoning, "rollout": rollout.without_bulk()}
 
 

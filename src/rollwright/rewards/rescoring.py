@@ -1,6 +1,7 @@
 """Score the responses in a file, for `rollwright score`."""
 
 import asyncio
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rollwright.core.errors import InputError
+from rollwright.core.reasoning import ReasoningFormat
 from rollwright.core.types import Generation, Prompt, Rollout, Segment
 from rollwright.data import columns
 from rollwright.data.config import Reading
@@ -89,4 +91,15 @@ def _rollout(row: columns.Row, where: str) -> Rollout:
         "length" if row.get("finish_reason") == "length" else "stop",
         row.get("starts_in_reasoning") is True,
         max_length=row["max_length"] if isinstance(row.get("max_length"), int) else None,
+        reasoning_format=_reasoning_format(row.get("reasoning_format"), where),
     )
+
+
+def _reasoning_format(stored: Any, where: str) -> ReasoningFormat | None:
+    try:
+        return ReasoningFormat(*(re.compile(each).pattern for each in stored)) if stored else None
+    except (TypeError, re.error):
+        raise InputError(
+            f"{where}: reasoning_format must be two regular expressions, for the markers before and after the "
+            f"reasoning, but it is {stored!r:.80}."
+        ) from None

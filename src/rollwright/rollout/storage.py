@@ -19,6 +19,7 @@ from safetensors import SafetensorError, safe_open
 
 from rollwright.agents.retention import as_saved
 from rollwright.core.errors import InputError, RoutesLost
+from rollwright.core.reasoning import ReasoningFormat
 from rollwright.core.routes import AnyRoutes, Piece, Routes, RoutesHandle, RouteStore, join_routes
 from rollwright.core.types import Episode, Fate, Group, Pixels, Prompt, Reward, Rollout, RolloutBatch, Segment
 from rollwright.data.order import PromptOrder
@@ -139,6 +140,7 @@ class _Writer:
             "response": rollout.response,
             "finish_reason": rollout.finish_reason,
             "starts_in_reasoning": rollout.starts_in_reasoning,
+            "reasoning_format": rollout.reasoning_format,
             "reward": self._reward(rollout.reward),
             "error": rollout.error,
             "max_length": rollout.max_length,
@@ -241,6 +243,7 @@ class _Reader:
             error=stored["error"],
             max_length=stored["max_length"],
             episode=stored["episode"] and self._episode(stored["episode"]),
+            reasoning_format=ReasoningFormat(*form) if (form := stored.get("reasoning_format")) else None,
         )
 
     def has_lost_routes(self, rollout: Json | None) -> bool:

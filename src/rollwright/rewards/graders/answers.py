@@ -30,14 +30,6 @@ _COMMA = re.compile(rf"{MARKUP}*+[,;]{MARKUP}*")
 _RANGE = re.compile(rf"{MARKUP}*+(?:to|through){MARKUP}*")
 
 
-def split_reasoning(response: str, *, opened: bool = False) -> tuple[str, str]:
-    """The reasoning and what follows it. If the reasoning never closed, nothing follows."""
-    reasoning, closed, answer = response.rpartition("</think>")
-    if "<think>" in answer or (opened and not closed):
-        reasoning, answer = response, ""
-    return reasoning.strip().removeprefix("<think>").strip(), answer.strip()
-
-
 def final_answer(text: str, *, strict: bool = False, is_number: bool = False, wants_list: bool = False) -> list[str]:
     """The marked answer. Unless `strict`, else the tagged one, else the stated one, else the last value.
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import Field
 
+from rollwright.core.reasoning import THINK_TAGS, format_in
 from rollwright.core.section import Section
 from rollwright.core.types import Prompt, Rollout
 from rollwright.rewards.graders.answers import last_marks, marked_answer, shown, stated_answer
@@ -18,7 +19,9 @@ _ANSWER_LINE = re.compile(r"\banswer[*_ ]*+:[*_\s]*+([^\n]+)", re.IGNORECASE)
 def geo3k(answer: str, label: object, rollout: Rollout, *, strict: bool = False) -> dict[str, Any]:
     """Mostly for the right answer, and a little for reasoning first and then boxing it."""
     graded = math(answer, label, strict=strict)
-    opened = rollout.starts_in_reasoning or rollout.response.lstrip().startswith("<think>")
+    response = rollout.response.lstrip()
+    forms = rollout.reasoning_format or format_in(response), THINK_TAGS
+    opened = rollout.starts_in_reasoning or any(re.match(form.open, response) for form in forms)
     # The answer is empty unless the reasoning was closed.
     formatted = float(opened and "\\boxed" in answer and bool(boxes(answer)))
     return graded | {"score": 0.9 * graded["accuracy"] + 0.1 * formatted, "format": formatted}
@@ -57,7 +60,7 @@ class Deepscaler(Section):
     """1 for a boxed answer after closed reasoning that equals the label, or any of a list of labels."""
 
     def __call__(self, response: str, answer: str, label: object) -> dict[str, Any]:
-        final = answer if "</think>" in response else answer.partition("###Response")[2]
+        final = answer if answer != response.strip() else answer.partition("###Response")[2]
         return max((math(final, each, strict=True) for each in _listed(label)), key=lambda graded: graded["score"])
 
     def check(self, prompt: Prompt) -> None:

@@ -13,12 +13,12 @@ import aiohttp
 import tenacity
 from pydantic import Field, field_validator
 
+from rollwright.core.reasoning import split_reasoning
 from rollwright.core.redaction import remember_variables, scrubbed, without_credentials
 from rollwright.core.section import Section
 from rollwright.core.types import Content, Prompt
 from rollwright.data.columns import fill, places_in, require
 from rollwright.data.conversations import message_text
-from rollwright.rewards.graders.answers import split_reasoning
 
 _WORTH_RETRYING = (408, 409, 425, 429)
 _MAX_BACKOFF = 30.0

@@ -1,0 +1,66 @@
+"""Tell a model's reasoning from its answer, by the markers of its own format."""
+
+import re
+from typing import NamedTuple
+
+
+class ReasoningFormat(NamedTuple):
+    """Regular expressions for the markers before and after a model's reasoning."""
+
+    open: str
+    close: str
+
+    def split(self, text: str, *, opened: bool = False) -> tuple[str, str]:
+        """Return the reasoning and what follows it. If the reasoning never closed, nothing follows."""
+        close = _last(self.close, text)
+        reasoning, answer = (text[: close.start()], text[close.end() :]) if close else ("", text)
+        if self.opens_in(answer) or (opened and close is None):
+            reasoning, answer = text, ""
+        if opening := re.match(self.open, reasoning := reasoning.strip(), re.DOTALL):
+            reasoning = reasoning[opening.end() :]
+        return reasoning.strip(), answer.strip()
+
+    def opens_in(self, text: str) -> bool:
+        return _last(self.open, text) is not None
+
+    def closes_in(self, text: str) -> bool:
+        return _last(self.close, text) is not None
+
+    def is_open_after(self, text: str) -> bool:
+        opening = _last(self.open, text)
+        return opening is not None and not self.closes_in(text[opening.end() :])
+
+    def opening_at_end(self, text: str) -> str:
+        """Return the opening marker if the text ends in one, and otherwise nothing."""
+        opening = _last(self.open, text)
+        return opening[0] if opening and not text[opening.end() :].strip() else ""
+
+
+HARMONY_FINAL = r"<\|channel\|>final ?(?:<\|constrain\|>)?\w*<\|message\|>"
+
+THINK_TAGS = ReasoningFormat("<think>", "</think>")
+"""Those of Qwen, DeepSeek and GLM. Any model may be prompted to write them, so they count beside its own."""
+MISTRAL = ReasoningFormat(r"\[THINK\]", r"\[/THINK\]")
+GEMMA = ReasoningFormat(r"<\|channel>(?:thought\b)?", r"<channel\|>")
+HARMONY = ReasoningFormat(
+    r"<\|channel\|>(?!final)(?:\w+<\|message\|>)?", rf"(?:<\|end\|>)?(?:<\|start\|>assistant)?{HARMONY_FINAL}"
+)
+"""That of gpt-oss, whose answer is its final channel alone."""
+
+
+def format_in(text: str) -> ReasoningFormat:
+    """Return the known format whose marker comes first in the text, or the think tags if there is none."""
+    known = THINK_TAGS, MISTRAL, GEMMA, HARMONY
+    starts = {form: found.start() for form in known if (found := re.search("|".join(form), text))}
+    return min(starts, key=starts.__getitem__, default=THINK_TAGS)
+
+
+def split_reasoning(response: str, form: ReasoningFormat | None = None, *, opened: bool = False) -> tuple[str, str]:
+    """Return a response's reasoning and its answer. Where the model's format is not known, the text shows it."""
+    own, rest = (form or format_in(response)).split(response, opened=opened)
+    tagged, answer = THINK_TAGS.split(rest)
+    return f"{own}\n{tagged}".strip(), answer
+
+
+def _last(pattern: str, text: str) -> re.Match[str] | None:
+    return max(re.finditer(pattern, text, re.DOTALL), key=re.Match.start, default=None)
