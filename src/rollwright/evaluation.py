@@ -17,6 +17,7 @@ from rollwright.inputs.preview import preview
 from rollwright.inputs.prompt_setup import with_recorded_setup
 from rollwright.inputs.reading import read_chat, read_inputs, read_program
 from rollwright.inputs.sources import LengthLimit, SourceLoader, evaluated_rollouts
+from rollwright.inputs.thinking import describe_thinking, set_default_length, thinking_in
 from rollwright.rewards.scorer import RewardScorer
 from rollwright.runs.files import to_json, write_whole
 from rollwright.runs.folder import RunFolder
@@ -62,6 +63,8 @@ def evaluate(
             terminal.say(f"reward   {line}")
         for line in scorer.describe_accuracy():
             terminal.say(f"accuracy {line}")
+        for line in describe_thinking(config, thinking_in(config, chat, sets)):
+            terminal.say(line)
         terminal.say("\n".join(["", *preview(sets[0][0], chat, scorer, program), ""]))
         folder = RunFolder(config.out or Path())
         if folder.model.is_dir() and str(folder.model) != config.model.name:
@@ -86,7 +89,9 @@ def _read(config: Config, *, prefer_data: bool) -> tuple[list[PromptSet], Reward
     loader.report()
     chat = read_chat(config)
     limit = LengthLimit(chat, config.data.max_prompt_tokens)
-    return [limit.apply(loader.answered(each)) for each in sets], scorer, program, chat
+    sets = [limit.apply(loader.answered(each)) for each in sets]
+    set_default_length(config, thinking_in(config, chat, sets), None)
+    return sets, scorer, program, chat
 
 
 def _with_out_of_model(config: Config) -> Config:

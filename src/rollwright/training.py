@@ -132,7 +132,7 @@ async def _train(inputs: Inputs, folder: RunFolder, terminal: Terminal, stop: St
             split=inputs.split,
             same_settings=same_settings,
         )
-        parts.recorder.open(settings, resumed_step)
+        parts.recorder.open(settings, resumed_step, inputs.thinking_advice)
         await run_loop(parts, stop, resumed_step or 0, inputs.steps)
         if not config.batches.sample_only:
             await _export(inputs, parts.learner, folder)

@@ -17,6 +17,7 @@ WELL = {
     "time/generate": 4.5,
     "time/learn": 5,
 }
+LIMITED = {"rollout": {"max_new_tokens": 100}}
 APART = {"cluster": {"colocate": False}}
 
 
@@ -32,6 +33,8 @@ def advice(changes, config=None, steps=5, expired=0):
         (advice({"reward/no_signal": 1, "accuracy": 0.6}), "no signal", "check the reward, raise"),
         (advice({"reward/no_signal": 0.9, "accuracy": 0.95}), "no signal", "harder prompts"),
         (advice({"response/truncated": 0.6, "agent/turns": 2}), "cut off", "agent.max_turns"),
+        (advice({"response/truncated": 0.9, "reward/no_signal": 1}, steps=1), "cut off", "90% .* Raise rollout"),
+        (advice({"response/truncated": 1, "response/max_length": 90}, LIMITED), "cut off", "the model's context"),
         (advice({"policy/entropy": 0.01}), "entropy", "0.010"),
         (advice({"reward/failures": 16}), "failures", "25% .* reward.on_error"),
         (advice({"reward/failures": 16, "agent/failures": 16}), "failures", "rollout.timeout"),
@@ -53,4 +56,5 @@ def test_nothing_is_said_without_cause():
     assert advice({"reward/no_signal": 1}, {"algorithm": {"advantage": "gae"}}) == {}
     assert advice({"time/rollout": 9, "time/generate": 9}) == {}  # on one device, they take turns anyway
     assert advice({"response/truncated": 1}, {"rollout": {"max_new_tokens": 1}}) == {}
+    assert advice({"response/truncated": 0.6}, steps=1) == {}
     assert advise([dict.fromkeys(WELL)] * 5, {}) == {}

@@ -239,7 +239,7 @@ def test_drawing_from_the_wrong_distribution_is_warned_of(run_settings, tmp_path
     name = tiny.save_model(tmp_path / "sharp", tiny.make_model(spread=0.5))
     options = {"model": name, "steps": 1, "reward": lambda rollout: int(rollout.id[-1])}
     rollwright.train(run_settings, **options)
-    assert "warning" not in capsys.readouterr().err
+    assert "wrong distribution" not in capsys.readouterr().err
     monkeypatch.setattr(sampler, "_restrict", lambda probabilities, *limits: torch.ones_like(probabilities))
     result = rollwright.train(run_settings, out=tmp_path / "wrong", **options)
     assert result.metrics[0]["mismatch/max_abs"] < 5e-4

@@ -87,7 +87,9 @@ def count_lines(trial: Trial, config: Config) -> Iterator[str]:
         )
 
 
-def trial_advice(trial: Trial, config: Config, reward_parts: Collection[str]) -> Iterator[str]:
+def trial_advice(
+    trial: Trial, config: Config, reward_parts: Collection[str], thinking_advice: str = ""
+) -> Iterator[str]:
     rollouts, causes = _rollouts(trial.groups), _no_signal_causes(trial.groups, config.algorithm)
     if not trial.groups:
         yield "No group was finished in time. Raise --seconds, or lower rollout.max_new_tokens."
@@ -97,7 +99,8 @@ def trial_advice(trial: Trial, config: Config, reward_parts: Collection[str]) ->
         other = ' Or set rollout.filter = "dapo".' if can_filter and not config.rollout.filter else ""
         yield f"Most groups have no signal, and so teach nothing ({cause}). {_REMEDIES[cause]}{other}"
     if _count_cut_off(rollouts) * 2 > len(rollouts):
-        yield f"Most responses are cut off at rollout.max_new_tokens = {config.rollout.max_new_tokens}."
+        limit = config.rollout.max_new_tokens
+        yield f"Most responses are cut off at rollout.max_new_tokens = {limit}. {thinking_advice}".rstrip()
     yield from constant_parts([each.reward for each in rollouts if each.reward], reward_parts).values()
     errors = [each.error for each in _rollouts(trial.groups + trial.unfinished) if each.error]
     on_malformed = [each.error for each in trial.malformed if each.error]

@@ -55,7 +55,7 @@ def defaults_in(config: Config) -> dict[str, Any]:
 
 
 def restore_defaults(config: Config, defaults: Mapping[str, Any]) -> None:
-    """Put a run's own `defaults_in` into a config that was just read. They still count as unset."""
+    """Put defaults, such as a run's own `defaults_in`, into a config that was just read. They still count as unset."""
     for name, table, key in _unset_keys(config):
         if name in defaults and defaults[name] != to_jsonable_python(getattr(table, key.name)):
             vars(table)[key.name] = TypeAdapter(key.field.rebuild_annotation()).validate_python(defaults[name])

@@ -36,11 +36,12 @@ def with_recorded_setup(config: Config) -> tuple[Config, list[str]]:
         section_name, key = name.split(".")
         section = getattr(config, section_name)
         value = tuple(value) if isinstance(value, list) else value
-        if key in section.model_fields_set or value == getattr(section, key):
+        differs = value != getattr(section, key)
+        if key in section.model_fields_set or not (differs or key == "max_new_tokens"):  # its default goes by the model
             continue
         if key not in _COLUMNS or not value or _has_column(config.data, str(value)):
             config = config.model_copy(update={section_name: section.model_copy(update={key: value})})
-            taken.append(name)
+            taken += [name] if differs else []
     for key in recorded.get("by_source", ()):
         if not (config.data.sources or config.eval.sets or key in config.data.model_fields_set):
             neutral = "{{prompt}}" if key == "template" else ""

@@ -23,6 +23,7 @@ from rollwright.engines.plugin import load_engine
 from rollwright.inputs.holdout import Splitter
 from rollwright.inputs.replay import ReplaySource
 from rollwright.inputs.sources import MEASURED_AT_START, LengthLimit, SourceLoader, evaluated_rollouts
+from rollwright.inputs.thinking import describe_thinking, set_default_length, thinking_in
 from rollwright.rewards.scorer import RewardScorer
 from rollwright.rollout.filters import load_filter
 from rollwright.runs.callbacks import Callbacks
@@ -91,6 +92,8 @@ class Inputs:
         evaluated_rollouts(config.eval, self.held_out)
         self.steps = self.scorer.total_steps = config.total_steps(sum(map(len, self.train)))
         self.has_images = any(each.has_images for each in (*self.train, *self.held_out))
+        self.thinking = thinking_in(config, self.chat, self.train)
+        set_default_length(config, self.thinking, earlier)
 
         # What else must fit the tokenizer.
         if self.program is not None:
@@ -127,6 +130,11 @@ class Inputs:
     def follows_sampler(self) -> bool:
         """Whether the learner's weights are those that sampled its batches, as they always are but in a replay."""
         return self.replay is None or self.replay.has_same_weights(self.identity, self.config.steps)
+
+    @property
+    def thinking_advice(self) -> str:
+        """How to have the model think less, or nothing if it does not think."""
+        return self.thinking.advice if self.thinking else ""
 
     def mismatch_limit(self, *, float32: bool) -> float:
         return self.config.guard.limit(float32=float32) if self.follows_sampler else math.inf
@@ -170,6 +178,7 @@ class Inputs:
             yield f"secrets  in {', '.join(secrets)}: never written or shown, and free to change on a resume"
         if self.program is not None:
             yield f"agent    {self.program.description}, for up to {counted(self.config.agent.max_turns, 'turn')}"
+        yield from describe_thinking(self.config, self.thinking)
         rollout, updates = self.config.rollout, self.config.optim.updates_per_step
         yield (
             f"plan     {counted(self.steps, 'step')} of {self.config.algorithm.preset}, each of "

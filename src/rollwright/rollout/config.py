@@ -11,6 +11,7 @@ from rollwright.core.types import Sampling
 from rollwright.data.config import NamedReading, Reading, Source
 
 MAX_SAMPLES_PER_PROMPT = 16_384
+MAX_NEW_TOKENS, MAX_NEW_TOKENS_TO_THINK = 512, 4096
 
 
 class RolloutConfig(Section):
@@ -20,8 +21,9 @@ class RolloutConfig(Section):
     """Groups in each step."""
     samples_per_prompt: int = Field(default=8, ge=1, le=MAX_SAMPLES_PER_PROMPT)
     """Rollouts in each group."""
-    max_new_tokens: int = Field(default=512, ge=1)
-    """The longest response. The model's context may cut one shorter."""
+    max_new_tokens: int = Field(default=MAX_NEW_TOKENS, ge=1)
+    """The longest response. Unset, it is 4096 where the chat template has the model think. The model's context
+    may cut one shorter."""
     temperature: float = Field(default=1.0, ge=0)
     """0 is greedy, which gives a group nothing to learn from."""
     top_p: float = Field(default=1.0, gt=0, le=1)

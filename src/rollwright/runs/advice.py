@@ -11,6 +11,8 @@ from rollwright.runs.metrics import part_values
 
 WINDOW, MIN_STEPS = 5, 3
 """Advice rests on the last WINDOW steps, once there are MIN_STEPS."""
+NEARLY_ALL = 0.8
+"""If a larger share of the rollouts is cut off, that is said from the first step on."""
 MAX_FILTERED = 0.85
 """Where a larger share of the groups has no signal, a filter would often reject too many, and stop the run."""
 _SHORT_STEP_SECONDS = 2.0
@@ -37,14 +39,21 @@ class _Steps:
         return self.config.get(section, {}).get(name)
 
 
-def advise(rows: Sequence[Mapping[str, Any]], config: Mapping[str, Any]) -> dict[str, str]:
-    """Return the advice by its topic. `rows` are the last of metrics.jsonl, and `config` is as run.json has it."""
+def advise(rows: Sequence[Mapping[str, Any]], config: Mapping[str, Any], thinking_advice: str = "") -> dict[str, str]:
+    """Return the advice by its topic. `rows` are the last of metrics.jsonl, and `config` is as run.json has it.
+
+    `thinking_advice` says how to have the model think less, if it thinks.
+    """
     steps = _Steps(rows[-WINDOW:], config)
-    if len(rows) < MIN_STEPS or steps.setting("batches.replay"):  # a replay can change nothing of its batches
+    if steps.setting("batches.replay"):  # a replay can change nothing of its batches
         return {}
+    is_early = len(rows) < MIN_STEPS
+    cut_off = _cut_off(steps, NEARLY_ALL if is_early else 0.5, thinking_advice)
+    if is_early:
+        return {"cut off": cut_off} if cut_off else {}
     found = {
         "no signal": _no_signal(steps),
-        "cut off": _cut_off(steps),
+        "cut off": cut_off,
         "entropy": _entropy_collapse(steps),
         "failures": _failing(steps),
         "expiry": _expiring(steps),
@@ -84,12 +93,19 @@ def _remedy_for_no_signal(steps: _Steps) -> str:
     return remedy + (', or set rollout.filter = "dapo".' if can_filter else ".")
 
 
-def _cut_off(steps: _Steps) -> str | None:
-    share = steps.mean("response/truncated")
-    if not share > 0.5 or steps.setting("rollout.max_new_tokens") == 1:
+def _cut_off(steps: _Steps, most: float, thinking_advice: str) -> str | None:
+    share, limit = steps.mean("response/truncated"), steps.setting("rollout.max_new_tokens")
+    if not share > most or limit == 1:
         return None
-    others = ", agent.max_turn_tokens or agent.max_turns" if steps.mean("agent/turns") > 0 else ""
-    return f"{share:.0%} of the rollouts are cut off before they end. Raise rollout.max_new_tokens{others}."
+    if steps.mean("agent/turns") > 0:
+        remedy = "Raise rollout.max_new_tokens, agent.max_turn_tokens or agent.max_turns."
+    elif limit and steps.mean("response/max_length") < limit:
+        remedy = "They fill the model's context, so lower data.max_prompt_tokens, or ask for brevity in the prompt."
+    else:
+        remedy = "Raise rollout.max_new_tokens, or ask for brevity in data.system_prompt."
+    rerun = "A change needs --fresh or --accept-changes."
+    said = f"{share:.0%} of the rollouts are cut off before they end. {remedy} {rerun}"
+    return f"{said} Unfinished thinking has no answer. {thinking_advice}" if thinking_advice else said
 
 
 def _entropy_collapse(steps: _Steps) -> str | None:

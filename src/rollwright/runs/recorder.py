@@ -43,6 +43,7 @@ class Recorder:
         self._trace = TraceWriter(folder.path)
         self._trackers: list[Tracker] = []
         self._stored_config: dict[str, Any] = {}
+        self._thinking_advice = ""
         self._recent: deque[Metrics] = deque(maxlen=WINDOW)
         self._advised: set[str] = set()
         self._reward_parts = reward_parts
@@ -51,10 +52,11 @@ class Recorder:
         self.last_step: int | None = None
         """The last step that this process recorded whole. No later one may be saved, or the logs would have a gap."""
 
-    def open(self, stored_config: dict[str, Any], resumed_step: int | None) -> None:
+    def open(self, stored_config: dict[str, Any], resumed_step: int | None, thinking_advice: str) -> None:
         """Roll the trace back, and start the trackers. `stored_config` is as run.json has it."""
         config, out = self._config, self._folder.path
         self._stored_config, self._step = stored_config, resumed_step or 0
+        self._thinking_advice = thinking_advice
         first_step = 0 if resumed_step is None else resumed_step + 1
         if config.trace or self._trace.path.exists():
             self._trace.roll_back(first_step - 1)
@@ -116,7 +118,7 @@ class Recorder:
     def _advise(self, metrics: Metrics, groups: Sequence[Group]) -> None:
         """Warn of what the latest steps show to be wrong, once for each topic."""
         self._recent.append(metrics)
-        advice = advise(list(self._recent), self._stored_config)
+        advice = advise(list(self._recent), self._stored_config, self._thinking_advice)
         if len(self._recent) <= MIN_STEPS:  # the reward's parts are judged on the first steps
             self._first_rewards += [each.reward for group in groups for each in group.rollouts if each.reward]
             if len(self._recent) == MIN_STEPS or self.last_step == self.total_steps:
