@@ -32,6 +32,7 @@ IN_FLOAT32 = {
     "data-idle-rank": ("qwen2", {}, {"advantages": LONELY}),
     "data-ppo": ("llama", {}, {"algorithm": PPO}),
     "data-lora": ("granitemoe", {}, {"lora": 2, "algorithm": {"kl_coef": 0.1}}),
+    "data-lora-experts": ("qwen3_moe", {}, {"lora": 2, "targets": ["experts"], "algorithm": {"kl_coef": 0.1}}),
     "data-adapter": ("llama", {}, {"lora": 2, "export": "adapter"}),
     "data-teacher": ("llama", {}, {"teacher": "qwen3"}),
     "expert-moe": ("qwen3_moe", {"ep": 2}, {}),
@@ -49,6 +50,7 @@ IN_FLOAT32 = {
 }
 HALF = "expert-lora-bfloat16"
 CASES = IN_FLOAT32 | {HALF: ("qwen3_moe", {"ep": 2}, {"lora": 2, "dtype": "bfloat16"})}
+CASES["data-float16"] = ("llama", {}, {"dtype": "float16"})
 
 
 def plan_of(case, folders, ranks):
@@ -59,7 +61,7 @@ def plan_of(case, folders, ranks):
     sees = {"train_vision_tower": True, "train_projector": True} if extra.get("image") else {}
     model = ModelConfig(name=folders[family], device="cpu", dtype=extra.get("dtype", "auto"), **sees)
     image = load_chat(model).read_sample_image() if sees else None
-    lora = LoraConfig(rank=extra.get("lora"), export=extra.get("export", "merged"))
+    lora = LoraConfig(rank=extra.get("lora"), targets=extra.get("targets", ()), export=extra.get("export", "merged"))
     split = Parallelism(ranks, **sizes) if ranks > 1 else Parallelism()
     return LearnerSpec(settings, model, lora, 0, image, split)
 
@@ -155,6 +157,12 @@ def test_two_ranks_give_the_gradient_and_the_model_of_one_process(case, runs):
     two, one = (each[1]["flops/learner"] / each[1]["tokens/computed"] for each in (metrics, expected_metrics))
     assert two == pytest.approx(one, rel=0.1)
     torch.testing.assert_close(exported(home / "two"), exported(home / "one"), atol=1e-5, rtol=0)
+
+
+def test_two_ranks_in_float16_compute_in_float16(runs):
+    (expected, _), (gradients, _), *_ = runs("data-float16")
+    for name, gradient in expected[0].items():
+        assert (gradients[0][name] - gradient).abs().max() < 2e-3 * gradient.abs().max(), name
 
 
 def test_two_ranks_in_bfloat16_export_the_held_base_plus_their_adapter_in_float32(runs):

@@ -19,6 +19,7 @@ from rollwright.config import read_config
         ("llama", {"cluster": {"learners": 2, "ep": 2}}, "llama has no experts"),
         ("llama", {"cluster": {"learners": 3, "cp": 3}}, "does not divide the model's 4 heads"),
         ("llama", {"cluster": {"learners": 2, "tp": 2}, "lora": {}}, r"cluster\.tp cannot be used with \[lora\]"),
+        ("qwen3_moe", {"cluster": {"learners": 2, "ep": 2}, "lora": {"targets": ["experts"]}}, "with 'experts' in"),
         ("gpt2", {"cluster": {"learners": 2, "tp": 2}}, "no tensor parallelism for gpt2"),
         ("qwen3_moe", {"cluster": {"learners": 4, "ep": 4}}, "does not divide the model's 6 experts"),
         ("qwen3_5", {"cluster": {"learners": 2, "cp": 2}}, "needs full attention"),

@@ -1,18 +1,28 @@
 """Weights in 4 bits, and checkpoints that come quantized."""
 
+import json
+import shutil
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
+from safetensors.torch import load_file, save_file
 
+import rollwright
 from rollwright.core.errors import InputError
+from rollwright.engines.config import EngineConfig
 from rollwright.models.config import LoraConfig, ModelConfig
+from rollwright.models.export import export_policy
 from rollwright.models.kernels.four_bit import Weight4bit, import_bitsandbytes
 from rollwright.models.loading import load_skeleton
 from rollwright.models.quantization import stored_bytes
 from rollwright.models.views import as_reference, for_learning, for_sampling, frozen_copy
+from rollwright.weight_sync.publisher import choose_stream
 from tests import tiny
-from tests.models.test_lora import load, saved_by
+from tests.models.test_lora import load, load_plain, saved_by
 
 
 def held_in_4_bits(model):
@@ -79,3 +89,136 @@ def test_without_bitsandbytes_the_plan_still_counts_and_loading_says_how_to_inst
     assert (len(sizes), sizes["model.layers.0.mlp.up_proj.weight"]) == (14, 32 * 48 * 4.5 / 8)
     with pytest.raises(InputError, match=r"model.quantize needs bitsandbytes.*pip install 'rollwright\[quantize\]'"):
         load(config.name, quantize="nf4")
+
+
+def rewritten(source, folder, tensors=None, **declared):
+    """A copy of a model with more keys in its config, and with other weights or none."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | declared))
+    if tensors is not None:
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def in_bitsandbytes(source, folder, **settings):
+    import_bitsandbytes()
+    config = transformers.BitsAndBytesConfig(**settings)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, quantization_config=config)
+    model.save_pretrained(folder)
+    return model.dequantize(torch.float32)
+
+
+def in_fp8(source, folder):
+    """With a scale for each block of 16 x 16."""
+    plain, stored = load_file(f"{source}/model.safetensors"), {}
+    for name in [name for name in plain if name.endswith("_proj.weight")]:
+        blocks = plain[name].unflatten(1, (-1, 16)).unflatten(0, (-1, 16))
+        scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+        codes = (blocks / scales).to(torch.float8_e4m3fn)
+        stored |= {name: codes.view(plain[name].shape), f"{name}_scale_inv": scales[:, 0, :, 0].contiguous()}
+        plain[name] = (codes.float() * scales).view(plain[name].shape)
+    declared = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 16]}
+    rewritten(source, folder, plain | stored, quantization_config=declared)
+    return load_plain(rewritten(source, folder.with_name("plain"), plain))
+
+
+def in_mxfp4(folder):
+    """Two codes to a byte, the first in its low half, and a power of two for each 32 inputs."""
+    model, levels = tiny.make_model("gpt_oss", intermediate_size=64), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    model.save_pretrained(source := folder.with_name("plain"))
+    stored = load_file(source / "model.safetensors")
+    for name in [name for name in stored if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = stored.pop(name).shape
+        codes = torch.randint(16, (experts, outputs, inputs // 32, 32))
+        powers = torch.randint(-5, -2, codes.shape[:3])
+        stored[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8)
+        stored[f"{name}_scales"] = (powers + 127).to(torch.uint8)
+        values = torch.cat([levels, -levels])[codes] * 2.0 ** powers[..., None]
+        model.get_parameter(name).data.copy_(values.flatten(2).mT)
+    rewritten(source, folder, stored, quantization_config={"quant_method": "mxfp4"})
+    return model
+
+
+CHECKPOINTS = {
+    "nf4": lambda of, to: in_bitsandbytes(
+        of("qwen2"),
+        to,
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        llm_int8_skip_modules=["lm_head", "model.layers.1.mlp"],
+    ),
+    "fp4": lambda of, to: in_bitsandbytes(of("llama"), to, load_in_4bit=True, bnb_4bit_quant_storage="bfloat16"),
+    "int8": lambda of, to: in_bitsandbytes(of("qwen2"), to, load_in_8bit=True),
+    "fp8": lambda of, to: in_fp8(of("qwen3_moe"), to),
+    "mxfp4": lambda of, to: in_mxfp4(to),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "quantize"), [*((kind, None) for kind in CHECKPOINTS), ("nf4", "nf4"), ("fp4", "nf4")]
+)
+def test_a_quantized_checkpoint_is_read_as_its_values_and_exported_plain(folder_of, tmp_path, kind, quantize, caplog):
+    expected, segment = CHECKPOINTS[kind](folder_of, tmp_path / "in"), tiny.unscored([3, 4], [5, 6, 7])
+    config, lora = ModelConfig(name=str(tmp_path / "in"), quantize=quantize), {"rank": 2} if quantize else {}
+    policy = load(config.name, quantize=quantize, **lora)
+    held = held_in_4_bits(policy.model)
+    assert stored_bytes(load_skeleton(config, LoraConfig(**lora)), config).keys() == held.keys()
+    assert bool(held) == bool(quantize) == ("is dequantized" not in caplog.text)
+    assert quantize or all(weight.requires_grad for weight in policy.model.parameters())
+    found = as_reference(policy).score([segment], 1.0).logprobs
+    torch.testing.assert_close(found, tiny.plain_logprobs(expected, segment))
+
+    export_policy(policy, tmp_path / "out")
+    assert "quantiz" not in (tmp_path / "out/config.json").read_text()
+    assert {each.dtype for each in load_file(tmp_path / "out/model.safetensors").values()} == {torch.float32}
+    exported = tiny.plain_logprobs(load_plain(tmp_path / "out"), segment)
+    torch.testing.assert_close(exported, policy.score([segment], 1.0).logprobs)
+    assert bool(held_in_4_bits(load(tmp_path / "out", quantize="nf4").model)) == (kind not in ("nf4", "fp4"))
+
+
+FP8 = {"quant_method": "fp8", "weight_block_size": [16, 16]}
+
+
+@pytest.mark.parametrize(
+    ("family", "declared", "changes", "message"),
+    [
+        ("llama", {"quant_method": "gptq", "bits": 4}, {}, "with gptq, which Rollwright cannot load. Name the model"),
+        ("llama", {"quant_method": "awq", "bits": 4}, {}, "with awq, which"),
+        ("llama", {"quant_method": "compressed-tensors"}, {}, "with compressed-tensors, which"),
+        ("llama", {"quant_method": "new"}, {}, "with new, which"),
+        ("llama", {"quant_method": "mxfp4"}, {}, "with mxfp4, which"),
+        ("llama", {"bits": 4, "group_size": 64}, {}, "with MLX, which"),
+        ("llama", {"bits": 3}, {}, "with an unknown method, which"),
+        ("llama", {"quant_method": "fp8", "activation_scheme": "static"}, {}, "with FP8 in a layout that"),
+        ("llama", FP8 | {"weight_block_size": [32, 32]}, {}, "blocks that do not divide model.layers.0.mlp.gate_proj"),
+        ("llama", FP8, {"model": {"quantize": "nf4"}}, "cannot be quantized again. Leave out model.quantize"),
+        ("llama", FP8, {"cluster": {"learners": 2}}, "cannot be trained with several cluster.learners"),
+        ("qwen3_moe", {"quant_method": "bitsandbytes", "load_in_4bit": True}, {}, "routed experts cannot be read"),
+    ],
+)
+def test_any_other_is_refused_from_its_config(run_settings, folder_of, tmp_path, family, declared, changes, message):
+    run_settings["model"]["name"] = str(rewritten(folder_of(family), tmp_path / "in", quantization_config=declared))
+    with pytest.raises(InputError, match=message):
+        rollwright.train(run_settings, **changes)
+
+
+def test_mlxs_own_key_and_one_in_a_text_config_are_seen(folder_of, tmp_path):
+    text = json.loads(Path(folder_of("idefics3"), "config.json").read_text())["text_config"]
+    inner = {"text_config": text | {"quantization_config": {"quant_method": "awq"}}}
+    for name, declared in {"MLX": {"quantization": {"group_size": 64, "bits": 4}}, "awq": inner}.items():
+        with pytest.raises(InputError, match=f"comes quantized with {name}"):
+            load(rewritten(folder_of("idefics3"), tmp_path / name, **declared))
+
+
+def test_scales_that_no_config_declares_are_not_dropped_in_silence(folder_of, tmp_path):
+    in_fp8(folder_of("llama"), tmp_path / "in")
+    tensors = load_file(tmp_path / "in/model.safetensors")
+    with pytest.raises(InputError, match=r"its config does not describe: it has model\.layers\.0\..*weight_scale_inv"):
+        load(rewritten(folder_of("llama"), tmp_path / "undeclared", tensors))
+
+
+def test_a_server_is_not_sent_plain_weights_for_a_checkpoint_that_it_holds_quantized(folder_of, tmp_path):
+    model = ModelConfig(name=str(rewritten(folder_of("llama"), tmp_path / "in", quantization_config=FP8)))
+    with pytest.raises(InputError, match="comes quantized with FP8, so it cannot be trained with vllm"):
+        choose_stream(EngineConfig(kind="vllm"), SimpleNamespace(model=model), 60)

@@ -6,9 +6,10 @@ from rollwright.models.weights import round_stochastically
 from tests import tiny
 
 
-def test_every_bfloat16_number_stays_as_it_is():
-    numbers = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16).view(256, 256)
-    rounded = round_stochastically(numbers.float(), "weight")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_number_of_the_type_stays_as_it_is(dtype):
+    numbers = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(256, 256)
+    rounded = round_stochastically(numbers.float(), "weight", dtype)
     assert torch.equal(rounded.isnan(), numbers.isnan())
     assert torch.equal(rounded.view(torch.int16)[~numbers.isnan()], numbers.view(torch.int16)[~numbers.isnan()])
 
@@ -21,9 +22,11 @@ def test_a_nan_with_every_bit_set_stays_a_nan():
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("share", [0.01, 0.5, 0.9])
 @pytest.mark.parametrize("shape", [(512, 512), (4, 256, 256)])
-def test_a_value_goes_to_each_neighbour_as_often_as_it_is_near(shape, share, sign):
-    gap = 2**-7  # between 1 and the next bfloat16
-    moved = (round_stochastically(torch.full(shape, sign * (1 + share * gap)), "weight").float() * sign - 1) / gap
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_value_goes_to_each_neighbour_as_often_as_it_is_near(shape, share, sign, dtype):
+    gap = torch.finfo(dtype).eps  # between 1 and the next number
+    rounded = round_stochastically(torch.full(shape, sign * (1 + share * gap)), "weight", dtype)
+    moved = (rounded.float() * sign - 1) / gap
     assert moved.unique().tolist() == [0, 1]
     assert moved.mean() == pytest.approx(share, abs=4 * (share * (1 - share) / moved.numel()) ** 0.5)
 

@@ -65,6 +65,15 @@ def test_lora_trains_and_its_adapter_and_its_merged_model_are_the_same_model(set
     torch.testing.assert_close(tiny.plain_logits(adapted, ids), merged, atol=2e-4, rtol=0)
 
 
+def test_adapted_experts_train_on_replayed_routes_and_resume(settings_for, tmp_path):
+    settings = settings_for("qwen3_moe") | {"lora": {"rank": 2, "targets": ["experts"]}, "optim": {"lr": 0.01}}
+    rollwright.train(settings, steps=1)
+    resumed = rollwright.train(settings)
+    assert changed(resumed, "qwen3_moe") == {f"model.layers.1.mlp.experts.{each}_proj" for each in ("gate_up", "down")}
+    assert all(row["mismatch/max_abs"] < 5e-4 and row["routes/differed"] == 0 for row in resumed.metrics)
+    assert outcome(resumed.out) == outcome(rollwright.train(settings, out=tmp_path / "again").out)
+
+
 def test_under_lora_the_reference_is_the_base_model_and_holds_no_weight_of_its_own(folder_of, device):
     policy = load_policy(ModelConfig(name=folder_of("llama")), LoraConfig(rank=2), device, 0, None)
     reference, plain = as_reference(policy), tiny.make_model()

@@ -37,7 +37,7 @@ def test_it_learns_and_both_exports_are_the_trained_policy(settings, folder_of, 
     assert "quantization_config" not in (result.model_path / "config.json").read_text()
 
     assert not held_in_4_bits(load(result.model_path, quantize="nf4").model)
-    assert "4 bits would round its training away" in caplog.text
+    assert "they would round its training away" in caplog.text
 
 
 def test_it_resumes_bit_for_bit_with_a_reference_a_teacher_and_a_lagging_sampler(settings, folder_of, tmp_path):

@@ -39,9 +39,9 @@ class Lmdeploy(ServerBackend):
 
     def __init__(self, config: EngineConfig, spec: EngineSpec) -> None:
         super().__init__(config, spec)
-        if not config.urls and not (spec.on_gpu and spec.model.dtype == "bfloat16"):
+        if not config.urls and not (spec.on_gpu and spec.model.dtype != "float32"):
             raise InputError(
-                f"LMDeploy needs bfloat16 on a CUDA device, and this run has {spec.model.dtype} on "
+                f"LMDeploy needs float16 or bfloat16 on a CUDA device, and this run has {spec.model.dtype} on "
                 f"{spec.model.device}. Choose another engine.kind."
             )
 

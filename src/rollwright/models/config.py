@@ -10,6 +10,8 @@ from rollwright.core.section import MayChange, Section
 
 TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt", ".json")
 """A value that ends in one of these names a file, even if the file is missing."""
+ALL_LINEAR, EXPERTS = "all-linear", "experts"
+"""The values of `lora.targets` that are not names of linear layers."""
 
 
 def is_jinja(value: str) -> bool:
@@ -62,8 +64,8 @@ class LoraConfig(Section):
     alpha: int | None = Field(default=None, ge=1)
     """An adapter's output is scaled by alpha / rank. Unset: twice the rank."""
     targets: tuple[str, ...] = ()
-    """Last names of the linear layers to adapt, such as `q_proj`. Empty: all but the output head. Routers and
-    routed experts are not linear layers, and stay frozen."""
+    """What to adapt: last names of linear layers, such as `q_proj`; `all-linear`, which is all but the output head;
+    and `experts`, the routed experts. Empty: `all-linear`."""
     export: Annotated[Literal["merged", "adapter"], MayChange] = "merged"
     """What `model/` holds: the whole model in float32 with the adapter added in, or the adapter alone. `adapter/`
     holds the adapter either way."""

@@ -1,4 +1,4 @@
-"""Write a model for `from_pretrained`, and a bfloat16 copy of a model that was written in float32."""
+"""Write a model for `from_pretrained`, and a 16-bit copy of a model that was written with more precision."""
 
 import copy
 import json
@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
-from torch.distributed.tensor import DTensor
 from transformers.utils.hub import cached_file
 
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.language_model import LanguageModel
 from rollwright.models.loading import load_skeleton
 from rollwright.models.pretrained import OPTIONAL, quiet, read_config, reading
-from rollwright.models.quantization import MERGED_KEY
+from rollwright.models.quantization import FROM_4_BITS_KEY
 from rollwright.models.weights import (
     EXPORT_FILE_BYTES,
     INDEX_FILE,
@@ -30,7 +29,7 @@ from rollwright.models.weights import (
 )
 
 ROUNDING_KEY = "rollwright_rounding"
-"""In the config of a float32 export: its weights hold changes that rounding to the nearest bfloat16 would erase."""
+"""In an export's config: its weights hold changes that rounding to the nearest of a coarser type would erase."""
 _DESCRIBING_SUFFIXES = (".json", ".jinja", ".txt", ".model")
 """The suffixes of the files of a config, a tokenizer and a processor."""
 
@@ -44,17 +43,15 @@ def export_policy(policy: LanguageModel, folder: Path, rank: int = 0) -> None:
         # Published models often set top_k or a temperature and not do_sample, which loads but cannot be saved.
         model.generation_config.do_sample = True
     with quiet():
-        if policy.adapter is None and not any(isinstance(weight, DTensor) for weight in model.parameters()):
-            model.save_pretrained(folder)
-        else:
-            export_weights(model, folder, rank)
+        export_weights(model, folder, rank)
         if rank == 0:
             # A merged model is float32, since bfloat16 cannot hold the sum of a weight and an adapter's small product.
             dtype = str(model.dtype).removeprefix("torch.") if policy.adapter is None else "float32"
             model.generation_config.save_pretrained(folder)
             config = copy.deepcopy(model.config)
+            config.architectures = [type(model).__name__.removeprefix("FSDP")]
             if policy.adapter is not None and policy.adapter.base_quantization is not None:
-                setattr(config, MERGED_KEY, True)
+                setattr(config, FROM_4_BITS_KEY, True)
             _write_config(config, dtype, folder)
 
 
@@ -71,18 +68,18 @@ def _write_config(config: Any, dtype: str, folder: Path) -> None:
     for each in (config, *(getattr(config, key) for key in config.sub_configs)):
         if each is not None:
             each.dtype = dtype
-    if dtype == "float32":
+    if dtype != "bfloat16":
         setattr(config, ROUNDING_KEY, "stochastic")
     config.save_pretrained(folder)
 
 
-def needs_rounded_copy(name: str) -> bool:
-    """Whether the model's config asks for stochastic rounding. Any other model is best rounded to the nearest."""
+def needs_rounded_copy(name: str, dtype: str = "bfloat16") -> bool:
+    """Whether the model is finer than `dtype`, and its config asks that it be rounded stochastically."""
     config = read_config(name)
-    return config.dtype == torch.float32 and getattr(config, ROUNDING_KEY, None) == "stochastic"
+    return getattr(config, ROUNDING_KEY, None) == "stochastic" and _is_finer(config.dtype, getattr(torch, dtype))
 
 
-def write_rounded_copy(name: str, folder: Path) -> None:
+def write_rounded_copy(name: str, folder: Path, dtype: str = "bfloat16") -> None:
     """The same model gives the same copy every time, so a resumed run holds the weights that it began with."""
     with reading(name, "weights"):
         wanted = [f"*{suffix}" for suffix in (*_DESCRIBING_SUFFIXES, ".safetensors")]
@@ -90,12 +87,17 @@ def write_rounded_copy(name: str, folder: Path) -> None:
     for file in source.iterdir():
         if file.suffix in _DESCRIBING_SUFFIXES and file.name != INDEX_FILE:
             shutil.copyfile(file, folder / file.name)
-    export_description(name, "bfloat16", folder)
-    kept = load_skeleton(ModelConfig(name=name), LoraConfig())._keep_in_fp32_modules_strict or ()
-    write_files(folder, grouped(_rounded(name, source, kept), EXPORT_FILE_BYTES))
+    export_description(name, dtype, folder)
+    target = getattr(torch, dtype)
+    kept = load_skeleton(ModelConfig(name=name), LoraConfig())._get_dtype_plan(target)
+    write_files(folder, grouped(_rounded(name, source, target, kept), EXPORT_FILE_BYTES))
 
 
-def _rounded(name: str, source: Path, kept_in_float32: Collection[str]) -> Iterator[Bucket]:
+def _is_finer(held: Any, dtype: torch.dtype) -> bool:
+    return held in (torch.float32, torch.float16) and torch.finfo(held).eps < torch.finfo(dtype).eps
+
+
+def _rounded(name: str, source: Path, dtype: torch.dtype, kept_in_float32: Collection[str]) -> Iterator[Bucket]:
     """Yield one tensor at a time. Vectors are left to the loader, since many models hold some of them in float32."""
     files = [SINGLE_FILE]  # only those that `from_pretrained` would read, whatever else lies in the folder
     if not (source / SINGLE_FILE).is_file():
@@ -105,5 +107,6 @@ def _rounded(name: str, source: Path, kept_in_float32: Collection[str]) -> Itera
         with reading(name, "weights"):
             tensors = load_file(source / file)  # mapped, and not read
         for key, tensor in tensors.items():
-            stays = tensor.dtype != torch.float32 or tensor.ndim < 2 or any(part in key for part in kept_in_float32)
-            yield {key: tensor if stays else round_stochastically(tensor, key)}
+            is_kept = tensor.ndim < 2 or any(part in key for part in kept_in_float32)
+            stays = is_kept or not _is_finer(tensor.dtype, dtype)
+            yield {key: tensor if stays else round_stochastically(tensor.float(), key, dtype)}

@@ -59,7 +59,7 @@ def load_model(
             fsdp_size=sizes.ranks // sizes.tp,
             tp_size=sizes.tp,
             ep_size=sizes.ep,
-            fsdp_mixed_precision=not device.is_float32,
+            fsdp_mixed_precision=device.dtype == torch.bfloat16,  # it would cast float16 to bfloat16
         )
     with reading(config.name, "weights"):
         # The hub's kernels would be downloaded for the device, and chosen for inference and not for training.

@@ -15,11 +15,13 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from rollwright.core.errors import InputError
-from rollwright.models.config import LoraConfig, ModelConfig
+from rollwright.models.config import ALL_LINEAR, EXPERTS, LoraConfig, ModelConfig
+from rollwright.models.kernels.experts import Factors, adapted_experts, stack_names
 from rollwright.models.kernels.four_bit import import_bitsandbytes
 from rollwright.models.kernels.low_rank import adapted_product
 from rollwright.models.kernels.matmul import weight_matrix
 from rollwright.models.parts import parts_of
+from rollwright.models.recompute import recomputed
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ def _add_adapter(model: PreTrainedModel, config: LoraConfig, parts: Collection[s
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,
         target_modules=targets,
+        target_parameters=_expert_targets(model) if EXPERTS in config.targets else None,
         fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
     )
     with torch.random.fork_rng(devices=[]), _seemingly_whole([model.get_submodule(name) for name in targets]):
@@ -76,7 +79,9 @@ def _add_adapter(model: PreTrainedModel, config: LoraConfig, parts: Collection[s
         wrapped: Any = peft.get_peft_model(model, options)
     wrapped.peft_config["default"].target_modules = set(targets)  # it has shortened them, and would export those
     for layer in lora_layers(model).values():
-        if layer.get_base_layer().weight.dtype != torch.float32:
+        if _adapts_experts(layer):
+            layer.forward = MethodType(_forward_of_experts, layer)
+        elif layer.get_base_layer().weight.dtype != torch.float32:
             layer.forward = MethodType(_forward_rounding_once, layer)
     return Adapter(wrapped.eval(), config.export == "merged")
 
@@ -85,7 +90,8 @@ def remove_adapters(view: nn.Module) -> bool:
     """Put each base layer back in its LoRA layer's place. Returns whether there was one."""
     layers = lora_layers(view)
     for name, layer in layers.items():
-        view.set_submodule(name, layer.get_base_layer())
+        if not name.endswith(".base_layer"):  # the layers of experts are nested, one for each weight
+            view.set_submodule(name, layer.get_base_layer())
     return bool(layers)
 
 
@@ -93,12 +99,49 @@ def lora_layers(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
 
 
+def adapted_weights(model: nn.Module) -> dict[str, Any]:
+    """Return the LoRA layer of each weight that has one, by the weight's name in the base model."""
+    layers = lora_layers(model).items()
+    return {f"{base_name(name)}.{getattr(layer, 'parameter_name', 'weight')}": layer for name, layer in layers}
+
+
+def base_name(name: str) -> str:
+    """Return the name that a module or a weight has in the model without its adapter."""
+    return name.replace(".base_layer", "")
+
+
+@torch.no_grad()
 def merged_weight(layer: Any, base: Tensor) -> Tensor:
     """Return the float32 sum of a LoRA layer's whole base weight and its adapter's product, where `base` lies."""
-    down = layer.lora_A["default"].weight.detach().to(base.device, torch.float32)
-    up = layer.lora_B["default"].weight.detach().to(base.device, torch.float32)
-    factors = (down.T, up.T) if layer.fan_in_fan_out else (up, down)
-    return base.to(torch.float32, copy=True).addmm_(*factors, alpha=layer.scaling["default"])
+    merged = base.to(torch.float32, copy=True)
+    if _adapts_experts(layer):
+        down, up = (each.to(base.device) for each in _expert_factors(layer))
+        return merged.baddbmm_(*((down.mT, up.mT) if layer.get_base_layer().is_transposed else (up, down)))
+    down, up = (each["default"].weight.to(base.device, torch.float32) for each in (layer.lora_A, layer.lora_B))
+    return merged.addmm_(*((down.T, up.T) if layer.fan_in_fan_out else (up, down)), alpha=layer.scaling["default"])
+
+
+def _adapts_experts(layer: Any) -> bool:
+    return hasattr(layer, "parameter_name")
+
+
+def _expert_factors(layer: Any) -> Factors:
+    """peft stacks the first matrices expert by expert, and the second ones rank by rank."""
+    down, up, count = layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.num_experts
+    return down.unflatten(0, (count, -1)), up.unflatten(1, (-1, count)).permute(2, 0, 1) * layer.scaling["default"]
+
+
+def _forward_of_experts(layer: Any, hidden: Tensor, chosen: Tensor, gates: Tensor) -> Any:
+    """peft's own forward makes a whole adapted copy of the experts' weights, even for one token."""
+    experts = layer.get_base_layer()
+    if layer.disable_adapters:
+        return experts(hidden, chosen, gates)
+
+    def run(*inputs: Tensor) -> Tensor:
+        adapters = {each.parameter_name: _expert_factors(each) for each in (layer, layer.base_layer)}
+        return adapted_experts(experts, adapters, *inputs)
+
+    return recomputed(run)(hidden, chosen, gates)  # or it would keep float32 rows for each chosen expert
 
 
 def _forward_rounding_once(layer: Any, x: Tensor) -> Tensor:
@@ -136,6 +179,17 @@ def _targets(model: PreTrainedModel, wanted: Collection[str], parts: Collection[
     modules = parts_of(model).items()
     names = [name for name, (module, part) in modules if part in parts and weight_matrix(module) is not None]
     kinds = sorted({name.rpartition(".")[2] for name in names})
-    if unknown := [kind for kind in wanted if kind not in kinds]:
+    if unknown := [kind for kind in wanted if kind not in (*kinds, ALL_LINEAR, EXPERTS)]:
         raise InputError(f"lora.targets has {unknown[0]!r}, but the model's linear layers are {', '.join(kinds)}.")
-    return [name for name in names if not wanted or name.rpartition(".")[2] in wanted]
+    return [name for name in names if not wanted or ALL_LINEAR in wanted or name.rpartition(".")[2] in wanted]
+
+
+def _expert_targets(model: PreTrainedModel) -> list[str]:
+    """Return the weights of the decoder's routed experts, if they follow transformers' interface for experts."""
+    modules = parts_of(model).items()
+    found = {name: module for name, (module, part) in modules if part == "decoder" and hasattr(module, "has_gate")}
+    if not found:
+        raise InputError(
+            f"lora.targets has {EXPERTS!r}, but {model.config.model_type} has no routed experts that can be adapted."
+        )
+    return [f"{name}.{weight}" for name, experts in found.items() for weight in stack_names(experts)]

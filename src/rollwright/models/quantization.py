@@ -17,12 +17,14 @@ from rollwright.core.errors import InputError
 from rollwright.models.config import ModelConfig
 from rollwright.models.kernels.four_bit import Packing, Weight4bit, dequantized, import_bitsandbytes, packed_bytes
 from rollwright.models.kernels.matmul import weight_matrix
+from rollwright.models.lora import base_name
 from rollwright.models.parts import parts_of
+from rollwright.models.pretrained import read_config
 
 log = logging.getLogger(__name__)
 
-MERGED_KEY = "rollwright_merged_from_4_bits"
-"""In the config of QLoRA's merged model. Quantizing that again would give back the base, without the training."""
+FROM_4_BITS_KEY = "rollwright_from_4_bits"
+"""In the config of an export whose base had 4 bits. Quantizing it would give back that base, without the training."""
 _4_BITS, _8_BITS, _FP8, _MXFP4 = "bitsandbytes (4 bits)", "bitsandbytes (8 bits)", "FP8", "MXFP4"
 _INSTEAD = 'Name the model that it was made from, with model.quantize = "nf4" if memory is short.'
 _QUANTIZER_TENSOR = re.compile(r"[._](scales?|scale_inv|qweight|qzeros|weight_packed|absmax|SCB)$")
@@ -38,23 +40,9 @@ def stored_bytes(model: Any, config: ModelConfig) -> dict[str, int]:
     return {name: packed_bytes(weight.numel()) for name, weight in model.named_parameters() if weight in weights}
 
 
-def checkpoint_format(shape: Any) -> str | None:
-    """Return the name of the quantization that a model's config declares, or None if it declares none."""
-    if not (declared := _declared(shape)):
-        return None
-    method = str(declared.get("quant_method") or "")
-    if method in ("", "bitsandbytes") and (declared.get("load_in_4bit") or declared.get("load_in_8bit")):
-        return _4_BITS if declared.get("load_in_4bit") else _8_BITS
-    if method == "fp8":
-        return _FP8 if "weight_block_size" in declared else "FP8 in a layout that transformers does not read"
-    if method == "mxfp4" and shape.model_type == "gpt_oss":
-        return _MXFP4
-    return method or ("MLX" if "group_size" in declared else "an unknown method")
-
-
 def check_quantization(skeleton: Any, config: ModelConfig) -> None:
     """Refuse, from its config alone, a checkpoint that cannot be read as the run asks."""
-    found = checkpoint_format(skeleton.config)
+    found = _checkpoint_format(skeleton.config)
     comes = f"The model {config.name!r} comes quantized with {found}"
     if found not in (None, _4_BITS, _8_BITS, _FP8, _MXFP4):
         raise InputError(f"{comes}, which Rollwright cannot load. {_INSTEAD}")
@@ -66,9 +54,18 @@ def check_quantization(skeleton: Any, config: ModelConfig) -> None:
         raise InputError(f"{comes}, whose routed experts cannot be read. {_INSTEAD}")
 
 
+def require_plain_checkpoint(name: str, reader: str) -> None:
+    """Refuse a quantized checkpoint for a `reader` that would not dequantize it as the learner does."""
+    if found := _checkpoint_format(read_config(name)):
+        raise InputError(
+            f"The model {name!r} comes quantized with {found}, so it cannot be trained with {reader}. Name the model "
+            "that it was made from, or the model/ of a run of it with one learner and the built-in engine."
+        )
+
+
 def loading_options(skeleton: Any, config: ModelConfig) -> dict[str, Any]:
     """Return the arguments with which `from_pretrained` quantizes or dequantizes each weight as it reads it."""
-    found, held = checkpoint_format(skeleton.config), _layers_in_4_bits(skeleton, config)
+    found, held = _checkpoint_format(skeleton.config), _layers_in_4_bits(skeleton, config)
     if held or found in (_4_BITS, _8_BITS):
         if importlib.util.find_spec("bitsandbytes") is None:
             cause = "model.quantize" if config.quantize else f"The model {config.name!r} comes quantized, and"
@@ -106,7 +103,6 @@ def restore_layers(model: Any, skeleton: Any, config: ModelConfig) -> dict[str, 
     Return bitsandbytes' settings if weights stay in 4 bits.
     """
     if not hasattr(model, "hf_quantizer"):
-        forget_quantization(model.config)
         return None
     settings: dict[str, Any] = model.hf_quantizer.quantization_config.to_dict()
     for name, plain in _linear_layers(skeleton).items():
@@ -116,23 +112,40 @@ def restore_layers(model: Any, skeleton: Any, config: ModelConfig) -> dict[str, 
             plain.weight = nn.Parameter(weight, False) if config.quantize else _trainable(weight)
             plain.bias = None if layer.bias is None else _trainable(layer.bias.detach())
             model.set_submodule(name, plain)
-    if checkpoint_format(skeleton.config):
+    found = _checkpoint_format(skeleton.config)
+    if found == _4_BITS and not config.quantize:
+        setattr(model.config, FROM_4_BITS_KEY, True)
+    if found:
         vars(model).pop("_weight_conversions", None)  # or an export would quantize the weights back
     for key in ("hf_quantizer", "quantization_method", "is_quantized", "is_loaded_in_4bit", "is_loaded_in_8bit"):
         vars(model).pop(key, None)
     for module in model.modules():
         if hasattr(module, "config"):
-            forget_quantization(module.config)
+            _forget_quantization(module.config)
     return settings if config.quantize else None
 
 
-def forget_quantization(shape: Any) -> None:
+def _forget_quantization(shape: Any) -> None:
     """Make a model's config one of plain weights."""
-    for key in ("quantization_config", "_is_quantized", MERGED_KEY):
+    for key in ("quantization_config", "_is_quantized"):
         vars(shape).pop(key, None)
     for key in getattr(shape, "sub_configs", ()):
         if (inner := getattr(shape, key, None)) is not None:
-            forget_quantization(inner)
+            _forget_quantization(inner)
+
+
+def _checkpoint_format(shape: Any) -> str | None:
+    """Return the name of the quantization that a model's config declares, or None if it declares none."""
+    if not (declared := _declared(shape)):
+        return None
+    method = str(declared.get("quant_method") or "")
+    if method in ("", "bitsandbytes") and (declared.get("load_in_4bit") or declared.get("load_in_8bit")):
+        return _4_BITS if declared.get("load_in_4bit") else _8_BITS
+    if method == "fp8":
+        return _FP8 if "weight_block_size" in declared else "FP8 in a layout that transformers does not read"
+    if method == "mxfp4" and shape.model_type == "gpt_oss":
+        return _MXFP4
+    return method or ("MLX" if "group_size" in declared else "an unknown method")
 
 
 def _declared(shape: Any) -> dict[str, Any]:
@@ -145,12 +158,12 @@ def _declared(shape: Any) -> dict[str, Any]:
 def _linear_layers(model: Any) -> dict[str, Any]:
     """Return the base model's linear layers by the names that they have without an adapter."""
     modules = ((name, module) for name, module in model.named_modules() if ".lora_" not in name)
-    return {name.replace(".base_layer", ""): module for name, module in modules if weight_matrix(module) is not None}
+    return {base_name(name): module for name, module in modules if weight_matrix(module) is not None}
 
 
 def _layers_in_4_bits(model: Any, config: ModelConfig) -> list[str]:
     """They are those that the checkpoint has in 4 bits, or else the decoder's linear layers but for routers."""
-    if config.quantize is None or getattr(model.config, MERGED_KEY, False):
+    if config.quantize is None or getattr(model.config, FROM_4_BITS_KEY, False):
         return []
     names, parts = list(_linear_layers(model)), parts_of(model)
     if declared := _declared(model.config):
@@ -180,8 +193,8 @@ def _explain(skeleton: Any, config: ModelConfig, found: str | None, held: Collec
     if found and not held:
         advice = ' To keep it in 4 bits, set model.quantize = "nf4".' if found == _4_BITS else ""
         log.warning("%s comes quantized with %s, and is dequantized.%s", config.name, found, advice)
-    elif config.quantize and getattr(skeleton.config, MERGED_KEY, False):
-        log.warning("%s is not quantized: QLoRA made it, and 4 bits would round its training away.", config.name)
+    elif config.quantize and getattr(skeleton.config, FROM_4_BITS_KEY, False):
+        log.warning("%s is not quantized: its base had 4 bits, so they would round its training away.", config.name)
     elif held and (experts := sum(weight.numel() for weight in _expert_stacks(skeleton).values())):
         share = 100 * experts / skeleton.num_parameters()
         log.warning("Routed experts are not quantized, and they are %.0f%% of the weights of %s.", share, config.name)

@@ -17,11 +17,11 @@ from transformers.core_model_loading import revert_weight_conversion
 from rollwright.core.protocols import WeightSink
 from rollwright.core.types import derive_seed
 from rollwright.models.kernels.four_bit import dequantized
-from rollwright.models.lora import lora_layers, merged_weight
+from rollwright.models.lora import adapted_weights, base_name, merged_weight
 from rollwright.models.parts import parts_of
 
 BUCKET_BYTES = 512 << 20
-EXPORT_FILE_BYTES = 2 << 30
+EXPORT_FILE_BYTES = 1 << 30
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
@@ -53,10 +53,11 @@ def export_weights(model: Any, folder: Path, rank: int) -> None:
     if rank != 0:
         _exhaust(weights)
         return
+    left_out = {*model.all_tied_weights_keys, *(model._keys_to_ignore_on_save or ())}
     tensors = (
         (name, weight.cpu() if layer is None else merged_weight(layer, weight.cpu()))
         for name, weight, layer in weights
-        if name not in model.all_tied_weights_keys
+        if name not in left_out
     )
     write_files(folder, grouped(_by_layer(model, tensors, checkpoint_layout=True), EXPORT_FILE_BYTES))
 
@@ -99,11 +100,12 @@ def write_files(folder: Path, buckets: Iterable[Bucket]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     files: dict[str, str] = {}
     size = 0
-    for number, bucket in enumerate(buckets, 1):
-        file = f"model-{number:05d}.safetensors"
+    for bucket in buckets:
+        file = f"model-{len(set(files.values())) + 1:05d}.safetensors"
         write_tensors(folder / file, bucket)
         files |= dict.fromkeys(bucket, file)
         size += sum(tensor.nbytes for tensor in bucket.values())
+        del bucket  # or it would be held while the next one is made, as it would by `enumerate`
     if len(set(files.values())) == 1:
         (folder / file).replace(folder / SINGLE_FILE)
     else:
@@ -112,10 +114,15 @@ def write_files(folder: Path, buckets: Iterable[Bucket]) -> None:
 
 
 def write_tensors(path: Path, tensors: Bucket) -> None:
-    """Each is copied, since safetensors refuses two that share memory."""
-    copies = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    """A contiguous tensor on the CPU is copied only if it overlaps another, which safetensors refuses."""
+    on_host, end = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, 0
+    for name, tensor in sorted(on_host.items(), key=lambda each: each[1].data_ptr()):
+        if tensor.data_ptr() < end:
+            on_host[name] = tensor.clone()
+        else:
+            end = tensor.data_ptr() + tensor.nbytes
     try:
-        save_file(copies, path, {"format": "pt"})
+        save_file(on_host, path, {"format": "pt"})
     except SafetensorError as error:
         raise OSError(str(error)) from error
 
@@ -131,18 +138,17 @@ def perturb(model: Any) -> None:
 
 def _whole_weights(model: Any) -> Iterator[tuple[str, Tensor, Any]]:
     """Yield each weight of the base model under its plain name, with its LoRA layer or None."""
-    adapted = lora_layers(model)
+    adapted = adapted_weights(model)
     for name, tensor in model.state_dict().items():
         if ".lora_" not in name:
-            weight = dequantized(whole(tensor))
-            yield name.replace(".base_layer.", "."), weight, adapted.get(name.removesuffix(".base_layer.weight"))
+            yield base_name(name), dequantized(whole(tensor)), adapted.get(base_name(name))
 
 
 def _for_engine(name: str, weight: Tensor, layer: Any) -> Tensor:
     if layer is None:
         return weight
     merged = merged_weight(layer, weight)
-    return round_stochastically(merged, name) if weight.dtype == torch.bfloat16 else merged
+    return merged if weight.dtype == torch.float32 else round_stochastically(merged, name, weight.dtype)
 
 
 def _by_layer(model: Any, tensors: Iterable[tuple[str, Tensor]], *, checkpoint_layout: bool) -> Iterator[Bucket]:
@@ -158,25 +164,26 @@ def _exhaust(stream: Iterable[object]) -> None:
         pass
 
 
-_DROPPED_BITS = 16
-"""A bfloat16 is the upper half of a float32."""
+_DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
+"""The low bits of a float32 that each type lacks. Below 6e-5 a float16 lacks more, and is rounded to within 3e-8."""
 
 
-def round_stochastically(weight: Tensor, name: str) -> Tensor:
-    """Round a whole float32 tensor to bfloat16. A value that bfloat16 can hold stays as it is.
+def round_stochastically(weight: Tensor, name: str, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """Round a whole float32 tensor to a 16-bit type. A value that the type can hold stays as it is.
 
     The dither depends on the name and the position alone, so every rank, device and step rounds a value alike.
     """
-    bits = weight.view(torch.int32) + _dither(name, weight.shape, weight.device)
-    rounded = bits.bitwise_right_shift_(_DROPPED_BITS).to(torch.int16).view(torch.bfloat16)
+    gap = 1 << _DROPPED_BITS[dtype]
+    bits = weight.view(torch.int32) + _dither(name, weight.shape, weight.device, gap)
+    rounded = bits.bitwise_and_(-gap).view(torch.float32).to(dtype)
     return rounded.masked_fill_(weight.isnan(), torch.nan)  # the carry can turn a NaN into a zero
 
 
-def _dither(name: str, shape: torch.Size, device: torch.device) -> Tensor:
+def _dither(name: str, shape: torch.Size, device: torch.device, gap: int) -> Tensor:
     """Tabulation hashing: the XOR of one random number for each coordinate is uniform and pairwise independent."""
     generator = torch.Generator().manual_seed(derive_seed("dither", name))
     dither = torch.zeros((), dtype=torch.int32, device=device)
     for length in shape:
-        table = torch.randint(1 << _DROPPED_BITS, (length,), generator=generator, dtype=torch.int32, device="cpu")
+        table = torch.randint(gap, (length,), generator=generator, dtype=torch.int32, device="cpu")
         dither = dither[..., None] ^ table.to(device)
     return dither

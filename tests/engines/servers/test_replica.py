@@ -269,7 +269,7 @@ async def test_a_server_that_never_answers_is_given_up(spec):
     ("config", "changes", "message"),
     [
         ({"kind": "sglang"}, {"device": "cpu"}, "needs a CUDA device"),
-        ({"kind": "lmdeploy"}, {"dtype": "float32"}, "needs bfloat16"),
+        ({"kind": "lmdeploy"}, {"dtype": "float32"}, "needs float16 or bfloat16"),
         ({"kind": "vllm"}, {"device": "cpu", "routes": RouteShape(1, 2, 6)}, "routing_replay = false"),
         ({"kind": "sglang", "prefill": 1, "decode": 1}, {"routes": RouteShape(1, 2, 6)}, "routing_replay = false"),
         ({"kind": "vllm", "ep": 2}, {"device": "cpu"}, "Leave out engine.ep"),

@@ -17,7 +17,7 @@ from rollwright.core.types import Segment
 from rollwright.learner.config import LearnerSpec
 from rollwright.learner.parallel.context_parallel import TokenShare
 from rollwright.learner.parallel.ranks import Ranks
-from rollwright.models.config import LoraConfig, ModelConfig, Parallelism
+from rollwright.models.config import EXPERTS, LoraConfig, ModelConfig, Parallelism
 from rollwright.models.device import Device
 from rollwright.models.fast_path import NoFastPath, to_fast_path
 from rollwright.models.language_model import PackedModel
@@ -25,6 +25,7 @@ from rollwright.models.loading import load_model, load_skeleton
 from rollwright.models.logprobs import Scores
 from rollwright.models.packing import Context
 from rollwright.models.parts import decoder_of, layer_types, layers_in
+from rollwright.models.quantization import require_plain_checkpoint
 from rollwright.models.recompute import recomputed
 
 T = TypeVar("T")
@@ -70,12 +71,16 @@ def check_parallelism(config: ModelConfig, lora: LoraConfig, sizes: Parallelism)
     experts = {len(weight) for key, weight in model.named_parameters() if ".experts." in key and weight.ndim == 3}
     if sizes.ranks > 1 and torch.__version__ < "2.13":
         raise InputError(f"Several cluster.learners need PyTorch 2.13 or later, and this is {torch.__version__}.")
+    if sizes.ranks > 1:
+        require_plain_checkpoint(config.name, "several cluster.learners")
     if tp > 1 and not model.tp_plan:
         raise InputError(f"cluster.tp is {tp}, but transformers has no tensor parallelism for {name}.")
     if key_heads % tp:
         raise InputError(f"cluster.tp is {tp}, which does not divide the model's {key_heads} key heads.")
     if tp > 1 and lora.rank is not None:
         raise InputError("cluster.tp cannot be used with [lora].")
+    if ep > 1 and EXPERTS in lora.targets:
+        raise InputError(f"cluster.ep cannot be used with {EXPERTS!r} in lora.targets.")
     if ep > 1 and not (experts and model.ep_plan):
         raise InputError(f"cluster.ep is {ep}, but {name} has no experts that transformers can split.")
     if any(count % ep for count in experts):
@@ -88,6 +93,7 @@ def check_parallelism(config: ModelConfig, lora: LoraConfig, sizes: Parallelism)
 
 def load_sharded(spec: LearnerSpec, device: Device, ranks: Ranks, *, frozen: bool = False) -> ShardedModel:
     """Each rank reads only its own part of each weight. It is a collective."""
+    require_plain_checkpoint(spec.model.name, "several cluster.learners")  # it may be the teacher
     model, adapter = load_model(spec.model, spec.lora, device, spec.seed, spec.sizes)
     model.to(device.torch).eval()
     if frozen:
