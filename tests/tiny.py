@@ -68,6 +68,7 @@ _GEMMA4 = {
     "top_k_experts": 2,
     "moe_intermediate_size": 16,
     "final_logit_softcapping": 6.0,
+    "rms_norm_eps": 1e-2,  # or its norms over a few numbers blow rounding up
 }
 _YARN = {
     "rope_type": "yarn",
@@ -75,6 +76,12 @@ _YARN = {
     "factor": 16.0,
     "original_max_position_embeddings": 8,
     "llama_4_scaling_beta": 0.1,
+}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 100.0,
+    "short_factor": [1.0] * 4,
+    "long_factor": [2.0, 4.0, 8.0, 9.0],
 }
 _TOWER = {
     "depth": 2,
@@ -141,13 +148,26 @@ _CONFIGS = {
     "gemma4_text": _GEMMA4,
     "gpt_oss": {**_SIZES, "head_dim": 8, "sliding_window": 5, "num_local_experts": 6, "num_experts_per_tok": 2},
     "ministral3": {**_SIZES, "head_dim": 8, "rope_parameters": _YARN},
+    "phi3": {**_SIZES, "original_max_position_embeddings": 64, "rope_parameters": _LONGROPE},  # Phi-4 too
+    "gemma3": {
+        "text_config": {**_IDS, **_SIZES, "head_dim": 8, "sliding_window": 5, "sliding_window_pattern": 2},
+        "vision_config": {**_SIZES, "num_hidden_layers": 1, "image_size": 16, "patch_size": 4},
+        "mm_tokens_per_image": 4,
+        "image_token_index": IMAGE,
+    },
+    "gemma4": {
+        "text_config": {**_IDS, **_GEMMA4, "max_position_embeddings": 256, "pad_token_id": EOS},
+        "vision_config": {**_SIZES, "num_hidden_layers": 1, "head_dim": 8, "patch_size": 2, "pooling_kernel_size": 2},
+        "image_token_id": IMAGE,
+    },
     "lfm2": {**_SIZES, "layer_types": ["conv", "full_attention"]},  # its convolutions keep it off the fast path
 }
 FAST = ["llama", "qwen2", "qwen3", "gemma3_text", "gpt2"]
 EXPERTS = ["qwen3_moe", "granitemoe", "deepseek_v3"]
 VISION = ["qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen2_5_vl", "idefics3"]
-VARIANTS = ["gemma2", "gemma4_text", "gpt_oss", "ministral3"]
-"""Their attention has a soft cap, heads that differ by layer, sinks, or a scale that grows with the position."""
+VARIANTS = ["gemma2", "gemma4_text", "gpt_oss", "ministral3", "phi3"]
+"""Their attention has a soft cap, heads that differ by layer, sinks, a scale by position, or LongRoPE."""
+GEMMA_VISION = ["gemma3", "gemma4"]
 SLOW = ["lfm2"]
 
 
@@ -165,7 +185,7 @@ def make_tokenizer(template=TEMPLATE):
 
 def make_model(family="llama", *, spread=0.25, seed=0, **changes):
     """Every weight is drawn wide, biases and norms too, because a near-uniform model hides most faults."""
-    sees = family in VISION
+    sees = family in VISION + GEMMA_VISION
     settings = copy.deepcopy({**({} if sees else _IDS), **_CONFIGS[family], **changes})
     torch.manual_seed(seed)
     auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
@@ -180,14 +200,24 @@ def make_model(family="llama", *, spread=0.25, seed=0, **changes):
 
 def save_model(folder, model=None, tokenizer=None):
     (model := model or make_model()).save_pretrained(folder)
-    if model.config.model_type in VISION:
+    if model.config.model_type in VISION + GEMMA_VISION:
         tokenizer = _save_processor(folder, model.config.model_type)
     (tokenizer or make_tokenizer()).save_pretrained(folder)
     return str(folder)
 
 
 def _save_processor(folder, family):
-    if family == "idefics3":
+    if family in GEMMA_VISION:
+        words, image = (
+            ["<image>", "<boi>", "<eoi>", "<audio>", "<boa>", "<eoa>"],
+            "<boi>" if family == "gemma3" else "<image>",
+        )
+        options = {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 16, "width": 16}}
+        if family == "gemma4":
+            sizes = {"patch_size": 2, "pooling_kernel_size": 2, "max_soft_tokens": 70}
+            options = {"image_processor_type": "Gemma4ImageProcessor", **sizes}
+        (folder / "processor_config.json").write_text('{"image_seq_length": 4}')
+    elif family == "idefics3":
         words, image = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"], "<image>"
         sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
         options = {"image_processor_type": "Idefics3ImageProcessor", **sizes}
@@ -201,6 +231,8 @@ def _save_processor(folder, family):
     parts = "{% for p in m.content %}{{ '" + image + "' if p.type == 'image' else p.text }}{% endfor %}"
     tokenizer = make_tokenizer(TEMPLATE.replace("{{ m.content }}", parts))
     tokenizer.add_tokens(words, special_tokens=True)
+    if family in GEMMA_VISION:
+        tokenizer._set_model_specific_special_tokens({f"{word[1:-1]}_token": word for word in words})
     return tokenizer
 
 

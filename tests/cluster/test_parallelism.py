@@ -46,6 +46,8 @@ IN_FLOAT32 = {
     "context-dense": ("llama", {"cp": 2}, {"algorithm": PPO}),
     "context-moe": ("qwen3_moe", {"cp": 2}, {}),
     "context-expert": ("deepseek_v3", {"cp": 2, "ep": 2}, {"recompute": True}),
+    "context-sinks": ("gpt_oss", {"cp": 2}, {}),
+    "context-shared-keys": ("gemma4_text", {"cp": 2}, {"recompute": True}),
     "context-vision": ("qwen3_vl", {"cp": 2}, {"image": True}),
 }
 HALF = "expert-lora-bfloat16"

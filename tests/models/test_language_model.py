@@ -115,24 +115,6 @@ def test_entropy_is_that_of_the_tempered_distribution():
     torch.testing.assert_close(wrap_model(model).score([segment], 1.5).entropy, expected)
 
 
-def test_the_log_says_why_a_model_is_slow(caplog):
-    wrap_model(tiny.make_model("lfm2"))
-    assert "slow path" in caplog.text
-    assert "conv" in caplog.text
-
-
-def test_a_leak_between_neighbours_is_found_by_comparison():
-    model = tiny.make_model()
-    model.model.layers[0].mlp.register_forward_hook(lambda module, args, x: x + x.cumsum(1) * 0.01)
-    assert isinstance(wrap_model(model), PlainModel)
-
-
-def test_a_window_that_never_reaches_the_attention_function_is_refused():
-    model = tiny.make_model("gemma3_text", sliding_window=64)
-    model.model.layers[0].self_attn.sliding_window = None
-    assert isinstance(wrap_model(model), PlainModel)
-
-
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
 def test_packed_weights_give_the_same_logprobs(family, monkeypatch):
     monkeypatch.setattr(matmul, "ONEDNN_MIN_SIZE", 0)

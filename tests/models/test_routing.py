@@ -15,7 +15,7 @@ from rollwright.models.packing import Context
 from rollwright.models.views import for_learning
 from tests import tiny
 
-FAMILIES = [*tiny.EXPERTS, "qwen3_5_moe"]
+FAMILIES = [*tiny.EXPERTS, "qwen3_5_moe", "gpt_oss", "gemma4_text"]
 
 
 @contextmanager
@@ -26,6 +26,8 @@ def forced(model, routes):
             logits = output[0].gather(1, experts)
             if model.config.model_type == "deepseek_v3":
                 return output[0], 2.5 * logits.sigmoid() / logits.sigmoid().sum(-1, keepdim=True), experts
+            if model.config.model_type == "gemma4_text":  # its first output is probabilities
+                return output[0], router.per_expert_scale[experts] * logits / logits.sum(-1, keepdim=True), experts
             return output[0], logits.softmax(-1), experts
 
         return hook
@@ -80,7 +82,7 @@ async def test_old_routes_are_replayed_and_the_router_still_learns(family, devic
         scores.logprobs.mean().backward()
         ours, theirs = ({name: weight.grad for name, weight in each.named_parameters()} for each in (model, plain))
         torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
-        routers = [name for name in ours if name.endswith(("mlp.gate.weight", "router.weight"))]
+        routers = [name for name in ours if name.endswith(("mlp.gate.weight", "router.weight", "router.proj.weight"))]
         assert all(ours[name].abs().max() > 1e-4 for name in routers)
 
 

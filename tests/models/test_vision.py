@@ -75,6 +75,25 @@ async def test_on_the_slow_path_sampler_and_learner_agree(family, folder_of, dev
     assert (await tiny.make_learner(policy, device).compare(segments)).max_abs < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("family", "both_ways", "path"),
+    [("gemma3", False, PlainModel), ("gemma4", "vision", PlainModel), ("gemma4", None, PackedModel)],
+)
+async def test_gemma_is_right_with_images_on_its_path(family, both_ways, path, folder_of, device):
+    text = {**tiny._CONFIGS[family]["text_config"], "use_bidirectional_attention": both_ways}
+    model, (chat, contexts) = tiny.make_model(family, text_config=text), read(folder_of(family), ROWS[:2])
+    policy = wrap_model(copy.deepcopy(model), with_image=chat.read_sample_image())
+    assert isinstance(policy, path)
+    segments = [tiny.unscored(each, tiny.random_ids(5, 0)) for each in contexts]
+    check_against_plain(for_learning(policy, recompute=False), model, segments=segments, tolerance=5e-4)
+    asked = requests_for(contexts)[-1]
+    assert tiny.gap(model, asked, await tiny.make_engine(policy, device).generate(asked)) < 5e-4
+
+
+def test_gemma_on_text_alone_takes_the_fast_path():
+    assert isinstance(wrap_model(tiny.make_model("gemma3")), PackedModel)
+
+
 async def test_an_image_goes_through_the_tower_once_for_a_group_and_again_after_an_update(folder_of, device):
     model, (_, contexts) = tiny.make_model("qwen3_5"), read(folder_of("qwen3_5"))
     policy, passes = wrap_model(model), []

@@ -27,7 +27,7 @@ class Flops:
     def __init__(self, policy: LanguageModel) -> None:
         model, text = policy.model, policy.model.config.get_text_config()
         self._text, self._vision = text, getattr(model.config, "vision_config", None)
-        self._shares_prefixes = isinstance(policy, PackedModel)
+        self._shares_prefixes, self._rope_switch = isinstance(policy, PackedModel), policy.rope_switch
         # The FLOPs of each part's matrix products for one token: of all its weights, and of those that train.
         self._forward: Counter[str] = Counter()
         self._trained: Counter[str] = Counter()
@@ -53,6 +53,7 @@ class Flops:
 
     def of_scoring(self, segments: Sequence[Segment], *, learns: bool) -> float:
         contexts = [Context.to_score(each) for each in segments]
+        contexts = [each for context in contexts for each in context.readings(self._rope_switch)]
         sizes = lengths = [len(each.ids) for each in contexts]
         images = [each.pixels for each in contexts if each.pixels is not None]
         scored = sum(sizes)

@@ -1,63 +1,135 @@
-"""Decide, by trying it, whether a model gives its own results when it runs on packed tokens."""
+"""Decide, by trying it, whether a model runs on packed tokens, runs one sequence at a time, or cannot be trained."""
 
 import logging
 import operator
-from collections.abc import Callable
-from dataclasses import replace
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rollwright.core.types import Generation, Segment
-from rollwright.models.attention import IMPLEMENTATION, Kernel, SpanAttention, VarlenAttention
+from rollwright.core.errors import InputError
+from rollwright.core.types import Segment
+from rollwright.models.attention import IMPLEMENTATION, BlockAttention, Kernel, SpanAttention, VarlenAttention
 from rollwright.models.blockwise import Scoring
+from rollwright.models.comparison import (
+    Probe,
+    Reading,
+    Tolerance,
+    gradient_gap,
+    kernel_gap,
+    logprob_gap,
+    shrunk,
+    watching_masks,
+)
 from rollwright.models.kernels.cpu_attention import TreeAttention, has_tree_attention
 from rollwright.models.language_model import KeyValueShape, LanguageModel, PackedModel, PlainModel
 from rollwright.models.packing import Context
 from rollwright.models.parts import decoder_of, layer_types
+from rollwright.models.pretrained import quiet
 from rollwright.models.recurrence import RememberingRecurrence, intercept_mixers
+from rollwright.models.rope import intercept_rope, pin_dynamic_rope
 from rollwright.models.routing import intercept_routers
 from rollwright.models.views import view_of
 
 log = logging.getLogger(__name__)
 
-# The mean gap in logprobs that rounding explains.
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.05, torch.bfloat16: 0.15}
+Run = Callable[[Callable[[], Any]], Any]
+"""Calls a function that uses the model's parts without calling the model."""
+
+_FALLBACKS: dict[Kernel, str] = {
+    SpanAttention: "FlashAttention cannot serve this model (%s), so SDPA runs span by span.",
+    BlockAttention: "No fused attention kernel can serve this model (%s), so plain operators do.",
+}
 
 
 class NoFastPath(Exception):
     """Its text says why the model cannot run on packed tokens."""
 
 
+class _Failed(Exception):
+    """One way of running the model has failed. Its text says how."""
+
+
+@dataclass(frozen=True)
+class _Expected:
+    """What the plain forward gives for the probe."""
+
+    probe: Probe
+    text: Reading
+    with_image: Tensor | None
+    images_look_ahead: bool
+    tolerance: Tolerance
+
+
 def wrap_model(model: PreTrainedModel, *, replay: bool = True, with_image: Segment | None = None) -> LanguageModel:
     """Return the model on the fastest path that is right. `with_image` is a sample prompt, if the run has images."""
+    pin_dynamic_rope(model)
+    view = view_of(model)  # before a backward pass can leave a part of its graph in a module's state
+    expected = _read_plainly(model, with_image)
     try:
-        return to_fast_path(view_of(model), replay, with_image)
+        return _fastest(view, replay, expected, operator.call)
     except NoFastPath as reason:
-        lost = " and without routing replay" if replay and _has_experts(model) else ""
-        log.warning("This model takes the slow path, one sequence at a time%s, because %s.", lost, reason)
-        return PlainModel(model)
+        policy = _slow_path(model, expected)
+        lost = [] if policy.caches else ["a cache"]
+        lost += ["routing replay"] if replay and _has_experts(model) else []
+        without = f" and without {' or '.join(lost)}" if lost else ""
+        log.warning("This model takes the slow path, one sequence at a time%s, because %s.", without, reason)
+        return policy
 
 
-@torch.no_grad()
 def to_fast_path(
-    model: PreTrainedModel, replay: bool, with_image: Segment | None, run: Callable[..., Any] = operator.call
+    model: PreTrainedModel, replay: bool, with_image: Segment | None, run: Run = operator.call
 ) -> PackedModel:
-    """Switch the model itself to the fastest kernel that keeps its logprobs. Each attempt is passed to `run`."""
-    segments = _probe_segments(model, with_image)
-    expected, reason = PlainModel(model).score(segments, 1.0).logprobs, ""
+    """Switch the model itself to the fastest kernel that keeps its logprobs and their gradient."""
+    pin_dynamic_rope(model)
+    return _fastest(model, replay, _read_plainly(model, with_image), run)
+
+
+def _read_plainly(model: PreTrainedModel, with_image: Segment | None) -> _Expected:
+    """Run the model's own forward, and refuse a model that no path could train."""
+
+    def score(segments: list[Segment]) -> Tensor:
+        return PlainModel(model).score(segments, 1.0).logprobs
+
+    name = _name(model)
+    try:
+        with _attempt(model):
+            probe = Probe.of(model, with_image)
+            text = probe.read(model, score)
+            tolerance = probe.tolerance(model, score, text)
+            with watching_masks(model) as looks_ahead:
+                of_image = score(probe.with_image) if probe.with_image else None
+    except _Failed as failure:
+        given = "text" if with_image is None else "text and images"
+        raise InputError(f"{name} cannot be trained: its own forward fails on {given}, with: {failure}") from failure
+    if not all(each.isfinite().all() for each in (text.logprobs, of_image) if each is not None):
+        if model.dtype == torch.float16:
+            raise InputError(f'{name} overflows in float16: its logprobs are not finite. Set model.dtype = "float32".')
+        raise InputError(f"{name} gives logprobs that are not finite. Its weights may be damaged.")
+    if text.leaks:
+        raise InputError(f"{name} is not a causal language model: its predictions depend on later tokens.")
+    return _Expected(probe, text, of_image, any(looks_ahead), tolerance)
+
+
+def _fastest(model: PreTrainedModel, replay: bool, expected: _Expected, run: Run) -> PackedModel:
+    if expected.images_look_ahead:
+        raise NoFastPath("the tokens of an image attend to each other in both directions")
+    reason = ""
     for kernel in _kernels_for(model):
         try:
-            policy: PackedModel = run(partial(_try_kernel, model, kernel, replay, segments, expected))
-        except Exception as error:  # whatever the cause, the next path is slower and no less right
-            reason = str(error).partition("\n")[0] or type(error).__name__
+            with _attempt(model):
+                policy = _try_kernel(model, kernel, replay, expected, run)
+        except _Failed as failure:  # whatever the cause, the next path is slower and no less right
+            reason = str(failure)
             continue
         if reason:
-            log.warning("FlashAttention cannot serve this model (%s), so SDPA runs span by span.", reason)
+            log.warning(_FALLBACKS[kernel], reason)
         if replay and policy.routers is None and _has_experts(model):
             log.warning("This model's routers are of an unknown kind, so their routes are not replayed.")
         return policy
@@ -65,65 +137,115 @@ def to_fast_path(
 
 
 def _kernels_for(model: PreTrainedModel) -> list[Kernel]:
-    if has_tree_attention(model.device, model.dtype):
-        return [TreeAttention]
-    is_half = model.device.type == "cuda" and model.dtype != torch.float32
-    flash = is_half and torch.cuda.get_device_capability(model.device) >= (8, 0)
-    return [VarlenAttention, SpanAttention] if flash else [SpanAttention]
+    if model.device.type != "cuda":
+        return [TreeAttention if has_tree_attention(model.device, model.dtype) else BlockAttention]
+    if model.dtype != torch.float32 and torch.cuda.get_device_capability(model.device) >= (8, 0):
+        return [VarlenAttention, SpanAttention, BlockAttention]
+    return [SpanAttention, BlockAttention]
 
 
-def _try_kernel(
-    model: PreTrainedModel, kernel: Kernel, replay: bool, segments: list[Segment], expected: Tensor
-) -> PackedModel:
-    decoder = decoder_of(model)
+def _try_kernel(model: PreTrainedModel, kernel: Kernel, replay: bool, expected: _Expected, run: Run) -> PackedModel:
+    decoder, probe, limit = decoder_of(model), expected.probe, expected.tolerance
     decoder.set_attn_implementation(IMPLEMENTATION)  # a vision tower keeps its own attention
+    intercept_rope(decoder, model.config.get_text_config())
     hybrid, routers = intercept_mixers(decoder), intercept_routers(decoder) if replay else None
-    policy = _inspected(PackedModel(model, kernel, hybrid, routers), Context(segments[0].ids))
-    gap = float((policy.score(segments, 1.0).logprobs - expected).abs().mean())
-    if not gap <= _TOLERANCE[model.dtype]:
-        raise NoFastPath(f"packing changes its logprobs by {gap:.2g}")
+    policy: PackedModel = run(partial(_inspected, PackedModel(model, kernel, hybrid, routers), expected))
+
+    def score(segments: list[Segment]) -> Any:
+        return run(lambda: policy.score(segments, 1.0).logprobs)
+
+    text = probe.read(model, score)
+    _require(logprob_gap(text.logprobs, expected.text.logprobs), limit.logprobs, "packing changes its logprobs")
+    if text.leaks:
+        raise _Failed("packing lets its sequences see each other")
+    _require(gradient_gap(text.gradient, expected.text.gradient), limit.gradient, "packing changes its gradient")
+    if expected.with_image is not None:
+        gap = logprob_gap(score(probe.with_image), expected.with_image)
+        _require(gap, limit.logprobs, "packing changes its logprobs after an image")
     return policy
 
 
-def _inspected(policy: PackedModel, context: Context) -> PackedModel:
-    """Note what each layer caches, and refuse what a comparison over a few tokens could miss."""
-    config = policy.model.config.get_text_config()
+def _inspected(policy: PackedModel, expected: _Expected) -> PackedModel:
+    """Note what each layer caches, and refuse what a comparison of the whole model over a few tokens could miss."""
+    config, device = policy.model.config.get_text_config(), policy.model.device
     kinds = set(layer_types(config))
     others = kinds - {"full_attention", "sliding_attention"} - ({"linear_attention"} if policy.hybrid else set())
     if others:
-        raise NoFastPath(f"it has layers of the type {', '.join(sorted(others))}")
+        raise _Failed(f"it has layers of the type {', '.join(sorted(others))}")
 
-    tokens, flat = policy.lay_out([context])
-    attend, recur = policy.kernel(tokens, policy.model.device), RememberingRecurrence(tokens, policy.model.device)
-    layers, windows = [], []
+    tokens, flat = policy.lay_out([Context(expected.probe.text[0].ids)])
+    attend, recur = policy.kernel(tokens, device), RememberingRecurrence(tokens, device)
+    layers, windows, tried = [], [], set()
 
     def watch(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         layers.append(KeyValueShape(key.shape[1], key.shape[2], value.shape[2]))
         windows.append(scoring.window)
+        if query.is_cuda and (kind := (query.shape, layers[-1], scoring.window)) not in tried:
+            tried.add(kind)
+            gap = kernel_gap(policy.kernel, (query, key, value), scoring)
+            _require(gap, expected.tolerance.kernel, "the kernel differs from plain operators")
         return attend(query, key, value, scoring)
 
     _, routing = policy.hidden(flat, watch, recur)
     states = [state.to("meta") for state in recur.states[0]]
-    if not layers or len(layers) + len(states) // 2 < config.num_hidden_layers:
-        raise NoFastPath("not all of its layers use transformers' attention interface")
+    if not layers or len(layers) + len(states) // 2 < len(layer_types(config)):
+        raise _Failed("not all of its layers use transformers' attention interface")
     if "sliding_attention" in kinds and not any(windows):
-        raise NoFastPath("its sliding window is known only to its attention mask")
+        raise _Failed("its sliding window is known only to its attention mask")
     routers = policy.routers if routing is not None and routing.is_complete else None
-    copies = policy.model.device.type == "cuda"
-    return replace(policy, layers=layers, states=states, routers=routers, copies_prefixes=copies)
+    return replace(policy, layers=layers, states=states, routers=routers, copies_prefixes=device.type == "cuda")
+
+
+def _slow_path(model: PreTrainedModel, expected: _Expected) -> PlainModel:
+    """Return the model with its own cache if sampling then agrees with scoring, and otherwise without one."""
+    short, _, long = expected.probe.text
+    segments = [replace(each, mask=each.mask.cumsum() > 4) for each in (short, long, *expected.probe.with_image)]
+    for policy in (PlainModel(model), PlainModel(model, caches=False)):
+        try:
+            with _attempt(model):
+                gap = logprob_gap(_as_sampled(policy, segments), policy.score(segments, 1.0).logprobs)
+                _require(gap, expected.tolerance.logprobs, "later tokens change the logprobs of earlier ones")
+            return policy
+        except _Failed as failure:
+            reason = failure
+    raise InputError(f"{_name(model)} cannot be sampled from a token at a time: {reason}.") from reason
+
+
+def _as_sampled(policy: PlainModel, segments: list[Segment]) -> Tensor:
+    """Return the logprobs of the segments' last tokens as the engine would get them: a token of each in turn."""
+    caches: list[object] = [None] * len(segments)
+    logprobs: list[list[Tensor]] = [[] for _ in segments]
+    for left in range(max(each.trained_tokens for each in segments), 0, -1):
+        for index, segment in enumerate(segments):
+            if left <= segment.trained_tokens:
+                logits, caches[index] = policy.extend(Context(segment.ids[:-left], segment.pixels), caches[index])
+                logprobs[index].append(logits.float().log_softmax(-1)[int(segment.ids[-left])])
+    return torch.stack([each for row in logprobs for each in row])
+
+
+@contextmanager
+def _attempt(model: PreTrainedModel) -> Iterator[None]:
+    """Run the probe, and turn any error into `_Failed`, except a lack of memory, which says nothing of the model."""
+    try:
+        with torch.no_grad(), quiet(), shrunk(model):
+            yield
+    except (_Failed, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        # The CPU's allocator, cuBLAS and the CUDA runtime raise a plain RuntimeError.
+        if re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error)):
+            raise torch.OutOfMemoryError(str(error)) from error
+        raise _Failed(str(error).strip().partition("\n")[0][:200] or type(error).__name__) from error
+
+
+def _require(gap: float, limit: float, fault: str) -> None:
+    if not gap <= limit:
+        raise _Failed(f"{fault} by {gap:.2g}")
+
+
+def _name(model: PreTrainedModel) -> str:
+    return f"The model {model.name_or_path or model.config.model_type!r}"
 
 
 def _has_experts(model: PreTrainedModel) -> bool:
     return any(name.endswith(".experts") for name, _ in model.named_modules())
-
-
-def _probe_segments(model: PreTrainedModel, with_image: Segment | None) -> list[Segment]:
-    """Return two sequences with a shared prefix, and a third that any leak between neighbours would change."""
-    vocabulary = model.config.get_text_config().vocab_size
-    first, second, third = np.random.default_rng(0).integers(vocabulary, size=(3, 12), dtype=np.int32)
-    second[:5] = first[:5]
-    segments = [replace(Segment.of_context(ids), mask=np.arange(len(ids)) > 0) for ids in (first, second, third)]
-    if with_image is not None:
-        ids = np.setdiff1d(third, with_image.ids, assume_unique=True).tolist()  # so none is a placeholder
-        segments.append(with_image.extended(Generation(ids, [0.0] * len(ids), [0] * len(ids), "length")))
-    return segments

@@ -1,5 +1,6 @@
 """A transformers model as the engine and the learner use it, on the fast path or the plain one."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,12 +13,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rollwright.core.types import Pixels, Segment
-from rollwright.models import vision
+from rollwright.models import rope, vision
 from rollwright.models.attention import Attend, Kernel
 from rollwright.models.logprobs import Scores, score_in_chunks
 from rollwright.models.lora import Adapter
 from rollwright.models.packing import Context, Pack, pack, pack_rests
-from rollwright.models.parts import decoder_of
+from rollwright.models.parts import decoder_of, head_of
 from rollwright.models.recurrence import Recur, RowRecurrence
 from rollwright.models.routing import FREE, RouteShape, Routing
 
@@ -36,7 +37,12 @@ class LanguageModel(ABC):
     @property
     def width(self) -> int:
         """The size of the hidden state that the output head reads."""
-        return int(self.model.get_output_embeddings().weight.shape[1])
+        return int(head_of(self.model).weight.shape[1])
+
+    @property
+    def rope_switch(self) -> int | None:
+        """The length past which a sequence is read with other rotary frequencies, if the model has such a length."""
+        return rope.switch_of(self.model.config.get_text_config())
 
     def _tensor(self, indices: Any) -> Tensor:
         return torch.as_tensor(indices, dtype=torch.int64, device=self.model.device)
@@ -63,6 +69,8 @@ class PackedInputs:
     images: Sequence[Pixels] = ()
     feature_rows: NDArray[np.int64] | None = None
     """[tokens]: -1, or the row of the images' features that stands in for the token."""
+    is_long: NDArray[np.bool_] | None = None
+    """[tokens]: whether its sequence has passed RoPE's switch. None if none has."""
 
 
 @dataclass(frozen=True)
@@ -104,11 +112,15 @@ class PackedModel(LanguageModel):
         return scores._replace(values=_values(head, hidden))
 
     def lay_out(self, contexts: Sequence[Context]) -> tuple[Pack, PackedInputs]:
-        """Pack whole sequences for one forward pass."""
+        """Pack whole sequences for one forward pass. One that is read twice has a path that changes at the switch."""
+        readings = [context.readings(self.rope_switch) for context in contexts]
+        contexts = [context for each in readings for context in each]
         tokens = pack([context.keys for context in contexts])
         images, rows = _feature_rows(contexts)
         feature_rows = tokens.flatten(rows) if images else None
-        return tokens, replace(self._inputs(tokens, contexts), images=images, feature_rows=feature_rows)
+        inputs = replace(self._inputs(tokens, contexts), images=images, feature_rows=feature_rows)
+        paths = iter(tokens.paths)
+        return replace(tokens, paths=[_spliced([next(paths) for _ in each]) for each in readings]), inputs
 
     def lay_out_rests(self, rests: Sequence[tuple[Context, int]]) -> tuple[Pack, PackedInputs]:
         """Pack contexts without their cached first tokens, whose count comes with each. Images must be among those."""
@@ -130,13 +142,14 @@ class PackedModel(LanguageModel):
         axes = vision.position_axes(self.model)
         if axes > 1:
             positions = positions[:, None].expand(axes, 1, -1)
-        output = decoder_of(self.model)(**inputs, position_ids=positions, use_cache=False, attend=attend)
+        with rope.marking_long_tokens(None if flat.is_long is None else self._tensor(flat.is_long).bool()):
+            output = decoder_of(self.model)(**inputs, position_ids=positions, use_cache=False, attend=attend)
         return output.last_hidden_state.squeeze(0), inputs.get("routing")
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, width] to [tokens, vocabulary]. The check at load time shows that the model does no more."""
         config = self.model.config.get_text_config()
-        logits: Tensor = self.model.get_output_embeddings()(hidden)
+        logits: Tensor = head_of(self.model)(hidden)
         if factor := getattr(config, "logit_scale", None):
             logits = logits * factor
         if divisor := getattr(config, "logits_scaling", None):
@@ -148,7 +161,8 @@ class PackedModel(LanguageModel):
     def _inputs(self, tokens: Pack, contexts: Sequence[Context]) -> PackedInputs:
         ids = tokens.flatten([context.ids for context in contexts])
         positions = tokens.flatten([vision.positions_of(self.model, context).T for context in contexts]).T
-        return PackedInputs(ids, positions, self._routes(tokens, contexts))
+        is_long = tokens.flatten([np.full(len(context.ids), context.is_long) for context in contexts])
+        return PackedInputs(ids, positions, self._routes(tokens, contexts), is_long=is_long if is_long.any() else None)
 
     def _routes(self, tokens: Pack, contexts: Sequence[Context]) -> NDArray[np.int16] | None:
         if self.routers is None or all(context.routes is None for context in contexts):
@@ -165,24 +179,47 @@ class PackedModel(LanguageModel):
 class PlainModel(LanguageModel):
     """The slow path, which is right for any causal model: one sequence at a time through its own forward."""
 
+    caches: bool = True
+    """The model's own cache works. Without it, the whole context is read for each new token."""
+
     def score(self, segments: Sequence[Segment], temperature: float, value_head: nn.Module | None = None) -> Scores:
-        parts = []
+        parts, has_head = [], value_head is not None
         for segment in segments:
-            inputs = vision.plain_inputs(self.model, Context.to_score(segment))
-            output = self.model(**inputs, use_cache=False, output_hidden_states=value_head is not None)
-            places, targets = self._tensor(_predictors(segment)), self._tensor(segment.ids[segment.mask])
-            logits = output.logits.squeeze(0).index_select(0, places)
-            scores = score_in_chunks(torch.clone, logits, targets, temperature, logits.shape[1])
-            if value_head is not None:
-                scores = scores._replace(values=_values(value_head, output.hidden_states[-1][0, places]))
-            parts.append(scores)
+            waiting = _predictors(segment)
+            for context in reversed(Context.to_score(segment).readings(self.rope_switch)):
+                places, waiting = np.split(waiting, [np.searchsorted(waiting, len(context.ids))])
+                inputs, from_end = vision.plain_inputs(self.model, context), places - len(context.ids)
+                output = self._forward(inputs, -from_end[0], use_cache=False, output_hidden_states=has_head)
+                logits, targets = output.logits[0, self._tensor(from_end)], self._tensor(segment.ids[places + 1])
+                scores = score_in_chunks(torch.clone, logits, targets, temperature, logits.shape[1])
+                if has_head:
+                    hidden = output.hidden_states[-1][0, self._tensor(from_end)]
+                    scores = scores._replace(values=_values(value_head, hidden))
+                parts.append(scores)
         return Scores.join(parts)
 
     def extend(self, context: Context, cache: object) -> tuple[Tensor, object]:
         """Return the next logits [vocabulary] and a cache. `cache` is None, or holds all but the last token."""
+        if not self.caches:
+            return self._forward(vision.plain_inputs(self.model, context), 1, use_cache=False).logits[
+                0, -1
+            ].clone(), None
+        if len(context.ids) - 1 == self.rope_switch:
+            cache = None
         inputs = vision.plain_inputs(self.model, context, last_only=cache is not None)
-        output = self.model(**inputs, cache=cache, use_cache=True)
+        output = self._forward(inputs, 1, cache=cache, use_cache=True)
         return output.logits[0, -1].clone(), output.cache
+
+    def _forward(self, inputs: dict[str, Any], wanted: int, **options: Any) -> Any:
+        """Call the model for the logits of the last `wanted` tokens. Some give those of all tokens."""
+        if "logits_to_keep" in inspect.signature(type(self.model).forward).parameters:
+            options["logits_to_keep"] = int(wanted)
+        return self.model(**inputs, **options)
+
+
+def _spliced(paths: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
+    """Join the paths of a context's readings: the last one's as far as it goes, and then the first one's."""
+    return np.concatenate([paths[-1], paths[0][len(paths[-1]) :]])
 
 
 def _feature_rows(contexts: Sequence[Context]) -> tuple[list[Pixels], list[NDArray[np.int64]]]:

@@ -1,7 +1,7 @@
 """Lay sequences out as one flat run of tokens, with no padding and every shared prefix held once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -109,17 +109,32 @@ class Context:
     pixels: Pixels | None = None
     routes: Routes | None = None
     """The routes to replay for the first `len(routes)` tokens. The others route freely."""
+    first_scored: int | None = None
+    """The first position whose prediction is wanted, if that is not just the last."""
+    is_long: bool = False
+    """It is read with the frequencies that LongRoPE has for sequences past its switch."""
 
     @classmethod
     def to_score(cls, segment: Segment) -> "Context":
         """Return the tokens that must be read to score a segment: those before its last trained one."""
         end, routes = _end(segment), resolve_routes(segment.routes)
-        return cls(segment.ids[:end], segment.pixels, None if routes is None else routes[:end])
+        return cls(segment.ids, segment.pixels, routes, int(segment.mask.argmax()) - 1).first(end)
+
+    def first(self, count: int) -> "Context":
+        return replace(self, ids=self.ids[:count], routes=None if self.routes is None else self.routes[:count])
+
+    def readings(self, switch: int | None) -> list["Context"]:
+        """Return the context as RoPE's switch has it read. Predictions from before the switch need a short one too."""
+        if switch is None or len(self.ids) <= switch:
+            return [self]
+        has_short = self.first_scored is not None and self.first_scored < switch
+        return [replace(self, is_long=True), *([self.first(switch)] if has_short else [])]
 
     @cached_property
     def keys(self) -> Keys:
         """[tokens]. Two sequences compute the same for as long as their keys are equal; equal ids are not enough."""
-        return _keys(self.ids, self.pixels, self.routes)
+        keys = _keys(self.ids, self.pixels, self.routes)
+        return ~keys if self.is_long else keys
 
 
 def keys_to_score(segment: Segment) -> Keys:

@@ -7,12 +7,22 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rollwright.core.errors import InputError
+
 ModelPart = Literal["decoder", "head", "projector", "tower"]
 
 
 def decoder_of(model: PreTrainedModel) -> Any:
     """Return the stack of text layers, without the output head."""
     return model.get_decoder() if hasattr(model.config, "vision_config") else model.base_model
+
+
+def head_of(model: PreTrainedModel) -> Any:
+    """Return the output head. Some vision models leave it to the language model inside them."""
+    parts = (each.get_output_embeddings() for each in model.modules() if isinstance(each, PreTrainedModel))
+    if (head := next((each for each in parts if each is not None), None)) is None:
+        raise InputError(f"The model is a {model.config.model_type}, which has no output head for tokens.")
+    return head
 
 
 def layers_in(module: nn.Module) -> list[nn.Module]:
@@ -23,7 +33,7 @@ def layers_in(module: nn.Module) -> list[nn.Module]:
 def layer_types(config: PreTrainedConfig) -> list[str]:
     """Return the kind of each layer of a text config, such as `full_attention` or `linear_attention`."""
     usual = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
-    return getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers
+    return getattr(config, "layer_types", None) or [usual] * getattr(config, "num_hidden_layers", 0)
 
 
 def experts_per_token(config: PreTrainedConfig) -> int | None:
@@ -33,7 +43,7 @@ def experts_per_token(config: PreTrainedConfig) -> int | None:
 
 def parts_of(model: PreTrainedModel) -> dict[str, tuple[nn.Module, ModelPart]]:
     """Return every module by its name, with the part of the model that it is in."""
-    decoder, head = set(decoder_of(model).modules()), set(model.get_output_embeddings().modules())
+    decoder, head = set(decoder_of(model).modules()), set(head_of(model).modules())
 
     def part(name: str, module: nn.Module) -> ModelPart:
         if module in decoder:

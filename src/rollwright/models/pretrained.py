@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.utils import logging as transformers_logging
 
 from rollwright.core.errors import InputError
@@ -16,12 +16,17 @@ OPTIONAL = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_f
 def read_config(name: str) -> PreTrainedConfig:
     with reading(name, "config"):
         config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    try:
+        config.get_text_config()
+    except ValueError:  # it has several text parts, as a model from text to music has
+        raise InputError(f"The model {name!r} is a {config.model_type}, not a causal language model.") from None
     return config
 
 
 def takes_images(config: PreTrainedConfig) -> bool:
-    listed = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    return listed and hasattr(config, "vision_config") and not config.is_encoder_decoder
+    """Whether to load it as a vision-language model. A few have no `vision_config`, such as Chameleon."""
+    listed = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+    return listed and (hasattr(config, "vision_config") or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from rollwright.core.types import Pixels
 from rollwright.models.packing import Context
+from rollwright.models.parts import decoder_of
 
 
 def position_axes(model: PreTrainedModel) -> int:
@@ -39,7 +40,9 @@ def embed(model: PreTrainedModel, ids: Tensor, images: Sequence[Pixels], rows: N
     backbone: Any = model.base_model
     outputs = [backbone.get_image_features(**_tensors(model, each), return_dict=True) for each in images]
     places, picked = _on(model, np.flatnonzero(rows >= 0)), _on(model, rows[rows >= 0])
-    embeddings = model.get_input_embeddings()(ids)
+    # A placeholder may lie outside the vocabulary, and Gemma 4 gives its layers the pad token's inputs in its place.
+    ids = ids.index_fill(0, places, getattr(model.config.get_text_config(), "pad_token_id", None) or 0)
+    embeddings, decoder = model.get_input_embeddings()(ids), decoder_of(model)
 
     def gather(features: Sequence[Any]) -> Tensor:
         flat = torch.cat([part.reshape(-1, embeddings.shape[1]) for each in features for part in each])
@@ -47,6 +50,8 @@ def embed(model: PreTrainedModel, ids: Tensor, images: Sequence[Pixels], rows: N
 
     features = gather([each.pooler_output for each in outputs])
     inputs: dict[str, Any] = {"inputs_embeds": embeddings.index_copy(0, places, features)[None]}
+    if getattr(decoder, "hidden_size_per_layer_input", None):
+        inputs["per_layer_inputs"] = decoder.get_per_layer_inputs(ids[None])
     if getattr(outputs[0], "deepstack_features", None):  # Qwen3-VL also adds features to its first layers' outputs
         layers = zip(*(each.deepstack_features for each in outputs), strict=True)
         inputs["deepstack_visual_embeds"] = [gather(layer) for layer in layers]

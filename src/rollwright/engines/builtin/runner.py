@@ -3,14 +3,15 @@
 import copy
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rollwright.core.routes import Routes
+from rollwright.core.routes import Routes, join_routes
 from rollwright.engines.builtin.cache import KVCache
 from rollwright.engines.builtin.decoding import DecodeAttention
 from rollwright.engines.builtin.job import Job
@@ -24,8 +25,9 @@ from rollwright.models.recurrence import RememberingRecurrence, SteppingRecurren
 
 
 class ModelRunner(Protocol):
-    flops: float
-    """FLOPs of all forward passes so far."""
+    @property
+    def flops(self) -> float:
+        """FLOPs of all forward passes so far."""
 
     def logits(self, jobs: Sequence[Job], footprint: Footprint) -> tuple[Tensor, list[Routes | None]]:
         """Return logits [jobs, vocabulary], and the routes of the tokens that each job processed to get them.
@@ -39,7 +41,8 @@ class ModelRunner(Protocol):
 
 def make_runner(policy: LanguageModel, budget: Budget, prefix_cache: PrefixCache) -> ModelRunner:
     if isinstance(policy, PackedModel):
-        return PackedRunner(policy, budget, prefix_cache)
+        runner = PackedRunner(policy, budget, prefix_cache)
+        return runner if policy.rope_switch is None else SwitchingRunner(runner, policy.rope_switch)
     assert isinstance(policy, PlainModel)
     return PlainRunner(policy)
 
@@ -103,7 +106,9 @@ class PackedRunner:
 
     def _decode(self) -> dict[Job, _ModelState]:
         jobs = self._responses.owners
-        flat = PackedInputs(np.array([job.ids[-1] for job in jobs]), np.array([self._positions[job] for job in jobs]))
+        ids, positions = np.array([job.ids[-1] for job in jobs]), np.array([self._positions[job] for job in jobs])
+        is_long = np.array([job.context.is_long for job in jobs])
+        flat = PackedInputs(ids, positions, is_long=is_long if is_long.any() else None)
         self.flops += self._costs.of_pass([1] * len(jobs), [job.length for job in jobs], 0)
         attend = DecodeAttention(self._prefixes, self._responses, self._device)
         hidden, routing = self._policy.hidden(flat, attend, SteppingRecurrence(self._responses.states))
@@ -123,9 +128,12 @@ class PackedRunner:
         to_prefill = [*fresh.values(), *(job for job in jobs if job.input_key != job.prefix_key)]
         found = {job: self._prefix_cache.find(job) for job in to_prefill}
         hits = {job: hit for job, hit in found.items() if hit is not None}
-        if misses := [job for job in to_prefill if job not in hits]:
-            pack, inputs = self._policy.lay_out([job.context for job in misses])
-            self._prefill(misses, rows, pack, inputs, ())
+        misses = [job for job in to_prefill if job not in hits]
+        # Many jobs may pass RoPE's switch in one step, and the scheduler has not counted their tokens.
+        short, long = ([job for job in misses if job.context.is_long == kind] for kind in (False, True))
+        for some in filter(None, [short, *([job] for job in long)]):
+            pack, inputs = self._policy.lay_out([job.context for job in some])
+            self._prefill(some, rows, pack, inputs, ())
         if hits:
             pack, inputs = self._policy.lay_out_rests([(job.context, count) for job, (_, count) in hits.items()])
             self._prefill(list(hits), rows, pack, inputs, list(hits.values()))
@@ -179,6 +187,53 @@ class PackedRunner:
             self._prefilled[job.input_key] = _ModelState(hidden[path[-1]].clone(), routes, position, states)
 
 
+class _LongJob(Job):
+    """Stands in for a job that has passed RoPE's switch. Its request holds all the tokens that the job had then."""
+
+    @cached_property
+    def context(self) -> Context:
+        return replace(super().context, is_long=True)
+
+    @property
+    def processed(self) -> Context:
+        return replace(super().processed, is_long=True)
+
+
+class SwitchingRunner:
+    """Reads a job's tokens again when it passes RoPE's switch, since all their keys and values change there."""
+
+    def __init__(self, runner: PackedRunner, switch: int) -> None:
+        self._runner, self._switch = runner, switch
+        self._long: dict[Job, Job] = {}
+
+    @property
+    def flops(self) -> float:
+        return self._runner.flops
+
+    def logits(self, jobs: Sequence[Job], footprint: Footprint) -> tuple[Tensor, list[Routes | None]]:
+        self._long = {job: self._long.get(job) or self._stand_in(job) for job in jobs if job.length > self._switch}
+        jobs = [self._as_read(job) for job in jobs]
+        prefixes = len({job.prefix_key for job in jobs})  # a prompt is held twice while its rollouts are on both sides
+        return self._runner.logits(jobs, replace(footprint, prefixes=max(prefixes, footprint.prefixes)))
+
+    def cache_turns(self, jobs: Sequence[Job]) -> None:
+        self._runner.cache_turns([self._as_read(job) for job in jobs])
+
+    def _stand_in(self, job: Job) -> Job:
+        ids, routes = (
+            np.append(job.request.ids, np.array(job.ids, np.int32)),
+            join_routes(job.context.routes, *job.routes),
+        )
+        return _LongJob(replace(job.request, ids=ids, routes=routes, prompt_length=job.prefix_length), job.result)
+
+    def _as_read(self, job: Job) -> Job:
+        if (long := self._long.get(job)) is None:
+            return job
+        taken = len(long.request.ids) - len(job.request.ids)
+        long.ids, long.routes = job.ids[taken:], job.routes[taken:]
+        return long
+
+
 class PlainRunner:
     """Runs a model that is off the fast path, with a forward pass and a cache of the model's own for each job."""
 
@@ -193,12 +248,10 @@ class PlainRunner:
             if job in self._caches:
                 context = Context(np.append(job.request.ids, job.ids), job.request.pixels)
                 states[job] = self._policy.extend(context, self._caches[job])
-                self.flops += self._costs.of_pass([1], [job.length], 1)
+                self.flops += self._costs.of_pass([1 if self._policy.caches else job.length], [job.length], 1)
                 continue
             if job.input_key not in prefilled:
-                self.flops += self._costs.of_pass(
-                    [job.length], [job.length], job.length, filter(None, [job.request.pixels])
-                )
+                self.flops += self._costs.of_pass([job.length], [job.length], 1, filter(None, [job.request.pixels]))
                 prefilled[job.input_key] = self._policy.extend(job.context, None)
             states[job] = copy.deepcopy(prefilled[job.input_key])
         self._caches = {job: cache for job, (_, cache) in states.items()}

@@ -38,7 +38,8 @@ class TokenShare:
         own = np.minimum(np.arange(self.start, self.start + self.size), self.total - 1)
         routes = None if flat.routes is None else flat.routes[own]
         rows = None if flat.feature_rows is None else flat.feature_rows[own]
-        return replace(flat, ids=flat.ids[own], positions=flat.positions[..., own], routes=routes, feature_rows=rows)
+        is_long = None if flat.is_long is None else flat.is_long[own]
+        return PackedInputs(flat.ids[own], flat.positions[..., own], routes, flat.images, rows, is_long)
 
     def spread(self, attend: Attend) -> Attend:
         """Return attention that takes and gives this rank's tokens, and lets them see all the others."""

@@ -1,0 +1,218 @@
+"""What is measured of a model when it is loaded: a few short sequences, forwards and backwards.
+
+No weight gets a gradient, and no sequence is long: windows and RoPE's switch are shrunk until the probe passes them.
+"""
+
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from rollwright.core.types import Generation, Segment
+from rollwright.models import rope
+from rollwright.models.attention import BlockAttention, Kernel
+from rollwright.models.blockwise import Scoring
+from rollwright.models.packing import pack, tree_order
+from rollwright.models.parts import decoder_of, layers_in
+from rollwright.models.recompute import recomputed
+
+_LENGTH, _SHARED, _WINDOW, _SWITCH = 12, 5, 4, 8
+
+
+class Tolerance(NamedTuple):
+    """The differences that rounding explains."""
+
+    logprobs: float
+    """The mean gap."""
+    gradient: float
+    """The mean relative error of the gradient at a token's embedding."""
+    kernel: float
+    """The relative error of one attention's output, and of its gradients."""
+
+
+TOLERANCES = {
+    torch.float32: Tolerance(1e-4, 2e-3, 1e-3),
+    torch.float16: Tolerance(0.05, 0.2, 5e-3),
+    torch.bfloat16: Tolerance(0.15, 0.5, 3e-2),
+}
+_ROUNDING_LEAK = 1e-4
+"""A token that the loss does not depend on has a gradient of 0 in any type. This share of the others' is let pass."""
+
+
+class Reading(NamedTuple):
+    """What a model gives for the probe's text."""
+
+    logprobs: Tensor
+    gradient: Tensor
+    """[the probe's distinct ids, width]: of the probe's loss, by their embeddings."""
+    leaks: bool
+    """Whether the loss depends on a later token, or on another sequence."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A short sequence and then two longer ones with a shared prefix, in flat order; and perhaps one with an image."""
+
+    text: list[Segment]
+    with_image: list[Segment]
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, with_image: Segment | None) -> Self:
+        ids = _ordinary_ids(model, 3 * _LENGTH, () if with_image is None else with_image.ids)
+        rows = ids.reshape(3, _LENGTH)
+        alone, first, second = rows[tree_order(list(rows.astype(np.uint64)))]
+        second[:_SHARED] = first[:_SHARED]
+        sequences = alone[: _SWITCH - 1], first, second
+        text = [replace(Segment.of_context(each), mask=np.arange(len(each)) > 0) for each in sequences]
+        response = Generation(first.tolist(), [0.0] * _LENGTH, [0] * _LENGTH, "length")
+        return cls(text, [] if with_image is None else [with_image.extended(response)])
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def read(
+        self, model: PreTrainedModel, score: Callable[[list[Segment]], Tensor], *, jitter: bool = False
+    ) -> Reading:
+        """`score` gives the model's logprobs. The loss leaves out the short sequence and the end of the last.
+
+        `jitter` changes the embeddings in their last bit, which shows how much the model magnifies rounding.
+        """
+        alone, first, second = (each.ids for each in self.text)
+        start, cut = len(alone) - 1, _LENGTH - 3
+        distinct = np.unique(np.concatenate([alone, first, second]))
+        is_read = np.isin(distinct, np.concatenate([first[:-1], second[:cut]]))
+        with _nudged(model, torch.as_tensor(distinct, device=model.device), jitter) as nudge, _recomputing(model):
+            logprobs = score(self.text)
+            loss = logprobs[start : start + _LENGTH - 1 + cut].mean()
+            (gradient,) = torch.autograd.grad(loss, nudge)
+        sizes = gradient.norm(dim=1).cpu().numpy()
+        leaks = sizes[~is_read].max(initial=0) > _ROUNDING_LEAK * sizes[is_read].mean()
+        return Reading(logprobs.detach(), gradient, bool(leaks))
+
+    def tolerance(self, model: PreTrainedModel, score: Callable[[list[Segment]], Tensor], plain: Reading) -> Tolerance:
+        """Fit the type's tolerance to a model. A near-uniform one shows less of a fault, and so is allowed less.
+
+        In half precision some models magnify rounding greatly, and those are allowed three times what a jitter does.
+        """
+        logprobs, gradient, kernel = TOLERANCES[model.dtype]
+        logprobs *= float(plain.logprobs.std().clamp(0.05, 1))
+        if model.dtype != torch.float32:
+            jittered = self.read(model, score, jitter=True)
+            logprobs = max(logprobs, 3 * logprob_gap(jittered.logprobs, plain.logprobs))
+            gradient = max(gradient, 3 * gradient_gap(jittered.gradient, plain.gradient))
+        return Tolerance(logprobs, gradient, kernel)
+
+
+def logprob_gap(actual: Tensor, expected: Tensor) -> float:
+    return float((actual - expected).abs().mean())
+
+
+def gradient_gap(actual: Tensor, expected: Tensor) -> float:
+    """Return the mean relative error of the tokens' gradients."""
+    sizes = expected.norm(dim=1)
+    telling = sizes.isfinite() & (sizes > _ROUNDING_LEAK * sizes.nan_to_num(0, 0).mean())  # float16 may overflow
+    return float(((actual - expected).norm(dim=1) / sizes)[telling].sum() / telling.sum().clamp(min=1))
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def kernel_gap(kernel: Kernel, like: tuple[Tensor, Tensor, Tensor], scoring: Scoring) -> float:
+    """Return a kernel's largest relative error against plain operators, in its output or a gradient.
+
+    The inputs have the heads and the type of a layer's query, key and value. They are random, with sharp scores and
+    more tokens than a kernel's tile, so this holds a kernel far tighter than a whole model's rounding would allow.
+    """
+    device, generator = like[0].device, np.random.default_rng(0)
+    tokens = pack([np.arange(150, dtype=np.uint64), np.r_[:70, 200:290].astype(np.uint64)])
+
+    def random(shape: torch.Size) -> Tensor:
+        return torch.from_numpy(generator.standard_normal((tokens.size, *shape[1:]), np.float32)).to(like[0])
+
+    query, key, value = inputs = [random(each.shape).requires_grad_() for each in like]
+    scoring = replace(scoring, scale=2 * like[0].shape[2] ** -0.5)
+    outputs = [kind(tokens, device)(query, key, value, scoring) for kind in (kernel, BlockAttention)]
+    direction = random(outputs[1].shape)
+    ours, plain = ([each.detach(), *torch.autograd.grad(each, inputs, direction)] for each in outputs)
+    errors = [(a.float() - b.float()).norm() / b.float().norm() for a, b in zip(ours, plain, strict=True)]
+    return float(torch.stack(errors).max())
+
+
+@contextmanager
+def shrunk(model: PreTrainedModel) -> Iterator[None]:
+    """Bring the decoder's sliding windows and RoPE's switch within the probe's length, for a while."""
+    text, modules = model.config.get_text_config(), list(decoder_of(model).modules())
+    configs = [text, *(module.config for module in modules if hasattr(getattr(module, "config", None), "to_dict"))]
+    with ExitStack() as changes:
+        for holder in {id(each): each for each in (*configs, *modules)}.values():
+            if type(window := vars(holder).get("sliding_window")) is int and window > _WINDOW:
+                changes.enter_context(_replaced(vars(holder), "sliding_window", _WINDOW))
+            if longrope := rope.longrope_settings(holder):
+                for settings in (*longrope, vars(holder)):  # transformers copies a config's own value into the others
+                    changes.enter_context(_replaced(settings, rope.SWITCH, _SWITCH))
+        yield
+
+
+@contextmanager
+def watching_masks(model: PreTrainedModel) -> Iterator[list[bool]]:
+    """Note for each mask that a layer of the decoder is given whether it lets a token see a later one."""
+    looks_ahead: list[bool] = []
+
+    def watch(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if isinstance(mask := kwargs.get("attention_mask"), Tensor) and mask.ndim == 4:
+            visible, (queries, keys) = mask if mask.dtype == torch.bool else mask == 0, mask.shape[2:]
+            looks_ahead.append(bool(visible.triu(keys - queries + 1).any()))
+
+    with ExitStack() as hooks:
+        for layer in layers_in(decoder_of(model)):
+            hooks.enter_context(layer.register_forward_pre_hook(watch, with_kwargs=True))
+        yield looks_ahead
+
+
+def _ordinary_ids(model: PreTrainedModel, count: int, taken: Any) -> Any:
+    """Draw ids, distinct if there are enough, and none that the model may take for padding or a placeholder."""
+    text = model.config.get_text_config()
+    settings = [*vars(model.config).items(), *vars(text).items()]
+    special = [each for name, each in settings if name.endswith(("_token_id", "_token_index")) and type(each) is int]
+    ordinary = np.setdiff1d(np.arange(min(text.vocab_size, 20_000)), [*special, *taken])
+    return np.resize(np.random.default_rng(0).permutation(ordinary), count).astype(np.int32)
+
+
+@contextmanager
+def _nudged(model: PreTrainedModel, ids: Tensor, jitter: bool) -> Iterator[Tensor]:
+    """Add zeros [ids, width] to these ids' embeddings. They have a gradient in any layout, on a frozen model too."""
+    embedding: Any = model.get_input_embeddings()
+    nudge = torch.zeros(len(ids), embedding.weight.shape[1], device=ids.device, requires_grad=True)
+
+    def add(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        if jitter:
+            signs = torch.arange(output.shape[-1], device=output.device) % 3 - 1
+            output = output + output * signs * torch.finfo(output.dtype).eps
+        chosen: Tensor = args[0][..., None] == ids
+        return output + (chosen.float() @ nudge).to(output.dtype)
+
+    with embedding.register_forward_hook(add):
+        yield nudge
+
+
+@contextmanager
+def _recomputing(model: PreTrainedModel) -> Iterator[None]:
+    """On an accelerator, whose memory is planned for, only one layer's activations are held at a time."""
+    with ExitStack() as changes:
+        for layer in layers_in(decoder_of(model)) if model.device.type != "cpu" else ():
+            changes.enter_context(_replaced(vars(layer), "forward", recomputed(layer.forward)))
+        yield
+
+
+@contextmanager
+def _replaced(table: MutableMapping[str, Any], key: str, value: object) -> Iterator[None]:
+    before = {key: table[key]} if key in table else {}
+    table[key] = value
+    try:
+        yield
+    finally:
+        del table[key]
+        table.update(before)
