@@ -16,9 +16,11 @@ from rollwright.chat.loading import load_chat
 from rollwright.core.types import Segment
 from rollwright.data.config import DataConfig
 from rollwright.data.prompts import load_prompts
+from rollwright.models import blockwise
 from rollwright.models.config import ModelConfig
 from rollwright.models.fast_path import wrap_model
 from rollwright.models.language_model import PackedModel, PlainModel
+from rollwright.models.packing import Context, shared_length
 from rollwright.models.views import for_learning
 from tests import tiny
 from tests.models.test_language_model import check_against_plain
@@ -75,23 +77,33 @@ async def test_on_the_slow_path_sampler_and_learner_agree(family, folder_of, dev
     assert (await tiny.make_learner(policy, device).compare(segments)).max_abs < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("family", "both_ways", "path"),
-    [("gemma3", False, PlainModel), ("gemma4", "vision", PlainModel), ("gemma4", None, PackedModel)],
-)
-async def test_gemma_is_right_with_images_on_its_path(family, both_ways, path, folder_of, device):
+@pytest.mark.parametrize(("family", "both_ways"), [("gemma3", False), ("gemma4", "vision"), ("gemma4", None)])
+async def test_gemma_sees_within_an_image_as_its_plain_forward_does(family, both_ways, folder_of, device, monkeypatch):
+    monkeypatch.setattr(blockwise, "_MOST_QUERIES", 3 if family == "gemma3" else 50)
     text = {**tiny._CONFIGS[family]["text_config"], "use_bidirectional_attention": both_ways}
-    model, (chat, contexts) = tiny.make_model(family, text_config=text), read(folder_of(family), ROWS[:2])
+    rows = ROWS[:4] if family == "gemma3" else ROWS[:2]
+    model, (chat, contexts) = tiny.make_model(family, text_config=text), read(folder_of(family), rows)
     policy = wrap_model(copy.deepcopy(model), with_image=chat.read_sample_image())
-    assert isinstance(policy, path)
-    segments = [tiny.unscored(each, tiny.random_ids(5, 0)) for each in contexts]
-    check_against_plain(for_learning(policy, recompute=False), model, segments=segments, tolerance=5e-4)
+    assert isinstance(policy, PackedModel)
+    segments = [tiny.unscored(each, tiny.random_ids(size, size)) for each in contexts for size in (1, 5)]
+    check_against_plain(for_learning(policy, recompute=False), model, segments=segments)
     asked = requests_for(contexts)[-1]
-    assert tiny.gap(model, asked, await tiny.make_engine(policy, device).generate(asked)) < 5e-4
+    assert tiny.gap(model, asked, await tiny.make_engine(policy, device).generate(asked)) < 1e-4
 
 
-def test_gemma_on_text_alone_takes_the_fast_path():
-    assert isinstance(wrap_model(tiny.make_model("gemma3")), PackedModel)
+def test_a_prompt_whose_text_is_seen_both_ways_too_takes_the_slow_path(folder_of):
+    model, (chat, _) = tiny.make_model("gemma3", spread=0.01).bfloat16(), read(folder_of("gemma3"), ROWS[:1])
+    sample = chat.read_sample_image()
+    sample.pixels.marks["token_type_ids"][sample.pixels.places[0] - 1] = 1
+    assert isinstance(wrap_model(model, with_image=sample), PlainModel)
+
+
+def test_sequences_whose_routes_part_within_an_image_share_none_of_it(folder_of):
+    (context,) = read(folder_of("gemma3"), ROWS[1:2])[1]
+    routes = np.zeros((2, len(context.ids), 1, 1), np.uint8)
+    routes[1, context.pixels.places[-1]] = 1
+    keys = [Context(context.ids, context.pixels, each).keys for each in routes]
+    assert shared_length(*keys) == context.pixels.places[0]
 
 
 async def test_an_image_goes_through_the_tower_once_for_a_group_and_again_after_an_update(folder_of, device):

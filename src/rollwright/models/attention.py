@@ -6,7 +6,7 @@ holds a tensor of queries x keys.
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import accumulate
 from typing import Any, Protocol
 
@@ -116,6 +116,29 @@ class VarlenAttention(SpanAttention):
         # A call for each member of the groups, so that the backward pass keeps the keys and values only once.
         members = query.unflatten(1, (key.shape[1], -1)).unbind(2)
         return torch.stack([flash(member) for member in members], dim=2).flatten(1, 2)
+
+
+class ImageAttention:
+    """Wraps a kernel for models in which an image's tokens see each other both ways, as in Gemma 3 and 4.
+
+    `layer_types` are the kinds of layer in which they do. Those tokens' outputs are computed again, in plain operators.
+    """
+
+    def __init__(self, kernel: Kernel, layer_types: Collection[str], pack: Pack, device: torch.device) -> None:
+        self._causal, self._layer_types = kernel(pack, device), layer_types
+        starts = accumulate((image.size for image in pack.images), initial=0)
+        self._spans = [
+            Span(start, image.size, torch.from_numpy(image.path).to(device), is_causal=False)
+            for start, image in zip(starts, pack.images, strict=False)
+        ]
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        output = self._causal(query, key, value, scoring)
+        layer_type = "full_attention" if scoring.window is None else "sliding_attention"
+        if not self._spans or layer_type not in self._layer_types:
+            return output
+        rows = torch.cat([span.path[-span.size :] for span in self._spans])
+        return output.index_copy(0, rows, blockwise_attention(query[rows], key, value, scoring, self._spans))
 
 
 def _has_efficient_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:

@@ -42,6 +42,8 @@ class Span(NamedTuple):
     size: int
     path: Tensor
     """The index of each key of that sequence."""
+    is_causal: bool = True
+    """If this is false, the queries also see the later ones among them."""
 
 
 class _Block(NamedTuple):
@@ -49,6 +51,9 @@ class _Block(NamedTuple):
     """Among the flat tokens."""
     keys: slice
     """Along the span's path."""
+    own: int
+    """Where the first query's own key stands among those."""
+    is_causal: bool
 
 
 def blockwise_attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, spans: Sequence[Span]) -> Tensor:
@@ -77,7 +82,7 @@ class _Blockwise(torch.autograd.Function):
             keys, values = _along(span, key), _along(span, value)
             of_keys, of_values = torch.zeros_like(keys), torch.zeros_like(values)
             for block in _blocks(span, query, scoring.window):
-                rows, seen = block
+                rows, seen = block.queries, block.keys
                 along_output[rows] = (grads[0][rows].float() * output[rows]).sum(-1, keepdim=True)
                 queries, of_output, total, along = (
                     _grouped(each[rows], kv_heads) for each in (query, grads[0], totals, along_output)
@@ -107,7 +112,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, spans: 
     for span in spans:
         keys, values = _along(span, key), _along(span, value)
         for block in _blocks(span, query, scoring.window):
-            rows, seen = block
+            rows, seen = block.queries, block.keys
             scores = scoring.capped_((_grouped(query[rows], kv_heads) * scoring.scale) @ keys[:, seen].mT)
             peak = _masked_(scores, block, scoring.window).amax(-1, keepdim=True)
             weights = scores.sub_(peak).exp_()
@@ -120,7 +125,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, spans: 
 
 
 def _blocks(span: Span, query: Tensor, window: int | None) -> Iterator[_Block]:
-    """Cut a span's queries into blocks, each with the keys that any of its queries sees. Its own come last."""
+    """Cut a span's queries into blocks, each with the keys that any of its queries sees."""
     length, room = len(span.path), BLOCK_BYTES.get(query.device.type, BLOCK_BYTES["cpu"])
     widest = length if window is None else min(length, window + _MOST_QUERIES)
     step = min(max(room // (4 * query.shape[1] * widest), _FEWEST_QUERIES), _MOST_QUERIES)
@@ -128,7 +133,8 @@ def _blocks(span: Span, query: Tensor, window: int | None) -> Iterator[_Block]:
     for first in range(0, span.size, step):
         end = min(first + step, span.size)
         oldest = 0 if window is None else max(0, borrowed + first + 1 - window)
-        yield _Block(slice(span.start + first, span.start + end), slice(oldest, borrowed + end))
+        keys = slice(oldest, borrowed + end if span.is_causal else length)
+        yield _Block(slice(span.start + first, span.start + end), keys, borrowed + first - oldest, span.is_causal)
 
 
 def _masked_(scores: Tensor, block: _Block, window: int | None) -> Tensor:
@@ -136,9 +142,10 @@ def _masked_(scores: Tensor, block: _Block, window: int | None) -> Tensor:
     queries, keys = block.queries.stop - block.queries.start, scores.shape[2]
     by_query = scores.view(-1, queries, keys)
     everything = torch.ones(queries, queries, dtype=torch.bool, device=scores.device)
-    by_query[..., -queries:].masked_fill_(everything.triu(1), -torch.inf)
-    if window is not None and window < keys:
-        by_query[..., :queries].masked_fill_(everything.tril(keys - queries - window), -torch.inf)
+    if block.is_causal:
+        by_query[..., block.own :].masked_fill_(everything.triu(1), -torch.inf)
+    if window is not None and window < block.own + queries:
+        by_query[..., :queries].masked_fill_(everything.tril(block.own - window), -torch.inf)
     return scores
 
 

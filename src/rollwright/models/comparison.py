@@ -6,6 +6,7 @@ No weight gets a gradient, and no sequence is long: windows and RoPE's switch ar
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,12 +14,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rollwright.core.types import Generation, Segment
+from rollwright.core.types import Generation, Pixels, Segment
 from rollwright.models import rope
 from rollwright.models.attention import BlockAttention, Kernel
 from rollwright.models.blockwise import Scoring
-from rollwright.models.packing import pack, tree_order
-from rollwright.models.parts import decoder_of, layers_in
+from rollwright.models.packing import image_runs, pack, tree_order
+from rollwright.models.parts import decoder_of, layer_types, layers_in
 from rollwright.models.recompute import recomputed
 
 _LENGTH, _SHARED, _WINDOW, _SWITCH = 12, 5, 4, 8
@@ -157,18 +158,23 @@ def shrunk(model: PreTrainedModel) -> Iterator[None]:
 
 
 @contextmanager
-def watching_masks(model: PreTrainedModel) -> Iterator[list[bool]]:
-    """Note for each mask that a layer of the decoder is given whether it lets a token see a later one."""
-    looks_ahead: list[bool] = []
+def watching_masks(model: PreTrainedModel, pixels: Pixels | None) -> Iterator[dict[str, bool]]:
+    """Note each kind of layer whose mask lets tokens see later ones, and whether those are just their own image's."""
+    looks_ahead: dict[str, bool] = {}
 
-    def watch(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        if isinstance(mask := kwargs.get("attention_mask"), Tensor) and mask.ndim == 4:
-            visible, (queries, keys) = mask if mask.dtype == torch.bool else mask == 0, mask.shape[2:]
-            looks_ahead.append(bool(visible.triu(keys - queries + 1).any()))
+    def watch(layer_type: str, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        mask = kwargs.get("attention_mask")
+        if isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[2] == mask.shape[3]:
+            ahead = (mask if mask.dtype == torch.bool else mask == 0)[0, 0].triu(1).cpu().numpy()
+            within = np.zeros_like(ahead)
+            for run in image_runs(pixels):
+                within[np.ix_(run, run)] = True
+            if ahead.any():
+                looks_ahead[layer_type] = np.array_equal(ahead, np.triu(within, 1))
 
     with ExitStack() as hooks:
-        for layer in layers_in(decoder_of(model)):
-            hooks.enter_context(layer.register_forward_pre_hook(watch, with_kwargs=True))
+        for layer, kind in zip(layers_in(decoder_of(model)), layer_types(model.config.get_text_config()), strict=False):
+            hooks.enter_context(layer.register_forward_pre_hook(partial(watch, kind), with_kwargs=True))
         yield looks_ahead
 
 

@@ -15,7 +15,14 @@ from transformers import PreTrainedModel
 
 from rollwright.core.errors import InputError
 from rollwright.core.types import Segment
-from rollwright.models.attention import IMPLEMENTATION, BlockAttention, Kernel, SpanAttention, VarlenAttention
+from rollwright.models.attention import (
+    IMPLEMENTATION,
+    BlockAttention,
+    ImageAttention,
+    Kernel,
+    SpanAttention,
+    VarlenAttention,
+)
 from rollwright.models.blockwise import Scoring
 from rollwright.models.comparison import (
     Probe,
@@ -63,7 +70,8 @@ class _Expected:
     probe: Probe
     text: Reading
     with_image: Tensor | None
-    images_look_ahead: bool
+    looks_ahead: dict[str, bool]
+    """The kinds of layer in which a prompt's tokens see later ones, and whether they do so only within an image."""
     tolerance: Tolerance
 
 
@@ -103,7 +111,7 @@ def _read_plainly(model: PreTrainedModel, with_image: Segment | None) -> _Expect
             probe = Probe.of(model, with_image)
             text = probe.read(model, score)
             tolerance = probe.tolerance(model, score, text)
-            with watching_masks(model) as looks_ahead:
+            with watching_masks(model, None if with_image is None else with_image.pixels) as looks_ahead:
                 of_image = score(probe.with_image) if probe.with_image else None
     except _Failed as failure:
         given = "text" if with_image is None else "text and images"
@@ -114,12 +122,12 @@ def _read_plainly(model: PreTrainedModel, with_image: Segment | None) -> _Expect
         raise InputError(f"{name} gives logprobs that are not finite. Its weights may be damaged.")
     if text.leaks:
         raise InputError(f"{name} is not a causal language model: its predictions depend on later tokens.")
-    return _Expected(probe, text, of_image, any(looks_ahead), tolerance)
+    return _Expected(probe, text, of_image, looks_ahead, tolerance)
 
 
 def _fastest(model: PreTrainedModel, replay: bool, expected: _Expected, run: Run) -> PackedModel:
-    if expected.images_look_ahead:
-        raise NoFastPath("the tokens of an image attend to each other in both directions")
+    if not all(expected.looks_ahead.values()):
+        raise NoFastPath("the tokens of a prompt with images see later ones, and not just within an image")
     reason = ""
     for kernel in _kernels_for(model):
         try:
@@ -149,6 +157,8 @@ def _try_kernel(model: PreTrainedModel, kernel: Kernel, replay: bool, expected: 
     decoder.set_attn_implementation(IMPLEMENTATION)  # a vision tower keeps its own attention
     intercept_rope(decoder, model.config.get_text_config())
     hybrid, routers = intercept_mixers(decoder), intercept_routers(decoder) if replay else None
+    if expected.looks_ahead:
+        kernel = partial(ImageAttention, kernel, set(expected.looks_ahead))
     policy: PackedModel = run(partial(_inspected, PackedModel(model, kernel, hybrid, routers), expected))
 
     def score(segments: list[Segment]) -> Any:

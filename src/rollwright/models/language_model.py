@@ -17,7 +17,7 @@ from rollwright.models import rope, vision
 from rollwright.models.attention import Attend, Kernel
 from rollwright.models.logprobs import Scores, score_in_chunks
 from rollwright.models.lora import Adapter
-from rollwright.models.packing import Context, Pack, pack, pack_rests
+from rollwright.models.packing import Context, Pack, pack, pack_rests, with_images
 from rollwright.models.parts import decoder_of, head_of
 from rollwright.models.recurrence import Recur, RowRecurrence
 from rollwright.models.routing import FREE, RouteShape, Routing
@@ -115,7 +115,7 @@ class PackedModel(LanguageModel):
         """Pack whole sequences for one forward pass. One that is read twice has a path that changes at the switch."""
         readings = [context.readings(self.rope_switch) for context in contexts]
         contexts = [context for each in readings for context in each]
-        tokens = pack([context.keys for context in contexts])
+        tokens = with_images(pack([context.keys for context in contexts]), contexts)
         images, rows = _feature_rows(contexts)
         feature_rows = tokens.flatten(rows) if images else None
         inputs = replace(self._inputs(tokens, contexts), images=images, feature_rows=feature_rows)

@@ -44,6 +44,8 @@ class Pack:
     """In flat order, covering every token once."""
     paths: Sequence[NDArray[np.int64]]
     """For each sequence, in the order given, the flat index of each of its tokens."""
+    images: Sequence[TokenSpan] = ()
+    """The tokens of each image, once. Their paths end with them."""
 
     def flatten(self, arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
         """Join an array [its tokens, ...] for each sequence into one array [flat tokens, ...]."""
@@ -85,6 +87,24 @@ def pack(sequences: Sequence[Keys]) -> Pack:
             spans.append(TokenSpan(index, own, path))
         previous, size = sequence, size + own
     return Pack(size, spans, [paths[index] for index in range(len(sequences))])
+
+
+def with_images(tokens: Pack, contexts: Sequence["Context"]) -> Pack:
+    """Note where the images of the packed contexts lie. Sequences share all of an image's tokens, or none."""
+    images = [
+        TokenSpan(span.owner, len(run), span.path[: run[-1] + 1])
+        for span in tokens.spans
+        for run in image_runs(contexts[span.owner].pixels)
+        if run[0] >= len(span.path) - span.size
+    ]
+    return replace(tokens, images=images)
+
+
+def image_runs(pixels: Pixels | None) -> list[NDArray[np.int64]]:
+    """Return the places of each unbroken run of image tokens."""
+    if pixels is None or not len(pixels.places):
+        return []
+    return np.split(pixels.places, np.flatnonzero(np.diff(pixels.places) > 1) + 1)
 
 
 def pack_rests(sequences: Sequence[tuple[int, int]]) -> Pack:
@@ -152,4 +172,6 @@ def _keys(ids: Ids, pixels: Pixels | None, routes: AnyRoutes | None) -> Keys:
         keys[pixels.places] = int(pixels.digest[:16], 16)
     if routes is not None:
         keys[: len(routes)] += route_digests(routes)
+        for run in image_runs(pixels):  # in some models an image's first token sees its last
+            keys[run[0]] = keys[run].sum()
     return keys

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.utils import logging as transformers_logging
 
 from rollwright.core.errors import InputError
@@ -24,9 +24,7 @@ def read_config(name: str) -> PreTrainedConfig:
 
 
 def takes_images(config: PreTrainedConfig) -> bool:
-    """Whether to load it as a vision-language model. A few have no `vision_config`, such as Chameleon."""
-    listed = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
-    return listed and (hasattr(config, "vision_config") or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING)
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
 
 
 @contextmanager
