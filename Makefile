@@ -1,4 +1,4 @@
-# Every target sets up what it needs, in .venv. Pass further arguments with ARGS, as in `make demo ARGS="--seed 1"`.
+# A target sets up what it needs, in .venv. Pass further arguments with ARGS, as in `make demo ARGS="--seed 1"`.
 PYTHON ?= python3
 BIN := .venv/bin
 # `make smoke cluster LONG=no` leaves out the tests marked `long`, as CI does.
@@ -33,8 +33,9 @@ lint: .venv/.dev
 docs: .venv/.base
 	$(BIN)/python scripts/config_reference.py > docs/config.md
 
-test-gpu: gpu
-	$(BIN)/python benchmarks/compare.py --device cuda --random 30 --steps 3
+# It installs nothing, so that it runs with no network, and on the PyTorch that a GPU machine already has.
+test-gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) scripts/test_gpu.py $(ARGS)
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/compare.py $(ARGS)

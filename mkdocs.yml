@@ -24,6 +24,7 @@ nav:
       - docs/data.md
       - docs/rewards.md
       - docs/models.md
+      - docs/gpu.md
       - docs/runs.md
       - docs/evaluation.md
       - docs/viewer.md
@@ -44,6 +45,7 @@ nav:
       - docs/reference/models.md
       - docs/reference/chat.md
       - docs/reference/weights.md
+      - docs/reference/memory.md
       - docs/reference/runs.md
       - docs/reference/viewer.md
       - docs/reference/debugging.md

@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 import transformers
 
-from rollwright.check.resources import Estimate
 from rollwright.config import read_config
-from rollwright.models.size import measure
+from rollwright.memory.estimate import Workload
+from rollwright.memory.plan import plan_memory
+from rollwright.memory.target import Target
 
 PAGE = Path(__file__).parent.parent / "docs/cluster.md"
 BLOCKS = re.findall(r"```toml\n(# .*?)```", PAGE.read_text("utf-8"), re.DOTALL)  # a comment has the estimates
@@ -22,10 +23,9 @@ def test_a_config_needs_the_memory_that_it_says_and_fits_cards_of_80_gb(block, t
     settings = tomllib.loads(block)
     family, billions = MODELS[settings["model"]["name"]]
     transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
-    fixed_cache = {} if "engine" in settings else {"engine.cache_gb": 100}  # or it follows this machine's memory
-    config = read_config(settings, {"model": tmp_path, "data": "rows.jsonl", "reward": "math"} | fixed_cache)
-    model = measure(config.model, config.lora)
-    assert round(model.weights / 1e9) == billions
-    needs = Estimate(config, model, 1024, "cuda", 2).memory()
+    config = read_config(settings, {"model": tmp_path, "data": "rows.jsonl", "reward": "math"})
+    plan = plan_memory(config, Workload(1024), Target("cuda", "bfloat16", 80 * 10**9))
+    assert round(plan.estimate.model.weights / 1e9) == billions
+    needs = [*plan.on_device(), *plan.on_host()]
     assert [int(each) for each in re.findall(r": (\d+) GB", block)] == [round(need.total / 1e9) for need in needs]
-    assert all(need.total < 80e9 for need in needs if not need.what.startswith("CPU"))
+    assert all(need.total < 80e9 for need in plan.on_device())

@@ -109,13 +109,14 @@ async def _run(
     chat: "Chat",
     terminal: Terminal,
 ) -> dict[str, list[Group]]:
-    from rollwright.deployment import deploy_engines  # imports torch
+    from rollwright.deployment import deploy_engines  # these import torch
+    from rollwright.memory.estimate import Workload
 
     assert config.out is not None
     results, logs = {}, RunFolder(config.out).child_logs / "eval"
-    has_images = any(each.has_images for each in sets)
+    workload = Workload.of(config, chat, [], sets)
     async with aclosing(scorer), AsyncExitStack() as cleanup:
-        deployed = await deploy_engines(config, chat, scorer, logs, terminal, cleanup, images=has_images)
+        deployed = await deploy_engines(config, chat, scorer, logs, terminal, cleanup, workload)
         await deployed.engine.resume()
         pipeline = await start_pipeline(config, program, chat, deployed, cleanup, logs)
         for each in sets:

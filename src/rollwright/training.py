@@ -292,9 +292,12 @@ def _conclude(terminal: Terminal, inputs: Inputs, result: Result) -> None:
     if cause := explain_no_update(result.metrics, stored_form(inputs.config)):
         log.warning("The weights are unchanged, so %s is the model that you began with. %s", result.model_path, cause)
     else:
-        if inputs.config.lora.rank is not None and inputs.config.lora.export == "merged":
+        adapter = f"The adapter is in {RunFolder(result.out).adapter}."
+        if (RunFolder(result.out).adapter / "quantization_config.json").exists():
+            terminal.say(f"{adapter} It belongs on the 4-bit base that its quantization_config.json describes.")
+        elif inputs.config.lora.rank is not None and inputs.config.lora.export == "merged":
             terminal.say(
-                f"The adapter is in {RunFolder(result.out).adapter}. Serve that where bfloat16 is needed: the merged "
+                f"{adapter} Serve that where bfloat16 is needed: the merged "
                 "model is float32, and a cast rounds much of the training away."
             )
         terminal.say(f"The model is in {result.model_path}", "bold")

@@ -134,7 +134,7 @@ def _flash_attention(query, key, value, query_bounds, key_bounds, max_q, max_k, 
     """What `varlen_attn` documents, with FlashAttention's demands on its input and its mask aligned to the last key."""
     if not all(each.is_cuda for each in (query, key, value, query_bounds, key_bounds)):
         raise RuntimeError("FlashAttention takes only CUDA tensors")
-    if {each.dtype for each in (query, key, value)} != {torch.bfloat16} or query_bounds.dtype != torch.int32:
+    if query.dtype.itemsize != 2 or {key.dtype, value.dtype} != {query.dtype} or query_bounds.dtype != torch.int32:
         raise RuntimeError("FlashAttention takes half precision, and bounds in int32")
     if (
         query.shape[2] % 8
@@ -174,8 +174,11 @@ def simulated_cuda():
         "is_bf16_supported": True,
         "mem_get_info": (_MEMORY, _MEMORY),
         "max_memory_allocated": 1,
+        "memory_reserved": 0,
         "get_device_capability": (9, 0),
-        "get_device_properties": SimpleNamespace(memory_clock_rate=2_619_000, memory_bus_width=5120),
+        "get_device_properties": SimpleNamespace(
+            memory_clock_rate=2_619_000, memory_bus_width=5120, total_memory=_MEMORY
+        ),
         "is_current_stream_capturing": False,
         "set_device": None,
         "_lazy_init": None,
@@ -183,6 +186,9 @@ def simulated_cuda():
     with pytest.MonkeyPatch.context() as patch, Simulation():
         for name, answer in answers.items():
             patch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+        fractions = [1.0]
+        patch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda *_: fractions[-1])
+        patch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda share, *_: fractions.append(share))
         patch.setattr(varlen, "varlen_attn", create_autospec(varlen.varlen_attn, side_effect=_flash_attention))
         patch.setattr(threading.Thread, "run", _simulated(threading.Thread.run))
         patch.setattr(torch.autograd, "_engine_run_backward", _simulated(torch.autograd._engine_run_backward))

@@ -4,7 +4,6 @@ import json
 import shutil
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,14 +12,12 @@ from safetensors.torch import load_file, save_file
 
 import rollwright
 from rollwright.core.errors import InputError
-from rollwright.engines.config import EngineConfig
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.export import export_policy
 from rollwright.models.kernels.four_bit import Weight4bit, import_bitsandbytes
 from rollwright.models.loading import load_skeleton
 from rollwright.models.quantization import stored_bytes
 from rollwright.models.views import as_reference, for_learning, for_sampling, frozen_copy
-from rollwright.weight_sync.publisher import choose_stream
 from tests import tiny
 from tests.models.test_lora import load, load_plain, saved_by
 
@@ -218,7 +215,7 @@ def test_scales_that_no_config_declares_are_not_dropped_in_silence(folder_of, tm
         load(rewritten(folder_of("llama"), tmp_path / "undeclared", tensors))
 
 
-def test_a_server_is_not_sent_plain_weights_for_a_checkpoint_that_it_holds_quantized(folder_of, tmp_path):
-    model = ModelConfig(name=str(rewritten(folder_of("llama"), tmp_path / "in", quantization_config=FP8)))
+def test_a_server_is_not_started_on_a_checkpoint_that_it_would_hold_quantized(folder_of, tmp_path, run_settings):
+    model = str(rewritten(folder_of("llama"), tmp_path / "in", quantization_config=FP8))
     with pytest.raises(InputError, match="comes quantized with FP8, so it cannot be trained with vllm"):
-        choose_stream(EngineConfig(kind="vllm"), SimpleNamespace(model=model), 60)
+        rollwright.train(run_settings, model=model, engine={"kind": "vllm"})

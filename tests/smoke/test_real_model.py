@@ -105,3 +105,17 @@ def test_a_recipe_with_tools_trains_for_two_steps(tmp_path, recipe, prompts, sam
     ).metrics
     assert [(step["mismatch/max_abs"] < 5e-4, step["reward/failures"]) for step in metrics] == [(True, 0)] * 2
     assert any(step["agent/tool_calls"] for step in metrics)
+
+
+@pytest.mark.long
+def test_smollm2_takes_steps_in_float16_with_the_guard_in_force(tmp_path, caplog):
+    result = rollwright.train(
+        model={"name": require(SMOL), "device": "cpu", "dtype": "float16"},
+        data=["What is 2+3?", "Name a colour."],
+        reward=lambda response: -len(response) / 100,
+        rollout={"prompts_per_step": 1, "samples_per_prompt": 4, "max_new_tokens": 8},
+        steps=2,
+        out=tmp_path,
+    )
+    assert all(row["optim/updates"] == 1 and row["mismatch/k3_kl"] < 0.005 for row in result.metrics)
+    assert "slow path" not in caplog.text

@@ -7,10 +7,12 @@ import transformers
 
 import rollwright
 from rollwright import InputError
-from rollwright.check.resources import Estimate
 from rollwright.config import read_config
 from rollwright.core.types import Prompt
 from rollwright.inputs.reading import read_chat, read_inputs
+from rollwright.memory.estimate import Workload
+from rollwright.memory.plan import plan_memory
+from rollwright.memory.target import Target
 from tests import tiny
 
 HUGE = "one and two " * 850_000
@@ -88,7 +90,7 @@ def test_the_estimate_grows_by_what_rollouts_and_their_tokens_were_measured_to_t
     def estimate(prompts, prompt_tokens):
         rollout = {"prompts_per_step": prompts, "samples_per_prompt": 64, "max_new_tokens": 8, "oversample": 1.0}
         config = config_of(model_folder, rollout=rollout, engine={"cache_gb": 0.01}, **{"model.device": "cpu"})
-        return sum(need.total for need in Estimate.of(config, prompt_tokens).memory())
+        return plan_memory(config, Workload(prompt_tokens), Target("cpu", "float32", 10**11)).learning().total
 
     added = 2 * 64 * (1600 - 600)
     assert 9_600 < (estimate(1600, 8) - estimate(600, 8)) / added < 12_000

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator, Sequence
 
 from rollwright.algorithms.advantages import all_equal
 from rollwright.algorithms.config import AlgorithmConfig
-from rollwright.check.resources import Need
 from rollwright.check.trial import Trial
 from rollwright.config import Config
 from rollwright.contracts import check_advantage, check_loss
@@ -13,6 +12,8 @@ from rollwright.core.errors import InputError, last_exception_in
 from rollwright.core.section import given
 from rollwright.core.types import Group, Rollout
 from rollwright.inputs.preview import excerpt
+from rollwright.memory.advice import describe, explain_misfit, size_text
+from rollwright.memory.plan import MemoryPlan, Need
 from rollwright.runs.advice import MAX_FILTERED, constant_parts
 from rollwright.runs.metrics import rollout_metrics
 
@@ -27,20 +28,24 @@ _REMEDIES = {
 }
 
 
-def need_lines(needs: Sequence[Need]) -> Iterator[str]:
-    for need in needs:
-        free = "" if need.free is None else f", with {_size(need.free)} free"
-        yield f"  {need.what}: about {_size(need.total)}{free}"
-        yield "    " + ", ".join(f"{name} {_size(size)}" for name, size in need.items.items() if size)
+def need_lines(plan: MemoryPlan, disk: Need) -> Iterator[str]:
+    for need in (*plan.on_device(), *plan.on_host(), disk):
+        room = "" if need.free is None else f", of {size_text(need.free)}"
+        yield f"  {need.what}: about {size_text(need.total)}{room}"
+        yield "    " + ", ".join(f"{name} {size_text(size)}" for name, size in need.items.items() if size)
+    if plan.fits:
+        yield f"  the plan, in {plan.estimate.target.dtype}: {describe(plan)}"
 
 
-def need_advice(needs: Sequence[Need]) -> Iterator[str]:
-    for need in needs:
-        if need.free is not None and need.total > need.free:
-            remedy = need.remedy
-            if 2 * need.items.get("rollouts", 0) > need.total:
-                remedy = "Lower rollout.prompts_per_step, rollout.samples_per_prompt or eval.samples."
-            yield f"The run needs about {_size(need.total)} of {need.what}, and {_size(need.free)} is free. {remedy}"
+def need_advice(plan: MemoryPlan, disk: Need) -> Iterator[str]:
+    if not plan.fits:
+        yield explain_misfit(plan)
+    on_host = "Lower rollout.prompts_per_step, rollout.samples_per_prompt or eval.samples."
+    on_disk = "Lower checkpoint.keep, raise log.rollouts_every, or choose another out."
+    for need in (*plan.on_host(), disk):
+        if not need.fits:
+            sizes = f"about {size_text(need.total)} of {need.what}, and {size_text(need.free or 0)} is free"
+            yield f"The run needs {sizes}. {on_disk if need is disk else on_host}"
 
 
 def broken_contracts(config: AlgorithmConfig) -> Iterator[str]:
@@ -175,7 +180,3 @@ def _count_cut_off(rollouts: Sequence[Rollout]) -> int:
 
 def _short(text: str) -> str:
     return text if len(text) <= 70 else f"{text[:20]}...{text[-45:]}"
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{max(1, count / 1e6):.0f} MB"

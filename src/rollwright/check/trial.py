@@ -7,12 +7,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rollwright.build import start_pipeline
+from rollwright.config import Config
 from rollwright.contracts.functions import MALFORMED_RESPONSES
 from rollwright.core.types import Group, Rollout
 from rollwright.deployment import deploy_engines
 from rollwright.inputs.reading import Inputs
+from rollwright.memory.estimate import Workload
+from rollwright.memory.plan import plan_memory
+from rollwright.memory.target import Target
 from rollwright.rewards.scorer import RewardScorer
 from rollwright.rollout.buffer import Buffer, PendingGroup
+from rollwright.rollout.config import BatchesConfig
 from rollwright.rollout.tasks import RolloutTasks
 from rollwright.runs.terminal import Terminal
 
@@ -31,11 +36,16 @@ class Trial:
     """Useless responses that were made up, and scored."""
 
 
-async def try_out(inputs: Inputs, terminal: Terminal, seconds: float) -> Trial:
+def can_sample_here(config: Config, workload: Workload) -> bool:
+    config = config.in_one_process().model_copy(update={"batches": BatchesConfig(sample_only=True)})
+    return plan_memory(config, workload, Target.to_check(config)).fits
+
+
+async def try_out(inputs: Inputs, workload: Workload, terminal: Terminal, seconds: float) -> Trial:
     """Sample and score the first groups that training would draw."""
     config, chat, scorer = inputs.config.in_one_process(), inputs.chat, inputs.scorer
     async with aclosing(scorer), AsyncExitStack() as cleanup:
-        deployed = await deploy_engines(config, chat, scorer, Path(), terminal, cleanup, images=inputs.has_images)
+        deployed = await deploy_engines(config, chat, scorer, Path(), terminal, cleanup, workload)
         pipeline = await start_pipeline(config, inputs.program, chat, deployed, cleanup, Path())
         tasks = RolloutTasks(pipeline, config.rollout.model_copy(update={"partial": True, "retries": 0}))
         drawn = await _sample(inputs, tasks, terminal, seconds)

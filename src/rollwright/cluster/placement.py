@@ -33,6 +33,8 @@ class Placement:
     engines: list[Place]
     device: str
     has_bfloat16: bool
+    memory: int | None
+    """The bytes of the smallest GPU, or None on CPUs."""
 
 
 async def reserve(config: ClusterConfig, engines: int, engine_gpus: int, device: str) -> Placement:
@@ -61,16 +63,18 @@ async def reserve(config: ClusterConfig, engines: int, engine_gpus: int, device:
             for size, strategy in zip(sizes, strategies, strict=True)
         )
     )
-    per_node = Counter(place.node for place, _ in found)
+    per_node = Counter(place.node for place, *_ in found)
     bundles = [
         replace(place, gpus=place.gpus or ("",) * size, threads=max(1, place.threads // per_node[place.node]))
-        for size, (place, _) in zip(sizes, found, strict=True)
+        for size, (place, *_) in zip(sizes, found, strict=True)
     ]
     slots = [replace(bundle, gpus=(gpu,)) for bundle in bundles for gpu in bundle.gpus]
     learners = slots[: config.sizes.ranks] if config.colocate else slots[-config.sizes.ranks :]
     learners.sort(key=lambda place: (place.node, place.gpus))  # so that a tensor group is on one node
-    all_have_bfloat16 = all(has_bfloat16 for _, has_bfloat16 in found)
-    return Placement(learners, bundles[:engines], "cuda" if on_gpus else "cpu", all_have_bfloat16)
+    _, have_bfloat16, memories = zip(*found, strict=True)
+    return Placement(
+        learners, bundles[:engines], "cuda" if on_gpus else "cpu", all(have_bfloat16), min(memories) or None
+    )
 
 
 @asynccontextmanager
@@ -103,12 +107,13 @@ def this_node() -> Place:
     return Place(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), (), 1)
 
 
-def _inspect_bundle(on_gpus: bool) -> tuple[Place, bool]:
-    """Return this task's place, with all its node's cores as threads, and whether its GPU has bfloat16."""
-    has_bfloat16 = False
+def _inspect_bundle(on_gpus: bool) -> tuple[Place, bool, int]:
+    """Return this task's place, with all its node's cores as threads, whether its GPU has bfloat16, and its bytes."""
+    has_bfloat16, memory = False, 0
     if on_gpus:
         import torch
 
         has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        memory = torch.cuda.get_device_properties(0).total_memory
     gpus = tuple(map(str, ray.get_gpu_ids()))
-    return replace(this_node(), gpus=gpus, threads=os.cpu_count() or 1), has_bfloat16
+    return replace(this_node(), gpus=gpus, threads=os.cpu_count() or 1), has_bfloat16, memory

@@ -7,7 +7,6 @@ from rollwright.commands.flags import add_config, settings_of
 from rollwright.config import read_config
 from rollwright.inputs.preview import preview
 from rollwright.inputs.reading import read_inputs
-from rollwright.inputs.sources import evaluated_rollouts
 from rollwright.runs.terminal import Terminal
 from rollwright.runtime.event_loop import run_blocking
 
@@ -27,25 +26,29 @@ def run(args: argparse.Namespace) -> None:
 
     with terminal.showing():
         inputs = read_inputs(config)
-        from rollwright.check import report, resources, trial  # these import torch
+        from rollwright.check import disk, report, trial  # these import torch
+        from rollwright.memory.estimate import Workload
+        from rollwright.memory.plan import plan_memory
+        from rollwright.memory.target import Target, plans_for_absent_card
 
         terminal.say("\n".join(inputs.describe()))
         for prompt in inputs.first_prompts():
             title, *lines = preview(prompt, inputs.chat, inputs.scorer, inputs.program)
             show(title, lines)
 
-        longest = max(len(inputs.chat.read(each[each.sizes.argmax()]).ids) for each in inputs.train)
-        evaluated = evaluated_rollouts(config.eval, inputs.held_out)
-        estimate = resources.Estimate.of(config, longest, evaluated)
-        needs = [*estimate.memory(), estimate.disk(inputs.steps)]
-        show("What the run needs", [*report.need_lines(needs), ""])
-        advice = [*report.need_advice(needs), *report.broken_contracts(config.algorithm)]
+        workload = Workload.of(config, inputs.chat, inputs.train, inputs.held_out)
+        plan = plan_memory(config, workload, Target.to_check(config))
+        on_disk = disk.disk_need(plan.estimate, inputs.steps)
+        show("What the run needs", [*report.need_lines(plan, on_disk), ""])
+        advice = [*report.need_advice(plan, on_disk), *report.broken_contracts(config.algorithm)]
 
-        if not estimate.can_sample_here():
+        if args.seconds > 0 and plans_for_absent_card(config):
+            advice.append("That GPU is not here, so nothing was sampled and the reward was not tried.")
+        elif args.seconds > 0 and not trial.can_sample_here(config, workload):
             advice.append("The model is too large to load here, so nothing was sampled and the reward was not tried.")
         elif args.seconds > 0:
-            tried = run_blocking(trial.try_out(inputs, terminal, args.seconds))
+            tried = run_blocking(trial.try_out(inputs, workload, terminal, args.seconds))
             show("Samples", report.sample_lines(tried))
             show("Of all the samples", report.count_lines(tried, config))
-            advice += report.trial_advice(tried, config, inputs.scorer.part_names)
+            advice += report.trial_advice(tried, config, inputs.scorer.part_names, inputs.thinking_advice)
         show("Advice" if advice else "Nothing seems wrong.", ("  - " + each.replace("\n", "\n    ") for each in advice))

@@ -27,6 +27,10 @@ from rollwright.inputs.reading import Inputs
 from rollwright.learner.building import build_learner
 from rollwright.learner.config import LearnerSettings, LearnerSpec
 from rollwright.learner.learner import LocalLearner
+from rollwright.memory.advice import explain_misfit
+from rollwright.memory.estimate import Workload
+from rollwright.memory.plan import MemoryPlan, plan_memory
+from rollwright.memory.target import Target
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device, Profiler
 from rollwright.models.export import export_description, needs_rounded_copy, write_rounded_copy
@@ -78,9 +82,18 @@ class Deployment:
         self._cleanup.callback(device.close)
         self._terminal.say(f"model    {model.name} on {device}")
         self._model = model.model_copy(update={"device": str(device.torch), "dtype": device.dtype_name})
+        self._target = Target.of(device, model.memory_gb)
         self._off_loop: Callable[[Callable[[], Any]], Awaitable[Any]] = device.prepare
         self.profile = Profiler(device).switch
         self._cleanup.push_async_callback(self.profile, None)
+
+    async def follow_plan(self, workload: Workload) -> MemoryPlan:
+        """Fill in the settings that the memory plan chooses. Raises `InputError` if the run cannot fit."""
+        plan: MemoryPlan = await self._off_loop(partial(plan_memory, self._config, workload, self._target))
+        if not plan.fits:
+            raise InputError(await self._off_loop(partial(explain_misfit, plan)))
+        self._config = plan.applied()
+        return plan
 
     async def start_for_training(self, inputs: Inputs, published: PublishedFolder) -> None:
         """Start the learner and, unless the run replays batches, the engine and the transport."""
@@ -194,19 +207,21 @@ class Deployment:
         return LearnerSpec(settings, model, config.lora, seed, with_image, cluster.sizes, cluster.offloads, copied_from)
 
     async def _rounded(self, model: ModelConfig, new_folder: Callable[[], Path]) -> ModelConfig:
-        """The model itself, or a bfloat16 copy if plain loading would round its training away.
+        """The model itself, or a copy in 16 bits if plain loading would round its training away.
 
         The copy is a folder, which serves every loader alike: the learner's ranks, built-in engines and servers.
         """
-        if model.dtype != "bfloat16" or not needs_rounded_copy(model.name):
+        if model.dtype == "float32" or not needs_rounded_copy(model.name, model.dtype):
             return model
-        self._terminal.say(f"model    {model.name} is a float32 export, so it is rounded to bfloat16 stochastically")
+        self._terminal.say(
+            f"model    {model.name} is an export in a finer type, so it is rounded to {model.dtype} stochastically"
+        )
         try:
             folder = new_folder().absolute()
-            await self._off_loop(partial(write_rounded_copy, model.name, folder))
+            await self._off_loop(partial(write_rounded_copy, model.name, folder, model.dtype))
         except OSError as error:
             raise InputError(
-                f'Cannot write a bfloat16 copy of {model.name}: {error}. Make room, or set model.dtype = "float32".'
+                f'Cannot write a rounded copy of {model.name}: {error}. Make room, or set model.dtype = "float32".'
             ) from error
         return model.model_copy(update={"name": str(folder)})
 

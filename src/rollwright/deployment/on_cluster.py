@@ -12,6 +12,7 @@ from rollwright.core.protocols import Replica
 from rollwright.deployment.local import Deployment
 from rollwright.engines.config import EngineSpec
 from rollwright.learner.config import LearnerSpec
+from rollwright.memory.target import Target
 from rollwright.models.device import compute_type
 from rollwright.rewards.scorer import RewardScorer
 from rollwright.runs.terminal import counted
@@ -30,6 +31,7 @@ class ClusterDeployment(Deployment):
         dtype = compute_type(config.model, on_gpu=placement.device == "cuda", has_bfloat16=placement.has_bfloat16)
         self._model = config.model.model_copy(update={"device": placement.device, "dtype": dtype})
         self._terminal.say(f"model    {self._model.name} on {placement.device} in {dtype}")
+        self._target = Target.elsewhere(self._model, placement.memory)
         self._off_loop, self.store = asyncio.to_thread, ObjectStore(cluster.timeout)
         self._shared_folder = self._logs
         if cluster.scorers:

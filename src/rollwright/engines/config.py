@@ -62,7 +62,7 @@ class EngineConfig(Section):
     start_timeout: Annotated[float, MayChange] = Field(default=1800.0, gt=0)
     """Seconds that a server has to start, or to load weights."""
     cache_gb: Annotated[float | None, MayChange] = Field(default=None, gt=0)
-    """Memory for keys and values, in GB. Unset: 30% of what is free once the model is loaded; for vLLM, its own
+    """Memory for keys and values, in GB. Unset: what the [memory plan](gpu.md) leaves; for vLLM, its own
     choice on a GPU and 2 on a CPU."""
     max_running: Annotated[int, MayChange] = Field(default=256, ge=1)
     """The most rollouts decoded at once, by each engine."""

@@ -34,8 +34,8 @@ class ModelConfig(Section):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Passed to the chat template, such as `enable_thinking`."""
     response_template: dict[str, Any] = Field(default_factory=dict)
-    """How the model writes tool calls, as a response template of transformers. Unset: the tokenizer's own, or the
-    known form that the chat template writes."""
+    """How the model writes reasoning and tool calls, as a response template of transformers. Unset: the
+    tokenizer's own, or the known form that the chat template writes."""
     device: Annotated[str, AfterValidator(_check_device), MayChange] = "auto"
     """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` is CUDA if there is one, else the CPU."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"

@@ -1,69 +1,152 @@
-"""A model's size, from its config alone."""
+"""A model's size, and what it holds for each token, from its config alone."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 from rollwright.models.config import LoraConfig, ModelConfig
+from rollwright.models.kernels.matmul import weight_matrix
 from rollwright.models.loading import load_skeleton
-from rollwright.models.parts import layer_types, parts_of
+from rollwright.models.parts import decoder_of, experts_per_token, layer_types, layers_in, parts_of
+from rollwright.models.quantization import stored_bytes
+
+_CHUNK = 64
+"""The tokens in a chunk of the gated delta rule."""
+
+
+@dataclass(frozen=True)
+class LayerSize:
+    """The numbers that one decoder layer computes for one token."""
+
+    products: int
+    """The outputs of its matrix products."""
+    others: int
+    """What else autograd saves in the compute type: of attention, activation functions and norms."""
+    in_float32: int
+    """What autograd saves in float32 whatever the compute type: of norms and linear attention."""
+
+    def saved_bytes(self, itemsize: int) -> int:
+        return (self.products + self.others) * itemsize + 4 * self.in_float32
+
+
+@dataclass(frozen=True)
+class HeadSize:
+    """The heads of one attention layer."""
+
+    queries: int
+    keys: int
+    key_dim: int
+    value_dim: int
 
 
 @dataclass(frozen=True)
 class ModelSize:
-    """A model's size, in counts of numbers and not in bytes."""
+    """A model's size, in counts of numbers unless a name says bytes."""
 
     weights: int
+    """All of them, with any adapter's."""
     trained: int
+    adapter: int
+    quantized: int
+    quantized_bytes: int
     outer: int
     """The weights outside the decoder's layers: embeddings, output head and vision."""
-    activations: int
-    """What the layers' matrix products give for one token."""
-    layers: int
     width: int
-    cached: int
-    """Keys and values for one token."""
+    vocabulary: int
+    layers: tuple[LayerSize, ...]
+    attention: tuple[HeadSize, ...]
+    state: int
+    """What the recurrent layers keep for one sequence, in float32."""
     routes: int
     """The experts that one token goes through, in all layers."""
 
+    def weight_bytes(self, itemsize: int) -> int:
+        return (self.weights - self.adapter - self.quantized) * itemsize + 4 * self.adapter + self.quantized_bytes
+
+    @property
+    def cached(self) -> int:
+        """Keys and values for one token."""
+        return sum(each.keys * (each.key_dim + each.value_dim) for each in self.attention)
+
 
 def measure(config: ModelConfig, lora: LoraConfig) -> ModelSize:
-    """Work out a model's size from its config alone."""
     model = load_skeleton(config, lora)
-    text = model.config.get_text_config()
-    key_heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-    caching_layers = sum("attention" in kind and "linear" not in kind for kind in layer_types(text))
-    in_layers = met = 0
-    for module, part in parts_of(model).values():
-        if part == "decoder" and not isinstance(module, nn.Embedding):
-            for weight in module.parameters(recurse=False):
-                in_layers += weight.numel()
-                met += _met_by_a_token(module, weight, text)
-    weights = sum(weight.numel() for weight in model.parameters())
+    text, weights = model.config.get_text_config(), dict(model.named_parameters())
+    vocabulary, width = model.get_output_embeddings().weight.shape[:2]
+    kinds, in_4_bits = layer_types(text), stored_bytes(model, config)
+    configs = text.per_layer_config if text.is_heterogeneous else [text] * len(kinds)
+    heads = [_head_size(each) for each, kind in zip(configs, kinds, strict=False) if _is_attention(each, kind)]
+    layers = layers_in(decoder_of(model)) or [decoder_of(model)]
+    in_layers = sum(
+        weight.numel()
+        for module, part in parts_of(model).values()
+        if part == "decoder" and not isinstance(module, nn.Embedding)
+        for weight in module.parameters(recurse=False)
+    )
+    total = sum(weight.numel() for weight in weights.values())
     return ModelSize(
-        weights=weights,
-        outer=weights - in_layers,
-        trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
-        activations=met // text.hidden_size,
-        layers=text.num_hidden_layers,
-        width=text.hidden_size,
-        cached=caching_layers * key_heads * _key_and_value_size(text),
-        routes=text.num_hidden_layers * (getattr(text, "num_experts_per_tok", None) or 0),
+        weights=total,
+        trained=sum(weight.numel() for weight in weights.values() if weight.requires_grad),
+        adapter=sum(weight.numel() for name, weight in weights.items() if ".lora_" in name),
+        quantized=sum(weights[name].numel() for name in in_4_bits),
+        quantized_bytes=sum(in_4_bits.values()),
+        outer=total - in_layers,
+        width=width,
+        vocabulary=vocabulary,
+        layers=tuple(_layer_size(layer, width, experts_per_token(text) or 1) for layer in layers),
+        attention=tuple(heads),
+        state=sum(map(_state_size, model.modules())),
+        routes=len(kinds) * (experts_per_token(text) or 0),
     )
 
 
-def _key_and_value_size(text: Any) -> int:
-    """Return the size of one head's key plus that of its value, by a text config."""
-    usual = text.hidden_size // (getattr(text, "num_attention_heads", 0) or 1)
-    key = getattr(text, "qk_head_dim", None) or getattr(text, "head_dim", None) or usual
-    return int(key + (getattr(text, "v_head_dim", None) or key))
+def _is_attention(config: Any, kind: str) -> bool:
+    return (
+        "attention" in kind and "linear" not in kind and isinstance(getattr(config, "num_attention_heads", None), int)
+    )
 
 
-def _met_by_a_token(module: nn.Module, weight: torch.Tensor, text: Any) -> int:
-    """Count the entries of a weight that one token meets. In a stack of experts it meets only those that it chose."""
-    if weight.ndim != 3 or isinstance(module, nn.Conv1d):
-        return weight.numel()
-    return (getattr(text, "num_experts_per_tok", None) or 1) * math.prod(weight.shape[1:])
+def _head_size(config: Any) -> HeadSize:
+    queries, keys = config.num_attention_heads, getattr(config, "num_key_value_heads", None)
+    key_dim = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size // queries
+    return HeadSize(queries, keys or queries, key_dim, getattr(config, "v_head_dim", None) or key_dim)
+
+
+def _layer_size(layer: nn.Module, width: int, experts: int) -> LayerSize:
+    """Walk a layer's modules, and count what each keeps as transformers' usual code for it does."""
+    products = others = in_float32 = 0
+    modules = {name.replace(".base_layer", ""): each for name, each in layer.named_modules() if ".lora_" not in name}
+    for name, module in modules.items():
+        in_float32 += _recurrence_size(module)
+        if (matrix := weight_matrix(module)) is not None:
+            outputs, inputs = matrix.shape
+            products += outputs
+            if outputs == width and name.endswith(("o_proj", "out_proj")):
+                others += inputs  # attention's output
+            elif outputs == width != inputs:
+                others += 2 * inputs  # an MLP's activation, and its product with the gate
+            continue
+        for key, weight in module.named_parameters(recurse=False):
+            if weight.ndim == 3 and not isinstance(module, nn.Conv1d):  # a stack of experts
+                products += experts * sum(weight.shape[1:])
+            elif weight.ndim == 1 and "norm" in name and key == "weight":
+                # A norm of queries or keys has one head's weights, and runs on all the heads.
+                source = weight_matrix(modules.get(name.replace("_norm", "_proj"), module))
+                normed = len(weight if source is None else source)
+                in_float32 += normed
+                others += normed * weight.requires_grad
+    return LayerSize(products, others, in_float32)
+
+
+def _state_size(module: Any) -> int:
+    """Count the state of a gated delta rule. Any other module has none."""
+    return math.prod(getattr(module, name, 0) for name in ("num_v_heads", "head_k_dim", "head_v_dim"))
+
+
+def _recurrence_size(module: Any) -> int:
+    """transformers' gated delta rule keeps some tensors like its keys and values, its chunks' scores, and states."""
+    if not (state := _state_size(module)):
+        return 0
+    return int(module.num_v_heads * (4 * (module.head_k_dim + module.head_v_dim + _CHUNK)) + state // _CHUNK)

@@ -103,6 +103,7 @@ def rollout_row(group: Group, rollout: Rollout) -> Row:
         "source": group.prompt.source,
         "response": rollout.response,
         "starts_in_reasoning": rollout.starts_in_reasoning,
+        "reasoning_format": rollout.reasoning_format,
         "reward": None if reward is None else {"score": reward.score, **reward.parts},
         "error": rollout.error,
         "finish_reason": rollout.finish_reason,

@@ -13,7 +13,6 @@ from rollwright.engines.backends import SERVERS
 from rollwright.engines.config import EngineConfig, EngineSpec
 from rollwright.engines.pool import EnginePool
 from rollwright.engines.servers.backend import WeightApi
-from rollwright.models.quantization import require_plain_checkpoint
 from rollwright.runtime.trace import on_track, span
 from rollwright.weight_sync.broadcast import BroadcastSink
 from rollwright.weight_sync.cuda_ipc import IpcSink
@@ -27,8 +26,6 @@ MakeSink = Callable[[Sequence[WeightReceiver]], WeightSink]
 
 def choose_stream(config: EngineConfig, spec: EngineSpec, actor_timeout: float) -> MakeSink | None:
     """The kind of stream that these engines can take, if there is one."""
-    if config.is_server:  # it would hold the checkpoint's weights quantized, and be sent plain ones
-        require_plain_checkpoint(spec.model.name, config.name)
     if config.kind == "builtin" and not (spec.colocated and spec.on_gpu):  # NCCL cannot join two ranks on one GPU
         return partial(BroadcastSink, WeightApi(), actor_timeout)
     if config.is_server and spec.on_gpu:

@@ -1,0 +1,220 @@
+"""Count the bytes that a run holds in each phase, if every response runs to its limit."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from rollwright.chat.chat import Chat
+from rollwright.config import Config
+from rollwright.core.errors import InputError
+from rollwright.core.types import Prompt
+from rollwright.data.prompts import PromptSet
+from rollwright.engines.builtin.scheduler import PREFILL_TOKENS, Footprint
+from rollwright.inputs.sources import evaluated_rollouts
+from rollwright.memory.target import RUNTIME_BYTES, Target
+from rollwright.models.logprobs import CHUNK_BYTES, KEPT_CHUNKS
+from rollwright.models.size import ModelSize
+
+FRAGMENTATION = {"cpu": 0.0, "cuda": 0.04}
+"""An allowance for the gaps between tensors in the allocator's blocks, as a share of the tensors."""
+_PROMPTS_MEASURED = 8
+
+# Measured as the growth of the driver's peak resident memory over one step, with up to 32,000 rollouts.
+_BYTES_PER_ROLLOUT = 10_000
+"""A rollout holds its task, request and spans, and then its reward and its example."""
+_BYTES_PER_PROMPT_TOKEN = 14
+"""Each rollout's segment has its own id, mask, logprob and version for every token."""
+_BYTES_PER_RESPONSE_TOKEN = 40
+"""A response's token has those, its text, and what the learner and the rollout log make of it."""
+
+Items = dict[str, int]
+"""The bytes that each part takes, by its name."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What the data adds to the config."""
+
+    prompt_tokens: int
+    """Of the longest prompt."""
+    evaluated: int = 0
+    """The rollouts of one evaluation, which are all kept until it ends."""
+    context: int | None = None
+    """The most tokens that the model can read, which may cut a response shorter than its limit."""
+    median_prompt_tokens: int = 0
+    has_images: bool = False
+
+    @classmethod
+    def of(cls, config: Config, chat: Chat, train: Sequence[PromptSet], held_out: Sequence[PromptSet]) -> Self:
+        """It tokenizes only a few prompts of each set, which it picks by their size in characters."""
+        longest = median = 1
+        for prompts in (*train, *held_out):
+            order = np.argsort(-prompts.sizes, kind="stable")
+            largest = order[: 1 if prompts.has_images else _PROMPTS_MEASURED]
+            median = max(median, _count_tokens(chat, prompts[order[len(order) // 2]]))
+            longest = max(longest, median, *(_count_tokens(chat, prompts[index]) for index in largest))
+        has_images = any(each.has_images for each in (*train, *held_out))
+        return cls(longest, evaluated_rollouts(config.eval, held_out), chat.context, median, has_images)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    config: Config
+    workload: Workload
+    target: Target
+    model: ModelSize
+    teacher: ModelSize | None = None
+
+    @property
+    def is_embedded(self) -> bool:
+        """Whether the built-in engine runs in the learner's process."""
+        return self.config.cluster.learners is None and self.config.engine.kind == "builtin"
+
+    @property
+    def sizes_cache(self) -> bool:
+        """Whether the plan sets the engine's cache: that of a built-in one, on a device whose memory is known."""
+        return (
+            self.config.engine.kind == "builtin" and self.target.memory is not None and not self.config.batches.replay
+        )
+
+    @property
+    def prompt_tokens(self) -> int:
+        limits = self.workload.prompt_tokens, self.config.data.max_prompt_tokens, self.workload.context
+        return min(each for each in limits if each is not None)
+
+    def response_tokens(self, limit: int | None = None) -> int:
+        return min(limit or self.config.rollout.max_new_tokens, self.workload.context or 1 << 62)
+
+    def with_runtime(self, items: Items) -> Items:
+        gaps = int(FRAGMENTATION[self.target.device] * sum(items.values()))
+        return items | {"runtime": RUNTIME_BYTES[self.target.device] + gaps}
+
+    # What stays for the whole run
+
+    def resident(self) -> Items:
+        """Count what one rank of the learner keeps, with the built-in engine's weights if it shares the process."""
+        config, model, itemsize = self.config, self.model, self.target.itemsize
+        if config.batches.sample_only:
+            return {"weights": model.weight_bytes(itemsize)}
+        ranks, trained = config.cluster.sizes.ranks, 4 * model.adapter or model.trained * itemsize
+        is_own_master = ranks == 1 and (itemsize == 4 or model.adapter > 0)
+        reference = 0 if model.adapter else trained if ranks == 1 else model.weight_bytes(itemsize)
+        items = {
+            "weights": model.weight_bytes(itemsize),
+            "optimizer": 0 if config.cluster.offloads else model.trained * (8 if is_own_master else 12),
+            "reference": reference * (config.algorithm.kl_coef > 0),
+            "teacher": 0 if self.teacher is None else self.teacher.weight_bytes(itemsize),
+            "the engine's copy": trained * (self.is_embedded and config.rollout.sync_interval > 1),
+        }
+        return {name: size // ranks for name, size in items.items()}
+
+    def rollouts(self) -> int:
+        """Count what the driver holds. Where generation overlaps learning, a batch is held while the next is made."""
+        config, rollout = self.config, self.config.rollout
+        groups = rollout.groups_in_flight + rollout.prompts_per_step * config.overlaps
+        routes = self.model.routes * config.model.routing_replay
+        if config.cluster.learners is not None:
+            routes = 8 * bool(routes)  # they lie in Ray's store, and the driver has a digest of each token's
+
+        def rollout_bytes(response_tokens: int, routes: int) -> int:
+            prompt = self.prompt_tokens * (_BYTES_PER_PROMPT_TOKEN + routes)
+            return _BYTES_PER_ROLLOUT + prompt + response_tokens * (_BYTES_PER_RESPONSE_TOKEN + routes)
+
+        training = groups * rollout.samples_per_prompt * rollout_bytes(self.response_tokens(), routes)
+        return training + self.workload.evaluated * rollout_bytes(self._evaluated_tokens, 0)
+
+    # Learning
+
+    def learning(self, micro_batch_tokens: int, *, recompute: bool) -> Items:
+        """Count what one rank needs only during an update."""
+        config, model, itemsize, sizes = self.config, self.model, self.target.itemsize, self.config.cluster.sizes
+        rollout, response = config.rollout, self.response_tokens()
+        batch = rollout.prompts_per_step * (self.prompt_tokens + rollout.samples_per_prompt * response)
+        longest = min(self.prompt_tokens + response, self.workload.context or 1 << 62) // sizes.cp
+        tokens = min(batch, max(micro_batch_tokens, longest))
+        gradient = 4 * (not config.cluster.offloads) + itemsize * (sizes.ranks > 1)
+        # The outer weights and two layers, each with its gradient, and that again in float32 as it is summed.
+        gathered = (model.outer + 2 * (model.weights - model.outer) // len(model.layers)) * (2 * itemsize + 4)
+        return {
+            "gradients": model.trained * gradient // sizes.ranks,
+            "gathered weights": gathered * (sizes.ranks > sizes.tp) // sizes.tp,
+            "activations": self._activations(tokens, recompute),
+        }
+
+    def _activations(self, tokens: int, recompute: bool) -> int:
+        """The peak is at the output head, or else in the backward pass of the last layer, when the logits are gone."""
+        model, itemsize, device = self.model, self.target.itemsize, self.target.device
+        saved, hidden = [layer.saved_bytes(itemsize) for layer in model.layers], model.width * itemsize
+        working = max(layer.products for layer in model.layers) * itemsize
+        if recompute:
+            kept, working = len(saved) * hidden, working + max(saved)
+        elif device == "cpu" and itemsize == 4 and self.config.cluster.sizes.ranks == 1:  # it keeps only the products
+            kept, working = sum(layer.products * itemsize + 2 * hidden for layer in model.layers), working + max(saved)
+        else:
+            kept = sum(saved)
+        # Autograd holds a 16-bit head's gradient until the pass ends, and makes one more for each chunk of logits.
+        head = model.vocabulary * hidden * (itemsize < 4 and not model.adapter)
+        logits = tokens * model.vocabulary * 4
+        chunks = min(logits, KEPT_CHUNKS[device] * CHUNK_BYTES[device]) + min(logits, CHUNK_BYTES[device])
+        return tokens * kept + head + max(chunks + head + tokens * 5 * hidden, tokens * working)
+
+    # Sampling
+
+    def footprint(self, running: int, *, evaluating: bool = False) -> int:
+        """Count the tokens of cache that so many rollouts reserve."""
+        samples = self.config.eval.samples or 1 if evaluating else self.config.rollout.samples_per_prompt
+        response = self._evaluated_tokens if evaluating else self.response_tokens()
+        reserved = Footprint(math.ceil(running / samples), self.prompt_tokens, running, response)
+        return reserved.tokens(math.ceil(4 * self.model.state / self.token_bytes))
+
+    @property
+    def in_flight(self) -> int:
+        """The training rollouts that one engine would run at once if it had the room."""
+        rollout = self.config.rollout
+        groups = math.ceil(rollout.groups_in_flight / self.config.cluster.engines)
+        return min(self.config.engine.max_running, groups * rollout.samples_per_prompt)
+
+    @property
+    def cache_range(self) -> tuple[int, int]:
+        """The tokens of cache that one rollout needs, and those that the engine can make use of."""
+        evaluated = min(self.config.engine.max_running, self.workload.evaluated)
+        fewest = max(self.footprint(1), self.footprint(min(1, evaluated), evaluating=True))
+        return fewest, max(self.footprint(self.in_flight), self.footprint(evaluated, evaluating=True))
+
+    @property
+    def token_bytes(self) -> int:
+        """Of the cache."""
+        return max(1, self.model.cached) * self.target.itemsize
+
+    def sampling(self, cache_tokens: int) -> Items:
+        """Count what the built-in engine needs only while it generates."""
+        model, itemsize, rollout = self.model, self.target.itemsize, self.config.rollout
+        running = min(self.config.engine.max_running, max(self.in_flight, self.workload.evaluated))
+        longest = self.prompt_tokens + self.response_tokens() * rollout.partial
+        prefill = min(running * longest, max(PREFILL_TOKENS, longest))
+        reading = prefill * (max(layer.products for layer in model.layers) + 4 * model.width) * itemsize
+        # A decoding pass takes one layer's keys in float32 and its scores, and then logits and their softmax.
+        attention = cache_tokens * max(
+            (4 * each.keys * each.key_dim + 8 * each.queries for each in model.attention), default=0
+        )
+        logits = running * model.vocabulary * (itemsize + 12)
+        packs_weights = self.target.device == "cpu" and itemsize == 4
+        return {
+            "cache": cache_tokens * self.token_bytes,
+            "packed weights": 4 * (model.weights - model.quantized) * packs_weights,
+            "activations": max(reading, attention, logits),
+        }
+
+    @property
+    def _evaluated_tokens(self) -> int:
+        return max(self.response_tokens(each.max_new_tokens) for each in (self.config.eval, *self.config.eval.sets))
+
+
+def _count_tokens(chat: Chat, prompt: Prompt) -> int:
+    try:
+        return len(chat.read(prompt).ids)
+    except InputError:  # such a row is skipped when it is drawn
+        return 0

@@ -1,0 +1,165 @@
+"""Choose the micro-batch, recomputation and the cache, so that each phase of a run fits its device."""
+
+import bisect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import psutil
+
+from rollwright.config import Config
+from rollwright.memory.estimate import Estimate, Items, Workload
+from rollwright.memory.target import RUNTIME_BYTES, Target
+from rollwright.models.config import LoraConfig, ModelConfig
+from rollwright.models.size import ModelSize, measure
+
+_CPU_CACHE_SHARE = 0.5
+"""A CPU's memory is the whole machine's, so without a cap its cache takes only this share of what is spare."""
+
+Measure = Callable[[ModelConfig, LoraConfig], ModelSize]
+
+
+@dataclass(frozen=True)
+class Need:
+    what: str
+    items: Items
+    free: int | None = None
+    """The bytes that there is room for, or None where that is not known."""
+
+    @property
+    def total(self) -> int:
+        return sum(self.items.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.free is None or self.total <= self.free
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Where nothing fits, it has the settings that come nearest."""
+
+    estimate: Estimate
+    micro_batch_tokens: int
+    recompute: bool
+    cache_tokens: int
+    """The budget of a built-in engine."""
+
+    @property
+    def fits(self) -> bool:
+        return self.cache_tokens >= self.estimate.cache_range[0] and all(need.fits for need in self.on_device())
+
+    @property
+    def peak(self) -> int:
+        return max((need.total for need in self.on_device()), default=0)
+
+    @property
+    def running(self) -> int:
+        """How many training rollouts the cache holds at their full length."""
+        counts = range(1, self.estimate.in_flight + 1)
+        return bisect.bisect_right(counts, self.cache_tokens, key=self.estimate.footprint)
+
+    def applied(self) -> Config:
+        """Return the config with the plan's choices in place of what it left unset."""
+        config = self.estimate.config
+        learner = {"micro_batch_tokens": self.micro_batch_tokens, "recompute": self.recompute}
+        updates: dict[str, object] = {"learner": config.learner.model_copy(update=learner)}
+        if self.estimate.sizes_cache and config.engine.cache_gb is None:
+            cache_gb = (self.cache_tokens + 0.5) * self.estimate.token_bytes / 1e9
+            updates["engine"] = config.engine.model_copy(update={"cache_gb": cache_gb})
+        return config.model_copy(update=updates)
+
+    def on_device(self) -> list[Need]:
+        """Return a need for each phase. Learning and sampling take turns, or have devices of their own."""
+        config, needs = self.estimate.config, []
+        if not config.batches.sample_only:
+            needs.append(self.learning())
+        if config.batches.replay is None and not config.engine.is_apart:
+            needs.append(self.sampling(min(self.cache_tokens, self.estimate.cache_range[1])))
+        return needs
+
+    def on_host(self) -> list[Need]:
+        """Return what lies in the CPU's memory beside a device or a cluster."""
+        estimate, cluster, needs = self.estimate, self.estimate.config.cluster, []
+        if cluster.offloads:
+            optimizer = 16 * estimate.model.trained // cluster.sizes.ranks
+            needs.append(Need("CPU memory for each learner", {"optimizer": optimizer}))
+        if not self._shares_with_driver:
+            driver = {"rollouts": estimate.rollouts(), "runtime": RUNTIME_BYTES["cpu"]}
+            needs.append(Need("CPU memory for the driver", driver, psutil.virtual_memory().available))
+        return needs
+
+    def learning(self) -> Need:
+        estimate = self.estimate
+        items = estimate.resident() | estimate.learning(self.micro_batch_tokens, recompute=self.recompute)
+        on_one = estimate.config.cluster.learners is None
+        return self._need(f"{self._memory} while learning" if on_one else f"each {self._unit} of the learner", items)
+
+    def sampling(self, cache_tokens: int) -> Need:
+        """A server sizes its own cache, so for one this shows what it could use, and sets no bound."""
+        estimate, config = self.estimate, self.estimate.config
+        if estimate.is_embedded:
+            return self._need(f"{self._memory} while sampling", estimate.resident() | estimate.sampling(cache_tokens))
+        what, shared = f"each {self._unit} of an engine", estimate.resident() if config.is_colocated else {}
+        weights = {"the engine's weights": estimate.model.weights * estimate.target.itemsize}
+        if not config.engine.is_server:
+            return self._need(what, shared | weights | estimate.sampling(cache_tokens))
+        own = weights | {"cache": cache_tokens * estimate.token_bytes}
+        return Need(
+            what, estimate.with_runtime(shared | {name: own[name] // config.engine.server_gpus for name in own})
+        )
+
+    def _need(self, what: str, items: Items) -> Need:
+        rollouts = {"rollouts": self.estimate.rollouts()} if self._shares_with_driver else {}
+        return Need(what, self.estimate.with_runtime(items | rollouts), self.estimate.target.memory)
+
+    @property
+    def _shares_with_driver(self) -> bool:
+        return self.estimate.target.device == "cpu" and self.estimate.is_embedded
+
+    @property
+    def _memory(self) -> str:
+        return "GPU memory" if self.estimate.target.device == "cuda" else "memory"
+
+    @property
+    def _unit(self) -> str:
+        return "GPU" if self.estimate.target.device == "cuda" else "process"
+
+
+def plan_memory(config: Config, workload: Workload, target: Target, size_of: Measure = measure) -> MemoryPlan:
+    """Return the fastest plan that fits. What the config sets is kept."""
+    learns, teacher = not config.batches.sample_only, None
+    if learns and config.algorithm.teacher is not None:
+        teacher = size_of(config.model.model_copy(update={"name": config.algorithm.teacher}), LoraConfig())
+    model = size_of(config.model, config.lora if learns else LoraConfig())
+    estimate = Estimate(config, workload, target, model, teacher)
+    plans = [MemoryPlan(estimate, *choice, estimate.cache_range[1]) for choice in _learner_choices(config, target)]
+    plan = next((each for each in plans if each.learning().fits), plans[-1])
+    return replace(plan, cache_tokens=_cache_tokens(plan)) if estimate.sizes_cache else plan
+
+
+def _learner_choices(config: Config, target: Target) -> list[tuple[int, bool]]:
+    """List micro-batch sizes with or without recomputation, fastest first.
+
+    Recomputation costs a third more time, which a micro-batch does only when it is very small. The sizes are few, so
+    that a little more or less free memory seldom changes the layout, and with it the last bits of a rerun.
+    """
+    learner = config.learner
+    largest, halvings = learner.tokens_on(target.device), {False: 3, True: 5}
+    return [
+        (largest >> halved, recompute)
+        for recompute in ([False, True] if learner.recompute is None else [learner.recompute])
+        for halved in range(1 if learner.micro_batch_tokens else halvings[recompute])
+    ]
+
+
+def _cache_tokens(plan: MemoryPlan) -> int:
+    """Give the cache all the room that is left, which conversations between their turns can use too."""
+    estimate, config, memory = plan.estimate, plan.estimate.config, plan.estimate.target.memory
+    if config.engine.cache_gb is not None:
+        return int(config.engine.cache_gb * 1e9 // estimate.token_bytes)
+    assert memory is not None
+    sizes = range(1, memory // estimate.token_bytes)
+    tokens = bisect.bisect_right(sizes, memory, key=lambda each: plan.sampling(each).total)
+    if estimate.target.device == "cpu" and config.model.memory_gb is None:
+        tokens = int(_CPU_CACHE_SHARE * tokens)
+    return max(tokens, estimate.cache_range[0])
