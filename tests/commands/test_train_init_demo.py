@@ -33,7 +33,7 @@ def test_flags_suffice_and_the_output_is_plain_lines(command, tmp_path, capsys):
     assert output.out.endswith("Held-out accuracy 0.0% -> 0.0%, reward 0.000 -> 0.000 (step 0 -> 2)\n")
     assert f"The weights are unchanged, so {tmp_path}/run/model is" in output.err
     assert "\x1b" not in output.out
-    assert output.err.count("\n") == 1
+    assert [line[:20] for line in output.err.splitlines()] == ["warning: 100% of the", "warning: The weights"]
 
 
 @pytest.mark.parametrize(
