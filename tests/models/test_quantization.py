@@ -174,6 +174,54 @@ def test_a_quantized_checkpoint_is_read_as_its_values_and_exported_plain(folder_
     assert bool(held_in_4_bits(load(tmp_path / "out", quantize="nf4").model)) == (kind not in ("nf4", "fp4"))
 
 
+@pytest.mark.parametrize(("kind", "quantize"), [("nf4", "nf4"), ("fp4", None), ("int8", None)])
+def test_a_checkpoint_of_another_type_is_held_in_the_runs(folder_of, tmp_path, kind, quantize):
+    expected, segment = CHECKPOINTS[kind](folder_of, tmp_path / "in"), tiny.unscored([3, 4], [5, 6, 7])
+    base = as_reference(load(tmp_path / "in", torch.float16, quantize, rank=2))
+    assert {weight.dtype for weight in base.model.parameters()} == {torch.float16}
+    found = base.score([segment], 1.0).logprobs
+    torch.testing.assert_close(found, tiny.plain_logprobs(expected, segment), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "skipped", "as_declared"),
+    [
+        ("gemma3", ["model.vision_tower"], ["vision_tower", "language_model.model.layers.1.mlp"]),
+        ("qwen2_5_vl", ["model.visual"], ["visual", "model.layers.1.mlp"]),
+    ],
+)
+def test_layers_that_a_checkpoint_left_plain_may_have_the_names_of_transformers_4(
+    folder_of, tmp_path, family, skipped, as_declared
+):
+    import_bitsandbytes()
+    skipped = ["lm_head", "model.language_model.layers.1.mlp", *skipped]
+    declared = transformers.BitsAndBytesConfig(load_in_4bit=True, llm_int8_skip_modules=skipped)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder_of(family), quantization_config=declared)
+    model.save_pretrained(source := tmp_path / "source")
+    declared = declared.to_dict() | {"llm_int8_skip_modules": ["lm_head", *as_declared]}
+    folder = rewritten(source, tmp_path / "in", load_file(source / "model.safetensors"), quantization_config=declared)
+
+    config, segment = ModelConfig(name=str(folder), quantize="nf4"), tiny.unscored([3, 4], [5, 6, 7])
+    base = as_reference(load(folder, quantize="nf4", rank=2))
+    assert stored_bytes(load_skeleton(config, LoraConfig()), config).keys() == held_in_4_bits(base.model).keys()
+    expected = tiny.plain_logprobs(model.dequantize(torch.float32), segment)
+    torch.testing.assert_close(base.score([segment], 1.0).logprobs, expected)
+
+
+def test_fp8_with_one_scale_for_each_weight_and_for_its_input_is_read(folder_of, tmp_path):
+    """Ministral 3 is published so."""
+    plain, stored = load_file(f"{folder_of('ministral3')}/model.safetensors"), {}
+    for name in [name for name in plain if name.endswith("_proj.weight")]:
+        scale = plain[name].abs().max() / 448
+        codes = (plain[name] / scale).to(torch.float8_e4m3fn)
+        stored |= {name: codes, f"{name}_scale_inv": scale, name.replace("weight", "activation_scale"): scale * 2}
+        plain[name] = codes.float() * scale
+    declared = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    folder = rewritten(folder_of("ministral3"), tmp_path / "in", plain | stored, quantization_config=declared)
+    found = load(folder).model.state_dict()
+    torch.testing.assert_close({name: found[name] for name in plain}, plain)
+
+
 FP8 = {"quant_method": "fp8", "weight_block_size": [16, 16]}
 
 
@@ -208,11 +256,26 @@ def test_mlxs_own_key_and_one_in_a_text_config_are_seen(folder_of, tmp_path):
             load(rewritten(folder_of("idefics3"), tmp_path / name, **declared))
 
 
-def test_scales_that_no_config_declares_are_not_dropped_in_silence(folder_of, tmp_path):
-    in_fp8(folder_of("llama"), tmp_path / "in")
-    tensors = load_file(tmp_path / "in/model.safetensors")
-    with pytest.raises(InputError, match=r"its config does not describe: it has model\.layers\.0\..*weight_scale_inv"):
-        load(rewritten(folder_of("llama"), tmp_path / "undeclared", tensors))
+@pytest.mark.parametrize(
+    ("family", "scale"),
+    [
+        ("llama", "mlp.up_proj.weight_scale_inv"),
+        ("llama", "mlp.up_proj.weight.absmax"),
+        ("qwen3_moe", "mlp.experts.2.up_proj.weight_scale"),
+        ("gpt_oss", "mlp.experts.down_proj_scales"),
+    ],
+)
+def test_scales_that_no_config_declares_are_not_dropped_in_silence(folder_of, tmp_path, family, scale):
+    tensors = load_file(f"{folder_of(family)}/model.safetensors") | {f"model.layers.1.{scale}": torch.ones(1)}
+    with pytest.raises(InputError, match=r"its config does not describe: it has model\.layers\.1\.mlp"):
+        load(rewritten(folder_of(family), tmp_path / "undeclared", tensors))
+
+
+def test_a_scale_of_something_that_is_not_loaded_is_no_sign_of_quantization(folder_of, tmp_path):
+    plain = load_file(f"{folder_of('qwen2')}/model.safetensors")
+    unused = "logit_scale", "model.layers.0.self_attn.rotary_emb.scale", "mtp.fc.weight", "mtp.fc.weight_scale_inv"
+    folder = rewritten(folder_of("qwen2"), tmp_path / "in", plain | {name: torch.ones(1) for name in unused})
+    torch.testing.assert_close(dict(load(folder).model.state_dict()), plain)
 
 
 def test_a_server_is_not_started_on_a_checkpoint_that_it_would_hold_quantized(folder_of, tmp_path, run_settings):

@@ -66,7 +66,7 @@ def load_model(
         model, report = kind.from_pretrained(
             config.name, dtype=device.dtype, use_kernels=False, output_loading_info=True, **options
         )
-        require_no_stray_scales(config.name, report["unexpected_keys"])
+        require_no_stray_scales(skeleton, config.name, report["unexpected_keys"])
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"The model {config.name!r} lacks {len(missing)} of its weights, such as {missing[0]}.")
         in_4_bits = restore_layers(model, skeleton, config)

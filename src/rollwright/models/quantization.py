@@ -87,10 +87,13 @@ def loading_options(skeleton: Any, config: ModelConfig) -> dict[str, Any]:
     }
 
 
-def require_no_stray_scales(name: str, unread: Collection[str]) -> None:
+def require_no_stray_scales(skeleton: Any, name: str, unread: Collection[str]) -> None:
     """Refuse a checkpoint whose weights were read without the scales that lie beside them."""
-    for key in sorted(unread):
-        if _QUANTIZER_TENSOR.search(key) and not key.endswith((".k_scale", ".v_scale", ".kv_scale")):  # of a cache
+    holders = {key.rpartition(".")[0] for key, weight in skeleton.named_parameters() if weight.ndim > 1}
+    for key in sorted(filter(_QUANTIZER_TENSOR.search, unread)):
+        # A checkpoint may name each expert, where the model holds them all in one module.
+        holder = re.sub(r"(?<=\.experts)\..*|(\.weight)?\.\w+$", "", key)
+        if holder in holders and not key.endswith((".k_scale", ".v_scale", ".kv_scale")):  # those are a cache's
             raise InputError(
                 f"The model {name!r} comes quantized in a way that its config does not describe: it has {key}. "
                 f"{_INSTEAD}"
@@ -105,13 +108,18 @@ def restore_layers(model: Any, skeleton: Any, config: ModelConfig) -> dict[str, 
     if not hasattr(model, "hf_quantizer"):
         return None
     settings: dict[str, Any] = model.hf_quantizer.quantization_config.to_dict()
+    _cast_plain_weights(model, skeleton)
     for name, plain in _linear_layers(skeleton).items():
-        if type(layer := model.get_submodule(name)) is not type(plain):
+        if type(layer := model.get_submodule(name)) is type(plain):
+            continue
+        if type(layer.weight) is nn.Parameter:  # the checkpoint left it plain, under a name that transformers missed
+            plain.weight = layer.weight
+        else:
             weight = _weight_of(layer, model.config.dtype)
             weight = weight.T if type(plain) is Conv1D else weight
             plain.weight = nn.Parameter(weight, False) if config.quantize else _trainable(weight)
-            plain.bias = None if layer.bias is None else _trainable(layer.bias.detach())
-            model.set_submodule(name, plain)
+        plain.bias = None if layer.bias is None else _trainable(layer.bias.detach())
+        model.set_submodule(name, plain)
     found = _checkpoint_format(skeleton.config)
     if found == _4_BITS and not config.quantize:
         setattr(model.config, FROM_4_BITS_KEY, True)
@@ -123,6 +131,15 @@ def restore_layers(model: Any, skeleton: Any, config: ModelConfig) -> dict[str, 
         if hasattr(module, "config"):
             _forget_quantization(module.config)
     return settings if config.quantize else None
+
+
+def _cast_plain_weights(model: Any, skeleton: Any) -> None:
+    """transformers leaves the embeddings and norms of a bitsandbytes checkpoint in the type that they are stored in."""
+    in_float32 = model._get_dtype_plan(skeleton.config.dtype)
+    for name, weight in model.named_parameters():
+        if type(weight) is nn.Parameter and weight.is_floating_point():
+            is_kept = any(re.search(part, name) for part in in_float32)
+            weight.data = weight.data.to(torch.float32 if is_kept else skeleton.get_parameter(name).dtype)
 
 
 def _forget_quantization(shape: Any) -> None:
@@ -167,7 +184,9 @@ def _layers_in_4_bits(model: Any, config: ModelConfig) -> list[str]:
         return []
     names, parts = list(_linear_layers(model)), parts_of(model)
     if declared := _declared(model.config):
+        # transformers 4 nested the parts of a vision model in another order, and most checkpoints have its names.
         skipped = declared.get("llm_int8_skip_modules")
+        skipped = skipped and [re.sub(r"^((model|language_model)\.)*", r"(.*\\.)?", key) for key in skipped]
     else:
         skipped = [name for name in names if parts[name][1] != "decoder" or re.search(r"\.(gate|router)\b", name)]
     skipped = HfQuantizer.get_modules_to_not_convert(model, skipped, model._keep_in_fp32_modules)
