@@ -176,6 +176,19 @@ async def test_dynamic_sampling_replaces_groups_without_signal_and_its_attempts_
         await take(producer, engine, 1)
 
 
+@pytest.mark.parametrize(("length", "warnings"), [(9, 1), (2, 0)])
+async def test_a_first_batch_that_is_cut_off_and_filtered_is_reported_before_it_is_replaced(length, warnings, caplog):
+    async def scorer(prompt, rollout):
+        said.append(caplog.text.count("100% of the rollouts so far are cut off"))
+        return replace(rollout, reward=Reward(0.0))
+
+    engine, said = Scripted(lambda request: length), []
+    with pytest.raises(RunError, match="rejected 6 groups"):
+        await take(make_producer(engine, scorer, filter="dapo", max_filtered=5, max_new_tokens=4), engine, 0)
+    batch = len(said) // 3
+    assert said == [0] * batch + [warnings] * 2 * batch
+
+
 async def test_a_filter_that_raises_stops_the_run_with_its_traceback():
     with pytest.raises(RunError, match=r"(?s)rollout\.filter failed on row:0.*ZeroDivisionError"):
         await take(make_producer(engine := by_group(), filter=lambda group: 1 / 0), engine, 0)

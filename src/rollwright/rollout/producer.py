@@ -1,9 +1,11 @@
 """The producer keeps groups in flight until a step's batch is complete, and holds the rest over for the next step."""
 
 import copy
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from statistics import fmean
 
 from rollwright.core.errors import CallFailed, RolloutError
 from rollwright.core.protocols import Progress
@@ -15,7 +17,10 @@ from rollwright.rollout.filters import describe_rejected
 from rollwright.rollout.ledger import Stage
 from rollwright.rollout.storage import BulkLoader, read_buffer, write_batch, write_buffer
 from rollwright.rollout.tasks import RolloutTasks
+from rollwright.runs.advice import NEARLY_ALL
 from rollwright.runtime.executor import Executor
+
+log = logging.getLogger(__name__)
 
 _MIN_FAILED_GROUPS = 4
 _MIN_FAILED_ROLLOUTS = 16
@@ -51,6 +56,7 @@ class Producer:
         self._handed_out: dict[PendingGroup, Fate] = {}
         self._rejected_before_resume: set[PendingGroup] = set()
         self._failure_rate = _FailureRate()
+        self._watches_cut_off = config.max_new_tokens > 1
 
     async def fill(self, version: int) -> None:
         """Generate and score until the buffer holds a batch for the weights of `version`."""
@@ -69,6 +75,7 @@ class Producer:
             self._tasks.gate.open()
         held_over = sorted(self._buffer.with_status("pending"), key=lambda group: group.priority(version))
         while not self._is_ready():
+            self._warn_if_cut_off()
             self._check_budgets()
             self._top_up(held_over)
             await self._wait_for_change()
@@ -82,6 +89,7 @@ class Producer:
         buffer, tasks = self._buffer, self._tasks
         self._classify(buffer.groups)
         self._failure_rate.check()
+        self._watches_cut_off = False  # from here on, the steps' metrics show it
         completed = sorted(buffer.with_status("completed"), key=lambda group: group.priority(version))
         left_over = set(completed[self._config.prompts_per_step :])
         self._handed_out = {}
@@ -201,6 +209,19 @@ class Producer:
             missing -= len(finished)
             if missing <= 0 or not len(self._tasks) or any(group.status != "completed" for group in finished):
                 return
+
+    def _warn_if_cut_off(self) -> None:
+        """A filter can replace many batches of rollouts that are cut off before the first step ends."""
+        if not self._watches_cut_off or len(self._buffer.with_status("filtered")) < self._config.prompts_per_step:
+            return
+        ended = [each for group in self._buffer.with_status("filtered", "completed") for each in group.rollouts if each]
+        if (share := fmean(each.finish_reason == "length" for each in ended)) > NEARLY_ALL:
+            self._watches_cut_off = False
+            log.warning(
+                "rollout.filter has rejected a whole batch, and %.0f%% of the rollouts so far are cut off before they "
+                "end. Raise rollout.max_new_tokens, or have the model think less.",
+                100 * share,
+            )
 
     def _check_budgets(self) -> None:
         failed = [group for group in self._buffer.with_status("failed") if group not in self._rejected_before_resume]
