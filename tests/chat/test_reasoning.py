@@ -144,6 +144,14 @@ async def test_a_response_template_says_how_any_other_model_reasons():
         await parts(replace(chat), "5")
 
 
+async def test_a_response_template_that_knows_r1s_reasoning_only_by_its_end_stands_for_the_think_tags():
+    reasoning = {"open_pattern": r"(?=[\s\S]*?</think>)", "close_pattern": r"</think>\s*"}
+    template = {"start_anchor": "<think>\n", "fields": {"reasoning_content": reasoning, "content": {}}}
+    chat = chat_with("deepseek_r1_distill", response_template=template)
+    assert chat.template.thinking is not None
+    assert (await parts(chat, "4</think>5"), await parts(chat, "5")) == (("4", "5"), ("5", ""))
+
+
 @pytest.mark.parametrize(
     ("name", "options", "call"),
     [
@@ -180,6 +188,28 @@ async def test_a_users_turn_follows_gpt_oss_as_its_template_has_it_and_the_sampl
     assert text_of(first, chat, trained=True) == text_of(second, chat, trained=True) == f"{reply}<|return|>"
     expected = chat.tokenizer.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True)
     assert text_of(second, chat) == f"{expected}{reply}<|return|>"
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "history"),
+    [("gptoss", f"{ANALYSIS}hm{FINAL}5", "sampled"), ("qwen3", "<think>\nhm\n</think>\n\n5", "template")],
+    ids=["gptoss", "qwen3"],
+)
+async def test_a_trl_reward_gets_every_reply_though_the_conversation_was_rendered_anew(name, reply, history):
+    example = [user("1+1?"), {"role": "assistant", "content": "2"}]
+
+    async def agent(prompt, policy):
+        await policy.chat([user("a question aside")])
+        messages = [*example, user("2+3?")]
+        for _ in range(3):
+            messages += [(await policy.chat(messages)).message, user("more")]
+
+    async def reward(completions):
+        return [{"score": 0, "said": " ".join(each["content"] for each in completions[0])}]
+
+    rollout = await played([reply], chat_with(name), name=agent, history=history)
+    (scored,) = await RewardScorer(RewardConfig(name=reward))(PROMPT, [rollout])
+    assert (len(rollout.segments), scored.reward.parts["said"]) == (4, "5 more 5 more 5")
 
 
 @pytest.mark.parametrize("name", ["gemma", "mistral_v3"])

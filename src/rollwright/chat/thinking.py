@@ -28,8 +28,8 @@ def reasoning_format(response_template: Mapping[str, Any] | None, source: str) -
     opening, close = _pattern(field, "open"), _pattern(field, "close")
     if not (opening and close):
         return format_in(source)
-    unescaped = re.sub(r"\\(?=\W)", "", opening)
-    if (known := format_in(unescaped)).opens_in(unescaped):
+    markers = re.sub(r"\\(?=\W)", "", opening)  # without their escapes
+    if (known := format_in(markers)).opens_in(markers) or known.closes_in(markers):  # R1's looks ahead for the end
         return known  # which also reads a response that is cut off within a marker
     if answer := _pattern(fields.get("content", {}), "open"):  # then what stands between the two is no answer
         close = f"(?:{close})?(?:{answer})"

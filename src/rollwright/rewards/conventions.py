@@ -1,12 +1,12 @@
 """The ways in which reward functions are called: Rollwright's own, and those of TRL, verl and slime."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
 from rollwright.core.reasoning import THINK_TAGS, split_reasoning
-from rollwright.core.types import Message, Prompt, Rollout, as_messages
+from rollwright.core.types import Episode, Message, Prompt, Rollout, as_messages
 from rollwright.rewards.call import Call, Notes
 from rollwright.rewards.own_arguments import columns_meant
 from rollwright.rewards.slime import Sample
@@ -151,8 +151,16 @@ def _of_episode(prompt: Prompt, rollout: Rollout) -> dict[str, Any]:
 def _completion(rollout: Rollout) -> list[Message]:
     if (episode := rollout.episode) is None:
         return [{"role": "assistant", "content": rollout.response}]
-    first_reply = next(index for index, size in enumerate(episode.replies[-1]) if size)
-    return list(episode.conversations[-1][first_reply:])
+    return list(episode.conversations[-1][min(_replies_in_last_conversation(episode)) :])
+
+
+def _replies_in_last_conversation(episode: Episode) -> Iterator[int]:
+    """Yield the index of each segment's first reply that is in it. A history that is rendered anew begins a segment."""
+    last = episode.conversations[-1]
+    for conversation, sizes in zip(episode.conversations, episode.replies, strict=True):
+        index = next(index for index, size in enumerate(sizes) if size)
+        if index < len(last) and last[index]["role"] == "assistant" and conversation[:index] == last[:index]:
+            yield index
 
 
 def _as_verl(prompt: Prompt, rollout: Rollout) -> dict[str, Any]:
