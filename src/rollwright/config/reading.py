@@ -125,7 +125,8 @@ def flatten(settings: Config | Mapping[str, Any]) -> Flat:
 
 def _with_defaults(settings: Flat) -> Flat:
     """Add the defaults that depend on other settings."""
-    if any(name.startswith("lora.") for name in settings) and settings.get("lora.rank", 16) is not None:
+    wants_lora = settings.get("model.quantize") or any(name.startswith("lora.") for name in settings)
+    if wants_lora and settings.get("lora.rank", 16) is not None:
         settings = {"lora.rank": 16, "optim.lr": 1e-5} | settings
     if settings.get("cluster.learners", 1) in (None, 0, "0"):
         known = {key.name for key in keys() if key.name.startswith("cluster.")}

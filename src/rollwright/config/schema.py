@@ -98,15 +98,6 @@ class Config(Section):
         engine = EngineConfig(**self.engine.model_dump(include={"cache_gb", "max_running", "timeout"}))
         return self.model_copy(update={"engine": engine, "cluster": ClusterConfig()})
 
-    @model_validator(mode="before")
-    @classmethod
-    def _quantize_turns_lora_on(cls, given: Any) -> Any:
-        """Weights in 4 bits cannot train, so they come with LoRA's defaults."""
-        model, lora, optim = (given.get(name, {}) for name in ("model", "lora", "optim"))
-        if not all(isinstance(each, dict) for each in (model, lora, optim)) or not model.get("quantize"):
-            return given
-        return given | {"lora": {"rank": 16} | lora, "optim": {"lr": 1e-5} | optim}
-
     @model_validator(mode="after")
     def _quantized_in_one_process(self) -> Self:
         if self.model.quantize and self.lora.rank is None:
