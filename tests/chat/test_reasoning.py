@@ -1,5 +1,6 @@
 """Reasoning, answers and tool calls in each model's own format, with the templates of published models."""
 
+import csv
 import json
 from dataclasses import replace
 
@@ -94,6 +95,15 @@ def test_stored_responses_are_scored_by_the_markers_in_them(tmp_path, capsys, na
     assert [json.loads(line)["score"] for line in capsys.readouterr().out.splitlines()] == [1, 0]
 
 
+def test_rollouts_that_were_saved_as_a_table_are_scored_alike(tmp_path, capsys):
+    rows = [("#### 5", True, ["<think>", "</think>"]), ("((#### 5", False, [r"\(\(", r"\)\)"]), ("#### 5", False, None)]
+    with (tmp_path / "rows.csv").open("w", newline="") as file:
+        header = "response", "starts_in_reasoning", "reasoning_format", "label"
+        csv.writer(file).writerows([header, *((*row, 5) for row in rows)])
+    assert main(["score", str(tmp_path / "rows.csv"), "--reward", "gsm8k"]) == 0
+    assert [json.loads(line)["score"] for line in capsys.readouterr().out.splitlines()] == [0, 0, 1]
+
+
 @pytest.mark.parametrize("reward", ["geo3k", "deepscaler"])
 async def test_rewards_that_ask_for_reasoning_know_the_models_markers(reward):
     rollout = await sampled(chat_with("gemma4", ON), "<|channel>thought\nhm<channel|>\\boxed{5}")
@@ -175,6 +185,13 @@ async def test_a_call_after_reasoning_is_read_and_rendered_again_as_it_was_writt
     assert (asked["reasoning_content"], asked["content"], results_of(rollout)) == ("hm", "", ["5"])
     assert len(rollout.segments) == 1
     assert rollout.starts_in_reasoning == (name == "gemma4_v10")  # its template opens the thought after a result
+
+
+async def test_reasoning_that_the_template_opened_after_a_result_holds_none_of_its_marker():
+    call = "<|tool_call>call:add{a:2,b:3}<tool_call|><|tool_response>"
+    rollout = await played([call, "it is 4<channel|>5"], chat_with("gemma4_v10", ON), tools=[add])
+    last = rollout.episode.conversations[-1][-1]
+    assert (last["reasoning_content"], last["content"]) == ("it is 4", "5")
 
 
 async def test_a_users_turn_follows_gpt_oss_as_its_template_has_it_and_the_sampled_end_is_trained():

@@ -31,9 +31,9 @@ class ReasoningFormat(NamedTuple):
         return opening is not None and not self.closes_in(text[opening.end() :])
 
     def opening_at_end(self, text: str) -> str:
-        """Return the opening marker if the text ends in one, and otherwise nothing."""
+        """If the text ends in an opening marker, return that with the whitespace after it, and otherwise nothing."""
         opening = _last(self.open, text)
-        return opening[0] if opening and not text[opening.end() :].strip() else ""
+        return text[opening.start() :] if opening and not text[opening.end() :].strip() else ""
 
 
 HARMONY_FINAL = r"<\|channel\|>final ?(?:<\|constrain\|>)?\w*<\|message\|>"

@@ -89,7 +89,7 @@ def _rollout(row: columns.Row, where: str) -> Rollout:
         (segment,),
         "" if response is None else str(response),
         "length" if row.get("finish_reason") == "length" else "stop",
-        row.get("starts_in_reasoning") is True,
+        str(row.get("starts_in_reasoning")).lower() == "true",  # a table has it as text
         max_length=row["max_length"] if isinstance(row.get("max_length"), int) else None,
         reasoning_format=_reasoning_format(row.get("reasoning_format"), where),
     )
@@ -97,8 +97,8 @@ def _rollout(row: columns.Row, where: str) -> Rollout:
 
 def _reasoning_format(stored: Any, where: str) -> ReasoningFormat | None:
     try:
-        return ReasoningFormat(*(re.compile(each).pattern for each in stored)) if stored else None
-    except (TypeError, re.error):
+        return ReasoningFormat(*(re.compile(each).pattern for each in columns.parse_cell(stored))) if stored else None
+    except (TypeError, ValueError, re.error):
         raise InputError(
             f"{where}: reasoning_format must be two regular expressions, for the markers before and after the "
             f"reasoning, but it is {stored!r:.80}."
