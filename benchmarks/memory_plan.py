@@ -11,6 +11,7 @@ import itertools
 import logging
 import math
 import tempfile
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -32,9 +33,10 @@ from rollwright.engines.builtin.engine import BuiltinEngine
 from rollwright.learner.building import single_learner
 from rollwright.learner.config import LearnerSettings
 from rollwright.learner.stats import StepStats
-from rollwright.memory.advice import remedies
+from rollwright.memory.advice import as_flags
 from rollwright.memory.estimate import Workload
 from rollwright.memory.plan import MemoryPlan, plan_memory
+from rollwright.memory.remedies import remedies
 from rollwright.memory.target import Target
 from rollwright.models import blockwise, logprobs
 from rollwright.models.attention import IMPLEMENTATION, VarlenAttention
@@ -287,6 +289,7 @@ def main() -> None:
     parser.add_argument("--gb", nargs="+", type=float, default=[16, 24, 80])
     args = parser.parse_args()
     logging.basicConfig()
+    warnings.filterwarnings("ignore", "The module hierarchy")
     print(
         "| Model | Trains | GB | Micro-batch | Rollouts at once | Plan | Learning: plan, peak | Sampling: plan, peak |"
     )
@@ -295,7 +298,7 @@ def main() -> None:
             plan = plan_for(write_config(name, Path(folder)), gigabytes, METHODS[method])
             row = f"| {name} | {method} | {gigabytes:g} |"
             if not plan.fits:
-                print(row, f"refused: {plan.peak / 1e9:.1f} GB;", "; ".join(map(str, remedies(plan))), flush=True)
+                print(row, f"refused: {plan.peak / 1e9:.1f} GB;", "; ".join(map(as_flags, remedies(plan))), flush=True)
                 continue
             ours, found = planned(plan), (on_cuda if args.device == "cuda" else on_fake_tensors)(plan)
             pairs = (ours.learning, found.learning), (ours.sampling, found.sampling)

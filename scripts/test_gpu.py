@@ -10,7 +10,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -67,12 +69,21 @@ def stages(*, simulated: bool) -> list[Stage]:
     ]
 
 
+@contextmanager
+def checkout_on_path() -> Iterator[str]:
+    """Yield a PYTHONPATH under which this checkout counts as installed. A run records its package's version."""
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["version"]
+    with tempfile.TemporaryDirectory() as folder:
+        (record := Path(folder, f"rollwright-{version}.dist-info")).mkdir()
+        (record / "METADATA").write_text(f"Name: rollwright\nVersion: {version}\n", encoding="utf-8")
+        yield os.pathsep.join(filter(None, [str(ROOT / "src"), folder, os.environ.get("PYTHONPATH")]))
+
+
 def run(stage: Stage, seconds: float) -> Outcome:
     """A stage that is late gets Ctrl-C first, on which pytest still prints the failures that it has seen."""
-    paths = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
-    variables = os.environ | OFFLINE | {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1"}
     began = time.monotonic()
-    with tempfile.TemporaryFile("w+", errors="replace") as output:
+    with checkout_on_path() as paths, tempfile.TemporaryFile("w+", errors="replace") as output:
+        variables = os.environ | OFFLINE | {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1"}
         command = [sys.executable, *stage.arguments]
         process = subprocess.Popen(
             command, cwd=ROOT, env=variables, stdout=output, stderr=subprocess.STDOUT, start_new_session=True

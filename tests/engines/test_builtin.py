@@ -69,8 +69,9 @@ async def test_the_cache_stays_within_its_budget(device):
     await generate_all(engine, mixed_requests())
     assert 1 < max(running for running, _ in held) < len(mixed_requests())
     assert max(size for _, size in held) <= 60 * BYTES_PER_TOKEN
-    with pytest.raises(RunError, match=r"engine\.cache_gb"):
-        await engine.generate(tiny.request([3], max_new_tokens=100))
+    held.clear()
+    await generate_all(engine, [tiny.request([3], seed, max_new_tokens=61) for seed in range(2)])
+    assert [running for running, _ in held] == [1] * 122  # each is over the budget, and so runs alone
 
 
 async def test_a_shared_prefix_is_read_once_and_a_finished_rollout_leaves_at_once(device):

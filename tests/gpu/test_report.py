@@ -6,11 +6,13 @@ def test_the_stages_go_on_past_a_failure_and_a_hang_and_all_are_in_the_report(tm
         Stage("Hangs", ["-c", "import time; time.sleep(60)"], 0.2),
         Stage("Fails", ["-c", "import os; raise SystemExit(os.getcwd() + '/model')"], 60),
         Stage("Passes", ["-c", "import os; print('offline', os.environ['HF_HUB_OFFLINE'])"], 60),
+        Stage("Not installed", ["-S", "-c", "import importlib.metadata as m; m.version('rollwright')"], 60),
     ]
     assert not run_all(planned, tmp_path / "new/report.md")
     text = (tmp_path / "new/report.md").read_text()
     for part in ("| Hangs | ran out of time |", "| Fails | failed |", "| Passes | passed |", "./model", "offline 1"):
         assert part in text
+    assert "| Not installed | passed |" in text
     assert str(ROOT) not in text
 
 

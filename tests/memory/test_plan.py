@@ -1,6 +1,7 @@
 """The plan for real models' shapes, and that `train` follows what `check` prints."""
 
 import functools
+import json
 import re
 import shlex
 
@@ -12,7 +13,7 @@ from benchmarks import memory_plan
 from rollwright.commands import main
 from rollwright.engines.builtin.runner import PackedRunner
 from rollwright.learner.objective import Objective
-from rollwright.memory import advice, plan
+from rollwright.memory import advice, plan, remedies
 from rollwright.memory.estimate import Workload
 from rollwright.memory.target import RUNTIME_BYTES, Target
 from rollwright.models import loading, size
@@ -33,7 +34,7 @@ def measure_each_shape_once():
         return sizes[key] if key in sizes else sizes.setdefault(key, measure(config, lora))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(advice, "measure", remembering)
+        patch.setattr(remedies, "measure", remembering)
         patch.setattr(plan.plan_memory, "__defaults__", (remembering,))
         yield
 
@@ -46,6 +47,7 @@ def measure_each_shape_once():
         (24, {}, "--lora.rank 16"),
         (16, {"lora.rank": 16, "learner.recompute": False, "learner.micro_batch_tokens": 8192}, "no learner.micro"),
         (16, {"lora.rank": 16, "engine.cache_gb": 0.1}, "no engine.cache_gb set"),
+        (8, {"lora.rank": 16, "engine.kind": "vllm"}, "--cluster.learners"),
         (6, {}, "--lora.rank 16 --model.quantize nf4"),
         (16, {"lora.rank": 16, "rollout.max_new_tokens": 100_000}, "--rollout.max-new-tokens 32768"),
     ],
@@ -56,9 +58,9 @@ def test_a_run_fits_or_is_told_the_smallest_change_that_does(shape_of, gigabytes
     if expected is None:
         assert made.peak <= gigabytes * 1e9
         return
-    remedies = advice.remedies(made)
-    assert str(remedies[0]).startswith(expected)
-    for remedy in remedies:
+    found = remedies.remedies(made)
+    assert advice.as_flags(found[0]).startswith(expected)
+    for remedy in found:
         assert memory_plan.plan_for(shape_of("Qwen3-1.7B"), gigabytes, settings | remedy.settings).fits
 
 
@@ -67,6 +69,19 @@ def test_an_8b_model_with_qlora_and_long_answers_fits_16_gb(shape_of):
     assert made.estimate.model.weights - made.estimate.model.adapter == 8_030_261_248
     assert made.fits
     assert made.running >= 16
+
+
+def test_no_change_is_offered_that_the_run_would_refuse(shape_of, tmp_path):
+    config = json.loads((shape_of("Qwen3-1.7B") / "config.json").read_text())
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": fp8}))
+    assert [each.settings for each in remedies.remedies(memory_plan.plan_for(tmp_path, 24, {}))] == [{"lora.rank": 16}]
+
+
+def test_frozen_weights_are_gathered_without_a_gradient(shape_of):
+    made = memory_plan.plan_for(shape_of("Qwen3-1.7B"), 24, {"lora.rank": 16, "cluster.learners": 2})
+    embeddings, layer = 151_936 * 2048, 2048 * (3 * 6144 + 2 * 2048 + 2 * 1024)
+    assert made.learning().items["gathered weights"] == pytest.approx(2 * (embeddings + 2 * layer), rel=0.01)
 
 
 def test_one_long_prompt_may_be_left_out_but_never_most_of_them(shape_of):

@@ -56,10 +56,10 @@ def fail_at(monkeypatch, owner, name, calls, *, after=False):
     ("run", "owner", "name", "calls", "said"),
     [
         ("grpo", PackedRunner, "logits", {11, 16}, "at most 4 at a time"),
-        ("grpo", Objective, "loss", {1, 3}, "learner.micro_batch_tokens = "),
-        ("grpo", optimizer.Optimizer, "collect", {0, 2}, "learner.micro_batch_tokens = "),
-        ("ppo", Objective, "score_old", {2}, "learner.micro_batch_tokens = "),
-        ("ppo", optimizer.Optimizer, "collect", {1}, "learner.micro_batch_tokens = "),
+        ("grpo", Objective, "loss", {1, 3}, "micro-batches of"),
+        ("grpo", optimizer.Optimizer, "collect", {0, 2}, "micro-batches of"),
+        ("ppo", Objective, "score_old", {2}, "micro-batches of"),
+        ("ppo", optimizer.Optimizer, "collect", {1}, "micro-batches of"),
     ],
 )
 def test_the_run_ends_as_an_undisturbed_one(undisturbed, tmp_path, monkeypatch, caplog, run, owner, name, calls, said):
@@ -112,7 +112,7 @@ async def test_a_lone_rollout_is_tried_again_once_and_lowers_no_limit(device, mo
     engine = tiny.make_engine(wrap_model(tiny.make_model()), device)
     fail_at(monkeypatch, PackedRunner, "logits", {1, 12, 14})
     assert len((await engine.generate(tiny.request([3]))).ids) == 8
-    assert engine._scheduler.max_running == 256
+    assert engine._scheduler.limits.running == 256
     with pytest.raises(OutOfMemory, match=r"\[lora\]"):
         await engine.generate(tiny.request([3]))
 
@@ -129,3 +129,22 @@ async def test_the_error_keeps_no_tensor_of_the_pass_alive(device):
         await device.run(allocate)
     assert raised.value.__cause__ is not None
     assert held[0]() is None
+
+
+async def test_a_small_batch_that_fails_does_not_make_later_work_small(device, monkeypatch):
+    model = tiny.make_model()
+    engine, learner = tiny.make_engine(wrap_model(model), device), tiny.make_learner(wrap_model(model), device)
+    fail_at(monkeypatch, PackedRunner, "logits", {0})
+    fail_at(monkeypatch, Objective, "loss", {0})
+    await generate_all(engine, mixed_requests()[:2])
+    await engine.pause()
+    await learner.update(batch_for(model, [[1, -1, 0, 0]]))
+    assert (engine._scheduler.limits.running, learner.budget.tokens) == (256 // 2, 1280 // 2)
+
+
+async def test_a_real_failure_of_the_cpus_allocator_counts_and_is_not_taken_for_damage(device, tmp_path, monkeypatch):
+    learner = tiny.make_learner(wrap_model(tiny.make_model()), device)
+    await learner.save(tmp_path)
+    monkeypatch.setattr(optimizer.Optimizer, "_part_of", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+    with pytest.raises(OutOfMemory):
+        await learner.load(tmp_path)

@@ -34,7 +34,7 @@ from rollwright.memory.target import Target
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device, Profiler
 from rollwright.models.export import export_description, needs_rounded_copy, write_rounded_copy
-from rollwright.models.language_model import LanguageModel
+from rollwright.models.language_model import LanguageModel, PlainModel
 from rollwright.models.loading import load_policy
 from rollwright.models.routing import RouteShape
 from rollwright.models.views import frozen_copy
@@ -92,7 +92,7 @@ class Deployment:
         plan: MemoryPlan = await self._off_loop(partial(plan_memory, self._config, workload, self._target))
         if not plan.fits:
             raise InputError(await self._off_loop(partial(explain_misfit, plan)))
-        self._config = plan.applied()
+        self._config, self._plan = plan.applied(), plan
         return plan
 
     async def start_for_training(self, inputs: Inputs, published: PublishedFolder) -> None:
@@ -158,7 +158,10 @@ class Deployment:
         return await self._device.prepare(partial(build_learner, spec, self._device, self._terminal))
 
     def _start_builtin(self, policy: LanguageModel) -> BuiltinEngine:
-        engine = BuiltinEngine(self._config.engine, policy, self._device, self._chat.decode, self._terminal)
+        config = self._config.engine
+        if isinstance(policy, PlainModel) and self._plan.running < self._plan.estimate.in_flight:
+            config = config.model_copy(update={"max_running": max(1, self._plan.running)})  # it has no cache of ours
+        engine = BuiltinEngine(config, policy, self._device, self._chat.decode, self._terminal)
         self._cleanup.push_async_callback(engine.close)
         return engine
 

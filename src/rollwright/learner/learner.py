@@ -37,7 +37,7 @@ _BROKEN_OFF = (
     "Step %d broke off after %d of its updates. If the weights are now saved as step %d, they hold those updates too, "
     "and a resume learns from the step's prompts again."
 )
-_RECOVERED = "The learner ran out of memory. It goes on with %s, which gives the same gradient."
+_RECOVERED = "The learner ran out of memory. It goes on with %s, and gets the same gradient."
 
 Pass = Callable[[MicroBatch, StepStats], None]
 
@@ -173,39 +173,43 @@ class LocalLearner:
 
         A pass that broke off has added an unknown part of its gradient, so none of the sum can be kept.
         """
-        roll_back = stats.savepoint()
+        roll_back, budget = stats.savepoint(), self.budget
         while True:
-            batches[:] = [part for micro in batches for part in refill(micro, self.budget)]
+            batches[:] = [part for micro in batches for part in refill(micro, budget)]
             done = 0
             try:
                 for micro in batches:
                     with span("forward and backward", tokens=micro.tokens) if learns else nullcontext():
                         await self._device.run(partial(one, micro, _unless_filler(micro, stats)))
-                    self._progress.advance(tokens := micro.tokens * learns)
-                    done += tokens
+                    if learns:
+                        self._progress.advance(micro.tokens)
+                        done += micro.tokens
                 return
             except OutOfMemory:
                 self.optimizer.discard_gradient()
-                if not await self._device.run(partial(self._use_less_memory, micro)):
+                if self._ranks.sizes.ranks > 1:  # the others wait in a collective
                     raise
+                if len(micro.segments) > 1:
+                    budget = self._lower_budget(micro)
+                elif not self._recomputes:
+                    await self._device.run(self._start_recomputing)
+                else:
+                    raise
+            self._device.tidy()
             roll_back()
             self._progress.advance(-done)
 
-    def _use_less_memory(self, failed: MicroBatch) -> bool:
-        """Returns False if there is no way left. With several ranks there is none: the others wait in a collective."""
-        if self._ranks.sizes.ranks > 1:
-            return False
-        if len(failed.segments) > 1:
-            self.budget = replace(self.budget, tokens=math.ceil(failed.memory / 2))
-            log.warning(_RECOVERED, f"learner.micro_batch_tokens = {self.budget.tokens}")
-        elif not self._recomputes:
-            self.objective.use(for_learning(self.policy, recompute=True))
-            self._recomputes = True
-            log.warning(_RECOVERED, "learner.recompute = true")
-        else:
-            return False
-        self._device.tidy()
-        return True
+    def _lower_budget(self, failed: MicroBatch) -> TokenBudget:
+        """Return the budget for the work in hand. A micro-batch that happened to be small does not set later ones'."""
+        tokens = math.ceil(failed.memory / 2)
+        self.budget = replace(self.budget, tokens=max(tokens, self.budget.tokens // 2))
+        log.warning(_RECOVERED, f"micro-batches of {tokens:,} tokens")
+        return replace(self.budget, tokens=tokens)
+
+    def _start_recomputing(self) -> None:
+        self.objective.use(for_learning(self.policy, recompute=True))
+        self._recomputes = True
+        log.warning(_RECOVERED, "recomputation")
 
     def _backward(self, micro: MicroBatch, stats: StepStats) -> None:
         loss = self.objective.loss(micro, stats)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rollwright.core.errors import InputError
 from rollwright.learner.config import OptimConfig
 from rollwright.learner.loss_scale import LossScale
+from rollwright.models.host_memory import is_out_of_memory
 from rollwright.models.weights import grouped, write_tensors
 
 FILE_BYTES = 512 << 20
@@ -104,6 +105,8 @@ class Optimizer:
                     }
             self.loss_scale.load({key: stored(key) for key in holders if key.startswith("loss_scale/")})
         except (SafetensorError, OSError, RuntimeError, KeyError) as error:
+            if is_out_of_memory(error):
+                raise
             raise InputError(f"{folder}/state*.safetensors is damaged, or is of another model: {error!r}") from error
         self._copy_to_weights()
 

@@ -90,7 +90,8 @@ class Estimate:
 
     def with_runtime(self, items: Items) -> Items:
         gaps = int(FRAGMENTATION[self.target.device] * sum(items.values()))
-        return items | {"runtime": RUNTIME_BYTES[self.target.device] + gaps}
+        processes = 2 if self.config.is_colocated and not self.is_embedded else 1
+        return items | {"runtime": processes * RUNTIME_BYTES[self.target.device] + gaps}
 
     # What stays for the whole run
 
@@ -99,16 +100,18 @@ class Estimate:
         config, model, itemsize = self.config, self.model, self.target.itemsize
         if config.batches.sample_only:
             return {"weights": model.weight_bytes(itemsize)}
-        ranks, trained = config.cluster.sizes.ranks, 4 * model.adapter or model.trained * itemsize
-        is_own_master = ranks == 1 and (itemsize == 4 or model.adapter > 0)
-        reference = 0 if model.adapter else trained if ranks == 1 else model.weight_bytes(itemsize)
-        items = {
-            "weights": model.weight_bytes(itemsize),
-            "optimizer": 0 if config.cluster.offloads else model.trained * (8 if is_own_master else 12),
-            "reference": reference * (config.algorithm.kl_coef > 0),
-            "teacher": 0 if self.teacher is None else self.teacher.weight_bytes(itemsize),
-            "the engine's copy": trained * (self.is_embedded and config.rollout.sync_interval > 1),
-        }
+        ranks, is_adapted = config.cluster.sizes.ranks, model.adapter > 0
+        trained_bytes = 4 * model.adapter if is_adapted else model.trained * itemsize
+        items = {"weights": model.weight_bytes(itemsize)}
+        if not config.cluster.offloads:  # two moments, and a master unless the weight is its own
+            is_own_master = ranks == 1 and (itemsize == 4 or is_adapted)
+            items["optimizer"] = model.trained * (8 if is_own_master else 12)
+        if config.algorithm.kl_coef and not is_adapted:
+            items["reference"] = trained_bytes if ranks == 1 else items["weights"]
+        if self.teacher is not None:
+            items["teacher"] = self.teacher.weight_bytes(itemsize)
+        if self.is_embedded and config.rollout.sync_interval > 1:
+            items["the engine's copy"] = trained_bytes
         return {name: size // ranks for name, size in items.items()}
 
     def rollouts(self) -> int:
@@ -135,14 +138,15 @@ class Estimate:
         batch = rollout.prompts_per_step * (self.prompt_tokens + rollout.samples_per_prompt * response)
         longest = min(self.prompt_tokens + response, self.workload.context or 1 << 62) // sizes.cp
         tokens = min(batch, max(micro_batch_tokens, longest))
-        gradient = 4 * (not config.cluster.offloads) + itemsize * (sizes.ranks > 1)
-        # The outer weights and two layers, each with its gradient, and that again in float32 as it is summed.
-        gathered = (model.outer + 2 * (model.weights - model.outer) // len(model.layers)) * (2 * itemsize + 4)
-        return {
-            "gradients": model.trained * gradient // sizes.ranks,
-            "gathered weights": gathered * (sizes.ranks > sizes.tp) // sizes.tp,
-            "activations": self._activations(tokens, recompute),
-        }
+        gradient = 0 if config.cluster.offloads else 4
+        if sizes.ranks > 1:  # each pass makes one in the compute type first
+            gradient += itemsize
+        items = {"gradients": model.trained * gradient // sizes.ranks}
+        if sizes.ranks > sizes.tp:
+            # The outer weights and two layers. Those that train have a gradient, and that again as it is summed.
+            gathered = model.outer + 2 * (model.weights - model.outer) // len(model.layers)
+            items["gathered weights"] = gathered * (itemsize if model.adapter else 2 * itemsize + 4) // sizes.tp
+        return items | {"activations": self._activations(tokens, recompute)}
 
     def _activations(self, tokens: int, recompute: bool) -> int:
         """The peak is at the output head, or else in the backward pass of the last layer, when the logits are gone."""
@@ -156,7 +160,7 @@ class Estimate:
         else:
             kept = sum(saved)
         # Autograd holds a 16-bit head's gradient until the pass ends, and makes one more for each chunk of logits.
-        head = model.vocabulary * hidden * (itemsize < 4 and not model.adapter)
+        head = model.vocabulary * hidden if itemsize < 4 and not model.adapter else 0
         logits = tokens * model.vocabulary * 4
         chunks = min(logits, KEPT_CHUNKS[device] * CHUNK_BYTES[device]) + min(logits, CHUNK_BYTES[device])
         return tokens * kept + head + max(chunks + head + tokens * 5 * hidden, tokens * working)
@@ -178,11 +182,15 @@ class Estimate:
         return min(self.config.engine.max_running, groups * rollout.samples_per_prompt)
 
     @property
-    def cache_range(self) -> tuple[int, int]:
-        """The tokens of cache that one rollout needs, and those that the engine can make use of."""
+    def least_cache(self) -> int:
+        """The tokens of cache that one rollout needs."""
+        return max(self.footprint(1), self.footprint(min(1, self.workload.evaluated), evaluating=True))
+
+    @property
+    def useful_cache(self) -> int:
+        """The tokens of cache beyond which no more rollouts would run at once."""
         evaluated = min(self.config.engine.max_running, self.workload.evaluated)
-        fewest = max(self.footprint(1), self.footprint(min(1, evaluated), evaluating=True))
-        return fewest, max(self.footprint(self.in_flight), self.footprint(evaluated, evaluating=True))
+        return max(self.footprint(self.in_flight), self.footprint(evaluated, evaluating=True))
 
     @property
     def token_bytes(self) -> int:
@@ -193,7 +201,7 @@ class Estimate:
         """Count what the built-in engine needs only while it generates."""
         model, itemsize, rollout = self.model, self.target.itemsize, self.config.rollout
         running = min(self.config.engine.max_running, max(self.in_flight, self.workload.evaluated))
-        longest = self.prompt_tokens + self.response_tokens() * rollout.partial
+        longest = self.prompt_tokens + (self.response_tokens() if rollout.partial else 0)
         prefill = min(running * longest, max(PREFILL_TOKENS, longest))
         reading = prefill * (max(layer.products for layer in model.layers) + 4 * model.width) * itemsize
         # A decoding pass takes one layer's keys in float32 and its scores, and then logits and their softmax.
@@ -204,7 +212,7 @@ class Estimate:
         packs_weights = self.target.device == "cpu" and itemsize == 4
         return {
             "cache": cache_tokens * self.token_bytes,
-            "packed weights": 4 * (model.weights - model.quantized) * packs_weights,
+            "packed weights": 4 * (model.weights - model.quantized) if packs_weights else 0,
             "activations": max(reading, attention, logits),
         }
 

@@ -42,11 +42,12 @@ class MemoryPlan:
     micro_batch_tokens: int
     recompute: bool
     cache_tokens: int
-    """The budget of a built-in engine."""
+    """The budget of a built-in engine. A server sizes its own cache, and this is the most that it has room for."""
 
     @property
     def fits(self) -> bool:
-        return self.cache_tokens >= self.estimate.cache_range[0] and all(need.fits for need in self.on_device())
+        holds_a_rollout = self.cache_tokens >= self.estimate.least_cache or not self.estimate.sizes_cache
+        return holds_a_rollout and all(need.fits for need in self.on_device())
 
     @property
     def peak(self) -> int:
@@ -74,7 +75,7 @@ class MemoryPlan:
         if not config.batches.sample_only:
             needs.append(self.learning())
         if config.batches.replay is None and not config.engine.is_apart:
-            needs.append(self.sampling(min(self.cache_tokens, self.estimate.cache_range[1])))
+            needs.append(self.sampling(min(self.cache_tokens, self.estimate.useful_cache)))
         return needs
 
     def on_host(self) -> list[Need]:
@@ -95,7 +96,6 @@ class MemoryPlan:
         return self._need(f"{self._memory} while learning" if on_one else f"each {self._unit} of the learner", items)
 
     def sampling(self, cache_tokens: int) -> Need:
-        """A server sizes its own cache, so for one this shows what it could use, and sets no bound."""
         estimate, config = self.estimate, self.estimate.config
         if estimate.is_embedded:
             return self._need(f"{self._memory} while sampling", estimate.resident() | estimate.sampling(cache_tokens))
@@ -104,9 +104,7 @@ class MemoryPlan:
         if not config.engine.is_server:
             return self._need(what, shared | weights | estimate.sampling(cache_tokens))
         own = weights | {"cache": cache_tokens * estimate.token_bytes}
-        return Need(
-            what, estimate.with_runtime(shared | {name: own[name] // config.engine.server_gpus for name in own})
-        )
+        return self._need(what, shared | {name: size // config.engine.server_gpus for name, size in own.items()})
 
     def _need(self, what: str, items: Items) -> Need:
         rollouts = {"rollouts": self.estimate.rollouts()} if self._shares_with_driver else {}
@@ -132,9 +130,9 @@ def plan_memory(config: Config, workload: Workload, target: Target, size_of: Mea
         teacher = size_of(config.model.model_copy(update={"name": config.algorithm.teacher}), LoraConfig())
     model = size_of(config.model, config.lora if learns else LoraConfig())
     estimate = Estimate(config, workload, target, model, teacher)
-    plans = [MemoryPlan(estimate, *choice, estimate.cache_range[1]) for choice in _learner_choices(config, target)]
+    plans = [MemoryPlan(estimate, *choice, estimate.useful_cache) for choice in _learner_choices(config, target)]
     plan = next((each for each in plans if each.learning().fits), plans[-1])
-    return replace(plan, cache_tokens=_cache_tokens(plan)) if estimate.sizes_cache else plan
+    return plan if target.memory is None else replace(plan, cache_tokens=_cache_tokens(plan, target.memory))
 
 
 def _learner_choices(config: Config, target: Target) -> list[tuple[int, bool]]:
@@ -152,14 +150,13 @@ def _learner_choices(config: Config, target: Target) -> list[tuple[int, bool]]:
     ]
 
 
-def _cache_tokens(plan: MemoryPlan) -> int:
+def _cache_tokens(plan: MemoryPlan, memory: int) -> int:
     """Give the cache all the room that is left, which conversations between their turns can use too."""
-    estimate, config, memory = plan.estimate, plan.estimate.config, plan.estimate.target.memory
+    estimate, config = plan.estimate, plan.estimate.config
     if config.engine.cache_gb is not None:
-        return int(config.engine.cache_gb * 1e9 // estimate.token_bytes)
-    assert memory is not None
-    sizes = range(1, memory // estimate.token_bytes)
+        return int(config.engine.cache_gb * 1e9 * config.engine.server_gpus // estimate.token_bytes)
+    sizes = range(1, memory * config.engine.server_gpus // estimate.token_bytes)
     tokens = bisect.bisect_right(sizes, memory, key=lambda each: plan.sampling(each).total)
     if estimate.target.device == "cpu" and config.model.memory_gb is None:
         tokens = int(_CPU_CACHE_SHARE * tokens)
-    return max(tokens, estimate.cache_range[0])
+    return max(tokens, estimate.least_cache)

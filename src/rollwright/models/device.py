@@ -18,7 +18,7 @@ import torch
 
 from rollwright.core.errors import InputError, OutOfMemory, RunError
 from rollwright.models.config import ModelConfig
-from rollwright.models.host_memory import peak_resident_bytes, release_free_memory
+from rollwright.models.host_memory import is_out_of_memory, peak_resident_bytes, release_free_memory
 from rollwright.models.pretrained import read_config
 from rollwright.runtime.allocation import tune_allocation
 
@@ -155,14 +155,15 @@ class Device:
             return
         try:
             future.set_result(job())
-        except (torch.OutOfMemoryError, MemoryError) as error:
-            traceback.clear_frames(error.__traceback__)  # their variables hold the pass's tensors
-            gc.collect()
-            failure = OutOfMemory(_OUT_OF_MEMORY.format(self.torch))
-            failure.__cause__ = error
-            future.set_exception(failure)
         except Exception as error:
-            future.set_exception(error)
+            future.set_exception(self._out_of_memory(error) if is_out_of_memory(error) else error)
+
+    def _out_of_memory(self, cause: Exception) -> OutOfMemory:
+        traceback.clear_frames(cause.__traceback__)  # their variables hold the pass's tensors
+        gc.collect()
+        failure = OutOfMemory(_OUT_OF_MEMORY.format(self.torch))
+        failure.__cause__ = cause
+        return failure
 
 
 def _pick_device(name: str) -> torch.device:

@@ -25,9 +25,7 @@ from rollwright.models.views import for_sampling
 
 log = logging.getLogger(__name__)
 
-_RECOVERED = (
-    "The engine ran out of memory. Its rollouts start again with the same seeds, at most %d at a time from now on."
-)
+_RECOVERED = "The engine ran out of memory. Its rollouts start again with the same seeds, at most %d at a time."
 
 
 class BuiltinEngine:
@@ -39,10 +37,10 @@ class BuiltinEngine:
         self, config: EngineConfig, policy: LanguageModel, device: Device, decode: Decode, progress: Progress
     ) -> None:
         self._policy, self._device, self._decode, self._progress = policy, device, decode, progress
-        budget = 0.3 * device.free_bytes() if config.cache_gb is None else config.cache_gb * 1e9
-        self._budget = _in_tokens(budget, policy)
-        self._scheduler = Scheduler(self._budget, config.max_running)
-        self._prefix_cache = PrefixCache(self._budget.state_tokens, 2 * config.max_running)
+        size = 0.3 * device.free_bytes() if config.cache_gb is None else config.cache_gb * 1e9
+        budget = _in_tokens(size, policy)
+        self._scheduler = Scheduler(budget, config.max_running)
+        self._prefix_cache = PrefixCache(budget.state_tokens, 2 * config.max_running)
         self._view: LanguageModel | None = None
         self._runner: ModelRunner | None = None
         self._serving: asyncio.Task[None] | None = None
@@ -58,12 +56,6 @@ class BuiltinEngine:
         if self._paused or request.sampling.max_new_tokens < 1:
             return Generation((), (), (), "abort" if self._paused else "length")
         job = Job(request, asyncio.get_running_loop().create_future())
-        alone = Footprint().plus(job, new_prefix=True)
-        if not self._budget.holds(alone):
-            raise RunError(
-                f"One rollout needs a cache of {alone.tokens(self._budget.state_tokens):,} tokens, and the budget "
-                f"holds {self._budget.tokens:,}. Raise engine.cache_gb or lower rollout.max_new_tokens."
-            )
         self._scheduler.add(job)
         if self._serving is None or self._serving.done():
             # It starts after the tasks that are ready now, so requests made together run together, on every rerun.
@@ -121,7 +113,8 @@ class BuiltinEngine:
                     self._device.tidy()
                     if not self._scheduler.back_off():
                         raise
-                    log.warning(_RECOVERED, self._scheduler.max_running)
+                    self._scheduler.restart_running()
+                    log.warning(_RECOVERED, self._scheduler.limits.running)
         except Exception as error:
             self._fail(error)
         finally:
@@ -150,7 +143,7 @@ class BuiltinEngine:
     def _step(self, jobs: Sequence[Job], footprint: Footprint) -> tuple[list[int], list[float], list[Routes | None]]:
         if self._runner is None:
             self._view = self._view or for_sampling(self._policy)
-            self._runner = make_runner(self._view, self._scheduler.budget, self._prefix_cache)
+            self._runner = make_runner(self._view, self._scheduler.limits.cache, self._prefix_cache)
         before = self._runner.flops
         logits, routes = self._runner.logits(jobs, footprint)
         self._flops += self._runner.flops - before

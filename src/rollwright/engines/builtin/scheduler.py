@@ -1,4 +1,7 @@
-"""Choose the requests that run in the next pass: first come, first served, under a memory budget."""
+"""Choose the requests that run in the next pass: first come, first served, under a memory budget.
+
+A request that is over the budget by itself runs alone.
+"""
 
 import time
 from collections import deque
@@ -47,9 +50,27 @@ class Budget:
         return footprint.tokens(self.state_tokens) <= self.tokens
 
 
+@dataclass(frozen=True)
+class Limits:
+    """What one batch may take."""
+
+    cache: Budget
+    running: int
+    prefill_tokens: int
+
+    def halved(self) -> "Limits":
+        cache = replace(self.cache, tokens=self.cache.tokens // 2)
+        return Limits(cache, max(1, self.running // 2), self.prefill_tokens // 2)
+
+    def cut_to(self, footprint: Footprint) -> "Limits":
+        cache = replace(self.cache, tokens=min(self.cache.tokens, footprint.tokens(self.cache.state_tokens)))
+        return replace(self, cache=cache, running=min(self.running, footprint.responses))
+
+
 class Scheduler:
     def __init__(self, budget: Budget, max_running: int) -> None:
-        self.budget, self.max_running, self._prefill_tokens = budget, max_running, PREFILL_TOKENS
+        self.limits = self._standing = Limits(budget, max_running, PREFILL_TOKENS)
+        """After memory has run out, the limits are below the standing ones until the engine is next idle."""
         self._largest = Footprint()
         """It covers every batch since the engine was last idle, as the cache does."""
         self._retried: Job | None = None
@@ -71,16 +92,16 @@ class Scheduler:
             prefixes.add(job.prefix_key)
 
         prefill, last_prefilled = 0, None
-        while self._waiting and len(running) < self.max_running:
+        while self._waiting and len(running) < self.limits.running:
             job = self._waiting[0]
             if not job.done:
                 keys, new_prefix = job.context.keys, job.prefix_key not in prefixes
                 grown = footprint.plus(job, new_prefix=new_prefix)
-                if running and not self.budget.holds(grown):
+                if running and not self.limits.cache.holds(grown):
                     break
                 if new_prefix or job.prefix_length < len(keys):
                     prefill += len(keys) - (0 if last_prefilled is None else shared_length(last_prefilled, keys))
-                    if last_prefilled is not None and prefill > self._prefill_tokens:
+                    if last_prefilled is not None and prefill > self.limits.prefill_tokens:
                         break
                     last_prefilled = keys
                 footprint = grown
@@ -88,25 +109,27 @@ class Scheduler:
                 running.append(job)
                 job.admitted_at = time.monotonic()
             self._waiting.popleft()
-        self._largest = self._largest.union(footprint) if running else Footprint()
+        if running:
+            self._largest = self._largest.union(footprint)
+        else:
+            self._largest, self.limits = Footprint(), self._standing
         return list(running), footprint
 
     def back_off(self) -> bool:
-        """Memory has run out: halve the limits, and put the running jobs back in the queue to start again.
+        """Lower the limits, since memory has run out. Returns False if one job has now run out twice on its own.
 
-        Returns False if that cannot help, because one job has run out twice on its own.
+        The work in hand gets half of what failed. Later work gets half of the standing limits, since a batch that
+        happened to be small says little of what fits.
         """
-        largest, self._largest = self._largest, Footprint()
-        if largest.responses > 1:
-            tokens = min(self.budget.tokens, largest.tokens(self.budget.state_tokens)) // 2
-            self.budget, self.max_running = replace(self.budget, tokens=tokens), largest.responses // 2
-            self._prefill_tokens //= 2
-        elif self._retried is self._running[0]:
-            return False
-        else:
-            self._retried = self._running[0]
+        failed, self._largest = self._largest, Footprint()
+        if failed.responses > 1:
+            self.limits, self._standing = self.limits.cut_to(failed).halved(), self._standing.halved()
+            return True
+        is_first_time, self._retried = self._retried is not self._running[0], self._running[0]
+        return is_first_time
+
+    def restart_running(self) -> None:
         for job in self._running:
             job.restart()
         self._waiting.extendleft(reversed(self._running))
         self._running = []
-        return True
