@@ -69,10 +69,10 @@ def check_parallelism(config: ModelConfig, lora: LoraConfig, sizes: Parallelism)
     heads = text.num_attention_heads
     key_heads = getattr(text, "num_key_value_heads", None) or heads
     experts = {len(weight) for key, weight in model.named_parameters() if ".experts." in key and weight.ndim == 3}
-    if sizes.ranks > 1 and torch.__version__ < "2.13":
-        raise InputError(f"Several cluster.learners need PyTorch 2.13 or later, and this is {torch.__version__}.")
     if sizes.ranks > 1:
         require_plain_checkpoint(config.name, "several cluster.learners")
+    if sizes.ranks > 1 and torch.__version__ < "2.13":
+        raise InputError(f"Several cluster.learners need PyTorch 2.13 or later, and this is {torch.__version__}.")
     if tp > 1 and not model.tp_plan:
         raise InputError(f"cluster.tp is {tp}, but transformers has no tensor parallelism for {name}.")
     if key_heads % tp:
