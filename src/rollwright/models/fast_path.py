@@ -190,10 +190,11 @@ def _inspected(policy: PackedModel, expected: _Expected) -> PackedModel:
     def watch(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         layers.append(KeyValueShape(key.shape[1], key.shape[2], value.shape[2]))
         windows.append(scoring.window)
-        if query.is_cuda and (kind := (query.shape, layers[-1], scoring.window)) not in tried:
-            tried.add(kind)
-            gap = kernel_gap(policy.kernel, (query, key, value), scoring)
-            _require(gap, expected.tolerance.kernel, "the kernel differs from plain operators")
+        for window in (scoring.window, None):  # a sequence that is shorter than the window may take another kernel
+            if query.is_cuda and (kind := (query.shape, layers[-1], window)) not in tried:
+                tried.add(kind)
+                gap = kernel_gap(policy.kernel, (query, key, value), replace(scoring, window=window))
+                _require(gap, expected.tolerance.kernel, "the kernel differs from plain operators")
         return attend(query, key, value, scoring)
 
     _, routing = policy.hidden(flat, watch, recur)
