@@ -47,7 +47,6 @@ REFUSALS = {
     "depend on later tokens": "With its default config, its predictions depend on later tokens.",
     "not a causal language model|no output head": "It is not a decoder-only language model.",
     "fails on text.*(pixel_values|shared_kv_states)": "It cannot run on text alone.",
-    "context of -1": "Its config gives no length of context.",
     "fails on text": "Its own forward fails.",
     "lacks .* weights": "It has no weights for a language model's head.",
 }

@@ -19,7 +19,7 @@ from tests.models.test_language_model import check_against_plain
 pytestmark = pytest.mark.usefixtures("cuda")
 
 
-@pytest.mark.parametrize("family", tiny.FAST + tiny.EXPERTS + tiny.VISION)
+@pytest.mark.parametrize("family", tiny.FAST + tiny.VARIANTS + tiny.EXPERTS + tiny.VISION)
 def test_float32_logprobs_and_gradients_equal_the_plain_forwards(family):
     model = tiny.make_model(family).cuda()
     policy = for_learning(wrap_model(copy.deepcopy(model)), recompute=True)
@@ -27,7 +27,7 @@ def test_float32_logprobs_and_gradients_equal_the_plain_forwards(family):
     check_against_plain(policy, model)
 
 
-@pytest.mark.parametrize("family", tiny.FAST + tiny.EXPERTS + tiny.VISION)
+@pytest.mark.parametrize("family", tiny.FAST + tiny.VARIANTS + tiny.EXPERTS + tiny.VISION)
 async def test_the_engine_agrees_with_the_plain_forward(family):
     model, requests = tiny.make_model(family).cuda(), mixed_requests()
     device = Device(ModelConfig(name="tiny", device="cuda", dtype="float32"))

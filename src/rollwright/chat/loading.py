@@ -59,12 +59,13 @@ def load_chat(config: ModelConfig, *, raw: bool = False, defers_pixels: bool = F
         _replace_template(tokenizer, _read_template(config.chat_template))
     text_config, generation = model_config.get_text_config(), _generation_settings(config.name, model_config)
     ends = [tokenizer.eos_token_id, getattr(text_config, "eos_token_id", None), generation.get("eos_token_id")]
+    context = getattr(text_config, "max_position_embeddings", None)
     chat = Chat(
         tokenizer,
         template_kwargs=config.chat_template_kwargs,
         raw=raw,
         stop_ids=frozenset(token for ids in ends for token in as_ids(ids)),
-        context=getattr(text_config, "max_position_embeddings", None),
+        context=context if context and context > 0 else None,  # XLNet says -1 for no limit
         images=images,
         processor_template=template,
         processor_files=[Path(file) for file in files if file],

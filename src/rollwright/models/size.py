@@ -9,7 +9,7 @@ from torch import nn
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.kernels.matmul import weight_matrix
 from rollwright.models.loading import load_skeleton
-from rollwright.models.parts import decoder_of, experts_per_token, layer_types, layers_in, parts_of
+from rollwright.models.parts import decoder_of, experts_per_token, head_of, layer_types, layers_in, parts_of
 from rollwright.models.quantization import stored_bytes
 
 _CHUNK = 64
@@ -74,7 +74,7 @@ class ModelSize:
 def measure(config: ModelConfig, lora: LoraConfig) -> ModelSize:
     model = load_skeleton(config, lora)
     text, weights = model.config.get_text_config(), dict(model.named_parameters())
-    vocabulary, width = model.get_output_embeddings().weight.shape[:2]
+    vocabulary, width = head_of(model).weight.shape[:2]
     kinds, in_4_bits = layer_types(text), stored_bytes(model, config)
     configs = text.per_layer_config if text.is_heterogeneous else [text] * len(kinds)
     heads = [_head_size(each) for each, kind in zip(configs, kinds, strict=False) if _is_attention(each, kind)]
