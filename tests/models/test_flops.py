@@ -105,3 +105,12 @@ async def test_the_engine_counts_what_the_learner_does_for_the_same_tokens(devic
     segment = Segment.of_context(asked.ids).extended(generation)
     assert await engine.metrics() == {"flops/engine": Flops(policy).of_scoring([segment], learns=False)}
     assert await engine.metrics() == {"flops/engine": 0}
+
+
+def test_a_token_meets_only_the_adapters_of_the_experts_that_it_chose(folder_of, device):
+    def count(lora):
+        return Flops(load_policy(ModelConfig(name=folder_of("qwen3_moe")), lora, device, 0, None)).of_pass([1], [1], 0)
+
+    chosen, rank, width, inner = 2, 4, 32, 16
+    entries = rank * (width + 2 * inner) + rank * (inner + width)
+    assert count(LoraConfig(rank=rank, targets=["experts"])) - count(LoraConfig()) == 2 * chosen * entries

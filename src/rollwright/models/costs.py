@@ -14,6 +14,7 @@ from torch import nn
 from rollwright.core.types import Pixels, Segment
 from rollwright.models.kernels.matmul import PackedProduct, has_onednn
 from rollwright.models.language_model import LanguageModel, PackedModel
+from rollwright.models.lora import lora_layers
 from rollwright.models.packing import Context, pack
 from rollwright.models.parts import experts_per_token, layer_types, parts_of
 
@@ -32,11 +33,12 @@ class Flops:
         self._forward: Counter[str] = Counter()
         self._trained: Counter[str] = Counter()
         self._patch_size = 0
+        shares = _shares_of_expert_adapters(model, text)
         for name, (module, part) in parts_of(model).items():
             kind = "mixers" if ".linear_attn" in name else part
             for weight in module.parameters(recurse=False):
                 if weight.ndim > 1 and not isinstance(module, nn.Embedding):
-                    flops = 2 * _met_by_a_token(module, weight, text)
+                    flops = 2 * round(_met_by_a_token(module, weight, text) * shares.get(module, 1))
                     self._forward[kind] += flops
                     self._trained[kind] += flops if weight.requires_grad else 0
             if part == "tower" and isinstance(module, nn.Conv2d | nn.Conv3d) and not self._patch_size:
@@ -140,10 +142,21 @@ def _met_by_a_token(module: nn.Module, weight: torch.Tensor, text: Any) -> int:
     return (experts_per_token(text) or 1) * math.prod(weight.shape[1:])
 
 
+def _shares_of_expert_adapters(model: nn.Module, text: Any) -> dict[nn.Module, float]:
+    """peft joins all the experts' adapters in two matrices. Return the share of each that one token meets."""
+    return {
+        factor["default"]: (experts_per_token(text) or 1) / layer.num_experts
+        for layer in lora_layers(model).values()
+        if hasattr(layer, "num_experts")
+        for factor in (layer.lora_A, layer.lora_B)
+    }
+
+
 @functools.cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """Return the device's FLOPs per second in the fastest of a few large matrix products."""
-    size = 768 if device.type == "cpu" else 8192
+    on_cpu = 128 if dtype == torch.float16 else 768  # most CPUs emulate float16, hundreds of times more slowly
+    size = on_cpu if device.type == "cpu" else 8192
     line = torch.arange(size, device=device).sin().to(dtype)
     matrix, best = line.outer(line), float("inf")
     products: list[Callable[[torch.Tensor], torch.Tensor]] = [matrix.matmul]
