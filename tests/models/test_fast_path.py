@@ -7,9 +7,10 @@ import transformers
 from rollwright import InputError
 from rollwright.models.attention import BlockAttention
 from rollwright.models.blockwise import Scoring
-from rollwright.models.comparison import TOLERANCES, kernel_gap
+from rollwright.models.comparison import TOLERANCES, Probe, kernel_gap, logprob_gap
 from rollwright.models.fast_path import wrap_model
 from rollwright.models.language_model import PackedModel, PlainModel
+from rollwright.models.pretrained import reading
 from tests import tiny
 
 
@@ -46,6 +47,26 @@ def test_a_fault_in_the_backward_pass_alone_is_found_on_a_frozen_model(caplog):
     assert "gradient" in caplog.text
 
 
+def test_a_probe_that_happens_to_magnify_rounding_does_not_hide_a_fault():
+    def magnify(module, args):
+        is_touchy = (args[0] - touchy).norm(dim=-1, keepdim=True) < 0.1
+        return (torch.where(is_touchy, (args[0] * 300).sin(), args[0]),)
+
+    model = tiny.make_model(vocab_size=2000).bfloat16()
+    touchy = model.get_input_embeddings().weight[Probe.of(model, None, 0).text[1].ids[0]].detach()
+    model.model.layers[0].register_forward_pre_hook(magnify)
+    assert isinstance(wrap_model(model), PackedModel)
+    model.model.layers[1].mlp.register_forward_hook(lambda module, args, x: x.detach() if is_packed(module) else x)
+    assert isinstance(wrap_model(model), PlainModel)
+
+
+def test_only_half_precision_is_forgiven_a_stray_logprob_and_never_one_that_is_not_finite():
+    expected, stray = torch.zeros(28), torch.eye(28)[3]
+    assert logprob_gap(7 * stray, expected, torch.bfloat16) == 0
+    assert logprob_gap(7 * stray, expected, torch.float32) == 0.25
+    assert not logprob_gap(torch.where(stray > 0, -torch.inf, 0), expected, torch.bfloat16) <= 1
+
+
 def test_a_long_window_that_one_layer_keeps_from_the_attention_function_is_found():
     kinds = ["sliding_attention"] * 2
     model = tiny.make_model("gemma3_text", sliding_window=64, layer_types=kinds)
@@ -72,8 +93,13 @@ def test_a_lack_of_memory_is_no_reason_for_the_slow_path(error, where):
 
     model = tiny.make_model()
     model.model.layers[0].mlp.register_forward_pre_hook(fail)
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(type(error), match=str(error)):
         wrap_model(model)
+
+
+def test_a_lack_of_memory_is_not_blamed_on_the_weights():
+    with pytest.raises(torch.OutOfMemoryError), reading("tiny", "weights"):
+        raise torch.OutOfMemoryError("full")
 
 
 def test_a_model_that_overflows_in_float16_is_refused_with_the_way_on():

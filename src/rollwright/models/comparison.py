@@ -3,6 +3,7 @@
 No weight gets a gradient, and no sequence is long: windows and RoPE's switch are shrunk until the probe passes them.
 """
 
+import math
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -29,11 +30,16 @@ class Tolerance(NamedTuple):
     """The differences that rounding explains."""
 
     logprobs: float
-    """The mean gap."""
+    """The mean gap, as `logprob_gap` takes it."""
     gradient: float
     """The mean relative error of the gradient at a token's embedding."""
     kernel: float
     """The relative error of one attention's output, and of its gradients."""
+
+    @property
+    def is_lax(self) -> bool:
+        """Whether a gross fault could pass. A gradient that is missing altogether has a relative error of 1."""
+        return self.logprobs > 0.5 or self.gradient > 0.75
 
 
 TOLERANCES = {
@@ -63,8 +69,8 @@ class Probe:
     with_image: list[Segment]
 
     @classmethod
-    def of(cls, model: PreTrainedModel, with_image: Segment | None) -> Self:
-        ids = _ordinary_ids(model, 3 * _LENGTH, () if with_image is None else with_image.ids)
+    def of(cls, model: PreTrainedModel, with_image: Segment | None, seed: int) -> Self:
+        ids = _ordinary_ids(model, 3 * _LENGTH, () if with_image is None else with_image.ids, seed)
         rows = ids.reshape(3, _LENGTH)
         alone, first, second = rows[tree_order(list(rows.astype(np.uint64)))]
         second[:_SHARED] = first[:_SHARED]
@@ -103,13 +109,18 @@ class Probe:
         logprobs *= float(plain.logprobs.std().clamp(0.05, 1))
         if model.dtype != torch.float32:
             jittered = self.read(model, score, jitter=True)
-            logprobs = max(logprobs, 3 * logprob_gap(jittered.logprobs, plain.logprobs))
+            logprobs = max(logprobs, 3 * logprob_gap(jittered.logprobs, plain.logprobs, model.dtype))
             gradient = max(gradient, 3 * gradient_gap(jittered.gradient, plain.gradient))
         return Tolerance(logprobs, gradient, kernel)
 
 
-def logprob_gap(actual: Tensor, expected: Tensor) -> float:
-    return float((actual - expected).abs().mean())
+def logprob_gap(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
+    """Return the mean gap. Half precision leaves out the largest eighth: rounding can move a few tokens by nats."""
+    gaps = (actual - expected).abs().sort().values
+    if not gaps.isfinite().all():
+        return math.nan
+    strays = 0 if dtype == torch.float32 else len(gaps) // 8
+    return float(gaps[: len(gaps) - strays].mean())
 
 
 def gradient_gap(actual: Tensor, expected: Tensor) -> float:
@@ -178,13 +189,13 @@ def watching_masks(model: PreTrainedModel, pixels: Pixels | None) -> Iterator[di
         yield looks_ahead
 
 
-def _ordinary_ids(model: PreTrainedModel, count: int, taken: Any) -> Any:
+def _ordinary_ids(model: PreTrainedModel, count: int, taken: Any, seed: int) -> Any:
     """Draw ids, distinct if there are enough, and none that the model may take for padding or a placeholder."""
     text = model.config.get_text_config()
     settings = [*vars(model.config).items(), *vars(text).items()]
     special = [each for name, each in settings if name.endswith(("_token_id", "_token_index")) and type(each) is int]
     ordinary = np.setdiff1d(np.arange(min(text.vocab_size, 20_000)), [*special, *taken])
-    return np.resize(np.random.default_rng(0).permutation(ordinary), count).astype(np.int32)
+    return np.resize(np.random.default_rng(seed).permutation(ordinary), count).astype(np.int32)
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import logging
 import operator
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -36,6 +35,7 @@ from rollwright.models.comparison import (
 )
 from rollwright.models.kernels.cpu_attention import TreeAttention, has_tree_attention
 from rollwright.models.language_model import KeyValueShape, LanguageModel, PackedModel, PlainModel
+from rollwright.models.out_of_memory import is_out_of_memory
 from rollwright.models.packing import Context
 from rollwright.models.parts import decoder_of, layer_types
 from rollwright.models.pretrained import quiet
@@ -49,6 +49,8 @@ log = logging.getLogger(__name__)
 Run = Callable[[Callable[[], Any]], Any]
 """Calls a function that uses the model's parts without calling the model."""
 
+_PROBE_DRAWS = 3
+"""A model may magnify rounding so much on some tokens that they would hide any fault. Others are drawn then."""
 _FALLBACKS: dict[Kernel, str] = {
     SpanAttention: "FlashAttention cannot serve this model (%s), so SDPA runs span by span.",
     BlockAttention: "No fused attention kernel can serve this model (%s), so plain operators do.",
@@ -108,9 +110,12 @@ def _read_plainly(model: PreTrainedModel, with_image: Segment | None) -> _Expect
     name = _name(model)
     try:
         with _attempt(model):
-            probe = Probe.of(model, with_image)
-            text = probe.read(model, score)
-            tolerance = probe.tolerance(model, score, text)
+            for seed in range(_PROBE_DRAWS):
+                probe = Probe.of(model, with_image, seed)
+                text = probe.read(model, score)
+                tolerance = probe.tolerance(model, score, text)
+                if not tolerance.is_lax:
+                    break
             with watching_masks(model, None if with_image is None else with_image.pixels) as looks_ahead:
                 of_image = score(probe.with_image) if probe.with_image else None
     except _Failed as failure:
@@ -165,12 +170,13 @@ def _try_kernel(model: PreTrainedModel, kernel: Kernel, replay: bool, expected: 
         return run(lambda: policy.score(segments, 1.0).logprobs)
 
     text = probe.read(model, score)
-    _require(logprob_gap(text.logprobs, expected.text.logprobs), limit.logprobs, "packing changes its logprobs")
+    gap = logprob_gap(text.logprobs, expected.text.logprobs, model.dtype)
+    _require(gap, limit.logprobs, "packing changes its logprobs")
     if text.leaks:
         raise _Failed("packing lets its sequences see each other")
     _require(gradient_gap(text.gradient, expected.text.gradient), limit.gradient, "packing changes its gradient")
     if expected.with_image is not None:
-        gap = logprob_gap(score(probe.with_image), expected.with_image)
+        gap = logprob_gap(score(probe.with_image), expected.with_image, model.dtype)
         _require(gap, limit.logprobs, "packing changes its logprobs after an image")
     return policy
 
@@ -214,7 +220,7 @@ def _slow_path(model: PreTrainedModel, expected: _Expected) -> PlainModel:
     for policy in (PlainModel(model), PlainModel(model, caches=False)):
         try:
             with _attempt(model):
-                gap = logprob_gap(_as_sampled(policy, segments), policy.score(segments, 1.0).logprobs)
+                gap = logprob_gap(_as_sampled(policy, segments), policy.score(segments, 1.0).logprobs, model.dtype)
                 _require(gap, expected.tolerance.logprobs, "later tokens change the logprobs of earlier ones")
             return policy
         except _Failed as failure:
@@ -240,12 +246,9 @@ def _attempt(model: PreTrainedModel) -> Iterator[None]:
     try:
         with torch.no_grad(), quiet(), shrunk(model):
             yield
-    except (_Failed, MemoryError, torch.OutOfMemoryError):
-        raise
     except Exception as error:
-        # The CPU's allocator, cuBLAS and the CUDA runtime raise a plain RuntimeError.
-        if re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error)):
-            raise torch.OutOfMemoryError(str(error)) from error
+        if isinstance(error, _Failed) or is_out_of_memory(error):
+            raise
         raise _Failed(str(error).strip().partition("\n")[0][:200] or type(error).__name__) from error
 
 

@@ -201,9 +201,8 @@ class PlainModel(LanguageModel):
     def extend(self, context: Context, cache: object) -> tuple[Tensor, object]:
         """Return the next logits [vocabulary] and a cache. `cache` is None, or holds all but the last token."""
         if not self.caches:
-            return self._forward(vision.plain_inputs(self.model, context), 1, use_cache=False).logits[
-                0, -1
-            ].clone(), None
+            output = self._forward(vision.plain_inputs(self.model, context), 1, use_cache=False)
+            return output.logits[0, -1].clone(), None
         if len(context.ids) - 1 == self.rope_switch:
             cache = None
         inputs = vision.plain_inputs(self.model, context, last_only=cache is not None)

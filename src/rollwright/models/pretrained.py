@@ -8,6 +8,7 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, PreTr
 from transformers.utils import logging as transformers_logging
 
 from rollwright.core.errors import InputError
+from rollwright.models.out_of_memory import is_out_of_memory
 
 OPTIONAL = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
 """With these arguments, `cached_file` gives None for a file that a model does not have."""
@@ -29,13 +30,13 @@ def takes_images(config: PreTrainedConfig) -> bool:
 
 @contextmanager
 def reading(name: str, part: str) -> Iterator[None]:
-    """Turn any failure to read a part of a model, such as its weights, into an `InputError`."""
+    """Turn a failure to read a part of a model into an `InputError`, except a lack of memory."""
     try:
         with quiet():
             yield
-    except InputError:
-        raise
     except Exception as error:  # the hub client, transformers, tokenizers and safetensors each have their own kinds
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
         cause = " ".join(str(error).split())[:300]
         if part == "config" and name.startswith((".", "/", "~")) and not Path(name).exists():
             raise InputError(f"The model {name!r} is not a folder here. Check model.name.") from error
