@@ -3,9 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollwright.core.types import Generation, Segment
-from rollwright.learner.batching import TokenBudget, split_batch
+from rollwright.learner.batching import TokenBudget, fill_micro_batches, split_batch
+from rollwright.models.fast_path import wrap_model
 from rollwright.models.packing import Context, pack
 from tests import tiny
+from tests.engines.test_builtin import tokens_per_pass
 
 
 def group_of(index, lengths):
@@ -51,3 +53,12 @@ def test_ranks_get_equal_numbers_of_micro_batches_and_like_loads(lengths, shares
     loads = [sum(micro.flops for micro in hand) for hand in hands]
     assert max(loads) - min(loads) <= max(micro.flops for micro in real) + 1e-6
     assert len(real) > 1 or len(groups) == 1, "no rank does it all while others wait"
+
+
+def test_a_micro_batch_counts_both_readings_of_a_sequence_that_crosses_ropes_switch():
+    policy = wrap_model(tiny.make_model("phi3"))
+    segments = [tiny.unscored([3, 4], tiny.random_ids(policy.rope_switch + 2, seed)) for seed in range(6)]
+    sizes, budget = tokens_per_pass(policy.model), 4 * policy.rope_switch + 10
+    for micro in fill_micro_batches([segments], TokenBudget.of(policy, budget)):
+        policy.score(micro.segments, 1.0)
+    assert budget / 2 < max(sizes) <= budget

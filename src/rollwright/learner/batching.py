@@ -57,19 +57,23 @@ class TokenBudget:
     """The memory of a token in a shared prefix, as a fraction of a new token's. None if no prefix can be shared."""
     parity: float = math.inf
     """The length of context at which a token's attention costs as many FLOPs as its matrix products."""
+    rope_switch: int | None = None
+    """A longer sequence is read twice, up to this length and whole."""
 
     @classmethod
     def of(cls, policy: LanguageModel, tokens: int) -> Self:
         # A usual layer's products take 24 x width² FLOPs for a token, and its attention 4 x width for each pair.
         parity = 6 * policy.width
         if not isinstance(policy, PackedModel):
-            return cls(tokens, None, parity)
+            return cls(tokens, None, parity, policy.rope_switch)
         if policy.hybrid:  # a recurrent layer reads a shared token again
-            return cls(tokens, 1 / 2, parity)
-        return cls(tokens, 1 / 32 if policy.copies_prefixes else 1 / 256, parity)
+            return cls(tokens, 1 / 2, parity, policy.rope_switch)
+        return cls(tokens, 1 / 32 if policy.copies_prefixes else 1 / 256, parity, policy.rope_switch)
 
     def cost(self, previous: Keys | None, keys: Keys) -> tuple[int, float]:
         """Return the tokens and the memory that a sequence adds when it is packed after `previous`."""
+        if self.rope_switch is not None and len(keys) > self.rope_switch:
+            return len(keys) + self.rope_switch, len(keys) + self.rope_switch
         if self.shared_cost is None or previous is None:
             return len(keys), len(keys)
         shared = shared_length(previous, keys)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rollwright.core.errors import InputError
 from rollwright.learner.config import OptimConfig
 from rollwright.learner.loss_scale import LossScale
-from rollwright.models.host_memory import is_out_of_memory
+from rollwright.models.out_of_memory import is_out_of_memory
 from rollwright.models.weights import grouped, write_tensors
 
 FILE_BYTES = 512 << 20

@@ -18,7 +18,8 @@ import torch
 
 from rollwright.core.errors import InputError, OutOfMemory, RunError
 from rollwright.models.config import ModelConfig
-from rollwright.models.host_memory import is_out_of_memory, peak_resident_bytes, release_free_memory
+from rollwright.models.host_memory import peak_resident_bytes, release_free_memory
+from rollwright.models.out_of_memory import is_out_of_memory
 from rollwright.models.pretrained import read_config
 from rollwright.runtime.allocation import tune_allocation
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import re
 import resource
 import sys
 import weakref
@@ -18,13 +17,6 @@ SLAB_BYTES = 66 << 20
 _SLACK_BYTES = 160 << 20
 _libc = ctypes.CDLL(None)
 _spare_slabs: list[NDArray[np.uint8]] = []
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's allocator has a class for it. The CPU's, cuBLAS and the CUDA runtime raise a `RuntimeError`."""
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    return isinstance(error, RuntimeError) and bool(re.search("out of memory|can't allocate|ALLOC_FAILED", str(error)))
 
 
 def peak_resident_bytes() -> int:
