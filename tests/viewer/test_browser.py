@@ -92,7 +92,7 @@ def test_a_real_run_shows_its_curves_groups_ledger_and_timeline(page, run_settin
             expect(chart(page, title).locator("canvas")).to_be_visible()
         entropy = float(chart(page, "Entropy").locator(".legend b").inner_text())
         assert entropy == pytest.approx(result.metrics[-1]["policy/entropy"], rel=0.01)
-        expect(page.locator(".warning code")).to_have_text(["rollout.max_new_tokens"])
+        expect(page.locator(".warning code")).to_have_text(["rollout.max_new_tokens", "data.system_prompt"])
         page.select_option("#add", "optim/lr")
         expect(chart(page, "optim/lr").locator(".legend b")).to_have_text("0.001")
         drag_across(page, chart(page, "Reward").locator(".u-over"))
