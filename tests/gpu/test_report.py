@@ -21,5 +21,5 @@ def test_every_test_for_a_real_gpu_is_in_a_stage_and_the_limits_leave_ten_minute
     named = {each for stage in planned for each in stage.arguments}
     marks = "pytestmark = pytest.mark" + ".gpu", "usefixtures(" + '"cuda")'
     files = [path for path in (ROOT / "tests/gpu").glob("test_*.py") if any(map(path.read_text().count, marks))]
-    assert {f"tests/gpu/{path.name}" for path in files} <= named
+    assert {f"tests/gpu/{path.name}" for path in files} == {each for each in named if each.startswith("tests/")}
     assert sum(stage.seconds for stage in planned) < 570

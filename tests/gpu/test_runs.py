@@ -8,6 +8,7 @@ import torch
 
 import rollwright
 from tests import tiny
+from tests.conftest import letters
 from tests.training.test_lora_and_vision import SEEING, load
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -24,7 +25,14 @@ def test_a_run_in_the_default_type_learns_across_a_resume(run_settings):
 def test_a_card_without_bfloat16_learns_in_float16_within_a_cap(run_settings, monkeypatch, capsys, caplog):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (7, 5))
-    rows = rollwright.train(run_settings, model={"device": "cuda", "memory_gb": 4}).metrics
+    allowed = []
+
+    def reward(response):
+        allowed.append(torch.cuda.get_per_process_memory_fraction() * torch.cuda.mem_get_info()[1])
+        return letters(response)
+
+    rows = rollwright.train(run_settings, model={"device": "cuda", "memory_gb": 4}, reward=reward).metrics
+    assert 3e9 < max(allowed) < 4e9
     assert all(row["mismatch/k3_kl"] < 0.005 and row["optim/updates"] == 1 for row in rows)
     assert re.search(r"on cuda:0 in float16\nmemory .* of 4\.0 GB", capsys.readouterr().out)
     assert "slow path" not in caplog.text

@@ -16,7 +16,7 @@ from rollwright.models.kernels.matmul import PackedProduct, has_onednn
 from rollwright.models.language_model import LanguageModel, PackedModel
 from rollwright.models.lora import lora_layers
 from rollwright.models.packing import Context, pack
-from rollwright.models.parts import experts_per_token, layer_types, parts_of
+from rollwright.models.parts import experts_per_token, head_size, layer_types, parts_of
 
 _CHUNK = 64
 """The tokens in a chunk of the gated delta rule's chunked form."""
@@ -129,10 +129,10 @@ def _pairs(lengths: Any, window: float) -> float:
 
 def _flops_per_pair(layer: Any) -> int:
     """Count a query's product with one key and its weight's with one value, in all the heads of a layer's config."""
-    if not (heads := getattr(layer, "num_attention_heads", 0)):
+    if not getattr(layer, "num_attention_heads", 0):
         return 0
-    key = getattr(layer, "qk_head_dim", None) or getattr(layer, "head_dim", None) or layer.hidden_size // heads
-    return int(2 * heads * (key + (getattr(layer, "v_head_dim", None) or key)))
+    heads = head_size(layer)
+    return 2 * heads.queries * (heads.key_dim + heads.value_dim)
 
 
 def _met_by_a_token(module: nn.Module, weight: torch.Tensor, text: Any) -> int:

@@ -1,6 +1,7 @@
 """Find the parts of a transformers model: its decoder and layers, its output head and its vision part."""
 
 import re
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from torch import nn
@@ -34,6 +35,23 @@ def layer_types(config: PreTrainedConfig) -> list[str]:
     """Return the kind of each layer of a text config, such as `full_attention` or `linear_attention`."""
     usual = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
     return getattr(config, "layer_types", None) or [usual] * getattr(config, "num_hidden_layers", 0)
+
+
+@dataclass(frozen=True)
+class HeadSize:
+    """The heads of one attention layer."""
+
+    queries: int
+    keys: int
+    key_dim: int
+    value_dim: int
+
+
+def head_size(config: Any) -> HeadSize:
+    """Read the sizes of the heads from the config of a layer that has attention."""
+    queries, keys = config.num_attention_heads, getattr(config, "num_key_value_heads", None)
+    key_dim = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size // queries
+    return HeadSize(queries, keys or queries, key_dim, getattr(config, "v_head_dim", None) or key_dim)
 
 
 def experts_per_token(config: PreTrainedConfig) -> int | None:

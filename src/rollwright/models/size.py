@@ -9,7 +9,16 @@ from torch import nn
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.kernels.matmul import weight_matrix
 from rollwright.models.loading import load_skeleton
-from rollwright.models.parts import decoder_of, experts_per_token, head_of, layer_types, layers_in, parts_of
+from rollwright.models.parts import (
+    HeadSize,
+    decoder_of,
+    experts_per_token,
+    head_of,
+    head_size,
+    layer_types,
+    layers_in,
+    parts_of,
+)
 from rollwright.models.quantization import stored_bytes
 
 _CHUNK = 64
@@ -29,16 +38,6 @@ class LayerSize:
 
     def saved_bytes(self, itemsize: int) -> int:
         return (self.products + self.others) * itemsize + 4 * self.in_float32
-
-
-@dataclass(frozen=True)
-class HeadSize:
-    """The heads of one attention layer."""
-
-    queries: int
-    keys: int
-    key_dim: int
-    value_dim: int
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ def measure(config: ModelConfig, lora: LoraConfig) -> ModelSize:
     vocabulary, width = head_of(model).weight.shape[:2]
     kinds, in_4_bits = layer_types(text), stored_bytes(model, config)
     configs = text.per_layer_config if text.is_heterogeneous else [text] * len(kinds)
-    heads = [_head_size(each) for each, kind in zip(configs, kinds, strict=False) if _is_attention(each, kind)]
+    heads = [head_size(each) for each, kind in zip(configs, kinds, strict=False) if _is_attention(each, kind)]
     layers = layers_in(decoder_of(model)) or [decoder_of(model)]
     in_layers = sum(
         weight.numel()
@@ -106,12 +105,6 @@ def _is_attention(config: Any, kind: str) -> bool:
     return (
         "attention" in kind and "linear" not in kind and isinstance(getattr(config, "num_attention_heads", None), int)
     )
-
-
-def _head_size(config: Any) -> HeadSize:
-    queries, keys = config.num_attention_heads, getattr(config, "num_key_value_heads", None)
-    key_dim = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size // queries
-    return HeadSize(queries, keys or queries, key_dim, getattr(config, "v_head_dim", None) or key_dim)
 
 
 def _layer_size(layer: nn.Module, width: int, experts: int) -> LayerSize:
