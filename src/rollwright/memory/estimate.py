@@ -209,10 +209,10 @@ class Estimate:
             (4 * each.keys * each.key_dim + 8 * each.queries for each in model.attention), default=0
         )
         logits = running * model.vocabulary * (itemsize + 12)
-        packs_weights = self.target.device == "cpu" and itemsize == 4
+        packs_weights = self.target.device == "cpu" and self.target.dtype != "float16"
         return {
             "cache": cache_tokens * self.token_bytes,
-            "packed weights": 4 * (model.weights - model.quantized) if packs_weights else 0,
+            "packed weights": itemsize * (model.weights - model.quantized) if packs_weights else 0,
             "activations": max(reading, attention, logits),
         }
 

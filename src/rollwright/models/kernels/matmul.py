@@ -44,9 +44,10 @@ def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
 
     They are worth it: on AMD processors, the BLAS that PyTorch otherwise uses can run at half their speed.
     """
-    if device.type != "cpu" or dtype != torch.float32:
+    if device.type != "cpu" or dtype not in (torch.float32, torch.bfloat16):
         return False
-    x, weight, bias = torch.arange(6.0).view(1, 2, 3), torch.arange(12.0).view(4, 3), torch.arange(4.0)
+    numbers = torch.arange(12, dtype=dtype)  # so small that bfloat16 holds their products exactly
+    x, weight, bias = numbers[:6].view(1, 2, 3), numbers.view(4, 3), numbers[:4]
     try:
         answers = PackedProduct(weight, bias)(x), _onednn_linear(x, weight.T.contiguous().T, bias)
         return all(torch.equal(answer, F.linear(x, weight, bias)) for answer in answers)
@@ -102,7 +103,7 @@ def _gradient_of(weight: Tensor) -> Tensor:
 
 def _onednn_is_wider(weight: Tensor) -> bool:
     """Unpacked, oneDNN copies operands and results, which pays only where it has wider vectors than the BLAS."""
-    return suits_onednn(weight) and _blas_forgoes_avx512()
+    return weight.dtype == torch.float32 and suits_onednn(weight) and _blas_forgoes_avx512()
 
 
 @functools.cache
