@@ -183,7 +183,7 @@ def simulated_cuda():
         "set_device": None,
         "_lazy_init": None,
     }
-    with pytest.MonkeyPatch.context() as patch, Simulation():
+    with pytest.MonkeyPatch.context() as patch, Simulation(), torch.compiler.set_stance("force_eager"):
         for name, answer in answers.items():
             patch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
         fractions = [1.0]

@@ -41,6 +41,9 @@ class ModelConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The compute type. `auto` is bfloat16 on a GPU that has it, float16 with loss scaling on one that has not, and
     float32 on a CPU. Updates are kept in float32."""
+    compile: Annotated[bool | None, MayChange] = None
+    """Compile the decoder's layers with `torch.compile`, for the built-in engine and for a learner on one device.
+    Unset: on CUDA only. What cannot be compiled runs as it is."""
     quantize: Literal["nf4"] | None = None
     """Hold the frozen weights of the decoder's linear layers in 4 bits (QLoRA). It turns [lora] on, and needs the
     `quantize` extra and the built-in engine."""

@@ -46,6 +46,7 @@ class Device:
     def __init__(self, config: ModelConfig, timeout: float = 3600.0) -> None:
         self.torch = _pick_device(config.device)
         self.dtype = _pick_dtype(config, self.torch)
+        self.compiles = self.torch.type == "cuda" if config.compile is None else config.compile
         self._cap = None if config.memory_gb is None else int(config.memory_gb * 1e9)
         self._timeout = timeout
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -101,19 +101,27 @@ class SteppingRecurrence:
         self._states = iter(states)
 
     def __call__(self, mixer: Mixer, hidden: Tensor) -> Tensor:
-        conv, recurrent = next(self._states)[: len(hidden)], next(self._states)[: len(hidden)]
-        state = RecurrentState(conv, recurrent)
-        output = mixer(hidden[:, None], state)
-        for stored, new in zip((conv, recurrent), state.tensors, strict=True):
-            stored.copy_(new)
-        return output[:, 0]
+        return step(*self.next_layer(len(hidden)), mixer, hidden)
+
+    def next_layer(self, rows: int) -> tuple[Tensor, Tensor]:
+        """Return the next layer's two tensors. They are detached, so that compiled code cannot see the other rows."""
+        return next(self._states)[:rows].detach(), next(self._states)[:rows].detach()
+
+
+def step(conv: Tensor, recurrent: Tensor, mixer: Mixer, hidden: Tensor) -> Tensor:
+    """Run one layer for one token of each row, and update its state in place."""
+    state = RecurrentState(conv, recurrent)
+    output = mixer(hidden[:, None], state)
+    for stored, new in zip((conv, recurrent), state.tensors, strict=True):
+        stored.copy_(new)
+    return output[:, 0]
 
 
 def intercept_mixers(decoder: nn.Module) -> bool:
     """Make a view's linear-attention layers run through the `recur` argument. Returns whether it has any."""
-    mixers = [module for name, module in decoder.named_modules() if name.endswith(".linear_attn")]
+    mixers: list[Any] = [module for name, module in decoder.named_modules() if name.endswith(".linear_attn")]
     for mixer in mixers:
-        mixer.forward = partial(_mixer_forward, mixer)
+        mixer.forward = MethodType(_mixer_forward, mixer)
     return bool(mixers)
 
 
