@@ -53,6 +53,7 @@ def stages(*, simulated: bool) -> list[Stage]:
         return ["-m", "pytest", f"tests/gpu/{name}", *chosen, "--verbose", "--tb=short", "--color=no", *options]
 
     first = [
+        Stage("CUDA graphs", tests("test_graphs.py"), 15),
         Stage("Whole runs", tests("test_runs.py"), 90),
         Stage("Against the plain forward", tests("test_cuda.py"), 70),
     ]
@@ -61,7 +62,7 @@ def stages(*, simulated: bool) -> list[Stage]:
     return [
         Stage("The machine", ["-c", MACHINE], 20),
         *first,
-        Stage("Memory", tests("test_memory.py", "--capture=tee-sys"), 220),
+        Stage("Memory", tests("test_memory.py", "--capture=tee-sys"), 205),
         Stage(
             "Speed against TRL", ["benchmarks/compare.py", "--device", "cuda", "--random", "30", "--steps", "2"], 120
         ),

@@ -1,8 +1,8 @@
 """A CUDA device played by the CPU, so that the code for a GPU runs where there is none.
 
 Tensors stay in the CPU's memory, and a mark on their storage says that they are on the device. They then report
-`cuda:0`, and what CUDA refuses is refused: operands on two devices, and NumPy's view of the device's memory. It knows
-nothing of CUDA's kernels, rounding, memory or speed.
+`cuda:0`, and what CUDA refuses is refused: operands on two devices, NumPy's view of the device's memory, and a wait
+while a graph is captured. It knows nothing of CUDA's kernels, rounding, memory or speed.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ from unittest.mock import create_autospec
 import pytest
 import torch
 from torch import Tensor
+from torch._library.custom_ops import OPDEFS
 from torch.autograd.function import BackwardCFunction
 from torch.nn import functional as F
 from torch.nn.attention import varlen
@@ -21,16 +22,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
 from rollwright.learner import learner
+from tests.gpu.simulated_graphs import Graph, Pool, is_on_device
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 _MEMORY = 80 << 30
+_STREAM = SimpleNamespace(wait_stream=lambda _: None, synchronize=lambda: _cross("synchronize", is_read=False))
 _ACROSS_DEVICES = {"copy_", "_foreach_copy_", "_has_compatible_shallow_copy_type", "view_as", "expand_as", "set_"}
 _INDEXING = {"__getitem__", "__setitem__", "index_put_"}
-_READS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "nonzero", "equal"}
-
-
-def is_on_device(tensor):
-    return tensor.layout == torch.strided and getattr(tensor.untyped_storage(), "is_simulated", False)
+_READS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "equal", "allclose"}
+_SHAPED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
 
 
 def _tensors(value):
@@ -76,22 +76,33 @@ class Simulation(TorchFunctionMode):
             return self._move(name, *args, **kwargs)
         if name == "backward":
             return func(*args, **kwargs)
+        if name == "pin_memory":
+            return args[0].clone()
+        if (custom := OPDEFS.get(getattr(func, "_name", None))) and not torch.is_grad_enabled():
+            with self:  # what it launches is what a graph holds
+                return custom._init_fn(*args, **kwargs)
+        kwargs.pop("pin_memory", None)
 
         tensors = _tensors((args, kwargs))
         there = [each for each in tensors if is_on_device(each)]
         if there and name not in _ACROSS_DEVICES and name != "__set__":
             _require_one_device(name, args, tensors)
-            Simulation.reads += name in _READS
+        if there and _is_read(name, args, kwargs):
+            _cross(name, is_read=True)
+        elif there and _is_upload(name, args):
+            _cross(name, is_read=False)
         onto_device = bool(there) and name not in _ACROSS_DEVICES
         if kwargs.get("device") is not None and func is not torch._C._nn._parse_to:
             if onto_device := torch.device(kwargs["device"]).type == "cuda":
                 kwargs["device"] = CPU
+            if onto_device and not there and name in ("tensor", "as_tensor", "asarray"):
+                _cross(name, is_read=False)
             if name in ("as_tensor", "asarray"):  # on a CPU these would share the given memory
                 result = func(*args, **kwargs)
                 return _Move.apply(result, onto_device) if onto_device != is_on_device(result) else result
         if name == "histc" and there and not args[0].is_floating_point():  # the CPU counts only floats
-            return _place(func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype))
-        result = func(*args, **kwargs)
+            func = _count_integers
+        result = _launch(name, func, args, kwargs) if there or onto_device else func(*args, **kwargs)
         return _place(result) if onto_device else result
 
     def _move(self, name, tensor, *args, copy=False, **kwargs):
@@ -103,11 +114,53 @@ class Simulation(TorchFunctionMode):
             device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
         was_there = is_on_device(tensor)
         onto_device = was_there if device is None else device.type == "cuda"
-        result = tensor.to(CPU if onto_device else device or tensor.device, dtype or tensor.dtype, copy=copy)
+        target = CPU if onto_device else device or tensor.device, dtype or tensor.dtype
         if onto_device != was_there:
-            Simulation.reads += was_there
-            return _Move.apply(result, onto_device)
-        return _place(result) if onto_device else result
+            _cross(name, is_read=was_there)
+            return _Move.apply(tensor.to(*target, copy=copy), onto_device)
+        if onto_device:
+            return _place(_launch(name, Tensor.to, (tensor, *target), {"copy": copy}))
+        return tensor.to(*target, copy=copy)
+
+
+def _launch(name, func, args, kwargs):
+    graph = Graph.current()
+    return graph.record(name, func, args, kwargs) if graph else func(*args, **kwargs)
+
+
+def _cross(name, *, is_read):
+    """Note that data passes between the host and the device, which no graph can hold."""
+    if graph := Graph.current():
+        graph.refuse(name)
+    Simulation.reads += is_read
+
+
+def _is_read(name, args, kwargs):
+    if name in _INDEXING:  # a mask is turned into indices, and a tensor of one integer into a number
+        is_filled = name == "__setitem__" and isinstance(args[1], Tensor) and not isinstance(args[2], Tensor)
+        indices = [each for each in _tensors(args[1]) if is_on_device(each)]
+        return any(not is_filled if each.dtype == torch.bool else not each.ndim for each in indices)
+    if name == "repeat_interleave":
+        return isinstance(kwargs.get("repeats", args[:2][-1]), Tensor) and "output_size" not in kwargs
+    if name in ("_grouped_mm", "grouped_mm"):  # for other types it loops over the offsets on the host
+        return args[0].dtype != torch.bfloat16
+    if name == "copy_":
+        return not is_on_device(args[0])
+    return name in _READS or name in _SHAPED_BY_VALUES or (name == "where" and len(args) + len(kwargs) == 1)
+
+
+def _is_upload(name, args):
+    if name not in _INDEXING:
+        return name == "new_tensor" or (name == "copy_" and not is_on_device(args[1]))
+    parts = args[1] if isinstance(args[1], tuple) else (args[1],)
+    if any(isinstance(each, list) for each in parts) or any(not is_on_device(each) for each in _tensors(args[1:3])):
+        return True
+    is_scattered = name == "__setitem__" and any(each.dtype != torch.bool for each in _tensors(parts))
+    return is_scattered and not isinstance(args[2], Tensor)  # the number is copied to the device first
+
+
+def _count_integers(tensor, *args, **kwargs):
+    return torch.histc(tensor.float(), *args, **kwargs).to(tensor.dtype)
 
 
 def _attribute(getter, tensor):
@@ -166,6 +219,23 @@ def _with_gradients_on_device(apply):
     return lambda ctx, *grads: apply(ctx, *_place(grads))
 
 
+def _empty_cache():
+    assert not Graph.recording_pools, "the allocator believes that a capture is underway"
+
+
+def _simulate_graphs(patch):
+    patch.setattr(Graph, "recording_pools", set())
+    patch.setattr(torch.cuda, "empty_cache", _empty_cache)
+    patch.setattr(torch.cuda, "CUDAGraph", Graph)
+    patch.setattr(torch.cuda, "graph_pool_handle", Pool)
+    patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: Graph.current() is not None)
+    patch.setattr(torch.cuda, "synchronize", lambda *_: _STREAM.synchronize())
+    patch.setattr(torch.cuda, "get_sync_debug_mode", lambda: Graph.sync_debug_mode)
+    patch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: setattr(Graph, "sync_debug_mode", mode))
+    patch.setattr(torch._C, "_cuda_endAllocateToPool", lambda _, pool: Graph.recording_pools.remove(pool), False)
+    patch.setattr(torch._C, "_cuda_releasePool", lambda *_: None, False)
+
+
 @contextlib.contextmanager
 def simulated_cuda():
     """In this thread, in those that start meanwhile, and in backward passes."""
@@ -179,13 +249,17 @@ def simulated_cuda():
         "get_device_properties": SimpleNamespace(
             memory_clock_rate=2_619_000, memory_bus_width=5120, total_memory=_MEMORY
         ),
-        "is_current_stream_capturing": False,
+        "current_device": 0,
+        "current_stream": _STREAM,
+        "Stream": _STREAM,
+        "stream": contextlib.nullcontext(),
         "set_device": None,
         "_lazy_init": None,
     }
     with pytest.MonkeyPatch.context() as patch, Simulation(), torch.compiler.set_stance("force_eager"):
         for name, answer in answers.items():
             patch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+        _simulate_graphs(patch)
         fractions = [1.0]
         patch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda *_: fractions[-1])
         patch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda share, *_: fractions.append(share))

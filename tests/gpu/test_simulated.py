@@ -36,6 +36,59 @@ def test_a_tensor_on_the_wrong_device_is_refused(fault):
         FAULTS[fault](torch.zeros(3, device="cuda"), torch.zeros(3))
 
 
+WAITS = {
+    "a read": lambda there: there.sum().item(),
+    "a copy to the host": lambda there: there.cpu(),
+    "a copy from the host": lambda there: there.copy_(torch.ones(3)),
+    "a tensor from a list": lambda there: torch.tensor([1], device="cuda"),
+    "a list of indices": lambda there: there[[0, 2]],
+    "a mask": lambda there: there[there > 0],
+    "a tensor as a number": lambda there: there[there.argmax()],
+    "a number put by index": lambda there: there.__setitem__(there.long(), 0),
+    "a size that depends on values": lambda there: there.repeat_interleave(there.long()),
+}
+
+
+def captured(step):
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    try:
+        return graph, step()
+    finally:
+        graph.capture_end()
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_a_wait_invalidates_a_capture(wait):
+    there = torch.zeros(3, device="cuda")
+    with pytest.raises(RuntimeError, match="previous error during capture"):
+        captured(lambda: WAITS[wait](there))
+
+
+@torch.library.custom_op("simulated::scale", mutates_args=())
+def scale(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor * scale.factor
+
+
+def test_a_replay_sees_what_changed_in_place_and_nothing_of_the_hosts():
+    state, number, scale.factor = torch.zeros(2, device="cuda"), torch.tensor(1.0), 10
+    with torch.inference_mode():
+        graph, output = captured(lambda: scale(state.add_(number)))
+    assert state.tolist() == [0, 0] and output.isnan().all()
+    state[1], scale.factor = 5, 0
+    number.zero_()
+    graph.replay()
+    assert output.tolist() == [10, 60] and graph.kernels == ["add_", "mul"]
+
+
+def test_a_replay_on_a_tensor_that_was_replaced_is_refused():
+    layer = torch.nn.Linear(2, 2).cuda().requires_grad_(False)
+    graph, _ = captured(lambda: layer(torch.ones(2, device="cuda")))
+    layer.weight.data = layer.weight + 1
+    with pytest.raises(AssertionError, match="freed"):
+        graph.replay()
+
+
 @pytest.mark.parametrize(("family", "each_pass"), [("llama", 2), ("qwen3_5", 2), ("qwen3_moe", 3)])
 async def test_a_decoding_pass_reads_back_only_its_ids_logprobs_and_routes(family, each_pass):
     device = Device(ModelConfig(name="tiny", device="cuda"))
