@@ -61,8 +61,9 @@ def stages(*, simulated: bool) -> list[Stage]:
         return first
     return [
         Stage("The machine", ["-c", MACHINE], 20),
+        Stage("Triton", tests("test_triton.py"), 40),
         *first,
-        Stage("Memory", tests("test_memory.py", "--capture=tee-sys"), 205),
+        Stage("Memory", tests("test_memory.py", "--capture=tee-sys"), 165),
         Stage(
             "Speed against TRL", ["benchmarks/compare.py", "--device", "cuda", "--random", "30", "--steps", "2"], 120
         ),

@@ -6,6 +6,7 @@ while a graph is captured. It knows nothing of CUDA's kernels, rounding, memory 
 """
 
 import contextlib
+import os
 import threading
 from itertools import pairwise
 from types import SimpleNamespace
@@ -18,7 +19,7 @@ from torch._library.custom_ops import OPDEFS
 from torch.autograd.function import BackwardCFunction
 from torch.nn import functional as F
 from torch.nn.attention import varlen
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function
 from torch.utils import checkpoint
 
 from rollwright.learner import learner
@@ -236,6 +237,20 @@ def _simulate_graphs(patch):
     patch.setattr(torch._C, "_cuda_releasePool", lambda *_: None, False)
 
 
+def _simulate_triton(patch):
+    """Make each kernel in Triton's interpreter one operator."""
+    from triton.runtime.interpreter import GridExecutor
+
+    def launch(executor, *args, interpret=GridExecutor.__call__, **kwargs):
+        def kernel(*args, **kwargs):
+            interpret(executor, *args, **kwargs)
+
+        kernel.__name__ = executor.fn.__name__
+        handle_torch_function(kernel, _tensors(args), *args, **kwargs)
+
+    patch.setattr(GridExecutor, "__call__", launch)
+
+
 @contextlib.contextmanager
 def simulated_cuda():
     """In this thread, in those that start meanwhile, and in backward passes."""
@@ -260,6 +275,8 @@ def simulated_cuda():
         for name, answer in answers.items():
             patch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
         _simulate_graphs(patch)
+        if os.environ.get("TRITON_INTERPRET") == "1":
+            _simulate_triton(patch)
         fractions = [1.0]
         patch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda *_: fractions[-1])
         patch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda share, *_: fractions.append(share))
