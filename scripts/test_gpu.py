@@ -63,11 +63,18 @@ def stages(*, simulated: bool) -> list[Stage]:
         Stage("The machine", ["-c", MACHINE], 20),
         Stage("Triton", tests("test_triton.py"), 40),
         *first,
-        Stage("Memory", tests("test_memory.py", "--capture=tee-sys"), 165),
-        Stage(
-            "Speed against TRL", ["benchmarks/compare.py", "--device", "cuda", "--random", "30", "--steps", "2"], 120
-        ),
+        Stage("Memory", tests("test_memory.py", "--capture=tee-sys"), 285),
         Stage("Servers", tests("test_servers.py"), 30),
+    ]
+
+
+def speed_stages() -> list[Stage]:
+    """They take as long as all the tests, mostly to compile and to wait for TRL."""
+    small = ["benchmarks/compare.py", "--device", "cuda", "--random", "30", "--steps", "2", "--workloads", "A"]
+    return [
+        Stage("The machine", ["-c", MACHINE], 20),
+        Stage("Against the card's limits and TRL", ["benchmarks/roofline.py"], 450),
+        Stage("A small model against TRL", small, 80),
     ]
 
 
@@ -139,9 +146,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--report", type=Path, default=Path("build/gpu-report.md"))
     parser.add_argument("--patience", type=float, default=1.0, help="multiplies the time limits, which sum to 550 s")
-    parser.add_argument("--simulated", action="store_true", help="run what can be run on the simulated GPU")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--simulated", action="store_true", help="run what can be run on the simulated GPU")
+    instead.add_argument("--speed", action="store_true", help="run the benchmarks in place of the tests")
     args = parser.parse_args()
-    sys.exit(not run_all(stages(simulated=args.simulated), args.report, args.patience))
+    planned = speed_stages() if args.speed else stages(simulated=args.simulated)
+    sys.exit(not run_all(planned, args.report, args.patience))
 
 
 if __name__ == "__main__":

@@ -24,5 +24,6 @@ jobs:
       - run: make lint
       - run: make test
       - run: make browser
+      - run: make triton
       - run: make smoke
       - run: make cluster

@@ -1,4 +1,4 @@
-from scripts.test_gpu import ROOT, Stage, run_all, stages
+from scripts.test_gpu import ROOT, Stage, run_all, speed_stages, stages
 
 
 def test_the_stages_go_on_past_a_failure_and_a_hang_and_all_are_in_the_report(tmp_path):
@@ -23,3 +23,4 @@ def test_every_test_for_a_real_gpu_is_in_a_stage_and_the_limits_leave_ten_minute
     files = [path for path in (ROOT / "tests/gpu").glob("test_*.py") if any(map(path.read_text().count, marks))]
     assert {f"tests/gpu/{path.name}" for path in files} == {each for each in named if each.startswith("tests/")}
     assert sum(stage.seconds for stage in planned) < 570
+    assert sum(stage.seconds for stage in speed_stages()) < 570
