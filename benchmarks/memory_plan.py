@@ -29,7 +29,8 @@ from torch.overrides import TorchFunctionMode
 from rollwright.config import Config, read_config
 from rollwright.core.protocols import Progress
 from rollwright.core.types import Batch, Generation, Group, Prompt, Request, Rollout, Sampling, Segment
-from rollwright.engines.builtin.engine import BuiltinEngine
+from rollwright.engines.builtin import core, decoding
+from rollwright.engines.builtin.engine import BuiltinEngine, Room
 from rollwright.learner.building import single_learner
 from rollwright.learner.config import LearnerSettings
 from rollwright.learner.stats import StepStats
@@ -106,8 +107,8 @@ def plan_for(model: Path, gigabytes: float, settings: dict[str, Any]) -> MemoryP
 
 
 def planned(plan: MemoryPlan) -> Peaks:
-    """Leave out the plan's allowance for the CUDA context and for fragmentation, which are no tensors."""
-    return Peaks(*(need.total - need.items["runtime"] for need in plan.on_device()))
+    """Leave out the plan's allowances for the CUDA context, fragmentation and graphs, which are no live tensors."""
+    return Peaks(*(need.total - need.items["runtime"] - need.items.get("graphs", 0) for need in plan.on_device()))
 
 
 def skeleton_of(plan: MemoryPlan) -> Any:
@@ -152,21 +153,23 @@ def full_batch(plan: MemoryPlan) -> Batch:
     return Batch(1, groups, [[1.0] * count] * 2)
 
 
-class SkipAhead(Progress):
-    """Once the engine has admitted all that it can, it moves every rollout to its last token, and then ends them."""
+async def sample_at_the_peak(engine: BuiltinEngine, plan: MemoryPlan) -> None:
+    """Grow the cache at once to all that the rollouts may take, and stop when all that fit have decoded a token.
 
-    engine: BuiltinEngine
-    running = 0
-
-    def count_tokens(self, generated: int) -> None:
-        jobs = list(self.engine._scheduler)
-        if any(job.done for job in jobs):
-            for job in jobs:
-                job.finish("abort")
-        elif generated == self.running:
-            for job in jobs[:generated]:
-                job.ids += [0] * (job.request.sampling.max_new_tokens - 1 - len(job.ids))
-        self.running = generated
+    Where the cache cannot hold them all at their full length, the first few are read as after a preemption.
+    """
+    rollout, rng, limit = plan.estimate.config.rollout, np.random.default_rng(1), plan.estimate.response_tokens()
+    prompts = rng.integers(1000, size=(rollout.prompts_per_step, plan.estimate.prompt_tokens), dtype=np.int32)
+    requests = [Request("r", ids, Sampling(limit), 0) for ids in prompts for _ in range(rollout.samples_per_prompt)]
+    if plan.running < plan.estimate.in_flight:
+        answers = (Generation(rng.integers(1000, size=limit - 16), (), (), "abort") for _ in range(3))
+        requests[:3] = map(Request.after, requests, answers)
+    with mock.patch.object(core, "TOKENS_AHEAD", limit):
+        results = asyncio.gather(*map(engine.generate, requests))
+        while not results.done() and max(engine._core.scheduler.batch.lengths[-1:], default=0) < PROMPT_TOKENS + 6:
+            await asyncio.sleep(0)
+        await engine.pause()
+    await results
 
 
 async def run_step(
@@ -184,12 +187,7 @@ async def run_step(
     await learner.sleep()
     learning = peak()
 
-    progress, rng = SkipAhead(), np.random.default_rng(1)
-    progress.engine = engine = BuiltinEngine(config.engine, policy, device, str, progress)
-    prompts = rng.integers(1000, size=(rollout.prompts_per_step, plan.estimate.prompt_tokens), dtype=np.int32)
-    sampling = Sampling(plan.estimate.response_tokens())
-    requests = [Request("r", ids, sampling, 0) for ids in prompts for _ in range(rollout.samples_per_prompt)]
-    await asyncio.gather(*map(engine.generate, requests))
+    await sample_at_the_peak(BuiltinEngine(config.engine, policy, device, str, Progress(), Room(plan.merges)), plan)
     return Peaks(learning, peak())
 
 
@@ -212,7 +210,7 @@ class Answers(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
         if name in ("__bool__", "__float__", "__int__", "item", "tolist", "numpy") and is_fake(args[0]):
-            zeros = np.zeros(args[0].shape, np.float32 if args[0].is_floating_point() else np.int64)
+            zeros = np.zeros(args[0].shape, np.float32 if args[0].is_floating_point() else np.int32)
             return name == "__bool__" or (zeros if name == "numpy" else getattr(zeros, name)())
         if func is torch.tensor and (device := kwargs.pop("device", None)):  # or on `meta` it would not be fake
             return func(*args, **kwargs).to(device)
@@ -245,7 +243,7 @@ class FakeDevice(Device):
 
     def _submit(self, job: Callable[[], Any]) -> Any:
         future = asyncio.get_running_loop().create_future()
-        future.set_result(job())
+        asyncio.get_running_loop().call_soon(future.set_result, job())
         return future
 
 
@@ -258,7 +256,7 @@ def with_flash_attention(model: Any) -> PackedModel:
     tokens, inputs = policy.lay_out([Context(np.arange(4, dtype=np.int32))])
 
     def note_shapes(query: Tensor, key: Tensor, value: Tensor, scoring: Any) -> Tensor:
-        layers.append(KeyValueShape(key.shape[1], key.shape[2], value.shape[2]))
+        layers.append(KeyValueShape(key.shape[1], key.shape[2], value.shape[2], query.shape[1]))
         return query
 
     policy.hidden(inputs, note_shapes, recur := RememberingRecurrence(tokens, model.device))
@@ -271,6 +269,7 @@ def on_fake_tensors(plan: MemoryPlan) -> Peaks:
         mock.patch.dict(logprobs.CHUNK_BYTES, cpu=logprobs.CHUNK_BYTES["cuda"]),
         mock.patch.dict(logprobs.KEPT_CHUNKS, cpu=logprobs.KEPT_CHUNKS["cuda"]),
         mock.patch.dict(blockwise.BLOCK_BYTES, cpu=blockwise.BLOCK_BYTES["cuda"]),
+        mock.patch.object(decoding, "paged_kernel", return_value=lambda *_: lambda query, *_, **__: query.clone()),
         mock.patch("torch.optim.adam._device_dtype_check_for_fused"),
         mock.patch.object(StepStats, "mismatch", return_value=None),
         FakeTensorMode(allow_non_fake_inputs=True),

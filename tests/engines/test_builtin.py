@@ -5,13 +5,19 @@ import torch
 
 from rollwright import RunError
 from rollwright.core.protocols import Progress
-from rollwright.engines.builtin import scheduler
+from rollwright.engines.builtin import cache, scheduler
 from rollwright.models.fast_path import wrap_model
 from rollwright.models.kernels import matmul
 from rollwright.weight_sync.shared import SharedWeights
 from tests import tiny
 
 BYTES_PER_TOKEN = 2 * 2 * 2 * 8 * 4  # layers, keys and values, heads, their size, float32
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    """So that a few tokens fill several."""
+    monkeypatch.setattr(cache, "BLOCK_SIZE", 4)
 
 
 def mixed_requests():
@@ -62,16 +68,15 @@ async def test_the_cache_stays_within_its_budget(device):
 
     class Watch(Progress):
         def count_tokens(self, generated):
-            stores = engine._runner._prefixes, engine._runner._responses
-            held.append((generated, sum(tensor.nbytes for rows in stores for tensor in rows.keys + rows.values)))
+            held.append((generated, sum(each.nbytes for each in engine._core.cache.keys + engine._core.cache.values)))
 
     engine = tiny.make_engine(wrap_model(tiny.make_model()), device, Watch(), cache_gb=60 * BYTES_PER_TOKEN / 1e9)
     await generate_all(engine, mixed_requests())
     assert 1 < max(running for running, _ in held) < len(mixed_requests())
     assert max(size for _, size in held) <= 60 * BYTES_PER_TOKEN
     held.clear()
-    await generate_all(engine, [tiny.request([3], seed, max_new_tokens=61) for seed in range(2)])
-    assert [running for running, _ in held] == [1] * 122  # each is over the budget, and so runs alone
+    await generate_all(engine, [tiny.request(tiny.random_ids(61, seed), seed) for seed in range(2)])
+    assert [running for running, _ in held] == [1] * 16  # each is over the budget, and so runs alone
 
 
 async def test_a_shared_prefix_is_read_once_and_a_finished_rollout_leaves_at_once(device):
@@ -87,7 +92,7 @@ async def test_a_waiting_request_takes_a_place_as_soon_as_it_is_free(device):
     sizes = tokens_per_pass(policy.model)
     requests = [tiny.request([3, 4, 5], seed, length) for seed, length in enumerate((6, 2, 3))]
     await generate_all(tiny.make_engine(policy, device, max_running=2), requests)
-    assert sizes == [3, 2, 1, 2, 2, 1]
+    assert sizes == [3, 2, 1, 1, 2, 2, 1]  # the third reads only the prompt's last token
 
 
 async def test_a_model_that_gives_nan_fails_every_request_clearly(device):

@@ -12,6 +12,7 @@ from rollwright.models.config import ModelConfig
 from rollwright.models.fast_path import wrap_model
 from rollwright.models.language_model import PackedModel
 from tests import tiny
+from tests.engines.test_builtin import BYTES_PER_TOKEN, small_blocks  # noqa: F401
 
 
 @pytest.fixture
@@ -59,18 +60,18 @@ async def test_a_fork_borrows_as_much_as_it_shares(device, read):
     assert read[0] == 2
 
 
-async def test_nothing_is_kept_across_a_pause_or_beyond_the_budget(device, read):
-    policy = wrap_model(model := tiny.make_model())
-    token = sum(layer.heads * (layer.key_dim + layer.value_dim) for layer in policy.layers) * 4
-    roomy, tight = (tiny.make_engine(policy, device, cache_gb=tokens * token / 1e9) for tokens in (1000, 30))
-    for engine in (roomy, tight):
-        later = next_turn(first := opening(), await engine.generate(first))
-        if engine is roomy:
-            await engine.pause()
-            await engine.resume()
-        read.clear()
-        assert tiny.gap(model, later, await engine.generate(later)) < 1e-4
-        assert read[0] == len(later.ids)
+@pytest.mark.parametrize("between", ["nothing", "a pause", "a request that needs the room"])
+async def test_a_turn_is_kept_until_a_pause_or_until_its_blocks_are_needed(device, read, between):
+    engine = tiny.make_engine(wrap_model(model := tiny.make_model()), device, cache_gb=40 * BYTES_PER_TOKEN / 1e9)
+    later = next_turn(first := opening(), await engine.generate(first))
+    if between == "a pause":
+        await engine.pause()
+        await engine.resume()
+    elif between != "nothing":
+        await engine.generate(tiny.request(tiny.random_ids(20, 1)))
+    read.clear()
+    assert tiny.gap(model, later, await engine.generate(later)) < 1e-4
+    assert read[0] == (4 if between == "nothing" else len(later.ids))
 
 
 async def test_a_stop_string_is_not_found_in_an_earlier_turn(device):

@@ -3,9 +3,16 @@ import pytest
 import torch
 
 from rollwright.core.types import Sampling, derive_seed
-from rollwright.engines.builtin.sampler import sample
+from rollwright.engines.builtin import sampler
 
 DRAWS = 12_000
+
+
+def sample(logits, samplings, seeds, positions):
+    settings = np.array([sampler.settings_of(each) for each in samplings], sampler.SETTINGS)
+    settings["uniforms"] = sampler.uniforms(seeds, positions)
+    output = sampler.draw(logits, settings)
+    return output[:, 0].tolist(), output[:, 1].view(np.float32).tolist()
 
 
 def expected_probabilities(logits, settings):
@@ -47,11 +54,13 @@ def test_draws_fit_the_distribution(options, along):
     torch.testing.assert_close(torch.tensor(logprobs), whole[tokens])
 
 
-def test_rows_with_different_settings_do_not_affect_each_other():
-    logits = torch.randn(4, 300, generator=torch.Generator().manual_seed(1))
-    settings = [Sampling(1, temperature=0), Sampling(1, top_k=3), Sampling(1, temperature=0), Sampling(1, top_p=0.5)]
-    tokens, logprobs = sample(logits, settings, [1, 2, 3, 4], [7] * 4)
-    alone = [sample(logits[row, None], [settings[row]], [row + 1], [7]) for row in range(4)]
-    assert tokens == [each[0][0] for each in alone]
+@pytest.mark.parametrize("spread", [1, 8])
+def test_rows_with_different_settings_do_not_affect_each_other(spread):
+    options = [{"temperature": 0}, {"top_k": 3}, {"top_p": 0.9}, {}, {"top_k": 600, "top_p": 0.6, "temperature": 2}]
+    settings = [Sampling(1, **each) for each in options] * 20
+    logits = spread * torch.randn(len(settings), 2000, generator=torch.Generator().manual_seed(1))
+    tokens, logprobs = sample(logits, settings, range(len(settings)), [7] * len(settings))
+    alone = [sample(logits[row, None], [each], [row], [7]) for row, each in enumerate(settings)]
+    assert list(zip(tokens, logprobs, strict=True)) == [(token, logprob) for (token,), (logprob,) in alone]
     assert tokens[0] == logits[0].argmax()
     assert logprobs[0] == pytest.approx(float(logits[0].log_softmax(-1).max()), abs=1e-6)

@@ -89,8 +89,8 @@ def test_a_replay_on_a_tensor_that_was_replaced_is_refused():
         graph.replay()
 
 
-@pytest.mark.parametrize(("family", "each_pass"), [("llama", 2), ("qwen3_5", 2), ("qwen3_moe", 3)])
-async def test_a_decoding_pass_reads_back_only_its_ids_logprobs_and_routes(family, each_pass):
+@pytest.mark.parametrize("family", ["llama", "qwen3_5", "qwen3_moe"])
+async def test_a_decode_step_reads_from_the_device_once(family):
     device = Device(ModelConfig(name="tiny", device="cuda"))
     policy, reads = wrap_model(tiny.make_model(family, spread=0.05).to("cuda", device.dtype)), []
     for length in (4, 14):
@@ -98,4 +98,4 @@ async def test_a_decoding_pass_reads_back_only_its_ids_logprobs_and_routes(famil
         await generate_all(tiny.make_engine(policy, device), requests)
         reads.append(Simulation.reads - before)
     device.close()
-    assert reads[1] - reads[0] == 10 * each_pass
+    assert reads[1] - reads[0] == 10

@@ -127,7 +127,7 @@ def test_a_run_that_cannot_fit_is_refused_before_a_weight_is_read(command, shape
     tiny.make_tokenizer().save_pretrained(model := shape_of("Qwen3-1.7B"))
     monkeypatch.setattr(loading, "load_model", None)
     text = command(f"train --model {model} --model.device cpu --model.memory-gb 20", status=2)
-    assert re.search(r"needs at least \d\d\.\d GB of memory while learning \(weights 6\.9 GB, optimizer 13\.8 GB", text)
+    assert re.search(r"needs at least \d\d\.\d GB of memory while \w+ \(weights 6\.9 GB, optimizer 13\.8 GB", text)
     assert "20.0 GB is allowed by model.memory_gb" in text
     assert "the smallest change first:\n  --lora.rank 16\n" in text
     assert "--model.quantize nf4" in command(f"eval --model {model} --model.device cpu --model.memory-gb 8", status=2)
@@ -143,9 +143,9 @@ def test_check_plans_for_a_card_that_is_not_here(command, shape_of, monkeypatch)
 
 
 def test_train_follows_the_plan_that_check_prints(command, model_folder, monkeypatch):
-    passes, running, loss, logits = [], [], Objective.loss, PackedRunner.logits
+    passes, held, loss, decode = [], [], Objective.loss, PackedRunner.decode
     monkeypatch.setattr(Objective, "loss", lambda *args: (passes.append(args[1].tokens), loss(*args))[1])
-    monkeypatch.setattr(PackedRunner, "logits", lambda *args: (running.append(len(args[1])), logits(*args))[1])
+    monkeypatch.setattr(PackedRunner, "decode", lambda *args: (held.append(args[1].cache.blocks), decode(*args))[1])
     cap = (RUNTIME_BYTES["cpu"] + 2_400_000) / 1e9
     flags = f"--model {model_folder} --model.device cpu --model.memory-gb {cap} --rollout.max-new-tokens 50"
     flags += " --algorithm.entropy-coef 0.1 --steps 1"
@@ -153,7 +153,8 @@ def test_train_follows_the_plan_that_check_prints(command, model_folder, monkeyp
     assert f"memory   {line}\n" in command(f"train {flags}")
     tokens, at_once = map(int, re.search(r"micro-batches of (\d+) tokens.* for (\d+) of 64", line).groups())
     assert tokens / 2 < max(passes) <= tokens < 1280
-    assert max(running) == at_once < 64
+    assert at_once < 64
+    assert 2 * at_once < max(held) <= 3 * (at_once + 1)  # a prompt and an answer take two or three blocks
 
 
 def test_a_cpu_without_a_cap_goes_by_what_is_free(run_settings, monkeypatch):

@@ -52,7 +52,13 @@ def test_blocks_give_the_output_and_gradients_of_the_formula(lists, window, soft
 
 
 def test_blocks_go_on_from_cached_keys():
-    check(BlockAttention, pack_rests([(9, 4), (7, 6)]), window=4, softcap=1.5, has_sinks=True)
+    check(
+        BlockAttention,
+        pack_rests([np.arange(size, dtype=np.uint64) for size in (9, 7, 8)], [4, 6, 4]),
+        window=4,
+        softcap=1.5,
+        has_sinks=True,
+    )
 
 
 def test_sdpa_is_given_neither_grouped_heads_nor_copies_of_them_nor_a_mask_in_full(monkeypatch):

@@ -13,7 +13,8 @@ from rollwright.models.host_memory import Ceiling
 from rollwright.models.kernels import matmul
 from rollwright.models.language_model import PackedModel, PlainModel
 from rollwright.models.recompute import partly_recomputed
-from rollwright.models.views import for_learning, for_sampling
+from rollwright.models.sampling_view import SamplingView
+from rollwright.models.views import for_learning
 from tests import tiny
 
 
@@ -121,7 +122,7 @@ def test_packed_weights_give_the_same_logprobs(family, monkeypatch):
     if not matmul.has_onednn(torch.device("cpu"), torch.float32):
         pytest.skip("this PyTorch has no oneDNN")
     model = tiny.make_model(family)
-    view, segments = for_sampling(wrap_model(model)), mixed_segments()
+    view, segments = SamplingView(wrap_model(model)).policy, mixed_segments()
     assert isinstance(view.model.lm_head.forward, matmul.PackedProduct)
     with torch.no_grad():
         expected = torch.cat([tiny.plain_logprobs(model, segment) for segment in segments])

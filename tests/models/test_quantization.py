@@ -17,7 +17,8 @@ from rollwright.models.export import export_policy
 from rollwright.models.kernels.four_bit import Weight4bit, import_bitsandbytes
 from rollwright.models.loading import load_skeleton
 from rollwright.models.quantization import stored_bytes
-from rollwright.models.views import as_reference, for_learning, for_sampling, frozen_copy
+from rollwright.models.sampling_view import SamplingView
+from rollwright.models.views import as_reference, for_learning, frozen_copy
 from tests import tiny
 from tests.models.test_lora import load, load_plain, saved_by
 
@@ -55,7 +56,7 @@ def test_every_view_computes_with_the_nearest_nf4_weights_and_the_plan_knows_the
 
     plain, base = in_nf4(family, held), as_reference(policy)
     segment = tiny.segment_of(plain, [3, 4], [5, 6, 7])
-    for view in (base, for_sampling(base), for_learning(base, recompute=False), frozen_copy(base)):
+    for view in (base, SamplingView(base).policy, for_learning(base, recompute=False), frozen_copy(base)):
         torch.testing.assert_close(view.score([segment], 1.0).logprobs, tiny.plain_logprobs(plain, segment))
         assert set(map(id, held_in_4_bits(view.model).values())) == set(map(id, held.values()))
 

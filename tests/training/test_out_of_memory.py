@@ -55,7 +55,7 @@ def fail_at(monkeypatch, owner, name, calls, *, after=False):
 @pytest.mark.parametrize(
     ("run", "owner", "name", "calls", "said"),
     [
-        ("grpo", PackedRunner, "logits", {11, 16}, "at most 4 at a time"),
+        ("grpo", PackedRunner, "decode", {9, 13}, "at most 8 at a time"),
         ("grpo", Objective, "loss", {1, 3}, "micro-batches of"),
         ("grpo", optimizer.Optimizer, "collect", {0, 2}, "micro-batches of"),
         ("ppo", Objective, "score_old", {2}, "micro-batches of"),
@@ -101,7 +101,8 @@ async def test_a_rollout_that_fails_alone_is_recomputed_and_half_a_gradient_is_f
 async def test_an_engine_gives_the_same_tokens_and_routes(family, runner, device, monkeypatch):
     policy, requests = wrap_model(tiny.make_model(family)), mixed_requests()[:6]
     expected = await generate_all(tiny.make_engine(policy, device), requests)
-    fail_at(monkeypatch, runner, "logits", {3, 8}, after=True)
+    fail_at(monkeypatch, runner, "decode", {2}, after=True)
+    fail_at(monkeypatch, runner, "prefill", {2}, after=True)
     for ours, theirs in zip(await generate_all(tiny.make_engine(policy, device), requests), expected, strict=True):
         assert ours.ids == theirs.ids
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
@@ -110,9 +111,9 @@ async def test_an_engine_gives_the_same_tokens_and_routes(family, runner, device
 
 async def test_a_lone_rollout_is_tried_again_once_and_lowers_no_limit(device, monkeypatch):
     engine = tiny.make_engine(wrap_model(tiny.make_model()), device)
-    fail_at(monkeypatch, PackedRunner, "logits", {1, 12, 14})
+    fail_at(monkeypatch, PackedRunner, "decode", {0, 10, 12})
     assert len((await engine.generate(tiny.request([3]))).ids) == 8
-    assert engine._scheduler.limits.running == 256
+    assert engine._core.limits.running == 256
     with pytest.raises(OutOfMemory, match=r"\[lora\]"):
         await engine.generate(tiny.request([3]))
 
@@ -134,12 +135,12 @@ async def test_the_error_keeps_no_tensor_of_the_pass_alive(device):
 async def test_a_small_batch_that_fails_does_not_make_later_work_small(device, monkeypatch):
     model = tiny.make_model()
     engine, learner = tiny.make_engine(wrap_model(model), device), tiny.make_learner(wrap_model(model), device)
-    fail_at(monkeypatch, PackedRunner, "logits", {0})
+    fail_at(monkeypatch, PackedRunner, "prefill", {0})
     fail_at(monkeypatch, Objective, "loss", {0})
     await generate_all(engine, mixed_requests()[:2])
     await engine.pause()
     await learner.update(batch_for(model, [[1, -1, 0, 0]]))
-    assert (engine._scheduler.limits.running, learner.budget.tokens) == (256 // 2, 1280 // 2)
+    assert (engine._core.limits.running, learner.budget.tokens) == (256 // 2, 1280 // 2)
 
 
 async def test_a_real_failure_of_the_cpus_allocator_counts_and_is_not_taken_for_damage(device, tmp_path, monkeypatch):

@@ -11,8 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import rollwright
 from rollwright.chat.chat import Chat
-from rollwright.engines.builtin import sampler
+from rollwright.engines.builtin import core, sampler
 from rollwright.engines.builtin.engine import BuiltinEngine
+from rollwright.models.sampling_view import SamplingView
+from rollwright.models.views import frozen_copy
 from tests import tiny
 from tests.conftest import letters, rows_of
 
@@ -215,7 +217,7 @@ def test_an_engine_that_keeps_old_weights_is_noticed(run_settings, monkeypatch, 
 
     monkeypatch.setattr(BuiltinEngine, "set_version", keep_packed_copies)
     monkeypatch.setattr(BuiltinEngine, "sleep", stay_awake)
-    monkeypatch.setattr("rollwright.engines.builtin.engine.for_sampling", rollwright.models.views.frozen_copy)
+    monkeypatch.setattr(core, "SamplingView", lambda policy, **_: SamplingView(frozen_copy(policy)))
     with pytest.raises(rollwright.RunError, match=r"(?s)3 steps in a row.*old or partly updated weights"):
         rollwright.train(run_settings, steps=9, optim={"lr": 0.01})
     assert [row["optim/updates"] for row in rows_of(run_settings["out"] / "metrics.jsonl")] == [1, 0, 0, 0]
@@ -223,13 +225,13 @@ def test_an_engine_that_keeps_old_weights_is_noticed(run_settings, monkeypatch, 
 
 
 def test_an_engine_with_other_weights_is_noticed_before_any_step(run_settings, monkeypatch):
-    def with_a_wrong_head(policy):
-        policy = rollwright.models.views.frozen_copy(policy)
+    def with_a_wrong_head(policy, **_):
+        policy = frozen_copy(policy)
         policy.model.model.norm.weight.mul_(2)
-        return policy
+        return SamplingView(policy)
 
     rollwright.train(run_settings)
-    monkeypatch.setattr("rollwright.engines.builtin.engine.for_sampling", with_a_wrong_head)
+    monkeypatch.setattr(core, "SamplingView", with_a_wrong_head)
     for out in (run_settings["out"], run_settings["out"].with_name("new")):  # after a restart, and at the start
         with pytest.raises(rollwright.RunError, match="Before any training"):
             rollwright.train(run_settings, steps=3, out=out)

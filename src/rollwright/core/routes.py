@@ -72,6 +72,11 @@ def resolve_routes(routes: AnyRoutes | None) -> Routes | None:
     return routes
 
 
+def route_type(experts: int) -> type[np.integer[Any]]:
+    """Return the smallest type that holds the number of any of so many experts."""
+    return np.uint8 if experts <= 256 else np.int16
+
+
 def route_digests(routes: AnyRoutes) -> NDArray[np.uint64]:
     """Return a hash of each token's experts, [tokens], without fetching them."""
     if isinstance(routes, RoutesHandle):

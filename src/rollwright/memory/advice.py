@@ -15,7 +15,7 @@ def describe(plan: MemoryPlan) -> str:
         recomputed = ", recomputed" if plan.recompute else ""
         choices.append(f"micro-batches of {plan.micro_batch_tokens:,} tokens{recomputed}")
     if estimate.sizes_cache:
-        choices.append(f"a cache for {plan.running:,} of {estimate.in_flight:,} rollouts at once")
+        choices.append(f"a cache for {plan.running:,} of {estimate.in_flight:,} rollouts at their full length")
     room = "" if estimate.target.memory is None else f" of {size_text(estimate.target.memory)}"
     return f"up to {size_text(plan.peak)}{room}" + (f", with {' and '.join(choices)}" if choices else "")
 

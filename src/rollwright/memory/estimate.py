@@ -12,7 +12,8 @@ from rollwright.config import Config
 from rollwright.core.errors import InputError
 from rollwright.core.types import Prompt
 from rollwright.data.prompts import PromptSet
-from rollwright.engines.builtin.scheduler import PREFILL_TOKENS, Footprint
+from rollwright.engines.builtin.cache import BLOCK_SIZE, STATES_SHARE, blocks_for, stored_itemsize
+from rollwright.engines.builtin.scheduler import CACHED_PER_TOKEN, PREFILL_TOKENS
 from rollwright.inputs.sources import evaluated_rollouts
 from rollwright.memory.target import RUNTIME_BYTES, Target
 from rollwright.models.logprobs import CHUNK_BYTES, KEPT_CHUNKS
@@ -168,11 +169,15 @@ class Estimate:
     # Sampling
 
     def footprint(self, running: int, *, evaluating: bool = False) -> int:
-        """Count the tokens of cache that so many rollouts reserve."""
+        """Count the tokens of cache that so many rollouts take at their full length, with their recurrent states."""
         samples = self.config.eval.samples or 1 if evaluating else self.config.rollout.samples_per_prompt
         response = self._evaluated_tokens if evaluating else self.response_tokens()
-        reserved = Footprint(math.ceil(running / samples), self.prompt_tokens, running, response)
-        return reserved.tokens(math.ceil(4 * self.model.state / self.token_bytes))
+        shared, rest = divmod(self.prompt_tokens, BLOCK_SIZE)
+        own = max(2, blocks_for(rest + response))  # a rollout is admitted only with a block to spare
+        tokens = BLOCK_SIZE * (1 + math.ceil(running / samples) * shared + running * own)
+        state = math.ceil(4 * self.model.state / self.token_bytes)
+        with_states = min(tokens / (1 - STATES_SHARE), tokens + self.config.engine.max_running * state)
+        return math.ceil(max(with_states, running * state / STATES_SHARE))
 
     @property
     def in_flight(self) -> int:
@@ -195,25 +200,37 @@ class Estimate:
     @property
     def token_bytes(self) -> int:
         """Of the cache."""
-        return max(1, self.model.cached) * self.target.itemsize
+        itemsize = self.target.itemsize
+        is_builtin = self.config.engine.kind == "builtin"
+        return max(1, self.model.cached) * (stored_itemsize(self.target.device, itemsize) if is_builtin else itemsize)
 
-    def sampling(self, cache_tokens: int) -> Items:
-        """Count what the built-in engine needs only while it generates."""
-        model, itemsize, rollout = self.model, self.target.itemsize, self.config.rollout
+    def sampling(self, cache_tokens: int, *, merges: bool) -> Items:
+        """Count what the built-in engine needs only while it generates. `merges` is whether it merges an adapter."""
+        model, itemsize, on_cpu = self.model, self.target.itemsize, self.target.device == "cpu"
         running = min(self.config.engine.max_running, max(self.in_flight, self.workload.evaluated))
-        longest = self.prompt_tokens + (self.response_tokens() if rollout.partial else 0)
-        prefill = min(running * longest, max(PREFILL_TOKENS, longest))
-        reading = prefill * (max(layer.products for layer in model.layers) + 4 * model.width) * itemsize
-        # A decoding pass takes one layer's keys in float32 and its scores, and then logits and their softmax.
-        attention = cache_tokens * max(
-            (4 * each.keys * each.key_dim + 8 * each.queries for each in model.attention), default=0
+        longest = self.prompt_tokens + self.response_tokens()
+        # A rollout's own tokens are prefilled too if it was interrupted or preempted.
+        reads_again = self.config.rollout.partial or cache_tokens < self.useful_cache
+        context = longest if reads_again else self.prompt_tokens
+        held = min(running * context, cache_tokens)
+        prefill = min(held, max(PREFILL_TOKENS, context * self.workload.has_images))
+        found = min(held - prefill, CACHED_PER_TOKEN * PREFILL_TOKENS * reads_again + context - prefill)
+        one_layer = max((each.keys * (each.key_dim + each.value_dim) for each in model.attention), default=0)
+        reading = max(
+            prefill * (max(layer.products for layer in model.layers) + 4 * model.width), 3 * found * one_layer
         )
         logits = running * model.vocabulary * (itemsize + 12)
-        packs_weights = self.target.device == "cpu" and self.target.dtype != "float16"
+        # A CPU's attention takes scores, weights and indices for each head of each rollout's tokens.
+        heads = max((each.queries * (20 + each.key_dim // 4) for each in model.attention), default=0)
+        adapted = model.adapted if merges and self.is_embedded and not model.quantized else ()
+        passes = reading * itemsize, logits, running * longest * heads * on_cpu, 12 * max(adapted, default=0)
+        packs_weights = on_cpu and self.config.model.dtype != "float16"
         return {
             "cache": cache_tokens * self.token_bytes,
-            "packed weights": itemsize * (model.weights - model.quantized) if packs_weights else 0,
-            "activations": max(reading, attention, logits),
+            "packed weights": itemsize * (model.weights - model.quantized) * packs_weights,
+            "merged weights": itemsize * sum(adapted) * (not packs_weights),
+            "graphs": 0 if on_cpu else logits,
+            "activations": max(passes),
         }
 
     @property

@@ -1,6 +1,7 @@
 """Choose the micro-batch, recomputation and the cache, so that each phase of a run fits its device."""
 
 import bisect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -14,6 +15,8 @@ from rollwright.models.size import ModelSize, measure
 
 _CPU_CACHE_SHARE = 0.5
 """A CPU's memory is the whole machine's, so without a cap its cache takes only this share of what is spare."""
+_ERROR = 0.05
+"""The share of the memory by which an estimate may be too low."""
 
 Measure = Callable[[ModelConfig, LoraConfig], ModelSize]
 
@@ -43,6 +46,8 @@ class MemoryPlan:
     recompute: bool
     cache_tokens: int
     """The budget of a built-in engine. A server sizes its own cache, and this is the most that it has room for."""
+    merges: bool = False
+    """Whether the built-in engine samples from a copy of the adapted weights, with the adapter merged in."""
 
     @property
     def fits(self) -> bool:
@@ -58,6 +63,14 @@ class MemoryPlan:
         """How many training rollouts the cache holds at their full length."""
         counts = range(1, self.estimate.in_flight + 1)
         return bisect.bisect_right(counts, self.cache_tokens, key=self.estimate.footprint)
+
+    @property
+    def spare_while_learning(self) -> float:
+        """The bytes that the built-in engine may keep while the learner works."""
+        memory = self.estimate.target.memory
+        if memory is None or self.estimate.config.batches.sample_only:
+            return math.inf
+        return (1 - _ERROR) * memory - self.learning().total
 
     def applied(self) -> Config:
         """Return the config with the plan's choices in place of what it left unset."""
@@ -97,12 +110,13 @@ class MemoryPlan:
 
     def sampling(self, cache_tokens: int) -> Need:
         estimate, config = self.estimate, self.estimate.config
+        builtin = estimate.sampling(cache_tokens, merges=self.merges)
         if estimate.is_embedded:
-            return self._need(f"{self._memory} while sampling", estimate.resident() | estimate.sampling(cache_tokens))
+            return self._need(f"{self._memory} while sampling", estimate.resident() | builtin)
         what, shared = f"each {self._unit} of an engine", estimate.resident() if config.is_colocated else {}
         weights = {"the engine's weights": estimate.model.weights * estimate.target.itemsize}
         if not config.engine.is_server:
-            return self._need(what, shared | weights | estimate.sampling(cache_tokens))
+            return self._need(what, shared | weights | builtin)
         own = weights | {"cache": cache_tokens * estimate.token_bytes}
         return self._need(what, shared | {name: size // config.engine.server_gpus for name, size in own.items()})
 
@@ -132,7 +146,11 @@ def plan_memory(config: Config, workload: Workload, target: Target, size_of: Mea
     estimate = Estimate(config, workload, target, model, teacher)
     plans = [MemoryPlan(estimate, *choice, estimate.useful_cache) for choice in _learner_choices(config, target)]
     plan = next((each for each in plans if each.learning().fits), plans[-1])
-    return plan if target.memory is None else replace(plan, cache_tokens=_cache_tokens(plan, target.memory))
+    if target.memory is None:
+        return replace(plan, merges=True)
+    apart, merged = (_with_cache(replace(plan, merges=each), target.memory) for each in (False, True))
+    # Merging about halves the launches of a decode step, which is not worth more than half of the batch.
+    return merged if merged.fits and 2 * merged.running >= apart.running else apart
 
 
 def _learner_choices(config: Config, target: Target) -> list[tuple[int, bool]]:
@@ -148,6 +166,10 @@ def _learner_choices(config: Config, target: Target) -> list[tuple[int, bool]]:
         for recompute in ([False, True] if learner.recompute is None else [learner.recompute])
         for halved in range(1 if learner.micro_batch_tokens else halvings[recompute])
     ]
+
+
+def _with_cache(plan: MemoryPlan, memory: int) -> MemoryPlan:
+    return replace(plan, cache_tokens=_cache_tokens(plan, memory))
 
 
 def _cache_tokens(plan: MemoryPlan, memory: int) -> int:

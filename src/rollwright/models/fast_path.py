@@ -194,7 +194,7 @@ def _inspected(policy: PackedModel, expected: _Expected) -> PackedModel:
     layers, windows, tried = [], [], set()
 
     def watch(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        layers.append(KeyValueShape(key.shape[1], key.shape[2], value.shape[2]))
+        layers.append(KeyValueShape(key.shape[1], key.shape[2], value.shape[2], query.shape[1]))
         windows.append(scoring.window)
         for window in (scoring.window, None):  # a sequence that is shorter than the window may take another kernel
             if query.is_cuda and (kind := (query.shape, layers[-1], window)) not in tried:

@@ -50,26 +50,27 @@ class LanguageModel(ABC):
 
 @dataclass(frozen=True)
 class KeyValueShape:
-    """What one attention layer caches for each token."""
+    """What one attention layer caches for each token, and how many heads of queries read it."""
 
     heads: int
     key_dim: int
     value_dim: int
+    queries: int
 
 
 @dataclass(frozen=True)
 class PackedInputs:
-    """The tokens of one forward pass."""
+    """The tokens of one forward pass. A decode step gives tensors that are on the device already."""
 
-    ids: NDArray[Any]
-    positions: NDArray[np.int64]
+    ids: NDArray[Any] | Tensor
+    positions: NDArray[np.int64] | Tensor
     """[tokens], or [axes, tokens]."""
     routes: NDArray[np.int16] | None = None
     """[tokens, routers, top_k], to be replayed."""
     images: Sequence[Pixels] = ()
     feature_rows: NDArray[np.int64] | None = None
     """[tokens]: -1, or the row of the images' features that stands in for the token."""
-    is_long: NDArray[np.bool_] | None = None
+    is_long: NDArray[np.bool_] | Tensor | None = None
     """[tokens]: whether its sequence has passed RoPE's switch. None if none has."""
 
 
@@ -116,16 +117,15 @@ class PackedModel(LanguageModel):
         readings = [context.readings(self.rope_switch) for context in contexts]
         contexts = [context for each in readings for context in each]
         tokens = with_images(pack([context.keys for context in contexts]), contexts)
-        images, rows = _feature_rows(contexts)
-        feature_rows = tokens.flatten(rows) if images else None
-        inputs = replace(self._inputs(tokens, contexts), images=images, feature_rows=feature_rows)
-        paths = iter(tokens.paths)
+        inputs, paths = self._inputs(tokens, contexts, contexts), iter(tokens.paths)
         return replace(tokens, paths=[_spliced([next(paths) for _ in each]) for each in readings]), inputs
 
-    def lay_out_rests(self, rests: Sequence[tuple[Context, int]]) -> tuple[Pack, PackedInputs]:
-        """Pack contexts without their cached first tokens, whose count comes with each. Images must be among those."""
-        tokens = pack_rests([(len(context.ids), known) for context, known in rests])
-        return tokens, self._inputs(tokens, [context for context, _ in rests])
+    def lay_out_chunks(self, chunks: Sequence[tuple[Context, int, int]]) -> tuple[Pack, PackedInputs]:
+        """Pack each context's tokens from a start to an end, neither inside an image. Those before are cached."""
+        contexts = [context for context, *_ in chunks]
+        tokens = pack_rests([context.keys[:end] for context, _, end in chunks], [start for _, start, _ in chunks])
+        seen = [each if each.has_image_in(start, end) else replace(each, pixels=None) for each, start, end in chunks]
+        return with_images(tokens, contexts), self._inputs(tokens, contexts, seen)
 
     def hidden(self, flat: PackedInputs, attend: Attend, recur: Recur | None = None) -> tuple[Tensor, Routing | None]:
         """Return the last hidden states [tokens, width], and the routes that led to them."""
@@ -158,11 +158,14 @@ class PackedModel(LanguageModel):
             logits = (logits / cap).tanh() * cap
         return logits
 
-    def _inputs(self, tokens: Pack, contexts: Sequence[Context]) -> PackedInputs:
+    def _inputs(self, tokens: Pack, contexts: Sequence[Context], seen: Sequence[Context]) -> PackedInputs:
+        """`seen` has the same contexts, without the images whose features are not needed."""
         ids = tokens.flatten([context.ids for context in contexts])
         positions = tokens.flatten([vision.positions_of(self.model, context).T for context in contexts]).T
         is_long = tokens.flatten([np.full(len(context.ids), context.is_long) for context in contexts])
-        return PackedInputs(ids, positions, self._routes(tokens, contexts), is_long=is_long if is_long.any() else None)
+        routes, (images, rows) = self._routes(tokens, contexts), _feature_rows(seen)
+        feature_rows = tokens.flatten(rows) if images else None
+        return PackedInputs(ids, positions, routes, images, feature_rows, is_long if is_long.any() else None)
 
     def _routes(self, tokens: Pack, contexts: Sequence[Context]) -> NDArray[np.int16] | None:
         if self.routers is None or all(context.routes is None for context in contexts):
@@ -171,7 +174,7 @@ class PackedModel(LanguageModel):
         for context, path in zip(contexts, tokens.paths, strict=True):
             if context.routes is not None:
                 places = path[: len(context.routes)]
-                routes[places[places < tokens.size]] = context.routes[places < tokens.size]
+                routes[places[places < tokens.size]] = context.routes[: len(places)][places < tokens.size]
         return routes
 
 

@@ -49,7 +49,7 @@ class Pack:
 
     def flatten(self, arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
         """Join an array [its tokens, ...] for each sequence into one array [flat tokens, ...]."""
-        return np.concatenate([arrays[span.owner][-span.size :] for span in self.spans])
+        return np.concatenate([arrays[span.owner][: len(span.path)][-span.size :] for span in self.spans])
 
     def branches(self) -> list[Branch]:
         """Return the branches in flat order. There are none if some sequence's first tokens are not in the pack."""
@@ -95,7 +95,7 @@ def with_images(tokens: Pack, contexts: Sequence["Context"]) -> Pack:
         TokenSpan(span.owner, len(run), span.path[: run[-1] + 1])
         for span in tokens.spans
         for run in image_runs(contexts[span.owner].pixels)
-        if run[0] >= len(span.path) - span.size
+        if len(span.path) - span.size <= run[0] < len(span.path)
     ]
     return replace(tokens, images=images)
 
@@ -107,18 +107,24 @@ def image_runs(pixels: Pixels | None) -> list[NDArray[np.int64]]:
     return np.split(pixels.places, np.flatnonzero(np.diff(pixels.places) > 1) + 1)
 
 
-def pack_rests(sequences: Sequence[tuple[int, int]]) -> Pack:
-    """Pack sequences whose first tokens are cached, and so are not flat tokens. Each is (its length, those cached).
+def pack_rests(sequences: Sequence[Keys], cached: Sequence[int]) -> Pack:
+    """Pack sequences whose first tokens, so many for each, are `cached` and so are not flat tokens.
 
-    The cached keys and values are to stand after the flat tokens', sequence by sequence, and the paths point there.
+    The cached keys and values are to stand after the flat tokens', and the paths point there.
     """
-    size = sum(length - known for length, known in sequences)
-    spans, own, earlier = [], 0, size
-    for index, (length, known) in enumerate(sequences):
-        path = np.concatenate([np.arange(earlier, earlier + known), np.arange(own, own + length - known)])
-        spans.append(TokenSpan(index, length - known, path))
-        own, earlier = own + length - known, earlier + known
-    return Pack(size, spans, [span.path for span in spans])
+    alike: dict[bytes, list[int]] = {}
+    for index, (keys, count) in enumerate(zip(sequences, cached, strict=True)):
+        alike.setdefault(keys[:count].tobytes(), []).append(index)
+    parts = [pack([sequences[index][cached[index] :] for index in members]) for members in alike.values()]
+    size = earlier = sum(part.size for part in parts)
+    paths: dict[int, NDArray[np.int64]] = {}
+    spans, start = [], 0
+    for members, part in zip(alike.values(), parts, strict=True):
+        before = np.arange(earlier, earlier + cached[members[0]])
+        paths |= {index: np.append(before, start + path) for index, path in zip(members, part.paths, strict=True)}
+        spans += [TokenSpan(members[span.owner], span.size, paths[members[span.owner]]) for span in part.spans]
+        start, earlier = start + part.size, earlier + len(before)
+    return Pack(size, spans, [paths[index] for index in range(len(sequences))])
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,6 +148,14 @@ class Context:
 
     def first(self, count: int) -> "Context":
         return replace(self, ids=self.ids[:count], routes=None if self.routes is None else self.routes[:count])
+
+    def around_image(self, cut: int) -> tuple[int, int]:
+        """Return the nearest places before and after `cut` where the tokens can be cut without cutting an image."""
+        inside = (run for run in image_runs(self.pixels) if run[0] < cut <= run[-1])
+        return next(((int(run[0]), int(run[-1]) + 1) for run in inside), (cut, cut))
+
+    def has_image_in(self, start: int, end: int) -> bool:
+        return self.pixels is not None and bool(((self.pixels.places >= start) & (self.pixels.places < end)).any())
 
     def readings(self, switch: int | None) -> list["Context"]:
         """Return the context as RoPE's switch has it read. Predictions from before the switch need a short one too."""

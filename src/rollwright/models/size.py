@@ -9,6 +9,7 @@ from torch import nn
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.kernels.matmul import weight_matrix
 from rollwright.models.loading import load_skeleton
+from rollwright.models.lora import adapted_weights, base_name
 from rollwright.models.parts import (
     HeadSize,
     decoder_of,
@@ -48,6 +49,8 @@ class ModelSize:
     """All of them, with any adapter's."""
     trained: int
     adapter: int
+    adapted: tuple[int, ...]
+    """The size of each weight that has an adapter."""
     quantized: int
     quantized_bytes: int
     outer: int
@@ -84,11 +87,12 @@ def measure(config: ModelConfig, lora: LoraConfig) -> ModelSize:
         if part == "decoder" and not isinstance(module, nn.Embedding)
         for weight in module.parameters(recurse=False)
     )
-    total = sum(weight.numel() for weight in weights.values())
+    total, adapted = sum(weight.numel() for weight in weights.values()), adapted_weights(model)
     return ModelSize(
         weights=total,
         trained=sum(weight.numel() for weight in weights.values() if weight.requires_grad),
         adapter=sum(weight.numel() for name, weight in weights.items() if ".lora_" in name),
+        adapted=tuple(weight.numel() for name, weight in weights.items() if base_name(name) in adapted),
         quantized=sum(weights[name].numel() for name in in_4_bits),
         quantized_bytes=sum(in_4_bits.values()),
         outer=total - in_layers,

@@ -13,10 +13,7 @@ from torch import nn
 from rollwright.models.host_memory import Ceiling
 from rollwright.models.kernels.matmul import (
     LearningProduct,
-    PackedProduct,
     learning_lookup,
-    suits_onednn,
-    weight_matrix,
 )
 from rollwright.models.language_model import LanguageModel
 from rollwright.models.lora import remove_adapters
@@ -32,16 +29,6 @@ def view_of(model: M) -> M:
     for module in model.modules():  # deepcopy would spend most of its time on each one's empty tables of hooks
         copies |= {id(each): OrderedDict() for each in vars(module).values() if type(each) is OrderedDict and not each}
     return copy.deepcopy(model, copies)
-
-
-def for_sampling(policy: P) -> P:
-    """Return a view for use without gradients. It may copy weights, so it must be dropped when they change."""
-    model = view_of(policy.model)
-    for module in model.modules():
-        weight = weight_matrix(module)
-        if weight is not None and suits_onednn(weight):
-            module.forward = PackedProduct(weight, module.bias)
-    return replace(policy, model=model)
 
 
 def for_learning(policy: P, *, recompute: bool) -> P:

@@ -40,7 +40,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 def buckets(model: Any, *, checkpoint_layout: bool) -> Iterator[Bucket]:
     """The weights for an engine: on their device and in their type, with any adapter merged in."""
-    tensors = ((name, _for_engine(name, weight, layer)) for name, weight, layer in _whole_weights(model))
+    tensors = ((name, for_engine(name, weight, layer)) for name, weight, layer in _whole_weights(model))
     return grouped(_by_layer(model, tensors, checkpoint_layout=checkpoint_layout), BUCKET_BYTES)
 
 
@@ -144,7 +144,8 @@ def _whole_weights(model: Any) -> Iterator[tuple[str, Tensor, Any]]:
             yield base_name(name), dequantized(whole(tensor)), adapted.get(base_name(name))
 
 
-def _for_engine(name: str, weight: Tensor, layer: Any) -> Tensor:
+def for_engine(name: str, weight: Tensor, layer: Any) -> Tensor:
+    """Return a base weight with its LoRA layer's adapter merged in, if it has one, in the weight's own type."""
     if layer is None:
         return weight
     merged = merged_weight(layer, weight)

@@ -104,8 +104,7 @@ class StandIn:
             return tiny.plain_logprobs(self.model, segment).tolist() if generation.ids else []
 
     def abort_all(self):
-        for job in self.engine._scheduler:
-            job.finish("abort")
+        self.engine._is_aborting = bool(self.engine._results)
 
     async def join(self, body):
         """Two ranks of one named group cannot be in one process, so tests/vllm joins with the releases' own code."""

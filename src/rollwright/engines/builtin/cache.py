@@ -1,7 +1,6 @@
-"""Keys and values, in dense rows that attention reads where they lie."""
+"""The cache's tensors: keys and values in blocks, and a row of recurrent states for each job that decodes."""
 
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -10,66 +9,91 @@ from torch import Tensor
 
 from rollwright.models.language_model import KeyValueShape
 
-Owner = TypeVar("Owner", bound=Hashable)
+BLOCK_SIZE = 32
+"""The tokens in a block."""
+STATES_SHARE = 0.5
+"""Recurrent states take at most this share of the cache's memory, and keys and values have the rest."""
 
 
-class KVCache(Generic[Owner]):
-    """For each layer, keys and values of the shape [rows, kv_heads, length, dim], or recurrent states [rows, ...].
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
 
-    The rows in use are always the first ones, so a pass reads a slice and gathers nothing. Unused places hold
-    zeros or old values, never uninitialised memory, where a NaN would get past the mask as 0 x NaN.
+
+def slots_of(blocks: NDArray[np.int32], start: int, end: int) -> NDArray[np.int64]:
+    """Return where a sequence's tokens from `start` to `end` lie, counted in tokens from the cache's beginning."""
+    places = np.arange(start, end)
+    return blocks[places // BLOCK_SIZE].astype(np.int64) * BLOCK_SIZE + places % BLOCK_SIZE
+
+
+def stored_itemsize(device_type: str, itemsize: int) -> int:
+    """A CPU's kernel gives scores in the cache's type, and they must be float32, as those of the learner are."""
+    return 4 if device_type == "cpu" else itemsize
+
+
+class KVCache:
+    """Each layer has keys [blocks, kv_heads, dim, BLOCK_SIZE] and values [blocks, kv_heads, BLOCK_SIZE, dim].
+
+    Unused places hold zeros or old values, never uninitialised memory, where a NaN would get past a mask as 0 x NaN.
     """
 
     def __init__(
         self, layers: Sequence[KeyValueShape], states: Sequence[Tensor], dtype: torch.dtype, device: torch.device
     ) -> None:
-        self.owners: list[Owner] = []
-        self.states = [torch.zeros(0, *state.shape, dtype=state.dtype, device=device) for state in states]
-        self.keys = [torch.zeros(0, layer.heads, 0, layer.key_dim, dtype=dtype, device=device) for layer in layers]
-        self.values = [torch.zeros(0, layer.heads, 0, layer.value_dim, dtype=dtype, device=device) for layer in layers]
+        like = torch.zeros(0, device=device, dtype=torch.float32 if stored_itemsize(device.type, 2) == 4 else dtype)
+        self.keys = [like.new_zeros(0, layer.heads, layer.key_dim, BLOCK_SIZE) for layer in layers]
+        self.values = [like.new_zeros(0, layer.heads, BLOCK_SIZE, layer.value_dim) for layer in layers]
+        self.states = [like.new_zeros(0, *state.shape, dtype=state.dtype) for state in states]
+        self.device, self.blocks, self.rows = device, 0, 0
+        self.moves = 0
+        """How often the tensors have moved. A CUDA graph holds their addresses."""
 
-    def keep(self, wanted: Container[Owner]) -> None:
-        """Free all other owners' rows, and fill the holes from the end."""
-        kept = [row for row, owner in enumerate(self.owners) if owner in wanted]
-        holes = sorted(set(range(len(kept))).difference(kept))
-        for hole, row in zip(holes, kept[len(kept) - len(holes) :], strict=True):
-            self.owners[hole] = self.owners[row]
-            for tensor in (*self.keys, *self.values, *self.states):
-                tensor[hole] = tensor[row]
-        del self.owners[len(kept) :]
+    @property
+    def block_bytes(self) -> int:
+        return sum(each.shape[1:].numel() * each.itemsize for each in (*self.keys, *self.values))
 
-    def writer(self, paths: Mapping[int, NDArray[np.int64]]) -> Callable[[Tensor, Tensor], None]:
-        """Make a function that takes each layer's packed keys and values in turn, and fills each row from its path."""
-        triples = [(row, place, source) for row, path in paths.items() for place, source in enumerate(path.tolist())]
-        rows, places, sources = torch.tensor(triples, dtype=torch.int64, device=self.keys[0].device).view(-1, 3).T
-        layers = zip(self.keys, self.values, strict=True)
+    @property
+    def row_bytes(self) -> int:
+        return sum(each.shape[1:].numel() * each.itemsize for each in self.states)
 
-        def write(key: Tensor, value: Tensor) -> None:
-            keys, values = next(layers)
-            keys[rows, :, places], values[rows, :, places] = key[sources], value[sources]
+    @property
+    def nbytes(self) -> int:
+        return self.blocks * self.block_bytes + self.rows * self.row_bytes
 
-        return write
+    def resize_blocks(self, blocks: int) -> None:
+        self.blocks = blocks
+        self._resize(self.keys, blocks)
+        self._resize(self.values, blocks)
 
-    def copy_of(self, owner: Owner, length: int) -> tuple[list[Tensor], list[Tensor]]:
-        """For each layer in turn, a row's first keys and values as [length, kv_heads, dim]; and its states."""
-        row = self.owners.index(owner)
-        tensors = [tensor for layer in zip(self.keys, self.values, strict=True) for tensor in layer]
-        keys_and_values = [each[row, :, :length].transpose(0, 1).clone() for each in tensors]
-        return keys_and_values, [each[row].clone() for each in self.states]
+    def resize_rows(self, rows: int) -> None:
+        self.rows = rows
+        self._resize(self.states, rows)
 
-    def resize(self, rows: int, length: int) -> None:
+    def copy_blocks(self, copies: Mapping[int, int]) -> None:
+        """Fill each block from its source, as that was before any of these copies."""
+        if copies:
+            targets, sources = torch.tensor([list(copies), list(copies.values())], device=self.device)
+            for tensor in (*self.keys, *self.values):
+                tensor[targets] = tensor[sources]
+
+    def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
+        """Store `key` and `value` [tokens, kv_heads, dim] in `slots` [tokens]."""
+        keys, values, blocks, places = self.keys[layer], self.values[layer], slots // BLOCK_SIZE, slots % BLOCK_SIZE
+        keys[blocks, :, :, places], values[blocks, :, places] = key.to(keys.dtype), value.to(values.dtype)
+
+    def read(self, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
+        blocks, places = slots // BLOCK_SIZE, slots % BLOCK_SIZE
+        return self.keys[layer][blocks, :, :, places], self.values[layer][blocks, :, places]
+
+    def states_of(self, row: int) -> list[Tensor]:
+        return [each[row] for each in self.states]
+
+    def set_states(self, row: int, states: Sequence[Tensor]) -> None:
+        for stored, state in zip(self.states, states, strict=True):
+            stored[row] = state
+
+    def _resize(self, tensors: list[Tensor], size: int) -> None:
         """Resize one tensor at a time, so that the old and the new cache never both exist whole."""
-        for tensors in (self.keys, self.values):
-            for layer, old in enumerate(tensors):
-                tensors[layer] = _resized(old, rows, length, len(self.owners))
-        for index, old in enumerate(self.states):
-            self.states[index] = _resized(old, rows, old.shape[2], len(self.owners))
-
-
-def _resized(old: Tensor, rows: int, length: int, used: int) -> Tensor:
-    if (old.shape[0], old.shape[2]) == (rows, length):
-        return old
-    new = old.new_zeros(rows, old.shape[1], length, *old.shape[3:])
-    shared = min(length, old.shape[2])
-    new[:used, :, :shared] = old[:used, :, :shared]
-    return new
+        for index, old in enumerate(tensors):
+            self.moves += 1
+            tensors[index] = new = old.new_zeros(size, *old.shape[1:])
+            new[: len(old)] = old[:size]

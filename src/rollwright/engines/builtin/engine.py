@@ -1,51 +1,58 @@
-"""The built-in engine: take requests, and step the scheduler's batches until they are done."""
+"""The built-in engine: take requests on the event loop, and step the core until they are done."""
 
 import asyncio
 import logging
 import math
-import sys
-from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-
-import torch
 
 from rollwright.core.errors import OutOfMemory, RunError
 from rollwright.core.protocols import LogprobKind, Progress
-from rollwright.core.routes import Routes
 from rollwright.core.types import Generation, Request
+from rollwright.engines.builtin.core import EngineCore, Options
 from rollwright.engines.builtin.job import Decode, Job
-from rollwright.engines.builtin.prefix_cache import PrefixCache
-from rollwright.engines.builtin.runner import ModelRunner, make_runner
-from rollwright.engines.builtin.sampler import sample
-from rollwright.engines.builtin.scheduler import Budget, Footprint, Scheduler
 from rollwright.engines.config import EngineConfig
 from rollwright.models.device import Device
-from rollwright.models.language_model import LanguageModel, PackedModel
-from rollwright.models.views import for_sampling
+from rollwright.models.language_model import LanguageModel
 
 log = logging.getLogger(__name__)
 
 _RECOVERED = "The engine ran out of memory. Its rollouts start again with the same seeds, at most %d at a time."
 
 
+@dataclass(frozen=True)
+class Room:
+    """What the memory plan allows the engine, beside its cache."""
+
+    merges: bool = True
+    """It may hold a copy of the adapted weights with the adapter merged in."""
+    while_asleep: float = math.inf
+    """The bytes that the learner leaves free. If the engine holds more, it frees all, and captures its graphs again."""
+
+
 class BuiltinEngine:
-    """Jobs change on the event loop and only between passes; the runner is touched only on the device's thread."""
+    """A job belongs to the core from the step that takes it in. Only its result is touched on the event loop."""
 
     logprob_kind: LogprobKind = "tempered"
 
     def __init__(
-        self, config: EngineConfig, policy: LanguageModel, device: Device, decode: Decode, progress: Progress
+        self,
+        config: EngineConfig,
+        policy: LanguageModel,
+        device: Device,
+        decode: Decode,
+        progress: Progress,
+        room: Room | None = None,
     ) -> None:
-        self._policy, self._device, self._decode, self._progress = policy, device, decode, progress
+        self._policy, self._device, self._progress, self._room = policy, device, progress, room or Room()
         size = 0.3 * device.free_bytes() if config.cache_gb is None else config.cache_gb * 1e9
-        budget = _in_tokens(size, policy)
-        self._scheduler = Scheduler(budget, config.max_running)
-        self._prefix_cache = PrefixCache(budget.state_tokens, 2 * config.max_running)
-        self._view: LanguageModel | None = None
-        self._runner: ModelRunner | None = None
+        self._core = EngineCore(policy, Options(size, config.max_running, self._room.merges, device.compiles), decode)
+        self._results: dict[Job, asyncio.Future[Generation]] = {}
+        self._arrived: list[Job] = []
+        self._cancelled: list[Job] = []
         self._serving: asyncio.Task[None] | None = None
-        self._version, self._flops, self._reported = 0, 0.0, 0.0
-        self._paused = False
+        self._version, self._reported = 0, 0.0
+        self._paused = self._is_aborting = False
         self._failure: RunError | None = None
 
     async def generate(self, request: Request) -> Generation:
@@ -55,106 +62,88 @@ class BuiltinEngine:
             raise ValueError(f"request {request.id} has no token to continue from")
         if self._paused or request.sampling.max_new_tokens < 1:
             return Generation((), (), (), "abort" if self._paused else "length")
-        job = Job(request, asyncio.get_running_loop().create_future())
-        self._scheduler.add(job)
-        if self._serving is None or self._serving.done():
-            # It starts after the tasks that are ready now, so requests made together run together, on every rerun.
-            self._serving = asyncio.create_task(self._serve())
-        return await job.result
+        job = Job(request)
+        self._results[job] = asyncio.get_running_loop().create_future()
+        self._arrived.append(job)
+        self._ensure_serving()
+        try:
+            return await self._results[job]
+        except asyncio.CancelledError:
+            self._cancelled.append(job)
+            raise
 
     async def pause(self) -> None:
-        self._paused = True
-        for job in self._scheduler:
-            job.finish("abort")
-        if self._serving is not None:
-            await asyncio.shield(self._serving)
-        self._prefix_cache.clear()
+        self._paused, self._is_aborting = True, bool(self._results) or not self._core.scheduler.pool.is_empty
+        await asyncio.shield(self._ensure_serving())
 
     async def resume(self) -> None:
         self._paused = False
 
     async def sleep(self) -> None:
-        self._view = None
+        """Only on CUDA is there a gain in keeping anything: the graphs, and the tensors whose addresses they hold."""
+        if self._device.torch.type != "cuda" or self._core.nbytes > self._room.while_asleep:
+            await self._device.run(self._core.release)
         self._device.tidy()
 
     async def wake(self) -> None:
-        """The weights are packed by the first request that needs them."""
+        """What was freed is made again by the first request that needs it."""
 
     async def health(self) -> bool:
         return self._failure is None
 
     async def close(self) -> None:
         await self.pause()
-        self._view = None
+        self._core.release()
         self._failure = self._failure or RunError("The engine is closed.")
 
     async def metrics(self) -> dict[str, float]:
         """FLOPs since the last call."""
-        before, self._reported = self._reported, self._flops
+        before, self._reported = self._reported, self._core.flops
         return {"flops/engine": self._reported - before}
 
     def set_version(self, version: int) -> None:
-        """The weights have changed: forget their packed copies. A paused engine holds no cache."""
+        """The weights have changed, so copies of them must be made again. A paused engine's cache is empty."""
         if not self._paused:
             raise RuntimeError("an engine must be paused while its weights change")
-        self._view, self._version = None, version
+        self._core.is_stale, self._version = True, version
+
+    def _ensure_serving(self) -> asyncio.Task[None]:
+        if self._serving is None or self._serving.done():
+            # It starts after the tasks that are ready now, so requests made together run together, on every rerun.
+            self._serving = asyncio.create_task(self._serve())
+        return self._serving
 
     async def _serve(self) -> None:
         try:
-            while True:
-                jobs, footprint = self._scheduler.next_batch()
-                if not jobs:
-                    return
-                try:
-                    await self._advance(jobs, footprint)
-                except OutOfMemory:
-                    self._runner = None
-                    self._prefix_cache.clear()
-                    self._device.tidy()
-                    if not self._scheduler.back_off():
-                        raise
-                    self._scheduler.restart_running()
-                    log.warning(_RECOVERED, self._scheduler.limits.running)
+            while self._failure is None and (self._results or self._is_aborting):
+                await (self._abort() if self._is_aborting else self._step())
         except Exception as error:
             self._fail(error)
-        finally:
-            # The cache's shape sways the last bits of a logprob, so a probe or an evaluation must not pass it on.
-            self._runner = None
 
-    async def _advance(self, jobs: Sequence[Job], footprint: Footprint) -> None:
-        """Give each job its next token."""
-        tokens, logprobs, routes = await self._device.run(partial(self._step, jobs, footprint))
-        if not all(map(math.isfinite, logprobs)):
-            in_float16 = ' In float16, try model.dtype = "float32".' * (self._device.dtype == torch.float16)
-            raise RunError(
-                f"The model's logits hold NaN or infinity. After training, try a lower optim.lr.{in_float16}"
-            )
-        turns: list[Job] = []
-        for job, token, logprob, new_routes in zip(jobs, tokens, logprobs, routes, strict=True):
-            if not job.done:
-                job.append(token, logprob, self._version, new_routes, self._decode)
-                if job.done and job.request.is_turn:
-                    turns.append(job)
-        self._progress.count_tokens(len(jobs))
-        if turns:
-            await self._device.run(partial(self._cache_turns, turns))
+    async def _step(self) -> None:
+        arrived, cancelled, self._arrived, self._cancelled = self._arrived, self._cancelled, [], []
+        try:
+            drawn, finished = await self._device.run(partial(self._core.step, arrived, cancelled))
+        except OutOfMemory:
+            if not await self._device.run(self._core.back_off):
+                raise
+            self._device.tidy()
+            self._cancelled += cancelled
+            log.warning(_RECOVERED, self._core.scheduler.limits.running)
+            return
+        self._answer([*finished, *cancelled])
+        if drawn:
+            self._progress.count_tokens(drawn)
 
-    @torch.inference_mode()
-    def _step(self, jobs: Sequence[Job], footprint: Footprint) -> tuple[list[int], list[float], list[Routes | None]]:
-        if self._runner is None:
-            self._view = self._view or for_sampling(self._policy)
-            self._runner = make_runner(self._view, self._scheduler.limits.cache, self._prefix_cache)
-        before = self._runner.flops
-        logits, routes = self._runner.logits(jobs, footprint)
-        self._flops += self._runner.flops - before
-        settings, seeds = [job.request.sampling for job in jobs], [job.request.seed for job in jobs]
-        tokens, logprobs = sample(logits, settings, seeds, [job.length for job in jobs])
-        return tokens, logprobs, routes
+    async def _abort(self) -> None:
+        jobs, self._arrived, self._cancelled, self._is_aborting = list(self._results), [], [], False
+        await self._device.run(self._core.abort)
+        self._answer(jobs)
 
-    @torch.inference_mode()
-    def _cache_turns(self, jobs: Sequence[Job]) -> None:
-        assert self._runner is not None
-        self._runner.cache_turns(jobs)
+    def _answer(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if (result := self._results.pop(job, None)) is not None and not result.done():
+                result.set_result(job.generation(self._version))
 
     def _fail(self, error: Exception) -> None:
         if isinstance(error, RunError):
@@ -162,15 +151,6 @@ class BuiltinEngine:
         else:
             self._failure = RunError(f"The engine failed: {type(error).__name__}: {error}")
             self._failure.__cause__ = error
-        for job in self._scheduler:
-            if not job.done:
-                job.result.set_exception(self._failure)
-
-
-def _in_tokens(budget_bytes: float, policy: LanguageModel) -> Budget:
-    if not isinstance(policy, PackedModel):
-        return Budget(sys.maxsize)  # the size of such a model's own cache is unknown, so max_running alone limits it
-    values_per_token = sum(layer.heads * (layer.key_dim + layer.value_dim) for layer in policy.layers)
-    token = values_per_token * policy.model.dtype.itemsize
-    state = sum(each.nbytes for each in policy.states)
-    return Budget(int(budget_bytes // token), math.ceil(state / token))
+        for result in self._results.values():
+            if not result.done():
+                result.set_exception(self._failure)

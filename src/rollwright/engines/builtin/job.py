@@ -1,94 +1,89 @@
 """One request on its way through the engine."""
 
-import asyncio
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
 
-from rollwright.core.routes import Routes, join_routes, resolve_routes
+from rollwright.core.routes import Routes, resolve_routes
 from rollwright.core.types import FinishReason, Generation, Request
 from rollwright.models.packing import Context
 
 Decode = Callable[[Sequence[int]], str]
+Blocks = NDArray[np.int32]
 
 
 @dataclass(eq=False)
 class Job:
+    """While it decodes, its newest tokens and blocks are in the `DecodeBatch`, which hands them over when needed."""
+
     request: Request
-    result: asyncio.Future[Generation]
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
-    routes: list[Routes] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    routes: Routes | None = field(init=False)
+    """The request's routes, and then those of the tokens that were read since."""
+
+    context: Context = field(init=False)
+    """What its prefill reads: the request's tokens, and those that it had sampled if it was preempted."""
+    blocks: Blocks = field(init=False)
+    computed: int = 0
+    """How many tokens of the context are in the cache."""
+    states: Sequence[Tensor] = ()
+    """The recurrent layers' states after those tokens. While it decodes, they are in the cache instead."""
+    position: int = 0
+    """The rotary position of the first token after the context."""
+
     arrived_at: float = field(default_factory=time.monotonic)
     admitted_at: float | None = None
     first_token_at: float | None = None
 
-    @cached_property
-    def context(self) -> Context:
-        return Context(self.request.ids, self.request.pixels, resolve_routes(self.request.routes))
-
-    @cached_property
-    def prefix_length(self) -> int:
-        """Where the prefix that it may share ends, and its own tokens begin."""
-        return self.request.prompt_length or len(self.request.ids)
-
-    @cached_property
-    def prefix_key(self) -> bytes:
-        """A key that is equal for requests whose prompts are the same in tokens, images and routes."""
-        return self.context.keys[: self.prefix_length].tobytes()
-
-    @cached_property
-    def input_key(self) -> bytes:
-        """A key for all that the request holds. It differs from `prefix_key` in a rollout that goes on."""
-        return self.context.keys.tobytes()
-
-    @property
-    def max_own_tokens(self) -> int:
-        return len(self.request.ids) - self.prefix_length + self.request.sampling.max_new_tokens
+    def __post_init__(self) -> None:
+        self.routes = resolve_routes(self.request.routes)
 
     @property
     def length(self) -> int:
         return len(self.request.ids) + len(self.ids)
 
     @property
-    def processed(self) -> Context:
-        """All that the model has processed, which leaves out the last new token."""
-        ids = np.append(self.request.ids, np.array(self.ids[:-1], np.int32))
-        return Context(ids, self.request.pixels, resolve_routes(join_routes(self.context.routes, *self.routes)))
+    def max_length(self) -> int:
+        return len(self.request.ids) + self.request.sampling.max_new_tokens
 
     @property
-    def done(self) -> bool:
-        """Whether it has finished, been aborted, or been cancelled by its caller."""
-        return self.result.done()
+    def is_prefilling(self) -> bool:
+        return self.computed < len(self.context.ids)
 
-    def append(self, token: int, logprob: float, version: int, routes: Routes | None, decode: Decode) -> None:
-        """Add a sampled token. `routes` are those of the tokens that were processed to draw it."""
-        if routes is not None:
-            self.routes.append(routes)
-        if not self.ids:
-            self.first_token_at = time.monotonic()
-        self.ids.append(token)
-        self.logprobs.append(logprob)
-        self.versions.append(version)
+    def context_of(self, length: int, rope_switch: int | None) -> Context:
+        """Return its first `length` tokens as the model reads them."""
+        ids = np.append(self.request.ids, np.array(self.ids, np.int32))[:length]
+        return Context(ids, self.request.pixels, self.routes, is_long=rope_switch is not None and length > rope_switch)
+
+    def record_routes(self, start: int, routes: Routes) -> None:
+        """Take the routes of the tokens from `start` on. Those that it has already were replayed."""
+        known = self.routes
+        self.routes = routes if known is None else np.concatenate([known, routes[len(known) - start :]])
+
+    def extend(self, drawn: NDArray[np.int32]) -> None:
+        """Take tokens as the sampler gives them."""
+        self.ids += drawn[:, 0].tolist()
+        self.logprobs += drawn[:, 1].view(np.float32).tolist()
+
+    def check_stop(self, decode: Decode) -> None:
+        """Set the finish reason if the newest token ends the answer."""
         sampling = self.request.sampling
-        if token in sampling.stop_ids or self.request.has_stop_string(self.ids, 1, decode):
-            self.finish("stop")
+        if self.ids[-1] in sampling.stop_ids or self.request.has_stop_string(self.ids, 1, decode):
+            self.finish_reason = "stop"
         elif len(self.ids) >= sampling.max_new_tokens:
-            self.finish("length")
+            self.finish_reason = "length"
 
-    def restart(self) -> None:
-        """Forget the sampled tokens. The same seed draws them again."""
-        self.ids, self.logprobs, self.versions, self.routes = [], [], [], []
-
-    def finish(self, reason: FinishReason) -> None:
-        if self.done:
-            return
-        now = time.monotonic()
+    def generation(self, version: int) -> Generation:
+        """Return its answer. A pause ends every job, so all of its tokens are of one version."""
+        now, given = time.monotonic(), 0 if self.request.routes is None else len(self.request.routes)
         admitted_at = self.admitted_at or now
         queued, prefill = admitted_at - self.arrived_at, (self.first_token_at or now) - admitted_at
-        ids, logprobs, versions = tuple(self.ids), tuple(self.logprobs), tuple(self.versions)
-        self.result.set_result(Generation(ids, logprobs, versions, reason, join_routes(*self.routes), queued, prefill))
+        routes = self.routes[given:] if self.routes is not None and self.ids and len(self.routes) > given else None
+        ids, logprobs, versions = tuple(self.ids), tuple(self.logprobs), (version,) * len(self.ids)
+        return Generation(ids, logprobs, versions, self.finish_reason or "abort", routes, queued, prefill)

@@ -1,64 +1,88 @@
 """Draw tokens from logits, each rollout from a random stream of its own."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
 from rollwright.core.types import Sampling
+
+SETTINGS = np.dtype([("temperature", "f4"), ("top_k", "f4"), ("top_p", "f4"), ("uniforms", "f4", 2)])
+"""All that decides one draw. On the device it is a row of five float32 numbers."""
 
 _BLOCK = 128
 _LIKELY_ENOUGH = 512
 """So many tokens nearly always hold a top-p set, which spares a CPU the sorting of a whole vocabulary."""
 
 
-def sample(
-    logits: Tensor, settings: Sequence[Sampling], seeds: Sequence[int], positions: Sequence[int]
-) -> tuple[list[int], list[float]]:
-    """A token for each row of `logits` [rows, vocabulary], with its logprob over the whole tempered vocabulary."""
-    uniforms = torch.from_numpy(_uniforms(seeds, positions)).to(logits.device)
-    rows_of = defaultdict(list)
-    for row, each in enumerate(settings):
-        rows_of[each.temperature, each.top_k, each.top_p].append(row)
-    tokens = torch.empty(len(settings), dtype=torch.int64, device=logits.device)
-    logprobs = torch.empty(len(settings), device=logits.device)
-    for rows in rows_of.values():
-        index = slice(None) if len(rows_of) == 1 else rows
-        tokens[index], logprobs[index] = _sample_alike(logits[index].float(), settings[rows[0]], uniforms[index])
-    return tokens.tolist(), logprobs.tolist()
+def settings_of(sampling: Sampling) -> tuple[Any, ...]:
+    """Return a record of `SETTINGS`, whose random numbers are yet to be set by `uniforms`."""
+    return sampling.temperature, sampling.top_k, sampling.top_p, (1, 1)
 
 
-def _sample_alike(logits: Tensor, settings: Sampling, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    temperature = settings.logprob_temperature
-    probabilities = (logits if temperature == 1 else logits / temperature).softmax(-1)
-    if settings.temperature == 0:
-        tokens = logits.argmax(-1)
-    else:
-        tokens = _draw(_restrict(probabilities, settings.top_k, settings.top_p), uniforms)
-    tokens = tokens.clamp(max=logits.shape[1] - 1)  # NaN logits can point past the end; the logprob shows them
-    return tokens, probabilities.gather(1, tokens[:, None]).squeeze(1).log()
+PLAIN_SETTINGS = settings_of(Sampling(1))
 
 
-def _restrict(probabilities: Tensor, top_k: int, top_p: float) -> Tensor:
+class Needs(NamedTuple):
+    """The parts of the sampler that some row of a batch needs. They fix the operators that it runs."""
+
+    tempers: bool
+    is_greedy: bool
+    top_k: int
+    """The largest."""
+    top_p_of_all: bool
+    """Some row takes its top-p set from the whole vocabulary."""
+
+    @classmethod
+    def of(cls, settings: NDArray[Any]) -> Self:
+        temperature, top_k = settings["temperature"], settings["top_k"]
+        is_greedy, of_all = temperature == 0, (settings["top_p"] < 1) & (top_k == 0)
+        is_tempered = ~is_greedy & (temperature != 1)
+        return cls(bool(is_tempered.any()), bool(is_greedy.any()), int(top_k.max()), bool(of_all.any()))
+
+
+def sample(logits: Tensor, settings: Tensor, needs: Needs) -> Tensor:
+    """Draw a token for each row of `logits` [rows, vocabulary], by `settings` [rows, 5].
+
+    Returns [rows, 2] in int32: the token, and the bits of its logprob over the whole tempered vocabulary.
+    """
+    temperature, top_k, top_p, uniform = settings.split([1, 1, 1, 2], dim=1)
+    logits = logits.float()
+    probabilities = (logits / torch.where(temperature == 0, 1, temperature) if needs.tempers else logits).softmax(-1)
+    tokens = _draw(_restrict(probabilities, top_k, top_p, needs), uniform)
+    if needs.is_greedy:
+        tokens = torch.where(temperature[:, 0] == 0, logits.argmax(-1), tokens)
+    tokens = tokens.clamp(max=logits.shape[1] - 1)[:, None]  # NaN logits can point past the end; the logprob shows them
+    return torch.cat([tokens.int(), probabilities.gather(1, tokens).log().view(torch.int32)], dim=1)
+
+
+def draw(logits: Tensor, settings: NDArray[Any]) -> NDArray[np.int32]:
+    """Run `sample` for `SETTINGS` that are on the host, and bring its result there."""
+    on_device = torch.from_numpy(settings.copy().view(np.float32).reshape(len(settings), -1)).to(logits.device)
+    return sample(logits, on_device, Needs.of(settings)).cpu().numpy()
+
+
+def _restrict(probabilities: Tensor, top_k: Tensor, top_p: Tensor, needs: Needs) -> Tensor:
     """Zero all but the top k tokens, then all but the fewest that hold `top_p` of what is left. Ties stay."""
     vocabulary = probabilities.shape[1]
-    if not top_k and top_p == 1:
+    if not needs.top_k and not needs.top_p_of_all:
         return probabilities
-    guess = _LIKELY_ENOUGH if probabilities.device.type == "cpu" else vocabulary
-    top = probabilities.topk(min(top_k or guess, vocabulary)).values
-    if not top_k and top.shape[1] < vocabulary and bool((top.sum(-1) < top_p).any()):
+    for_top_p = (_LIKELY_ENOUGH if probabilities.is_cpu else vocabulary) * needs.top_p_of_all
+    top, of_all = probabilities.topk(min(max(needs.top_k, for_top_p), vocabulary)).values, top_k == 0
+    if 0 < for_top_p < vocabulary and bool((of_all & (top_p < 1) & (top.sum(-1, keepdim=True) < top_p)).any()):
         top = probabilities.sort(descending=True).values
-    if top_p < 1:
-        mass_before = top.cumsum(-1) - top
-        wanted = top_p * top.sum(-1, keepdim=True) if top_k else top_p
-        top = top.masked_fill(mass_before >= wanted, torch.inf)
-    return probabilities.masked_fill(probabilities < top.amin(-1, keepdim=True), 0)
+    past_k = (torch.arange(top.shape[1], device=top.device) >= top_k) & ~of_all
+    top = top.masked_fill(past_k, 0)
+    wanted = torch.where(of_all, top_p, top_p * top.sum(-1, keepdim=True))
+    past_p = (top.cumsum(-1) - top >= wanted) & (top_p < 1)
+    least = top.masked_fill(past_k | past_p, torch.inf).amin(-1, keepdim=True).masked_fill(of_all & (top_p == 1), 0)
+    return probabilities.masked_fill(probabilities < least, 0)
 
 
-def _draw(weights: Tensor, uniforms: Tensor) -> Tensor:
+def _draw(weights: Tensor, uniform: Tensor) -> Tensor:
     """Choose a block of the vocabulary, then a token in it.
 
     One running sum over the whole vocabulary would be slower, would round rare tokens away in float32, and would
@@ -66,9 +90,9 @@ def _draw(weights: Tensor, uniforms: Tensor) -> Tensor:
     """
     if spare := -weights.shape[1] % _BLOCK:
         weights = F.pad(weights, (0, spare))
-    blocks = weights.view(len(weights), -1, _BLOCK)
-    block = _invert_cdf(blocks.sum(-1), uniforms[:, 0])
-    return block * _BLOCK + _invert_cdf(blocks[torch.arange(len(blocks), device=block.device), block], uniforms[:, 1])
+    blocks = weights.unflatten(1, (-1, _BLOCK))
+    block = _invert_cdf(blocks.sum(-1), uniform[:, 0])
+    return block * _BLOCK + _invert_cdf(blocks[torch.arange(len(blocks), device=block.device), block], uniform[:, 1])
 
 
 def _invert_cdf(weights: Tensor, uniform: Tensor) -> Tensor:
@@ -77,7 +101,7 @@ def _invert_cdf(weights: Tensor, uniform: Tensor) -> Tensor:
     return (sums >= uniform[:, None] * sums.amax(-1, keepdim=True)).byte().argmax(-1)
 
 
-def _uniforms(seeds: Sequence[int], positions: Sequence[int]) -> np.ndarray:
+def uniforms(seeds: Any, positions: Any) -> NDArray[np.float32]:
     """[rows, 2] in (0, 1]: the two halves of output number `position` of SplitMix64, started from `seed`."""
     x = np.array(seeds, np.uint64) + (np.array(positions, np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

@@ -1,135 +1,155 @@
-"""Choose the requests that run in the next pass: first come, first served, under a memory budget.
+"""Choose what runs in the next step: first come, first served, and the last to come gives way when the cache is full.
 
-A request that is over the budget by itself runs alone.
+A request that is over the cache's capacity by itself runs alone.
 """
 
 import time
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import astuple, dataclass, replace
-from itertools import chain
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
+
+from rollwright.engines.builtin import cache
+from rollwright.engines.builtin.batch import DecodeBatch
+from rollwright.engines.builtin.blocks import BlockPool, Match
 from rollwright.engines.builtin.job import Job
-from rollwright.models.packing import shared_length
 
 PREFILL_TOKENS = 4096
-"""New prompt tokens in one pass, unless a single prompt has more. It bounds the pass's activations."""
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """The cache that some jobs need if all of them run to their limit. Holding it, none is ever evicted."""
-
-    prefixes: int = 0
-    prefix_length: int = 0
-    responses: int = 0
-    response_length: int = 0
-
-    def tokens(self, state: int) -> int:
-        """Its size in tokens. `state` is the size of one sequence's recurrent state, in tokens."""
-        return self.prefixes * (self.prefix_length + state) + self.responses * (self.response_length + state)
-
-    def union(self, other: "Footprint") -> "Footprint":
-        return Footprint(*map(max, astuple(self), astuple(other)))
-
-    def plus(self, job: Job, *, new_prefix: bool) -> "Footprint":
-        return Footprint(
-            self.prefixes + new_prefix,
-            max(self.prefix_length, job.prefix_length),
-            self.responses + 1,
-            max(self.response_length, job.max_own_tokens),
-        )
-
-
-@dataclass(frozen=True)
-class Budget:
-    tokens: int
-    state_tokens: int = 0
-
-    def holds(self, footprint: Footprint) -> bool:
-        return footprint.tokens(self.state_tokens) <= self.tokens
+"""The tokens that one pass of prefill computes, which bounds its activations. A longer prompt is read in chunks."""
+CACHED_PER_TOKEN = 8
+"""Prefill copies the keys and values that it finds in the cache. So many of those count as one token."""
+_JOBS_PER_STEP_OF_DELAY = 16
+"""A pass of prefill holds up all who decode. The more they are, the longer arrivals wait to share one."""
 
 
 @dataclass(frozen=True)
 class Limits:
-    """What one batch may take."""
-
-    cache: Budget
+    blocks: int
     running: int
     prefill_tokens: int
 
     def halved(self) -> "Limits":
-        cache = replace(self.cache, tokens=self.cache.tokens // 2)
-        return Limits(cache, max(1, self.running // 2), self.prefill_tokens // 2)
+        return Limits(self.blocks // 2, max(1, self.running // 2), max(1, self.prefill_tokens // 2))
 
-    def cut_to(self, footprint: Footprint) -> "Limits":
-        cache = replace(self.cache, tokens=min(self.cache.tokens, footprint.tokens(self.cache.state_tokens)))
-        return replace(self, cache=cache, running=min(self.running, footprint.responses))
+
+class Chunk(NamedTuple):
+    """The tokens of a job's context that one pass of prefill computes."""
+
+    job: Job
+    start: int
+    end: int
 
 
 class Scheduler:
-    def __init__(self, budget: Budget, max_running: int) -> None:
-        self.limits = self._standing = Limits(budget, max_running, PREFILL_TOKENS)
-        """After memory has run out, the limits are below the standing ones until the engine is next idle."""
-        self._largest = Footprint()
-        """It covers every batch since the engine was last idle, as the cache does."""
-        self._retried: Job | None = None
-        self._waiting: deque[Job] = deque()
-        self._running: list[Job] = []
-
-    def __iter__(self) -> Iterator[Job]:
-        return chain(self._running, self._waiting)
+    def __init__(self, limits: Limits, batch: DecodeBatch, *, rope_switch: int | None) -> None:
+        self.limits, self._is_recurrent, self._rope_switch = limits, bool(batch.cache.states), rope_switch
+        self.batch, self.pool = batch, BlockPool(limits.blocks, is_recurrent=self._is_recurrent)
+        self.waiting: deque[Job] = deque()
+        self.running: dict[Job, None] = {}
+        """In the order of their admission. Those that are not in the batch are in `_prefilling`."""
+        self._prefilling: list[Job] = []
+        self._steps_since_prefill = 0
 
     def add(self, job: Job) -> None:
-        self._waiting.append(job)
+        job.context = job.context_of(job.length, self._rope_switch)
+        self.waiting.append(job)
 
-    def next_batch(self) -> tuple[list[Job], Footprint]:
-        """Drop the jobs that are done, and give their places to waiting ones."""
-        running = self._running = [job for job in self._running if not job.done]
-        footprint, prefixes = Footprint(), set()
-        for job in running:
-            footprint = footprint.plus(job, new_prefix=job.prefix_key not in prefixes)
-            prefixes.add(job.prefix_key)
+    def cancel(self, job: Job) -> None:
+        if job in self.running:
+            self.remove(job)
+        elif job in self.waiting:
+            self.waiting.remove(job)
 
-        prefill, last_prefilled = 0, None
-        while self._waiting and len(running) < self.limits.running:
-            job = self._waiting[0]
-            if not job.done:
-                keys, new_prefix = job.context.keys, job.prefix_key not in prefixes
-                grown = footprint.plus(job, new_prefix=new_prefix)
-                if running and not self.limits.cache.holds(grown):
-                    break
-                if new_prefix or job.prefix_length < len(keys):
-                    prefill += len(keys) - (0 if last_prefilled is None else shared_length(last_prefilled, keys))
-                    if last_prefilled is not None and prefill > self.limits.prefill_tokens:
-                        break
-                    last_prefilled = keys
-                footprint = grown
-                prefixes.add(job.prefix_key)
-                running.append(job)
-                job.admitted_at = time.monotonic()
-            self._waiting.popleft()
-        if running:
-            self._largest = self._largest.union(footprint)
+    def schedule(self) -> list[Chunk]:
+        """Give the batch the blocks for its next step, and return what to prefill beside it."""
+        self.pool.capacity = self.limits.blocks
+        while len(rows := self.batch.short_of_blocks()) > max(0, self.pool.available) and len(self.running) > 1:
+            self.preempt(next(reversed(self.running)))
+        if len(rows):
+            self.batch.append_blocks(rows, self.pool.take(len(rows)))
+        self._steps_since_prefill += 1
+        if self._steps_since_prefill <= len(self.batch) // _JOBS_PER_STEP_OF_DELAY:
+            return []
+        if chunks := self._chunks():
+            self._steps_since_prefill = 0
+        return chunks
+
+    def go_on(self, job: Job) -> None:
+        """Let a job decode. If it has passed RoPE's switch it is read again, since all its keys and values change."""
+        switch = None if job.context.is_long else self._rope_switch
+        if switch is not None and job.length > switch:
+            self.preempt(job)
+        elif job not in self.batch:
+            self.batch.add(job, job.max_length if switch is None else min(job.max_length, switch + 1))
+
+    def preempt(self, job: Job) -> None:
+        """Take a job's blocks away. It keeps its tokens, and reads them again when it is next admitted."""
+        self.remove(job)
+        job.context = job.context_of(job.length, self._rope_switch)
+        self.waiting.appendleft(job)
+
+    def remove(self, job: Job) -> None:
+        """Take out a running job. If it has finished a turn, its blocks are kept for the next one."""
+        is_kept = job.request.is_turn and job.finish_reason is not None and bool(self.batch.cache.keys)
+        if job in self.batch:
+            self.batch.remove(job, with_states=is_kept)
+        del self.running[job]
+        self.pool.free(job)
+        if is_kept:
+            job.context, job.computed = job.context_of(job.length - 1, self._rope_switch), job.length - 1
+            self.pool.keep_turn(job)
+            self._limit_turns()
         else:
-            self._largest, self.limits = Footprint(), self._standing
-        return list(running), footprint
+            job.states = ()
 
-    def back_off(self) -> bool:
-        """Lower the limits, since memory has run out. Returns False if one job has now run out twice on its own.
+    def _chunks(self) -> list[Chunk]:
+        """Go on with the prompt that the last pass left unfinished, and then admit jobs while tokens are left.
 
-        The work in hand gets half of what failed. Later work gets half of the standing limits, since a batch that
-        happened to be small says little of what fits.
+        Jobs with the same context cost nothing more and come along, so only one context is ever left unfinished.
         """
-        failed, self._largest = self._largest, Footprint()
-        if failed.responses > 1:
-            self.limits, self._standing = self.limits.cut_to(failed).halved(), self._standing.halved()
-            return True
-        is_first_time, self._retried = self._retried is not self._running[0], self._running[0]
-        return is_first_time
+        budget, chunks = self.limits.prefill_tokens, []
+        if unfinished := [job for job in self._prefilling if job in self.running and job.is_prefilling]:
+            end = _chunk_end(unfinished[0], unfinished[0].computed + budget)
+            chunks += [Chunk(job, job.computed, end) for job in unfinished]
+            budget -= end - unfinished[0].computed + unfinished[0].computed // CACHED_PER_TOKEN
+        while self.waiting and len(self.running) < self.limits.running:
+            match = self.pool.match(job := self.waiting[0])
+            is_twin = bool(chunks) and _is_twin(job, match, chunks[-1].job)
+            if (budget <= 0 and not is_twin) or not self._has_room(job, match):
+                break
+            self._admit(match)
+            end = chunks[-1].end if is_twin else _chunk_end(job, match.shared + budget)
+            chunks.append(Chunk(job, job.computed, end))
+            budget -= 0 if is_twin else end - match.shared + match.shared // CACHED_PER_TOKEN
+        self._prefilling = [chunk.job for chunk in chunks if chunk.end < chunk.job.length]
+        return chunks
 
-    def restart_running(self) -> None:
-        for job in self._running:
-            job.restart()
-        self._waiting.extendleft(reversed(self._running))
-        self._running = []
+    def _has_room(self, job: Job, match: Match) -> bool:
+        """Every running job must be able to take one more block, or the new one would be preempted at once."""
+        return not self.running or self.pool.needed(job, match) + len(self.running) < self.pool.available
+
+    def _admit(self, match: Match) -> None:
+        job = self.waiting.popleft()
+        self.pool.allocate(job, match)
+        self.running[job] = None
+        self._limit_turns()
+        job.admitted_at = job.admitted_at or time.monotonic()
+
+    def _limit_turns(self) -> None:
+        """A turn's recurrent states take as much memory as those of a running job."""
+        most = self.limits.running
+        self.pool.limit_turns(most - len(self.running) if self._is_recurrent else 2 * most)
+
+    def blocks_ahead(self, tokens: int) -> int:
+        """Count the blocks that the running jobs take at most in so many more steps."""
+        lengths = dict(zip(self.batch.jobs, self.batch.lengths.tolist(), strict=True))
+        return sum(cache.blocks_for(min(tokens, job.max_length - lengths.get(job, job.length))) for job in self.running)
+
+
+def _chunk_end(job: Job, wanted: int) -> int:
+    return job.context.around_image(min(wanted, len(job.context.ids)))[1]
+
+
+def _is_twin(job: Job, match: Match, other: Job) -> bool:
+    return match.computed == other.computed and np.array_equal(job.context.keys, other.context.keys)
