@@ -35,13 +35,23 @@ def test_bfloat16_does_not_swallow_small_updates(tmp_path):
         adam.step()
         adam.zero_grad()
         if step == 50:  # while all of the change is still too small for bfloat16, so only the masters hold it
-            assert (low.weight == 0.0625).all()
+            assert (optimizer.masters["weight"].bfloat16() == 0.0625).all()
             optimizer.save(tmp_path)
             optimizer = Optimizer(low := layer_of(torch.bfloat16), OptimConfig(max_grad_norm=0))
             optimizer.load(tmp_path)
     torch.testing.assert_close(optimizer.masters["weight"], reference.weight.detach(), atol=1e-8, rtol=0)
-    assert torch.equal(low.weight, reference.weight.bfloat16())
-    assert (low.weight != 0.0625).all()
+    assert (low.weight - reference.weight).abs().max() < 2**-11, "each is one of its master's two neighbours"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_weights_in_16_bits_show_an_update_far_below_their_gap(dtype, monkeypatch):
+    monkeypatch.setattr("rollwright.learner.optimizer._ROUNDED_AT_ONCE", 100_000)
+    layer = torch.nn.Linear(1024, 512, bias=False, dtype=dtype)
+    torch.nn.init.constant_(layer.weight, 0.15625)
+    optimizer = Optimizer(layer, OptimConfig(lr=2e-5, max_grad_norm=0))
+    layer(torch.ones(1024, dtype=dtype)).sum().backward()
+    optimizer.step(1)
+    assert (layer.weight.double() - 0.15625).mean().item() == pytest.approx(-2e-5, rel=0.05)
 
 
 def test_micro_batches_of_a_bfloat16_model_are_summed_in_float32():

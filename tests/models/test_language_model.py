@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from rollwright.learner.config import OptimConfig
+from rollwright.learner.optimizer import Optimizer
 from rollwright.models import attention, logprobs
 from rollwright.models.fast_path import wrap_model
 from rollwright.models.host_memory import Ceiling
@@ -47,16 +49,45 @@ def test_logprobs_and_gradients_equal_the_plain_forwards_with_and_without_recomp
     model = tiny.make_model(family)
     policy = wrap_model(copy.deepcopy(model))
     assert isinstance(policy, PlainModel if family in tiny.SLOW else PackedModel)
-    check_against_plain(for_learning(policy, recompute=False), model, others=[for_learning(policy, recompute=True)])
+    others = [for_learning(policy, recompute=each) for each in ("partly", True)]
+    check_against_plain(for_learning(policy, recompute=False), model, others=others)
 
 
 @pytest.mark.parametrize("onednn", [False, True])
 def test_either_library_gives_the_gradient(onednn, monkeypatch):
-    monkeypatch.setattr(matmul, "_blas_forgoes_avx512", lambda: onednn)
+    monkeypatch.setattr(matmul.cpu, "blas_forgoes_avx512", lambda: onednn)
     monkeypatch.setattr(matmul, "ONEDNN_MIN_SIZE", 0)
     monkeypatch.setattr(matmul, "_BLOCK", 6)
     model = tiny.make_model("qwen2", pad_token_id=int(tiny.random_ids(9, 0)[0]))
     check_against_plain(for_learning(wrap_model(copy.deepcopy(model)), recompute=False), model)
+
+
+@pytest.mark.skipif(not matmul._onednn_is_exact(), reason="this CPU would round")
+def test_a_float32_product_through_onednn_keeps_its_precision_and_the_setting(monkeypatch):
+    monkeypatch.setattr(matmul.cpu, "blas_forgoes_avx512", lambda: True)
+    before, draw = torch.backends.mkldnn.matmul.fp32_precision, torch.Generator().manual_seed(0)
+    weight, x, direction = (torch.randn(shape, generator=draw) for shape in ((384, 192), (301, 192), (301, 384)))
+    y = matmul.LearningProduct.apply(weight.requires_grad_(), None, torch.float32, x.requires_grad_())
+    y.backward(direction)
+    w, rows, grad = (each.detach().double() for each in (weight, x, direction))
+    expected = rows @ w.T, grad @ w, grad.T @ rows
+    torch.testing.assert_close((y, x.grad, weight.grad), expected, atol=2e-4, rtol=0, check_dtype=False)
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
+
+
+@pytest.mark.parametrize("recompute", [False, "partly"])
+def test_bfloat16_adds_the_plain_gradient_to_the_float32_masters(recompute, monkeypatch):
+    monkeypatch.setattr(matmul, "_BLOCK", 6)
+    low, segments = tiny.make_model("qwen2", spread=0.1, tie_word_embeddings=True).bfloat16(), mixed_segments()
+    plain = copy.deepcopy(low).float()
+    sum(tiny.plain_logprobs(plain, segment).sum() for segment in segments).backward()
+    policy = for_learning(wrap_model(low), recompute=recompute)
+    masters = Optimizer(low, OptimConfig()).masters
+    for part in (segments[:2], segments[2:]):
+        policy.score(part, 1.0).logprobs.sum().backward()
+    for name, weight in plain.named_parameters():
+        assert (masters[name].grad - weight.grad).norm() < 0.05 * weight.grad.norm(), name
+    assert all(weight.grad is None for weight in low.parameters())
 
 
 def test_chunks_that_are_computed_again_give_the_same_gradient(monkeypatch):
@@ -84,15 +115,15 @@ def test_recomputation_keeps_fewer_activations_and_repeats_products_only_on_requ
 
     model = tiny.make_model()
     policy, segments = wrap_model(model), mixed_segments()
-    (kept_by_default, by_default), (kept, on_request) = (cost(for_learning(policy, recompute=r)) for r in (False, True))
-    assert max(kept, kept_by_default) < cost(policy)[0] / 3
-    assert on_request - by_default == 2 * 7, "each of the two layers has seven matrices"
+    none, partly, wholly = (cost(for_learning(policy, recompute=each)) for each in (False, "partly", True))
+    assert max(partly[0], wholly[0]) < none[0] / 3
+    assert wholly[1] - 2 * 7 == partly[1] == none[1], "each of the two layers has seven matrices"
 
 
 def test_a_remembered_product_that_its_layer_changes_in_place_gives_the_right_gradient():
     model = tiny.make_model()
     model.model.layers[0].mlp.up_proj.register_forward_hook(lambda module, args, output: output.mul_(2))
-    check_against_plain(for_learning(wrap_model(copy.deepcopy(model)), recompute=False), model)
+    check_against_plain(for_learning(wrap_model(copy.deepcopy(model)), recompute="partly"), model)
 
 
 def test_a_layer_that_hands_a_tensor_to_a_later_one_keeps_that_gradient():

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from torch.nn import functional as F
 
 from rollwright.models.blockwise import Scoring
+from rollwright.models.comparison import kernel_gap
 from rollwright.models.kernels.cpu_attention import TreeAttention, has_tree_attention
 from rollwright.models.packing import pack
 from tests.models.test_packing import sequences
@@ -28,6 +29,12 @@ def test_any_tree_gives_the_output_and_gradients_of_one_masked_attention(lists):
     actual, weights = TreeAttention(tokens, CPU)(*inputs, Scoring(0.4)), torch.randn_like(expected)
     ours, theirs = ([each, *torch.autograd.grad(each, inputs, weights)] for each in (actual, expected))
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.skipif(not has_tree_attention(CPU, torch.bfloat16), reason="this PyTorch lacks the kernel")
+def test_bfloat16_is_only_rounded_where_it_goes_in_and_out():
+    like = tuple(torch.empty(1, heads, 16, dtype=torch.bfloat16) for heads in (4, 2, 2))
+    assert kernel_gap(TreeAttention, like, Scoring(1.0)) < torch.finfo(torch.bfloat16).eps
 
 
 def test_a_kernel_whose_gradient_is_wrong_is_not_used(monkeypatch):

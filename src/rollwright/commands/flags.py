@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from rollwright.config.reading import explain_unknown
 from rollwright.config.schema import SHORT_FORMS, Key, keys
 from rollwright.core.errors import InputError
-from rollwright.core.section import Section
+from rollwright.core.section import Section, is_switch
 
 _PREFIX = "setting:"
 
@@ -64,7 +64,7 @@ def settings_of(args: argparse.Namespace) -> dict[str, Any]:
 
 def _argparse_options(key: Key) -> dict[str, Any]:
     kind = typing.get_origin(key.field.annotation) or key.field.annotation
-    if key.field.annotation in (bool, bool | None):
+    if is_switch(key.field.annotation):
         return {"nargs": "?", "const": True, "metavar": "true|false"}
     if kind is tuple:
         item = typing.get_args(key.field.annotation)[0]

@@ -1,7 +1,7 @@
 """The base class of every config section, and the kinds of field that several have."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, ValidationInfo, field_validator
 from pydantic_core import ErrorDetails
@@ -18,9 +18,14 @@ class Section(BaseModel):
     @classmethod
     def _no_switch_for_a_number(cls, value: object, info: ValidationInfo) -> object:
         """Pydantic would read `steps = true` as 1."""
-        if isinstance(value, bool) and cls.model_fields[info.field_name or ""].annotation not in (bool, bool | None):
+        if isinstance(value, bool) and not is_switch(cls.model_fields[info.field_name or ""].annotation):
             raise ValueError("should not be true or false")
         return value
+
+
+def is_switch(annotation: Any) -> bool:
+    """Whether a field of this type takes true and false."""
+    return bool in (annotation, *get_args(annotation))
 
 
 def given(settings: Section | Mapping[str, Any]) -> dict[str, Any]:

@@ -93,6 +93,8 @@ class Deployment:
         if not plan.fits:
             raise InputError(await self._off_loop(partial(explain_misfit, plan)))
         self._config, self._plan = plan.applied(), plan
+        if plan.untrimmed_bytes:
+            self._device.untrimmed_bytes = plan.untrimmed_bytes
         return plan
 
     async def start_for_training(self, inputs: Inputs, published: PublishedFolder) -> None:

@@ -41,7 +41,9 @@ def single_learner(
 ) -> LocalLearner:
     # Made before any checkpoint is loaded, so that a resumed run keeps the initial model as its reference.
     reference = as_reference(policy) if settings.algorithm.kl_coef else None
-    objective = Objective(settings, for_learning(policy, recompute=bool(settings.memory.recompute)), reference, teacher)
+    objective = Objective(
+        settings, for_learning(policy, recompute=settings.memory.recompute or False), reference, teacher
+    )
     optimizer = Optimizer(policy.model, settings.optim, objective.value_head)
     return LocalLearner(settings, policy, objective, optimizer, device, progress, Ranks())
 

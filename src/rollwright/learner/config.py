@@ -8,7 +8,7 @@ from pydantic import Field
 from rollwright.algorithms.config import AlgorithmConfig, CorrectionConfig
 from rollwright.core.section import MayChange, Section
 from rollwright.core.types import Segment
-from rollwright.models.config import LoraConfig, ModelConfig, Parallelism
+from rollwright.models.config import LoraConfig, ModelConfig, Parallelism, Recompute
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -42,9 +42,10 @@ class LearnerConfig(Section):
     micro_batch_tokens: Annotated[int | None, MayChange] = Field(default=None, ge=1)
     """Tokens in one forward and backward pass; a longer rollout goes alone. Unset: as many as the
     [memory plan](gpu.md) has room for, up to 1,280 on a CPU and 8,192 on CUDA."""
-    recompute: Annotated[bool | None, MayChange] = None
+    recompute: Annotated[Recompute | None, MayChange] = None
     """Compute each layer again in the backward pass, which saves most activation memory for a third more time.
-    A CPU always does so for all but the matrix products and attention. Unset: where the memory plan needs it."""
+    `partly`, on a CPU, keeps the matrix products and attention, and saves half for a few percent more time.
+    Unset: where the memory plan needs it."""
     peak_tflops: Annotated[float | None, MayChange] = Field(default=None, gt=0)
     """Of one device, for `flops/utilisation`. Unset: the measured rate of a large matrix product on it."""
 

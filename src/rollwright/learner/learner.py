@@ -63,7 +63,7 @@ class LocalLearner:
         self._track = "learner" if ranks.sizes.ranks == 1 else f"learner-{ranks.rank}"
         self._sender = weights.Sender(policy.model, ranks.rank)
         self._between_steps = asyncio.Lock()  # weights are never sent from the middle of a step
-        self._is_perturbed, self._recomputes = False, bool(settings.memory.recompute)
+        self._is_perturbed, self._recomputes = False, settings.memory.recompute is True
 
     async def update(self, batch: Batch) -> Update:
         (updates,) = split_batch(batch, self._settings, self.budget, shares=1)

@@ -12,10 +12,11 @@ from rollwright.core.errors import InputError
 from rollwright.learner.config import OptimConfig
 from rollwright.learner.loss_scale import LossScale
 from rollwright.models.out_of_memory import is_out_of_memory
-from rollwright.models.weights import grouped, write_tensors
+from rollwright.models.weights import grouped, local, round_stochastically, write_tensors
 
 FILE_BYTES = 512 << 20
 """A checkpoint is written in files of this size, one at a time, so host memory never holds more of it."""
+_ROUNDED_AT_ONCE = 1 << 22
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 _VALUE_HEAD = "value_head"
 
@@ -66,8 +67,9 @@ class Optimizer:
             for group in self._adam.param_groups:
                 group["lr"] = group["full_lr"] * rate
             self._adam.step()
-            self._copy_to_weights()
         self.discard_gradient()
+        if norm.isfinite():
+            self._copy_to_weights()
         return float(norm)
 
     def discard_gradient(self) -> None:
@@ -127,7 +129,7 @@ class Optimizer:
     def _master_of(self, weight: Tensor) -> Tensor:
         if weight.dtype == torch.float32:
             return weight
-        master = weight.detach().float()
+        master = vars(weight)["master"] = weight.detach().float()
         weight.register_post_accumulate_grad_hook(partial(_move_gradient, master))
         return master
 
@@ -138,9 +140,16 @@ class Optimizer:
         return torch.nn.utils.get_total_norm([each.grad for each in self.masters.values() if each.grad is not None])
 
     def _copy_to_weights(self) -> None:
+        """The nearest 16-bit number is mostly the untrained weight. Stochastic rounding keeps the mean change."""
         for name, weight in self._weights.items():
-            if weight is not self.masters[name]:
-                weight.copy_(self.masters[name])
+            master = self.masters[name]
+            if weight.dtype != torch.float32:
+                rows = max(1, _ROUNDED_AT_ONCE // max(1, math.prod(master.shape[1:])))
+                parts = (torch.atleast_1d(each).split(rows) for each in (local(weight), master))
+                for index, (rounded, exact) in enumerate(zip(*parts, strict=True)):
+                    rounded.copy_(round_stochastically(exact.to(weight.device), f"{name}/{index}", weight.dtype))
+            elif weight is not master:
+                local(weight).copy_(master)
 
 
 def _keys_in(path: Path) -> list[str]:
@@ -150,6 +159,7 @@ def _keys_in(path: Path) -> list[str]:
 
 def _move_gradient(master: Tensor, weight: Tensor) -> None:
     """Sum micro-batches in float32, so that their number does not change the result."""
-    assert weight.grad is not None
+    if weight.grad is None:  # a `LearningProduct` has added to the master's itself
+        return
     master.grad = weight.grad.float() if master.grad is None else master.grad.add_(weight.grad)
     weight.grad = None

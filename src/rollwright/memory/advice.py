@@ -12,7 +12,7 @@ def describe(plan: MemoryPlan) -> str:
     """Return one line on a plan that fits."""
     estimate, choices = plan.estimate, []
     if not estimate.config.batches.sample_only:
-        recomputed = ", recomputed" if plan.recompute else ""
+        recomputed = {False: "", "partly": ", partly recomputed", True: ", recomputed"}[plan.recompute]
         choices.append(f"micro-batches of {plan.micro_batch_tokens:,} tokens{recomputed}")
     if estimate.sizes_cache:
         choices.append(f"a cache for {plan.running:,} of {estimate.in_flight:,} rollouts at their full length")

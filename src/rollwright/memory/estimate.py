@@ -16,11 +16,14 @@ from rollwright.engines.builtin.cache import BLOCK_SIZE, STATES_SHARE, blocks_fo
 from rollwright.engines.builtin.scheduler import CACHED_PER_TOKEN, PREFILL_TOKENS
 from rollwright.inputs.sources import evaluated_rollouts
 from rollwright.memory.target import RUNTIME_BYTES, Target
+from rollwright.models.config import Recompute
 from rollwright.models.logprobs import CHUNK_BYTES, KEPT_CHUNKS
 from rollwright.models.size import ModelSize
 
 FRAGMENTATION = {"cpu": 0.0, "cuda": 0.04}
 """An allowance for the gaps between tensors in the allocator's blocks, as a share of the tensors."""
+_HEAP_HOLES = 0.3
+"""What a CPU's heap takes beyond the activations, as a share of them, where it is not trimmed between layers."""
 _PROMPTS_MEASURED = 8
 
 # Measured as the growth of the driver's peak resident memory over one step, with up to 32,000 rollouts.
@@ -132,7 +135,7 @@ class Estimate:
 
     # Learning
 
-    def learning(self, micro_batch_tokens: int, *, recompute: bool) -> Items:
+    def learning(self, micro_batch_tokens: int, *, recompute: Recompute) -> Items:
         """Count what one rank needs only during an update."""
         config, model, itemsize, sizes = self.config, self.model, self.target.itemsize, self.config.cluster.sizes
         rollout, response = config.rollout, self.response_tokens()
@@ -149,19 +152,28 @@ class Estimate:
             items["gathered weights"] = gathered * (itemsize if model.adapter else 2 * itemsize + 4) // sizes.tp
         return items | {"activations": self._activations(tokens, recompute)}
 
-    def _activations(self, tokens: int, recompute: bool) -> int:
+    @property
+    def can_recompute_partly(self) -> bool:
+        keeps_products = self._has_cpu_kernels and (self.target.itemsize == 4 or not self.model.adapter)
+        return keeps_products and all(layer.is_dense for layer in self.model.layers)
+
+    @property
+    def _has_cpu_kernels(self) -> bool:
+        return self.target.device == "cpu" and self.target.dtype != "float16" and self.config.cluster.sizes.ranks == 1
+
+    def _activations(self, tokens: int, recompute: Recompute) -> int:
         """The peak is at the output head, or else in the backward pass of the last layer, when the logits are gone."""
         model, itemsize, device = self.model, self.target.itemsize, self.target.device
         saved, hidden = [layer.saved_bytes(itemsize) for layer in model.layers], model.width * itemsize
         working = max(layer.products for layer in model.layers) * itemsize
-        if recompute:
+        if recompute is True:
             kept, working = len(saved) * hidden, working + max(saved)
-        elif device == "cpu" and itemsize == 4 and self.config.cluster.sizes.ranks == 1:  # it keeps only the products
+        elif recompute == "partly" and self.can_recompute_partly:
             kept, working = sum(layer.products * itemsize + 2 * hidden for layer in model.layers), working + max(saved)
         else:
-            kept = sum(saved)
+            kept = int(sum(saved) * (1 + _HEAP_HOLES if device == "cpu" else 1))
         # Autograd holds a 16-bit head's gradient until the pass ends, and makes one more for each chunk of logits.
-        head = model.vocabulary * hidden if itemsize < 4 and not model.adapter else 0
+        head = model.vocabulary * hidden if itemsize < 4 and not (model.adapter or self._has_cpu_kernels) else 0
         logits = tokens * model.vocabulary * 4
         chunks = min(logits, KEPT_CHUNKS[device] * CHUNK_BYTES[device]) + min(logits, CHUNK_BYTES[device])
         return tokens * kept + head + max(chunks + head + tokens * 5 * hidden, tokens * working)

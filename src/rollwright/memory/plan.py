@@ -10,13 +10,15 @@ import psutil
 from rollwright.config import Config
 from rollwright.memory.estimate import Estimate, Items, Workload
 from rollwright.memory.target import RUNTIME_BYTES, Target
-from rollwright.models.config import LoraConfig, ModelConfig
+from rollwright.models.config import LoraConfig, ModelConfig, Recompute
 from rollwright.models.size import ModelSize, measure
 
 _CPU_CACHE_SHARE = 0.5
 """A CPU's memory is the whole machine's, so without a cap its cache takes only this share of what is spare."""
 _ERROR = 0.05
 """The share of the memory by which an estimate may be too low."""
+_MOST_UNTRIMMED = 1.25
+"""However much memory there is, a heap that has grown to this multiple of the plan's peak is trimmed."""
 
 Measure = Callable[[ModelConfig, LoraConfig], ModelSize]
 
@@ -43,7 +45,7 @@ class MemoryPlan:
 
     estimate: Estimate
     micro_batch_tokens: int
-    recompute: bool
+    recompute: Recompute
     cache_tokens: int
     """The budget of a built-in engine. A server sizes its own cache, and this is the most that it has room for."""
     merges: bool = False
@@ -71,6 +73,14 @@ class MemoryPlan:
         if memory is None or self.estimate.config.batches.sample_only:
             return math.inf
         return (1 - _ERROR) * memory - self.learning().total
+
+    @property
+    def untrimmed_bytes(self) -> int:
+        """How large the process may stay between phases on a CPU. Even if the next reuses none of that, it fits."""
+        if not self._shares_with_driver or self.estimate.target.memory is None:
+            return 0
+        passing = self.peak - sum(self._need("", self.estimate.resident()).items.values())
+        return min(self.estimate.target.memory - passing, int(_MOST_UNTRIMMED * self.peak))
 
     def applied(self) -> Config:
         """Return the config with the plan's choices in place of what it left unset."""
@@ -144,7 +154,7 @@ def plan_memory(config: Config, workload: Workload, target: Target, size_of: Mea
         teacher = size_of(config.model.model_copy(update={"name": config.algorithm.teacher}), LoraConfig())
     model = size_of(config.model, config.lora if learns else LoraConfig())
     estimate = Estimate(config, workload, target, model, teacher)
-    plans = [MemoryPlan(estimate, *choice, estimate.useful_cache) for choice in _learner_choices(config, target)]
+    plans = [MemoryPlan(estimate, *choice, estimate.useful_cache) for choice in _learner_choices(estimate)]
     plan = next((each for each in plans if each.learning().fits), plans[-1])
     if target.memory is None:
         return replace(plan, merges=True)
@@ -153,18 +163,21 @@ def plan_memory(config: Config, workload: Workload, target: Target, size_of: Mea
     return merged if merged.fits and 2 * merged.running >= apart.running else apart
 
 
-def _learner_choices(config: Config, target: Target) -> list[tuple[int, bool]]:
+def _learner_choices(estimate: Estimate) -> list[tuple[int, Recompute]]:
     """List micro-batch sizes with or without recomputation, fastest first.
 
     Recomputation costs a third more time, which a micro-batch does only when it is very small. The sizes are few, so
     that a little more or less free memory seldom changes the layout, and with it the last bits of a rerun.
     """
-    learner = config.learner
-    largest, halvings = learner.tokens_on(target.device), {False: 3, True: 5}
+    learner = estimate.config.learner
+    sizes: dict[Recompute, int] = {False: 1, "partly": 3} if estimate.can_recompute_partly else {False: 3}
+    sizes[True] = 5
+    if learner.recompute is not None:
+        sizes = {learner.recompute: 5 if learner.recompute is True else 3}
     return [
-        (largest >> halved, recompute)
-        for recompute in ([False, True] if learner.recompute is None else [learner.recompute])
-        for halved in range(1 if learner.micro_batch_tokens else halvings[recompute])
+        (learner.tokens_on(estimate.target.device) >> halved, recompute)
+        for recompute, count in sizes.items()
+        for halved in range(1 if learner.micro_batch_tokens else count)
     ]
 
 

@@ -13,6 +13,9 @@ TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt", ".json")
 ALL_LINEAR, EXPERTS = "all-linear", "experts"
 """The values of `lora.targets` that are not names of linear layers."""
 
+Recompute = bool | Literal["partly"]
+"""What of a layer is computed again in the backward pass: all, nothing, or all but its products and its attention."""
+
 
 def is_jinja(value: str) -> bool:
     return "{{" in value or "{%" in value

@@ -47,6 +47,8 @@ class Device:
         self.torch = _pick_device(config.device)
         self.dtype = _pick_dtype(config, self.torch)
         self.compiles = self.torch.type == "cuda" if config.compile is None else config.compile
+        self.untrimmed_bytes = 0
+        """A CPU process up to this size keeps the memory that it frees, which spares the next phase its page faults."""
         self._cap = None if config.memory_gb is None else int(config.memory_gb * 1e9)
         self._timeout = timeout
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
@@ -102,7 +104,7 @@ class Device:
         else:
             gc.collect()
             self._collected = time.monotonic()
-        if self.torch.type == "cpu":
+        if self.torch.type == "cpu" and psutil.Process().memory_info().rss > self.untrimmed_bytes:
             release_free_memory()
         elif self.torch.type == "cuda":
             torch.cuda.empty_cache()

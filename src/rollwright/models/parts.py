@@ -31,6 +31,11 @@ def layers_in(module: nn.Module) -> list[nn.Module]:
     return [each for each in module.modules() if isinstance(each, GradientCheckpointingLayer)]
 
 
+def matrix_holders(layer: nn.Module) -> set[nn.Module]:
+    """Return the modules that have a weight of more than one dimension."""
+    return {each for each in layer.modules() if any(weight.ndim > 1 for weight in each.parameters(recurse=False))}
+
+
 def layer_types(config: PreTrainedConfig) -> list[str]:
     """Return the kind of each layer of a text config, such as `full_attention` or `linear_attention`."""
     usual = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"

@@ -18,6 +18,7 @@ from rollwright.models.parts import (
     head_size,
     layer_types,
     layers_in,
+    matrix_holders,
     parts_of,
 )
 from rollwright.models.quantization import stored_bytes
@@ -36,6 +37,8 @@ class LayerSize:
     """What else autograd saves in the compute type: of attention, activation functions and norms."""
     in_float32: int
     """What autograd saves in float32 whatever the compute type: of norms and linear attention."""
+    is_dense: bool
+    """All its matrices are those of `nn.Linear` layers."""
 
     def saved_bytes(self, itemsize: int) -> int:
         return (self.products + self.others) * itemsize + 4 * self.in_float32
@@ -134,7 +137,7 @@ def _layer_size(layer: nn.Module, width: int, experts: int) -> LayerSize:
                 normed = len(weight if source is None else source)
                 in_float32 += normed
                 others += normed * weight.requires_grad
-    return LayerSize(products, others, in_float32)
+    return LayerSize(products, others, in_float32, all(type(each) is nn.Linear for each in matrix_holders(layer)))
 
 
 def _state_size(module: Any) -> int:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from rollwright.models.config import Recompute
 from rollwright.models.host_memory import Ceiling
 from rollwright.models.kernels.matmul import (
     LearningProduct,
@@ -17,7 +18,7 @@ from rollwright.models.kernels.matmul import (
 )
 from rollwright.models.language_model import LanguageModel
 from rollwright.models.lora import remove_adapters
-from rollwright.models.parts import layers_in
+from rollwright.models.parts import head_of, layers_in, matrix_holders
 from rollwright.models.recompute import partly_recomputed, recomputed
 
 M = TypeVar("M", bound=nn.Module)
@@ -31,20 +32,22 @@ def view_of(model: M) -> M:
     return copy.deepcopy(model, copies)
 
 
-def for_learning(policy: P, *, recompute: bool) -> P:
+def for_learning(policy: P, *, recompute: Recompute) -> P:
     """Return a view for training. It stays in eval mode, since dropout would set it apart from the sampler."""
     model, ceiling = view_of(policy.model), Ceiling()
-    products = _in_float32(model, nn.Linear)
+    products, head = _replaceable(model, nn.Linear), head_of(model)
     for module in products:
-        module.forward = partial(LearningProduct.apply, module.weight, module.bias)
-    for module in _in_float32(model, nn.Embedding):
+        dtype = torch.float32 if module is head else module.weight.dtype
+        module.forward = partial(LearningProduct.apply, module.weight, module.bias, dtype)
+    for module in _replaceable(model, nn.Embedding):
         if module.weight.is_cpu:
             module.forward = partial(learning_lookup, module.weight, module.padding_idx)
+    # An adapter in 16 bits makes the product with its base weight by itself, so that none would be kept.
+    keeps_products = model.device.type == "cpu" and (policy.adapter is None or model.dtype == torch.float32)
     for layer in layers_in(model):
-        if recompute:
+        if recompute is True:
             layer.forward = recomputed(layer.forward)
-        elif model.device.type == "cpu" and _matrix_holders(layer) <= products:
-            # Norms and activations are half of what a layer keeps, and a twentieth of a CPU's time.
+        elif recompute == "partly" and keeps_products and matrix_holders(layer) <= products:
             layer.forward = partly_recomputed(layer.forward, ceiling)
     return replace(policy, model=model)
 
@@ -69,9 +72,7 @@ def copy_weights(source: LanguageModel, target: LanguageModel) -> None:
             old.copy_(new)
 
 
-def _in_float32(model: Any, kind: Any) -> set[Any]:
-    return {each for each in model.modules() if type(each) is kind and each.weight.dtype == torch.float32}
-
-
-def _matrix_holders(layer: nn.Module) -> set[nn.Module]:
-    return {each for each in layer.modules() if any(weight.ndim > 1 for weight in each.parameters(recurse=False))}
+def _replaceable(model: Any, kind: Any) -> set[Any]:
+    """Return the modules of a kind that the learner's own kernels serve."""
+    dtypes = (torch.float32, torch.bfloat16) if model.device.type == "cpu" else (torch.float32,)
+    return {each for each in model.modules() if type(each) is kind and each.weight.dtype in dtypes}

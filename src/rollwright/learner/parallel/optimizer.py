@@ -105,10 +105,6 @@ class ShardedOptimizer(Optimizer):
         dist.all_reduce(squares)
         return squares.sqrt().float().to(self._home)
 
-    def _copy_to_weights(self) -> None:
-        for name, weight in self._weights.items():
-            local(weight).copy_(self.masters[name])
-
     def _gradient(self, name: str) -> Tensor:
         master = self.masters[name]
         if master.grad is None:

@@ -105,7 +105,7 @@ def load_sharded(spec: LearnerSpec, device: Device, ranks: Ranks, *, frozen: boo
     except NoFastPath as reason:  # the slow path makes a pass for each sequence, so ranks would fall out of step
         name = spec.model.name
         raise InputError(f"The model {name!r} cannot run on several learners, because {reason}. Use one.") from None
-    if spec.settings.memory.recompute and not frozen:
+    if spec.settings.memory.recompute is True and not frozen:
         for layer in layers_in(decoder_of(model)):
             layer.forward = recomputed(layer.forward)
     return ShardedModel(**vars(replace(packed, adapter=adapter)), context_group=ranks.context)

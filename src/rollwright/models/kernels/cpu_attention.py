@@ -17,7 +17,8 @@ from rollwright.models.recompute import recall
 class TreeAttention(BlockAttention):
     """One call of SDPA's CPU kernel for each branch, with no mask and no copy of a key.
 
-    The parts are joined by their log-sum-exps, as in ring attention (Liu et al., 2023).
+    The parts are joined by their log-sum-exps, as in ring attention (Liu et al., 2023). It computes in float32
+    whatever the type, so that a token's result does not depend on where the tree forks.
     """
 
     def __init__(self, pack: Pack, device: torch.device) -> None:
@@ -34,7 +35,7 @@ class TreeAttention(BlockAttention):
 @functools.cache
 def has_tree_attention(device: torch.device, dtype: torch.dtype) -> bool:
     """The kernel is private to PyTorch, so it is used only after it has given a right answer, and a right gradient."""
-    if device.type != "cpu" or dtype != torch.float32:
+    if device.type != "cpu" or dtype not in (torch.float32, torch.bfloat16):
         return False
     tokens = pack(list(np.array([[1, 2, 3, 4], [1, 2, 5, 6]], np.uint64)))
     with torch.inference_mode(False), torch.enable_grad():
@@ -63,7 +64,7 @@ class _BranchAttention(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, totals = ctx.saved_tensors
         of_output = grads[0].contiguous()
-        of_query, of_key, of_value = map(torch.empty_like, (query, key, value))
+        of_query, of_key, of_value = (torch.empty_like(each, dtype=torch.float32) for each in (query, key, value))
         for start, end, reach in reversed(ctx.branches):
             queries, keys = slice(start, reach), slice(start, end)
             tensors = of_output[queries], query[queries], key[keys], value[keys], output[queries], totals[queries]
@@ -81,7 +82,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, branches: S
 
     The kernel's causal mask begins at the first key, so queries past the branch's end see all of its keys.
     """
-    output, totals = query.new_empty(query.shape), query.new_empty(query.shape[:2])
+    output, totals = (query.new_empty(shape, dtype=torch.float32) for shape in (query.shape, query.shape[:2]))
     for start, end, reach in reversed(branches):
         parts = map(_heads_first, (query[start:reach], key[start:end], value[start:end]))
         answer = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*parts, 0.0, True, scale=scale)
@@ -91,11 +92,11 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float, branches: S
             below, above = totals[end:reach], total[end - start :]
             output[end:reach].lerp_(part[end - start :], (above - below).sigmoid_()[..., None])
             torch.logaddexp(below, above, out=below)
-    return [output, totals]
+    return [output.to(query.dtype), totals]
 
 
 def _heads_first(tensor: Tensor) -> Tensor:
-    return tensor.transpose(0, 1)[None]
+    return tensor.float().transpose(0, 1)[None]
 
 
 def _tokens_first(tensor: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """Faster stand-ins for a linear layer's forward: one for sampling, one for learning."""
 
 import functools
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from rollwright.models.host_memory import scratch
 from rollwright.models.kernels.four_bit import Weight4bit, dequantized
 from rollwright.models.recompute import recall
+from rollwright.runtime import cpu
 
 _BLOCK = 2048
 """Rows of a large weight, such as an output head's, that are worked on at once, so that no temporary is large."""
@@ -35,7 +36,8 @@ class PackedProduct:
         self._bias = None if bias is None else bias.detach()
 
     def __call__(self, x: Tensor) -> Tensor:
-        return _onednn_linear(x, self._weight, self._bias)
+        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
+        return y
 
 
 @functools.cache
@@ -49,8 +51,7 @@ def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
     numbers = torch.arange(12, dtype=dtype)  # so small that bfloat16 holds their products exactly
     x, weight, bias = numbers[:6].view(1, 2, 3), numbers.view(4, 3), numbers[:4]
     try:
-        answers = PackedProduct(weight, bias)(x), _onednn_linear(x, weight.T.contiguous().T, bias)
-        return all(torch.equal(answer, F.linear(x, weight, bias)) for answer in answers)
+        return torch.equal(PackedProduct(weight, bias)(x), F.linear(x, weight, bias))
     except (AttributeError, RuntimeError, TypeError):
         return False
 
@@ -68,67 +69,97 @@ def learning_lookup(weight: Tensor, padding: int | None, ids: Tensor) -> Tensor:
 
 
 class LearningProduct(torch.autograd.Function):
-    """A float32 product whose backward pass adds straight into `weight.grad`.
+    """A product whose backward pass adds straight into the gradient of the weight, or of its float32 master.
 
     Autograd would make a tensor of the weight's size and then add it, for every micro-batch and every chunk of
-    logits. Hooks on the weight's gradient do not fire, so this is not for sharded or mixed-precision weights.
+    logits. Hooks on the weight's gradient do not fire, so this is not for sharded weights.
     """
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, x: Tensor) -> Tensor:
+        """The result has the type `dtype`, though it is rounded to the weight's first."""
         ctx.weight = weight
         ctx.save_for_backward(x)
-        return recall(lambda: [_linear(x, dequantized(weight), bias)])[0]
+        return recall(lambda: [_linear(x, dequantized(weight), bias, dtype)])[0]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (grad,), weight = ctx.saved_tensors, grads, ctx.weight
-        for_weight, for_bias, for_x = ctx.needs_input_grad
+        (x,), (grad,), weight = ctx.saved_tensors, grads, dequantized(ctx.weight)
+        for_weight, for_bias, _, for_x = ctx.needs_input_grad
         rows, grad_rows = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
-        if for_weight and _onednn_is_wider(weight):
-            for block, part in zip(_gradient_of(weight).split(_BLOCK), grad_rows.split(_BLOCK, 1), strict=True):
-                turned = part.T[None].contiguous()[0]  # PyTorch would turn a 2-D tensor on one thread
-                block.add_(_onednn_linear(turned, rows.T, None))
-        elif for_weight:
-            _gradient_of(weight).addmm_(grad_rows.T, rows)
-        of_x = _product_for(weight)(grad, weight.T, None) if for_x else None
-        return None, grad_rows.sum(0) if for_bias else None, of_x
+        of_rows = None
+        with _fastest_library(weight):
+            for block in _blocks(weight):
+                part = grad_rows[:, block].to(weight.dtype)
+                if for_weight:
+                    _add_product(_gradient_of(weight)[block], part.T, rows)
+                if for_x and of_rows is None:
+                    of_rows = part @ weight[block]
+                elif of_rows is not None:
+                    _add_product(of_rows := of_rows.float(), part, weight[block])
+        of_x = None if of_rows is None else of_rows.view(x.shape)
+        return None, grad_rows.sum(0) if for_bias else None, None, of_x
 
 
 def _gradient_of(weight: Tensor) -> Tensor:
-    if weight.grad is None:
-        weight.grad = torch.zeros_like(weight)
-    return weight.grad
+    """The optimizer gives each 16-bit weight that trains a `master`."""
+    master: Tensor = getattr(weight, "master", weight)
+    if master.grad is None:
+        master.grad = torch.zeros_like(master)
+    return master.grad
 
 
-def _onednn_is_wider(weight: Tensor) -> bool:
-    """Unpacked, oneDNN copies operands and results, which pays only where it has wider vectors than the BLAS."""
-    return weight.dtype == torch.float32 and suits_onednn(weight) and _blas_forgoes_avx512()
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    with _fastest_library(weight):
+        if dtype == x.dtype and (len(weight) <= 4 * _BLOCK or not x.is_cpu):
+            return F.linear(x, weight, bias)
+        rows = x.reshape(-1, x.shape[-1])
+        out = scratch(x.new_empty(0, dtype=dtype), (len(rows), len(weight)))
+        if dtype == x.dtype and bias is None:
+            torch.mm(rows, weight.T, out=out)
+        else:
+            for start in range(0, len(weight), _BLOCK):
+                block = slice(start, start + _BLOCK)
+                out[:, block] = F.linear(rows, weight[block], None if bias is None else bias[block])
+    return out.view(*x.shape[:-1], len(weight))
+
+
+def _blocks(weight: Tensor) -> list[slice]:
+    """A float32 product adds in place. Any other makes a temporary, and so takes a large weight's rows in blocks."""
+    size = len(weight) if weight.dtype == torch.float32 or len(weight) <= 4 * _BLOCK else _BLOCK
+    return [slice(start, start + size) for start in range(0, len(weight), size)]
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:
+        total.add_(left @ right)
+
+
+def _fastest_library(weight: Tensor) -> AbstractContextManager[None]:
+    """PyTorch gives bfloat16 products to oneDNN by itself, and float32 ones to its BLAS."""
+    is_slow = weight.is_cpu and weight.dtype == torch.float32 and cpu.blas_forgoes_avx512()
+    return _through_onednn() if is_slow and weight.numel() >= ONEDNN_MIN_SIZE and _onednn_is_exact() else nullcontext()
+
+
+@contextmanager
+def _through_onednn() -> Iterator[None]:
+    """PyTorch gives a float32 product to oneDNN only if that may round it to bfloat16, which it does only with AMX.
+
+    No other way to oneDNN takes a transposed left operand or adds in place, and a weight's gradient needs both.
+    """
+    setting: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, setting.fp32_precision = setting.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        setting.fp32_precision = before
 
 
 @functools.cache
-def _blas_forgoes_avx512() -> bool:
-    """MKL uses AVX-512 only on Intel's processors."""
-    about = Path("/proc/cpuinfo")
-    is_intel = not about.exists() or b"GenuineIntel" in about.read_bytes()
-    return not is_intel and torch.backends.cpu.get_cpu_capability() == "AVX512"
-
-
-def _product_for(weight: Tensor) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
-    return _onednn_linear if _onednn_is_wider(weight) else F.linear
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product = _product_for(weight)
-    if len(weight) <= 4 * _BLOCK or not x.is_cpu:
-        return product(x, weight, bias)
-    out = scratch(x, (*x.shape[:-1], len(weight)))
-    for start in range(0, len(weight), _BLOCK):
-        block = slice(start, start + _BLOCK)
-        out[..., block] = product(x, weight[block], None if bias is None else bias[block])
-    return out
-
-
-def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    y: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return y
+def _onednn_is_exact() -> bool:
+    """Whether `_through_onednn` keeps every bit of float32."""
+    numbers = torch.arange(256.0 * 256).view(256, 256) + 0.5
+    with _through_onednn():
+        return not cpu.has_amx() and torch.equal(numbers @ torch.eye(256), numbers)
