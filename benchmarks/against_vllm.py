@@ -23,7 +23,7 @@ def main() -> None:
             rows = rollwright.train(
                 out=out,
                 steps=args.steps,
-                model={"name": MODEL, "device": "cpu"},
+                model={"name": MODEL, "device": "cpu", "dtype": "float32"},
                 data={"path": workload.rows(args.data, args.steps), "shuffle": False},
                 reward=reward,
                 engine=engine,

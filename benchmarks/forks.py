@@ -62,7 +62,7 @@ async def two_forms(chat: Chat, seed: int) -> tuple[Rollout, Rollout]:
 
 
 async def measure(rollouts: int, device_name: str) -> None:
-    config = ModelConfig(name=MODEL, device=device_name)
+    config = ModelConfig(name=MODEL, device=device_name, dtype="float32" if device_name == "cpu" else "auto")
     device, chat = Device(config), load_chat(config)
     policy = load_policy(config, LoraConfig(), device, 0, None)
     sections = AlgorithmConfig(), CorrectionConfig(), OptimConfig(lr=1e-12), LearnerConfig()

@@ -56,7 +56,11 @@ def main() -> None:
         result = rollwright.train(
             out=Path(folder, "run"),
             steps=args.steps,
-            model={"name": MODEL if args.real else small_model(Path(folder, "model")), "device": "cpu"},
+            model={
+                "name": MODEL if args.real else small_model(Path(folder, "model")),
+                "device": "cpu",
+                "dtype": "float32",
+            },
             data={"path": [f"{n}+{n}" for n in range(1000)], "raw": True},
             reward=lambda rollout: int(rollout.id[-1]),
             rollout={"prompts_per_step": args.prompts, "samples_per_prompt": 8, "max_new_tokens": args.tokens},

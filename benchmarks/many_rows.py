@@ -41,7 +41,19 @@ def start(data: Path) -> tuple[float, int]:
         "guard.Guard.check_start = lambda *_: (print('READY', flush=True), sys.stdin.read(), sys.exit())\n"
         "rollwright.commands.main()"
     )
-    flags = ["train", "--model", MODEL, "--data", str(data), "--reward", "gsm8k", "--out", str(out)]
+    flags = [
+        "train",
+        "--model",
+        MODEL,
+        "--model.dtype",
+        "float32",
+        "--data",
+        str(data),
+        "--reward",
+        "gsm8k",
+        "--out",
+        str(out),
+    ]
     began, pipes = time.perf_counter(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code, *flags], text=True, **pipes) as process:
         if "READY\n" not in process.stdout:

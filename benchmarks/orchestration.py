@@ -45,7 +45,7 @@ def main() -> None:
         config = {
             "out": out,
             "steps": args.steps,
-            "model": MODEL,
+            "model": {"name": MODEL, "dtype": "float32"},
             "data": args.data,
             "reward": "gsm8k",
             "engine": {"kind": Instant},

@@ -1,4 +1,4 @@
-"""Time Rollwright on one workload, at its default settings. compare.py runs this in a process of its own."""
+"""Time Rollwright on one workload, at its defaults but for the type. compare.py runs this in a process of its own."""
 
 import tempfile
 import time
@@ -29,7 +29,11 @@ def measure(task: Task, settings: dict[str, Any]) -> Measurement:
         config = {
             "out": out,
             "steps": task.steps,
-            "model": {"name": task.model, "device": task.device},
+            "model": {
+                "name": task.model,
+                "device": task.device,
+                "dtype": "float32" if task.device == "cpu" else "auto",
+            },
             "data": {"path": task.rows(), "shuffle": False},
             "reward": reward,
             "rollout": workload.rollout,

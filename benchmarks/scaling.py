@@ -17,7 +17,7 @@ def last_step(model: Path, data: Path, out: Path, prompts: int, tokens: int) -> 
     return rollwright.train(
         out=out,
         steps=2,
-        model={"name": model, "device": "cpu"},
+        model={"name": model, "device": "cpu", "dtype": "float32"},
         data=data,
         reward=lambda rollout: int(rollout.id[-1]),
         rollout={"prompts_per_step": prompts, "samples_per_prompt": 8, "max_new_tokens": tokens},

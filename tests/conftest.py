@@ -19,6 +19,8 @@ from rollwright.core import redaction
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
+# So `model.dtype = "auto"` is float32 on every CPU, also in the processes that tests start.
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE"
 
 
 @pytest.hookimpl(wrapper=True)

@@ -54,6 +54,8 @@ class Parts:
     overlaps: bool
     """Whether the engine goes on generating while the learner updates."""
     sync_interval: int
+    dtype: str
+    """The name of the compute type."""
 
 
 @asynccontextmanager
@@ -115,6 +117,7 @@ async def build(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> AsyncI
             gauges=gauges,
             overlaps=config.overlaps,
             sync_interval=config.rollout.sync_interval,
+            dtype=deployed.dtype,
         )
 
 

@@ -131,6 +131,7 @@ async def _train(inputs: Inputs, folder: RunFolder, terminal: Terminal, stop: St
             defaults=defaults_in(config),
             split=inputs.split,
             same_settings=same_settings,
+            dtype=parts.dtype,
         )
         parts.recorder.open(settings, resumed_step, inputs.thinking_advice)
         await run_loop(parts, stop, resumed_step or 0, inputs.steps)

@@ -15,6 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from rollwright.cluster.config import ClusterConfig
 from rollwright.core.errors import EngineDown, InputError, NodeLost, RolloutError
+from rollwright.runtime.cpu import has_fast_bfloat16
 
 
 @dataclass(frozen=True)
@@ -108,8 +109,8 @@ def this_node() -> Place:
 
 
 def _inspect_bundle(on_gpus: bool) -> tuple[Place, bool, int]:
-    """Return this task's place, with all its node's cores as threads, whether its GPU has bfloat16, and its bytes."""
-    has_bfloat16, memory = False, 0
+    """Return this task's place, with all its node's cores as threads, whether it has bfloat16, and its GPU's bytes."""
+    has_bfloat16, memory = has_fast_bfloat16(), 0
     if on_gpus:
         import torch
 

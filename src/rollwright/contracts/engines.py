@@ -46,7 +46,7 @@ async def _check(engine: PluginReplica, config: ModelConfig) -> None:
     from rollwright.chat.loading import load_chat
     from rollwright.models import device, export, loading, weights  # these import torch
 
-    chat, local = load_chat(config), device.Device(config)
+    chat, local = load_chat(config), device.Device(config, cpu_bfloat16=False)
     try:
         policy = loading.load_policy(config, LoraConfig(), local, 0, None)
         limit = GuardConfig().limit(float32=local.is_float32)

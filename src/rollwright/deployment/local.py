@@ -73,12 +73,17 @@ class Deployment:
         """It compares the running engine with the learner on a few tokens, or gives None in a run that lacks either."""
 
     @property
+    def dtype(self) -> str:
+        """The name of the compute type."""
+        return self._model.dtype
+
+    @property
     def is_float32(self) -> bool:
         return self._model.dtype == "float32"
 
-    def choose_device(self) -> None:
+    def choose_device(self, *, cpu_bfloat16: bool) -> None:
         model = self._config.model
-        self._device = device = Device(model, self._config.engine.timeout)
+        self._device = device = Device(model, self._config.engine.timeout, cpu_bfloat16=cpu_bfloat16)
         self._cleanup.callback(device.close)
         self._terminal.say(f"model    {model.name} on {device}")
         self._model = model.model_copy(update={"device": str(device.torch), "dtype": device.dtype_name})

@@ -21,14 +21,16 @@ from rollwright.runs.terminal import counted
 class ClusterDeployment(Deployment):
     store: ObjectStore
 
-    async def reserve(self, cluster: ClusterConfig, engines: int) -> None:
+    async def reserve(self, cluster: ClusterConfig, engines: int, *, cpu_bfloat16: bool) -> None:
         """Reserve devices for the learner's ranks and for so many engines."""
         config = self._config
         self._placement = placement = await reserve(cluster, engines, config.engine.gpus, config.model.device)
         await self._cleanup.enter_async_context(blaming_lost_nodes(placement.engines, cluster.timeout))
         nodes = {place.node for place in (*placement.learners, *placement.engines)}
         self._terminal.say(f"cluster  {self._describe()}, on {counted(len(nodes), 'node')}")
-        dtype = compute_type(config.model, on_gpu=placement.device == "cuda", has_bfloat16=placement.has_bfloat16)
+        on_gpu = placement.device == "cuda"
+        has_bfloat16 = placement.has_bfloat16 and (on_gpu or cpu_bfloat16)
+        dtype = compute_type(config.model, on_gpu=on_gpu, has_bfloat16=has_bfloat16)
         self._model = config.model.model_copy(update={"device": placement.device, "dtype": dtype})
         self._terminal.say(f"model    {self._model.name} on {placement.device} in {dtype}")
         self._target = Target.elsewhere(self._model, placement.memory)

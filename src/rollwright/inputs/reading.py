@@ -27,7 +27,7 @@ from rollwright.inputs.thinking import describe_thinking, set_default_length, th
 from rollwright.rewards.scorer import RewardScorer
 from rollwright.rollout.filters import load_filter
 from rollwright.runs.callbacks import Callbacks
-from rollwright.runs.folder import RunFolder
+from rollwright.runs.folder import RunFolder, stored_dtype
 from rollwright.runs.terminal import counted
 from rollwright.runtime.event_loop import run_blocking
 from rollwright.runtime.fingerprints import fingerprints
@@ -137,6 +137,8 @@ class Inputs:
         return self.thinking.advice if self.thinking else ""
 
     def mismatch_limit(self, *, float32: bool) -> float:
+        """A replay's batches may have been sampled in a coarser type than it computes in."""
+        float32 = float32 and (self.replay is None or stored_dtype(self.replay.record) == "float32")
         return self.config.guard.limit(float32=float32) if self.follows_sampler else math.inf
 
     def order(self) -> PromptOrder:

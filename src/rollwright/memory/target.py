@@ -10,6 +10,7 @@ import torch
 from rollwright.config import Config
 from rollwright.models.config import ModelConfig
 from rollwright.models.device import CUDA_CONTEXT_BYTES, Device, compute_type
+from rollwright.runtime.cpu import has_fast_bfloat16
 
 RUNTIME_BYTES = {"cpu": 600_000_000, "cuda": CUDA_CONTEXT_BYTES}
 """What a process holds before it has a model."""
@@ -46,11 +47,12 @@ class Target:
 
     @classmethod
     def to_check(cls, config: Config) -> Self:
-        """A cluster, or a card that this machine lacks, is taken to have GPUs with bfloat16."""
-        model = config.model
+        """A cluster, or a card that this machine lacks, is taken to have GPUs with bfloat16, or CPUs like this one."""
+        model, cpu_bfloat16 = config.model, config.engine.kind == "builtin"
         if config.cluster.learners is None and not plans_for_absent_card(config):
-            return cls.of(Device(model), model.memory_gb)
-        dtype = compute_type(model, on_gpu=model.device != "cpu", has_bfloat16=True)
+            return cls.of(Device(model, cpu_bfloat16=cpu_bfloat16), model.memory_gb)
+        on_gpu = model.device != "cpu"
+        dtype = compute_type(model, on_gpu=on_gpu, has_bfloat16=on_gpu or (cpu_bfloat16 and has_fast_bfloat16()))
         return cls.elsewhere(model.model_copy(update={"dtype": dtype}))
 
 

@@ -42,8 +42,9 @@ class ModelConfig(Section):
     device: Annotated[str, AfterValidator(_check_device), MayChange] = "auto"
     """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` is CUDA if there is one, else the CPU."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The compute type. `auto` is bfloat16 on a GPU that has it, float16 with loss scaling on one that has not, and
-    float32 on a CPU. Updates are kept in float32."""
+    """The compute type. `auto` is bfloat16 on a GPU that has it, and float16 with loss scaling on one that has not. On
+    a CPU it is bfloat16 [where that is fast](reference/weights.md#the-compute-type), and otherwise float32. Updates
+    are kept in float32."""
     compile: Annotated[bool | None, MayChange] = None
     """Compile the decoder's layers with `torch.compile`, for the built-in engine and for a learner on one device.
     Unset: on CUDA only. What cannot be compiled runs as it is."""

@@ -22,6 +22,7 @@ from rollwright.models.host_memory import peak_resident_bytes, release_free_memo
 from rollwright.models.out_of_memory import is_out_of_memory
 from rollwright.models.pretrained import read_config
 from rollwright.runtime.allocation import tune_allocation
+from rollwright.runtime.cpu import has_fast_bfloat16
 
 T = TypeVar("T")
 
@@ -43,9 +44,10 @@ class Device:
     only 3,000 elements, OpenMP's workers sleep between operators for good, and must be woken for each.
     """
 
-    def __init__(self, config: ModelConfig, timeout: float = 3600.0) -> None:
+    def __init__(self, config: ModelConfig, timeout: float = 3600.0, *, cpu_bfloat16: bool = True) -> None:
+        """Without `cpu_bfloat16`, `auto` is float32 on any CPU."""
         self.torch = _pick_device(config.device)
-        self.dtype = _pick_dtype(config, self.torch)
+        self.dtype = _pick_dtype(config, self.torch, cpu_bfloat16)
         self.compiles = self.torch.type == "cuda" if config.compile is None else config.compile
         self.untrimmed_bytes = 0
         """A CPU process up to this size keeps the memory that it frees, which spares the next phase its page faults."""
@@ -183,9 +185,12 @@ def _pick_device(name: str) -> torch.device:
     return device
 
 
-def _pick_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
+def _pick_dtype(config: ModelConfig, device: torch.device, cpu_bfloat16: bool) -> torch.dtype:
     on_gpu = device.type == "cuda"
-    has_bfloat16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    if on_gpu:
+        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        has_bfloat16 = cpu_bfloat16 and device.type == "cpu" and has_fast_bfloat16()
     dtype: torch.dtype = getattr(torch, compute_type(config, on_gpu=on_gpu, has_bfloat16=has_bfloat16))
     return dtype
 
@@ -194,10 +199,10 @@ def compute_type(config: ModelConfig, *, on_gpu: bool, has_bfloat16: bool) -> st
     """Return the name of the type that `model.dtype` stands for on such a device."""
     if config.dtype != "auto":
         return config.dtype
-    if not on_gpu:
-        return "float32"
     if has_bfloat16:
         return "bfloat16"
+    if not on_gpu:
+        return "float32"
     return "float32" if read_config(config.name).model_type.startswith(_OVERFLOWS_FLOAT16) else "float16"
 
 

@@ -33,6 +33,11 @@ Compare = Callable[[Mapping[str, Any]], Mapping[str, tuple[Any, Any]]]
 """Takes a stored identity, and returns the settings that differ from it, each with its old and its new value."""
 
 
+def stored_dtype(record: Mapping[str, Any]) -> str:
+    """Return the compute type in a run.json. One that names none is from when `auto` was float32 on every CPU."""
+    return str(record.get("dtype", "float32"))
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -177,6 +182,7 @@ class RunFolder:
         defaults: Mapping[str, Any],
         split: Mapping[str, Any],
         same_settings: bool,
+        dtype: str,
     ) -> None:
         """Roll the folder back to the checkpoint, and write run.json. Call it once nothing can refuse the run."""
         self._roll_back(-1 if checkpoint_step is None else checkpoint_step)
@@ -189,6 +195,7 @@ class RunFolder:
             "identity": identity,
             "packages": {"python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES},
             "defaults": defaults,
+            "dtype": dtype,
             "settings_changed": bool(earlier) and (earlier["settings_changed"] or not same_settings),
             "settings_hash": kept_hash or hashlib.sha256(repr(identity).encode()).hexdigest()[:12],
             "split": split,
