@@ -41,7 +41,7 @@ class LearnerConfig(Section):
 
     micro_batch_tokens: Annotated[int | None, MayChange] = Field(default=None, ge=1)
     """Tokens in one forward and backward pass; a longer rollout goes alone. Unset: as many as the
-    [memory plan](gpu.md) has room for, up to 1,280 on a CPU and 8,192 on CUDA."""
+    [memory plan](gpu.md) has room for, up to 8,192 on CUDA and 1,280 on a CPU, or 2,560 there with long prompts."""
     recompute: Annotated[Recompute | None, MayChange] = None
     """Compute each layer again in the backward pass, which saves most activation memory for a third more time.
     `partly`, on a CPU, keeps the matrix products and attention, and saves half for a few percent more time.

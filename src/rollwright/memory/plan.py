@@ -4,6 +4,7 @@ import bisect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import product
 
 import psutil
 
@@ -166,19 +167,22 @@ def plan_memory(config: Config, workload: Workload, target: Target, size_of: Mea
 def _learner_choices(estimate: Estimate) -> list[tuple[int, Recompute]]:
     """List micro-batch sizes with or without recomputation, fastest first.
 
-    Recomputation costs a third more time, which a micro-batch does only when it is very small. The sizes are few, so
-    that a little more or less free memory seldom changes the layout, and with it the last bits of a rerun.
+    Recomputation costs a third more time, which a micro-batch does only when it is very small, and partial
+    recomputation costs less than halving one. The sizes are few, so that a little more or less free memory seldom
+    changes the layout, and with it the last bits of a rerun.
     """
     learner = estimate.config.learner
-    sizes: dict[Recompute, int] = {False: 1, "partly": 3} if estimate.can_recompute_partly else {False: 3}
-    sizes[True] = 5
+    usual = learner.tokens_on(estimate.target.device)
+    # Each micro-batch reads a shared prefix again. With short prompts, a CPU gains nothing by larger ones.
+    doubles = estimate.target.device == "cpu" and estimate.prompt_tokens > usual // 4
+    light: list[Recompute] = [False, "partly"] if estimate.can_recompute_partly else [False]
+    whole: list[Recompute] = [True]
     if learner.recompute is not None:
-        sizes = {learner.recompute: 5 if learner.recompute is True else 3}
-    return [
-        (learner.tokens_on(estimate.target.device) >> halved, recompute)
-        for recompute, count in sizes.items()
-        for halved in range(1 if learner.micro_batch_tokens else count)
-    ]
+        light, whole = ([], whole) if learner.recompute is True else ([learner.recompute], [])
+    if learner.micro_batch_tokens:
+        return [(usual, each) for each in light + whole]
+    sizes = [2 * usual] * doubles + [usual >> halved for halved in range(5)]
+    return [*product(sizes[:-2], light), *product(sizes, whole)]
 
 
 def _with_cache(plan: MemoryPlan, memory: int) -> MemoryPlan:
