@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollwright.rewards.graders import quantities
 from tests.rewards.grading import TURN_ENDS, check, is_right
 
 LENIENT = ["gsm8k", "math", "geo3k"]
@@ -416,3 +417,13 @@ def test_any_hedge_loses_the_verdict(one, other, hedge, name, data):
     response = hedge % tuple(data.draw(st.sampled_from(forms_of(each))) for each in (one, other))
     assert not is_right(name, response, str(one))
     assert not is_right(name, response, str(other))
+
+
+PIECES = [*"-\u2212\u2013\\$€£0123456789.¼¾⅐⅞^{}/, nmMe", "Minus ", "negative ", r"\frac", "cm", "circ", " million"]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join), st.integers(0, 3), st.integers(0, 30))
+def test_skipping_to_where_a_number_can_begin_finds_what_trying_everywhere_does(text, start, end):
+    everywhere = quantities._QUANTITY_OR_UNIT.finditer(text, start, end)
+    expected = [match.span() for match in everywhere if not match["unit"]]
+    assert [match.span() for match in quantities.quantities_in(text, start, end)] == expected

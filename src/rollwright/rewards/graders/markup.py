@@ -10,7 +10,7 @@ MARKUP = r"(?:[\s*_`$\"\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION M
 """A pattern for white space, or for one sign of emphasis, code, quotation or math mode."""
 
 _TURN_ENDS = re.compile(rf"(?:(?:{TURN_END})\s*)+")
-_EXCLAMATION = re.compile(r"(?<=\d)!++(?=[*_]*+(?:[ \t\r]*+$| [A-Z]))", re.MULTILINE)
+_EXCLAMATION = re.compile(r"!(?<=\d!)!*+(?=[*_]*+(?:[ \t\r]*+$| [A-Z]))", re.MULTILINE)
 _WRAPPED = re.compile(
     r"```\w*[ \t\r]*\n(?P<block>.+)```|(?P<sign>`{1,3}+|\*{1,3}+)(?P<line>[^`*]+)(?P=sign)", re.DOTALL
 )
@@ -18,7 +18,7 @@ _WRAPPED = re.compile(
 
 def without_turn_end(text: str) -> str:
     """The text without the end-of-turn tokens at its end, which a server or a log of responses may have left there."""
-    runs = list(_TURN_ENDS.finditer(text))
+    runs = list(_TURN_ENDS.finditer(text)) if text.rstrip().endswith((">", "]")) else []
     return text[: runs[-1].start()].rstrip() if runs and runs[-1].end() == len(text) else text
 
 

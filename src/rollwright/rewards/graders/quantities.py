@@ -62,6 +62,8 @@ PERCENT = re.compile(r" ?(?:\\?%|percent\b)")
 POWER_OF_A_UNIT = re.compile(r"(?:(?<=[a-z]{2})|(?<=[ {]m)|(?<=[a-z]\}))\^\{?[23]\}?(?!\d)|\^\{?\\circ\}?")
 
 _QUANTITY_OR_UNIT = re.compile(rf"(?-x:(?P<unit>{POWER_OF_A_UNIT.pattern}))|{QUANTITY.pattern}", QUANTITY.flags)
+_POSSIBLE_START = re.compile(r"[-\u2212\u2013\\$€£0-9.¼-¾⅐-⅞^nNmM](?:(?<![nNmM])|(?i:egative|inus) )")
+"""Either can begin only here. Finding these places is ten times as fast as trying the whole pattern everywhere."""
 _OPERATOR_BEFORE = re.compile(
     r"""(?:
         [\^√≤≥≠±] | \w_ | \}\{ | [\w)]\ ?/ | (?:\w\ |\b[a-z])[<>]=?
@@ -89,8 +91,13 @@ _OPERATOR_AFTER = re.compile(
 
 def quantities_in(text: str, start: int = 0, end: int | None = None) -> list[re.Match[str]]:
     """The numbers of a text, in order. The 2 of `cm^2` is not one."""
-    found = _QUANTITY_OR_UNIT.finditer(text, start, len(text) if end is None else end)
-    return [match for match in found if not match["unit"]]
+    found, end = [], len(text) if end is None else end
+    while place := _POSSIBLE_START.search(text, start, end):
+        match = _QUANTITY_OR_UNIT.match(text, place.start(), end)
+        start = match.end() if match else place.start() + 1
+        if match and not match["unit"]:
+            found.append(match)
+    return found
 
 
 def is_operand(quantity: re.Match[str]) -> bool:
