@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import random
 import tempfile
+import threading
+import time
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -375,3 +377,23 @@ def check(log, buffer, settings):
         )
         assert len(set(group.scores)) > 1 if settings["filter"] else len(group.scores) > 1
         assert all(each.response == "abcdefghijklmnopqrstuvwxy"[: each.length] for each in group.rollouts)
+
+
+async def test_a_halt_keeps_the_rollouts_whose_text_is_being_decoded(monkeypatch):
+    is_decoding, decode_batch = threading.Event(), Chat.decode_batch
+
+    def slowly(chat, batch):
+        is_decoding.set()
+        time.sleep(0.05)
+        return decode_batch(chat, batch)
+
+    monkeypatch.setattr(Chat, "decode_batch", slowly)
+    engine = by_group(rest=150)
+    producer = make_producer(engine, overlaps=True, samples_per_prompt=8, max_staleness=1)
+    filling = asyncio.create_task(producer.fill(0))
+    assert await asyncio.to_thread(is_decoding.wait, 20)
+    filling.cancel()
+    await producer.halt()
+    batch = await take(producer, engine, 0)
+    assert [len(each.response) for group in batch.groups for each in group.rollouts] == [150] * 16
+    assert engine.made == 150 * 16

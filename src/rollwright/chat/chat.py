@@ -59,9 +59,9 @@ class Chat:
     generation: Mapping[str, Any] = field(default_factory=dict)
     """The model's generation_config.json."""
 
-    def read(self, prompt: Prompt) -> Segment:
-        """Return the prompt as the model's context, with its images' tokens and pixels."""
-        rendered = self.render(prompt)
+    def read(self, prompt: Prompt, rendered: str | None = None) -> Segment:
+        """Return the prompt as the model's context, with its images' tokens and pixels. `rendered` is its text."""
+        rendered = self.render(prompt) if rendered is None else rendered
         try:
             return self.read_text(rendered, prompt.images)
         except InputError as error:
@@ -120,11 +120,21 @@ class Chat:
     def encode(self, rendered: str) -> Ids:
         return np.array(self.tokenizer.encode(rendered, add_special_tokens=False, verbose=False), np.int32)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens stay, since some models mark their reasoning with them. Unknown ids give no text."""
+    def decode(self, ids: Sequence[int] | Ids) -> str:
+        """Special tokens stay, since some models mark their reasoning with them. Unknown ids give no text.
+
+        Any thread may call it.
+        """
         given = np.asarray(ids, np.int64)  # the tokenizer would look at a list's items one by one
         known = given[given < self._vocabulary_size]
         return str(self.tokenizer.decode(known, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def decode_batch(self, batch: Sequence[Ids]) -> list[str]:
+        """Do as `decode` does for each, and where the tokenizer can, let other threads run meanwhile."""
+        if not self._decodes_in_rust:
+            return [self.decode(ids) for ids in batch]
+        lists = [ids.tolist() for ids in batch]  # it passes over unknown ids
+        return list(self.tokenizer.backend_tokenizer.decode_batch(lists, skip_special_tokens=False))
 
     def describe(self, prompt: Prompt) -> Iterator[str]:
         """Yield lines for the start of a run, on what is unusual in how the model reads this prompt or ends a turn."""
@@ -166,7 +176,7 @@ class Chat:
         # A token covers at least a byte, bar a leading space that some tokenizers add, so most need no tokenizing.
         if in_images is not None and 2 * len(rendered.encode()) + in_images <= most:
             return None
-        length = self.proven_over(rendered, most) or len(self.read(prompt).ids)
+        length = self.proven_over(rendered, most) or len(self.read(prompt, rendered).ids)
         if length > most and limit is None:
             raise InputError(
                 f"The prompt at {prompt.id} has {length:,} tokens, and the limit is {most:,} where the model states "
@@ -251,6 +261,15 @@ class Chat:
         """The BOS token if the tokenizer begins a text with it, and otherwise nothing."""
         adds_bos = self.tokenizer.encode("a")[:1] == [self.tokenizer.bos_token_id]
         return str(self.tokenizer.bos_token) if adds_bos else ""
+
+    @cached_property
+    def _decodes_in_rust(self) -> bool:
+        """An image processor may change the tokenizer's padding, which fails while another thread is inside it."""
+        from transformers import TokenizersBackend
+
+        own = type(self.tokenizer)
+        is_plain = all(getattr(own, name, None) is getattr(TokenizersBackend, name) for name in ("decode", "_decode"))
+        return is_plain and self.images is None
 
     @cached_property
     def _vocabulary_size(self) -> int:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack, nullcontext
+from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -43,7 +43,8 @@ class RolloutTasks:
     def __init__(self, pipeline: Pipeline, config: RolloutConfig) -> None:
         self._pipeline, self._config = pipeline, config
         self._tasks: dict[PendingGroup, dict[int, asyncio.Task[None]]] = {}
-        self._requests: set[asyncio.Future[None]] = set()
+        self._requests = 0
+        self._in_hand = _InHand()
         self._scoring: set[PendingGroup] = set()
         self._finished: list[PendingGroup] = []
         self._changed = asyncio.Event()
@@ -100,8 +101,9 @@ class RolloutTasks:
         """Pause the engine, and let the requests that it aborts hand in their tokens."""
         self.gate.shut()
         await self._pipeline.engine.pause()
-        if self._requests:
-            await asyncio.wait(self._requests, timeout=_GRACE_SECONDS)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_GRACE_SECONDS):
+                await self._in_hand.none.wait()
         self._finished = []
 
     def cancel(self, group: PendingGroup) -> None:
@@ -157,8 +159,8 @@ class RolloutTasks:
             rollout = await self._run_agent(group, attempt)
             if rollout.error is not None:
                 return rollout
-            has_grown = rollout.length > (so_far.length if so_far else 0)
-            if rollout.finish_reason != "abort" or (self._config.partial and has_grown):
+            had = so_far.length if so_far else 0
+            if rollout.finish_reason != "abort" or (self._config.partial and rollout.length > had):
                 group.rollouts[sample] = rollout
             elif self.gate.is_open:
                 return _failed(attempt, _CUT_OFF)
@@ -166,14 +168,16 @@ class RolloutTasks:
 
     async def _run_agent(self, group: PendingGroup, attempt: Attempt) -> Rollout:
         agent = self._pipeline.agent
-        call_engine = self._call_engine if agent.can_be_interrupted else self._call_engine_across_pauses
         try:
             async with AsyncExitStack() as held:
                 for limit in self._pipeline.limits:
                     with span("queued") if limit.locked() else nullcontext():
                         await held.enter_async_context(limit)
                 async with self.gate.deadline(self._config.timeout):
-                    return await agent(attempt, partial(call_engine, group))
+                    if not agent.can_be_interrupted:
+                        return await agent(attempt, partial(self._call_engine_across_pauses, group))
+                    with self._in_hand:  # until its text is decoded
+                        return await agent(attempt, partial(self._call_engine, group))
         except RunError:
             raise
         except TimeoutError:
@@ -185,16 +189,14 @@ class RolloutTasks:
         began = time.time()
         if not self._requests:
             self._busy_since = began
-        returned = asyncio.get_running_loop().create_future()
-        self._requests.add(returned)
+        self._requests += 1
         try:
             generation = await self._pipeline.engine.generate(request)
         except RunError as fatal:  # an agent might catch it
             self._fail(fatal)
             raise
         finally:
-            self._requests.remove(returned)
-            returned.set_result(None)
+            self._requests -= 1
             if not self._requests:
                 self.generating_seconds += time.time() - self._busy_since
         _record_phases(began, request, generation)
@@ -210,7 +212,8 @@ class RolloutTasks:
             if not self.gate.is_open:
                 with span("paused"):
                     await self.gate.opened()
-            more = await self._call_engine(group, request.after(whole))
+            with self._in_hand:
+                more = await self._call_engine(group, request.after(whole))
             if more.finish_reason == "abort" and not more.ids and self.gate.is_open:
                 raise ConnectionAbortedError(_CUT_OFF)
             whole = whole.then(more)
@@ -230,6 +233,24 @@ class RolloutTasks:
     def _fail(self, fatal: Exception) -> None:
         self._error = self._error or fatal
         self._changed.set()
+
+
+class _InHand:
+    """Counts the blocks whose tokens have not reached their group or their agent yet."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self.none = asyncio.Event()
+        self.none.set()
+
+    def __enter__(self) -> None:
+        self._count += 1
+        self.none.clear()
+
+    def __exit__(self, *_: object) -> None:
+        self._count -= 1
+        if not self._count:
+            self.none.set()
 
 
 def _record_phases(began: float, request: Request, generation: Generation) -> None:
