@@ -25,7 +25,7 @@ from rollwright.runs.exports import exporting_to
 from rollwright.runs.folder import RunFolder
 from rollwright.runs.metrics import step_metrics
 from rollwright.runs.terminal import Terminal
-from rollwright.runtime.event_loop import run_blocking
+from rollwright.runtime.event_loop import collecting_afterwards, run_blocking
 from rollwright.runtime.fingerprints import own_changes_ignored
 from rollwright.runtime.stopping import Stop
 
@@ -156,10 +156,11 @@ async def run_loop(parts: Parts, stop: Stop, start: int, last: int) -> None:
             watch = await parts.recorder.begin(step)
 
             # The engine generates until a batch is complete, and then pauses. What is unfinished stays in the buffer.
-            with watch.time("rollout"):
+            with watch.time("rollout"), collecting_afterwards():
                 await stop.unless_requested(producer.fill(version))
                 await producer.pause_engine()
                 rollouts = producer.take(version)
+            parts.recorder.write_ahead(step, rollouts)
 
             # The learner updates. An engine with devices of its own works on the next batch meanwhile; another sleeps.
             with watch.time("learn"):

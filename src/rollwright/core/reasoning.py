@@ -1,5 +1,6 @@
 """Tell a model's reasoning from its answer, by the markers of its own format."""
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -57,9 +58,16 @@ def format_in(text: str) -> ReasoningFormat:
 
 def split_reasoning(response: str, form: ReasoningFormat | None = None, *, opened: bool = False) -> tuple[str, str]:
     """Return a response's reasoning and its answer. Where the model's format is not known, the text shows it."""
+    if not opened and form is not None and not any(marker.search(response) for marker in _markers(form)):
+        return "", response.strip()
     own, rest = (form or format_in(response)).split(response, opened=opened)
     tagged, answer = THINK_TAGS.split(rest)
     return f"{own}\n{tagged}".strip(), answer
+
+
+@functools.cache
+def _markers(form: ReasoningFormat) -> list[re.Pattern[str]]:
+    return [re.compile(marker, re.DOTALL) for marker in {*form, *THINK_TAGS}]
 
 
 def _last(pattern: str, text: str) -> re.Match[str] | None:

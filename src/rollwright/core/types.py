@@ -219,7 +219,7 @@ class Segment:
             raise ValueError(f"a segment's ids, mask, logprobs and versions must line up; their lengths are {lengths}")
         if self.routes is not None and len(self.routes) != len(self.ids) - 1:
             raise ValueError(f"a segment of {len(self.ids)} tokens cannot have routes for {len(self.routes)}")
-        if self.mask[:1].any():
+        if lengths[0] and self.mask[0]:
             raise ValueError("a segment's first token has no context, so it cannot be trained")
 
     @classmethod
@@ -241,7 +241,8 @@ class Segment:
 
     def masked_before(self, version: int) -> "Segment":
         """A copy with no loss on the tokens that older weights than `version` sampled."""
-        return replace(self, mask=self.mask & (self.versions >= version))
+        mask = self.mask if version <= NOT_SAMPLED else self.mask & (self.versions >= version)
+        return Segment(self.ids, mask, self.logprobs, self.versions, self.pixels, self.routes)
 
     @property
     def trained_tokens(self) -> int:
@@ -311,7 +312,14 @@ class Rollout:
 
     @property
     def response_ids(self) -> list[int]:
-        return [token for segment in self.segments for token in segment.ids[segment.mask].tolist()]
+        return self.sampled("ids")
+
+    def sampled(self, array: Literal["ids", "logprobs", "versions"]) -> list[Any]:
+        """Return the entries of one of the segments' arrays for the tokens that are trained."""
+        values: list[Any] = []
+        for segment in self.segments:
+            values += getattr(segment, array)[segment.mask].tolist()
+        return values
 
     def without_bulk(self) -> "Rollout":
         """A copy without the routes and pixel arrays, which only the engine and the learner need."""

@@ -48,10 +48,14 @@ class PromptOrder:
 
     def next_usable(self, start: int) -> int:
         """Return the first place from `start` on whose prompt there is no reason to skip."""
+        return self.draw(start)[0]
+
+    def draw(self, start: int) -> tuple[int, Prompt]:
+        """Return the next usable place, and its prompt."""
         for place in range(start, start + _MAX_SKIPPED):
-            reason = self._skip_reason(self[place])
+            reason = self._skip_reason(prompt := self[place])
             if reason is None:
-                return place
+                return place, prompt
             if not self._has_warned:
                 log.warning("%s It is left out, and the metric data/skipped counts such prompts.", reason)
                 self._has_warned = True
@@ -59,6 +63,8 @@ class PromptOrder:
 
     def _turn(self, place: int) -> tuple[int, int]:
         """Return whose turn it is, and how many it had before. Turn k falls at the time (k + 1/2) / share."""
+        if len(self._shares) == 1:
+            return 0, place
         half, sources = Fraction(1, 2), range(len(self._shares))
         had = [math.floor(max(0, place - len(sources)) * share + half) for share in self._shares]
         while True:

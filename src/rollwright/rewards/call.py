@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from decimal import Decimal
 from itertools import takewhile
 from typing import Any
@@ -33,14 +33,14 @@ class Notes:
         self.log_extra(name, [value] * len(self.parts))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call:
     kwargs: Mapping[str, Any]
     args: Sequence[Any] = ()
     size: int | None = None
     """How many results it must return. None: one, and not in a list."""
     score_key: str = "score"
-    notes: Notes = field(default_factory=lambda: Notes(0))
+    notes: Notes | None = None
 
     def read(self, result: Any) -> list[Reward | None]:
         """Return a reward for each rollout of the call. None says that the function does not apply to it."""
@@ -52,7 +52,7 @@ class Call:
                 raise ValueError(
                     f"a reward for {self.size} responses must be a list of as many, but is {_shown(result)}"
                 )
-            noted = self.notes.parts or [{}] * self.size
+            noted = self.notes.parts if self.notes else [{}] * self.size
             return [
                 None if each is None else _to_reward(each, self.score_key, parts)
                 for each, parts in zip(results, noted, strict=True)

@@ -13,7 +13,7 @@ from rollwright.rewards.slime import Sample
 from rollwright.runtime.plugins import Parameters
 
 
-@dataclass(frozen=True)
+@dataclass
 class CallInputs:
     """All that a call is made from."""
 
@@ -67,9 +67,9 @@ def _own_group(given: CallInputs) -> Call:
 
 def _aliases(given: CallInputs, written: Mapping[str, Any]) -> dict[str, Any]:
     """Return the aliases that the function names. They are left out of `**kwargs`, which has their values already."""
-    offered = {f"model_{name}": value for name, value in written.items() if name.startswith(("answer", "reasoning"))}
-    offered["row"] = dict(given.prompt.columns)
-    return {name: value for name, value in offered.items() if name in given.parameters.named}
+    named = given.parameters.named
+    offered = {alias: written[name] for alias in named if (name := _ALIASES.get(alias, "")) in written}
+    return offered | {"row": dict(given.prompt.columns)} if "row" in named else offered
 
 
 def _columns_meant(given: CallInputs, *, plural: bool) -> dict[str, Any]:
@@ -182,6 +182,7 @@ def _plural(singles: Any) -> dict[str, list[Any]]:
     return {f"{name}s": [row[name] for row in rows] for name in rows[0]}
 
 
+_ALIASES = {f"model_{name}": name for name in ("answer", "reasoning", "answers", "reasonings")}
 _OF_ROW = ("label", "prompt", "extra_info", "row")
 _OF_ROLLOUT = ("response", "answer", "reasoning", "rollout", "conversation", "state", "model_answer", "model_reasoning")
 _OF_GROUP = tuple(f"{name}s" for name in _OF_ROLLOUT)

@@ -69,11 +69,12 @@ class Buffer:
         """Add a group of `size` rollouts for the next prompt, or for the oldest expired one if `tail` is set."""
         if tail:
             position = self.expired.pop(0)
+            prompt = order[position]
         else:
-            position = order.next_usable(self.cursor)
+            position, prompt = order.draw(self.cursor)
             self.skipped += position - self.cursor
             self.cursor = position + 1
-        group = PendingGroup(self.ledger.draw(), position, order[position], [None] * size, tail)
+        group = PendingGroup(self.ledger.draw(), position, prompt, [None] * size, tail)
         self.groups.append(group)
         return group
 

@@ -90,7 +90,9 @@ class Producer:
         self._classify(buffer.groups)
         self._failure_rate.check()
         self._watches_cut_off = False  # from here on, the steps' metrics show it
-        completed = sorted(buffer.with_status("completed"), key=lambda group: group.priority(version))
+        completed = buffer.with_status("completed")
+        if len(completed) > self._config.prompts_per_step:
+            completed.sort(key=lambda group: group.priority(version))
         left_over = set(completed[self._config.prompts_per_step :])
         self._handed_out = {}
         for group in buffer.groups:

@@ -26,7 +26,7 @@ from rollwright.data.order import PromptOrder
 from rollwright.rollout.buffer import Buffer, PendingGroup
 from rollwright.rollout.ledger import Ledger
 from rollwright.rollout.tensor_file import LazyArray, write_tensors
-from rollwright.runs.files import FORMAT_VERSION, require_known_format, to_json, whole_file
+from rollwright.runs.files import FORMAT_VERSION, require_known_format, to_compact_json, to_json, whole_file
 
 log = logging.getLogger(__name__)
 
@@ -114,18 +114,19 @@ class _Writer:
     """Turns rollouts into JSON, and gathers their arrays. What rollouts share is written once."""
 
     def __init__(self) -> None:
-        self._arrays: dict[str, LazyArray] = {}
+        self._arrays: dict[str, NDArray[Any] | LazyArray] = {}
         self._pixels: dict[Pixels, Json] = {}
         self._pieces: dict[Piece, str] = {}
         self._lost: set[str] = set()
 
     def write(self, path: Path, index: Json) -> None:
-        text = json.dumps(index | {"pixels": list(self._pixels.values())})
+        text = to_compact_json(index | {"pixels": list(self._pixels.values())})
         # `lost` comes last, since only writing the pieces shows which of them are gone.
         lost = LazyArray(
             (len(self._arrays),), np.dtype(bool), lambda: np.array([name in self._lost for name in self._arrays], bool)
         )
-        arrays = self._arrays | {"index": LazyArray.of(np.frombuffer(text.encode(), np.uint8)), "lost": lost}
+        arrays = self._arrays.copy()
+        arrays["index"], arrays["lost"] = np.frombuffer(text, np.uint8), lost
         with whole_file(path) as draft:
             write_tensors(draft, arrays, {"format_version": str(FORMAT_VERSION)})
         if self._lost:
@@ -194,7 +195,7 @@ class _Writer:
 
     def _array(self, array: NDArray[Any]) -> str:
         name = str(len(self._arrays))
-        self._arrays[name] = LazyArray.of(array)
+        self._arrays[name] = array
         return name
 
 

@@ -1,5 +1,6 @@
 """Write files that a kill or a full disk cannot leave half done, and that state their format."""
 
+import functools
 import json
 import math
 import operator
@@ -11,6 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import pydantic_core
+
 from rollwright.core.errors import InputError
 
 FORMAT_VERSION = 1
@@ -20,10 +23,28 @@ _FIRST_BYTES = 512
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Encode a value as strict JSON. What JSON cannot hold becomes null, or a description of it."""
-    return json.dumps(_finite(value), indent=indent, default=_describe)
+    try:
+        return _strict_encoder(indent).encode(value)
+    except ValueError:  # few values hold a NaN, and looking for one takes longer than encoding
+        return json.dumps(_finite(value), indent=indent, default=_describe)
 
 
-def _describe(value: object) -> str:
+def to_compact_json(plain: Any) -> bytes:
+    """Encode lists, dicts, numbers and text with no spaces, several times as fast as the standard library does."""
+    try:
+        return pydantic_core.to_json(plain)
+    except pydantic_core.PydanticSerializationError:  # a text with a lone surrogate, which UTF-8 cannot hold
+        return json.dumps(plain, separators=(",", ":")).encode()
+
+
+@functools.cache
+def _strict_encoder(indent: int | None) -> json.JSONEncoder:
+    return json.JSONEncoder(indent=indent, default=_describe, allow_nan=False)
+
+
+def _describe(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
     return f"<{len(value)} bytes>" if isinstance(value, bytes) else re.sub(r" at 0x\w+>$", ">", repr(value))
 
 
@@ -65,8 +86,16 @@ def write_versioned(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def write_whole(path: Path, lines: Iterable[str]) -> None:
-    with whole_file(path) as draft, draft.open("w", encoding="utf-8") as file:
+    write_draft(path, lines).replace(path)
+
+
+def write_draft(path: Path, lines: Iterable[str]) -> Path:
+    """Put the lines on disk in a hidden file, and return that. The caller renames it to `path`."""
+    draft = _hidden_sibling(path, "draft")
+    with draft.open("w", buffering=1 << 17, encoding="utf-8") as file:
         file.writelines(line + "\n" for line in lines)
+    sync(draft)
+    return draft
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import pydantic_core
 from PIL import Image
 
 from rollwright.core.types import Fate, Group, Rollout
-from rollwright.runs.files import sync, to_json, whole_file, write_whole
+from rollwright.runs.files import sync, to_json, whole_file, write_draft, write_whole
 from rollwright.runs.jsonl import Row, read_rows
 
 Log = Literal["metrics", "eval", "ledger"]
@@ -21,6 +21,8 @@ KINDS = ("train", "dropped", "eval")
 ROLLOUT_FILE = re.compile(r"(train|dropped|eval)_rollout_(\d+)\.jsonl")
 PER_TOKEN = ("response_ids", "logprobs", "versions")
 """The columns of a rollout's row that have a number for each token."""
+Drafts = dict[Path, Path]
+"""Hidden files, each with the path that it is to be renamed to."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,8 @@ class Logs:
     def read(self, log: Log) -> Iterator[Row]:
         return read_rows(self._path(log), strict=True)
 
-    def record_rollouts(self, kind: str, step: int, groups: Iterable[tuple[Group, Mapping[str, Any]]]) -> None:
-        """Write a row for each rollout. Each group comes with further columns for its rows."""
+    def draft_rollouts(self, kind: str, step: int, groups: Iterable[tuple[Group, Mapping[str, Any]]]) -> Drafts:
+        """Write a row for each rollout, in a hidden file. Each group comes with further columns for its rows."""
         path = self.folder / "rollouts" / f"{kind}_rollout_{step}.jsonl"
         path.parent.mkdir(exist_ok=True)
         store = functools.lru_cache(64)(self._store_image)  # a group's rollouts have the same ones
@@ -44,7 +46,7 @@ class Logs:
             for group, columns in groups
             for rollout in group.rollouts
         )
-        write_whole(path, map(_rollout_line, rows))
+        return {write_draft(path, map(_rollout_line, rows)): path}
 
     def flush(self) -> None:
         """Put the rows on disk, so that a power cut cannot leave a checkpoint ahead of those that lead up to it."""
@@ -93,7 +95,7 @@ def ledger_row(step: int, fate: Fate) -> Row:
 
 
 def rollout_row(group: Group, rollout: Rollout) -> Row:
-    reward, segments, episode = rollout.reward, rollout.segments, rollout.episode
+    reward, episode = rollout.reward, rollout.episode
     row: Row = {
         "group_id": group.id,
         "rollout_id": rollout.id,
@@ -109,8 +111,8 @@ def rollout_row(group: Group, rollout: Rollout) -> Row:
         "finish_reason": rollout.finish_reason,
         "max_length": rollout.max_length,
         "response_ids": rollout.response_ids,
-        "logprobs": [logprob for segment in segments for logprob in segment.logprobs[segment.mask].tolist()],
-        "versions": [version for segment in segments for version in segment.versions[segment.mask].tolist()],
+        "logprobs": rollout.sampled("logprobs"),
+        "versions": rollout.sampled("versions"),
     }
     if episode:
         row |= {"conversations": episode.conversations, "counts": episode.counts, "replies": episode.replies}

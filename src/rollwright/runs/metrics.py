@@ -113,6 +113,7 @@ def _rollout_metrics(groups: Sequence[Group]) -> Metrics:
     """A rollout without a reward has no score to be averaged. It was not shown to be right, so accuracy counts it."""
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
+    lengths = [rollout.length for rollout in rollouts]
     scores, metrics = [reward.score for reward in rewards], {}
     if rewards:
         metrics = {"reward/mean": fmean(scores), "reward/std": pstdev(scores)}
@@ -123,8 +124,8 @@ def _rollout_metrics(groups: Sequence[Group]) -> Metrics:
         "reward/raised": sum(any(name.rpartition("/")[2] == "raised" for name in each.parts) for each in rewards),
         **{f"reward/parts/{name}": fmean(values) for name, values in part_values(rewards).items()},
         "response/count": len(rollouts),
-        "response/mean_length": fmean(rollout.length for rollout in rollouts),
-        "response/max_length": max(rollout.length for rollout in rollouts),
+        "response/mean_length": fmean(lengths),
+        "response/max_length": max(lengths),
         "response/truncated": fmean(rollout.finish_reason == "length" for rollout in rollouts),
         **_agent_metrics(rollouts),
     }
@@ -143,12 +144,13 @@ def _agent_metrics(rollouts: Sequence[Rollout]) -> Metrics:
 
 
 def _staleness_metrics(version: int, groups: Sequence[Group]) -> Metrics:
-    staleness = version - np.concatenate([group.versions for group in groups])
     segments = [segment for group in groups for rollout in group.rollouts for segment in rollout.segments]
+    versions = [segment.versions[segment.mask] for segment in segments]
+    staleness = version - np.concatenate([np.empty(0, np.int32), *versions])
     return {
         "staleness/mean": float(staleness.sum() / max(1, len(staleness))),
         "staleness/max": int(staleness.max(initial=0)),
-        "staleness/mixed": fmean(len(np.unique(each.versions[each.mask])) > 1 for each in segments),
+        "staleness/mixed": fmean([len(set(each.tolist())) > 1 for each in versions]),
     }
 
 

@@ -1,26 +1,33 @@
 """Write each result to the run folder, show it, and pass it on to trackers and callbacks."""
 
+import asyncio
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from rollwright.core.errors import safe_excerpt
+from rollwright.core.errors import RunError, safe_excerpt
 from rollwright.core.types import Group, Reward, RolloutBatch
 from rollwright.runs.advice import MIN_STEPS, WINDOW, advise, constant_parts
 from rollwright.runs.callbacks import Callbacks
 from rollwright.runs.config import LogConfig, is_due
 from rollwright.runs.folder import RunFolder
 from rollwright.runs.jsonl import numbers_in
-from rollwright.runs.logs import ledger_row
+from rollwright.runs.logs import Drafts, ledger_row
 from rollwright.runs.metrics import Metrics, Stopwatch, evaluation_metrics
 from rollwright.runs.terminal import Terminal, counted
 from rollwright.runs.tracefile import TraceWriter
 from rollwright.runs.trackers import Tracker, send_to_tensorboard, send_to_wandb
+from rollwright.runtime.threads import in_thread
 from rollwright.runtime.trace import Recording
 
 log = logging.getLogger(__name__)
+
+_WRITE_SECONDS = 3600.0
+_CLOSE_SECONDS = 20.0
+"""A run that ends in the middle of a step waits so long for the writing, which it has no more use for."""
 
 
 class Recorder:
@@ -49,6 +56,7 @@ class Recorder:
         self._reward_parts = reward_parts
         self._first_rewards: list[Reward] = []
         self._step: int | None = None
+        self._writing: Future[Drafts] | None = None
         self.last_step: int | None = None
         """The last step that this process recorded whole. No later one may be saved, or the logs would have a gap."""
 
@@ -69,6 +77,13 @@ class Recorder:
     def close(self) -> None:
         for tracker in self._trackers:
             tracker.close()
+        if self._writing is not None:
+            try:
+                for draft in self._writing.result(_CLOSE_SECONDS):
+                    draft.unlink(missing_ok=True)
+            except Exception as error:  # it must not hide why the run ends
+                log.warning("The last rollouts could not be written: %r", error)
+                return
         self._write_spans()
 
     async def begin(self, step: int) -> Stopwatch:
@@ -78,14 +93,28 @@ class Recorder:
             await self.profile(self._folder.path / "profiles" / f"step-{step}")
         return Stopwatch()
 
+    def write_ahead(self, step: int, batch: RolloutBatch) -> None:
+        """Write a batch's rollouts and spans on another thread while it is learned. `step` puts the files in place."""
+        logs, spans = self._folder.logs, self.spans.drain() if self.spans else []
+
+        def write() -> Drafts:
+            drafts: Drafts = {}
+            if is_due(step, self._config.rollouts_every):
+                drafts |= logs.draft_rollouts("train", step, ((group, {}) for group in batch.groups))
+                dropped = [fate for fate in batch.fates if fate.name != "trained"]
+                if dropped:
+                    with_fates = ((fate.group, {"fate": fate.name, "reason": fate.reason}) for fate in dropped)
+                    drafts |= logs.draft_rollouts("dropped", step, with_fates)
+            if spans:
+                self._trace.write(step, spans)
+            return drafts
+
+        self._writing = in_thread(write)
+
     async def step(self, step: int, batch: RolloutBatch, metrics: Metrics) -> None:
+        """Record a step whose batch was given to `write_ahead`."""
         logs = self._folder.logs
-        if is_due(step, self._config.rollouts_every):
-            logs.record_rollouts("train", step, ((group, {}) for group in batch.groups))
-            dropped = [fate for fate in batch.fates if fate.name != "trained"]
-            if dropped:
-                with_fates = ((fate.group, {"fate": fate.name, "reason": fate.reason}) for fate in dropped)
-                logs.record_rollouts("dropped", step, with_fates)
+        await self._finish_writing()
         logs.append("ledger", (ledger_row(step, fate) for fate in batch.fates))
         self._write_spans()
         logs.append("metrics", [metrics])
@@ -106,7 +135,8 @@ class Recorder:
         """`results` has each held-out set's groups, by its name."""
         if self._config.rollouts_every:
             named = ((group, {"dataset": name}) for name, groups in results.items() for group in groups)
-            self._folder.logs.record_rollouts("eval", step, named)
+            self._writing = in_thread(lambda: self._folder.logs.draft_rollouts("eval", step, named))
+            await self._finish_writing()
         rows = [{"step": step, "dataset": name, **evaluation_metrics(groups)} for name, groups in results.items()]
         self._folder.logs.append("eval", rows)
         for row, groups in zip(rows, results.values(), strict=True):
@@ -114,6 +144,18 @@ class Recorder:
             warn_of_failures(groups)
             self._track(row, f"eval/{row['dataset']}/")
             await self._callbacks.tell("evaluation", row, groups)
+
+    async def _finish_writing(self) -> None:
+        """Wait for the other thread, raise its error if it had one, and give its files their names."""
+        assert self._writing is not None
+        await asyncio.wait([written := asyncio.wrap_future(self._writing)], timeout=_WRITE_SECONDS)
+        if not written.done():
+            raise RunError(
+                f"Writing the rollouts to {self._folder.path} took over {_WRITE_SECONDS:g} s. Check its disk."
+            )
+        self._writing = None
+        for draft, path in written.result().items():
+            draft.replace(path)
 
     def _advise(self, metrics: Metrics, groups: Sequence[Group]) -> None:
         """Warn of what the latest steps show to be wrong, once for each topic."""

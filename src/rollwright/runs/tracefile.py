@@ -11,14 +11,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from rollwright.runs.files import FORMAT_VERSION
+from rollwright.runs.files import FORMAT_VERSION, to_compact_json
 from rollwright.runs.jsonl import Row, offset_of_step, rows_of_step
 from rollwright.runtime.trace import Span
 
 FILE = "trace.json"
 _FIRST = {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": "rollouts"}, "format_version": FORMAT_VERSION}
 _HEAD, _FOOT = f"[{json.dumps(_FIRST)}\n".encode(), b"]\n"
-_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 
 
 class TraceWriter:
@@ -45,10 +44,10 @@ class TraceWriter:
     def write(self, step: int, spans: Sequence[Span]) -> None:
         if not self.path.exists():
             self.roll_back(step)
-        lines = "".join(f",{_ENCODER.encode({'step': step, **event})}\n" for event in self._events(spans))
+        lines = b"".join(b",%b\n" % to_compact_json({"step": step, **event}) for event in self._events(spans))
         with self.path.open("r+b") as file:
             file.seek(-len(_FOOT), os.SEEK_END)
-            file.write(lines.encode() + _FOOT)
+            file.write(lines + _FOOT)
 
     def _events(self, spans: Sequence[Span]) -> Iterator[Row]:
         rollouts: dict[str, list[Span]] = defaultdict(list)

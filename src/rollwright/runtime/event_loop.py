@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import gc
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 _OBJECTS_PER_COLLECTION = 50_000
 """At Python's 700, the collector takes a quarter of the time once thousands of tasks wait."""
+_OBJECTS_PER_STEP = 1_000_000
+"""A rollout in flight has over a hundred, and hardly any of them needs the collector."""
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -32,21 +34,31 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
         finally:
             ended.set_result(None)
 
+    with _collecting_after(_OBJECTS_PER_COLLECTION), dispatcher.serving(until=ended) as wait:
+        start_thread(run)
+        try:
+            wait()
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # the loop is closed
+                loop.call_soon_threadsafe(task.cancel)
+            wait()
+            raise
+    return task.result()
+
+
+def collecting_afterwards() -> contextlib.AbstractContextManager[None]:
+    """Put off garbage collection until after a block, when its tasks have ended and most of their objects are gone."""
+    return _collecting_after(_OBJECTS_PER_STEP)
+
+
+@contextlib.contextmanager
+def _collecting_after(objects: int) -> Iterator[None]:
     usual = gc.get_threshold()
-    gc.set_threshold(usual[0] and max(usual[0], _OBJECTS_PER_COLLECTION), *usual[1:])
+    gc.set_threshold(usual[0] and max(usual[0], objects), *usual[1:])  # 0 turns the collector off
     try:
-        with dispatcher.serving(until=ended) as wait:
-            start_thread(run)
-            try:
-                wait()
-            except BaseException:
-                with contextlib.suppress(RuntimeError):  # the loop is closed
-                    loop.call_soon_threadsafe(task.cancel)
-                wait()
-                raise
+        yield
     finally:
         gc.set_threshold(*usual)
-    return task.result()
 
 
 def start_task(tasks: set[asyncio.Task[T]], work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
@@ -55,6 +67,12 @@ def start_task(tasks: set[asyncio.Task[T]], work: Coroutine[Any, Any, T]) -> asy
     tasks.add(task)
     task.add_done_callback(tasks.discard)
     return task
+
+
+def settle(future: asyncio.Future[Any], result: object = None) -> None:
+    """Give a future its result, unless whoever awaited it has been cancelled."""
+    if not future.done():
+        future.set_result(result)
 
 
 async def uncancellable(work: Coroutine[Any, Any, T]) -> T:

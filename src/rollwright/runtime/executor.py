@@ -1,6 +1,7 @@
 """Call a user's function under a deadline, and report a failure in one form. All kinds of plugin go through here."""
 
 import asyncio
+import contextlib
 import inspect
 import operator
 import signal
@@ -13,9 +14,9 @@ from typing import Any
 
 from rollwright.core.errors import CallFailed, Stopped
 from rollwright.runtime.dispatcher import dispatcher
-from rollwright.runtime.event_loop import uncancellable
+from rollwright.runtime.event_loop import settle, uncancellable
 from rollwright.runtime.plugins import Parameters, code_of, is_async, is_builtin, load_plugin, name_of
-from rollwright.runtime.threads import Limits, PlainThread, UserCall, current_call
+from rollwright.runtime.threads import Inbox, Limits, PlainThread, UserCall, current_call
 
 __all__ = ["Executor", "Limits", "NeedsMainThread", "PlainThread"]
 
@@ -77,12 +78,11 @@ class Executor:
         return call
 
     async def _wait(self, call: UserCall) -> Any:
-        ended = asyncio.wrap_future(call.ended)
         try:
-            await asyncio.shield(ended)
+            await _end_of(call)
         except asyncio.CancelledError:
             call.cancel()
-            await uncancellable(asyncio.wait([ended]))
+            await uncancellable(asyncio.wait([_end_of(call)]))
             raise
         return self._result(call)
 
@@ -97,6 +97,19 @@ class Executor:
         if error is not None:
             raise CallFailed.raised(self._title, error) from error
         return result
+
+
+def _end_of(call: UserCall) -> asyncio.Future[None]:
+    """Return a future that is done once the call has ended. Cancelling the future leaves the call alone."""
+    loop = asyncio.get_running_loop()
+    ended = loop.create_future()
+    call.ended.add_done_callback(partial(_announce, Inbox.of(loop), ended))
+    return ended
+
+
+def _announce(inbox: Inbox, ended: asyncio.Future[None], _: object) -> None:
+    with contextlib.suppress(RuntimeError):  # the loop is closed
+        inbox.put(settle, ended)
 
 
 def _watching_signals(start: Callable[[], Any]) -> Any:

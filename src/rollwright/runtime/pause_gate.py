@@ -1,8 +1,7 @@
 """Whether work may go on, and deadlines that stand still while it may not."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from typing import Any
 
 
 class PauseGate:
@@ -34,11 +33,19 @@ class PauseGate:
         while not self.is_open:
             await self._open.wait()
 
-    @asynccontextmanager
-    async def deadline(self, seconds: float) -> AsyncIterator[None]:
-        async with asyncio.timeout(seconds if self.is_open else None) as deadline:
-            self._left[deadline] = seconds
-            try:
-                yield
-            finally:
-                del self._left[deadline]
+    def deadline(self, seconds: float) -> "_Deadline":
+        return _Deadline(asyncio.timeout(seconds if self.is_open else None), seconds, self._left)
+
+
+class _Deadline:
+    """An `asyncio.timeout` that its gate knows of."""
+
+    def __init__(self, timeout: asyncio.Timeout, seconds: float, known: dict[asyncio.Timeout, float]) -> None:
+        self._timeout, self._seconds, self._known = timeout, seconds, known
+
+    async def __aenter__(self) -> None:
+        self._known[await self._timeout.__aenter__()] = self._seconds
+
+    async def __aexit__(self, *error: Any) -> None:
+        del self._known[self._timeout]
+        await self._timeout.__aexit__(*error)

@@ -2,16 +2,20 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
+
+T = TypeVar("T")
 
 current_call: ContextVar["UserCall | None"] = ContextVar("current_call", default=None)
 
@@ -114,6 +118,48 @@ def start_thread(target: Callable[..., object], *args: object) -> None:
     threading.Thread(target=target, args=args, name="rollwright", daemon=True).start()
 
 
+def in_thread(function: Callable[[], T]) -> Future[T]:
+    """Call it on a thread of its own. The call cannot be cancelled."""
+    ended: Future[T] = Future()
+    ended.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            ended.set_result(function())
+        except BaseException as error:
+            ended.set_exception(error)
+
+    start_thread(run)
+    return ended
+
+
+class Inbox:
+    """Hands callbacks to an event loop from other threads, in order, and wakes it once for all that have gathered.
+
+    `call_soon_threadsafe` wakes it for each, with a system call at which the threads trade the interpreter's lock.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop, self._is_woken = loop, False
+        self._callbacks: deque[tuple[Any, ...]] = deque()
+
+    @classmethod
+    @functools.lru_cache(8)
+    def of(cls, loop: asyncio.AbstractEventLoop) -> "Inbox":
+        return cls(loop)
+
+    def put(self, callback: Callable[..., object], *args: object) -> None:
+        self._callbacks.append((callback, *args))
+        if not self._is_woken:
+            self._is_woken = True
+            self._loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._is_woken = False
+        while self._callbacks:
+            self._loop.call_soon(*self._callbacks.popleft())
+
+
 class PlainThread:
     """Runs one plain call, or all those of an object that must stay on one thread, such as a browser."""
 
@@ -149,6 +195,7 @@ class LoopThread:
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
         self.loop.set_task_factory(self._create_task)
+        self._inbox = Inbox(self.loop)
         self.async_calls: set[UserCall] = set()
         self.holder: UserCall | None = None
         """The call that was running at the dispatcher's last tick, and has been for `held_seconds`."""
@@ -186,7 +233,7 @@ class LoopThread:
             self.loop.call_soon_threadsafe(self._has_turned.set)
 
     def submit(self, call: UserCall) -> None:
-        self.loop.call_soon_threadsafe(self._begin, call)
+        self._inbox.put(self._begin, call)
 
     def serve(self, until: Future[Any]) -> None:
         ended = asyncio.wrap_future(until, loop=self.loop)
