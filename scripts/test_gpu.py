@@ -49,13 +49,14 @@ class Outcome:
 
 def stages(*, simulated: bool) -> list[Stage]:
     def tests(name: str, *options: str) -> list[str]:
-        chosen = ["-m", "not gpu" if simulated else "gpu"]
+        chosen = ["-m", "not gpu and not triton" if simulated else "gpu"]
         return ["-m", "pytest", f"tests/gpu/{name}", *chosen, "--verbose", "--tb=short", "--color=no", *options]
 
     first = [
         Stage("CUDA graphs", tests("test_graphs.py"), 15),
-        Stage("Whole runs", tests("test_runs.py"), 90),
-        Stage("Against the plain forward", tests("test_cuda.py"), 70),
+        Stage("The engine's decode step", tests("test_engine.py"), 200),
+        Stage("Whole runs", tests("test_runs.py"), 70),
+        Stage("Against the plain forward", tests("test_cuda.py"), 60),
     ]
     if simulated:
         return first
@@ -63,8 +64,8 @@ def stages(*, simulated: bool) -> list[Stage]:
         Stage("The machine", ["-c", MACHINE], 20),
         Stage("Triton", tests("test_triton.py"), 40),
         *first,
-        Stage("Memory", tests("test_memory.py", "--capture=tee-sys"), 285),
-        Stage("Servers", tests("test_servers.py"), 30),
+        Stage("Memory", tests("test_memory.py", "--capture=tee-sys"), 125),
+        Stage("Servers", tests("test_servers.py"), 20),
     ]
 
 

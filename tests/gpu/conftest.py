@@ -2,23 +2,30 @@ import contextlib
 
 import pytest
 
+REAL = pytest.param("real", marks=pytest.mark.gpu)
 
-@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
-def cuda(request):
+
+@contextlib.contextmanager
+def _cuda(is_real):
+    """Nothing is compiled, which would take each tiny model half a minute. Tests of that go without these fixtures."""
+    import torch
+
     from tests.gpu.simulated import simulated_cuda
 
-    with simulated_cuda() if request.param == "simulated" else contextlib.nullcontext():
+    with torch.compiler.set_stance("force_eager") if is_real else simulated_cuda():
+        yield
+
+
+@pytest.fixture(params=["simulated", REAL])
+def cuda(request):
+    with _cuda(request.param == "real"):
         yield request.param
 
 
-@pytest.fixture(
-    params=[pytest.param("interpreted", marks=pytest.mark.triton), pytest.param("real", marks=pytest.mark.gpu)]
-)
+@pytest.fixture(params=[pytest.param("interpreted", marks=pytest.mark.triton), REAL])
 def triton(request):
     """A device that runs Triton's kernels."""
-    from tests.gpu.simulated import simulated_cuda
-
     if pytest.importorskip("triton").knobs.runtime.interpret != (request.param == "interpreted"):
         pytest.skip("TRITON_INTERPRET is not set for this")
-    with simulated_cuda() if request.param == "interpreted" else contextlib.nullcontext():
+    with _cuda(request.param == "real"):
         yield request.param

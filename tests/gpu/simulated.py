@@ -22,7 +22,9 @@ from torch.nn.attention import varlen
 from torch.overrides import TorchFunctionMode, handle_torch_function
 from torch.utils import checkpoint
 
+from rollwright.engines.builtin import decoding
 from rollwright.learner import learner
+from rollwright.models.kernels.paged_attention import paged_kernel
 from tests.gpu.simulated_graphs import Graph, Pool, is_on_device
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
@@ -275,6 +277,7 @@ def simulated_cuda():
         for name, answer in answers.items():
             patch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
         _simulate_graphs(patch)
+        patch.setattr(decoding, "paged_kernel", paged_kernel.__wrapped__)  # its choice must not be kept for a real GPU
         if os.environ.get("TRITON_INTERPRET") == "1":
             _simulate_triton(patch)
         fractions = [1.0]

@@ -28,12 +28,13 @@ def test_float32_logprobs_and_gradients_equal_the_plain_forwards(family):
 
 
 @pytest.mark.parametrize("family", tiny.FAST + tiny.VARIANTS + tiny.EXPERTS + tiny.VISION)
-async def test_the_engine_agrees_with_the_plain_forward(family):
+async def test_the_engine_agrees_with_the_plain_forward(family, caplog):
     model, requests = tiny.make_model(family).cuda(), mixed_requests()
     device = Device(ModelConfig(name="tiny", device="cuda", dtype="float32"))
     generations = await generate_all(tiny.make_engine(wrap_model(model), device, max_running=5), requests)
     device.close()
     assert max(tiny.gap(model, *each) for each in zip(requests, generations, strict=True)) < 5e-4
+    assert "without CUDA graphs" not in caplog.text
 
 
 @pytest.mark.parametrize("family", tiny.FAST)

@@ -55,7 +55,7 @@ class DecodeBatch:
         row, settings, limit = len(self), sampler.settings_of(job.request.sampling), min(limit, 2**31 - 1)
         self.cache.set_states(row, job.states)
         self.rows[row] = job.ids[-1], job.position, job.context.is_long, job.length, settings, limit, job.request.seed
-        self._widen(len(job.blocks))
+        self.widen(len(job.blocks))
         self.table[row, : len(job.blocks)] = job.blocks
         self._row_of[job], job.states = row, ()
         self.jobs.append(job)
@@ -89,7 +89,7 @@ class DecodeBatch:
 
     def append_blocks(self, rows: NDArray[np.intp], blocks: Blocks) -> None:
         places = self.lengths[rows] // cache.BLOCK_SIZE
-        self._widen(int(places.max(initial=0)) + 1)
+        self.widen(int(places.max(initial=0)) + 1)
         self.table[rows, places] = blocks
 
     def draw_uniforms(self) -> None:
@@ -109,6 +109,7 @@ class DecodeBatch:
         reached: NDArray[np.bool_] = rows["length"] >= rows["limit"]
         return reached
 
-    def _widen(self, blocks: int) -> None:
+    def widen(self, blocks: int) -> None:
+        """Make room in the table for so many blocks in a row."""
         while self.table.shape[1] < blocks:
             self.table = np.pad(self.table, ((0, 0), (0, self.table.shape[1])))

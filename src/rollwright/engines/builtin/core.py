@@ -83,9 +83,11 @@ class EngineCore:
     @torch.inference_mode()
     def abort(self) -> None:
         """Leave every job with the tokens that it has, and forget all that the cache holds."""
-        for job in self.scheduler.batch.jobs:
-            self.scheduler.batch.collect(job)
+        batch = self.scheduler.batch
+        for job in batch.jobs:
+            batch.collect(job)
         self.scheduler, self._finished = self._scheduler(self.limits), []
+        self.scheduler.batch.widen(batch.table.shape[1])  # the graphs are captured for this width
         self._rest()
 
     def release(self) -> None:
