@@ -16,7 +16,7 @@ from rollwright.models.config import LoraConfig
 from rollwright.models.device import Device
 from rollwright.models.language_model import LanguageModel
 from rollwright.models.loading import load_policy
-from rollwright.models.views import as_reference, for_learning
+from rollwright.models.views import as_reference, compiled, for_learning
 
 
 def build_learner(spec: LearnerSpec, device: Device, progress: Progress) -> LocalLearner:
@@ -41,9 +41,10 @@ def single_learner(
 ) -> LocalLearner:
     # Made before any checkpoint is loaded, so that a resumed run keeps the initial model as its reference.
     reference = as_reference(policy) if settings.algorithm.kl_coef else None
-    objective = Objective(
-        settings, for_learning(policy, recompute=settings.memory.recompute or False), reference, teacher
-    )
+    if device.compiles:
+        reference, teacher = (None if each is None else compiled(each) for each in (reference, teacher))
+    view = for_learning(policy, recompute=settings.memory.recompute or False, compiles=device.compiles)
+    objective = Objective(settings, view, reference, teacher)
     optimizer = Optimizer(policy.model, settings.optim, objective.value_head)
     return LocalLearner(settings, policy, objective, optimizer, device, progress, Ranks())
 

@@ -207,13 +207,13 @@ class LocalLearner:
         return replace(self.budget, tokens=tokens)
 
     def _start_recomputing(self) -> None:
-        self.objective.use(for_learning(self.policy, recompute=True))
+        self.objective.use(for_learning(self.policy, recompute=True, compiles=self._device.compiles))
         self._recomputes = True
         log.warning(_RECOVERED, "recomputation")
 
     def _backward(self, micro: MicroBatch, stats: StepStats) -> None:
-        loss = self.objective.loss(micro, stats)
-        with _in_fixed_order():
+        with _in_fixed_order():  # the forward pass too, since that is when a backward pass is compiled
+            loss = self.objective.loss(micro, stats)
             (loss * (0 if micro.is_filler else self.optimizer.loss_scale.factor)).backward()
         self.optimizer.collect()
 

@@ -67,7 +67,7 @@ class Compiled:
     @functools.cached_property
     def _run_cached(self) -> Callable[..., Any]:
         """What was compiled before a failure stays in use, since a recomputed layer must run as it first did."""
-        run: Callable[..., Any] = torch._dynamo.run(self._function)  # type: ignore[no-untyped-call]
+        run: Callable[..., Any] = torch._dynamo.run(self._eager)  # type: ignore[no-untyped-call]
         return run
 
 
@@ -79,8 +79,8 @@ def mark_tokens(tensor: Tensor, axis: int) -> None:
 def eager_operator(name: str, function: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Make an operator by which compiled code calls any Python. Autograd follows it as it follows eager code.
 
-    `function` must return a contiguous tensor of the shape that `fake` gives, and be given every tensor that it needs
-    a gradient for.
+    `function` must return a contiguous tensor of the shape that `fake` gives. That may need a gradient only if one
+    of its arguments does.
     """
     operator = torch.library.custom_op(f"rollwright::{name}", function, mutates_args=())
     operator.register_fake(fake)

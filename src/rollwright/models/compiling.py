@@ -4,18 +4,18 @@ Whatever differs between layers or passes stays out of the graph. Attention is a
 `attend`, and so is recurrence, except in a decode step. Routes and recurrent states are bound before the call.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from rollwright.models.attention import Attend
 from rollwright.models.blockwise import Scoring
 from rollwright.models.compiler import Compiled, eager_operator, mark_tokens
+from rollwright.models.kernels.experts import group_experts
 from rollwright.models.parts import decoder_of, layers_in
 from rollwright.models.recurrence import Mixer, Recur, SteppingRecurrence, step
 from rollwright.models.routing import Routing, routed
@@ -37,6 +37,7 @@ def compile_layers(view: nn.Module) -> None:
     It replaces the layers' `forward`, so it comes before anything that wraps that.
     """
     model: Any = view
+    group_experts(view)
     for layer in layers_in(decoder_of(model)):
         kind = tuple(type(module) for module in layer.modules())
         layer.forward = partial(_layer_forward, layer, kind)
@@ -55,6 +56,9 @@ def _layer_forward(
     routing: Routing | None = None,
     **kwargs: Any,
 ) -> Any:
+    if torch.is_grad_enabled() and not hidden.requires_grad:
+        # The first layer under LoRA would get a graph of its own, in which a recurrence seemed to need no gradient.
+        hidden = hidden.detach().requires_grad_()
     tokens, mixer, state = hidden.shape[1], getattr(layer, "linear_attn", None), None
     if mixer is not None and isinstance(recur, SteppingRecurrence):
         state = recur.next_layer(tokens)
@@ -63,24 +67,26 @@ def _layer_forward(
         with routed(layer, routing) as forced:
             for tensor in (*forced, *(state or ())):
                 mark_tokens(tensor, 0)
-            for each in tree_leaves((hidden, args, kwargs)):
-                if isinstance(each, Tensor) and tokens in each.shape:
-                    mark_tokens(each, _token_axis(each.shape, tokens))
+            _mark_all((hidden, args, kwargs), tokens)
             return _compiled_layer(layer, state, (hidden, *args), kwargs, kind=kind)
     finally:
         _call.reset(previous)
 
 
-def _token_axis(shape: torch.Size, tokens: int) -> int:
-    """Another axis may have the same length by chance. The tokens mostly follow the batch, which is 1."""
-    axes = [axis for axis, size in enumerate(shape) if size == tokens]
-    return max(axes, key=lambda axis: axis > 0 and shape[axis - 1] == 1)
+def _mark_all(value: object, tokens: int) -> None:
+    """Mark the tokens' axis in all tensors. If another is as long by chance, the one after the batch of 1 is taken."""
+    if isinstance(value, tuple | list | Mapping):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            _mark_all(each, tokens)
+    elif isinstance(value, Tensor) and tokens in (shape := value.shape):
+        axes = [axis for axis, size in enumerate(shape) if size == tokens]
+        mark_tokens(value, max(axes, key=lambda axis: axis > 0 and shape[axis - 1] == 1))
 
 
 def _run_layer(layer: Any, state: tuple[Tensor, Tensor] | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     hooks: dict[str, Any] = {"attend": _attend}
     if hasattr(layer, "linear_attn"):
-        hooks["recur"] = partial(_recur, layer.linear_attn) if state is None else partial(step, *state)
+        hooks["recur"] = _recur if state is None else partial(step, *state)
     return type(layer).forward(layer, *args, **kwargs, **hooks)
 
 
@@ -89,9 +95,9 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tens
     return attention(query, key, value, scoring.scale, scoring.window, scoring.softcap, scoring.sinks)
 
 
-def _recur(module: nn.Module, mixer: Mixer, hidden: Tensor) -> Tensor:
+def _recur(mixer: Mixer, hidden: Tensor) -> Tensor:
     recurrence = _recurrence_operator if torch.compiler.is_dynamo_compiling() else _recurrence
-    return recurrence(hidden, [weight for weight in module.parameters() if weight.requires_grad])
+    return recurrence(hidden)
 
 
 def _attention(
@@ -106,8 +112,7 @@ def _attention(
     return _call.get().attend(query, key, value, Scoring(scale, window, softcap, sinks)).contiguous()
 
 
-def _recurrence(hidden: Tensor, trained: list[Tensor]) -> Tensor:
-    """`trained` tells the compiler that the output needs a gradient, even where `hidden` does not."""
+def _recurrence(hidden: Tensor) -> Tensor:
     mix = _call.get().mix
     assert mix is not None
     return mix(hidden[None])[0].contiguous()
@@ -116,5 +121,5 @@ def _recurrence(hidden: Tensor, trained: list[Tensor]) -> Tensor:
 _attention_operator = eager_operator(
     "attention", _attention, lambda query, key, value, *_: query.new_empty(*query.shape[:2], value.shape[2])
 )
-_recurrence_operator = eager_operator("recurrence", _recurrence, lambda hidden, _: hidden.new_empty(hidden.shape))
+_recurrence_operator = eager_operator("recurrence", _recurrence, lambda hidden: hidden.new_empty(hidden.shape))
 _compiled_layer = Compiled(_run_layer)

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from rollwright.core.types import Pixels, Segment
 from rollwright.models import rope, vision
 from rollwright.models.attention import Attend, Kernel
-from rollwright.models.logprobs import Scores, score_in_chunks
+from rollwright.models.logprobs import LogitScaling, Scores, score_fused, score_in_chunks
 from rollwright.models.lora import Adapter
 from rollwright.models.packing import Context, Pack, pack, pack_rests, with_images
 from rollwright.models.parts import decoder_of, head_of
@@ -88,6 +88,8 @@ class PackedModel(LanguageModel):
     """Meta tensors like those that the recurrent layers keep for each sequence."""
     copies_prefixes: bool = True
     """Attention may copy a shared prefix's keys and values for each sequence."""
+    fuses_head: bool = False
+    """Compiled kernels make logprobs of the logits."""
 
     def score(self, segments: Sequence[Segment], temperature: float, value_head: nn.Module | None = None) -> Scores:
         tokens, inputs = self.lay_out([Context.to_score(segment) for segment in segments])
@@ -108,8 +110,12 @@ class PackedModel(LanguageModel):
     ) -> Scores:
         """Score `targets` by those `rows` of the hidden states, with values if there is a value `head`."""
         hidden = hidden.index_select(0, self._tensor(rows))
-        vocabulary = self.model.config.get_text_config().vocab_size
-        scores = score_in_chunks(self.logits, hidden, self._tensor(targets), temperature, vocabulary)
+        config, ids = self.model.config.get_text_config(), self._tensor(targets)
+        if self.fuses_head:
+            scaling = LogitScaling.of(config)
+            scores = score_fused(head_of(self.model), scaling, hidden, ids, temperature, config.vocab_size)
+        else:
+            scores = score_in_chunks(self.logits, hidden, ids, temperature, config.vocab_size)
         return scores._replace(values=_values(head, hidden))
 
     def lay_out(self, contexts: Sequence[Context]) -> tuple[Pack, PackedInputs]:
@@ -148,15 +154,7 @@ class PackedModel(LanguageModel):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, width] to [tokens, vocabulary]. The check at load time shows that the model does no more."""
-        config = self.model.config.get_text_config()
-        logits: Tensor = head_of(self.model)(hidden)
-        if factor := getattr(config, "logit_scale", None):
-            logits = logits * factor
-        if divisor := getattr(config, "logits_scaling", None):
-            logits = logits / divisor
-        if cap := getattr(config, "final_logit_softcapping", None):
-            logits = (logits / cap).tanh() * cap
-        return logits
+        return LogitScaling.of(self.model.config.get_text_config()).apply(head_of(self.model)(hidden))
 
     def _inputs(self, tokens: Pack, contexts: Sequence[Context], seen: Sequence[Context]) -> PackedInputs:
         """`seen` has the same contexts, without the images whose features are not needed."""

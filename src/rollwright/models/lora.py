@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from rollwright.core.errors import InputError
 from rollwright.models.config import ALL_LINEAR, EXPERTS, LoraConfig, ModelConfig
-from rollwright.models.kernels.experts import Factors, adapted_experts, stack_names
+from rollwright.models.kernels.experts import Factors, grouped_experts, stack_names
 from rollwright.models.kernels.four_bit import import_bitsandbytes
 from rollwright.models.kernels.low_rank import adapted_product
 from rollwright.models.kernels.matmul import weight_matrix
@@ -137,9 +137,9 @@ def _forward_of_experts(layer: Any, hidden: Tensor, chosen: Tensor, gates: Tenso
     if layer.disable_adapters:
         return experts(hidden, chosen, gates)
 
-    def run(*inputs: Tensor) -> Tensor:
+    def run(hidden: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
         adapters = {each.parameter_name: _expert_factors(each) for each in (layer, layer.base_layer)}
-        return adapted_experts(experts, adapters, *inputs)
+        return grouped_experts(experts, hidden, chosen, gates, adapters)
 
     return recomputed(run)(hidden, chosen, gates)  # or it would keep float32 rows for each chosen expert
 
@@ -156,10 +156,20 @@ def _forward_rounding_once(layer: Any, x: Tensor) -> Tensor:
         return unadapted
     down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
     weight = base.weight if layer.fan_in_fan_out else base.weight.T
-    y = adapted_product(x.reshape(-1, x.shape[-1]), weight, down, up, layer.scaling["default"])
+    product = _traced_product if torch.compiler.is_dynamo_compiling() else adapted_product
+    y = product(x.reshape(-1, x.shape[-1]), weight, down, up, layer.scaling["default"])
     if base.bias is not None:  # not added to the adapter's output first, which it would swallow in the same way
         y = y + base.bias
     return y.view(*x.shape[:-1], y.shape[-1])
+
+
+def _traced_product(rows: Tensor, weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+    """`adapted_product` for the compiler, which fuses the casts, and cannot loop over any number of chunks."""
+
+    def change(rows: Tensor) -> Tensor:
+        return ((rows.float() @ down.T * scale) @ up.T).to(rows.dtype)
+
+    return torch.addmm(recomputed(change)(rows), rows, weight)  # or it would keep the float32 rows
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rollwright.models.compiling import compile_layers
+from rollwright.models.kernels.experts import group_experts
 from rollwright.models.kernels.four_bit import Weight4bit
 from rollwright.models.kernels.matmul import PackedProduct, suits_onednn, weight_matrix
 from rollwright.models.language_model import LanguageModel, PackedModel
@@ -33,12 +34,14 @@ class SamplingView(Generic[P]):
             for name in dict(module.named_parameters(path, recurse=False)).keys() & self._adapted.keys():
                 self._merged[name] = nn.Parameter(self._merge(name), requires_grad=False)
                 setattr(module, name.rpartition(".")[2], self._merged[name])
-            if (weight := weight_matrix(module)) is not None and suits_onednn(weight):
+            if (weight := weight_matrix(module)) is not None and suits_onednn(weight) and not compiles:
                 module.forward = PackedProduct(weight, module.bias)
                 if self._merged.pop(name := f"{path}.weight", None) is not None:  # the packed copy is enough
                     module.weight = self._base(name)
         if compiles and isinstance(source, PackedModel):
             compile_layers(model)
+        elif model.device.type == "cuda":
+            group_experts(model)
 
     @property
     def nbytes(self) -> int:

@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from rollwright.models.compiling import compile_layers
 from rollwright.models.config import Recompute
 from rollwright.models.host_memory import Ceiling
 from rollwright.models.kernels.matmul import (
     LearningProduct,
     learning_lookup,
 )
-from rollwright.models.language_model import LanguageModel
+from rollwright.models.language_model import LanguageModel, PackedModel
 from rollwright.models.lora import remove_adapters
 from rollwright.models.parts import head_of, layers_in, matrix_holders
 from rollwright.models.recompute import partly_recomputed, recomputed
@@ -32,8 +33,21 @@ def view_of(model: M) -> M:
     return copy.deepcopy(model, copies)
 
 
-def for_learning(policy: P, *, recompute: Recompute) -> P:
+def compiled(policy: P, *, recompute: bool = False) -> P:
+    """Return a view for the learner whose layers and logprobs are compiled. The slow path is left as it is."""
+    if not isinstance(policy, PackedModel):
+        return policy
+    model = view_of(policy.model)
+    compile_layers(model)
+    for layer in layers_in(model) if recompute else ():
+        layer.forward = recomputed(layer.forward)
+    return replace(policy, model=model, fuses_head=True)
+
+
+def for_learning(policy: P, *, recompute: Recompute, compiles: bool = False) -> P:
     """Return a view for training. It stays in eval mode, since dropout would set it apart from the sampler."""
+    if compiles and isinstance(policy, PackedModel):
+        return compiled(policy, recompute=recompute is True)
     model, ceiling = view_of(policy.model), Ceiling()
     products, head = _replaceable(model, nn.Linear), head_of(model)
     for module in products:

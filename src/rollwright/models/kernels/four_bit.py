@@ -93,7 +93,27 @@ def dequantized(weight: Tensor) -> Tensor:
     """Return the matrix that a `Weight4bit` stands for. Any other tensor is returned as it is."""
     if not isinstance(weight, Weight4bit):
         return weight
-    functional, packing = import_bitsandbytes().functional, weight.packing
-    state = functional.QuantState(weight.scales, packing.shape, None, packing.block, packing.kind, packing.dtype)
-    matrix: Tensor = functional.dequantize_4bit(weight.packed, state)
-    return matrix.T if packing.is_transposed else matrix
+    packing = weight.packing
+    form = packing.shape, packing.dtype, packing.kind, packing.block, packing.is_transposed
+    matrix: Tensor = _dequantize(weight.packed, weight.scales, *form)
+    return matrix
+
+
+@torch.library.custom_op("rollwright::dequantize", mutates_args=())
+def _dequantize(
+    packed: Tensor, scales: Tensor, shape: Sequence[int], dtype: torch.dtype, kind: str, block: int, is_transposed: bool
+) -> Tensor:
+    """It transposes too, so that the compiler sees two different calls in a product's forward and backward pass.
+
+    Of two equal calls it would make one, and keep the whole matrix in between.
+    """
+    functional = import_bitsandbytes().functional
+    state = functional.QuantState(scales, tuple(shape), None, block, kind, dtype)
+    matrix: Tensor = functional.dequantize_4bit(packed, state)
+    return matrix.T if is_transposed else matrix
+
+
+@_dequantize.register_fake
+def _(packed: Tensor, scales: Tensor, shape: Sequence[int], dtype: torch.dtype, *form: Any) -> Tensor:
+    matrix, (*_, is_transposed) = packed.new_empty(shape, dtype=dtype), form
+    return matrix.T if is_transposed else matrix
