@@ -67,7 +67,7 @@ class Compiled:
     @functools.cached_property
     def _run_cached(self) -> Callable[..., Any]:
         """What was compiled before a failure stays in use, since a recomputed layer must run as it first did."""
-        run: Callable[..., Any] = torch._dynamo.run(self._eager)  # type: ignore[no-untyped-call]
+        run: Callable[..., Any] = torch._dynamo.run(self._eager)
         return run
 
 
@@ -114,7 +114,7 @@ def _compile_around(graph: fx.GraphModule, calls: Sequence[fx.Node]) -> Callable
             call.target = _eager_operators[call.target]
             piece.recompile()
         else:
-            piece.forward = _compile_piece(piece)
+            vars(whole)[node.target] = _compile_piece(piece)
     return whole
 
 

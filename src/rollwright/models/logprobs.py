@@ -158,8 +158,8 @@ class _FusedPick(torch.autograd.Function):
 
 
 def _by_token(*tensors: Tensor | None) -> list[Tensor | None]:
-    """Ready tensors [tokens, ...] for a compiled kernel, so that it sees neither their history nor their number."""
-    plain = [None if each is None else each.detach().contiguous() for each in tensors]
+    """Ready tensors [tokens, ...] for a compiled kernel, which must not see their history, offset or length."""
+    plain = [each if each is None else each.detach().clone() if each.ndim == 1 else each.detach() for each in tensors]
     for tensor in plain:
         if tensor is not None:
             mark_tokens(tensor, 0)
