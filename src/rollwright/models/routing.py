@@ -11,12 +11,11 @@ from functools import partial
 from types import MethodType
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from rollwright.core.routes import Routes
+from rollwright.core.routes import Routes, route_type
 from rollwright.models.parts import experts_per_token, layers_in
 
 FREE = -1
@@ -67,8 +66,7 @@ class Routing:
         return self._stacked("used")
 
     def used(self) -> Routes:
-        kind = np.uint8 if self.shape.experts <= 256 else np.int16
-        return self.chosen().to(torch.int16).cpu().numpy().astype(kind)
+        return self.chosen().to(torch.int16).cpu().numpy().astype(route_type(self.shape.experts))
 
     def differed(self) -> Tensor | None:
         """Return for each token the share of routers that would have chosen otherwise, or None if none was forced."""

@@ -142,14 +142,21 @@ class EngineCore:
         self._view = self._view or SamplingView(self._policy, merge=options.merges, compiles=options.compiles)
         self.is_stale = False
         self._runner = self._runner or make_runner(self._view.policy, cache)
-        if cache.blocks < (size := queue.pool.size):
-            wanted = max(math.ceil(GROWTH * cache.blocks), size + queue.blocks_ahead(TOKENS_AHEAD))
-            cache.resize_blocks(min(wanted, queue.limits.blocks) if size <= queue.limits.blocks else wanted)
+        if cache.blocks < queue.pool.size:
+            cache.resize_blocks(self._grown_size())
         if cache.rows < len(queue.running):
             cache.resize_rows(min(padded_size(max(2 * cache.rows, len(queue.running))), queue.limits.running))
         cache.copy_blocks(queue.pool.copies)
         queue.pool.copies.clear()
         return self._runner
+
+    def _grown_size(self) -> int:
+        """Each growth copies the cache and costs the graphs, so it takes more than the next step needs."""
+        queue, used = self.scheduler, self.scheduler.pool.size
+        wanted = max(math.ceil(GROWTH * self.cache.blocks), used + queue.blocks_ahead(TOKENS_AHEAD))
+        if len(queue.batch) == len(queue.running):  # none is arriving, so what the others can need is known
+            wanted = min(wanted, used + queue.blocks_ahead(sys.maxsize))
+        return wanted if used > queue.limits.blocks else min(wanted, queue.limits.blocks)
 
     def _after_decode(self, output: Output) -> None:
         batch = self.scheduler.batch
