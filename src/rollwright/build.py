@@ -94,6 +94,7 @@ async def build(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> AsyncI
                 terminal,
                 config.algorithm.min_scored,
                 overlaps=config.overlaps,
+                in_waves=config.engine.kind != "builtin",  # which must get the same batches on a rerun
                 batch_file=folder.batch if batches.save or batches.sample_only else None,
                 bulk=bulk,
             )

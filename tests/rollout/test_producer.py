@@ -84,12 +84,12 @@ class Scoring:
         return [await self.score_one(prompt, each) for each in rollouts]
 
 
-def make_producer(engine, scorer=by_sample, agent=None, by_group=False, overlaps=False, **settings):
+def make_producer(engine, scorer=by_sample, agent=None, by_group=False, overlaps=False, in_waves=False, **settings):
     scorer = scorer if isinstance(scorer, Scoring) else Scoring(scorer, by_group)
     config = RolloutConfig(**{"prompts_per_step": 2, "samples_per_prompt": 2, "max_new_tokens": 200} | settings)
     tasks = RolloutTasks(Pipeline(agent or SingleTurn(CHAT), engine, scorer, config.sampling(CHAT.stop_ids), 0), config)
     order, keep = PromptOrder([PROMPTS], 0, shuffle=False), load_filter(config)
-    return Producer(config, order, tasks, keep, Progress(), overlaps=overlaps)
+    return Producer(config, order, tasks, keep, Progress(), overlaps=overlaps, in_waves=in_waves)
 
 
 async def take(producer, engine, version):
@@ -397,3 +397,13 @@ async def test_a_halt_keeps_the_rollouts_whose_text_is_being_decoded(monkeypatch
     batch = await take(producer, engine, 0)
     assert [len(each.response) for group in batch.groups for each in group.rollouts] == [150] * 16
     assert engine.made == 150 * 16
+
+
+@pytest.mark.parametrize("in_waves", [False, True])
+async def test_a_large_step_reaches_the_engine_at_once_or_in_waves_and_gives_the_same_batch(in_waves, monkeypatch):
+    monkeypatch.setattr("rollwright.rollout.producer._WAVE", 4)
+    made_before = []
+    engine = Scripted(lambda request: 1, mishap=lambda: made_before.append(engine.made))
+    batch = await take(make_producer(engine, in_waves=in_waves, prompts_per_step=10), engine, 0)
+    assert [(group.prompt.id, group.scores) for group in batch.groups] == [(f"row:{n}", [0, 1]) for n in range(10)]
+    assert any(made_before) == in_waves

@@ -1,5 +1,6 @@
 """The producer keeps groups in flight until a step's batch is complete, and holds the rest over for the next step."""
 
+import asyncio
 import copy
 import logging
 from collections import Counter
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 _MIN_FAILED_GROUPS = 4
 _MIN_FAILED_ROLLOUTS = 16
 """Fewer failures than these may be chance, and do not stop a run."""
+_WAVE = 256
+"""So many rollouts are launched in one turn of the event loop."""
 
 
 class Producer:
@@ -43,14 +46,20 @@ class Producer:
         min_scored: int = 2,
         *,
         overlaps: bool = False,
+        in_waves: bool = False,
         batch_file: Callable[[int], Path] | None = None,
         bulk: BulkLoader | None = None,
     ) -> None:
-        """A group with fewer than `min_scored` rewards fails. `batch_file` says where to save a step's batch."""
+        """A group with fewer than `min_scored` rewards fails. `batch_file` says where to save a step's batch.
+
+        With `in_waves`, the engine and the rewards work on a step's first groups while later ones are being launched.
+        What the engine computes together then depends on timing.
+        """
         self._config, self._order, self._tasks = config, order, tasks
         self._keep, self._progress, self._min_scored = keep, progress, min_scored
         self._batch_file, self._bulk = batch_file, bulk or BulkLoader()
         self._is_synchronous = not (config.oversample or overlaps)
+        self._in_waves = in_waves
         self._buffer = Buffer()
         self._before_step: Buffer | None = None
         self._handed_out: dict[PendingGroup, Fate] = {}
@@ -77,7 +86,7 @@ class Producer:
         while not self._is_ready():
             self._warn_if_cut_off()
             self._check_budgets()
-            self._top_up(held_over)
+            await self._top_up(held_over)
             await self._wait_for_change()
 
     async def pause_engine(self) -> None:
@@ -190,7 +199,7 @@ class Producer:
         enough = len(self._buffer.with_status("completed")) >= self._config.prompts_per_step
         return enough and all(group.status == "completed" for group in self._tail_batch())
 
-    def _top_up(self, held_over: list[PendingGroup]) -> None:
+    async def _top_up(self, held_over: list[PendingGroup]) -> None:
         """Launch groups until enough are active: first those in `held_over`, which they leave, and then new ones."""
         # A synchronous run replaces groups in rounds, so that what shares a batch does not depend on timing.
         if self._is_synchronous and len(self._tasks):
@@ -198,7 +207,10 @@ class Producer:
         held_over[:] = [group for group in held_over if group.status == "pending"]
         wanted = self._config.prompts_per_step if self._tail_batch() else self._config.groups_in_flight
         active = len(self._buffer.with_status("pending", "completed")) - len(held_over)
-        for _ in range(max(wanted - active, sum(group.tail for group in held_over))):
+        wave = max(1, _WAVE // self._config.samples_per_prompt)
+        for launched in range(max(wanted - active, sum(group.tail for group in held_over))):
+            if self._in_waves and launched and launched % wave == 0:
+                await asyncio.sleep(0)
             group = held_over.pop(0) if held_over else self._buffer.draw(self._order, self._config.samples_per_prompt)
             self._tasks.launch(group)
 

@@ -25,7 +25,7 @@ from rollwright.runtime.worker import encode
 
 _START_SECONDS = 600.0
 _POLL_SECONDS = 0.1
-_LARGEST_BATCH = 64
+_LARGEST_BATCH = 256
 # Not multiprocessing, which would import the user's script again.
 _COMMAND = (sys.executable, "-P", "-u", "-c", "from rollwright.runtime.worker import serve; serve()")
 
@@ -101,7 +101,7 @@ class WorkerPool:
 
     async def _serve_batch(self, worker: "_Worker") -> None:
         """Take a small share of those that wait, so that a slow call holds up few, and the workers end together."""
-        size = min(_LARGEST_BATCH, math.ceil(len(self._waiting) / (8 * self._size)))
+        size = min(_LARGEST_BATCH, math.ceil(len(self._waiting) / (4 * self._size)))
         taken = [self._waiting.popleft() for _ in range(size)]
         calls: _Calls = deque((message, reply) for message, reply in taken if not reply.done())
         worker.print_limit = PrintLimit(max(1, len(calls)))
