@@ -98,6 +98,7 @@ class Deployment:
         if not plan.fits:
             raise InputError(await self._off_loop(partial(explain_misfit, plan)))
         self._config, self._plan = plan.applied(), plan
+        self._model = self._model.model_copy(update={"image_cache_gb": plan.estimate.image_cache_bytes / 1e9})
         if plan.untrimmed_bytes:
             self._device.untrimmed_bytes = plan.untrimmed_bytes
         return plan

@@ -85,4 +85,5 @@ class LearnerSpec:
     @property
     def teacher(self) -> ModelConfig | None:
         name = self.settings.algorithm.teacher
-        return None if name is None else self.model.model_copy(update={"name": name})
+        frozen = {"train_vision_tower": False, "train_projector": False}
+        return None if name is None else self.model.model_copy(update={"name": name, **frozen})

@@ -144,8 +144,9 @@ class Objective:
     def _score(
         self, model: LanguageModel, segments: Sequence[Segment], stats: StepStats, value_head: nn.Module | None = None
     ) -> Scores:
+        scores = model.score(segments, self._settings.temperature, value_head)
         stats.flops += self._flops[id(model)].of_scoring(segments, learns=torch.is_grad_enabled())
-        return model.score(segments, self._settings.temperature, value_head)
+        return scores
 
 
 def _value_head(policy: LanguageModel) -> nn.Module:

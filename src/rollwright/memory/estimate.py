@@ -118,6 +118,18 @@ class Estimate:
             items["the engine's copy"] = trained_bytes
         return {name: size // ranks for name, size in items.items()}
 
+    @property
+    def image_cache_bytes(self) -> int:
+        """Of one model, in the host's memory."""
+        model, memory = self.config.model, self.target.memory
+        if model.image_cache_gb is None and self.target.device == "cpu" and memory is not None:
+            return min(model.image_cache_bytes, memory // 20)
+        return model.image_cache_bytes
+
+    def image_caches(self) -> Items:
+        models = (not self.config.model.train_vision_tower) + (self.teacher is not None)
+        return {"image cache": models * self.image_cache_bytes} if self.workload.has_images and models else {}
+
     def rollouts(self) -> int:
         """Count what the driver holds. Where generation overlaps learning, a batch is held while the next is made."""
         config, rollout = self.config, self.config.rollout

@@ -110,6 +110,7 @@ class MemoryPlan:
             needs.append(Need("CPU memory for each learner", {"optimizer": optimizer}))
         if not self._shares_with_driver:
             driver = {"rollouts": estimate.rollouts(), "runtime": RUNTIME_BYTES["cpu"]}
+            driver |= estimate.image_caches() if cluster.learners is None else {}
             needs.append(Need("CPU memory for the driver", driver, psutil.virtual_memory().available))
         return needs
 
@@ -133,7 +134,8 @@ class MemoryPlan:
 
     def _need(self, what: str, items: Items) -> Need:
         rollouts = {"rollouts": self.estimate.rollouts()} if self._shares_with_driver else {}
-        return Need(what, self.estimate.with_runtime(items | rollouts), self.estimate.target.memory)
+        images = self.estimate.image_caches() if self.estimate.target.device == "cpu" else {}
+        return Need(what, self.estimate.with_runtime(items | rollouts | images), self.estimate.target.memory)
 
     @property
     def _shares_with_driver(self) -> bool:

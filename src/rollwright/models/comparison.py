@@ -4,7 +4,7 @@ No weight gets a gradient, and no sequence is long: windows and RoPE's switch ar
 """
 
 import math
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,6 +21,7 @@ from rollwright.models.attention import BlockAttention, Kernel
 from rollwright.models.blockwise import Scoring
 from rollwright.models.packing import image_runs, pack, tree_order
 from rollwright.models.parts import decoder_of, layer_types, layers_in
+from rollwright.models.patching import replaced
 from rollwright.models.recompute import recomputed
 
 _LENGTH, _SHARED, _WINDOW, _SWITCH = 12, 5, 4, 8
@@ -161,10 +162,10 @@ def shrunk(model: PreTrainedModel) -> Iterator[None]:
     with ExitStack() as changes:
         for holder in {id(each): each for each in (*configs, *modules)}.values():
             if type(window := vars(holder).get("sliding_window")) is int and window > _WINDOW:
-                changes.enter_context(_replaced(vars(holder), "sliding_window", _WINDOW))
+                changes.enter_context(replaced(vars(holder), "sliding_window", _WINDOW))
             if longrope := rope.longrope_settings(holder):
                 for settings in (*longrope, vars(holder)):  # transformers copies a config's own value into the others
-                    changes.enter_context(_replaced(settings, rope.SWITCH, _SWITCH))
+                    changes.enter_context(replaced(settings, rope.SWITCH, _SWITCH))
         yield
 
 
@@ -220,16 +221,5 @@ def _recomputing(model: PreTrainedModel) -> Iterator[None]:
     """On an accelerator, whose memory is planned for, only one layer's activations are held at a time."""
     with ExitStack() as changes:
         for layer in layers_in(decoder_of(model)) if model.device.type != "cpu" else ():
-            changes.enter_context(_replaced(vars(layer), "forward", recomputed(layer.forward)))
+            changes.enter_context(replaced(vars(layer), "forward", recomputed(layer.forward)))
         yield
-
-
-@contextmanager
-def _replaced(table: MutableMapping[str, Any], key: str, value: object) -> Iterator[None]:
-    before = {key: table[key]} if key in table else {}
-    table[key] = value
-    try:
-        yield
-    finally:
-        del table[key]
-        table.update(before)

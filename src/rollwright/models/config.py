@@ -55,12 +55,19 @@ class ModelConfig(Section):
     """The most memory that the run may take on its device, in GB. Unset: what is free when it starts."""
     image_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Passed to a vision model's image processor, such as `max_pixels` or `do_image_splitting`."""
+    image_cache_gb: Annotated[float | None, MayChange] = Field(default=None, ge=0)
+    """The host memory in which each process keeps what a frozen vision tower has made of recent images. Unset: 1 GB,
+    or a twentieth of the memory of a run on a CPU if that is less."""
     train_vision_tower: bool = False
     """Train the image encoder too."""
     train_projector: bool = False
     """Train the layers between the image encoder and the language model too."""
     routing_replay: bool = True
     """For a mixture of experts: record each token's experts when sampling, and use the same when learning (R3)."""
+
+    @property
+    def image_cache_bytes(self) -> int:
+        return int(1e9 * (1 if self.image_cache_gb is None else self.image_cache_gb))
 
 
 class LoraConfig(Section):

@@ -29,6 +29,7 @@ class Flops:
         model, text = policy.model, policy.model.config.get_text_config()
         self._text, self._vision = text, getattr(model.config, "vision_config", None)
         self._shares_prefixes, self._rope_switch = isinstance(policy, PackedModel), policy.rope_switch
+        self._image_cache = policy.image_cache if isinstance(policy, PackedModel) else None
         # The FLOPs of each part's matrix products for one token: of all its weights, and of those that train.
         self._forward: Counter[str] = Counter()
         self._trained: Counter[str] = Counter()
@@ -79,7 +80,8 @@ class Flops:
     ) -> float:
         """Count a pass over the last `sizes` tokens of sequences of these `lengths`.
 
-        `scored` tokens get logits, and `mixed` tokens go through recurrent layers.
+        `scored` tokens get logits, and `mixed` tokens go through recurrent layers. Count a pass once it has run,
+        since only then is it known which of its images were cached.
         """
         ends, tokens = np.asarray(lengths, np.float64), sum(sizes)
         mixed = tokens if mixed is None else mixed
@@ -88,7 +90,14 @@ class Flops:
             mixing += flops * (_pairs(ends, window) - _pairs(ends - sizes, window))
         counts = {"decoder": tokens, "mixers": mixed, "head": scored}
         products = sum(self._products(part, count, learns) for part, count in counts.items())
-        return float(products + mixing * (3 if learns else 1) + sum(self._of_images(each, learns) for each in images))
+        return float(products + mixing * (3 if learns else 1) + self._of_vision(images, learns))
+
+    def _of_vision(self, images: Iterable[Pixels], learns: bool) -> float:
+        if (cache := self._image_cache) is None:
+            return sum(self._of_images(each, learns) for each in images)
+        projected = sum(len(each.places) for each in images) if cache.projector_trains else 0
+        encoding = sum(self._of_images(each, learns=False) for each in cache.take_encoded())
+        return encoding + self._products("projector", projected, learns)
 
     def _products(self, part: str, tokens: int, learns: bool) -> int:
         """The backward pass has a product for the input's gradient, and another for the weight's if that trains."""

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from rollwright.core.types import Pixels, Segment
 from rollwright.models import rope, vision
 from rollwright.models.attention import Attend, Kernel
+from rollwright.models.image_cache import ImageCache
 from rollwright.models.logprobs import LogitScaling, Scores, score_fused, score_in_chunks
 from rollwright.models.lora import Adapter
 from rollwright.models.packing import Context, Pack, pack, pack_rests, with_images
@@ -90,6 +91,7 @@ class PackedModel(LanguageModel):
     """Attention may copy a shared prefix's keys and values for each sequence."""
     fuses_head: bool = False
     """Compiled kernels make logprobs of the logits."""
+    image_cache: ImageCache | None = None
 
     def score(self, segments: Sequence[Segment], temperature: float, value_head: nn.Module | None = None) -> Scores:
         tokens, inputs = self.lay_out([Context.to_score(segment) for segment in segments])
@@ -139,7 +141,8 @@ class PackedModel(LanguageModel):
         if flat.feature_rows is None:
             inputs: dict[str, Any] = {"input_ids": ids[None]}
         else:
-            inputs = vision.embed(self.model, ids, flat.images, flat.feature_rows)
+            encode = vision.encode if self.image_cache is None else self.image_cache.encode
+            inputs = vision.embed(self.model, ids, flat.images, flat.feature_rows, encode)
         if self.hybrid:
             inputs["recur"] = recur
         if self.routers is not None:

@@ -18,7 +18,8 @@ from rollwright.core.types import Segment
 from rollwright.models.config import LoraConfig, ModelConfig, Parallelism
 from rollwright.models.device import Device
 from rollwright.models.fast_path import wrap_model
-from rollwright.models.language_model import LanguageModel
+from rollwright.models.image_cache import ImageCache
+from rollwright.models.language_model import LanguageModel, PackedModel
 from rollwright.models.lora import Adapter, choose_trained
 from rollwright.models.parts import decoder_of, layers_in
 from rollwright.models.pretrained import read_config, reading, takes_images
@@ -28,6 +29,7 @@ from rollwright.models.quantization import (
     require_no_stray_scales,
     restore_layers,
 )
+from rollwright.models.views import for_learning
 
 
 def load_policy(
@@ -36,6 +38,9 @@ def load_policy(
     """Each weight goes from its file straight to the device, so the host never holds the model for a GPU."""
     model, adapter = load_model(config, lora, device, seed, onto=device.torch)
     policy = wrap_model(model.eval(), replay=config.routing_replay, with_image=with_image)
+    if isinstance(policy, PackedModel) and with_image is not None and with_image.pixels is not None:
+        encoder = for_learning(policy, recompute=False).model  # its products are fast, and copy no weight
+        policy = replace(policy, image_cache=ImageCache.of(encoder, config.image_cache_bytes, with_image.pixels))
     return replace(policy, adapter=adapter)
 
 

@@ -1,7 +1,7 @@
 """How images enter a model: their features and their rotary positions."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,25 @@ from transformers import PreTrainedModel
 from rollwright.core.types import Pixels
 from rollwright.models.packing import Context
 from rollwright.models.parts import decoder_of
+
+
+class Features(NamedTuple):
+    """What the decoder reads of one prompt's images."""
+
+    embeddings: Any
+    """Tensors whose rows, taken in turn, stand in for the images' tokens."""
+    deepstack: list[Tensor]
+    """Qwen3-VL also adds features to the outputs of its first layers."""
+
+
+Encode = Callable[[PreTrainedModel, Pixels], Features]
+
+
+def encode(model: PreTrainedModel, pixels: Pixels) -> Features:
+    """Run the vision tower and the projector."""
+    backbone: Any = model.base_model
+    output = backbone.get_image_features(**_tensors(model, pixels), return_dict=True)
+    return Features(output.pooler_output, list(getattr(output, "deepstack_features", None) or ()))
 
 
 def position_axes(model: PreTrainedModel) -> int:
@@ -32,13 +51,14 @@ def positions_of(model: PreTrainedModel, context: Context) -> NDArray[np.int64]:
     return np.concatenate([prompt, np.tile(prompt.max() + 1 + np.arange(size - known), (axes, 1))], axis=1)
 
 
-def embed(model: PreTrainedModel, ids: Tensor, images: Sequence[Pixels], rows: NDArray[np.int64]) -> dict[str, Any]:
+def embed(
+    model: PreTrainedModel, ids: Tensor, images: Sequence[Pixels], rows: NDArray[np.int64], encode: Encode
+) -> dict[str, Any]:
     """Return the decoder's inputs for flat `ids` [tokens]. `rows` [tokens] is -1, or a row of the images' features.
 
     The places are known, and not looked for among the ids, so a placeholder that the model sampled stays a token.
     """
-    backbone: Any = model.base_model
-    outputs = [backbone.get_image_features(**_tensors(model, each), return_dict=True) for each in images]
+    outputs = [encode(model, each) for each in images]
     places, picked = _on(model, np.flatnonzero(rows >= 0)), _on(model, rows[rows >= 0])
     # A placeholder may lie outside the vocabulary, and Gemma 4 gives its layers the pad token's inputs in its place.
     ids = ids.index_fill(0, places, getattr(model.config.get_text_config(), "pad_token_id", None) or 0)
@@ -48,12 +68,12 @@ def embed(model: PreTrainedModel, ids: Tensor, images: Sequence[Pixels], rows: N
         flat = torch.cat([part.reshape(-1, embeddings.shape[1]) for each in features for part in each])
         return flat.index_select(0, picked).to(embeddings.dtype)
 
-    features = gather([each.pooler_output for each in outputs])
+    features = gather([each.embeddings for each in outputs])
     inputs: dict[str, Any] = {"inputs_embeds": embeddings.index_copy(0, places, features)[None]}
     if getattr(decoder, "hidden_size_per_layer_input", None):
         inputs["per_layer_inputs"] = decoder.get_per_layer_inputs(ids[None])
-    if getattr(outputs[0], "deepstack_features", None):  # Qwen3-VL also adds features to its first layers' outputs
-        layers = zip(*(each.deepstack_features for each in outputs), strict=True)
+    if outputs[0].deepstack:
+        layers = zip(*(each.deepstack for each in outputs), strict=True)
         inputs["deepstack_visual_embeds"] = [gather(layer) for layer in layers]
         inputs["visual_pos_masks"] = _on(model, rows >= 0)[None]
     return inputs

@@ -20,6 +20,7 @@ from rollwright.learner.parallel.ranks import Ranks
 from rollwright.models.config import EXPERTS, LoraConfig, ModelConfig, Parallelism
 from rollwright.models.device import Device
 from rollwright.models.fast_path import NoFastPath, to_fast_path
+from rollwright.models.image_cache import ImageCache
 from rollwright.models.language_model import PackedModel
 from rollwright.models.loading import load_model, load_skeleton
 from rollwright.models.logprobs import Scores
@@ -105,6 +106,10 @@ def load_sharded(spec: LearnerSpec, device: Device, ranks: Ranks, *, frozen: boo
     except NoFastPath as reason:  # the slow path makes a pass for each sequence, so ranks would fall out of step
         name = spec.model.name
         raise InputError(f"The model {name!r} cannot run on several learners, because {reason}. Use one.") from None
+    if spec.with_image is not None and spec.with_image.pixels is not None:
+        make = partial(ImageCache.of, model, spec.model.image_cache_bytes, spec.with_image.pixels)
+        with torch.no_grad():
+            packed = replace(packed, image_cache=_as_forward(model, make))
     if spec.settings.memory.recompute is True and not frozen:
         for layer in layers_in(decoder_of(model)):
             layer.forward = recomputed(layer.forward)
