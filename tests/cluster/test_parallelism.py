@@ -48,7 +48,7 @@ IN_FLOAT32 = {
     "context-expert": ("deepseek_v3", {"cp": 2, "ep": 2}, {"recompute": True}),
     "context-sinks": ("gpt_oss", {"cp": 2}, {}),
     "context-shared-keys": ("gemma4_text", {"cp": 2}, {"recompute": True}),
-    "context-vision": ("qwen3_vl", {"cp": 2}, {"image": True}),
+    "context-vision": ("qwen3_vl", {"cp": 2}, {"image": True, "frozen_tower": True}),
 }
 HALF = "expert-lora-bfloat16"
 CASES = IN_FLOAT32 | {HALF: ("qwen3_moe", {"ep": 2}, {"lora": 2, "dtype": "bfloat16"})}
@@ -60,7 +60,7 @@ def plan_of(case, folders, ranks):
     algorithm = extra.get("algorithm", {}) | ({"teacher": folders[extra["teacher"]]} if "teacher" in extra else {})
     optim, memory = {"lr": 1e-3, "eps": 1e-3}, {"micro_batch_tokens": 30, "recompute": extra.get("recompute", False)}
     settings = tiny.learner_settings(algorithm=algorithm, optim=optim, max_mismatch_kl=1e9, **memory)
-    sees = {"train_vision_tower": True, "train_projector": True} if extra.get("image") else {}
+    sees = {"train_vision_tower": "frozen_tower" not in extra, "train_projector": True} if extra.get("image") else {}
     model = ModelConfig(name=folders[family], device="cpu", dtype=extra.get("dtype", "auto"), **sees)
     image = load_chat(model).read_sample_image() if sees else None
     lora = LoraConfig(rank=extra.get("lora"), targets=extra.get("targets", ()), export=extra.get("export", "merged"))

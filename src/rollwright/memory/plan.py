@@ -6,12 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import product
 
-import psutil
-
 from rollwright.config import Config
 from rollwright.memory.estimate import Estimate, Items, Workload
 from rollwright.memory.target import RUNTIME_BYTES, Target
 from rollwright.models.config import LoraConfig, ModelConfig, Recompute
+from rollwright.models.host_memory import available_bytes
 from rollwright.models.size import ModelSize, measure
 
 _CPU_CACHE_SHARE = 0.5
@@ -111,7 +110,7 @@ class MemoryPlan:
         if not self._shares_with_driver:
             driver = {"rollouts": estimate.rollouts(), "runtime": RUNTIME_BYTES["cpu"]}
             driver |= estimate.image_caches() if cluster.learners is None else {}
-            needs.append(Need("CPU memory for the driver", driver, psutil.virtual_memory().available))
+            needs.append(Need("CPU memory for the driver", driver, available_bytes()))
         return needs
 
     def learning(self) -> Need:

@@ -4,12 +4,12 @@ import gc
 from dataclasses import dataclass
 from typing import Literal, Self
 
-import psutil
 import torch
 
 from rollwright.config import Config
 from rollwright.models.config import ModelConfig
 from rollwright.models.device import CUDA_CONTEXT_BYTES, Device, compute_type
+from rollwright.models.host_memory import available_bytes
 from rollwright.runtime.cpu import has_fast_bfloat16
 
 RUNTIME_BYTES = {"cpu": 600_000_000, "cuda": CUDA_CONTEXT_BYTES}
@@ -32,7 +32,7 @@ class Target:
     def of(cls, device: Device, cap_gb: float | None) -> Self:
         """A CPU can swap, so there a cap may also be above what is free."""
         if device.torch.type != "cuda":
-            free = psutil.virtual_memory().available + RUNTIME_BYTES["cpu"]
+            free = available_bytes() + RUNTIME_BYTES["cpu"]
             return cls("cpu", device.dtype_name, _bytes(cap_gb) or free)
         gc.collect()  # an earlier run in this process may have left tensors in cycles
         device.tidy()

@@ -18,7 +18,7 @@ import torch
 
 from rollwright.core.errors import InputError, OutOfMemory, RunError
 from rollwright.models.config import ModelConfig
-from rollwright.models.host_memory import peak_resident_bytes, release_free_memory
+from rollwright.models.host_memory import available_bytes, peak_resident_bytes, release_free_memory
 from rollwright.models.out_of_memory import is_out_of_memory
 from rollwright.models.pretrained import read_config
 from rollwright.runtime.allocation import tune_allocation
@@ -116,7 +116,7 @@ class Device:
         if self.torch.type == "cuda":
             free, held = torch.cuda.mem_get_info(self.torch)[0], torch.cuda.memory_reserved(self.torch)
         else:
-            free, held = psutil.virtual_memory().available, psutil.Process().memory_info().rss
+            free, held = available_bytes(), psutil.Process().memory_info().rss
         return free if self._cap is None else min(free, self._cap - held)
 
     def peak_bytes(self) -> int:

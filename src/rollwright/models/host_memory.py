@@ -5,7 +5,9 @@ import math
 import resource
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -15,6 +17,12 @@ from torch import Tensor
 
 SLAB_BYTES = 66 << 20
 _SLACK_BYTES = 160 << 20
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_CGROUP_FILES = {
+    "": ("memory.max", ("anon", "file_mapped")),
+    "memory": ("memory.limit_in_bytes", ("total_rss", "total_mapped_file")),
+}
+"""By controller, which has no name in version 2: the file of the limit, and the counts of memory that is in use."""
 _libc = ctypes.CDLL(None)
 _spare_slabs: list[NDArray[np.uint8]] = []
 
@@ -22,6 +30,23 @@ _spare_slabs: list[NDArray[np.uint8]] = []
 def peak_resident_bytes() -> int:
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def available_bytes() -> int:
+    """Return what this process can still take: of the machine's memory, and within a container's or a job's limit."""
+    return min([psutil.virtual_memory().available, *_room_in_cgroups()])
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    for line in _OWN_CGROUPS.read_text(encoding="utf-8").splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controller, own = line.split(":", 2)
+        if controller in _CGROUP_FILES:
+            limit, used = _CGROUP_FILES[controller]
+            for group in (Path(own), *Path(own).parents):
+                folder = _CGROUP_ROOT / controller / group.relative_to("/")
+                with suppress(OSError, ValueError):  # a container sees only some groups, and a limit may be "max"
+                    counts = dict(map(str.split, (folder / "memory.stat").read_text(encoding="utf-8").splitlines()))
+                    yield int((folder / limit).read_bytes()) - sum(int(counts.get(name, 0)) for name in used)
 
 
 def release_free_memory() -> None:
