@@ -19,6 +19,7 @@ from rollwright.data.prompts import load_prompts
 from rollwright.models import blockwise
 from rollwright.models.config import ModelConfig
 from rollwright.models.fast_path import wrap_model
+from rollwright.models.image_cache import ImageCache
 from rollwright.models.language_model import PackedModel, PlainModel
 from rollwright.models.packing import Context, shared_length
 from rollwright.models.views import for_learning
@@ -106,14 +107,15 @@ def test_sequences_whose_routes_part_within_an_image_share_none_of_it(folder_of)
     assert shared_length(*keys) == context.pixels.places[0]
 
 
-async def test_an_image_goes_through_the_tower_once_for_a_group_and_again_after_an_update(folder_of, device):
+async def test_an_image_goes_through_the_tower_once_and_the_projector_again_after_an_update(folder_of, device):
     model, (_, contexts) = tiny.make_model("qwen3_5"), read(folder_of("qwen3_5"))
     policy, passes = wrap_model(model), []
-    policy.model.model.visual.register_forward_hook(lambda *args: passes.append(1))
+    policy.model.model.visual.blocks[0].mlp.register_forward_hook(lambda *args: passes.append(1))
+    policy = replace(policy, image_cache=ImageCache(policy.model, 1 << 20, projector_trains=True))
     engine, requests = tiny.make_engine(policy, device, max_running=3), requests_for([contexts[1]] * 2)
     await asyncio.gather(*map(engine.generate, requests))
     policy.score([tiny.segment_of(model, contexts[1], [token]) for token in (3, 4, 5)], 1.0)
-    assert len(passes) == 2
+    assert len(passes) == 1
 
     await engine.pause()
     model.model.visual.merger.linear_fc2.weight.data.mul_(-1)

@@ -171,7 +171,8 @@ class Estimate:
 
     @property
     def _has_cpu_kernels(self) -> bool:
-        return self.target.device == "cpu" and self.target.dtype != "float16" and self.config.cluster.sizes.ranks == 1
+        is_plain = self.config.cluster.sizes.ranks == 1 and not self.config.model.compile
+        return self.target.device == "cpu" and self.target.dtype != "float16" and is_plain
 
     def _activations(self, tokens: int, recompute: Recompute) -> int:
         """The peak is at the output head, or else in the backward pass of the last layer, when the logits are gone."""
