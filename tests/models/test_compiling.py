@@ -27,8 +27,6 @@ from tests.models.test_language_model import check_against_plain, mixed_segments
 from tests.models.test_lora import load, saved_by
 from tests.models.test_routing import shake
 
-pytestmark = pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
-
 slow = partial(pytest.param, marks=pytest.mark.smoke)
 INDUCTOR = compiler.compile_graph
 KINDS = {"qwen3": 1, "granitemoe": 1, "qwen3_5": 2, "qwen3_5_moe": 2}
@@ -94,12 +92,10 @@ async def check_engine(engine, policy, rows):
 @pytest.mark.parametrize(
     ("family", "lora", "backend"),
     [
-        ("qwen3", "apart", as_traced),
+        ("qwen3", None, as_traced),
         ("granitemoe", None, as_traced),
-        ("qwen3_5", "merged", as_traced),
-        *(slow("qwen3", lora, as_traced) for lora in (None, "merged")),
-        *(slow("granitemoe", lora, as_traced) for lora in ("merged", "apart")),
-        *(slow("qwen3_5", lora, as_traced) for lora in (None, "apart")),
+        ("qwen3_5", None, as_traced),
+        *(slow(family, lora, as_traced) for family in list(KINDS)[:3] for lora in ("merged", "apart")),
         slow("qwen3_5_moe", "apart", INDUCTOR, marks=[pytest.mark.smoke, pytest.mark.long]),
     ],
 )
@@ -143,6 +139,17 @@ def test_the_learner_has_the_plain_forwards_gradient_and_compiles_nothing_for_ot
         check_against_plain(views[0], model, segments=segments, others=views[1:])
         counts.add(graphs.count)
     assert len(counts) == 1 and graphs.count >= 4 and not compiler._failed
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+async def test_an_adapter_in_16_bits_is_traced_whole_and_changes_no_sample(folder_of, device, graphs, quantize):
+    policy, samples = load(folder_of("qwen3"), torch.bfloat16, quantize, rank=2), []
+    for device.compiles in (False, True):
+        engine = BuiltinEngine(EngineConfig(), policy, device, lambda ids: "", Progress(), Room(merges=False))
+        samples.append([list(each.ids) for each in await generate_all(engine, requests(3))])
+    assert samples[0] == samples[1]
+    assert (graphs.count, compiler._failed) == (1, set())
 
 
 def with_routes(policy, segments):

@@ -160,7 +160,9 @@ class LocalLearner:
                 self.optimizer.discard_gradient()
                 return False
             with span("optimizer"):
-                self._device.tidy()  # before the optimizer makes its state
+                # Before the optimizer makes its state. Later, a GPU would only have to allocate it all again.
+                if self._device.torch.type != "cuda" or not self.optimizer.has_moments:
+                    self._device.tidy()
                 norm = await self._device.run(partial(self.optimizer.step, rate))
             if not self.optimizer.loss_scale.retries(is_finite=math.isfinite(norm)):
                 stats.grad_norms.append(norm)

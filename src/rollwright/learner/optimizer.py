@@ -49,6 +49,10 @@ class Optimizer:
         )
         self.loss_scale = LossScale(enabled=any(weight.dtype == torch.float16 for weight in model.parameters()))
 
+    @property
+    def has_moments(self) -> bool:
+        return bool(self._adam.state)
+
     def collect(self) -> None:
         """Move a backward pass's gradients to the masters. On one device they are there already."""
 

@@ -41,10 +41,12 @@ def grouped_experts(
     ends = torch.searchsorted(ids, torch.arange(experts.num_experts, device=ids.device), right=True, out_int32=True)
 
     def times(rows: Tensor, weights: Tensor) -> Tensor:
-        if torch.is_grad_enabled():
-            return _grouped_mm(rows, weights, ends)
-        product: Tensor = _capturable_product(rows, weights, ends, hidden.shape[0])
-        return product
+        if not torch.is_grad_enabled():
+            product: Tensor = _capturable_product(rows, weights, ends, hidden.shape[0])
+            return product
+        if torch.compiler.is_dynamo_compiling() and rows.dtype == torch.bfloat16:
+            return F.grouped_mm(rows, weights, offs=ends)  # transformers would first ask CUDA which card it has
+        return _grouped_mm(rows, weights, ends)
 
     def project(name: str, rows: Tensor) -> Tensor:
         weight = getattr(experts, name)
