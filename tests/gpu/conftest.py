@@ -23,9 +23,11 @@ def cuda(request):
 
 
 @pytest.fixture(params=[pytest.param("interpreted", marks=pytest.mark.triton), REAL])
-def triton(request):
+def triton(request, monkeypatch):
     """A device that runs Triton's kernels."""
     if pytest.importorskip("triton").knobs.runtime.interpret != (request.param == "interpreted"):
         pytest.skip("TRITON_INTERPRET is not set for this")
+    if request.param == "interpreted":  # where an empty split is not free
+        monkeypatch.setattr("rollwright.models.kernels.triton_attention._MOST_SPLITS", 4)
     with _cuda(request.param == "real"):
         yield request.param

@@ -15,6 +15,7 @@ SINKS = torch.tensor([-30.0, 0.0, 3.0, 200.0])
 CASES = {
     "plain": {},
     "several splits": {"lengths": [700, 130, 1], "heads": 2, "kv_heads": 1},
+    "splits of many tiles": {"lengths": [1300], "heads": 1, "kv_heads": 1},
     "small blocks": {"block_size": 4},
     "odd sizes": {"heads": 6, "key_dim": 24, "value_dim": 10},
     "wide heads": {"heads": 1, "kv_heads": 1, "key_dim": 512, "value_dim": 320, "lengths": [37]},
@@ -80,6 +81,11 @@ def test_the_output_and_the_cache_are_the_formulas(case, dtype, triton):
     if dtype == torch.bfloat16 and (triton == "interpreted" or torch.cuda.get_device_capability() < (8, 0)):
         pytest.skip("neither Triton's interpreter nor an old card multiplies in bfloat16")
     check(dtype, **CASES[case])
+
+
+def test_a_long_row_takes_the_most_splits(triton, monkeypatch):
+    monkeypatch.setattr("rollwright.models.kernels.triton_attention._MOST_SPLITS", 64)
+    check(torch.float16, lengths=[12_200, 300], heads=1, kv_heads=1, value_dim=160)
 
 
 def test_a_card_without_tensor_cores_is_served_in_float16(triton, monkeypatch):

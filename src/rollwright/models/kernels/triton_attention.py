@@ -51,9 +51,9 @@ def paged_attention(
         head_tile = min(4, triton.next_power_of_2(group))
         token_tile = max(4, min(32, _TILE_FLOATS // (head_tile * max(key_pad, value_pad))))
     head_tiles = kv_heads * triton.cdiv(group, head_tile)
-    longest = min(table.shape[1] * block_size, scoring.window or 1 << 31)
-    wanted = min(_MOST_SPLITS, triton.cdiv(_PROGRAMS, rows * head_tiles), triton.cdiv(longest, _FEWEST_KEYS))
-    splits = triton.next_power_of_2(wanted)
+    # The table's width has no say, since it depends on earlier steps, and a resumed run must round alike.
+    most = min(_MOST_SPLITS, triton.cdiv(scoring.window or 1 << 31, _FEWEST_KEYS))
+    splits = triton.next_power_of_2(min(most, triton.cdiv(_PROGRAMS, rows * head_tiles)))
 
     parts = query.new_empty((rows, heads, splits, value_dim), dtype=torch.float32)
     totals = query.new_empty((rows, heads, splits), dtype=torch.float32)
