@@ -19,7 +19,7 @@ def test_the_stages_go_on_past_a_failure_and_a_hang_and_all_are_in_the_report(tm
 def test_every_test_for_a_real_gpu_is_in_a_stage_and_the_limits_leave_ten_minutes():
     planned = stages(simulated=False)
     named = {each for stage in planned for each in stage.arguments}
-    marks = "pytestmark = pytest.mark" + ".gpu", "usefixtures(" + '"cuda")', ", triton" + ")"
+    marks = "pytest.mark" + ".gpu", "usefixtures(" + '"cuda")', ", triton" + ")"
     files = [path for path in (ROOT / "tests/gpu").glob("test_*.py") if any(map(path.read_text().count, marks))]
     assert {f"tests/gpu/{path.name}" for path in files} == {each for each in named if each.startswith("tests/")}
     assert sum(stage.seconds for stage in planned) < 570
