@@ -23,6 +23,8 @@ from rollwright.models.sampling_view import SamplingView
 
 GROWTH, TOKENS_AHEAD = 1.5, 256
 """The cache grows by this factor at least, and so that every running job can go on for so many tokens."""
+STEPS_IN_A_ROW = 8
+"""A GPU would idle for a tenth of each step if the result went to the event loop and back every time."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,16 @@ class EngineCore:
     def nbytes(self) -> int:
         """What it holds on the device between steps."""
         return sum(each.nbytes for each in (self.cache, self._view, self._runner) if each is not None)
+
+    def run(self, arrived: Iterable[Job], cancelled: Iterable[Job]) -> tuple[int, list[Job]]:
+        """Take a step, or on CUDA several unless a job finishes."""
+        drawn, finished = self.step(arrived, cancelled)
+        for _ in range(STEPS_IN_A_ROW - 1 if self.cache.device.type == "cuda" else 0):
+            if finished or not self.scheduler.running:
+                break
+            more, finished = self.step((), ())
+            drawn += more
+        return drawn, finished
 
     @torch.inference_mode()
     def step(self, arrived: Iterable[Job], cancelled: Iterable[Job]) -> tuple[int, list[Job]]:

@@ -123,7 +123,7 @@ class BuiltinEngine:
     async def _step(self) -> None:
         arrived, cancelled, self._arrived, self._cancelled = self._arrived, self._cancelled, [], []
         try:
-            drawn, finished = await self._device.run(partial(self._core.step, arrived, cancelled))
+            drawn, finished = await self._device.run(partial(self._core.run, arrived, cancelled))
         except OutOfMemory:
             if not await self._device.run(self._core.back_off):
                 raise
