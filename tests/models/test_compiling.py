@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from rollwright.core.errors import RunError
 from rollwright.core.protocols import Progress
@@ -53,6 +54,9 @@ class Graphs:
 @pytest.fixture(autouse=True)
 def graphs(monkeypatch, tmp_path_factory):
     torch.compiler.reset()
+    # PyTorch 2.11's CUDA build with no GPU crashes if the first thread that made fake tensors has ended.
+    with FakeTensorMode():
+        pass
     monkeypatch.setattr(compiler, "_failed", set())
     monkeypatch.setattr(compiler, "compile_graph", graphs := Graphs())
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
