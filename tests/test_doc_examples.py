@@ -46,6 +46,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NOT_RUN = {
     r"make .*": "it installs into .venv, and then runs a real model or a tier of these tests",
     r"pip install \.": "an install, which `make smoke` tests",
+    r"\.venv/bin/pip install gguf|micromamba create .*": "it installs a benchmark's peers",
     r"(\.venv/bin/)?python benchmarks/.*": "a long benchmark",
     r"\.venv/bin/mkdocs serve": "a server for the site, which `make lint` builds",
 }

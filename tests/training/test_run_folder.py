@@ -3,13 +3,14 @@
 import json
 import textwrap
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import rollwright
 from rollwright import InputError, RunError
-from rollwright.engines.builtin.engine import BuiltinEngine
+from rollwright.engines.builtin.runner import PackedRunner
 from rollwright.learner.objective import Objective
 from rollwright.learner.optimizer import Optimizer
 from tests.conftest import letters, rows_of, small_run
@@ -130,7 +131,7 @@ def test_after_nan_only_sound_weights_are_saved(run_settings, monkeypatch, weigh
         norm = step(self, rate)
         steps.append(norm)
         if len(steps) == 3 and weights_are_sound:
-            monkeypatch.setattr(BuiltinEngine, "_step", lambda _, jobs, __: ([3], [float("nan")], [None]))
+            monkeypatch.setattr(PackedRunner, "decode", lambda _, batch: np.full((len(batch), 2), -1, np.int32))  # NaN
         elif len(steps) == 3:
             next(iter(self.masters.values())).data.fill_(float("nan"))
         return norm

@@ -4,6 +4,7 @@ import copy
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -312,14 +313,7 @@ class Rollout:
 
     @property
     def response_ids(self) -> list[int]:
-        return self.sampled("ids")
-
-    def sampled(self, array: Literal["ids", "logprobs", "versions"]) -> list[Any]:
-        """Return the entries of one of the segments' arrays for the tokens that are trained."""
-        values: list[Any] = []
-        for segment in self.segments:
-            values += getattr(segment, array)[segment.mask].tolist()
-        return values
+        return list(chain.from_iterable(segment.ids[segment.mask].tolist() for segment in self.segments))
 
     def without_bulk(self) -> "Rollout":
         """A copy without the routes and pixel arrays, which only the engine and the learner need."""

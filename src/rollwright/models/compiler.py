@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.fx.passes.split_module import split_module
+from torch.utils.checkpoint import _StopRecomputationError
 
 from rollwright.models.out_of_memory import is_out_of_memory
 
@@ -49,6 +50,8 @@ class Compiled:
                 torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
             ):
                 return self._compiled(*args)
+        except _StopRecomputationError:  # how PyTorch ends a layer's second run early, also where it is run eagerly
+            raise
         except Exception as error:
             if _graphs_begun.get() != begun or is_out_of_memory(error):
                 raise

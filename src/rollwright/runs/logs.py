@@ -111,9 +111,16 @@ def rollout_row(group: Group, rollout: Rollout) -> Row:
         "finish_reason": rollout.finish_reason,
         "max_length": rollout.max_length,
         "response_ids": rollout.response_ids,
-        "logprobs": rollout.sampled("logprobs"),
-        "versions": rollout.sampled("versions"),
+        "logprobs": _of_trained_tokens(rollout, "logprobs"),
+        "versions": _of_trained_tokens(rollout, "versions"),
     }
     if episode:
         row |= {"conversations": episode.conversations, "counts": episode.counts, "replies": episode.replies}
     return row
+
+
+def _of_trained_tokens(rollout: Rollout, array: str) -> list[Any]:
+    values: list[Any] = []
+    for segment in rollout.segments:
+        values += getattr(segment, array)[segment.mask].tolist()
+    return values

@@ -12,6 +12,7 @@ from rollwright.engines.builtin.batch import ROW, DecodeBatch, Output
 from rollwright.engines.builtin.cache import KVCache
 from rollwright.engines.builtin.graphs import StepGraphs
 from rollwright.models.blockwise import Scoring
+from rollwright.models.kernels.experts import with_fixed_shapes
 from rollwright.models.kernels.paged_attention import paged_kernel
 from rollwright.models.language_model import PackedInputs, PackedModel
 from rollwright.models.recurrence import SteppingRecurrence
@@ -72,6 +73,7 @@ class DecodeStep:
 
         inputs = PackedInputs(tokens, positions, is_long=is_long if self._has_switch else None)
         recur = SteppingRecurrence([each[:size] for each in self._cache.states])
-        hidden, routing = self._policy.hidden(inputs, attend, recur)
+        with with_fixed_shapes():
+            hidden, routing = self._policy.hidden(inputs, attend, recur)
         drawn = sampler.sample(self._policy.logits(hidden), rows[:, _SETTINGS].view(torch.float32), needs)
         return drawn if routing is None else torch.cat([drawn, routing.chosen().flatten(1).int()], dim=1)

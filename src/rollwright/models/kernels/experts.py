@@ -1,6 +1,8 @@
 """Routed experts as grouped products, which a CUDA graph can capture, with an adapter on each or without."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import MethodType
 from typing import Any
 
@@ -11,6 +13,18 @@ from transformers.integrations.moe import _grouped_mm
 
 Factors = tuple[Tensor, Tensor]
 """An adapter's float32 matrices, [experts, rank, in] and [experts, out, rank], the second with its scale."""
+
+_has_fixed_shapes: ContextVar[bool] = ContextVar("has_fixed_shapes", default=False)
+
+
+@contextmanager
+def with_fixed_shapes() -> Iterator[None]:
+    """Have the products wait for nothing, as a CUDA graph needs. A step's first run must round as its replays do."""
+    token = _has_fixed_shapes.set(True)
+    try:
+        yield
+    finally:
+        _has_fixed_shapes.reset(token)
 
 
 def stack_names(experts: Any) -> tuple[str, str]:
@@ -75,7 +89,7 @@ def _capturable_product(rows: Tensor, weights: Tensor, ends: Tensor, tokens: int
 
     PyTorch has one kernel for that only in bfloat16 on Hopper and Blackwell. Elsewhere it reads `ends` from the device.
     """
-    if rows.is_cuda and torch.cuda.is_current_stream_capturing():
+    if rows.is_cuda and _has_fixed_shapes.get():
         major, _ = torch.cuda.get_device_capability(rows.device)
         if rows.dtype != torch.bfloat16 or major not in (9, 10):
             return padded_product(rows, weights, ends, tokens)
