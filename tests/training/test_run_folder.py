@@ -91,7 +91,7 @@ def unbroken(tmp_path_factory, model_folder):
 @pytest.mark.parametrize(
     ("kind", "name", "error"),
     [
-        (PackedRunner, "decode", torch.OutOfMemoryError()),
+        (PackedRunner, "prefill", torch.OutOfMemoryError()),
         (Objective, "loss", torch.OutOfMemoryError()),
         (Objective, "loss", ZeroDivisionError()),
     ],
