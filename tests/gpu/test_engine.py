@@ -13,6 +13,7 @@ from rollwright.chat import loading
 from rollwright.engines.builtin import batch, cache
 from rollwright.engines.builtin.decoding import DecodeStep
 from rollwright.engines.builtin.graphs import StepGraphs
+from rollwright.learner.objective import Objective
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.device import Device
 from rollwright.models.fast_path import wrap_model
@@ -78,6 +79,21 @@ def test_graphs_outlive_an_update_and_sample_from_the_new_weights(kind, lora, cu
     rows, (first, second) = train(model, **lora)
     assert first["captures"] and second == {"steps": 5}
     assert all(row["optim/grad_norm"] > 0 and row["mismatch/max_abs"] < 5e-4 for row in rows)
+
+
+def test_the_engine_gives_up_what_it_has_kept_if_the_learner_needs_it(cuda, train, model_folder, monkeypatch, caplog):
+    caches, resize, loss = set(), cache.KVCache.resize_blocks, Objective.loss
+
+    def loss_in_all_the_memory(*args):
+        if any(each.nbytes for each in caches):
+            raise torch.OutOfMemoryError
+        return loss(*args)
+
+    monkeypatch.setattr(cache.KVCache, "resize_blocks", lambda self, blocks: caches.add(self) or resize(self, blocks))
+    monkeypatch.setattr(Objective, "loss", loss_in_all_the_memory)
+    rows, _ = train({"name": model_folder, "device": "cuda", "dtype": "float32"})
+    assert all(row["optim/grad_norm"] > 0 and row["mismatch/max_abs"] < 5e-4 for row in rows)
+    assert caplog.text.count("ran out of memory") == caplog.text.count("that the engine had kept") == 1
 
 
 async def test_graphs_outlive_a_pause_that_cuts_long_answers_short(cuda, calls):

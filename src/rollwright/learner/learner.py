@@ -191,7 +191,10 @@ class LocalLearner:
                 self.optimizer.discard_gradient()
                 if self._ranks.sizes.ranks > 1:  # the others wait in a collective
                     raise
-                if len(micro.segments) > 1:
+                if self._device.reclaim is not None:
+                    await self._device.run(self._device.reclaim)
+                    log.warning(_RECOVERED, "the memory that the engine had kept")
+                elif len(micro.segments) > 1:
                     budget = self._lower_budget(micro)
                 elif not self._recomputes:
                     await self._device.run(self._start_recomputing)

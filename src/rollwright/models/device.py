@@ -51,6 +51,8 @@ class Device:
         self.compiles = self.torch.type == "cuda" if config.compile is None else config.compile
         self.untrimmed_bytes = 0
         """A CPU process up to this size keeps the memory that it frees, which spares the next phase its page faults."""
+        self.reclaim: Callable[[], None] | None = None
+        """A job that frees what a sleeping engine has kept, for a learner that runs out of memory."""
         self._cap = None if config.memory_gb is None else int(config.memory_gb * 1e9)
         self._timeout = timeout
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from rollwright.core.errors import OutOfMemory, RunError
@@ -83,10 +83,13 @@ class BuiltinEngine:
         """Only on CUDA is there a gain in keeping anything: the graphs, and the tensors whose addresses they hold."""
         if self._device.torch.type != "cuda" or self._core.nbytes > self._room.while_asleep:
             await self._device.run(self._core.release)
+        else:
+            self._device.reclaim = self._give_way
         self._device.tidy()
 
     async def wake(self) -> None:
         """What was freed is made again by the first request that needs it."""
+        self._device.reclaim = None
 
     async def health(self) -> bool:
         return self._failure is None
@@ -106,6 +109,11 @@ class BuiltinEngine:
         if not self._paused:
             raise RuntimeError("an engine must be paused while its weights change")
         self._core.is_stale, self._version = True, version
+
+    def _give_way(self) -> None:
+        """The learner needs more than its plan says, so keep nothing during this update or any later one."""
+        self._device.reclaim, self._room = None, replace(self._room, while_asleep=0)
+        self._core.release()
 
     def _ensure_serving(self) -> asyncio.Task[None]:
         if self._serving is None or self._serving.done():
