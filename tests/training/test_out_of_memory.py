@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 import rollwright
 from rollwright.core.errors import OutOfMemory
+from rollwright.engines.builtin.job import Job
 from rollwright.engines.builtin.runner import PackedRunner, PlainRunner
 from rollwright.learner import optimizer
 from rollwright.learner.objective import Objective
@@ -107,6 +108,18 @@ async def test_an_engine_gives_the_same_tokens_and_routes(family, runner, device
         assert ours.ids == theirs.ids
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
         assert ours.routes is theirs.routes is None or (ours.routes == theirs.routes).all()
+
+
+def test_a_rollout_that_is_paused_just_after_memory_ran_out_has_no_route_too_many(device, monkeypatch):
+    core, job = tiny.make_engine(wrap_model(tiny.make_model("qwen3_moe")), device)._core, Job(tiny.request([3, 4]))
+    core.step([job], [])
+    core.scheduler.preempt(job)
+    fail_at(monkeypatch, PackedRunner, "prefill", {0}, after=True)
+    with pytest.raises(torch.OutOfMemoryError):
+        core.step([], [])
+    assert core.back_off()
+    core.abort()
+    assert (len(job.generation(0).ids), len(job.generation(0).routes)) == (1, 2)
 
 
 async def test_a_lone_rollout_is_tried_again_once_and_lowers_no_limit(device, monkeypatch):

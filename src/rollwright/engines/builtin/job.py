@@ -84,6 +84,7 @@ class Job:
         now, given = time.monotonic(), 0 if self.request.routes is None else len(self.request.routes)
         admitted_at = self.admitted_at or now
         queued, prefill = admitted_at - self.arrived_at, (self.first_token_at or now) - admitted_at
-        routes = self.routes[given:] if self.routes is not None and self.ids and len(self.routes) > given else None
+        # The newest token has routes only if memory ran out just after it was read.
+        routes = self.routes[given : self.length - 1] if self.routes is not None and self.ids else None
         ids, logprobs, versions = tuple(self.ids), tuple(self.logprobs), (version,) * len(self.ids)
         return Generation(ids, logprobs, versions, self.finish_reason or "abort", routes, queued, prefill)
