@@ -110,6 +110,27 @@ async def test_a_long_prompt_is_read_once_in_chunks_while_others_decode(device, 
     assert sizes == [40, 1, 40, 1, 21, 4]
 
 
+async def test_prompts_that_a_full_pass_has_left_are_read_at_once(device, monkeypatch):
+    monkeypatch.setattr(scheduler, "PREFILL_TOKENS", 10)
+    engine = tiny.make_engine(wrap_model(tiny.make_model()), device, counts := Counts())
+    await generate_all(engine, [tiny.request(tiny.random_ids(10, seed // 32), seed, 4) for seed in range(96)])
+    assert counts.drawn == [32, 64, 96, 96, 64, 32]
+
+
+async def test_recurrent_states_outside_the_cache_stay_within_the_budget(device, monkeypatch):
+    """Both those of a pass of prefill, and those of finished turns."""
+    monkeypatch.setattr(cache, "BLOCK_SIZE", 2)
+    policy = wrap_model(tiny.make_model("qwen3_5"))
+    sizes, row = tokens_per_pass(policy.model), sum(each.nbytes for each in policy.states)
+    core = tiny.make_engine(policy, device, cache_gb=24 * row / 1e9)._core
+    jobs = [Job(replace(tiny.request([3 + seed], seed, 3), is_turn=True)) for seed in range(12)]
+    core.step(jobs, [])
+    while core.scheduler.running:
+        core.step([], [])
+    assert core.cache.nbytes + row * len(core.scheduler.pool._turns) <= 24 * row
+    assert core.scheduler.pool._turns and sizes[0] == 8
+
+
 async def test_short_answers_under_a_high_limit_run_ten_times_as_many_at_once(device, preempted):
     """The cache could hold 4 of these rollouts at their limit. They stop near 200 tokens."""
     model = tiny.make_model(spread=0.0, vocab_size=200, max_position_embeddings=8192)

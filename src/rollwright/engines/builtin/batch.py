@@ -88,7 +88,7 @@ class DecodeBatch:
         return np.flatnonzero((self.lengths - 1) % cache.BLOCK_SIZE == 0)
 
     def append_blocks(self, rows: NDArray[np.intp], blocks: Blocks) -> None:
-        places = self.lengths[rows] // cache.BLOCK_SIZE
+        places = (self.lengths[rows] - 1) // cache.BLOCK_SIZE
         self.widen(int(places.max(initial=0)) + 1)
         self.table[rows, places] = blocks
 

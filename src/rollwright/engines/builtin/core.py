@@ -158,6 +158,7 @@ class EngineCore:
             cache.resize_blocks(self._grown_size())
         if cache.rows < len(queue.running):
             cache.resize_rows(min(padded_size(max(2 * cache.rows, len(queue.running))), queue.limits.running))
+        queue.limit_turns()
         cache.copy_blocks(queue.pool.copies)
         queue.pool.copies.clear()
         return self._runner

@@ -19,6 +19,8 @@ PREFILL_TOKENS = 4096
 """The tokens that one pass of prefill computes, which bounds its activations. A longer prompt is read in chunks."""
 CACHED_PER_TOKEN = 8
 """Prefill copies the keys and values that it finds in the cache. So many of those count as one token."""
+_TOKENS_PER_STATE = 512
+"""Prefill holds each context's recurrent states beside the cache's. They count as so many tokens."""
 _JOBS_PER_STEP_OF_DELAY = 16
 """A pass of prefill holds up all who decode. The more they are, the longer arrivals wait to share one."""
 
@@ -50,6 +52,8 @@ class Scheduler:
         """In the order of their admission. Those that are not in the batch are in `_prefilling`."""
         self._prefilling: list[Job] = []
         self._steps_since_prefill = 0
+        self._was_full = False
+        """Whether the last pass of prefill took all that it could. Those that it left gain nothing by waiting."""
 
     def add(self, job: Job) -> None:
         job.context = job.context_of(job.length, self._rope_switch)
@@ -69,11 +73,8 @@ class Scheduler:
         if len(rows):
             self.batch.append_blocks(rows, self.pool.take(len(rows)))
         self._steps_since_prefill += 1
-        if self._steps_since_prefill <= len(self.batch) // _JOBS_PER_STEP_OF_DELAY:
-            return []
-        if chunks := self._chunks():
-            self._steps_since_prefill = 0
-        return chunks
+        is_delayed = self._steps_since_prefill <= len(self.batch) // _JOBS_PER_STEP_OF_DELAY
+        return [] if is_delayed and not self._was_full else self._chunks()
 
     def go_on(self, job: Job) -> None:
         """Let a job decode. If it has passed RoPE's switch it is read again, since all its keys and values change."""
@@ -99,9 +100,22 @@ class Scheduler:
         if is_kept:
             job.context, job.computed = job.context_of(job.length - 1, self._rope_switch), job.length - 1
             self.pool.keep_turn(job)
-            self._limit_turns()
+            self.limit_turns()
         else:
             job.states = ()
+
+    def limit_turns(self) -> None:
+        """Finished turns hold their recurrent states apart, so those must fit in what the cache has not yet taken."""
+        most, tensors = 2 * self.limits.running, self.batch.cache
+        if self._is_recurrent:
+            budget = self.limits.blocks * tensors.block_bytes + self.limits.running * tensors.row_bytes
+            most = min(most, (budget - tensors.nbytes) // tensors.row_bytes)
+        self.pool.limit_turns(most)
+
+    def blocks_ahead(self, tokens: int) -> int:
+        """Count the blocks that the running jobs take at most in so many more steps."""
+        lengths = dict(zip(self.batch.jobs, self.batch.lengths.tolist(), strict=True))
+        return sum(cache.blocks_for(min(tokens, job.max_length - lengths.get(job, job.length))) for job in self.running)
 
     def _chunks(self) -> list[Chunk]:
         """Go on with the prompt that the last pass left unfinished, and then admit jobs while tokens are left.
@@ -112,7 +126,7 @@ class Scheduler:
         if unfinished := [job for job in self._prefilling if job in self.running and job.is_prefilling]:
             end = _chunk_end(unfinished[0], unfinished[0].computed + budget)
             chunks += [Chunk(job, job.computed, end) for job in unfinished]
-            budget -= end - unfinished[0].computed + unfinished[0].computed // CACHED_PER_TOKEN
+            budget -= self._cost(unfinished[0].computed, end)
         while self.waiting and len(self.running) < self.limits.running:
             match = self.pool.match(job := self.waiting[0])
             is_twin = bool(chunks) and _is_twin(job, match, chunks[-1].job)
@@ -121,9 +135,16 @@ class Scheduler:
             self._admit(match)
             end = chunks[-1].end if is_twin else _chunk_end(job, match.shared + budget)
             chunks.append(Chunk(job, job.computed, end))
-            budget -= 0 if is_twin else end - match.shared + match.shared // CACHED_PER_TOKEN
+            budget -= 0 if is_twin else self._cost(match.shared, end)
         self._prefilling = [chunk.job for chunk in chunks if chunk.end < chunk.job.length]
+        self._was_full = budget <= 0
+        if chunks:
+            self._steps_since_prefill = 0
         return chunks
+
+    def _cost(self, start: int, end: int) -> int:
+        """Return the memory that reading a context from `start` to `end` takes, counted in tokens."""
+        return end - start + start // CACHED_PER_TOKEN + _TOKENS_PER_STATE * self._is_recurrent
 
     def _has_room(self, job: Job, match: Match) -> bool:
         """Every running job must be able to take one more block, or the new one would be preempted at once."""
@@ -133,18 +154,7 @@ class Scheduler:
         job = self.waiting.popleft()
         self.pool.allocate(job, match)
         self.running[job] = None
-        self._limit_turns()
         job.admitted_at = job.admitted_at or time.monotonic()
-
-    def _limit_turns(self) -> None:
-        """A turn's recurrent states take as much memory as those of a running job."""
-        most = self.limits.running
-        self.pool.limit_turns(most - len(self.running) if self._is_recurrent else 2 * most)
-
-    def blocks_ahead(self, tokens: int) -> int:
-        """Count the blocks that the running jobs take at most in so many more steps."""
-        lengths = dict(zip(self.batch.jobs, self.batch.lengths.tolist(), strict=True))
-        return sum(cache.blocks_for(min(tokens, job.max_length - lengths.get(job, job.length))) for job in self.running)
 
 
 def _chunk_end(job: Job, wanted: int) -> int:
