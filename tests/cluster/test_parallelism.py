@@ -53,6 +53,7 @@ IN_FLOAT32 = {
 HALF = "expert-lora-bfloat16"
 CASES = IN_FLOAT32 | {HALF: ("qwen3_moe", {"ep": 2}, {"lora": 2, "dtype": "bfloat16"})}
 CASES["data-float16"] = ("llama", {}, {"dtype": "float16"})
+CASES["tensor-bfloat16"] = ("qwen3_moe", {"tp": 2}, {"dtype": "bfloat16"})
 
 
 def plan_of(case, folders, ranks):
@@ -165,6 +166,16 @@ def test_two_ranks_in_float16_compute_in_float16(runs):
     (expected, _), (gradients, _), *_ = runs("data-float16")
     for name, gradient in expected[0].items():
         assert (gradients[0][name] - gradient).abs().max() < 2e-3 * gradient.abs().max(), name
+
+
+@pytest.mark.parametrize("case", ["data-float16", "tensor-bfloat16"])
+async def test_two_ranks_round_their_masters_to_the_weights_that_one_process_does(case, runs, device):
+    *_, home, folders = runs(case)
+    plan = plan_of(case, folders, 1)
+    device.dtype = getattr(torch, plan.model.dtype)
+    learner = await device.prepare(partial(build_learner, plan, device, Progress()))
+    await learner.load(home / "two")
+    assert tiny.same_weights(exported(home / "two"), tiny.weights_of(learner.policy.model))
 
 
 def test_two_ranks_in_bfloat16_export_the_held_base_plus_their_adapter_in_float32(runs):

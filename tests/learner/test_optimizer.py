@@ -6,6 +6,7 @@ from rollwright import InputError
 from rollwright.learner.config import OptimConfig
 from rollwright.learner.optimizer import Optimizer
 from rollwright.learner.optimizer import schedule as schedule_of
+from rollwright.models.weights import round_stochastically
 
 
 @pytest.mark.parametrize(
@@ -52,6 +53,16 @@ def test_weights_in_16_bits_show_an_update_far_below_their_gap(dtype, monkeypatc
     layer(torch.ones(1024, dtype=dtype)).sum().backward()
     optimizer.step(1)
     assert (layer.weight.double() - 0.15625).mean().item() == pytest.approx(-2e-5, rel=0.05)
+
+
+def test_a_weight_is_rounded_by_its_name_and_position_however_it_is_cut(monkeypatch):
+    monkeypatch.setattr("rollwright.learner.optimizer._ROUNDED_AT_ONCE", 100)
+    layer = torch.nn.Linear(32, 32, dtype=torch.bfloat16)
+    optimizer = Optimizer(layer, OptimConfig(lr=1e-4))
+    layer(torch.ones(32, dtype=torch.bfloat16)).sum().backward()
+    optimizer.step(1)
+    for name, weight in layer.named_parameters():
+        assert torch.equal(weight, round_stochastically(optimizer.masters[name], name))
 
 
 def test_micro_batches_of_a_bfloat16_model_are_summed_in_float32():

@@ -12,7 +12,7 @@ from rollwright.core.errors import InputError
 from rollwright.learner.config import OptimConfig
 from rollwright.learner.loss_scale import LossScale
 from rollwright.models.out_of_memory import is_out_of_memory
-from rollwright.models.weights import grouped, local, round_stochastically, write_tensors
+from rollwright.models.weights import dither_of, grouped, local, round_with_dither, write_tensors
 
 FILE_BYTES = 512 << 20
 """A checkpoint is written in files of this size, one at a time, so host memory never holds more of it."""
@@ -144,16 +144,20 @@ class Optimizer:
         return torch.nn.utils.get_total_norm([each.grad for each in self.masters.values() if each.grad is not None])
 
     def _copy_to_weights(self) -> None:
-        """The nearest 16-bit number is mostly the untrained weight. Stochastic rounding keeps the mean change."""
         for name, weight in self._weights.items():
-            master = self.masters[name]
             if weight.dtype != torch.float32:
-                rows = max(1, _ROUNDED_AT_ONCE // max(1, math.prod(master.shape[1:])))
-                parts = (torch.atleast_1d(each).split(rows) for each in (local(weight), master))
-                for index, (rounded, exact) in enumerate(zip(*parts, strict=True)):
-                    rounded.copy_(round_stochastically(exact.to(weight.device), f"{name}/{index}", weight.dtype))
-            elif weight is not master:
-                local(weight).copy_(master)
+                self._round_master(name, weight)
+            elif weight is not self.masters[name]:
+                local(weight).copy_(self.masters[name])
+
+    def _round_master(self, name: str, weight: Tensor) -> None:
+        """The nearest 16-bit number is mostly the untrained weight. Stochastic rounding keeps the mean change."""
+        held, master = torch.atleast_1d(local(weight), self.masters[name])
+        of_whole = dither_of(name, weight.shape or (1,), weight.device, weight.dtype)
+        dither = [self._part_of(name, table) for table in of_whole]
+        rows = max(1, _ROUNDED_AT_ONCE // max(1, math.prod(master.shape[1:])))
+        for rounded, exact, *tables in zip(*(each.split(rows) for each in (held, master, *dither)), strict=True):
+            rounded.copy_(round_with_dither(exact.to(weight.device), tables, weight.dtype))
 
 
 def _keys_in(path: Path) -> list[str]:

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -165,26 +166,29 @@ def _exhaust(stream: Iterable[object]) -> None:
         pass
 
 
-_DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
-"""The low bits of a float32 that each type lacks. Below 6e-5 a float16 lacks more, and is rounded to within 3e-8."""
+_GAPS = {torch.bfloat16: 1 << 16, torch.float16: 1 << 13}
+"""How many float32 numbers apart each type's are. Below 6e-5 a float16's are further, and it is rounded within 3e-8."""
 
 
 def round_stochastically(weight: Tensor, name: str, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """Round a whole float32 tensor to a 16-bit type. A value that the type can hold stays as it is.
+    """Round a whole float32 tensor to a 16-bit type. A value that the type can hold stays as it is."""
+    return round_with_dither(weight, dither_of(name, weight.shape, weight.device, dtype), dtype)
 
-    The dither depends on the name and the position alone, so every rank, device and step rounds a value alike.
+
+def dither_of(name: str, shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """Return a table of random numbers for each axis, expanded to `shape` so that it can be cut as the weight is.
+
+    They depend on the name and the position alone, so every rank, device and step rounds a value alike.
     """
-    gap = 1 << _DROPPED_BITS[dtype]
-    bits = weight.view(torch.int32) + _dither(name, weight.shape, weight.device, gap)
-    rounded = bits.bitwise_and_(-gap).view(torch.float32).to(dtype)
-    return rounded.masked_fill_(weight.isnan(), torch.nan)  # the carry can turn a NaN into a zero
+    generator, tables = torch.Generator().manual_seed(derive_seed("dither", name)), []
+    for axis, length in enumerate(shape):
+        table = torch.randint(_GAPS[dtype], (length,), generator=generator, dtype=torch.int32, device="cpu").to(device)
+        tables.append(table.view(length, *[1] * (len(shape) - axis - 1)).expand(*shape))
+    return tables
 
 
-def _dither(name: str, shape: torch.Size, device: torch.device, gap: int) -> Tensor:
+def round_with_dither(weight: Tensor, dither: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     """Tabulation hashing: the XOR of one random number for each coordinate is uniform and pairwise independent."""
-    generator = torch.Generator().manual_seed(derive_seed("dither", name))
-    dither = torch.zeros((), dtype=torch.int32, device=device)
-    for length in shape:
-        table = torch.randint(gap, (length,), generator=generator, dtype=torch.int32, device="cpu")
-        dither = dither[..., None] ^ table.to(device)
-    return dither
+    bits = weight.view(torch.int32) + reduce(torch.bitwise_xor, dither)
+    rounded = bits.bitwise_and_(-_GAPS[dtype]).view(torch.float32).to(dtype)
+    return rounded.masked_fill_(weight.isnan(), torch.nan)  # the carry can turn a NaN into a zero
