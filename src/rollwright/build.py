@@ -110,7 +110,7 @@ async def build(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> AsyncI
             engine=deployed.engine,
             learner=deployed.learner,
             transport=deployed.transport,
-            guard=Guard(inputs.mismatch_limit(float32=deployed.is_float32), float32=deployed.is_float32),
+            guard=Guard(inputs.mismatch_limit(deployed.dtype), float32=inputs.is_all_float32(deployed.dtype)),
             recorder=recorder,
             evaluator=Evaluator(evaluations, config.eval.every, recorder, terminal),
             saver=Saver(config.checkpoint, folder.path, inputs.identity, deployed.learner, producer.save),

@@ -95,7 +95,7 @@ def _read(config: Config, *, prefer_data: bool) -> tuple[list[PromptSet], Reward
 
 
 def _with_out_of_model(config: Config) -> Config:
-    """A trained model's holdout is that of its own run, wherever `out` points."""
+    """A trained model's holdout and its compute type on a CPU are those of its own run, wherever `out` points."""
     model = Path(config.model.name)
     is_trained = model.name == "model" and (model.parent / "run.json").is_file()
     return config.model_copy(update={"out": model.parent}) if is_trained else config
@@ -116,7 +116,7 @@ async def _run(
     results, logs = {}, RunFolder(config.out).child_logs / "eval"
     workload = Workload.of(config, chat, [], sets)
     async with aclosing(scorer), AsyncExitStack() as cleanup:
-        deployed = await deploy_engines(config, chat, scorer, logs, terminal, cleanup, workload)
+        deployed = await deploy_engines(_with_out_of_model(config), chat, scorer, logs, terminal, cleanup, workload)
         await deployed.engine.resume()
         pipeline = await start_pipeline(config, program, chat, deployed, cleanup, logs)
         for each in sets:

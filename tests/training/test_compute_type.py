@@ -8,6 +8,7 @@ import rollwright
 from rollwright.config import read_config
 from rollwright.memory.target import Target
 from rollwright.runtime import cpu
+from tests.conftest import rows_of
 
 
 @pytest.fixture
@@ -52,11 +53,22 @@ def test_a_run_that_began_in_float32_stays_in_it(on_cpu, run_settings, is_stored
     if not is_stored:
         record.write_text(json.dumps({k: v for k, v in json.loads(record.read_text()).items() if k != "dtype"}))
     on_cpu("avx512_bf16")
+    assert Target.to_check(read_config(run_settings, {})).dtype == "float32"
     assert type_of(rollwright.train(run_settings)) == "float32"
     assert type_of(rollwright.train(run_settings, steps=1, fresh=True)) == "bfloat16"
 
 
-def test_a_run_in_bfloat16_goes_on_and_is_replayed_on_any_cpu(on_cpu, run_settings, tmp_path):
+def test_eval_scores_a_float32_run_as_the_run_did(on_cpu, run_settings, tmp_path):
+    on_cpu("avx2")
+    run = rollwright.train(settings := run_settings | {"steps": 1, "eval": {"holdout": 0.4}})
+    on_cpu("avx512_bf16")
+    for step, changes in enumerate([{}, {"model": str(run.model_path), "out": tmp_path / "elsewhere"}]):
+        rollwright.evaluate(settings, save=(saved := tmp_path / f"{step}.jsonl"), **changes)
+        own = rows_of(run.out / f"rollouts/eval_rollout_{step}.jsonl")
+        assert [row["logprobs"] for row in rows_of(saved)] == [pytest.approx(row["logprobs"], abs=1e-5) for row in own]
+
+
+def test_a_run_in_bfloat16_goes_on_and_is_replayed_on_any_cpu(on_cpu, run_settings, tmp_path, capsys):
     on_cpu("avx512_bf16")
     rollwright.train(run_settings, steps=1, batches={"save": True})
     source = rollwright.train(run_settings, batches={"save": True})
@@ -64,4 +76,6 @@ def test_a_run_in_bfloat16_goes_on_and_is_replayed_on_any_cpu(on_cpu, run_settin
     on_cpu("avx2")
     replay = rollwright.train(run_settings, out=tmp_path / "replay", batches={"replay": source.out})
     assert (type_of(replay), [row["optim/updates"] for row in replay.metrics]) == ("float32", [1, 1])
+    assert replay.metrics[0]["mismatch/max_abs"] > 5e-4
+    assert "sampler and learner" not in "".join(capsys.readouterr())
     assert type_of(rollwright.train(run_settings, steps=3)) == "float32"

@@ -12,10 +12,11 @@ from rollwright.inputs.reading import Inputs
 from rollwright.learner.parallel.sharding import check_parallelism
 from rollwright.memory.advice import describe
 from rollwright.memory.estimate import Workload
+from rollwright.memory.target import allows_cpu_bfloat16
 from rollwright.models.quantization import require_plain_checkpoint
 from rollwright.rollout.config import BatchesConfig
 from rollwright.rollout.probe import require_full_logprobs
-from rollwright.runs.folder import RunFolder, stored_dtype
+from rollwright.runs.folder import RunFolder
 from rollwright.runs.terminal import Terminal
 from rollwright.weight_sync.files import PublishedFolder
 
@@ -26,10 +27,8 @@ async def deploy(inputs: Inputs, folder: RunFolder, terminal: Terminal, cleanup:
     """Start what a training run needs, and test that weights reach its engines. `cleanup` ends it all."""
     config, chat, logs = inputs.config, inputs.chat, folder.child_logs
     workload = Workload.of(config, chat, inputs.train, inputs.held_out)
-    earlier = folder.record_to_resume() or (inputs.replay and inputs.replay.record)
-    began_in = stored_dtype(earlier) if earlier else None
     if config.batches.sample_only:
-        deployed = await deploy_engines(config, chat, inputs.scorer, logs, terminal, cleanup, workload, began_in)
+        deployed = await deploy_engines(config, chat, inputs.scorer, logs, terminal, cleanup, workload)
         require_full_logprobs(deployed.engine.logprob_kind, deployed.sampling)
         return deployed
 
@@ -40,7 +39,7 @@ async def deploy(inputs: Inputs, folder: RunFolder, terminal: Terminal, cleanup:
     published = PublishedFolder(folder.published)
     published.clear()  # of what a killed run has left
     cleanup.callback(published.clear)
-    deployed = await _take_devices(config, chat, inputs.scorer, logs, terminal, cleanup, began_in)
+    deployed = await _take_devices(config, chat, inputs.scorer, logs, terminal, cleanup)
     terminal.say(f"memory   {describe(await deployed.follow_plan(workload))}")
     await deployed.start_for_training(inputs, published)
     return deployed
@@ -54,11 +53,10 @@ async def deploy_engines(
     terminal: Terminal,
     cleanup: AsyncExitStack,
     workload: Workload,
-    began_in: str | None = None,
 ) -> Deployment:
     """Start engines on the model as it is, with no learner. They may be paused."""
     config = config.model_copy(update={"batches": BatchesConfig(sample_only=True)})
-    deployed = await _take_devices(config, chat, scorer, logs, terminal, cleanup, began_in)
+    deployed = await _take_devices(config, chat, scorer, logs, terminal, cleanup)
     if not config.engine.is_apart:
         await deployed.follow_plan(workload)
     await deployed.start_for_sampling(chat.read_sample_image() if workload.has_images else None)
@@ -66,16 +64,9 @@ async def deploy_engines(
 
 
 async def _take_devices(
-    config: Config,
-    chat: Chat,
-    scorer: Scorer,
-    logs: Path,
-    terminal: Terminal,
-    cleanup: AsyncExitStack,
-    began_in: str | None,
+    config: Config, chat: Chat, scorer: Scorer, logs: Path, terminal: Terminal, cleanup: AsyncExitStack
 ) -> Deployment:
-    """`began_in` is the compute type of a run that is resumed or replayed. On a CPU, `auto` takes no coarser one."""
-    cluster, cpu_bfloat16 = config.cluster, config.engine.kind == "builtin" and began_in in (None, "bfloat16")
+    cluster, cpu_bfloat16 = config.cluster, allows_cpu_bfloat16(config)
     if cluster.learners is None:
         deployed = Deployment(config, chat, scorer, logs, terminal, cleanup)
         deployed.choose_device(cpu_bfloat16=cpu_bfloat16)

@@ -77,10 +77,6 @@ class Deployment:
         """The name of the compute type."""
         return self._model.dtype
 
-    @property
-    def is_float32(self) -> bool:
-        return self._model.dtype == "float32"
-
     def choose_device(self, *, cpu_bfloat16: bool) -> None:
         model = self._config.model
         self._device = device = Device(model, self._config.engine.timeout, cpu_bfloat16=cpu_bfloat16)
@@ -209,7 +205,7 @@ class Deployment:
             config.learner,
             temperature=self.sampling.logprob_temperature,
             total_steps=inputs.steps,
-            max_mismatch_kl=inputs.mismatch_limit(float32=self.is_float32),
+            max_mismatch_kl=inputs.mismatch_limit(self.dtype),
             max_new_tokens=self.sampling.max_new_tokens,
             engine_replays_routes=config.engine.kind == "builtin",
         )

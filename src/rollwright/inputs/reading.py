@@ -136,10 +136,12 @@ class Inputs:
         """How to have the model think less, or nothing if it does not think."""
         return self.thinking.advice if self.thinking else ""
 
-    def mismatch_limit(self, *, float32: bool) -> float:
-        """A replay's batches may have been sampled in a coarser type than it computes in."""
-        float32 = float32 and (self.replay is None or stored_dtype(self.replay.record) == "float32")
-        return self.config.guard.limit(float32=float32) if self.follows_sampler else math.inf
+    def is_all_float32(self, dtype: str) -> bool:
+        """Whether a run in `dtype` samples and learns in float32. A replay's batches may be of a coarser type."""
+        return dtype == "float32" and (self.replay is None or stored_dtype(self.replay.record) == "float32")
+
+    def mismatch_limit(self, dtype: str) -> float:
+        return self.config.guard.limit(float32=self.is_all_float32(dtype)) if self.follows_sampler else math.inf
 
     def order(self) -> PromptOrder:
         data = self.config.data

@@ -10,6 +10,7 @@ from rollwright.config import Config
 from rollwright.models.config import ModelConfig
 from rollwright.models.device import CUDA_CONTEXT_BYTES, Device, compute_type
 from rollwright.models.host_memory import available_bytes
+from rollwright.runs.folder import RunFolder, stored_dtype
 from rollwright.runtime.cpu import has_fast_bfloat16
 
 RUNTIME_BYTES = {"cpu": 600_000_000, "cuda": CUDA_CONTEXT_BYTES}
@@ -48,12 +49,21 @@ class Target:
     @classmethod
     def to_check(cls, config: Config) -> Self:
         """A cluster, or a card that this machine lacks, is taken to have GPUs with bfloat16, or CPUs like this one."""
-        model, cpu_bfloat16 = config.model, config.engine.kind == "builtin"
+        model, cpu_bfloat16 = config.model, allows_cpu_bfloat16(config)
         if config.cluster.learners is None and not plans_for_absent_card(config):
             return cls.of(Device(model, cpu_bfloat16=cpu_bfloat16), model.memory_gb)
         on_gpu = model.device != "cpu"
         dtype = compute_type(model, on_gpu=on_gpu, has_bfloat16=on_gpu or (cpu_bfloat16 and has_fast_bfloat16()))
         return cls.elsewhere(model.model_copy(update={"dtype": dtype}))
+
+
+def allows_cpu_bfloat16(config: Config) -> bool:
+    """Whether `auto` may be bfloat16 on a CPU. It is no coarser than the type of the run in `out` or of a replay's."""
+    if config.model.dtype != "auto" or config.engine.kind != "builtin":
+        return False
+    records = (RunFolder(path).record_to_resume() for path in (config.out, config.batches.replay) if path is not None)
+    earlier = next(filter(None, records), None)
+    return earlier is None or stored_dtype(earlier) == "bfloat16"
 
 
 def plans_for_absent_card(config: Config) -> bool:

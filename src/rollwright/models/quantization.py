@@ -213,7 +213,8 @@ def _explain(skeleton: Any, config: ModelConfig, found: str | None, held: Collec
         advice = ' To keep it in 4 bits, set model.quantize = "nf4".' if found == _4_BITS else ""
         log.warning("%s comes quantized with %s, and is dequantized.%s", config.name, found, advice)
     elif config.quantize and getattr(skeleton.config, FROM_4_BITS_KEY, False):
-        log.warning("%s is not quantized: its base had 4 bits, so they would round its training away.", config.name)
+        # Its name may be that of a temporary copy.
+        log.warning("An export whose base had 4 bits is not quantized, since they would round its training away.")
     elif held and (experts := sum(weight.numel() for weight in _expert_stacks(skeleton).values())):
         share = 100 * experts / skeleton.num_parameters()
         log.warning("Routed experts are not quantized, and they are %.0f%% of the weights of %s.", share, config.name)
