@@ -26,6 +26,7 @@ def test_only_three_bad_steps_in_a_row_stop_a_run(fault, message):
 def test_a_gap_under_the_limit_may_still_be_warned_of(caplog, float32, k3_kl, max_abs, warns):
     check(Guard(0.05, float32=float32), k3_kl, max_abs=max_abs)
     assert ("more than usual" in caplog.text) == warns
+    assert ('try model.dtype = "float32"' in caplog.text) == (warns and not float32)
 
 
 def test_a_step_that_measured_nothing_is_no_strike(caplog):

@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 _WARN_KL = 0.005
 _FLOAT32_GAP = 5e-4
 _MAX_IN_A_ROW = 3
+_ROUNDING = ' A low temperature magnifies the rounding of 16 bits: try model.dtype = "float32".'
 _CAUSES = """The likely causes:
   - the engine serves old or partly updated weights;
   - the model's output depends on what shares its batch, as with rotary scaling that follows the longest sequence;
@@ -65,7 +66,8 @@ class Guard:
             log.warning("Step %d: %s.%s", step, self._describe(mismatch), " The update was skipped." if skipped else "")
         elif exceeds(mismatch, _WARN_KL) or (self._float32 and mismatch.max_abs > _FLOAT32_GAP):
             gaps = f"k3 KL {mismatch.k3_kl:.2g}, at most {mismatch.max_abs:.2g}"
-            log.warning("Step %d: sampler and learner differ by more than usual (%s).", step, gaps)
+            hint = "" if self._float32 else _ROUNDING
+            log.warning("Step %d: sampler and learner differ by more than usual (%s).%s", step, gaps, hint)
 
     def _describe(self, mismatch: Mismatch) -> str:
         return f"sampler and learner disagree: the k3 KL is {mismatch.k3_kl:.2g}, and the limit {self._limit:g}"
