@@ -156,7 +156,10 @@ class Request:
             return False
         # A token is at least a byte. The spare tokens absorb what decoding does to the start of a text.
         reach = max(len(stop.encode()) for stop in self.sampling.stop) + 3 + unsearched
-        tail = decode([*self.said[-reach:].tolist(), *new[-reach:]][-reach:])
+        ids = [*self.said[-reach:].tolist(), *new[-reach:]][-reach:]
+        # SentencePiece spoils a whole run of byte tokens if it begins inside a character.
+        while (tail := decode(ids)).startswith("\N{REPLACEMENT CHARACTER}") and len(ids) > reach - 3:
+            del ids[0]
         return any(stop in tail for stop in self.sampling.stop)
 
     def after(self, generation: "Generation") -> "Request":
