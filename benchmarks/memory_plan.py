@@ -31,6 +31,7 @@ from rollwright.core.protocols import Progress
 from rollwright.core.types import Batch, Generation, Group, Prompt, Request, Rollout, Sampling, Segment
 from rollwright.engines.builtin import core, decoding
 from rollwright.engines.builtin.engine import BuiltinEngine, Room
+from rollwright.engines.builtin.scheduler import Scheduler
 from rollwright.learner.building import single_learner
 from rollwright.learner.config import LearnerSettings
 from rollwright.learner.stats import StepStats
@@ -153,20 +154,26 @@ def full_batch(plan: MemoryPlan) -> Batch:
     return Batch(1, groups, [[1.0] * count] * 2)
 
 
-async def sample_at_the_peak(engine: BuiltinEngine, plan: MemoryPlan) -> None:
-    """Grow the cache at once to all that the rollouts may take, and stop when all that fit have decoded a token.
+def all_decode(queue: Scheduler) -> bool:
+    if queue.waiting or not 0 < len(queue.batch) == len(queue.running):
+        return False
+    return bool(queue.batch.lengths[-1] > queue.batch.jobs[-1].length)
 
-    Where the cache cannot hold them all at their full length, the first few are read as after a preemption.
+
+async def sample_at_the_peak(engine: BuiltinEngine, plan: MemoryPlan) -> None:
+    """Grow the cache at once to all that the rollouts may take, and stop when all have begun to decode.
+
+    Where the cache cannot hold them all at their full length, the last few are read as after a preemption.
     """
     rollout, rng, limit = plan.estimate.config.rollout, np.random.default_rng(1), plan.estimate.response_tokens()
     prompts = rng.integers(1000, size=(rollout.prompts_per_step, plan.estimate.prompt_tokens), dtype=np.int32)
     requests = [Request("r", ids, Sampling(limit), 0) for ids in prompts for _ in range(rollout.samples_per_prompt)]
     if plan.running < plan.estimate.in_flight:
         answers = (Generation(rng.integers(1000, size=limit - 16), (), (), "abort") for _ in range(3))
-        requests[:3] = map(Request.after, requests, answers)
+        requests[-3:] = map(Request.after, requests[-3:], answers)
     with mock.patch.object(core, "TOKENS_AHEAD", limit):
         results = asyncio.gather(*map(engine.generate, requests))
-        while not results.done() and max(engine._core.scheduler.batch.lengths[-1:], default=0) < PROMPT_TOKENS + 6:
+        while not results.done() and not all_decode(engine._core.scheduler):
             await asyncio.sleep(0)
         await engine.pause()
     await results
