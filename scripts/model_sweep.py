@@ -104,7 +104,7 @@ def take_step(folder: Path, temperature: float, out: Path, sees: bool) -> dict:
     rows = [{"prompt": "Add 1 and 2."}, {"prompt": "Add 3."} | ({"images": [sample_image().source]} if sees else {})]
     try:
         run = rollwright.train(
-            model={"name": str(folder), "device": "cpu"},
+            model={"name": str(folder), "device": "cpu", "dtype": "float32"},
             data=rows,
             reward=lambda rollout: int(rollout.segments[0].ids.sum()) % 7,
             rollout={"prompts_per_step": 2, "samples_per_prompt": 3, "max_new_tokens": 6, "temperature": temperature},
