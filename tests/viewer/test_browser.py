@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -175,6 +176,7 @@ def test_a_vision_run_shows_its_images_served_with_a_token_and_exported(page, ru
 def test_an_agent_run_shows_its_turns_and_tool_calls_and_shades_each_reply(page, tmp_path):
     def look() -> str:
         """Look."""
+        time.sleep(0.02)  # some pixels of the timeline, of which a shorter span can cover one
         return "x"
 
     example = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "z"}]

@@ -83,8 +83,9 @@ function lanes(rows, { rowHeight, top = 0, shown, zoom, onPick }) {
       const seen = spans.filter(([, start, end]) => end >= shown[0] && start <= shown[1]);
       // The longest first, or a span of less than a pixel would be painted over by the next.
       for (const [name, start, end] of seen.sort((a, b) => b[2] - b[1] - (a[2] - a[1]))) {
-        const left = Math.max(GUTTER, x(start));
-        const size = Math.min(width, x(end)) - left;
+        // Whole pixels, or a short span would be blended into its neighbours.
+        const left = Math.round(Math.max(GUTTER, x(start)));
+        const size = Math.round(Math.min(width, x(end))) - left;
         pen.fillStyle = spanColor(name);
         pen.fillRect(left, y, Math.max(1, size - (top ? 1 : 0)), rowHeight - gap);
         pen.fillStyle = "#fff";
