@@ -30,7 +30,7 @@ from rollwright.config import Config, read_config
 from rollwright.core.protocols import Progress
 from rollwright.core.types import Batch, Generation, Group, Prompt, Request, Rollout, Sampling, Segment
 from rollwright.engines.builtin import core, decoding
-from rollwright.engines.builtin.engine import BuiltinEngine, Room
+from rollwright.engines.builtin.engine import BuiltinEngine, MemoryBudget
 from rollwright.engines.builtin.scheduler import Scheduler
 from rollwright.learner.building import single_learner
 from rollwright.learner.config import LearnerSettings
@@ -194,7 +194,9 @@ async def run_step(
     await learner.sleep()
     learning = peak()
 
-    await sample_at_the_peak(BuiltinEngine(config.engine, policy, device, str, Progress(), Room(plan.merges)), plan)
+    await sample_at_the_peak(
+        BuiltinEngine(config.engine, policy, device, str, Progress(), MemoryBudget(plan.merges)), plan
+    )
     return Peaks(learning, peak())
 
 

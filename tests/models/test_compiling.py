@@ -14,7 +14,7 @@ from torch._subclasses import FakeTensorMode
 from rollwright.core.errors import RunError
 from rollwright.core.protocols import Progress
 from rollwright.core.types import Segment
-from rollwright.engines.builtin.engine import BuiltinEngine, Room
+from rollwright.engines.builtin.engine import BuiltinEngine, MemoryBudget
 from rollwright.engines.config import EngineConfig
 from rollwright.models import compiler, logprobs
 from rollwright.models.config import ModelConfig
@@ -106,8 +106,8 @@ async def check_engine(engine, policy, rows):
 async def test_the_engine_traces_each_kind_of_layer_whole_and_once(folder_of, device, graphs, family, lora, backend):
     targets = ("all-linear", "experts") if "moe" in family else ()
     policy, graphs.backend = load(folder_of(family), **({"rank": 2, "targets": targets} if lora else {})), backend
-    room = Room(merges=lora == "merged")
-    engine = BuiltinEngine(EngineConfig(), policy, device, lambda ids: "", Progress(), room)
+    budget = MemoryBudget(merges=lora == "merged")
+    engine = BuiltinEngine(EngineConfig(), policy, device, lambda ids: "", Progress(), budget)
     expected = KINDS[family] + policy.hybrid  # prefill runs a recurrence outside its graph, and decoding inside
     for version, rows in enumerate((3, 2, 32, 8), start=1):  # some are as many as the heads, or as a head is wide
         request, generation = await check_engine(engine, policy, rows)
@@ -150,7 +150,7 @@ def test_the_learner_has_the_plain_forwards_gradient_and_compiles_nothing_for_ot
 async def test_an_adapter_in_16_bits_is_traced_whole_and_changes_no_sample(folder_of, device, graphs, quantize):
     policy, samples = load(folder_of("qwen3"), torch.bfloat16, quantize, rank=2), []
     for device.compiles in (False, True):
-        engine = BuiltinEngine(EngineConfig(), policy, device, lambda ids: "", Progress(), Room(merges=False))
+        engine = BuiltinEngine(EngineConfig(), policy, device, lambda ids: "", Progress(), MemoryBudget(merges=False))
         samples.append([list(each.ids) for each in await generate_all(engine, requests(3))])
     assert samples[0] == samples[1]
     assert (graphs.count, compiler._failed) == (1, set())

@@ -21,7 +21,7 @@ from rollwright.core.protocols import Post, Progress, Replica, WeightReceiver
 from rollwright.core.routes import Piece, Routes, RoutesHandle, RouteStore, resolve_routes
 from rollwright.core.types import ABORTED, Generation, Request, derive_seed
 from rollwright.engines.backends import SERVERS
-from rollwright.engines.builtin.engine import BuiltinEngine, Room
+from rollwright.engines.builtin.engine import BuiltinEngine, MemoryBudget
 from rollwright.engines.config import TOKEN_VARIABLE, EngineConfig, EngineSpec
 from rollwright.engines.servers.host import Host
 from rollwright.engines.servers.replica import ServerReplica
@@ -181,7 +181,7 @@ class ActorEngine(BuiltinEngine):
         chat = await device.prepare(partial(load_chat, spec.model))
         policy = await device.prepare(partial(load_policy, model, LoraConfig(), device, 0, spec.sample_image))
         policy.model.requires_grad_(False)
-        engine = cls(config, policy, device, chat.decode, Progress(), Room(while_asleep=0))
+        engine = cls(config, policy, device, chat.decode, Progress(), MemoryBudget(while_asleep=0))
         engine._model = model
         await engine.pause()
         return engine

@@ -17,7 +17,7 @@ from rollwright.core.routes import RouteStore
 from rollwright.core.types import Mismatch, Segment, derive_seed
 from rollwright.deployment.absent import NoEngine, NoLearner, do_nothing
 from rollwright.engines.backends import SERVERS
-from rollwright.engines.builtin.engine import BuiltinEngine, Room
+from rollwright.engines.builtin.engine import BuiltinEngine, MemoryBudget
 from rollwright.engines.config import EngineSpec
 from rollwright.engines.plugin import PluginReplica, load_engine
 from rollwright.engines.pool import EnginePool
@@ -165,8 +165,8 @@ class Deployment:
         config = self._config.engine
         if isinstance(policy, PlainModel) and self._plan.running < self._plan.estimate.in_flight:
             config = config.model_copy(update={"max_running": max(1, self._plan.running)})  # it has no cache of ours
-        room = Room(self._plan.merges, self._plan.spare_while_learning)
-        engine = BuiltinEngine(config, policy, self._device, self._chat.decode, self._terminal, room)
+        budget = MemoryBudget(self._plan.merges, self._plan.spare_while_learning)
+        engine = BuiltinEngine(config, policy, self._device, self._chat.decode, self._terminal, budget)
         self._cleanup.push_async_callback(engine.close)
         return engine
 

@@ -15,16 +15,16 @@ from rollwright.models.packing import shared_length
 class Match:
     """The first tokens of a job that another job holds too."""
 
-    lender: Job | None = None
+    source: Job | None = None
     computed: int = 0
     """So many are in the cache."""
     shared: int = 0
-    """So many will be once the lender has had its next pass, which then computes them for both."""
+    """So many will be once the source has had its next pass, which then computes them for both."""
 
     @property
     def blocks(self) -> Blocks:
         """The full blocks that the two jobs can share."""
-        return np.empty(0, np.int32) if self.lender is None else self.lender.blocks[: self.shared // cache.BLOCK_SIZE]
+        return np.empty(0, np.int32) if self.source is None else self.source.blocks[: self.shared // cache.BLOCK_SIZE]
 
 
 class BlockPool:
@@ -61,9 +61,9 @@ class BlockPool:
         Turns serve only their own conversation, so that an evaluation cannot sway the last bits of the next step.
         """
         place = self._place(job)
-        lenders = [each for _, each in self._running[max(0, place - 1) : place + 1]]
-        lenders += self._conversations.get(job.request.conversation_id, [])
-        matches = [self._match(job, lender) for lender in lenders]
+        sources = [each for _, each in self._running[max(0, place - 1) : place + 1]]
+        sources += self._conversations.get(job.request.conversation_id, [])
+        matches = [self._match(job, source) for source in sources]
         return max(matches, key=lambda each: (each.shared, each.computed), default=Match())
 
     def needed(self, job: Job, match: Match) -> int:
@@ -71,18 +71,18 @@ class BlockPool:
         return cache.blocks_for(len(job.context.ids)) - int(np.count_nonzero(self._of_running[match.blocks]))
 
     def allocate(self, job: Job, match: Match) -> None:
-        """Give a job the blocks for its context, and all that its lender has computed of it."""
-        lender, shared = match.lender, match.blocks
+        """Give a job the blocks for its context, and all that its source has computed of it."""
+        source, shared = match.source, match.blocks
         self._of_running[shared] += 1
         job.blocks = np.append(shared, self.take(cache.blocks_for(len(job.context.ids)) - len(shared)))
         job.computed, job.states = match.computed, ()
-        if lender is not None and match.computed:
-            job.states = lender.states
-            if lender.routes is not None:
-                job.record_routes(0, lender.routes[: match.computed])
+        if source is not None and match.computed:
+            job.states = source.states
+            if source.routes is not None:
+                job.record_routes(0, source.routes[: match.computed])
             if match.computed > len(shared) * cache.BLOCK_SIZE:  # both will write to this block, so each needs its own
-                source = int(lender.blocks[len(shared)])
-                self.copies[int(job.blocks[len(shared)])] = self.copies.get(source, source)
+                block = int(source.blocks[len(shared)])
+                self.copies[int(job.blocks[len(shared)])] = self.copies.get(block, block)
         self._running.insert(self._place(job), (job.context.keys.tobytes(), job))
 
     def take(self, count: int) -> Blocks:
@@ -127,10 +127,10 @@ class BlockPool:
     def _place(self, job: Job) -> int:
         return bisect.bisect_right(self._running, job.context.keys.tobytes(), key=lambda each: each[0])
 
-    def _match(self, job: Job, lender: Job) -> Match:
+    def _match(self, job: Job, source: Job) -> Match:
         """At least one token is left to compute, since the next token is drawn from its output."""
-        equal = shared_length(lender.context.keys, job.context.keys)
-        computed = job.context.around_image(min(equal, lender.computed, len(job.context.ids) - 1))[0]
-        if self._is_recurrent and not (computed == lender.computed and lender.states):
-            computed = 0  # a recurrent state is known only where the lender stands
-        return Match(lender, computed, equal if lender.is_prefilling and computed == lender.computed else computed)
+        equal = shared_length(source.context.keys, job.context.keys)
+        computed = job.context.around_image(min(equal, source.computed, len(job.context.ids) - 1))[0]
+        if self._is_recurrent and not (computed == source.computed and source.states):
+            computed = 0  # a recurrent state is known only where the source stands
+        return Match(source, computed, equal if source.is_prefilling and computed == source.computed else computed)

@@ -47,9 +47,9 @@ class DecodeStep:
         rows = batch.rows[: len(batch)]
         size = len(rows) if self._graphs is None else min(padded_size(len(rows)), self._cache.rows)
         self._upload(batch, size)
-        needs = sampler.Needs.of(rows["settings"])
-        step: Callable[[], Tensor] = partial(self._step, size, needs)
-        output = step() if self._graphs is None else self._graphs.run((size, needs), step)
+        flags = sampler.SamplerFlags.of(rows["settings"])
+        step: Callable[[], Tensor] = partial(self._step, size, flags)
+        output = step() if self._graphs is None else self._graphs.run((size, flags), step)
         return output[: len(rows)].cpu().numpy()
 
     def _upload(self, batch: DecodeBatch, size: int) -> None:
@@ -62,7 +62,7 @@ class DecodeStep:
         self._rows[:size].copy_(torch.from_numpy(rows), non_blocking=True)
         self._table[:size].copy_(torch.from_numpy(batch.table[:size]), non_blocking=True)
 
-    def _step(self, size: int, needs: sampler.Needs) -> Tensor:
+    def _step(self, size: int, flags: sampler.SamplerFlags) -> Tensor:
         rows = self._rows[:size]
         tokens, positions, is_long = rows[:, :3].T.contiguous().long()
         kernel = self._kernel(self._table[:size], rows[:, 3].contiguous())
@@ -75,5 +75,5 @@ class DecodeStep:
         recur = SteppingRecurrence([each[:size] for each in self._cache.states])
         with with_fixed_shapes():
             hidden, routing = self._policy.hidden(inputs, attend, recur)
-        drawn = sampler.sample(self._policy.logits(hidden), rows[:, _SETTINGS].view(torch.float32), needs)
+        drawn = sampler.sample(self._policy.logits(hidden), rows[:, _SETTINGS].view(torch.float32), flags)
         return drawn if routing is None else torch.cat([drawn, routing.chosen().flatten(1).int()], dim=1)

@@ -21,7 +21,7 @@ _RECOVERED = "The engine ran out of memory. Its rollouts start again with the sa
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryBudget:
     """What the memory plan allows the engine, beside its cache."""
 
     merges: bool = True
@@ -42,11 +42,11 @@ class BuiltinEngine:
         device: Device,
         decode: Decode,
         progress: Progress,
-        room: Room | None = None,
+        budget: MemoryBudget | None = None,
     ) -> None:
-        self._policy, self._device, self._progress, self._room = policy, device, progress, room or Room()
+        self._policy, self._device, self._progress, self._budget = policy, device, progress, budget or MemoryBudget()
         size = 0.3 * device.free_bytes() if config.cache_gb is None else config.cache_gb * 1e9
-        self._core = EngineCore(policy, Options(size, config.max_running, self._room.merges, device.compiles), decode)
+        self._core = EngineCore(policy, Options(size, config.max_running, self._budget.merges, device.compiles), decode)
         self._results: dict[Job, asyncio.Future[Generation]] = {}
         self._arrived: list[Job] = []
         self._cancelled: list[Job] = []
@@ -81,7 +81,7 @@ class BuiltinEngine:
 
     async def sleep(self) -> None:
         """Only on CUDA is there a gain in keeping anything: the graphs, and the tensors whose addresses they hold."""
-        if self._device.torch.type != "cuda" or self._core.nbytes > self._room.while_asleep:
+        if self._device.torch.type != "cuda" or self._core.nbytes > self._budget.while_asleep:
             await self._device.run(self._core.release)
         else:
             self._device.reclaim = self._give_way
@@ -112,7 +112,7 @@ class BuiltinEngine:
 
     def _give_way(self) -> None:
         """The learner needs more than its plan says, so keep nothing during this update or any later one."""
-        self._device.reclaim, self._room = None, replace(self._room, while_asleep=0)
+        self._device.reclaim, self._budget = None, replace(self._budget, while_asleep=0)
         self._core.release()
 
     def _ensure_serving(self) -> asyncio.Task[None]:

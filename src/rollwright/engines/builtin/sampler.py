@@ -26,7 +26,7 @@ def settings_of(sampling: Sampling) -> tuple[Any, ...]:
 PLAIN_SETTINGS = settings_of(Sampling(1))
 
 
-class Needs(NamedTuple):
+class SamplerFlags(NamedTuple):
     """The parts of the sampler that some row of a batch needs. They fix the operators that it runs."""
 
     tempers: bool
@@ -44,16 +44,16 @@ class Needs(NamedTuple):
         return cls(bool(is_tempered.any()), bool(is_greedy.any()), int(top_k.max()), bool(of_all.any()))
 
 
-def sample(logits: Tensor, settings: Tensor, needs: Needs) -> Tensor:
+def sample(logits: Tensor, settings: Tensor, flags: SamplerFlags) -> Tensor:
     """Draw a token for each row of `logits` [rows, vocabulary], by `settings` [rows, 5].
 
     Returns [rows, 2] in int32: the token, and the bits of its logprob over the whole tempered vocabulary.
     """
     temperature, top_k, top_p, uniform = settings.split([1, 1, 1, 2], dim=1)
     logits = logits.float()
-    probabilities = (logits / torch.where(temperature == 0, 1, temperature) if needs.tempers else logits).softmax(-1)
-    tokens = _draw(_restrict(probabilities, top_k, top_p, needs), uniform)
-    if needs.is_greedy:
+    probabilities = (logits / torch.where(temperature == 0, 1, temperature) if flags.tempers else logits).softmax(-1)
+    tokens = _draw(_restrict(probabilities, top_k, top_p, flags), uniform)
+    if flags.is_greedy:
         tokens = torch.where(temperature[:, 0] == 0, logits.argmax(-1), tokens)
     tokens = tokens.clamp(max=logits.shape[1] - 1)[:, None]  # NaN logits can point past the end; the logprob shows them
     return torch.cat([tokens.int(), probabilities.gather(1, tokens).log().view(torch.int32)], dim=1)
@@ -62,16 +62,16 @@ def sample(logits: Tensor, settings: Tensor, needs: Needs) -> Tensor:
 def draw(logits: Tensor, settings: NDArray[Any]) -> NDArray[np.int32]:
     """Run `sample` for `SETTINGS` that are on the host, and bring its result there."""
     on_device = torch.from_numpy(settings.copy().view(np.float32).reshape(len(settings), -1)).to(logits.device)
-    return sample(logits, on_device, Needs.of(settings)).cpu().numpy()
+    return sample(logits, on_device, SamplerFlags.of(settings)).cpu().numpy()
 
 
-def _restrict(probabilities: Tensor, top_k: Tensor, top_p: Tensor, needs: Needs) -> Tensor:
+def _restrict(probabilities: Tensor, top_k: Tensor, top_p: Tensor, flags: SamplerFlags) -> Tensor:
     """Zero all but the top k tokens, then all but the fewest that hold `top_p` of what is left. Ties stay."""
     vocabulary = probabilities.shape[1]
-    if not needs.top_k and not needs.top_p_of_all:
+    if not flags.top_k and not flags.top_p_of_all:
         return probabilities
-    for_top_p = (_LIKELY_ENOUGH if probabilities.is_cpu else vocabulary) * needs.top_p_of_all
-    top, of_all = probabilities.topk(min(max(needs.top_k, for_top_p), vocabulary)).values, top_k == 0
+    for_top_p = (_LIKELY_ENOUGH if probabilities.is_cpu else vocabulary) * flags.top_p_of_all
+    top, of_all = probabilities.topk(min(max(flags.top_k, for_top_p), vocabulary)).values, top_k == 0
     if 0 < for_top_p < vocabulary and bool((of_all & (top_p < 1) & (top.sum(-1, keepdim=True) < top_p)).any()):
         top = probabilities.sort(descending=True).values
     past_k = (torch.arange(top.shape[1], device=top.device) >= top_k) & ~of_all
