@@ -129,7 +129,8 @@ async def start_pipeline(
     agent: Agent = SingleTurn(chat)
     limits = []
     if program is not None:
-        agent = service = _agent_service(config, program, chat, logs)
+        context = min(filter(None, (chat.context, deployed.context)), default=None)
+        agent = service = _agent_service(config, program, replace(chat, context=context), logs)
         cleanup.push_async_callback(service.aclose)
         await service.start()
         # Rollouts that are held over keep their places, so training leaves some free for an evaluation.
@@ -150,7 +151,9 @@ def _agent_service(config: Config, program: Program, chat: "Chat", logs: Path) -
 
     # The variables that agent.env passes on are this process's, which another node does not have.
     settings = config.agent.model_copy(update={"env": config.agent.variables()})
-    plan = AgentPlan(settings, config.model, chat.raw, chat.now, config.agent_must_reward, config.has_grader)
+    plan = AgentPlan(
+        settings, config.model, chat.raw, chat.now, chat.context, config.agent_must_reward, config.has_grader
+    )
     return SpreadAgents(plan, config.cluster.agents, logs)
 
 

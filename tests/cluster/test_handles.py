@@ -19,6 +19,7 @@ from rollwright.core.protocols import Progress
 from rollwright.core.routes import RoutesHandle, resolve_routes
 from rollwright.core.types import Generation, Picture, Prompt, Sampling, Segment
 from rollwright.engines.config import EngineConfig, EngineSpec
+from rollwright.engines.servers.preflight import Environment
 from rollwright.inputs.reading import read_chat
 from rollwright.learner.batching import TokenBudget, split_batch
 from rollwright.learner.config import LearnerSpec
@@ -26,7 +27,7 @@ from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.fast_path import wrap_model
 from rollwright.models.weights import Sender
 from rollwright.rollout.producer import Producer
-from rollwright.weight_sync.publisher import choose_stream
+from rollwright.weight_sync.choice import find_candidates
 from tests import tiny
 from tests.cluster import standins
 from tests.engines.servers.rig import StandInHost, spec_of
@@ -100,7 +101,8 @@ async def test_a_restarted_server_has_a_new_seed_and_is_streamed_to_as_it_now_is
 async def test_a_builtin_engine_takes_each_version_by_the_servers_broadcast(logs, folder_of):
     replica = builtin(ModelConfig(name=folder_of("qwen2"), device="cpu"), logs)
     await replica.start()
-    sink = choose_stream(EngineConfig(), replica._spec, 20)(replica.receivers())
+    streams = find_candidates(EngineConfig(), replica._spec, 20, Environment(), Environment()).streams
+    sink = streams["gloo"](replica.receivers())
     asked = tiny.request([0, 5, 6, 7])
     for seed in (1, 2):
         model = tiny.make_model("qwen2", seed=seed)

@@ -17,6 +17,7 @@ from rollwright.engines.config import EngineConfig
 from rollwright.engines.pool import EnginePool
 from rollwright.models import weights
 from rollwright.models.fast_path import wrap_model
+from rollwright.weight_sync.choice import Candidates
 from rollwright.weight_sync.files import PublishedFolder
 from rollwright.weight_sync.publisher import Publisher
 from rollwright.weight_sync.selftest import TransportSelfTest
@@ -96,8 +97,8 @@ async def running(device, folder, family="qwen2", keeps="none", sink=None, **con
     health = {"health_interval": 0.01, "health_timeout": 0.3, "health_first_wait": 0, "health_misses": 2}
     pool = EnginePool(EngineConfig(**health | config), replicas, sleeps=True)
     learner = tiny.make_learner(wrap_model(model), device, optim={"lr": 0.02})
-    published, make_sink = PublishedFolder(folder / "weights"), sink and (lambda receivers: sink)
-    publisher = Publisher(pool, learner, published, model.config.save_pretrained, make_sink)
+    publisher = Publisher(pool, learner, PublishedFolder(folder / "weights"), model.config.save_pretrained)
+    publisher.make_sink = sink and (lambda receivers: sink)
     await pool.start()
     await pool.resume()
     try:
@@ -233,12 +234,23 @@ async def probe(learner, engine):
 
 
 async def choose(publisher, transport):
-    await TransportSelfTest(EngineConfig(transport=transport), publisher, partial(probe, publisher.learner), 1e-4).run()
+    config, ways = (
+        EngineConfig(transport=transport),
+        Candidates(streams={"x": publisher.make_sink} if publisher.make_sink else {}),
+    )
+    return await TransportSelfTest(config, ways, publisher, partial(probe, publisher.learner), 1e-4).run()
 
 
-@pytest.mark.parametrize(("keeps", "way"), [("none", "disk"), ("lm_head", "restart"), (".experts.", "restart")])
+@pytest.mark.parametrize(
+    ("keeps", "way"), [("none", "disk"), *((keeps, "restart") for keeps in ("lm_head", ".experts.", "norm", "A_log"))]
+)
 async def test_an_engine_that_says_ok_and_keeps_old_weights_is_found_out(device, tmp_path, keeps, way):
-    async with running(device, tmp_path, "qwen3_moe", keeps) as (pool, _, learner, publisher):
+    async with running(device, tmp_path, "qwen3_5_moe" if keeps == "A_log" else "qwen3_moe", keeps) as (
+        pool,
+        _,
+        learner,
+        publisher,
+    ):
         before = tiny.weights_of(learner.policy.model)
         await choose(publisher, "auto")
         assert publisher.way == way
@@ -271,10 +283,19 @@ class Broken:
 
 async def test_a_stream_that_breaks_is_not_taken_for_one_that_works(device, tmp_path):
     async with running(device, tmp_path, sink=Broken()) as (*_, publisher):
-        await choose(publisher, "auto")
-        assert publisher.way == "disk"
-        with pytest.raises(InputError, match=r"by stream \(No GPU"):
+        chosen = await choose(publisher, "auto")
+        assert (publisher.way, chosen.reasons) == ("disk", ["the test by stream over x failed"])
+        with pytest.raises(InputError, match=r"by stream over x \(No GPU"):
             await choose(publisher, "stream")
+
+
+async def test_an_engine_that_cannot_load_a_folder_is_not_restarted_until_it_is_given_up(device, tmp_path):
+    async def fail(folder):
+        raise EngineDown("It failed with status 500.")
+
+    async with running(device, tmp_path, max_restarts=0) as (_, replicas, _, publisher):
+        replicas[1].load = fail
+        assert (await choose(publisher, "auto")).way == "restart"
 
 
 async def test_engines_are_started_again_on_a_version_whose_stream_broke(device, tmp_path):

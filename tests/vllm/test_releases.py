@@ -43,7 +43,7 @@ async def test_a_releases_own_code_joins_the_group_and_hears_a_broadcast(kind, m
         group.connect()
         group.broadcast([torch.tensor([1.0, 2.0])])
 
-    group = TorchGroup.open(kind, 2, torch.device("cpu"), "http://127.0.0.1", 60)  # a name serves only once
+    group = TorchGroup.open(kind, 2, "gloo", torch.device("cpu"), "http://127.0.0.1", 60)  # a name serves only once
     api = SERVERS[kind](EngineConfig(kind=kind), spec_of(model_folder))
     heard = asyncio.to_thread(verdict, kind, "join", api.join(group.info, 1).body, [1.0, 2.0])
     assert await asyncio.gather(heard, asyncio.to_thread(send)) == [None, None]

@@ -44,6 +44,12 @@ class ImageReader:
 
         return int(read_config(self.model).image_token_id)
 
+    @functools.cached_property
+    def video_placeholder(self) -> int | None:
+        from rollwright.models.pretrained import read_config
+
+        return getattr(read_config(self.model), "video_token_id", None)
+
     def check_options(self) -> None:
         for key in self.options:
             if key not in (known := list(self.processor.image_processor.valid_kwargs.__annotations__)):

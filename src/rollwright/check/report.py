@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from rollwright.algorithms.advantages import all_equal
 from rollwright.algorithms.config import AlgorithmConfig
 from rollwright.check.trial import Trial
+from rollwright.check.update import UpdateTrial
 from rollwright.config import Config
 from rollwright.contracts import check_advantage, check_loss
 from rollwright.core.errors import InputError, last_exception_in
@@ -92,10 +93,26 @@ def count_lines(trial: Trial, config: Config) -> Iterator[str]:
         )
 
 
+def update_lines(update: UpdateTrial, config: Config) -> Iterator[str]:
+    yield (
+        f"  {update.rollouts:,} of its {update.full_rollouts:,} rollouts, each of {update.response_tokens:,} tokens "
+        f"after a prompt of {update.prompt_tokens:,}, took {update.seconds:.1f} s"
+    )
+    per_step = update.seconds * config.rollout.prompts_per_step * config.rollout.samples_per_prompt / update.rollouts
+    yield f"  at that rate, learning from a whole step of such rollouts takes {per_step:,.0f} s"
+    yield f"  the learner's peak memory was {size_text(update.peak_bytes)}"
+    if (gap := update.mismatch) is not None:
+        yield f"  on the new weights, engine and learner differ by at most {gap.max_abs:.1e} (k3 KL {gap.k3_kl:.1e})"
+
+
 def trial_advice(
     trial: Trial, config: Config, reward_parts: Collection[str], thinking_advice: str = ""
 ) -> Iterator[str]:
     rollouts, causes = _rollouts(trial.groups), _no_signal_causes(trial.groups, config.algorithm)
+    if trial.failure is not None:
+        yield f"The run would stop. {trial.failure}"
+    if trial.update is not None and not trial.update.is_finite:
+        yield "The update's gradient held NaN or infinity, so it was dropped."
     if not trial.groups:
         yield "No group was finished in time. Raise --seconds, or lower rollout.max_new_tokens."
     if causes.total() * 2 > len(trial.groups):

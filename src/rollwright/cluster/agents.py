@@ -28,6 +28,7 @@ class AgentPlan:
     model: ModelConfig
     raw: bool
     now: datetime
+    context: int | None
     must_reward: bool
     has_grader: bool
     search_path: list[str] = field(default_factory=lambda: list(sys.path))
@@ -126,7 +127,7 @@ class _AgentHost:
 
     async def start(self) -> None:
         plan = self._plan
-        chat = replace(load_chat(plan.model, raw=plan.raw, defers_pixels=True), now=plan.now)
+        chat = replace(load_chat(plan.model, raw=plan.raw, defers_pixels=True), now=plan.now, context=plan.context)
         program = await load_program(plan.config)
         self._runner = AgentRunner(plan.config, program, chat, must_reward=plan.must_reward, has_grader=plan.has_grader)
         await self._runner.start()

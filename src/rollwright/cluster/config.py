@@ -46,6 +46,10 @@ class ClusterConfig(Section):
     def offloads(self) -> bool:
         return self.sizes.ranks > 1 and (self.colocate if self.offload is None else self.offload)
 
+    def gpus(self, for_engines: int) -> int:
+        """The GPUs of the whole run, given those of its engines."""
+        return max(self.sizes.ranks, for_engines) if self.colocate else self.sizes.ranks + for_engines
+
     @model_validator(mode="after")
     def _divides(self) -> Self:
         ranks = self.sizes.ranks

@@ -53,6 +53,7 @@ class RemoteReplica(Replica):
     sleep = _in_actor("sleep")
     wake = _in_actor("wake")
     counters = _in_actor("counters")
+    context = _in_actor("context")
 
     def __init__(
         self, config: EngineConfig, spec: EngineSpec, index: int, place: Place, store: RouteStore, progress: Progress
@@ -98,6 +99,9 @@ class RemoteReplica(Replica):
         await self._live_actor().call("load", weights)
         if self._has_servers:  # one that reads a folder only when it starts has another address now
             self._receivers = await self._live_actor().call("receivers")
+
+    async def load_adapter(self, folder: Path | None) -> None:
+        await self._live_actor().call("load_adapter", folder)
 
     def receivers(self) -> Sequence[WeightReceiver]:
         return self._receivers

@@ -127,6 +127,7 @@ class _Rank:
     """One rank, in its actor. A method that it does not define is the learner's."""
 
     def __init__(self, spec: LearnerSpec, timeout: float) -> None:
+        os.environ.update(spec.nccl_variables)
         self._spec, self._timeout, self._device = spec, timeout, Device(spec.model, timeout)
         self.profile, self.peak_bytes = Profiler(self._device).switch, self._device.peak_bytes
         self._store: TCPStore | None = None

@@ -44,7 +44,7 @@ def check_engine(engine: Plugin, model: str | os.PathLike[str], **options: Any) 
 
 async def _check(engine: PluginReplica, config: ModelConfig) -> None:
     from rollwright.chat.loading import load_chat
-    from rollwright.models import device, export, loading, weights  # these import torch
+    from rollwright.models import device, export, loading, perturbation  # these import torch
 
     chat, local = load_chat(config), device.Device(config, cpu_bfloat16=False)
     try:
@@ -59,7 +59,7 @@ async def _check(engine: PluginReplica, config: ModelConfig) -> None:
                 await _compare(engine, policy, request, limit, f"With {settings}")
             await _require_variety_and_stops(engine, base)
             with tempfile.TemporaryDirectory() as folder:
-                weights.perturb(policy.model.requires_grad_(False))
+                perturbation.Perturbation(policy.model.requires_grad_(False)).set("weights")
                 export.export_policy(policy, Path(folder))
                 chat.save(Path(folder))
                 await engine.load(Path(folder))

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 LogprobKind = Literal["raw", "tempered", "processed"]
 """What an engine's logprobs are: before the temperature, after it, or after top-p and top-k as well."""
+Perturbed = Literal["weights", "adapter", None]
 Generate = Callable[[Request], Awaitable[Generation]]
 
 
@@ -83,6 +84,14 @@ class Replica(Engine, Protocol):
     async def load(self, weights: Path) -> None:
         """While paused, take the weights of a model folder, and drop every cache."""
 
+    async def load_adapter(self, folder: Path | None) -> None:
+        """While paused, sample from now on with a peft adapter, or with none. It is asked only of those that can."""
+        raise TypeError(f"{self.name} loads no adapter.")
+
+    async def context(self) -> int | None:
+        """The most tokens of a prompt and its reply together, if it has a limit of its own and can tell."""
+        return None
+
     def receivers(self) -> Sequence[WeightReceiver]:
         """Where to stream weights to, until its next start or load."""
         return ()
@@ -142,8 +151,10 @@ class WeightSource(Protocol):
     async def send_weights(self, sink: WeightSink) -> None:
         """Send all weights in the compute type, with any adapter merged in and a tied output head under its name."""
 
-    async def set_perturbed(self, perturbed: bool) -> None:
-        """Change every matrix, to test a transport, or restore them exactly. Asking twice is the same as once."""
+    async def export_adapter(self, folder: Path) -> None: ...
+
+    async def set_perturbed(self, part: Perturbed) -> None:
+        """Change that part to test a transport, and restore any other exactly. Asking twice is the same as once."""
 
 
 class Transport(Protocol):

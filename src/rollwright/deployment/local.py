@@ -1,9 +1,12 @@
 """Start the learner in this process, and the built-in engine with it or servers as its children."""
 
 import asyncio
+import logging
+import os
 import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,18 +19,20 @@ from rollwright.core.protocols import Engine, Learner, Replica, Scorer, Transpor
 from rollwright.core.routes import RouteStore
 from rollwright.core.types import Mismatch, Segment, derive_seed
 from rollwright.deployment.absent import NoEngine, NoLearner, do_nothing
+from rollwright.deployment.specs import engine_spec, nccl_variables
 from rollwright.engines.backends import SERVERS
 from rollwright.engines.builtin.engine import BuiltinEngine, MemoryBudget
 from rollwright.engines.config import EngineSpec
 from rollwright.engines.plugin import PluginReplica, load_engine
 from rollwright.engines.pool import EnginePool
 from rollwright.engines.servers.host import Host
+from rollwright.engines.servers.preflight import Environment, own_environment, require_environment
 from rollwright.engines.servers.replica import ServerReplica
 from rollwright.inputs.reading import Inputs
 from rollwright.learner.building import build_learner
 from rollwright.learner.config import LearnerSettings, LearnerSpec
 from rollwright.learner.learner import LocalLearner
-from rollwright.memory.advice import explain_misfit
+from rollwright.memory.advice import explain_misfit, size_text
 from rollwright.memory.estimate import Workload
 from rollwright.memory.plan import MemoryPlan, plan_memory
 from rollwright.memory.target import Target
@@ -41,13 +46,16 @@ from rollwright.models.views import frozen_copy
 from rollwright.rollout.probe import probe, require_full_logprobs
 from rollwright.runs.terminal import Terminal
 from rollwright.runtime.memory import memory_now
+from rollwright.weight_sync.choice import find_candidates
 from rollwright.weight_sync.files import PublishedFolder
-from rollwright.weight_sync.publisher import Publisher, choose_stream
-from rollwright.weight_sync.selftest import TransportSelfTest
+from rollwright.weight_sync.publisher import Publisher
+from rollwright.weight_sync.selftest import Choice, TransportSelfTest
 from rollwright.weight_sync.shared import CopiedWeights, SharedWeights
 
 if TYPE_CHECKING:
     from rollwright.cluster.learners import ClusterLearner
+
+log = logging.getLogger(__name__)
 
 
 class Deployment:
@@ -60,6 +68,10 @@ class Deployment:
     """Where routes lie, if they are handles."""
     profile: Callable[[Path | None], Awaitable[None]] | None = None
     """It switches PyTorch's profiler to a file, or off."""
+    routers: RouteShape | None = None
+    context: int | None = None
+    """The most tokens of a prompt and its reply together, if the engine has a limit of its own."""
+    _server_environment = Environment()
     _shared_folder: Path | None = None
     """A folder that every process of the run can see, if the system's temporary folder is not one."""
 
@@ -68,6 +80,7 @@ class Deployment:
     ) -> None:
         self._config, self._chat, self.scorer = config, chat, scorer
         self._logs, self._terminal, self._cleanup = logs, terminal, cleanup
+        self._plan: MemoryPlan | None = None
         self.sampling = config.rollout.sampling(chat.stop_ids)
         self.probe: Callable[[], Awaitable[Mismatch | None]] = do_nothing
         """It compares the running engine with the learner on a few tokens, or gives None in a run that lacks either."""
@@ -76,6 +89,11 @@ class Deployment:
     def dtype(self) -> str:
         """The name of the compute type."""
         return self._model.dtype
+
+    @property
+    def plan(self) -> MemoryPlan:
+        assert self._plan is not None
+        return self._plan
 
     def choose_device(self, *, cpu_bfloat16: bool) -> None:
         model = self._config.model
@@ -97,6 +115,9 @@ class Deployment:
         self._model = self._model.model_copy(update={"image_cache_gb": plan.estimate.image_cache_bytes / 1e9})
         if plan.untrimmed_bytes:
             self._device.untrimmed_bytes = plan.untrimmed_bytes
+        if plan.server_cache is not None:
+            backend = SERVERS[self._config.engine.name](self._config.engine, self._engine_spec(self._model))
+            self._server_environment = await self._beside_engines(partial(require_environment, backend))
         return plan
 
     async def start_for_training(self, inputs: Inputs, published: PublishedFolder) -> None:
@@ -104,6 +125,7 @@ class Deployment:
         config = self._config
         spec = await self._learner_spec(inputs, partial(published.new, "rounded"))
         self.learner = learner = await self._start_learner(spec)
+        self.routers = learner.routers
         if config.batches.replay is not None:
             return
         order = inputs.order()
@@ -124,14 +146,15 @@ class Deployment:
             self._chat.save(files)
 
         if config.engine.kind != "builtin" or not isinstance(learner, LocalLearner):
-            engine_spec = self._engine_spec(spec.model, spec.with_image, learner.routers)
-            self.engine = await self._start_pool(engine_spec)
+            of_engine = replace(self._engine_spec(spec.model), routes=learner.routers, sample_image=spec.with_image)
+            self.engine = await self._start_pool(of_engine)
             require_full_logprobs(self.engine.logprob_kind, self.sampling)
-            make_sink = choose_stream(config.engine, engine_spec, config.cluster.timeout)
-            self.transport = Publisher(self.engine, learner, published, describe, make_sink)
+            ours = await asyncio.to_thread(own_environment) if config.engine.is_server else Environment()
+            ways = find_candidates(config.engine, of_engine, config.cluster.timeout, ours, self._server_environment)
+            self.transport = Publisher(self.engine, learner, published, describe)
             self._terminal.begin("testing that weights arrive", 0, "")
-            await TransportSelfTest(config.engine, self.transport, run_probe, spec.settings.max_mismatch_kl).run()
-            self._terminal.say(f"engine   {config.engine.name}; weights go by {self.transport.way}")
+            test = TransportSelfTest(config.engine, ways, self.transport, run_probe, spec.settings.max_mismatch_kl)
+            self._announce(await test.run())
         elif config.rollout.sync_interval == 1:
             self.engine = self._start_builtin(learner.policy)
             self.transport = SharedWeights(self.engine)
@@ -149,7 +172,7 @@ class Deployment:
             policy = await self._off_loop(partial(load_policy, model, LoraConfig(), self._device, 0, sample_image))
             self.engine = self._start_builtin(policy)
         else:
-            self.engine = await self._start_pool(self._engine_spec(model, sample_image, None))
+            self.engine = await self._start_pool(replace(self._engine_spec(model), sample_image=sample_image))
         self.transport = SharedWeights(self.engine)
 
     async def gauges(self) -> dict[str, float]:
@@ -159,13 +182,41 @@ class Deployment:
         return {"memory/peak_bytes": self._device.peak_bytes()}
 
     async def _start_learner(self, spec: LearnerSpec) -> "LocalLearner | ClusterLearner":
+        for name in spec.nccl_variables.keys() - os.environ.keys():
+            os.environ[name] = spec.nccl_variables[name]
+            self._cleanup.callback(os.environ.pop, name, None)
         return await self._device.prepare(partial(build_learner, spec, self._device, self._terminal))
 
+    async def _beside_engines(self, work: Callable[[], Any]) -> Any:
+        """Call it on the machine where engines are launched."""
+        return await asyncio.to_thread(work)
+
+    def _announce(self, choice: Choice) -> None:
+        model = self.plan.estimate.model
+        size = 4 * model.adapter if choice.way == "adapter" else model.weights * self._target.itemsize
+        why = f", because {' and '.join(choice.reasons)}" if choice.reasons else ", the fastest way"
+        self._terminal.say(f"engine   {self._config.engine.name}; weights go by {choice.name}{why}")
+        self._terminal.say(f"sync     {size_text(size)}, which took {choice.seconds:.1f} s in the test")
+
+    def _require_context(self, context: int) -> None:
+        estimate = self.plan.estimate
+        remedy = "Raise the server's own limit, or give it a larger cache"
+        if estimate.prompt_tokens >= context:
+            raise InputError(
+                f"The server's context is {context:,} tokens, and the longest prompt has {estimate.prompt_tokens:,}. "
+                f"{remedy}, or set data.max_prompt_tokens."
+            )
+        if estimate.longest_tokens > context:
+            log.warning(
+                "The server's context is %d tokens, so it cuts off rollouts that could have had up to %d. %s.",
+                *(context, estimate.longest_tokens, remedy),
+            )
+
     def _start_builtin(self, policy: LanguageModel) -> BuiltinEngine:
-        config = self._config.engine
-        if isinstance(policy, PlainModel) and self._plan.running < self._plan.estimate.in_flight:
-            config = config.model_copy(update={"max_running": max(1, self._plan.running)})  # it has no cache of ours
-        budget = MemoryBudget(self._plan.merges, self._plan.spare_while_learning)
+        config, plan = self._config.engine, self.plan
+        if isinstance(policy, PlainModel) and plan.running < plan.estimate.in_flight:
+            config = config.model_copy(update={"max_running": max(1, plan.running)})  # it has no cache of ours
+        budget = MemoryBudget(plan.merges, plan.spare_while_learning)
         engine = BuiltinEngine(config, policy, self._device, self._chat.decode, self._terminal, budget)
         self._cleanup.push_async_callback(engine.close)
         return engine
@@ -181,6 +232,10 @@ class Deployment:
         self._cleanup.push_async_callback(pool.close)
         self._terminal.begin("starting the engines", 0, "")
         await pool.start()
+        if config.is_server:
+            self.context = min(filter(None, [await each.context() for each in pool.replicas]), default=None)
+        if self.context is not None and self._plan is not None:
+            self._require_context(self.context)
         return pool
 
     def _replicas(self, spec: EngineSpec) -> list[Replica]:
@@ -188,9 +243,8 @@ class Deployment:
         backend, count = SERVERS[config.name](config, spec), len(config.urls) or 1
         return [ServerReplica(backend, index, Host(), self._chat, self._terminal) for index in range(count)]
 
-    def _engine_spec(self, model: ModelConfig, image: Segment | None, routes: RouteShape | None) -> EngineSpec:
-        config, options = self._config, dict(self._chat.images.options) if self._chat.images else None
-        return EngineSpec(model, self.sampling, self._logs, routes, config.is_colocated, config.seed, options, image)
+    def _engine_spec(self, model: ModelConfig) -> EngineSpec:
+        return engine_spec(self._config, model, self._chat, self._plan, self._logs)
 
     async def _learner_spec(self, inputs: Inputs, new_folder: Callable[[], Path]) -> LearnerSpec:
         config, algorithm = self._config, self._config.algorithm
@@ -212,7 +266,8 @@ class Deployment:
         with_image = self._chat.read_sample_image() if inputs.has_images else None
         seed, cluster = derive_seed(config.seed, "lora"), config.cluster
         copied_from = None if model is self._model else self._model.name
-        return LearnerSpec(settings, model, config.lora, seed, with_image, cluster.sizes, cluster.offloads, copied_from)
+        layout = cluster.sizes, cluster.offloads
+        return LearnerSpec(settings, model, config.lora, seed, with_image, *layout, copied_from, nccl_variables(config))
 
     async def _rounded(self, model: ModelConfig, new_folder: Callable[[], Path]) -> ModelConfig:
         """The model itself, or a copy in 16 bits if plain loading would round its training away.

@@ -1,12 +1,14 @@
 """Start the learner's ranks and the engines as actors. Import this only once `connect` has imported Ray."""
 
 import asyncio
+from collections.abc import Callable
+from typing import Any
 
 from rollwright.cluster.actors import MEMORY
 from rollwright.cluster.config import ClusterConfig
 from rollwright.cluster.engines import ObjectStore, RemoteReplica
 from rollwright.cluster.learners import ClusterLearner
-from rollwright.cluster.placement import blaming_lost_nodes, reserve, this_node
+from rollwright.cluster.placement import blaming_lost_nodes, reserve, run_at, this_node
 from rollwright.cluster.scorers import SpreadScorer
 from rollwright.core.protocols import Replica
 from rollwright.deployment.local import Deployment
@@ -49,6 +51,9 @@ class ClusterDeployment(Deployment):
         await learner.start(config.engine.timeout)
         self.profile = learner.profile
         return learner
+
+    async def _beside_engines(self, work: Callable[[], Any]) -> Any:
+        return await run_at(self._placement.engines[0], work)
 
     async def _memory(self) -> dict[str, float]:
         if isinstance(self.learner, ClusterLearner):

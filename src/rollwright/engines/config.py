@@ -1,7 +1,8 @@
 """The [engine] section, and what else an engine must know of the run."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -62,15 +63,16 @@ class EngineConfig(Section):
     start_timeout: Annotated[float, MayChange] = Field(default=1800.0, gt=0)
     """Seconds that a server has to start, or to load weights."""
     cache_gb: Annotated[float | None, MayChange] = Field(default=None, gt=0)
-    """Memory for keys and values, in GB. Unset: what the [memory plan](gpu.md) leaves; for vLLM, its own
-    choice on a GPU and 2 on a CPU."""
+    """Memory for keys, values and recurrent states, in GB on each GPU. Unset: what the [memory plan](gpu.md) leaves.
+    A server on GPUs of its own makes its own choice, and vLLM on a CPU takes 2."""
     max_running: Annotated[int, MayChange] = Field(default=256, ge=1)
     """The most rollouts decoded at once, by each engine."""
     timeout: Annotated[float, MayChange] = Field(default=3600.0, gt=0)
     """Seconds that one pass of the model, the engine's or the learner's, may take before the run is stopped."""
-    transport: Annotated[Literal["auto", "disk", "stream", "restart"], MayChange] = "auto"
-    """How weights reach an engine in another process: as files in the run folder, in buckets straight from the
-    learner, or by starting it again on those files. `auto` takes the fastest that passes a probe."""
+    transport: Annotated[Literal["auto", "adapter", "stream", "disk", "restart"], MayChange] = "auto"
+    """How weights reach an engine in another process: as the LoRA adapter alone, in buckets straight from the
+    learner, as files in the run folder, or by starting it again on those files. `auto` takes the first of these that
+    passes a probe."""
     health_interval: Annotated[float, MayChange] = Field(default=10.0, gt=0)
     """Seconds between health checks of such an engine."""
     health_timeout: Annotated[float, MayChange] = Field(default=30.0, gt=0)
@@ -104,6 +106,16 @@ class EngineConfig(Section):
         return max(self.tp, self.ep)
 
     @property
+    def dp(self) -> int:
+        """The data-parallel ranks of a server's attention, each of which has its own requests and cache."""
+        return self.server_gpus // self.tp
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        """A server's `options`, however their names were spelled."""
+        return {name.lstrip("-").replace("-", "_"): value for name, value in self.options.items()}
+
+    @property
     def gpus(self) -> int:
         """The GPUs that one replica needs."""
         return self.server_gpus * (self.prefill + self.decode or 1)
@@ -128,6 +140,27 @@ class EngineConfig(Section):
 
 
 @dataclass(frozen=True)
+class CacheSize:
+    """What the memory plan gives each data-parallel rank of a server."""
+
+    nbytes: int
+    """On each of its GPUs, for the tokens and the states together."""
+    tokens: int
+    states: int
+    """Slots for a recurrent state. A model without linear attention has none."""
+    running: int
+    prefill_tokens: int
+    """The most that one pass reads."""
+
+
+@dataclass(frozen=True)
+class AdapterShape:
+    rank: int
+    targets: frozenset[str]
+    """The last part of each adapted module's name, or `vision` for one outside the decoder."""
+
+
+@dataclass(frozen=True)
 class EngineSpec:
     """What an engine in another process must know of the run, beyond the [engine] section."""
 
@@ -144,6 +177,15 @@ class EngineSpec:
     image_options: dict[str, Any] | None = None
     """The settings of the image processor, if the model has one."""
     sample_image: Segment | None = None
+    family: str = ""
+    """The `model_type` of the model's config."""
+    is_hybrid: bool = False
+    """Whether some layers have linear attention."""
+    adapter: AdapterShape | None = None
+    cache: CacheSize | None = None
+    """Unset: a server sizes its own."""
+    nccl_variables: Mapping[str, str] = field(default_factory=dict)
+    """Those in which the two ends of a broadcast must agree. The learner is given them too."""
 
     @property
     def on_gpu(self) -> bool:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import base64
-import io
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +13,17 @@ import numpy as np
 from rollwright.core.errors import InputError
 from rollwright.core.protocols import Post
 from rollwright.core.types import Request, derive_seed
-from rollwright.engines.config import EngineConfig, EngineSpec
-from rollwright.engines.servers.backend import TOKEN, IpcHandles, Launch, ServerBackend, ServerReply
+from rollwright.engines.config import CacheSize, EngineConfig, EngineSpec
+from rollwright.engines.servers.backend import (
+    ADAPTER,
+    TOKEN,
+    ContextLimit,
+    IpcHandles,
+    Launch,
+    ServerBackend,
+    ServerReply,
+    decode_npy,
+)
 from rollwright.engines.servers.host import Host
 
 if TYPE_CHECKING:
@@ -29,29 +37,45 @@ _RESERVED = (
     *("tensor_parallel_size", "data_parallel_size", "pipeline_parallel_size", "enable_expert_parallel"),
     *("enable_return_routed_experts", "enable_scale_out", "weight_transfer_config", "mm_processor_kwargs"),
 )
+_TEMPERATURES = (0.01, 2.0)
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+LORA_FAMILIES = (
+    *("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"),
+    *("gemma2", "gemma3_text", "phi3", "granite"),
+)
+"""With LoRA turned on, it does not start on a model that lacks support."""
 
 
 class Vllm(ServerBackend):
     reserved_options = _RESERVED
     health_path = "/is_paused"  # /health is answered by the front process alone
     paused_health_path = "/health"
+    info_path = "/v1/models"
     metrics_prefix = "vllm"
     reads_stray_placeholders = True
     calls_nccl_itself = True
+    share_option = "gpu_memory_utilization"
+    states_per_request = (2,)
 
     pause = (Post("/pause?mode=abort&clear_cache=true"),)
     resume = (Post("/resume"),)
     abort_all = Post("/abort_requests")
-    sleep = Post("/sleep?level=1")
-    wake_weights = Post("/wake_up?tags=weights")
-    wake_cache = Post("/wake_up?tags=kv_cache")
+    sleep = (Post("/sleep?level=1"),)
+    wake_weights = (Post("/wake_up?tags=weights"),)
+    wake_cache = (Post("/wake_up?tags=kv_cache"),)
     prepare_ipc = (Post("/init_weight_transfer_engine", {"init_info": {}}),)
     begin = (Post("/start_weight_update"),)
+    close_update = (Post("/finish_weight_update"),)
+    unload_adapter = (Post("/v1/unload_lora_adapter", {"lora_name": ADAPTER}),)
 
     def __init__(self, config: EngineConfig, spec: EngineSpec) -> None:
         super().__init__(config, spec)
         # vLLM has no tempered mode. Raw logprobs allow top-p and top-k, and processed ones a temperature.
         self.logprob_kind = "raw" if spec.sampling.logprob_temperature == 1 else "processed"
+        if not _TEMPERATURES[0] <= spec.sampling.logprob_temperature <= _TEMPERATURES[1]:
+            raise InputError("vLLM takes a temperature of 0, or from {:g} to {:g}.".format(*_TEMPERATURES))
+        if config.deterministic and spec.is_hybrid and spec.on_gpu and not config.urls:
+            raise InputError("vLLM has no batch-invariant linear attention. Leave out engine.deterministic.")
         if config.urls or spec.on_gpu:
             return
         if spec.routes is not None:
@@ -64,11 +88,40 @@ class Vllm(ServerBackend):
                 "Take it out of engine.options."
             )
 
+    @staticmethod
+    def cache_flags(config: EngineConfig, cache: CacheSize) -> dict[str, Any]:
+        return {
+            "kv_cache_memory_bytes": cache.nbytes,
+            "gpu_memory_utilization": 0.01,  # beside those bytes, it only says how much must be free at the start
+            "max_num_seqs": cache.running,
+            "max_num_batched_tokens": max(cache.prefill_tokens, cache.running),
+        }
+
+    @staticmethod
+    def working_bytes(config: EngineConfig, cache: CacheSize, vocabulary: int, activations: int) -> int:
+        return activations + 14 * cache.running * vocabulary  # logits in 16 bits, and three float32 tensors like them
+
+    @staticmethod
+    def cache_of_share(share: float, total: int, free: int, weights: int, working: int) -> float:
+        return share * total - weights - working
+
+    def requirements(self) -> dict[str, str]:
+        needed = {"vllm.entrypoints.launchers.api_server.entry": "vllm"}
+        if self.spec.on_gpu:
+            needed["triton"] = "triton"
+        if self.spec.on_gpu and self.spec.colocated:
+            needed["vllm.cumem_allocator"] = "vllm's build for CUDA"
+        if self.spec.image_options is not None and self.spec.family.startswith("qwen"):
+            needed["torchvision"] = "torchvision"
+        if self.config.prefill:
+            needed |= {"nixl._api": "nixl", "vllm_router.launch_router": "vllm-router"}
+        return needed
+
     def launches(self, host: Host, model: str, seed: int) -> list[Launch]:
         servers = [self._server(host, model, seed + number, role) for number, role in enumerate(self.roles)]
         return [*servers, self._router(host, servers)] if self.config.prefill else servers
 
-    def generate(self, request: Request, image_urls: Sequence[str], routes_from: int) -> Post:
+    def generate(self, request: Request, image_urls: Sequence[str], routes_from: int, *, adapted: bool) -> Post:
         sampling = request.sampling
         settings = {
             "max_tokens": sampling.max_new_tokens,
@@ -84,11 +137,13 @@ class Vllm(ServerBackend):
             "spaces_between_special_tokens": False,
             "routed_experts_prompt_start": routes_from,
         }
-        # Unseeded, data-parallel ranks would draw alike. But seeded requests have crashed the CPU build under load.
+        # Seeded requests have crashed the CPU build under load.
         if self.config.deterministic or self.spec.on_gpu:
             # With the length, or a rollout that goes on would draw the same random numbers a second time.
             settings["seed"] = derive_seed(request.seed, len(request.ids))
         body = {"request_id": request.id, "token_ids": request.ids.tolist(), "sampling_params": settings}
+        if adapted:
+            body["model"] = ADAPTER
         if image_urls:
             body["content_parts"] = [{"type": "image_url", "url": url} for url in image_urls]
         return Post("/inference/v1/generate", body)
@@ -103,8 +158,27 @@ class Vllm(ServerBackend):
             [np.nan if each <= _NOT_A_NUMBER else each for each in logprobs],
             choice["finish_reason"],
             reply["usage"]["prompt_tokens"],
-            np.load(io.BytesIO(base64.b64decode(routes)), allow_pickle=False) if routes else None,
+            decode_npy(routes) if routes else None,
         )
+
+    def context_limit(self, info: Any) -> ContextLimit:
+        total = info["data"][0]["max_model_len"]
+        return ContextLimit(total, total - 1)
+
+    def why_no_adapter(self) -> str | None:
+        spec = self.spec
+        assert spec.adapter is not None
+        if spec.family not in LORA_FAMILIES:
+            return f"vllm is not known to load adapters for {spec.family}"
+        if spec.adapter.targets & {"vision", "experts"}:
+            return "vllm loads adapters of routed experts and of the vision part only in some layouts"
+        if spec.on_gpu and spec.model.dtype == "float32":
+            return "vllm's kernels for adapters take no float32"
+        return f"vllm takes a rank of at most {_LORA_RANKS[-1]}" if spec.adapter.rank > _LORA_RANKS[-1] else None
+
+    def load_adapter(self, folder: Path) -> Sequence[Post]:
+        """Never with `load_inplace`, under which a worker reads the folder again for each token."""
+        return Post("/v1/load_lora_adapter", {"lora_name": ADAPTER, "lora_path": str(folder)}), *_DROP_CACHES
 
     def load(self, weights: Path) -> Sequence[Post]:
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(weights)}}
@@ -139,10 +213,11 @@ class Vllm(ServerBackend):
             "logprobs_mode": f"{self.logprob_kind}_logprobs",
             "generation_config": "vllm",
             "tensor_parallel_size": config.tp,
-            "data_parallel_size": config.server_gpus // config.tp,
+            "data_parallel_size": config.dp,
             "enable_expert_parallel": config.ep > 1,
             "enable_return_routed_experts": spec.routes is not None,
-            "max_num_seqs": config.max_running,
+            "max_model_len": -1,  # the model's own, or as much as the cache holds
+            "max_num_seqs": math.ceil(config.max_running / config.dp),
             "kv_cache_memory_bytes": int(cache_gb * 1e9) if cache_gb else None,
             "mm_processor_kwargs": spec.image_options or None,
             "disable_uvicorn_access_log": True,
@@ -155,17 +230,39 @@ class Vllm(ServerBackend):
         else:
             settings["weight_transfer_config"] = {"backend": "ipc" if spec.colocated else "nccl"}
             if spec.colocated:
-                settings |= {"enable_sleep_mode": True, "gpu_memory_utilization": self.memory_share}
+                settings |= {"enable_sleep_mode": True}
                 environment["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # IPC handles come pickled, behind the token
             if config.deterministic:
                 environment["VLLM_BATCH_INVARIANT"] = "1"
+        if self.takes_adapter and spec.adapter is not None:
+            rank = next(each for each in _LORA_RANKS if each >= spec.adapter.rank)
+            settings |= {
+                "enable_lora": True,
+                "max_lora_rank": rank,
+                "lora_target_modules": sorted(spec.adapter.targets),
+            }
+            environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         if role != "whole":
             part = "kv_producer" if role == "prefill" else "kv_consumer"
             settings["kv_transfer_config"] = {"kv_connector": "NixlConnector", "kv_role": part}
-            side_port = host.free_port()
+            side_port = host.free_ports(config.dp)
             environment |= {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "VLLM_NIXL_SIDE_CHANNEL_PORT": str(side_port)}
-        command = self.command("vllm.entrypoints.launchers.api_server.entry", settings | self.options)
+            environment["VLLM_SSM_CONV_STATE_LAYOUT"] = "DS"  # NIXL moves a recurrent state in no other
+        settings = self._with_options(settings | self.planned_flags())
+        command = self.command("vllm.entrypoints.launchers.api_server.entry", settings)
         return Launch(role, host.url(port), command, environment, config.server_gpus)
+
+    def _with_options(self, settings: dict[str, Any]) -> dict[str, Any]:
+        settings = settings | self.options
+        for name, value in self.options.items():
+            if value is False and not name.startswith(("disable_", "no_")):  # many flags are on unless turned off
+                settings[f"no_{name}"] = True
+        # A published folder lacks the weights of multi-token prediction, which transformers does not load.
+        speculation = settings.get("speculative_config") or {}
+        is_table = isinstance(speculation, Mapping) and "model" not in speculation
+        if is_table and str(settings.get("spec_method") or speculation.get("method")).endswith("mtp"):
+            settings.setdefault("spec_model", self.spec.model.name)
+        return settings
 
     def _router(self, host: Host, servers: Sequence[Launch]) -> Launch:
         if host.address not in ("127.0.0.1", "::1"):

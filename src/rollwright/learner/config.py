@@ -1,5 +1,6 @@
 """The [optim] and [learner] sections, and what a learner is told of the rest of the config."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -81,6 +82,8 @@ class LearnerSpec:
     offload: bool = False
     copied_from: str | None = None
     """The model that the user named, if `model` is a rounded copy of it that will not outlast the run."""
+    nccl_variables: Mapping[str, str] = field(default_factory=dict)
+    """Those in which it must agree with the engines."""
 
     @property
     def teacher(self) -> ModelConfig | None:

@@ -15,7 +15,7 @@ import torch
 
 from rollwright.algorithms.mismatch import exceeds
 from rollwright.core.errors import OutOfMemory
-from rollwright.core.protocols import Progress, WeightSink
+from rollwright.core.protocols import Perturbed, Progress, WeightSink
 from rollwright.core.types import Batch, Mismatch, Segment, Update
 from rollwright.learner.batching import MicroBatch, TokenBudget, fill_micro_batches, refill, split_batch
 from rollwright.learner.config import LearnerSettings
@@ -28,6 +28,7 @@ from rollwright.models.costs import peak_flops
 from rollwright.models.device import Device
 from rollwright.models.export import export_policy
 from rollwright.models.language_model import LanguageModel, PackedModel
+from rollwright.models.perturbation import Perturbation
 from rollwright.models.views import for_learning
 from rollwright.runtime.trace import on_track, span
 
@@ -63,7 +64,7 @@ class LocalLearner:
         self._track = "learner" if ranks.sizes.ranks == 1 else f"learner-{ranks.rank}"
         self._sender = weights.Sender(policy.model, ranks.rank)
         self._between_steps = asyncio.Lock()  # weights are never sent from the middle of a step
-        self._is_perturbed, self._recomputes = False, settings.memory.recompute is True
+        self._perturbation, self._recomputes = Perturbation(policy.model), settings.memory.recompute is True
 
     async def update(self, batch: Batch) -> Update:
         (updates,) = split_batch(batch, self._settings, self.budget, shares=1)
@@ -125,8 +126,9 @@ class LocalLearner:
             with on_track(self._track), span("send weights"):
                 await self._device.run(partial(self._sender.send, sink))
 
-    async def set_perturbed(self, perturbed: bool) -> None:
-        await self._device.run(partial(self._set_perturbed, perturbed))
+    async def set_perturbed(self, part: Perturbed) -> None:
+        """The state is kept on the device's thread, since a caller that is cancelled cannot tell if its job ran."""
+        await self._device.run(partial(self._perturbation.set, part))
 
     async def export(self, folder: Path) -> None:
         if self.policy.adapter is None or self.policy.adapter.merge:
@@ -137,7 +139,8 @@ class LocalLearner:
     async def export_adapter(self, folder: Path) -> None:
         assert self.policy.adapter is not None
         if self._ranks.rank == 0:  # every rank has the whole adapter
-            await self._device.run(partial(self.policy.adapter.export, folder))
+            async with self._between_steps:
+                await self._device.run(partial(self.policy.adapter.export, folder))
 
     async def _score_old(self, updates: Sequence[list[MicroBatch]], stats: StepStats) -> None:
         """Score with the weights that the step begins with. The first update can mostly do so in its own pass."""
@@ -233,12 +236,6 @@ class LocalLearner:
         stated, device = self._settings.memory.peak_tflops, self._device
         of_one = stated * 1e12 if stated else await device.run(partial(peak_flops, device.torch, device.dtype))
         return self._ranks.sizes.ranks * of_one
-
-    def _set_perturbed(self, perturbed: bool) -> None:
-        """The state is kept on the device's thread, since a caller that is cancelled cannot tell if its job ran."""
-        if perturbed != self._is_perturbed:
-            weights.perturb(self.policy.model)
-            self._is_perturbed = perturbed
 
 
 def _count_tokens(updates: Sequence[Sequence[MicroBatch]]) -> int:

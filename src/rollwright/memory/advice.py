@@ -1,7 +1,10 @@
 """Put a memory plan into words: what it has chosen, or why the run does not fit and what would."""
 
+from rollwright.engines.backends import SERVERS
+from rollwright.engines.servers.backend import as_flags as server_flags
 from rollwright.memory.plan import MemoryPlan
 from rollwright.memory.remedies import Remedy, remedies
+from rollwright.memory.server import ServerEstimate
 
 
 def size_text(count: int) -> str:
@@ -16,6 +19,11 @@ def describe(plan: MemoryPlan) -> str:
         choices.append(f"micro-batches of {plan.micro_batch_tokens:,} tokens{recomputed}")
     if estimate.sizes_cache:
         choices.append(f"a cache for {plan.running:,} of {estimate.in_flight:,} rollouts at their full length")
+    if plan.sizes_server and (cache := plan.server_cache) is not None:
+        engine = estimate.config.engine
+        flags = SERVERS[engine.name].cache_flags(engine, cache)
+        given = server_flags({name: engine.flags.get(name, value) for name, value in flags.items()})
+        choices.append(f"a cache of {size_text(cache.nbytes)} on each GPU ({' '.join(given)})")
     room = "" if estimate.target.memory is None else f" of {size_text(estimate.target.memory)}"
     return f"up to {size_text(plan.peak)}{room}" + (f", with {' and '.join(choices)}" if choices else "")
 
@@ -40,8 +48,7 @@ def as_flags(remedy: Remedy) -> str:
     if unset := [key for key, value in settings.items() if value is None]:
         parts.append(f"no {' or '.join(unset)} set")
     if "cluster.learners" in settings:
-        for_engines = cluster.engines * remedy.plan.estimate.config.engine.gpus
-        gpus = max(cluster.sizes.ranks, for_engines) if cluster.colocate else cluster.sizes.ranks + for_engines
+        gpus = cluster.gpus(cluster.engines * remedy.plan.estimate.config.engine.gpus)
         host = sum(need.items.get("optimizer", 0) for need in remedy.plan.on_host()) * cluster.sizes.ranks
         parts.append(f"{gpus} GPUs" + (f" and {size_text(host)} of CPU memory" if host else ""))
     return ", with ".join(parts)
@@ -57,4 +64,7 @@ def _shortfall(plan: MemoryPlan) -> str:
     items = ", ".join(f"{name} {size_text(size)}" for name, size in need.items.items() if size > need.total // 100)
     is_capped = cap is not None and need.free >= int(cap * 1e9)
     room = f"{size_text(need.free)} {'is allowed by model.memory_gb' if is_capped else 'is free'}"
-    return f"The run needs at least {size_text(need.total)} of {need.what} ({items}), and {room}."
+    text = f"The run needs at least {size_text(need.total)} of {need.what} ({items}), and {room}."
+    if "cache" in need.items and plan.server_cache is not None and (server := ServerEstimate(estimate)).share:
+        text += f" Take {server.backend.share_option} out of engine.options, and the plan sizes that cache to fit."
+    return text

@@ -56,10 +56,8 @@ class Workload:
         """It tokenizes only a few prompts of each set, which it picks by their size in characters."""
         longest = median = 1
         for prompts in (*train, *held_out):
-            order = np.argsort(-prompts.sizes, kind="stable")
-            largest = order[: 1 if prompts.has_images else _PROMPTS_MEASURED]
-            median = max(median, _count_tokens(chat, prompts[order[len(order) // 2]]))
-            longest = max(longest, median, *(_count_tokens(chat, prompts[index]) for index in largest))
+            middle, *largest = (_count_tokens(chat, each) for each in middle_and_largest(prompts))
+            median, longest = max(median, middle), max(longest, middle, *largest)
         has_images = any(each.has_images for each in (*train, *held_out))
         return cls(longest, evaluated_rollouts(config.eval, held_out), chat.context, median, has_images)
 
@@ -91,6 +89,17 @@ class Estimate:
 
     def response_tokens(self, limit: int | None = None) -> int:
         return min(limit or self.config.rollout.max_new_tokens, self.workload.context or 1 << 62)
+
+    @property
+    def longest_tokens(self) -> int:
+        """Of a prompt and its response, in training or in an evaluation."""
+        response = max(self.response_tokens(), self._evaluated_tokens if self.workload.evaluated else 0)
+        return min(self.prompt_tokens + response, self.workload.context or 1 << 62)
+
+    def pass_bytes(self, tokens: int) -> int:
+        """Count the working tensors of a pass that keeps nothing for a gradient."""
+        model = self.model
+        return tokens * (max(layer.products for layer in model.layers) + 4 * model.width) * self.target.itemsize
 
     def with_runtime(self, items: Items) -> Items:
         gaps = int(FRAGMENTATION[self.target.device] * sum(items.values()))
@@ -158,11 +167,15 @@ class Estimate:
         if sizes.ranks > 1:  # each pass makes one in the compute type first
             gradient += itemsize
         items = {"gradients": model.trained * gradient // sizes.ranks}
-        if sizes.ranks > sizes.tp:
-            # The outer weights and two layers. Those that train have a gradient, and that again as it is summed.
-            gathered = model.outer + 2 * (model.weights - model.outer) // len(model.layers)
-            items["gathered weights"] = gathered * (itemsize if model.adapter else 2 * itemsize + 4) // sizes.tp
+        if gathered := self.gathered_weights():  # those that train have a gradient, and that again as it is summed
+            items["gathered weights"] = gathered * (itemsize if model.adapter else 2 * itemsize + 4)
         return items | {"activations": self._activations(tokens, recompute)}
+
+    def gathered_weights(self) -> int:
+        """Count the weights that a rank of a sharded learner holds whole in a pass: the outer ones and two layers."""
+        model, sizes = self.model, self.config.cluster.sizes
+        gathered = model.outer + 2 * (model.weights - model.outer) // len(model.layers)
+        return gathered // sizes.tp if sizes.ranks > sizes.tp else 0
 
     @property
     def can_recompute_partly(self) -> bool:
@@ -224,10 +237,8 @@ class Estimate:
 
     @property
     def token_bytes(self) -> int:
-        """Of the cache."""
-        itemsize = self.target.itemsize
-        is_builtin = self.config.engine.kind == "builtin"
-        return max(1, self.model.cached) * (stored_itemsize(self.target.device, itemsize) if is_builtin else itemsize)
+        """Of the built-in engine's cache."""
+        return max(1, self.model.cached) * stored_itemsize(self.target.device, self.target.itemsize)
 
     def sampling(self, cache_tokens: int, *, merges: bool) -> Items:
         """Count what the built-in engine needs only while it generates. `merges` is whether it merges an adapter."""
@@ -241,14 +252,12 @@ class Estimate:
         prefill = min(held, max(PREFILL_TOKENS, context * self.workload.has_images))
         found = min(held - prefill, CACHED_PER_TOKEN * PREFILL_TOKENS * reads_again + context - prefill)
         one_layer = max((each.keys * (each.key_dim + each.value_dim) for each in model.attention), default=0)
-        reading = max(
-            prefill * (max(layer.products for layer in model.layers) + 4 * model.width), 3 * found * one_layer
-        )
+        reading = max(self.pass_bytes(prefill), 3 * found * one_layer * itemsize)
         logits = running * model.vocabulary * (itemsize + 12)
         # A CPU's attention takes scores, weights and indices for each head of each rollout's tokens.
         heads = max((each.queries * (20 + each.key_dim // 4) for each in model.attention), default=0)
         adapted = model.adapted if merges and self.is_embedded and not model.quantized else ()
-        passes = reading * itemsize, logits, running * longest * heads * on_cpu, 12 * max(adapted, default=0)
+        passes = reading, logits, running * longest * heads * on_cpu, 12 * max(adapted, default=0)
         packs_weights = on_cpu and self.config.model.dtype != "float16"
         return {
             "cache": cache_tokens * self.token_bytes,
@@ -261,6 +270,13 @@ class Estimate:
     @property
     def _evaluated_tokens(self) -> int:
         return max(self.response_tokens(each.max_new_tokens) for each in (self.config.eval, *self.config.eval.sets))
+
+
+def middle_and_largest(prompts: PromptSet) -> list[Prompt]:
+    """Return the prompt of median size in characters, and then the few largest."""
+    order = np.argsort(-prompts.sizes, kind="stable")
+    largest = order[: 1 if prompts.has_images else _PROMPTS_MEASURED]
+    return [prompts[index] for index in (order[len(order) // 2], *largest)]
 
 
 def _count_tokens(chat: Chat, prompt: Prompt) -> int:

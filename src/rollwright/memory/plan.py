@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from rollwright.config import Config
+from rollwright.engines.config import CacheSize
 from rollwright.memory.estimate import Estimate, Items, Workload
+from rollwright.memory.server import GRAPH_BYTES, PREFILL_TOKENS, ServerEstimate
 from rollwright.memory.target import RUNTIME_BYTES, Target
 from rollwright.models.config import LoraConfig, ModelConfig, Recompute
 from rollwright.models.host_memory import available_bytes
@@ -19,6 +21,7 @@ _ERROR = 0.05
 """The share of the memory by which an estimate may be too low."""
 _MOST_UNTRIMMED = 1.25
 """However much memory there is, a heap that has grown to this multiple of the plan's peak is trimmed."""
+_CACHE_STEP = 1 << 20
 
 Measure = Callable[[ModelConfig, LoraConfig], ModelSize]
 
@@ -47,9 +50,11 @@ class MemoryPlan:
     micro_batch_tokens: int
     recompute: Recompute
     cache_tokens: int
-    """The budget of a built-in engine. A server sizes its own cache, and this is the most that it has room for."""
+    """The budget of a built-in engine."""
     merges: bool = False
     """Whether the built-in engine samples from a copy of the adapted weights, with the adapter merged in."""
+    server_cache: CacheSize | None = None
+    """What a server that the run launches has room for, or takes by the config."""
 
     @property
     def fits(self) -> bool:
@@ -65,6 +70,15 @@ class MemoryPlan:
         """How many training rollouts the cache holds at their full length."""
         counts = range(1, self.estimate.in_flight + 1)
         return bisect.bisect_right(counts, self.cache_tokens, key=self.estimate.footprint)
+
+    @property
+    def sizes_server(self) -> bool:
+        """Whether the server is told its cache. One on GPUs of its own can measure what is free, and is left to."""
+        config, target = self.estimate.config, self.estimate.target
+        if self.server_cache is None or target.device != "cuda":
+            return False
+        shares_known_gpu = config.is_colocated and target.memory is not None
+        return config.engine.cache_gb is not None or (shares_known_gpu and ServerEstimate(self.estimate).share is None)
 
     @property
     def spare_while_learning(self) -> float:
@@ -97,7 +111,9 @@ class MemoryPlan:
         config, needs = self.estimate.config, []
         if not config.batches.sample_only:
             needs.append(self.learning())
-        if config.batches.replay is None and not config.engine.is_apart:
+        if self.server_cache is not None:
+            needs.append(self.serving(self.server_cache))
+        elif config.batches.replay is None and not config.engine.is_apart:
             needs.append(self.sampling(min(self.cache_tokens, self.estimate.useful_cache)))
         return needs
 
@@ -107,6 +123,10 @@ class MemoryPlan:
         if cluster.offloads:
             optimizer = 16 * estimate.model.trained // cluster.sizes.ranks
             needs.append(Need("CPU memory for each learner", {"optimizer": optimizer}))
+        if self._has_sleeping_server:
+            needs.append(
+                Need("CPU memory for each GPU of a sleeping server", {"weights": ServerEstimate(estimate).weights})
+            )
         if not self._shares_with_driver:
             driver = {"rollouts": estimate.rollouts(), "runtime": RUNTIME_BYTES["cpu"]}
             driver |= estimate.image_caches() if cluster.learners is None else {}
@@ -116,25 +136,35 @@ class MemoryPlan:
     def learning(self) -> Need:
         estimate = self.estimate
         items = estimate.resident() | estimate.learning(self.micro_batch_tokens, recompute=self.recompute)
+        items |= {"the sleeping server": GRAPH_BYTES} if self._has_sleeping_server else {}
         on_one = estimate.config.cluster.learners is None
         return self._need(f"{self._memory} while learning" if on_one else f"each {self._unit} of the learner", items)
 
     def sampling(self, cache_tokens: int) -> Need:
-        estimate, config = self.estimate, self.estimate.config
+        estimate = self.estimate
         builtin = estimate.sampling(cache_tokens, merges=self.merges)
         if estimate.is_embedded:
             return self._need(f"{self._memory} while sampling", estimate.resident() | builtin)
-        what, shared = f"each {self._unit} of an engine", estimate.resident() if config.is_colocated else {}
         weights = {"the engine's weights": estimate.model.weights * estimate.target.itemsize}
-        if not config.engine.is_server:
-            return self._need(what, shared | weights | builtin)
-        own = weights | {"cache": cache_tokens * estimate.token_bytes}
-        return self._need(what, shared | {name: size // config.engine.server_gpus for name, size in own.items()})
+        return self._of_engine(weights | builtin)
+
+    def serving(self, cache: CacheSize) -> Need:
+        return self._of_engine(ServerEstimate(self.estimate).sampling(cache))
+
+    def _of_engine(self, items: Items) -> Need:
+        """A colocated learner keeps its optimizer's state, which does not exist yet when the engine starts."""
+        shared = self.estimate.resident() if self.estimate.config.is_colocated else {}
+        return self._need(f"each {self._unit} of an engine", shared | items)
 
     def _need(self, what: str, items: Items) -> Need:
         rollouts = {"rollouts": self.estimate.rollouts()} if self._shares_with_driver else {}
         images = self.estimate.image_caches() if self.estimate.target.device == "cpu" else {}
         return Need(what, self.estimate.with_runtime(items | rollouts | images), self.estimate.target.memory)
+
+    @property
+    def _has_sleeping_server(self) -> bool:
+        config = self.estimate.config
+        return config.engine.is_server and config.is_colocated and self.estimate.target.device == "cuda"
 
     @property
     def _shares_with_driver(self) -> bool:
@@ -158,6 +188,10 @@ def plan_memory(config: Config, workload: Workload, target: Target, size_of: Mea
     estimate = Estimate(config, workload, target, model, teacher)
     plans = [MemoryPlan(estimate, *choice, estimate.useful_cache) for choice in _learner_choices(estimate)]
     plan = next((each for each in plans if each.learning().fits), plans[-1])
+    if config.engine.is_server and not config.engine.is_apart and config.batches.replay is None:
+        servers = [ServerEstimate(estimate, tokens) for tokens in PREFILL_TOKENS]
+        served = [replace(plan, server_cache=_server_cache(plan, server)) for server in servers]
+        return next((each for each in served if _is_ample(each)), served[-1])
     if target.memory is None:
         return replace(plan, merges=True)
     apart, merged = (_with_cache(replace(plan, merges=each), target.memory) for each in (False, True))
@@ -186,6 +220,30 @@ def _learner_choices(estimate: Estimate) -> list[tuple[int, Recompute]]:
     return [*product(sizes[:-2], light), *product(sizes, whole)]
 
 
+def _is_ample(plan: MemoryPlan) -> bool:
+    """Whether the server's cache fits, and holds every rollout at its full length."""
+    cache = plan.server_cache
+    assert cache is not None
+    return plan.serving(cache).fits and cache.nbytes + _CACHE_STEP > ServerEstimate(plan.estimate).useful_bytes
+
+
+def _server_cache(plan: MemoryPlan, server: ServerEstimate) -> CacheSize:
+    """Beside a learner it gets all the room that is left, less a margin. Elsewhere the plan shows what it can use."""
+    config, target = plan.estimate.config, plan.estimate.target
+    if config.engine.cache_gb is not None:
+        return server.cache_of(int(config.engine.cache_gb * 1e9))
+    if (memory := target.memory) is None:
+        return server.cache_of(server.useful_bytes)
+    if server.share is not None and target.device == "cuda":
+        return server.cache_of_share(server.share, memory)
+    most = memory if config.is_colocated and target.device == "cuda" else server.useful_bytes
+    sizes = range(server.least_bytes, max(most, server.least_bytes) + 1, _CACHE_STEP)
+    count = bisect.bisect_right(
+        sizes, (1 - _ERROR) * memory, key=lambda each: plan.serving(server.cache_of(each)).total
+    )
+    return server.cache_of(sizes[max(0, count - 1)])
+
+
 def _with_cache(plan: MemoryPlan, memory: int) -> MemoryPlan:
     return replace(plan, cache_tokens=_cache_tokens(plan, memory))
 
@@ -194,8 +252,8 @@ def _cache_tokens(plan: MemoryPlan, memory: int) -> int:
     """Give the cache all the room that is left, which conversations between their turns can use too."""
     estimate, config = plan.estimate, plan.estimate.config
     if config.engine.cache_gb is not None:
-        return int(config.engine.cache_gb * 1e9 * config.engine.server_gpus // estimate.token_bytes)
-    sizes = range(1, memory * config.engine.server_gpus // estimate.token_bytes)
+        return int(config.engine.cache_gb * 1e9 // estimate.token_bytes)
+    sizes = range(1, memory // estimate.token_bytes)
     tokens = bisect.bisect_right(sizes, memory, key=lambda each: plan.sampling(each).total)
     if estimate.target.device == "cpu" and config.model.memory_gb is None:
         tokens = int(_CPU_CACHE_SHARE * tokens)

@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from rollwright.models.config import LoraConfig, ModelConfig
 from rollwright.models.kernels.matmul import weight_matrix
 from rollwright.models.loading import load_skeleton
-from rollwright.models.lora import adapted_weights, base_name
+from rollwright.models.lora import adapted_weights, base_name, lora_layers
 from rollwright.models.parts import (
     HeadSize,
     decoder_of,
@@ -58,6 +59,10 @@ class ModelSize:
     quantized_bytes: int
     outer: int
     """The weights outside the decoder's layers: embeddings, output head and vision."""
+    experts: int
+    """The weights of the routed experts."""
+    largest_part: int
+    """The weights of the largest layer, or of the embeddings."""
     width: int
     vocabulary: int
     layers: tuple[LayerSize, ...]
@@ -66,6 +71,10 @@ class ModelSize:
     """What the recurrent layers keep for one sequence, in float32."""
     routes: int
     """The experts that one token goes through, in all layers."""
+    family: str
+    """The config's `model_type`."""
+    targets: frozenset[str]
+    """The last part of each adapted module's name, or `vision` for one outside the decoder."""
 
     def weight_bytes(self, itemsize: int) -> int:
         return (self.weights - self.adapter - self.quantized) * itemsize + 4 * self.adapter + self.quantized_bytes
@@ -84,9 +93,10 @@ def measure(config: ModelConfig, lora: LoraConfig) -> ModelSize:
     configs = text.per_layer_config if text.is_heterogeneous else [text] * len(kinds)
     heads = [head_size(each) for each, kind in zip(configs, kinds, strict=False) if _is_attention(each, kind)]
     layers = layers_in(decoder_of(model)) or [decoder_of(model)]
+    parts = parts_of(model)
     in_layers = sum(
         weight.numel()
-        for module, part in parts_of(model).values()
+        for module, part in parts.values()
         if part == "decoder" and not isinstance(module, nn.Embedding)
         for weight in module.parameters(recurse=False)
     )
@@ -99,13 +109,24 @@ def measure(config: ModelConfig, lora: LoraConfig) -> ModelSize:
         quantized=sum(weights[name].numel() for name in in_4_bits),
         quantized_bytes=sum(in_4_bits.values()),
         outer=total - in_layers,
+        experts=sum(each.numel() for layer in layers for each in _expert_stacks(layer)),
+        largest_part=max(vocabulary * width, *(sum(map(torch.numel, layer.parameters())) for layer in layers)),
         width=width,
         vocabulary=vocabulary,
         layers=tuple(_layer_size(layer, width, experts_per_token(text) or 1) for layer in layers),
         attention=tuple(heads),
         state=sum(map(_state_size, model.modules())),
         routes=len(kinds) * (experts_per_token(text) or 0),
+        family=model.config.model_type,
+        targets=frozenset(
+            base_name(name).rpartition(".")[2] if parts[name][1] == "decoder" else "vision"
+            for name in lora_layers(model)
+        ),
     )
+
+
+def _expert_stacks(layer: nn.Module) -> list[torch.Tensor]:
+    return [each for name, each in layer.named_parameters() if each.ndim == 3 and "expert" in name]
 
 
 def _is_attention(config: Any, kind: str) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -19,7 +19,6 @@ from rollwright.core.protocols import WeightSink
 from rollwright.core.types import derive_seed
 from rollwright.models.kernels.four_bit import dequantized
 from rollwright.models.lora import adapted_weights, base_name, merged_weight
-from rollwright.models.parts import parts_of
 
 BUCKET_BYTES = 512 << 20
 EXPORT_FILE_BYTES = 1 << 30
@@ -126,15 +125,6 @@ def write_tensors(path: Path, tensors: Bucket) -> None:
         save_file(on_host, path, {"format": "pt"})
     except SafetensorError as error:
         raise OSError(str(error)) from error
-
-
-@torch.no_grad()
-def perturb(model: Any) -> None:
-    """Turn the sign of some entries of each of the language model's matrices. That is exact, and its own inverse."""
-    modules: list[nn.Module] = [module for module, part in parts_of(model).values() if part in ("decoder", "head")]
-    for weight in dict.fromkeys(weight for module in modules for weight in module.parameters(recurse=False)):
-        if weight.ndim > 1:
-            local(weight).view(-1)[::31].neg_()
 
 
 def _whole_weights(model: Any) -> Iterator[tuple[str, Tensor, Any]]:

@@ -8,6 +8,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
 from itertools import accumulate
@@ -26,11 +27,14 @@ _NCCL_TYPES = {torch.uint8: 1, torch.int32: 2, torch.int64: 4, torch.float16: 6,
 _NCCL_SUM = 0
 
 
+@dataclass
 class BroadcastSink(StreamSink):
     """The learner's rank 0 sends each bucket once, to a group of itself and all the receivers' devices."""
 
-    _group: "TorchGroup | NcclGroup | None" = None
-    _name = ""
+    by_gloo: bool = False
+    """Even between GPUs, where it is slower but needs no agreement on NCCL."""
+    _group: "TorchGroup | NcclGroup | None" = field(default=None, init=False)
+    _name: str = field(default="", init=False)
 
     def write(self, rank: int, buckets: Iterator[Bucket]) -> None:
         if rank != 0:
@@ -59,7 +63,8 @@ class BroadcastSink(StreamSink):
         if self.api.calls_nccl_itself:
             self._group = NcclGroup(size, device)
         else:
-            self._group = TorchGroup.open(self._name, size, device, self.receivers[0].url, self.seconds)
+            backend = "nccl" if device.type == "cuda" and not self.by_gloo else "gloo"
+            self._group = TorchGroup.open(self._name, size, backend, device, self.receivers[0].url, self.seconds)
         posts = [self.api.join(self._group.info, first) for first in first_ranks]
         self.post_to_each(posts, partial(_in_thread, device, self._group.connect))
         return self._group
@@ -94,7 +99,9 @@ class TorchGroup:
         self._backend: Any = None
 
     @classmethod
-    def open(cls, name: str, size: int, device: torch.device, peer_url: str, seconds: float) -> "TorchGroup":
+    def open(
+        cls, name: str, size: int, backend: str, device: torch.device, peer_url: str, seconds: float
+    ) -> "TorchGroup":
         """Make rank 0, which listens on the address that faces the peer."""
         peer = urlsplit(peer_url)
         family, *_, peer_address = socket.getaddrinfo(peer.hostname, peer.port or 80, type=socket.SOCK_DGRAM)[0]
@@ -107,16 +114,17 @@ class TorchGroup:
             "master_port": store.port,
             "world_size": size,
             "group_name": name,
-            "backend": "nccl" if device.type == "cuda" else "gloo",
+            "backend": backend,
         }
         return cls(info, store, device, seconds)
 
     def connect(self) -> None:
         """It returns once every rank has done the same, as `broadcast` does."""
         name, size, store = self.info["group_name"], self.info["world_size"], self._store
-        for prefix in (name, f"{name}/", f"{self._device.type}/"):  # the server's, then torch's two
+        is_nccl = self.info["backend"] == "nccl"
+        for prefix in (name, f"{name}/", "cuda/" if is_nccl else "cpu/"):  # the server's, then torch's two
             store = c10d.PrefixStore(prefix, store)
-        if self._device.type == "cuda":
+        if is_nccl:
             options = c10d.ProcessGroupNCCL.Options()
             options._timeout = self._timeout
             self._backend = c10d.ProcessGroupNCCL(store, self._rank, size, options)

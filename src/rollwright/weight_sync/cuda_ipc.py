@@ -1,6 +1,7 @@
 """Weights by CUDA IPC, for servers on the learner's own GPUs."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,11 +14,17 @@ from rollwright.engines.servers.backend import IpcHandles, ServerBackend
 from rollwright.models.weights import Bucket
 from rollwright.weight_sync.stream import StreamSink
 
+_HANDLE_ARGUMENT = 7
+_CUDA_HANDLE_BYTES = 64
 
+
+@dataclass
 class IpcSink(StreamSink):
     """Each rank lends its copy of a bucket to the server on its GPU, and rank 0 makes the calls."""
 
     api: ServerBackend
+    bare_handles: bool = False
+    """For a server with an older PyTorch than ours."""
 
     def write(self, rank: int, buckets: Iterator[Bucket]) -> None:
         wanted = {gpu for server in self.receivers for gpu in server.gpu_ids}
@@ -27,6 +34,7 @@ class IpcSink(StreamSink):
                 gpu = _finish_work_on(tensors[0].device)
                 # Exactly one handle for each reader: memory that was lent is not freed until it has been read.
                 own = [reduce_tensor(tensor) for tensor in tensors] if gpu in wanted else []
+                own = list(map(_with_bare_handle, own)) if self.bare_handles else own
                 handles = dict(_all_gather((gpu, own)))
                 _on_rank_zero(rank, partial(self._lend, bucket, handles, is_first=number == 0))
             _on_rank_zero(rank, partial(self.post_to_all, self.api.end(None)))
@@ -42,6 +50,18 @@ class IpcSink(StreamSink):
             self.post_to_all([*self.api.prepare_ipc, *self.api.begin])
         by_server = [{gpu: handles[gpu] for gpu in server.gpu_ids} for server in self.receivers]
         self.post_to_each([self.api.open_ipc(bucket, each) for each in by_server])
+
+
+def _with_bare_handle(shared: Any) -> Any:
+    """PyTorch puts its version and the kind of memory before CUDA's handle, and refuses a later version than its own.
+
+    Every release reads CUDA's handle alone. An expandable segment has none, and stays as it is.
+    """
+    function, arguments = shared
+    handle = arguments[_HANDLE_ARGUMENT]
+    if handle is None or handle[1:-_CUDA_HANDLE_BYTES] != b"c":
+        return shared
+    return function, (*arguments[:_HANDLE_ARGUMENT], handle[2:], *arguments[_HANDLE_ARGUMENT + 1 :])
 
 
 def _finish_work_on(device: torch.device) -> str:

@@ -2,96 +2,171 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from rollwright.algorithms.mismatch import exceeds
 from rollwright.core.errors import EngineDown, InputError, LearnerDown, RunError
 from rollwright.core.protocols import Engine, Replica
 from rollwright.core.types import Mismatch
 from rollwright.engines.config import EngineConfig
+from rollwright.engines.servers.client import gather_or_cancel
+from rollwright.weight_sync.choice import Candidates
 from rollwright.weight_sync.publisher import Publisher, Way
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Choice:
+    way: Way
+    name: str
+    """The way, with what carries it if it is a stream."""
+    seconds: float
+    """How long the weights took to arrive in the test."""
+    reasons: Sequence[str]
+    """Why no faster way was taken."""
 
 
 class TransportSelfTest:
     """It perturbs the learner's weights, sends them, and probes the engines for them."""
 
     def __init__(
-        self, config: EngineConfig, publisher: Publisher, probe: Callable[[Engine], Awaitable[Mismatch]], limit: float
+        self,
+        config: EngineConfig,
+        candidates: Candidates,
+        publisher: Publisher,
+        probe: Callable[[Engine], Awaitable[Mismatch]],
+        limit: float,
     ) -> None:
-        self._config, self._publisher, self._probe = config, publisher, probe
+        self._config, self._candidates, self._publisher, self._probe = config, candidates, publisher, probe
         self._pool, self._learner = publisher.pool, publisher.learner
         self._limit = 2 * limit  # a probe is short, and a perturbed model a noisy one
         self._attached = dict(zip(config.urls, self._pool.replicas, strict=False))
         """The servers of `engine.urls`, by their URL. They are the user's, and outlive the run."""
         self._tried: set[Way] = set()
-        self._faults: dict[Way, str] = {}
+        """The ways by which perturbed weights have replaced the engines' own."""
+        self._faults: dict[str, str] = {}
+        self._seconds: dict[str, float] = {}
 
-    async def run(self) -> None:
+    async def run(self) -> Choice:
         """Set the publisher to the fastest way that works, or raise `InputError`.
 
         Engines that the run launched may be left with perturbed weights, so a publication must follow. The servers of
         `engine.urls` are given the model's own weights again, however the test ends.
         """
-        if self._config.transport == "stream" and self._publisher.make_sink is None:
-            raise InputError('engine.transport is "stream", which this engine does not offer here. Use "disk".')
+        wanted, candidates = self._config.transport, self._candidates
+        if (wanted == "stream" and not candidates.streams) or (wanted == "adapter" and not candidates.adapter):
+            why = " and ".join(candidates.ruled_out) or "it needs [lora] and a server"
+            raise InputError(f'engine.transport is "{wanted}", which this engine does not offer here: {why}.')
         self._publisher.verify = self._verify_restarted
         try:
-            await self._choose()
+            name = await self._choose_adapter() or await self._choose_for_whole_weights()
         except BaseException as error:
             if self._attached and self._tried:
                 await self._restore_after(error)
             raise
         if absent := [url for url, replica in self._attached.items() if replica not in self._pool.replicas]:
             log.warning("%s Each is given sound weights if it comes back to the pool.", _left_altered(absent))
+        reasons = [*candidates.ruled_out, *(f"the test by {way} failed" for way in self._faults)]
+        reasons = reasons if wanted == "auto" else ["engine.transport asks for it"]
+        return Choice(self._publisher.way, name, self._seconds[name], [] if name == "adapter" else reasons)
 
-    async def _choose(self) -> None:
+    async def _choose_adapter(self) -> str | None:
+        if not self._candidates.adapter:
+            return None
+        await self._learner.set_perturbed("adapter")
+        works = await self._works("adapter", "adapter")
+        await self._learner.set_perturbed(None)
+        await self._pool.pause()
+        if works:
+            self._publisher.way = self._publisher.file_way = "adapter"
+            await self._publisher.send(0, "adapter")
+            return "adapter"
+        await self._pool.on_each(lambda replica: replica.load_adapter(None))
+        if self._config.transport == "adapter":
+            raise self._nothing_works()
+        return None
+
+    async def _choose_for_whole_weights(self) -> str:
         """Files are tried even where there is a stream, since a restarted engine takes those."""
         publisher, wanted = self._publisher, self._config.transport
-        file_ways: list[Way] = [wanted] if wanted in ("disk", "restart") else ["disk", "restart"]
-        await self._learner.set_perturbed(True)
-        for way in file_ways:
-            files_work = await self._works(way)
-            if files_work:
-                publisher.way = publisher.file_way = way
-                await self._learner.set_perturbed(False)  # back again, which is a change to the engines too
-                break
-        may_stream = wanted in ("auto", "stream") and publisher.make_sink is not None
-        streams = may_stream and await self._works("stream")
-        if streams:
-            publisher.way = "stream"
-        await self._learner.set_perturbed(False)
-        found = ", ".join(f"by {way} ({fault})" for way, fault in self._faults.items())
-        if not (streams or (files_work and wanted != "stream")):
-            raise InputError(
-                f"After a publication of changed weights, the engine's logprobs are not the learner's: {found}. "
-                "It keeps some old weights, or computes another model. Try another engine.transport or engine.kind."
-            )
-        if self._faults:
-            log.warning("Weights did not arrive whole %s, so they go by %s.", found, publisher.way)
-        if "stream" in self._faults:
-            await self._pool.pause()
-            await publisher.send(0, "restart")
-        elif self._attached and not (files_work and streams):  # the last weights sent were perturbed
+        await self._learner.set_perturbed("weights")
+        by_files = await self._choose_files()
+        if by_files:
+            await self._learner.set_perturbed(None)  # back again, which is a change to the engines too
+        by_stream = await self._choose_stream(by_files) if wanted in ("auto", "stream") else None
+        await self._learner.set_perturbed(None)
+        name = by_stream or (None if wanted == "stream" else by_files)
+        if name is None:
+            raise self._nothing_works()
+        if self._faults.keys() - ({"adapter"} if self._attached else set()):  # the user's may not be set up for one
+            log.warning("Weights did not arrive whole %s, so they go by %s.", self._listed_faults(), name)
+        if self._attached and not (by_files and by_stream):  # the last weights sent were perturbed
             await self._pool.pause()
             await publisher.send(0, publisher.way)
+        return name
 
-    async def _works(self, way: Way) -> bool:
+    async def _choose_files(self) -> str | None:
+        wanted = self._config.transport
+        ways: list[Way] = [wanted] if wanted in ("disk", "restart") else ["disk", "restart"]
+        for way in ways:
+            if await self._works(way, way):
+                self._publisher.way = self._publisher.file_way = way
+                return way
+        return None
+
+    async def _choose_stream(self, by_files: str | None) -> str | None:
+        for carrier, make_sink in self._candidates.streams.items():
+            self._publisher.make_sink = make_sink
+            if await self._works("stream", name := f"stream over {carrier}"):
+                self._publisher.way = "stream"
+                return name
+            if by_files:  # the engines may wait for the rest. They come back on other weights than the next is to send.
+                await self._learner.set_perturbed("weights")
+                await self._pool.pause()
+                await self._publisher.send(0, "restart")
+                await self._learner.set_perturbed(None)
+        return None
+
+    async def _works(self, way: Way, name: str) -> bool:
         await self._pool.pause()
-        self._tried.add(way)
+        if way != "adapter":
+            self._tried.add(way)
+        began = time.monotonic()
         try:
-            await self._publisher.send(0, way)
+            await self._publisher.send(0, way, self._on_all)
         except LearnerDown:
             raise
         except RunError as error:
-            self._faults[way] = str(error)
+            self._faults[name] = str(error)
             return False
+        self._seconds[name] = time.monotonic() - began
         await self._pool.resume()
         mismatch = await self._probe(self._pool)
         if exceeds(mismatch, self._limit):
-            self._faults[way] = f"k3 KL {mismatch.k3_kl:.2g}"
-        return way not in self._faults
+            self._faults[name] = f"k3 KL {mismatch.k3_kl:.2g}"
+        return name not in self._faults
+
+    async def _on_all(self, action: Callable[[Replica], Coroutine[Any, Any, None]]) -> None:
+        """A failure counts against the way. The pool would restart the engine, which could then pass the probe."""
+        try:
+            async with asyncio.timeout(self._config.start_timeout):
+                await gather_or_cancel(map(action, self._pool.replicas))
+        except TimeoutError:
+            raise EngineDown("Loading took longer than engine.start_timeout.") from None
+
+    def _listed_faults(self) -> str:
+        return ", ".join(f"by {name} ({fault})" for name, fault in self._faults.items())
+
+    def _nothing_works(self) -> InputError:
+        return InputError(
+            "After a publication of changed weights, the engine's logprobs are not the learner's: "
+            f"{self._listed_faults()}. It keeps some old weights, or computes another model. "
+            "Try another engine.transport or engine.kind."
+        )
 
     async def _verify_restarted(self, replica: Replica, version: int) -> None:
         """If the learner has moved on meanwhile, the two cannot be compared, and the next step's check must do."""
@@ -107,7 +182,7 @@ class TransportSelfTest:
         log.warning("The test of the transport has changed the weights of engine.urls. Putting them back.")
         try:
             await self._pool.stop_using()
-            await self._learner.set_perturbed(False)
+            await self._learner.set_perturbed(None)
             # By each way that sent the perturbed weights: one that carries only a part puts that part back.
             if self._tried - {"stream"}:
                 altered = await self._restore(altered, self._load_files)
@@ -146,7 +221,7 @@ class TransportSelfTest:
 
     async def _load_files(self, replicas: Sequence[Replica]) -> None:
         """The last folder is not removed first, since a server may still be reading it."""
-        files, _ = await self._publisher.write_files()
+        files, _ = await self._publisher.write_files("disk")
         await asyncio.gather(*(replica.load(files) for replica in replicas), return_exceptions=True)
 
 

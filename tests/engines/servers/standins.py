@@ -8,20 +8,25 @@ import io
 import json
 import pickle
 import random
+import sys
 from dataclasses import replace
 from datetime import timedelta
 
 import numpy as np
 import torch
 from aiohttp import web
+from peft import PeftModel
 from torch import distributed as dist
 
 from rollwright.chat.loading import load_chat
 from rollwright.core.types import Request, Sampling, Segment
+from rollwright.engines.servers.backend import INSIDE
 from rollwright.models.config import ModelConfig
 from rollwright.models.fast_path import wrap_model
 from rollwright.models.loading import model_class
 from tests import tiny
+
+sys.path.append(str(INSIDE))  # as it is in a server's workers
 
 
 @functools.cache
@@ -29,8 +34,14 @@ def chat_in(folder):
     return load_chat(ModelConfig(name=folder))
 
 
+def refusal(text, status=400):
+    return web.Response(status=status, text=text)
+
+
 class StandIn:
     """`flags` are those of the command that would have launched the real one."""
+
+    context_flag = None
 
     def __init__(self, folder, flags, device, judge):
         self.flags, self._device, self._judge = flags, device, judge
@@ -39,6 +50,8 @@ class StandIn:
         self.awake, self.open, self.staged, self.groups = {"weights", "kv_cache"}, asyncio.Event(), None, []
         self.tamper = lambda reply: reply
         self.open.set()
+        self.context = limit if (limit := int(flags.get(self.context_flag, -1))) > 0 else 4096
+        self.adapters = {}
         self.read(folder)
 
     def read(self, folder):
@@ -49,6 +62,29 @@ class StandIn:
     def _renew_engine(self):
         with_image = self.chat.images and self.chat.read_sample_image()
         self.engine = tiny.make_engine(wrap_model(copy.deepcopy(self.model), with_image=with_image), self._device)
+
+    def load_adapter(self, name, folder):
+        assert "weights" in self.awake
+        if "enable_lora" not in self.flags or name in self.adapters:
+            return refusal("LoRA is not enabled, or that adapter is loaded already.")
+        adapted = PeftModel.from_pretrained(copy.deepcopy(self.model), folder)
+        assert adapted.peft_config["default"].r <= int(self.flags["max_lora_rank"])
+        self.adapters[name] = tiny.make_engine(wrap_model(adapted.merge_and_unload()), self._device)
+        return {}
+
+    async def on_unload_lora_adapter(self, body, query):
+        if (engine := self.adapters.pop(body["lora_name"], None)) is None:
+            return refusal("No such adapter.")
+        return await engine.close()
+
+    async def on_load_lora_adapter(self, body, query):
+        return self.load_adapter(body["lora_name"], body["lora_path"])
+
+    def begin_update(self):
+        if self.staged is not None:
+            return refusal("An update is open already.")
+        self.staged = {}
+        return {}
 
     async def listen(self, address, port, token):
         self._token = token
@@ -72,12 +108,12 @@ class StandIn:
         if self.make == "vllm" and "X-Request-Id" in request.headers:
             body["request_id"] = request.headers["X-Request-Id"]
         reply = await handler(body, request.query)
-        if request.path.endswith("/generate"):
+        if request.path.endswith("/generate") and not isinstance(reply, web.Response):
             self._judge(self.make, "reply", json.loads(json.dumps(reply)))
             reply = self.tamper(reply)
         return reply if isinstance(reply, web.Response) else web.json_response(reply)
 
-    async def sample(self, name, ids, sampling, seed, images=()):
+    async def sample(self, name, ids, sampling, seed, images=(), adapter=None):
         """The context, the generation, and routes with a row for every layer."""
         assert self.awake == {"weights", "kv_cache"}
         assert self.staged is None
@@ -90,7 +126,7 @@ class StandIn:
         seed = random.getrandbits(63) if seed is None else seed
         self.requests[name] = asked = Request(str(name), np.array(ids, np.int32), sampling, seed, pixels=pixels)
         try:
-            generation = await self.engine.generate(asked)
+            generation = await (self.adapters[adapter] if adapter else self.engine).generate(asked)
         finally:
             del self.requests[name]
         if (routes := generation.routes) is not None:
@@ -104,7 +140,8 @@ class StandIn:
             return tiny.plain_logprobs(self.model, segment).tolist() if generation.ids else []
 
     def abort_all(self):
-        self.engine._is_aborting = bool(self.engine._results)
+        for engine in (self.engine, *self.adapters.values()):
+            engine._is_aborting = bool(engine._results)
 
     async def join(self, body):
         """Two ranks of one named group cannot be in one process, so tests/vllm joins with the releases' own code."""
@@ -124,32 +161,37 @@ class StandIn:
             await asyncio.to_thread(self.groups[-1].broadcast(self.staged[name], 0).wait)
 
     def adopt_staged(self):
+        """Like the real ones, it does not notice that weights are missing."""
+        if self.staged is None:
+            return refusal("No update is open.")
         assert "weights" in self.awake
-        self.model.load_state_dict(self.staged)
+        assert not self.model.load_state_dict(self.staged, strict=False).unexpected_keys
         self.staged = None
-        self._renew_engine()
+        return self._renew_engine()
 
     async def on_health(self, body, query):
         return {}
 
     async def on_metrics(self, body, query):
-        return web.Response(text=self.metrics)
+        return refusal("Not found", 404) if "disable_metrics" in self.flags else web.Response(text=self.metrics)
 
     metrics = ""
 
 
 class Sglang(StandIn):
-    make = "sglang"
+    make, context_flag = "sglang", "context_length"
 
     async def on_generate(self, body, query):
         await self.open.wait()
         given = body["sampling_params"]
+        if len(body["input_ids"]) + max(6, given["max_new_tokens"]) > self.context:
+            return refusal("The request is longer than the model's context length.")
         ends = frozenset() if given["ignore_eos"] else frozenset({tiny.EOS, *given["stop_token_ids"]})
         shaping = given["temperature"], given["top_p"], max(given["top_k"], 0)
         sampling = Sampling(given["max_new_tokens"], *shaping, ends, tuple(given["stop"]))
         seed = given.get("sampling_seed") if "enable_deterministic_inference" in self.flags else None
         context, made, routes = await self.sample(
-            body["rid"], body["input_ids"], sampling, seed, body.get("image_data")
+            body["rid"], body["input_ids"], sampling, seed, body.get("image_data"), body.get("lora_path")
         )
         meta = {
             "id": body["rid"],
@@ -169,6 +211,9 @@ class Sglang(StandIn):
 
     async def on_health_generate(self, body, query):
         return web.Response(status=200 if self.open.is_set() else 503)
+
+    async def on_server_info(self, body, query):
+        return {"max_req_input_len": self.context - 6, "max_total_num_tokens": 100_000, "page_size": 1}
 
     async def on_model_info(self, body, query):
         return {}
@@ -199,7 +244,7 @@ class Sglang(StandIn):
         await self.join(body)
 
     async def on_begin_weight_update(self, body, query):
-        self.staged = {}
+        return self.begin_update()
 
     async def on_update_weights_from_distributed(self, body, query):
         await self.receive(body["names"], body["dtypes"], body["shapes"])
@@ -209,19 +254,21 @@ class Sglang(StandIn):
         self.staged |= dict(pickle.loads(base64.b64decode(own)))
 
     async def on_end_weight_update(self, body, query):
-        self.adopt_staged()
+        return self.adopt_staged()
 
     async def on_flush_cache(self, body, query):
         return web.Response(text="Cache flushed.")
 
 
 class Lmdeploy(StandIn):
-    make = "lmdeploy"
+    make, context_flag = "lmdeploy", "session_len"
 
     async def on_generate(self, body, query):
         assert body["include_stop_str_in_output"]  # or it keeps the stop token back
         ends = frozenset({tiny.EOS, *body["stop_token_ids"]})
-        sampling = Sampling(body["max_tokens"], body["temperature"], body["top_p"], body["top_k"], ends)
+        if (room := self.context - len(body["input_ids"])) < 1:
+            return refusal("The input must be smaller than the model context length.")
+        sampling = Sampling(min(room, body["max_tokens"]), body["temperature"], body["top_p"], body["top_k"], ends)
         context, made, routes = await self.sample(
             body["session_id"], body["input_ids"], sampling, None, body.get("image_data")
         )
@@ -257,7 +304,7 @@ class Lmdeploy(StandIn):
 
     async def on_update_weights(self, body, query):
         own = given[0] if isinstance(given := body["serialized_named_tensors"], list) else given
-        lent = {name: open_(*arguments) for name, (open_, arguments) in pickle.loads(base64.b64decode(own))}
+        lent = {name: open_(*arguments).clone() for name, (open_, arguments) in pickle.loads(base64.b64decode(own))}
         self.staged = (self.staged or {}) | lent
         if body.get("finished"):
             self.adopt_staged()
@@ -266,16 +313,20 @@ class Lmdeploy(StandIn):
 class Vllm(StandIn):
     """For what the real one cannot do on a CPU: routes, and streamed weights."""
 
-    make = "vllm"
+    make, context_flag = "vllm", "max_model_len"
 
     async def on_generate(self, body, query):
         await self.open.wait()
         given, images = body["sampling_params"], [part["url"] for part in body.get("content_parts", ())]
         shaping = given["temperature"], given["top_p"], given["top_k"]
-        sampling = Sampling(given["max_tokens"], *shaping, frozenset(given["stop_token_ids"]), tuple(given["stop"]))
+        if (room := self.context - len(body["token_ids"])) < 1:
+            return refusal("The prompt is longer than the maximum model length.")
+        tokens, adapter = min(room, given["max_tokens"]), body.get("model")
+        sampling = Sampling(tokens, *shaping, frozenset(given["stop_token_ids"]), tuple(given["stop"]))
         name = f"generate-tokens-{body['request_id']}"
-        context, made, routes = await self.sample(name, body["token_ids"], sampling, given.get("seed"), images)
-        logprobs = self.raw_logprobs(context, made) if self.flags["logprobs_mode"] == "raw_logprobs" else made.logprobs
+        context, made, routes = await self.sample(name, body["token_ids"], sampling, given.get("seed"), images, adapter)
+        is_raw = self.flags["logprobs_mode"] == "raw_logprobs" and sampling.logprob_temperature != 1
+        logprobs = self.raw_logprobs(context, made) if is_raw else made.logprobs
         content = [{"token_id": token, "logprob": logprob} for token, logprob in zip(made.ids, logprobs, strict=True)]
         choice = {"index": 0, "token_ids": made.ids, "logprobs": {"content": content}}
         if "enable_return_routed_experts" in self.flags and made.ids:
@@ -283,6 +334,9 @@ class Vllm(StandIn):
             choice["routed_experts"] = base64.b64encode(file.getvalue()).decode()
         usage = {"prompt_tokens": len(context.ids)}
         return {"choices": [{**choice, "finish_reason": made.finish_reason}], "usage": usage}
+
+    async def on_models(self, body, query):
+        return {"data": [{"max_model_len": self.context}]}
 
     async def on_abort_requests(self, body, query):
         assert not body
@@ -306,7 +360,7 @@ class Vllm(StandIn):
         self.read(body["kwargs"]["weights_path"])
 
     async def on_start_weight_update(self, body, query):
-        self.staged = {}
+        return self.begin_update()
 
     async def on_update_weights(self, body, query):
         info = body["update_info"]
@@ -317,6 +371,6 @@ class Vllm(StandIn):
             self.staged[name] = torch.multiprocessing.reductions.rebuild_cuda_tensor(*arguments)
 
     async def on_finish_weight_update(self, body, query):
-        self.adopt_staged()
+        return self.adopt_staged()
 
     on_is_paused = on_init_weight_transfer_engine = on_reset_prefix_cache = on_reset_encoder_cache = StandIn.on_health

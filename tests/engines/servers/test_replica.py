@@ -5,6 +5,7 @@ import functools
 import resource
 import socket
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -14,13 +15,16 @@ from rollwright import InputError, RunError
 from rollwright.config import read_config
 from rollwright.core.errors import EngineDown
 from rollwright.core.types import Picture, Prompt, Sampling, Segment
-from rollwright.engines.config import TOKEN_VARIABLE
+from rollwright.engines.backends import SERVERS
+from rollwright.engines.config import TOKEN_VARIABLE, EngineConfig
 from rollwright.engines.servers.client import Server
 from rollwright.engines.servers.host import Host
+from rollwright.models import weights
 from rollwright.models.fast_path import wrap_model
 from rollwright.models.routing import RouteShape
 from tests import tiny
 from tests.engines.cost import lines_per_request
+from tests.engines.servers import standins
 from tests.engines.servers.rig import JUDGED, StandInHost, chat_of, make_replica, serving, spec_of
 
 PROMPT = [0, 5, 6, 7]
@@ -118,6 +122,85 @@ async def test_a_stop_string_is_found_across_an_interruption(kind, spec, host):
 
 
 @each_kind
+@pytest.mark.parametrize("is_told", [True, False], ids=["in the options", "its own"])
+async def test_a_rollout_that_reaches_the_servers_context_is_cut_off(kind, is_told, spec, device, monkeypatch):
+    make = {"vllm": standins.Vllm, "sglang": standins.Sglang, "lmdeploy": standins.Lmdeploy}[kind]
+    if not is_told:
+        monkeypatch.setattr(make, "context", property(lambda _: 24, lambda *_: None), raising=False)
+    config = {"kind": kind, "options": {make.context_flag: 24} if is_told else {}}
+    async with serving(config, spec, StandInHost(device)) as replica:
+        asked = tiny.request(PROMPT, max_new_tokens=100, temperature=0)
+        cut = await replica.generate(asked)
+        assert (len(cut.ids), cut.finish_reason) == (20, "length")
+        too_long = tiny.request([5] * 24)
+        for going_on_from_there in (asked.after(cut), replace(too_long, is_turn=True)):
+            rest = await replica.generate(going_on_from_there)
+            assert (rest.ids, rest.finish_reason) == ((), "length")
+        with pytest.raises(ValueError, match="no room for a reply to 24 tokens"):
+            await replica.generate(too_long)
+
+
+async def test_lmdeploy_takes_a_folder_with_no_restart(spec, host, tmp_path):
+    other, asked = tiny.make_model("llama", seed=1), tiny.request(PROMPT)
+    weights.write_files(tmp_path / "new", weights.buckets(other, checkpoint_layout=True))
+    async with serving({"kind": "lmdeploy"}, spec, host) as replica:
+        await replica.pause()
+        await replica.load(tmp_path / "new")
+        await replica.resume()
+        assert tiny.gap(other, asked, await replica.generate(asked)) < 1e-4
+    assert len(host.spawned) == 1
+
+
+async def test_lmdeploy_is_not_asked_for_metrics_that_are_turned_off(spec, host):
+    async with serving({"kind": "lmdeploy", "options": {"disable-metrics": True}}, spec, host) as replica:
+        assert await replica.counters() == {}
+
+
+async def test_a_failure_that_sglang_reports_as_a_bad_request_is_the_servers(spec, host):
+    async def fail(body, query):
+        return standins.refusal("CUDA out of memory")
+
+    async with serving({"kind": "sglang"}, spec, host) as replica:
+        host.servers[0].on_update_weights_from_disk = fail
+        with pytest.raises(EngineDown, match="out of memory"):
+            await replica.load(Path(spec.model.name))
+
+
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+async def test_an_update_that_another_run_left_open_is_closed(kind, spec, host, monkeypatch):
+    async with serving({"kind": kind}, spec, host) as owner:
+        monkeypatch.setenv(TOKEN_VARIABLE, owner.receivers()[0].token)
+        host.servers[0].staged = {}
+        async with serving({"kind": kind, "urls": [owner.receivers()[0].url]}, spec, Host()):
+            assert host.servers[0].staged is None
+
+
+def words_of(config, spec, model=None):
+    config = EngineConfig(**config)
+    return " ".join(SERVERS[config.name](config, spec).launches(Host(), model or spec.model.name, 0)[0].command)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "flag"),
+    [
+        ("vllm", {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}, "--spec-model"),
+        ("vllm", {"spec_method": "qwen3_next_mtp", "spec_tokens": 2}, "--spec-model"),
+        ("sglang", {"speculative_algorithm": "NEXTN"}, "--speculative-draft-model-path"),
+        ("lmdeploy", {"speculative_algorithm": "qwen3_5_mtp"}, "--speculative-draft-model"),
+    ],
+)
+def test_a_server_that_starts_on_published_weights_takes_its_draft_from_the_original(spec, kind, options, flag):
+    assert f"{flag} {spec.model.name}" in words_of({"kind": kind, "options": options}, spec, "/published")
+    assert flag not in words_of({"kind": kind}, spec, "/published")
+
+
+def test_false_turns_off_a_flag_that_vllm_has_on(spec):
+    words = words_of({"kind": "vllm", "options": {"enable_prefix_caching": False, "disable_log_stats": False}}, spec)
+    assert "--no-enable-prefix-caching" in words
+    assert "disable-log-stats" not in words
+
+
+@each_kind
 async def test_a_pause_reaches_a_request_that_it_overtakes(kind, spec, host):
     async with serving({"kind": kind}, spec, host) as replica:
         (server,), answer = host.servers, host.servers[0].on_generate
@@ -180,7 +263,7 @@ async def test_a_low_limit_on_open_files_is_not_taken_for_a_dead_server(spec, ho
     [
         ({"prompt_tokens": 3}, "read 3 tokens where the learner has 4"),
         ({"output_token_logprobs": [[None, 5, None]]}, "NaN"),
-        ({"output_token_logprobs": []}, "no room"),
+        ({"output_token_logprobs": [], "finish_reason": {"type": "stop"}}, "gave no token"),
         ({"finish_reason": {"type": "error"}}, "cannot be read"),
     ],
 )
@@ -276,6 +359,11 @@ async def test_a_server_that_never_answers_is_given_up(spec):
         ({"kind": "vllm", "options": {"spec_method": "ngram"}}, {"device": "cpu"}, "wrong distribution"),
         ({"kind": "vllm", "options": {"--logprobs-mode": "raw_logits"}}, {}, "cannot hold 'logprobs_mode'"),
         ({"kind": "lmdeploy", "options": {"enable_prefix_caching": True}}, {}, "cannot hold"),
+        ({"kind": "sglang", "options": {"tensor-parallel-size": 2}}, {}, "cannot hold"),
+        ({"kind": "vllm"}, {"sampling": Sampling(8, temperature=2.5)}, "from 0.01 to 2"),
+        ({"kind": "vllm", "deterministic": True}, {"is_hybrid": True}, "batch-invariant"),
+        ({"kind": "sglang"}, {"sampling": Sampling(8, stop=tuple(map(str, range(33))))}, "at most 32"),
+        ({"kind": "lmdeploy"}, {"image_options": {"do_resize": False}}, "image option 'do_resize'"),
     ],
 )
 def test_what_a_server_cannot_do_is_refused_before_it_starts(spec, config, changes, message):
@@ -291,7 +379,6 @@ def test_what_a_server_cannot_do_is_refused_before_it_starts(spec, config, chang
         ({"kind": "vllm", "urls": ["http://user:secret@a:1"]}, TOKEN_VARIABLE),
         ({"kind": "vllm", "tp": 2, "ep": 3}, "multiple of engine.tp"),
         ({"kind": "vllm", "prefill": 1}, "or neither"),
-        ({"kind": "sglang", "cache_gb": 1}, "mem_fraction_static"),
         ({"kind": "lmdeploy", "deterministic": True}, "takes no seed"),
         ({"kind": "lmdeploy", "prefill": 1, "decode": 1}, "takes no token ids"),
     ],

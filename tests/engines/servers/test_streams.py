@@ -11,11 +11,14 @@ from torch.multiprocessing import reductions
 from rollwright import RunError
 from rollwright.core.errors import EngineDown
 from rollwright.engines.config import EngineConfig
+from rollwright.engines.lmdeploy import Lmdeploy
+from rollwright.engines.servers.client import Server
+from rollwright.engines.servers.preflight import Environment
 from rollwright.engines.vllm import Vllm
 from rollwright.models import weights
 from rollwright.weight_sync import cuda_ipc
 from rollwright.weight_sync.broadcast import NcclGroup
-from rollwright.weight_sync.publisher import choose_stream
+from rollwright.weight_sync.choice import find_candidates
 from tests import tiny
 from tests.engines.servers.rig import JUDGED, StandInHost, serving, spec_of, verdict
 
@@ -23,8 +26,12 @@ ASKED = tiny.request([0, 5, 6, 7])
 also_judged = pytest.mark.parametrize("judged", [pytest.param(False, id="alone"), JUDGED])
 
 
+OURS = Environment("2.13.0+cu130", "2.28.9")
+
+
 def stream_sink(config, spec, replicas):
-    return choose_stream(config, spec, 60)([server for replica in replicas for server in replica.receivers()])
+    make_sink = next(iter(find_candidates(config, spec, 60, OURS, OURS).streams.values()))
+    return make_sink([server for replica in replicas for server in replica.receivers()])
 
 
 def buckets_of(model):
@@ -104,8 +111,40 @@ async def test_a_server_on_another_gpu_is_refused_before_an_update_begins(folder
         assert not [call for server in host.servers for call in server.calls if "weight" in call]
 
 
-def test_nothing_is_streamed_on_a_cpu(folder_of):
-    assert choose_stream(EngineConfig(kind="vllm"), spec_of(folder_of("qwen2"), device="cpu"), 60) is None
+@pytest.mark.parametrize(
+    ("config", "changes", "nccl", "streams", "why"),
+    [
+        ({"kind": "vllm"}, {"device": "cpu"}, "2.28.9", [], "only from a GPU"),
+        ({"kind": "sglang"}, {}, "2.28.9", ["NCCL", "gloo"], ""),
+        ({"kind": "sglang"}, {}, None, ["NCCL", "gloo"], ""),
+        ({"kind": "sglang"}, {}, "2.30.1", ["gloo"], "NCCL 2.30.1 and the learner 2.28.9"),
+        ({"kind": "lmdeploy"}, {}, "2.27.5", ["gloo"], "NCCL 2.27.5"),
+        ({"kind": "vllm"}, {}, "2.27.5", [], "NCCL 2.27.5"),
+        ({"kind": "sglang", "deterministic": True}, {}, "2.28.9", ["gloo"], "deterministic"),
+        ({"kind": "lmdeploy"}, {"colocated": True}, "2.27.5", ["CUDA IPC"], ""),
+    ],
+)
+def test_a_broadcast_that_would_hang_is_not_tried(folder_of, config, changes, nccl, streams, why):
+    spec = spec_of(folder_of("qwen2"), **changes)
+    found = find_candidates(EngineConfig(**config), spec, 60, OURS, Environment(nccl=nccl))
+    assert list(found.streams) == streams
+    assert why in "".join(found.ruled_out) and bool(why) == bool(found.ruled_out)
+
+
+@pytest.mark.parametrize(
+    ("torch_version", "kind", "sent"),
+    [("2.9.1", b"c", 64), ("2.13.0", b"c", 66), ("2.15.0", b"c", 66), ("2.9.1", b"e", 66)],
+)
+def test_an_older_pytorch_gets_cudas_own_handle_without_our_version(folder_of, monkeypatch, torch_version, kind, sent):
+    handle, lent = b"\x03" + kind + bytes(range(64)), []
+    monkeypatch.setattr(cuda_ipc, "reduce_tensor", lambda each: (print, (*range(7), handle, 8)))
+    monkeypatch.setattr(cuda_ipc, "_finish_work_on", lambda _: "gpu-0")
+    monkeypatch.setattr(cuda_ipc.IpcSink, "post_to_each", lambda *_: None)
+    monkeypatch.setattr(Lmdeploy, "open_ipc", lambda _, bucket, handles: lent.extend(handles["gpu-0"]))
+    spec = spec_of(folder_of("qwen2"), colocated=True)
+    streams = find_candidates(EngineConfig(kind="lmdeploy"), spec, 60, OURS, Environment(torch_version)).streams
+    streams["CUDA IPC"]([Server("url", None, gpu_ids=("gpu-0",))]).write(0, iter([{"w": torch.ones(1)}]))
+    assert lent == [(print, (*range(7), handle[-sent:], 8))]
 
 
 @pytest.mark.vllm

@@ -23,6 +23,10 @@ class ServerError(EngineDown):
     """The server is there, and answered that it has failed."""
 
 
+class Rejected(RunError):
+    """The server answered with status 400."""
+
+
 @dataclass(frozen=True)
 class Server(WeightReceiver):
     token: str | None = field(repr=False)
@@ -60,7 +64,8 @@ class Server(WeightReceiver):
             raise RunError(f"{self.url} wants another token. Set {TOKEN_VARIABLE} to the one that it was given.")
         if status >= 300:
             hint = " See docs/engines.md for the flags that it must be started with." if status in (403, 404) else ""
-            raise RunError(f"{url} refused with status {status}: {_excerpt(content)}{hint}")
+            kind = Rejected if status == 400 else RunError
+            raise kind(f"{url} refused with status {status}: {_excerpt(content)}{hint}")
         return content
 
 

@@ -35,16 +35,31 @@ class Continuation:
         """How many tokens have their routes."""
         return sum(len(each) for each in (self._request.routes, *self._routes) if each is not None)
 
-    def next_sampling(self, *, finds_stop_strings: bool) -> Sampling:
+    @property
+    def length(self) -> int:
+        return len(self._request.ids) + len(self._ids)
+
+    def next_sampling(self, context: int | None, *, finds_stop_strings: bool) -> Sampling:
         sampling = self._request.sampling
         left = sampling.max_new_tokens - len(self._ids)
+        if context is not None:
+            left = min(left, context - self.length)
         if sampling.stop and not finds_stop_strings:  # doubling wastes at most half, and reads the prompt few times
             left = min(left, max(_FIRST_CHUNK_TOKENS, len(self._ids)))
         return replace(sampling, max_new_tokens=left)
 
-    def add(self, reply: ServerReply) -> int:
-        """Take a reply's tokens up to the first stop, and return how many those are."""
-        length, sampling = len(self._request.ids) + len(self._ids), self._request.sampling
+    def end_at_context_limit(self) -> None:
+        """A prompt that leaves no room for a reply is a failure, for which the model must not get a score."""
+        if not (self._ids or len(self._request.said) or self._request.is_turn):
+            raise ValueError(
+                f"The server's context has no room for a reply to {self.length:,} tokens. Raise its limit in "
+                "engine.options, or set data.max_prompt_tokens."
+            )
+        self.finish_reason = "length"
+
+    def add(self, reply: ServerReply, asked: int) -> int:
+        """Take the tokens, up to the first stop, of a reply that was `asked` for so many. Return how many those are."""
+        length, sampling = self.length, self._request.sampling
         _check(reply, length)
         ids = list(reply.ids)
         if self._route_shape is not None and ids:
@@ -68,6 +83,8 @@ class Continuation:
             self.finish_reason = "length"
         elif reply.finish_reason == "abort":
             self.finish_reason = "abort"
+        elif reply.finish_reason == "length" and len(ids) < asked:
+            self.end_at_context_limit()
         return len(ids)
 
     def generation(self) -> Generation:
@@ -92,8 +109,8 @@ class Continuation:
 def _check(reply: ServerReply, length: int) -> None:
     if len(reply.ids) != len(reply.logprobs):
         raise RunError(f"The server gave {len(reply.ids)} tokens and {len(reply.logprobs)} logprobs.")
-    if not reply.ids and reply.finish_reason != "abort":
-        raise RunError(f"The server has no room for a token after {length:,}. Raise its limits in engine.options.")
+    if not reply.ids and reply.finish_reason == "stop":
+        raise RunError("The server stopped, and gave no token.")
     if reply.ids and reply.prompt_tokens != length:
         raise RunError(
             f"The server read {reply.prompt_tokens} tokens where the learner has {length}. It cuts long prompts, or "

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import secrets
 import socket
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,9 @@ from rollwright.core.redaction import known_secrets, remember
 from rollwright.runtime.allocation import untuned_environment
 from rollwright.runtime.supervised import HIDE_VARIABLE
 from rollwright.runtime.supervisor import ChildProcess
+
+_UNASSIGNED_PORTS = range(20_000, 32_000)
+"""Above those of Ray's workers, and below those that the system hands out."""
 
 
 class Host:
@@ -30,6 +34,15 @@ class Host:
             if port not in self._ports:  # a server binds its port long after it was given it
                 self._ports.add(port)
                 return port
+
+    def free_ports(self, count: int) -> int:
+        """Return the first of so many in a row on loopback, for a server that counts on from one that it is given."""
+        for _ in range(1000):
+            ports = range(first := secrets.choice(_UNASSIGNED_PORTS), first + count)
+            if self._ports.isdisjoint(ports) and all(map(_is_free, ports)):
+                self._ports.update(ports)
+                return first
+        raise OSError(f"No {count} ports in a row are free.")
 
     def url(self, port: int) -> str:
         return f"http://[{self.address}]:{port}" if ":" in self.address else f"http://{self.address}:{port}"
@@ -52,3 +65,11 @@ class Host:
         children, self._children = self._children, []
         self._ports.clear()
         await asyncio.gather(*(each.stop() for each in children))
+
+
+def _is_free(port: int) -> bool:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True

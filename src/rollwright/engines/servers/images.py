@@ -43,8 +43,11 @@ class ImageEncoder:
         return np.array(folded + ids[done:].tolist(), np.int32), [image.url for image in images]
 
     def has_stray_placeholder(self, ids: Ids, pixels: Pixels | None) -> bool:
-        reader = self._chat.images
-        return bool(pixels and reader and np.count_nonzero(ids == reader.placeholder) > len(pixels.places))
+        """Whether the model has sampled the placeholder of an image or a video, after a prompt with images."""
+        if pixels is None or (reader := self._chat.images) is None:
+            return False
+        found = np.count_nonzero((ids == reader.placeholder) | (ids == reader.video_placeholder))
+        return bool(found > len(pixels.places))
 
     def _read(self, file: bytes) -> _EncodedImage:
         reader = self._chat.images

@@ -17,6 +17,8 @@ from rollwright.engines.servers.host import Host
 
 _GPU_FILE = "ROLLWRIGHT_GPU_FILE"
 _LOG_LINES = 25
+_ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+"""They are meant for the learner. Expandable segments cannot be put to sleep."""
 
 
 async def attach(backend: ServerBackend, url: str) -> Server:
@@ -50,11 +52,12 @@ async def launch(backend: ServerBackend, host: Host, name: str, model: str, seed
 
     workers = [(process, log) for process, log in zip(launches, logs, strict=True) if process.role != "router"]
     for number, (process, log) in enumerate(workers):
-        environment = {**process.environment, TOKEN_VARIABLE: token}
+        environment = {**spec.nccl_variables, **process.environment, TOKEN_VARIABLE: token}
         if len(launches) > 1 and spec.on_gpu:
             environment["CUDA_VISIBLE_DEVICES"] = _visible_devices(number * process.gpus, process.gpus)
         if shares_gpus:
             environment[_GPU_FILE] = str(log.with_suffix(".gpus"))
+            environment |= dict.fromkeys(_ALLOCATOR_SETTINGS, "")
         await host.spawn(process.command, environment, log)
     servers = [await started(process, log) for process, log in workers]
     if launches[-1].role == "router":

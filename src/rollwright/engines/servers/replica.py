@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import re
 import secrets
 import time
@@ -14,9 +15,9 @@ from typing import Literal
 from rollwright.chat.chat import Chat
 from rollwright.core.errors import EngineDown, RunError
 from rollwright.core.protocols import Post, Progress, Replica
-from rollwright.core.types import ABORTED, Generation, Request, derive_seed
-from rollwright.engines.servers.backend import ServerBackend, ServerReply
-from rollwright.engines.servers.client import Server, ServerError, allow_connections, gather_or_cancel
+from rollwright.core.types import ABORTED, Generation, Request, Sampling, derive_seed
+from rollwright.engines.servers.backend import ContextLimit, ServerBackend, ServerReply
+from rollwright.engines.servers.client import Rejected, Server, ServerError, allow_connections, gather_or_cancel
 from rollwright.engines.servers.continuation import Continuation
 from rollwright.engines.servers.host import Host
 from rollwright.engines.servers.images import ImageEncoder
@@ -47,6 +48,8 @@ class ServerReplica(Replica):
         self._counts: Counter[str] = Counter()
         self._paused, self._skips_health, self._starts = True, False, 0
         self._asleep: _Asleep = None
+        self._limit: ContextLimit | None = None
+        self._has_adapter = False
 
     async def start(self, weights: Path | None = None) -> None:
         await self.kill()
@@ -62,14 +65,17 @@ class ServerReplica(Replica):
                 self._servers = await launch(self._backend, self._host, self.name, model, seed)
                 self._router = self._servers.pop() if self._config.prefill else None
             await self._post_to_all(self._backend.pause, self._timeout)
-            if weights and self._config.urls:
-                await self.load(weights)
+            self._limit = await self._read_limit()
+            if self._config.urls:
+                await self._try_on_all(self._backend.close_update)
+                if weights:
+                    await self.load(weights)
         except BaseException:
             await self.kill()
             raise
 
     async def kill(self) -> None:
-        self._servers, self._paused, self._asleep = [], True, None
+        self._servers, self._paused, self._asleep, self._has_adapter = [], True, None, False
         self._counts.clear()
         await self._host.kill()
 
@@ -94,12 +100,7 @@ class ServerReplica(Replica):
                 queued = time.monotonic() - arrived
                 self._live_servers()
                 while so_far.finish_reason is None and not self._paused:
-                    has_stray = self._images.has_stray_placeholder(so_far.sequence, request.pixels)
-                    if has_stray and not self._backend.reads_stray_placeholders:
-                        so_far.finish_reason = "length"
-                    else:
-                        kept = so_far.add(await self._continue(request, so_far))
-                        self._progress.count_tokens(kept)
+                    await self._continue(request, so_far)
             return replace(so_far.generation(), queued=queued)
         finally:
             self._requests -= 1
@@ -132,7 +133,7 @@ class ServerReplica(Replica):
 
     async def sleep(self) -> None:
         if self._spec.colocated and self._asleep != "wholly":
-            if self._asleep == "cache":  # vLLM ignores a sleep while it is half awake
+            if self._asleep == "cache":  # a server would release its cache a second time
                 await self._change_memory(self._backend.wake_cache, None)
             await self._change_memory(self._backend.sleep, "wholly")
 
@@ -143,12 +144,23 @@ class ServerReplica(Replica):
     async def load(self, weights: Path) -> None:
         if (posts := self._backend.load(weights.absolute())) is not None:
             await self.wake()
-            await self._post_to_all(posts, self._config.start_timeout)
+            await self._post_slowly(posts)
         elif self._config.urls:
             raise RunError(f"{self.name} reads a folder only when it starts, so its weights must be streamed to it.")
         else:
             with self._without_health_checks():
                 await self.start(weights)
+
+    async def load_adapter(self, folder: Path | None) -> None:
+        await self.wake()
+        self._has_adapter = False
+        await self._try_on_all(self._backend.unload_adapter)
+        if folder is not None:
+            await self._post_slowly(self._backend.load_adapter(folder.absolute()))
+            self._has_adapter = True
+
+    async def context(self) -> int | None:
+        return None if self._limit is None else self._limit.total
 
     def receivers(self) -> list[Server]:
         return self._live_servers()
@@ -178,16 +190,41 @@ class ServerReplica(Replica):
         }
         return {name: sum(map(float, values)) for name, values in found.items() if values}
 
-    async def _continue(self, request: Request, so_far: Continuation) -> ServerReply:
+    async def _read_limit(self) -> ContextLimit | None:
+        path = self._backend.info_path
+        pages = await self._get_from_all(path, self._timeout) if path else ["null"]
+        try:
+            limits = [self._backend.context_limit(json.loads(page)) for page in pages]
+        except (LookupError, TypeError, ValueError) as error:
+            raise RunError(f"{self.name} gave a reply to {path} that cannot be read ({error!r}).") from error
+        return min(filter(None, limits), key=lambda each: each.total, default=None)
+
+    async def _continue(self, request: Request, so_far: Continuation) -> None:
+        """Add one reply's tokens, or end the request if the server cannot go on with it."""
+        backend, limit = self._backend, self._limit
+        if limit is not None and so_far.length > limit.prompt:
+            return so_far.end_at_context_limit()
+        if not backend.reads_stray_placeholders and self._images.has_stray_placeholder(so_far.sequence, request.pixels):
+            so_far.finish_reason = "length"
+            return None
+        sampling = so_far.next_sampling(await self.context(), finds_stop_strings=backend.finds_stop_strings)
+        reply = await self._ask(request, so_far, sampling)
+        return self._progress.count_tokens(so_far.add(reply, sampling.max_new_tokens))
+
+    async def _ask(self, request: Request, so_far: Continuation, sampling: Sampling) -> ServerReply:
         """Ask the router, or else the least busy server, for more tokens."""
         ids, image_urls = self._images.encode(so_far.sequence, request.pixels)
-        sampling = so_far.next_sampling(finds_stop_strings=self._backend.finds_stop_strings)
         rest = replace(request, id=str(secrets.randbits(62)), ids=ids, sampling=sampling)
+        post = self._backend.generate(rest, image_urls, so_far.routed, adapted=self._has_adapter)
         least_busy = min(self._live_servers(), key=lambda each: self._open_calls[each.url])
         server = self._router or least_busy
         self._open_calls[server.url] += 1
         try:
-            reply = await server.post(self._backend.generate(rest, image_urls, so_far.routed), None)
+            reply = await server.post(post, None)
+        except Rejected as error:
+            if self._backend.is_too_long(str(error)):
+                return ServerReply((), (), "length")
+            raise
         except ServerError:
             if self._paused and self._router:  # to a router, an abort during the prefill is a failure
                 return ServerReply((), (), "abort")
@@ -201,16 +238,29 @@ class ServerReplica(Replica):
         self._counts.update(parsed.counts)
         return parsed
 
-    async def _change_memory(self, post: Post, asleep: _Asleep) -> None:
-        with contextlib.nullcontext() if self._backend.answers_while_waking else self._without_health_checks():
-            await self._post_to_all([post], self._config.start_timeout)
+    async def _change_memory(self, posts: Iterable[Post], asleep: _Asleep) -> None:
+        await self._post_slowly(posts)
         self._asleep = asleep
+
+    async def _post_slowly(self, posts: Iterable[Post]) -> None:
+        """Make calls that move weights."""
+        with contextlib.nullcontext() if self._backend.answers_while_loading else self._without_health_checks():
+            await self._post_to_all(posts, self._config.start_timeout)
 
     async def _post_to_all(self, posts: Iterable[Post], seconds: float | None) -> None:
         """Each call goes to all servers at once, because those that share experts wait for each other."""
         servers = self._live_servers()
+        try:
+            for post in posts:
+                await gather_or_cancel(server.post(post, seconds) for server in servers)
+        except Rejected as error:  # SGLang reports its own failures so
+            raise ServerError(str(error)) from error
+
+    async def _try_on_all(self, posts: Iterable[Post]) -> None:
+        """Make calls that a server refuses if it has nothing to do."""
         for post in posts:
-            await gather_or_cancel(server.post(post, seconds) for server in servers)
+            calls = (server.post(post, self._timeout) for server in self._live_servers())
+            await asyncio.gather(*calls, return_exceptions=True)
 
     async def _get_from_all(self, path: str, seconds: float) -> list[str]:
         return await gather_or_cancel(server.get(path, seconds) for server in self._live_servers())

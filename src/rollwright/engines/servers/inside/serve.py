@@ -14,6 +14,8 @@ _LIST_GPUS = (
 def main(module: str, *arguments: str) -> None:
     # As if its environment were active: servers call ninja and other tools that were installed beside them.
     os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+    # Workers that it starts in other ways than by a fork must find this folder too.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent)]))
     if file := os.environ.get("ROLLWRIGHT_GPU_FILE"):  # asked in another process, since one that uses CUDA cannot fork
         Path(file).write_bytes(subprocess.check_output([sys.executable, "-c", _LIST_GPUS], timeout=600))
     token = os.environ["ROLLWRIGHT_ENGINE_TOKEN"]
