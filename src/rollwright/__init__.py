@@ -3,18 +3,24 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rollwright.core.errors import InputError, RunError
+from rollwright.core.errors import InputError, RunError, StopTraining
 from rollwright.runtime.trace import span
 
 if TYPE_CHECKING:
+    from rollwright.checking.run import check
     from rollwright.config import Config
     from rollwright.evaluation import evaluate
-    from rollwright.training import Result, train
+    from rollwright.training import Result, sft, train
 
-__all__ = ["Config", "InputError", "Result", "RunError", "evaluate", "span", "train"]
+__all__ = ["Config", "InputError", "Result", "RunError", "StopTraining", "check", "evaluate", "sft", "span", "train"]
 
 # Loaded on first use, so that reward workers, which import this package, start quickly.
-_HOMES = {"Config": "config", "Result": "training", "evaluate": "evaluation", "train": "training"}
+_HOMES = {
+    "Config": "config",
+    "check": "checking.run",
+    "evaluate": "evaluation",
+    **dict.fromkeys(("Result", "sft", "train"), "training"),
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -15,16 +15,18 @@ from rollwright.config import Config
 from rollwright.core.protocols import Agent, AgentService, Engine, Learner, Transport
 from rollwright.core.types import Mismatch, derive_seed
 from rollwright.data.prompts import PromptSet
+from rollwright.inputs.exporter import Exporter
 from rollwright.inputs.reading import Inputs
 from rollwright.rollout.evaluation import Evaluation, Evaluator
 from rollwright.rollout.producer import Producer
 from rollwright.rollout.replay import Replayer
 from rollwright.rollout.storage import BulkLoader
+from rollwright.rollout.supervised import DemonstrationProducer, HeldOutLoss
 from rollwright.rollout.tasks import Pipeline, RolloutTasks
 from rollwright.runs.checkpoints import Saver
 from rollwright.runs.folder import RunFolder
 from rollwright.runs.guard import Guard
-from rollwright.runs.metrics import Metrics
+from rollwright.runs.metrics import Metrics, step_metrics, supervised_metrics
 from rollwright.runs.recorder import Recorder
 from rollwright.runs.terminal import Terminal
 from rollwright.runtime.trace import recording
@@ -38,8 +40,9 @@ if TYPE_CHECKING:
 class Parts:
     """What the loop drives."""
 
-    producer: Producer | Replayer
+    producer: Producer | Replayer | DemonstrationProducer
     make_batch: BatchMaker
+    step_metrics: Callable[..., Metrics]
     engine: Engine
     learner: Learner
     transport: Transport
@@ -47,6 +50,7 @@ class Parts:
     recorder: Recorder
     evaluator: Evaluator
     saver: Saver
+    exporter: Exporter
     probe: Callable[[], Awaitable[Mismatch | None]]
     """Compares engine and learner on a few tokens. A run that has only one of them gets None."""
     gauges: Callable[[], Awaitable[Metrics]]
@@ -56,6 +60,10 @@ class Parts:
     sync_interval: int
     dtype: str
     """The name of the compute type."""
+
+    def stop_reason(self) -> str | None:
+        """Say why the run is to end before its last step, if it is."""
+        return self.recorder.stop_reason or self.evaluator.stalled()
 
 
 @asynccontextmanager
@@ -75,12 +83,16 @@ async def build(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> AsyncI
         recorder.profile = deployed.profile
 
         # How a prompt becomes a scored rollout.
-        pipeline = await start_pipeline(config, inputs.program, chat, deployed, cleanup, folder.child_logs)
+        program = inputs.program if config.has_engine else None
+        pipeline = await start_pipeline(config, program, chat, deployed, cleanup, folder.child_logs)
 
-        # Where batches come from: the pipeline, or the files of another run.
+        # Where batches come from: the pipeline, the data's own responses, or the files of another run.
         bulk = BulkLoader(deployed.store, chat.images.restore if chat.images else None)
-        producer: Producer | Replayer
-        if inputs.replay is not None:
+        producer: Producer | Replayer | DemonstrationProducer
+        if inputs.demonstrator is not None:
+            rows = config.rollout.prompts_per_step
+            producer = DemonstrationProducer(inputs.order(), rows, inputs.demonstrator, deployed.engine)
+        elif inputs.replay is not None:
             producer = Replayer(inputs.replay.folder, inputs.replay.only_sampled, bulk)
         else:
             rollout = config.rollout.overlapped() if config.overlaps else config.rollout
@@ -103,21 +115,29 @@ async def build(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> AsyncI
             return {**await deployed.gauges(), **await pipeline.agent.counters()}
 
         held_out = inputs.held_out if batches.is_whole_run else []
-        evaluations = [build_evaluation(config, pipeline, each) for each in held_out]
+        evaluations: list[Evaluation | HeldOutLoss] = [
+            build_evaluation(config, pipeline, each)
+            if config.has_engine or inputs.demonstrator is None
+            else HeldOutLoss(each, inputs.demonstrator, deployed.learner)
+            for each in held_out
+        ]
+        exporter = Exporter(inputs, deployed.learner, folder)
         yield Parts(
             producer=producer,
             make_batch=inputs.make_batch,
+            step_metrics=supervised_metrics if config.is_supervised else step_metrics,
             engine=deployed.engine,
             learner=deployed.learner,
             transport=deployed.transport,
             guard=Guard(inputs.mismatch_limit(deployed.dtype), float32=inputs.is_all_float32(deployed.dtype)),
             recorder=recorder,
-            evaluator=Evaluator(evaluations, config.eval.every, recorder, terminal),
+            evaluator=Evaluator(evaluations, config.eval, recorder, terminal, exporter.best_model()),
             saver=Saver(config.checkpoint, folder.path, inputs.identity, deployed.learner, producer.save),
+            exporter=exporter,
             probe=deployed.probe,
             gauges=gauges,
             overlaps=config.overlaps,
-            sync_interval=config.rollout.sync_interval,
+            sync_interval=inputs.steps if config.is_supervised else config.rollout.sync_interval,  # or to evaluate
             dtype=deployed.dtype,
         )
 

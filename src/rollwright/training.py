@@ -4,26 +4,25 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rollwright.announcing import announce, conclude
 from rollwright.build import Parts, build
-from rollwright.config import Config, read_config
+from rollwright.config import Config
 from rollwright.config.identity import changes, defaults_in, restore_defaults, stored_form, weights_digest
 from rollwright.config.reading import ConfigSource
 from rollwright.core.errors import InputError, LearnerDown, NodeLost, RolloutError, RunError, Stopped
-from rollwright.core.protocols import Engine, Learner
-from rollwright.inputs.preview import preview
-from rollwright.inputs.prompt_setup import record_setup
+from rollwright.core.protocols import Engine
+from rollwright.inputs.opening import UnopenedConfig, in_run_folder
+from rollwright.inputs.prompt_setup import FILE as SETUP_FILE
+from rollwright.inputs.prompt_setup import for_training
 from rollwright.inputs.reading import Inputs, read_inputs
 from rollwright.rollout.probe import has_finite_logprobs
-from rollwright.runs.advice import explain_no_update
-from rollwright.runs.checkpoints import Checkpoint, latest_checkpoint
-from rollwright.runs.exports import exporting_to
+from rollwright.runs.checkpoints import latest_checkpoint
 from rollwright.runs.folder import RunFolder
-from rollwright.runs.metrics import step_metrics
 from rollwright.runs.terminal import Terminal
 from rollwright.runtime.event_loop import collecting_afterwards, run_blocking
 from rollwright.runtime.fingerprints import own_changes_ignored
@@ -41,6 +40,10 @@ class Result:
     model_path: Path
     """A folder for `from_pretrained`. A run that only samples leaves none."""
     out: Path
+    best_path: Path | None = None
+    """The model of the best evaluation, if the run kept one."""
+    stop_reason: str | None = None
+    """Why the run ended before its last step, if it did."""
 
     def __repr__(self) -> str:
         return f"<Result: {len(self.metrics)} steps, {len(self.evaluations)} evaluations, model in {self.model_path}>"
@@ -57,29 +60,32 @@ def train(config: ConfigSource = None, *, accept_changes: bool = False, fresh: b
     Raises `InputError` before any training if something cannot be used, and `RunError` if the run cannot go on.
     On Ctrl-C, SIGTERM or SIGUSR1 it saves a checkpoint and raises `KeyboardInterrupt`.
     """
-    config = read_config(config, settings)
-    assert config.out is not None
-    folder, terminal = RunFolder(config.out), Terminal(quiet=config.log.quiet)
-    if fresh:
-        _require_fresh_start(config, folder, accept_changes=accept_changes)
-    replayed = RunFolder(config.batches.replay).defaults() if config.batches.replay else {}
-    restore_defaults(config, replayed | ({} if fresh else folder.defaults()))
+    unopened = UnopenedConfig.read(config, settings)
+    assert unopened.config.out is not None
+    folder, terminal = RunFolder(unopened.config.out), Terminal(quiet=unopened.config.log.quiet)
     with terminal.showing():
         terminal.begin("reading the data and the model", 0, "")
+        config, source = unopened.open(partial(in_run_folder, folder), learns=True)
+        if fresh:
+            _require_fresh_start(config, folder, accept_changes=accept_changes)
+        inherited = for_training(config, source.setup) if fresh or folder.record_to_resume() is None else {}
+        replayed = RunFolder(config.batches.replay).defaults() if config.batches.replay else {}
+        restore_defaults(config, inherited | replayed | ({} if fresh else folder.defaults()))
         inputs = read_inputs(config, fresh=fresh)
         inputs.identity["the model's weights"] = weights_digest(config.model.name)
+        inputs.identity["the adapter's weights"] = config.model.adapter and weights_digest(config.model.adapter)
         with folder.locked(), own_changes_ignored(inputs.own_functions, inputs.identity):
             moved = folder.set_aside() if fresh else None
             if moved:
                 terminal.say(f"The earlier run is now in {moved}")
             folder.require_same_run(partial(changes, present=inputs.identity), or_accept=accept_changes)
             checkpoint = folder.starting_point(inputs.steps)
-            inputs.chat = replace(inputs.chat, now=folder.began)
-            _announce(terminal, inputs, checkpoint)
+            inputs.keep_time(folder.began)
+            announce(terminal, inputs, checkpoint, inherited)
             stop = Stop()
             try:
                 with stop.on_signals():
-                    run_blocking(_train_with_restarts(inputs, folder, terminal, stop))
+                    stop_reason = run_blocking(_train_with_restarts(inputs, folder, terminal, stop))
             except (Stopped, KeyboardInterrupt):
                 raise KeyboardInterrupt(_how_to_resume(folder)) from None
             except OSError as error:
@@ -88,12 +94,17 @@ def train(config: ConfigSource = None, *, accept_changes: bool = False, fresh: b
                 error.args = (f"{error}\n{_how_to_resume(folder)}",)
                 raise
             metrics, evaluations = list(folder.logs.read("metrics")), list(folder.logs.read("eval"))
-        result = Result(metrics, evaluations, folder.model, folder.path)
-        _conclude(terminal, inputs, result)
-    return result
+        conclude(terminal, inputs, folder, stop_reason)
+    best = folder.best if (folder.best / SETUP_FILE).is_file() else None
+    return Result(metrics, evaluations, folder.model, folder.path, best, stop_reason)
 
 
-async def _train_with_restarts(inputs: Inputs, folder: RunFolder, terminal: Terminal, stop: Stop) -> None:
+def sft(config: ConfigSource = None, *, accept_changes: bool = False, fresh: bool = False, **settings: Any) -> Result:
+    """Train a model on the responses in the data. It takes what `train` takes, and needs no reward."""
+    return train(config, accept_changes=accept_changes, fresh=fresh, **settings | {"algorithm.preset": "sft"})
+
+
+async def _train_with_restarts(inputs: Inputs, folder: RunFolder, terminal: Terminal, stop: Stop) -> str | None:
     """A restart is a resume, so the buffer, the ledger and the logs go back to the checkpoint with the weights."""
     restarts = 0
     while True:
@@ -114,7 +125,7 @@ async def _train_with_restarts(inputs: Inputs, folder: RunFolder, terminal: Term
             terminal.warn(f"{error} Starting again from the last checkpoint.")
 
 
-async def _train(inputs: Inputs, folder: RunFolder, terminal: Terminal, stop: Stop) -> None:
+async def _train(inputs: Inputs, folder: RunFolder, terminal: Terminal, stop: Stop) -> str | None:
     """Build the parts, bring them to the last checkpoint if there is one, run the loop, and export the model."""
     config, checkpoint = inputs.config, latest_checkpoint(folder.path)
     same_settings = checkpoint is None or not changes(checkpoint.identity, inputs.identity)
@@ -132,15 +143,17 @@ async def _train(inputs: Inputs, folder: RunFolder, terminal: Terminal, stop: St
             split=inputs.split,
             same_settings=same_settings,
             dtype=parts.dtype,
+            setup=parts.exporter.setup,
         )
         parts.recorder.open(settings, resumed_step, inputs.thinking_advice)
-        await run_loop(parts, stop, resumed_step or 0, inputs.steps)
+        version = await run_loop(parts, stop, resumed_step or 0, inputs.steps)
         if not config.batches.sample_only:
-            await _export(inputs, parts.learner, folder)
+            await parts.exporter.export(version)
+        return parts.stop_reason() if version < inputs.steps else None
 
 
-async def run_loop(parts: Parts, stop: Stop, start: int, last: int) -> None:
-    """Train from the weights of version `start` to those of version `last`.
+async def run_loop(parts: Parts, stop: Stop, start: int, last: int) -> int:
+    """Train from the weights of version `start` to those of `last`, or until the run ends early. Return their version.
 
     On a stop it saves and raises `Stopped`. On any failure it saves too, if the weights are sound.
     """
@@ -151,8 +164,9 @@ async def run_loop(parts: Parts, stop: Stop, start: int, last: int) -> None:
     mismatch = await parts.probe()
     parts.guard.check_start(mismatch)
     try:
-        await stop.unless_requested(parts.evaluator.run_if_due(start))
-        for step in range(start + 1, last + 1):
+        await stop.unless_requested(parts.evaluator.run_if_due(start, is_last=start == last))
+        while version < last and not parts.stop_reason():
+            step = version + 1
             watch = await parts.recorder.begin(step)
 
             # The engine generates until a batch is complete, and then pauses. What is unfinished stays in the buffer.
@@ -175,7 +189,7 @@ async def run_loop(parts: Parts, stop: Stop, start: int, last: int) -> None:
             measured = update.mismatch
             try:
                 with watch.time("publish"):
-                    publishes = step % parts.sync_interval == 0 or parts.evaluator.is_due(step)
+                    publishes = step % parts.sync_interval == 0 or parts.evaluator.is_due(step, is_last=step == last)
                     engine_version = step if publishes else engine_version
                     await _resume_engine(parts, publish=step if publishes else None)
                 if measured is None and publishes:  # the batch had no token of the present weights to compare
@@ -183,14 +197,19 @@ async def run_loop(parts: Parts, stop: Stop, start: int, last: int) -> None:
             finally:  # a step that may be saved must be in the ledger, though the engines have failed
                 if measured or engine_version == step:  # an engine that lags is as it was when last measured
                     mismatch = measured
-                metrics = step_metrics(step, engine_version, rollouts, update, mismatch, watch)
+                metrics = parts.step_metrics(step, engine_version, rollouts, update, mismatch, watch)
                 await parts.recorder.step(step, rollouts, metrics | await parts.gauges())
             del rollouts  # or their routes and pixels would stay while the next batch is made
 
             parts.guard.check_step(step, update, measured)
-            await stop.unless_requested(parts.evaluator.run_if_due(step))
-            if step == last or parts.saver.is_due(step):
+            is_last = step == last or parts.recorder.stop_reason is not None
+            if engine_version != step and parts.evaluator.is_due(step, is_last=is_last):  # a callback has ended the run
+                await producer.pause_engine()
+                await _resume_engine(parts, publish=step)
+            await stop.unless_requested(parts.evaluator.run_if_due(step, is_last=is_last))
+            if is_last or parts.stop_reason() or parts.saver.is_due(step):
                 await parts.saver.save(step)
+        return version
     except Stopped:
         await producer.halt()
         await parts.saver.save(version)
@@ -242,21 +261,14 @@ async def _save_after_failure(parts: Parts, version: int, failure: Exception) ->
         log.warning("The weights of step %d could not be saved: %s", version, error)
 
 
-async def _export(inputs: Inputs, learner: Learner, folder: RunFolder) -> None:
-    """The adapter comes first, since it is small and the merged model may fill the disk."""
-    config = inputs.config
-    adapter = [] if config.lora.rank is None else [(folder.adapter, learner.export_adapter)]
-    for target, write_weights in [*adapter, (folder.model, learner.export)]:
-        with exporting_to(target) as draft:
-            await write_weights(draft)
-            inputs.chat.save(draft, config.rollout.stop_ids)
-            record_setup(stored_form(config), draft)
-
-
 def _require_fresh_start(config: Config, folder: RunFolder, *, accept_changes: bool) -> None:
     if accept_changes:
         raise InputError("--fresh starts afresh, and --accept-changes goes on from a checkpoint. Pass one of them.")
-    for key, name in (("model.name", config.model.name), ("algorithm.teacher", config.algorithm.teacher)):
+    for key, name in {
+        "model.name": config.model.name,
+        "The adapter in model.name": config.model.adapter,
+        "algorithm.teacher": config.algorithm.teacher,
+    }.items():
         if name is not None and folder.holds_results_in(Path(name)):
             raise InputError(
                 f"{key} is a part of the run in {folder.path}, which --fresh would move. Choose a new out."
@@ -267,39 +279,3 @@ def _how_to_resume(folder: RunFolder) -> str:
     if (checkpoint := latest_checkpoint(folder.path)) is None:
         return "There is no checkpoint yet, so the same command starts afresh."
     return f"The same command goes on from the checkpoint of step {checkpoint.step}."
-
-
-def _announce(terminal: Terminal, inputs: Inputs, checkpoint: Checkpoint | None) -> None:
-    for line in inputs.describe():
-        terminal.say(line)
-    if checkpoint is None:
-        terminal.say(f"out      {inputs.config.out}")
-    elif checkpoint.step < inputs.steps:
-        terminal.say(f"out      {inputs.config.out} (resuming after step {checkpoint.step})")
-    else:
-        terminal.say(f"out      {inputs.config.out} (already finished: raise steps to train further, or pass --fresh)")
-        return
-    if inputs.replay is None:
-        for prompt in inputs.first_prompts():
-            terminal.say("\n".join(["", *preview(prompt, inputs.chat, inputs.scorer, inputs.program), ""]))
-
-
-def _conclude(terminal: Terminal, inputs: Inputs, result: Result) -> None:
-    batches = inputs.config.batches
-    if batches.sample_only:
-        terminal.say(f"To learn from these batches, pass --batches.replay {result.out} and a new --out", "bold")
-        return
-    if batches.is_whole_run:
-        terminal.summary(result.evaluations if inputs.held_out else [])
-    if cause := explain_no_update(result.metrics, stored_form(inputs.config)):
-        log.warning("The weights are unchanged, so %s is the model that you began with. %s", result.model_path, cause)
-    else:
-        adapter = f"The adapter is in {RunFolder(result.out).adapter}."
-        if (RunFolder(result.out).adapter / "quantization_config.json").exists():
-            terminal.say(f"{adapter} It belongs on the 4-bit base that its quantization_config.json describes.")
-        elif inputs.config.lora.rank is not None and inputs.config.lora.export == "merged":
-            terminal.say(
-                f"{adapter} Serve that where bfloat16 is needed: the merged "
-                "model is float32, and a cast rounds much of the training away."
-            )
-        terminal.say(f"The model is in {result.model_path}", "bold")

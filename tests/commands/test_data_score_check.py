@@ -84,7 +84,7 @@ def test_check_suggests_a_score_for_an_exception_on_malformed_output(run, model_
 
 
 def test_check_leaves_out_of_its_counts_what_was_not_finished_in_time(run, model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("rollwright.check.trial._GRACE_SECONDS", 0.1)
+    monkeypatch.setattr("rollwright.checking.trial._GRACE_SECONDS", 0.1)
     (tmp_path / "r.py").write_text(
         "import asyncio\nasync def f(rollout):\n    await asyncio.sleep(60 if rollout.id == '1.7' else 0)\n    return 0"
     )

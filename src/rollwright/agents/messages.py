@@ -11,6 +11,7 @@ from typing import Any
 
 from PIL import Image
 
+from rollwright.chat.thinking import REASONING_FIELDS
 from rollwright.core.types import FinishReason, Message, Picture, Schemas, tool_schema
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
@@ -84,6 +85,14 @@ class Reply:
 
 
 def read_messages(given: object) -> list[Message]:
+    """Read a conversation that the model is to reply to."""
+    messages = read_conversation(given)
+    if messages[-1]["role"] == "assistant":
+        raise Refused("The last message is the assistant's, and a reply cannot be begun for the model.")
+    return messages
+
+
+def read_conversation(given: object) -> list[Message]:
     """Bring messages into one form: content is text unless it has images, and a call's arguments are a dict."""
     if not isinstance(given, list | tuple) or not given:
         raise Refused(f"The messages must be a list that is not empty, but are {given!r:.80}.")
@@ -96,8 +105,6 @@ def read_messages(given: object) -> list[Message]:
             raise Refused(f"Message {index}: {error}.") from None
     if next((each["role"] for each in messages if each["role"] in ("assistant", "tool")), None) == "tool":
         raise Refused("A tool's result comes before any message of the assistant. Send the whole conversation.")
-    if messages[-1]["role"] == "assistant":
-        raise Refused("The last message is the assistant's, and a reply cannot be begun for the model.")
     return messages
 
 
@@ -138,7 +145,7 @@ def _message(given: object, names: dict[str, str]) -> Message:
         raise ValueError(f"it needs a role, one of {', '.join(_ROLES)}, but it is {given!r:.80}")
     message: dict[str, Any] = {"role": _ROLES[given["role"]], "content": read_content(given.get("content"))}
     if message["role"] == "assistant":
-        if isinstance(reasoning := given.get("reasoning_content") or given.get("reasoning"), str):
+        if isinstance(reasoning := next(filter(None, map(given.get, REASONING_FIELDS)), None), str):
             message["reasoning_content"] = reasoning
         if calls := [_call(each) for each in given.get("tool_calls") or ()]:
             message["tool_calls"] = calls

@@ -23,9 +23,11 @@ class BatchMaker:
         require_plain(self.function, "advantage")
 
     def __call__(self, step: int, groups: Sequence[Group]) -> Batch:
+        if self._config.is_supervised:
+            return Batch(step, groups, [[1.0] for _ in groups])
         oldest = NOT_SAMPLED if self._max_token_staleness is None else step - 1 - self._max_token_staleness
         advantages = [self.advantages(group) for group in groups]
-        return Batch(step, [_trainable(group, oldest) for group in groups], advantages)
+        return Batch(step, [self._trainable(group, oldest, step) for group in groups], advantages)
 
     def advantages(self, group: Group) -> list[float]:
         """Of the rollouts that have a reward. Each counts once in the baseline, however many segments it has."""
@@ -53,15 +55,15 @@ class BatchMaker:
             )
         return values
 
+    def _trainable(self, group: Group, oldest_version: int, step: int) -> Group:
+        """Leave out the rollouts that have no reward, and mask the tokens that are too stale or were cut off."""
 
-def _trainable(group: Group, oldest_version: int) -> Group:
-    """Leave out the rollouts that have no reward, and mask the tokens that are too stale."""
-    rollouts = [
-        replace(rollout, segments=tuple(segment.masked_before(oldest_version) for segment in rollout.segments))
-        for rollout in group.rollouts
-        if rollout.reward is not None
-    ]
-    return replace(group, rollouts=tuple(rollouts))
+        def masked(rollout: Rollout) -> Rollout:
+            is_left_out = self._config.mask_truncated and rollout.finish_reason == "length"
+            version = step if is_left_out else oldest_version  # no token is as new as the step
+            return replace(rollout, segments=tuple(segment.masked_before(version) for segment in rollout.segments))
+
+        return replace(group, rollouts=tuple(masked(each) for each in group.rollouts if each.reward is not None))
 
 
 def _lacks_verdict(rollout: Rollout) -> bool:

@@ -24,6 +24,14 @@ PRESETS: dict[str, dict[str, object]] = {
     "cispo": {"algorithm.loss": "cispo", "algorithm.clip_low": 1.0, "algorithm.clip_high": 4.0},
     "oreal": {"algorithm.advantage": "rloo", "algorithm.loss": "oreal", "algorithm.normalize": "sign"},
     "distill": {"algorithm.advantage": "none"},
+    "sft": {
+        "algorithm.advantage": "none",
+        "algorithm.loss": "cross_entropy",
+        "correction.level": "none",
+        "rollout.samples_per_prompt": 1,
+        "optim.lr": 2e-5,
+        "optim.schedule": "linear",
+    },
 }
 
 
@@ -43,7 +51,7 @@ class AlgorithmConfig(Section):
 
     preset: Annotated[str, AfterValidator(_check_preset)] = "grpo"
     """Sets other keys' defaults: `grpo`, `dapo`, `dr_grpo`, `rloo`, `opo`, `pass_at_k`, `reinforce_pp`, `ppo`,
-    `gspo`, `cispo`, `oreal` or `distill`."""
+    `gspo`, `cispo`, `oreal` or `distill`. `rollwright sft` sets `sft`."""
     advantage: Function = "grpo"
     """`grpo`, `dr_grpo`, `rloo`, `opo`, `pass_at_k`, `reinforce_pp`, `gae`, `none`, or your own function."""
     loss: Function = "clipped"
@@ -53,6 +61,8 @@ class AlgorithmConfig(Section):
     normalize: Normalization = "token"
     """The loss is a mean over an update's tokens, a mean of its rollouts' means, a sum over rollouts x
     `rollout.max_new_tokens`, or one mean over the tokens of each sign of advantage."""
+    mask_truncated: bool = False
+    """Responses that were cut off get no loss. Their rewards still count in their group's baseline."""
     clip_low: float = Field(default=0.2, ge=0, le=1)
     """The probability ratio is clipped below at 1 - clip_low."""
     clip_high: float = Field(default=0.2, ge=0)
@@ -88,6 +98,10 @@ class AlgorithmConfig(Section):
         if self.normalize == "sign" and (self.credits_tokens or self.teacher):
             raise ValueError("algorithm.normalize = 'sign' needs one advantage for a whole rollout, not for each token")
         return self
+
+    @property
+    def is_supervised(self) -> bool:
+        return self.preset == "sft"
 
     @property
     def credits_tokens(self) -> bool:

@@ -56,7 +56,18 @@ def oreal(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: Al
     return loss - logprobs * (advantages > 0), was_clipped
 
 
-BUILTINS: dict[str, Callable[..., Any]] = {"clipped": clipped, "gspo": gspo, "cispo": cispo, "oreal": oreal}
+def cross_entropy(logprobs: Tensor) -> Tensor:
+    """The loss of supervised training."""
+    return -logprobs
+
+
+BUILTINS: dict[str, Callable[..., Any]] = {
+    "clipped": clipped,
+    "gspo": gspo,
+    "cispo": cispo,
+    "oreal": oreal,
+    "cross_entropy": cross_entropy,
+}
 
 
 def load_loss(config: AlgorithmConfig) -> Executor:

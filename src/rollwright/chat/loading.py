@@ -31,33 +31,31 @@ Template = str | dict[str, str]
 
 def load_chat(config: ModelConfig, *, raw: bool = False, defers_pixels: bool = False) -> Chat:
     """Load all of a model but its weights, so that bad input is found before the long download."""
-    if (Path(config.name) / "adapter_config.json").exists() and not (Path(config.name) / "config.json").exists():
-        raise InputError(
-            f"{config.name} holds an adapter, and not a whole model. Name its run's model/ folder. If that is an "
-            "adapter too, run the training command again with --lora.export merged."
-        )
     model_config = read_config(config.name)
     sees = takes_images(model_config)
     # BERT and its kin have a causal class too, which their published weights were not trained for.
     is_encoder = any(name.endswith("ForMaskedLM") for name in model_config.architectures or ())
     if is_encoder or not (sees or type(model_config) in MODEL_FOR_CAUSAL_LM_MAPPING):
         raise InputError(f"The model {config.name!r} is a {model_config.model_type}, not a causal language model.")
-    with reading(config.name, "tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(config.name, trust_remote_code=False)
+    home = _holder_of("tokenizer_config.json", config)
+    with reading(home, "tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(home, config=model_config, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # transformers makes an empty one without files
             raise ValueError("there are no tokenizer files")
+    processor = home if any(Path(home, name).is_file() for name in _PROCESSOR_FILES) else config.name
     with reading(config.name, "image processor"):
         images = ImageReader(config.name, config.image_kwargs, defers_pixels) if sees else None
         if images is not None:
             images.check_options()
-        template = processor_template(config.name) if sees and config.chat_template is None else None
+        template = processor_template(processor) if sees and config.chat_template is None else None
         names = _PROCESSOR_FILES if config.chat_template else (*_PROCESSOR_FILES, "chat_template.json")
-        files = [cached_file(config.name, name, **OPTIONAL) for name in names if sees]
+        files = [cached_file(processor, name, **OPTIONAL) for name in names if sees]
     if config.response_template:
         check_response_template(config.response_template)
     if config.chat_template is not None:
         _replace_template(tokenizer, _read_template(config.chat_template))
-    text_config, generation = model_config.get_text_config(), _generation_settings(config.name, model_config)
+    text_config = model_config.get_text_config()
+    generation = _generation_settings(_holder_of("generation_config.json", config), model_config)
     ends = [tokenizer.eos_token_id, getattr(text_config, "eos_token_id", None), generation.get("eos_token_id")]
     context = getattr(text_config, "max_position_embeddings", None)
     chat = Chat(
@@ -79,7 +77,7 @@ def load_chat(config: ModelConfig, *, raw: bool = False, defers_pixels: bool = F
 
 def check_teacher(name: str, student: ModelConfig, chat: Chat, *, with_images: bool) -> None:
     """The teacher is given the student's ids and pixels, so both must mean the same to it."""
-    own = load_chat(student.model_copy(update={"name": name}))
+    own = load_chat(student.without_adapter(name))
     if clash := chat.tokenizer.get_vocab().items() - own.tokenizer.get_vocab().items():
         raise InputError(
             f"The teacher {name!r} has another vocabulary than the policy: {len(clash):,} tokens differ, such as "
@@ -87,6 +85,11 @@ def check_teacher(name: str, student: ModelConfig, chat: Chat, *, with_images: b
         )
     if with_images and not np.array_equal(own.read_sample_image().ids, chat.read_sample_image().ids):
         raise InputError(f"The teacher {name!r} reads images in another way than the policy.")
+
+
+def _holder_of(file: str, config: ModelConfig) -> str:
+    """An adapter's folder may have a tokenizer or stop tokens of its own, with which it was trained."""
+    return config.adapter if config.adapter and Path(config.adapter, file).is_file() else config.name
 
 
 def _replace_template(tokenizer: Any, template: Template) -> None:

@@ -5,19 +5,21 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from rollwright.commands import check, data, demo, evaluate, init, score, train, view
+from rollwright.commands import check, data, demo, evaluate, init, score, select, sft, train, view
 from rollwright.commands.flags import Parser
 from rollwright.core.errors import InputError, RunError
 from rollwright.runs.terminal import printable
 
 _COMMANDS = {
     "train": train,
+    "sft": sft,
     "init": init,
     "demo": demo,
     "check": check,
     "eval": evaluate,
     "data": data,
     "score": score,
+    "select": select,
     "view": view,
 }
 

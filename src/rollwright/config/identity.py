@@ -33,7 +33,8 @@ def identity(config: Config, fingerprints: Mapping[str, str]) -> dict[str, Any]:
     stored = _fixed(config, config.model_dump(mode="json"))
     fixed = {key.name: reduce(getitem, key.name.split("."), stored) for key in keys() if not key.may_change}
     fixed["agent.command"] = [re.sub(r"^/.*/", "", word) for word in config.agent.command]
-    fixed |= {name: _model_fingerprint(fixed[name]) for name in ("model.name", "algorithm.teacher") if fixed[name]}
+    models = "model.name", "model.adapter", "algorithm.teacher"
+    fixed |= {name: _model_fingerprint(fixed[name]) for name in models if fixed[name]}
     return dict(_without_secrets(fixed)) | dict(fingerprints)
 
 

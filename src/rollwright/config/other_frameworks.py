@@ -33,6 +33,7 @@ _OURS = {
     "algorithm.advantage": "scale_rewards adv_estimator advantage_estimator",
     "algorithm.loss": "importance_sampling_level",
     "algorithm.normalize": "loss_agg_mode",
+    "algorithm.mask_truncated": "mask_truncated_completions",
     "algorithm.clip_low": "epsilon clip_ratio_low eps_clip",
     "algorithm.clip_high": "epsilon_high clip_ratio_high eps_clip_high",
     "algorithm.dual_clip": "delta clip_ratio_c eps_clip_c",
@@ -47,6 +48,9 @@ _OURS = {
     "optim.betas": "adam_beta1 adam_beta2",
     "optim.eps": "adam_epsilon",
     "optim.updates_per_step": "steps_per_generation num_steps_per_rollout",
+    "optim.passes_per_step": "num_iterations ppo_epochs num_ppo_epochs",
+    "eval.patience": "early_stopping_patience",
+    "eval.keep_best": "load_best_model_at_end",
     "eval.data": "eval_dataset val_files",
     "eval.every": "eval_steps eval_strategy test_freq eval_interval",
     "eval.samples": "num_generations_eval",
@@ -66,9 +70,9 @@ _OURS = {
 _NONE = """
     model_init_kwargs trust_remote_code router_aux_loss_coef disable_dropout cast_lm_head_to_fp32 remove_unused_columns
     ds3_gather_for_generation pad_to_multiple_of min_p generation_kwargs repetition_penalty cache_implementation
-    vllm_model_impl vllm_enable_sleep_mode vllm_structured_outputs_regex vllm_group_port num_iterations
+    vllm_model_impl vllm_enable_sleep_mode vllm_structured_outputs_regex vllm_group_port
     sapo_temperature_neg sapo_temperature_pos vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg
-    multi_objective_aggregation mask_truncated_completions sync_ref_model ref_model_mixup_alpha ref_model_sync_steps
+    multi_objective_aggregation sync_ref_model ref_model_mixup_alpha ref_model_sync_steps
     top_entropy_quantile use_adaptive_entropy entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target
     off_policy_mask_threshold use_bias_correction_kl log_multimodal num_completions_to_print log_unique_prompts
     log_completions_hub_repo use_transformers_continuous_batching transformers_continuous_batching_config

@@ -14,7 +14,7 @@ from rollwright.models.config import TEMPLATE_SUFFIXES, is_jinja
 
 _FOLDERS = ("out", "media_root", "replay")
 _DATA = ("path", "data")
-_MODELS = ("model.name", "algorithm.teacher")
+_MODELS = ("model.name", "model.adapter", "algorithm.teacher")
 _FUNCTIONS = (
     "reward.name",
     "rollout.filter",

@@ -28,7 +28,13 @@ Flat = dict[str, Any]
 
 S = TypeVar("S", bound=Section)
 
+DEFAULT_RANK = 16
 _MAX_DEPTH = 50
+_ONLY_FOR_RL = re.compile(
+    r"(algorithm|correction|batches)\.(?!preset)"
+    r"|rollout\.(samples_per_prompt|temperature|oversample|partial|max_\w*staleness|tail_|filter|sync_interval)"
+)
+"""Supervised training passes over these keys, so that it can take the config of the run that it is a start for."""
 _ALTERNATIVES = (
     ("steps", "epochs"),
     ("batches.sample_only", "batches.replay"),
@@ -56,6 +62,8 @@ def read_config(source: ConfigSource, overrides: Mapping[str, Any]) -> Config:
         if any(key in changes for key in alternatives):
             settings = {key: value for key, value in settings.items() if key not in alternatives}
     config = _validate(_with_defaults(settings | changes))
+    if config.is_supervised and not config.has_engine:
+        config = config.model_copy(update={"engine": config.in_one_process().engine})
     stored_form(config)  # from here on, its secrets are known
     return config if config.out else config.model_copy(update={"out": home / "runs" / _run_name(config)})
 
@@ -125,12 +133,16 @@ def flatten(settings: Config | Mapping[str, Any]) -> Flat:
 
 def _with_defaults(settings: Flat) -> Flat:
     """Add the defaults that depend on other settings."""
+    known, is_supervised = {key.name for key in keys()}, settings.get("algorithm.preset") == "sft"
+    if is_supervised:
+        settings = {
+            name: value for name, value in settings.items() if name not in known or not _ONLY_FOR_RL.match(name)
+        }
     wants_lora = settings.get("model.quantize") or any(name.startswith("lora.") for name in settings)
-    if wants_lora and settings.get("lora.rank", 16) is not None:
-        settings = {"lora.rank": 16, "optim.lr": 1e-5} | settings
+    if wants_lora and settings.get("lora.rank", DEFAULT_RANK) is not None:
+        settings = {"lora.rank": DEFAULT_RANK, "optim.lr": 2e-4 if is_supervised else 1e-5} | settings
     if settings.get("cluster.learners", 1) in (None, 0, "0"):
-        known = {key.name for key in keys() if key.name.startswith("cluster.")}
-        settings = {name: value for name, value in settings.items() if name not in known}
+        settings = {name: value for name, value in settings.items() if name not in known or "cluster." not in name}
     elif any(name.startswith("cluster.") for name in settings):
         settings = {"cluster.learners": 1} | settings
     return PRESETS.get(str(settings.get("algorithm.preset")), {}) | settings
@@ -154,7 +166,7 @@ def _validate(settings: Flat) -> Config:
         (nested[section] if section else nested)[key] = value
     problems = [
         f"{ways[0]} is not set. Give it in the config, or with --{ways[0].partition('.')[0]}."
-        for ways in _REQUIRED
+        for ways in (_REQUIRED[:2] if settings.get("algorithm.preset") == "sft" else _REQUIRED)
         if all(settings.get(key) is None or (key != ways[0] and not settings[key]) for key in ways)
     ]
     try:
@@ -188,4 +200,4 @@ def _run_name(config: Config) -> str:
     data = source.stem if isinstance(source, Path) else "data"
     if isinstance(source, str):
         data = re.split("[/:]", source)[-1]
-    return f"{Path(config.model.name).name}-{data.replace('*', '')}"
+    return f"{Path(config.model.name).name}-{data.replace('*', '')}{'-sft' * config.is_supervised}"

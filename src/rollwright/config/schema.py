@@ -62,12 +62,22 @@ class Config(Section):
     callbacks: CallbacksConfig = Field(default_factory=CallbacksConfig)
 
     @property
+    def is_supervised(self) -> bool:
+        return self.algorithm.is_supervised
+
+    @property
+    def has_engine(self) -> bool:
+        """Supervised training samples only to evaluate by a reward."""
+        return self.has_grader and self.eval.is_set if self.is_supervised else self.batches.replay is None
+
+    @property
     def is_colocated(self) -> bool:
         """Whether engines and learner take turns on the same devices."""
         return (
             (self.cluster.colocate or self.cluster.learners is None)
             and not self.engine.is_apart
             and self.batches.is_whole_run
+            and self.has_engine
         )
 
     @property
@@ -75,7 +85,8 @@ class Config(Section):
         """Whether the next batch is generated while this one is learned, which makes it one version stale."""
         limits = self.rollout.max_staleness, self.rollout.max_token_staleness
         is_allowed = all(limit is None or limit >= self.rollout.sync_interval for limit in limits)
-        return self.cluster.learners is not None and not self.is_colocated and is_allowed and self.batches.is_whole_run
+        samples_and_learns = self.batches.is_whole_run and not self.is_supervised
+        return self.cluster.learners is not None and not self.is_colocated and is_allowed and samples_and_learns
 
     @property
     def evaluates_in_a_pause(self) -> bool:
@@ -88,7 +99,7 @@ class Config(Section):
 
     @property
     def agent_must_reward(self) -> bool:
-        return not (self.has_grader or self.algorithm.teacher)
+        return not (self.has_grader or self.algorithm.teacher or self.is_supervised)
 
     def total_steps(self, prompts: int) -> int:
         return self.steps or math.ceil(round((self.epochs or 1) * prompts / self.rollout.prompts_per_step, 9))
@@ -113,6 +124,8 @@ class Config(Section):
     def _consistent(self) -> Self:
         if self.steps is not None and self.epochs is not None:
             raise ValueError("set steps or epochs, not both")
+        if self.eval.patience is not None and not (self.eval.is_set and self.eval.every):
+            raise ValueError("eval.patience needs held-out data, such as eval.holdout, and an eval.every above 0")
         if self.optim.updates_per_step > self.rollout.prompts_per_step:
             raise ValueError(
                 f"optim.updates_per_step is {self.optim.updates_per_step}, but each update needs a group and "

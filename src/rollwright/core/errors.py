@@ -77,6 +77,10 @@ class Stopped(Exception):
     """Work was broken off because a stop was requested."""
 
 
+class StopTraining(Exception):
+    """A callback raises this to end the run after the present step, which is evaluated, saved and exported."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """Return a sentence for an error that names the known word nearest to a mistyped one, or "" if none is near."""
     matches = difflib.get_close_matches(word, list(known), n=1)

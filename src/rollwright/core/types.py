@@ -93,6 +93,10 @@ class Prompt:
     """The name under which its metrics are also kept apart."""
     tools: Schemas = ()
     """The tools that the row shows to the model."""
+    response: Message | None = None
+    """In supervised data, the assistant's message that follows."""
+    template_values: Mapping[str, Any] = field(default_factory=dict)
+    """The columns that `data.template` has shown, by their names."""
 
     @property
     def messages(self) -> list[dict[str, Any]]:

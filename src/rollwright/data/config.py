@@ -87,6 +87,9 @@ class Reading(Section):
     """The column with the prompt, as text or chat messages. Unset: found by its name."""
     label_key: str | None = None
     """The column with the label; dots reach into nested objects. Unset: found by its name."""
+    response_key: str | None = None
+    """For `sft`: the column with the response, as text or chat messages. Unset: found by its name, or else the
+    assistant's last message."""
     choices_key: str | None = None
     """The column with a list of choices, which are shown with letters after the question. Unset: `choices` or
     `options`, if there is one. "" shows none."""
@@ -131,7 +134,8 @@ class DataConfig(Reading):
     shuffle: bool = True
     """Draw the prompts in a new random order in each epoch."""
     max_prompt_tokens: int | None = Field(default=None, ge=1)
-    """Leave out longer prompts, and say how many. Unset: a prompt that fills the model's context is an error."""
+    """Leave out longer prompts, and say how many. Unset: a prompt that fills the model's context is an error.
+    For `sft` it counts the responses too."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -58,6 +58,7 @@ LAYOUTS = (
     RowLayout("ARC", ("choices", "answerkey"), labels=_ARC),
     RowLayout("Alpaca", ("instruction", "input"), detail="input", labels=_labels_then("output"), has_context=True),
     RowLayout("Alpaca", ("instruction", "output"), labels=_labels_then("output"), has_context=True),
+    RowLayout("Dolly", ("instruction", "context", "response"), detail="context", has_context=True),
     RowLayout("MMLU", ("question", "choices", "answer")),
     RowLayout("MMLU", ("question", "a", "b", "c", "d", "answer")),
     RowLayout("MMLU-Pro", ("question", "options", "answer")),

@@ -101,6 +101,7 @@ def load_prompts(
     source: str | None = None,
     held_out: bool = False,
     check: Callable[[Prompt], None] = lambda prompt: None,
+    supervised: bool = False,
     with_keys: bool = False,
     task_columns: TaskColumns | None = None,
 ) -> PromptSet:
@@ -109,7 +110,7 @@ def load_prompts(
     rows = read_rows(config, name, held_out=held_out)
     where, first = next(rows)
     rows = chain([(where, first)], rows)
-    parser, image_reader = RowParser(first, where, config), ImageFinder(first, where, config)
+    parser, image_reader = RowParser(first, where, config, supervised=supervised), ImageFinder(first, where, config)
     question_key = question_in_template(config)
 
     # A caller's own rows are in memory already, and may hold objects that cannot be copied.
@@ -159,4 +160,5 @@ def _completed(prompt: Prompt, turns: Content, images: list[Picture], system: st
 
 
 def _size_of(prompt: Prompt) -> int:
-    return len(text_of(prompt.turns or prompt.content)) + (len(str(prompt.tools)) if prompt.tools else 0)
+    others = sum(len(str(each)) for each in (prompt.tools, prompt.response) if each)
+    return len(text_of(prompt.turns or prompt.content)) + others

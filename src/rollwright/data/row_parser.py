@@ -13,9 +13,12 @@ from rollwright.data.columns import ABSENT, Row, lookup, normalized
 from rollwright.data.config import Reading
 from rollwright.data.last_turn import kind_of_turn
 from rollwright.data.layouts import RowLayout, layout_of
+from rollwright.data.responses import ResponseFinder
 
 log = logging.getLogger(__name__)
 
+IS_TEMPLATED = "is_templated"
+"""A row in which this is true has been through `data.template` already."""
 _MAX_SCHEMAS = 1000
 _LETTERED = "with lettered choices added"
 _BEGUN = "with a begun turn that the model continues"
@@ -36,7 +39,9 @@ class _Schema:
 class RowParser:
     """The first row decides which columns hold the prompt and the label. All else is read row by row."""
 
-    def __init__(self, first: Row, where: str, config: Reading, *, needs_prompt: bool = True) -> None:
+    def __init__(
+        self, first: Row, where: str, config: Reading, *, needs_prompt: bool = True, supervised: bool = False
+    ) -> None:
         """Without `needs_prompt`, as for responses that are only scored, a row's prompt may be absent or invalid."""
         self._config, self._needs_prompt = config, needs_prompt
         places = ["prompt"] if config.template is None else columns.places_in(config.template)
@@ -48,6 +53,7 @@ class RowParser:
         self._layout = layout_of(first)
         self._prompt_key = self._find_prompt(first, where) if self._shows_prompt else None
         self._label_key = config.label_key or columns.detect(first, self._layout.labels, where, "data.label_key")
+        self._responses = ResponseFinder(first, where, config.response_key) if supervised else None
         if config.choices_key:
             columns.require(first, config.choices_key, where)
         self._schemas: dict[tuple[str, ...], _Schema] = {}
@@ -63,7 +69,11 @@ class RowParser:
             schema = self._schemas.get(tuple(row)) or self._new_schema(row)
             content, label = self._content(row, where), self._label(row, where, schema)
             prompt = Prompt(where, content, label, row, source=columns.own_source(row))
-            if not isinstance(content, str) and content[-1]["role"] == "assistant":
+            if self._responses is not None:
+                content, response = self._responses.split(content, row, where)
+                label = response.get("tool_calls") or conversations.message_text(response) if label is None else label
+                prompt = replace(prompt, content=content, label=label, response=response)
+            elif not isinstance(content, str) and content[-1]["role"] == "assistant":
                 prompt = self._settle_last_turn(prompt, schema)
             if schema.layout.has_context:
                 prompt = self._with_other_texts(prompt, schema.layout)
@@ -71,7 +81,7 @@ class RowParser:
                 prompt = self._with_choices(prompt, schema)
             if self._needs_prompt and "tools" in row:
                 prompt = replace(prompt, tools=conversations.read_tools(row["tools"]))
-            if self._needs_prompt and self._config.template is not None:
+            if self._needs_prompt and self._config.template is not None and row.get(IS_TEMPLATED) is not True:
                 prompt = _with_template(prompt, self._config.template)
             return prompt
         except InputError:
@@ -91,6 +101,8 @@ class RowParser:
         if self._counts["reference"]:
             labels.append("the assistant's last turn")
         label = f"label in {' or '.join(labels)}" if labels else "no label"
+        if self._responses is not None:
+            label = f"response in {' or '.join(self._responses.places)}"
         text = f"({prompt}, {label})"
         if self._layout.name:
             text += f", laid out as {self._layout.name}"
@@ -275,7 +287,7 @@ def _with_template(prompt: Prompt, template: str) -> Prompt:
         conversations.check_content(turns)
     except ValueError as error:
         raise InputError(f"{prompt.id}: the prompt from 'data.template' {error}.") from None
-    return replace(prompt, turns=turns)
+    return replace(prompt, turns=turns, template_values=values)
 
 
 def _without(row: Row, name: str | None) -> Row:

@@ -26,7 +26,7 @@ __all__ = ["Deployment", "deploy", "deploy_engines"]
 async def deploy(inputs: Inputs, folder: RunFolder, terminal: Terminal, cleanup: AsyncExitStack) -> Deployment:
     """Start what a training run needs, and test that weights reach its engines. `cleanup` ends it all."""
     config, chat, logs = inputs.config, inputs.chat, folder.child_logs
-    workload = Workload.of(config, chat, inputs.train, inputs.held_out)
+    workload = Workload.of_run(inputs)
     if config.batches.sample_only:
         deployed = await deploy_engines(config, chat, inputs.scorer, logs, terminal, cleanup, workload)
         require_full_logprobs(deployed.engine.logprob_kind, deployed.sampling)
@@ -73,7 +73,7 @@ async def _take_devices(
         return deployed
     if config.batches.sample_only:  # the one rank that is left takes no place of its own
         cluster = cluster.model_copy(update={"learners": 1, "colocate": True})
-    engines = 0 if config.engine.is_apart or config.batches.replay else cluster.engines
+    engines = 0 if config.engine.is_apart or not config.has_engine else cluster.engines
     terminal.begin("starting Ray", 0, "")
     connect(cluster.address, cluster.sizes.ranks + engines * config.engine.gpus, cleanup)
 

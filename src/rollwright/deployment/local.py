@@ -121,12 +121,12 @@ class Deployment:
         return plan
 
     async def start_for_training(self, inputs: Inputs, published: PublishedFolder) -> None:
-        """Start the learner and, unless the run replays batches, the engine and the transport."""
+        """Start the learner and, if the run samples, the engine and the transport."""
         config = self._config
         spec = await self._learner_spec(inputs, partial(published.new, "rounded"))
         self.learner = learner = await self._start_learner(spec)
         self.routers = learner.routers
-        if config.batches.replay is not None:
+        if not config.has_engine:
             return
         order = inputs.order()
         first_prompt = order[order.next_usable(0)]
@@ -250,7 +250,7 @@ class Deployment:
         config, algorithm = self._config, self._config.algorithm
         model = await self._rounded(self._model, new_folder)
         if algorithm.teacher is not None:
-            teacher = await self._rounded(self._model.model_copy(update={"name": algorithm.teacher}), new_folder)
+            teacher = await self._rounded(self._model.without_adapter(algorithm.teacher), new_folder)
             algorithm = algorithm.model_copy(update={"teacher": teacher.name})
         settings = LearnerSettings(
             algorithm,

@@ -71,7 +71,7 @@ class ClusterDeployment(Deployment):
         learners, engines = counted(config.cluster.sizes.ranks, "learner"), counted(count, "engine")
         if config.batches.sample_only:
             return f"0 learners and {engines}"
-        if config.batches.replay:
+        if not config.has_engine:
             return f"{learners} and 0 engines"
         apart = "overlapping" if config.overlaps else "apart, taking turns"
         return f"{learners} and {engines}, {'colocated' if config.is_colocated else apart}"

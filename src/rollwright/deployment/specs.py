@@ -17,7 +17,7 @@ _MUST_AGREE = ("NCCL_CUMEM_ENABLE", "NCCL_NVLS_ENABLE")
 def engine_spec(config: Config, model: ModelConfig, chat: Chat, plan: MemoryPlan | None, logs: Path) -> EngineSpec:
     """`model` has the device and the type that were chosen. A run that only calls running engines has no plan."""
     spec = EngineSpec(
-        model,
+        model.without_adapter(),  # the learner sends that
         config.rollout.sampling(chat.stop_ids),
         logs,
         colocated=config.is_colocated,

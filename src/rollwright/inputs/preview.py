@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from rollwright.agents.programs import Program
 from rollwright.core.errors import safe_excerpt
 from rollwright.core.types import Episode, Generation, Prompt, Rollout
@@ -38,6 +40,13 @@ def preview(prompt: Prompt, chat: "Chat", scorer: RewardScorer, program: Program
         yield f"  {grader.name} gets:"
         for name, value in grader.example_call(prompt, rollout).items():
             yield f"    {name} = <its {name}>" if name in _NOT_SHOWN else f"    {name} = {_shown(value)}"
+
+
+def preview_demonstration(prompt: Prompt, rollout: Rollout, chat: "Chat") -> Iterator[str]:
+    segment = rollout.segments[-1]
+    yield f"The row as the model sees it, with what it learns in [[ ]] ({prompt.id}, {len(segment.ids):,} tokens)"
+    pieces = map(chat.decode, np.split(segment.ids, np.flatnonzero(np.diff(segment.mask)) + 1))
+    yield excerpt("".join(f"[[{text}]]" if index % 2 else text for index, text in enumerate(pieces)), 2000)
 
 
 def excerpt(text: str, size: int) -> str:

@@ -4,6 +4,9 @@ import gc
 import logging
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,14 +18,24 @@ from rollwright.config import Config
 from rollwright.config.identity import identity, stored_form
 from rollwright.core.errors import InputError
 from rollwright.core.redaction import secret_names
-from rollwright.core.types import Prompt
+from rollwright.core.types import Prompt, as_messages
+from rollwright.data.conversations import message_text
 from rollwright.data.equality import TaskColumns
 from rollwright.data.order import PromptOrder
 from rollwright.data.prompts import PromptSet, rows_fingerprint
 from rollwright.engines.plugin import load_engine
 from rollwright.inputs.holdout import Splitter
+from rollwright.inputs.preview import preview, preview_demonstration
+from rollwright.inputs.prompt_setup import setup_of
 from rollwright.inputs.replay import ReplaySource
-from rollwright.inputs.sources import MEASURED_AT_START, LengthLimit, SourceLoader, evaluated_rollouts
+from rollwright.inputs.sources import (
+    DEMONSTRATED_AT_START,
+    MEASURED_AT_START,
+    LengthLimit,
+    SourceLoader,
+    at_most,
+    evaluated_rollouts,
+)
 from rollwright.inputs.thinking import describe_thinking, set_default_length, thinking_in
 from rollwright.rewards.scorer import RewardScorer
 from rollwright.rollout.filters import load_filter
@@ -34,9 +47,13 @@ from rollwright.runtime.fingerprints import fingerprints
 from rollwright.runtime.plugins import code_fingerprint, is_builtin
 
 if TYPE_CHECKING:
+    from rollwright.agents.demonstration import Demonstrator
     from rollwright.chat.chat import Chat
 
 log = logging.getLogger(__name__)
+
+_SETUP_ROWS = 200
+"""So many rows of each source must share a system message for it to count as the model's."""
 
 
 def read_inputs(config: Config, *, fresh: bool = False) -> "Inputs":
@@ -73,10 +90,15 @@ class Inputs:
 
         # The rows, each of which the reward and the agent must be able to use.
         splitter = Splitter(config.data, config.eval, config.seed, task_columns, earlier, is_replay=bool(self.replay))
-        self._loader = SourceLoader(config.data, self.scorer, self.program, splitter.compares_prompts, task_columns)
-        train, held_out = self._loader.training_sets(), self._loader.held_out_sets(config.eval)
+        new_loader = partial(
+            SourceLoader, config.data, self.scorer, self.program, splitter.compares_prompts, task_columns
+        )
+        self._loader = of_held_out = new_loader(config.is_supervised)
+        if config.is_supervised and config.has_engine:  # its held-out rows are scored as those of any other run
+            of_held_out = new_loader()
+        train, held_out = self._loader.training_sets(), of_held_out.held_out_sets(config.eval)
         self._loader.report()
-        for source in self.scorer.unused_sources():
+        for source in () if config.is_supervised else self.scorer.unused_sources():
             log.warning("reward.by_source has %r, but no row has that source.", source)
 
         # The fingerprints of the code and the data, by which a resume notices an edit.
@@ -85,10 +107,12 @@ class Inputs:
 
         # The tokenizer and the template, and with them the prompts that fit the model, on either side of the split.
         self.chat = read_chat(config)
-        self._limit = LengthLimit(self.chat, config.data.max_prompt_tokens)
-        train = [self._limit.apply(each, MEASURED_AT_START) for each in train]
+        self.demonstrator = _demonstrator(config, self.chat, self.program) if config.is_supervised else None
+        self._limit = LengthLimit(self.chat, config.data.max_prompt_tokens, self.demonstrator)
+        measured = DEMONSTRATED_AT_START if config.is_supervised else MEASURED_AT_START
+        train = [self._limit.apply(each, measured) for each in train]
         self.train, held_out, self.split = splitter.split(train, held_out)
-        self.held_out = [self._limit.apply(self._loader.answered(each)) for each in held_out]
+        self.held_out = self._to_evaluate(held_out, of_held_out)
         evaluated_rollouts(config.eval, self.held_out)
         self.steps = self.scorer.total_steps = config.total_steps(sum(map(len, self.train)))
         self.has_images = any(each.has_images for each in (*self.train, *self.held_out))
@@ -108,6 +132,22 @@ class Inputs:
         if config.model.chat_template is not None:
             known_by["model.chat_template"] = self.chat.template_fingerprint
         self.identity = identity(config, known_by)
+
+    def keep_time(self, now: datetime) -> None:
+        """Set the clock that a chat template may read."""
+        self.chat = replace(self.chat, now=now)
+        self.demonstrator = self.demonstrator and _demonstrator(self.config, self.chat, self.program)
+        self._limit = LengthLimit(self.chat, self.config.data.max_prompt_tokens, self.demonstrator)
+
+    def _to_evaluate(self, held_out: Sequence[PromptSet], loader: SourceLoader) -> list[PromptSet]:
+        limit = self._limit
+        if loader is not self._loader:
+            limit = LengthLimit(self.chat, self.config.data.max_prompt_tokens)
+            for prompts in held_out if self.config.eval.holdout else ():
+                for prompt in prompts:
+                    loader.check(prompts.config, prompt)
+            loader.report()
+        return [limit.apply(at_most(loader.answered(each), self.config.eval.limit)) for each in held_out]
 
     def _own_code(self) -> tuple[dict[str, Sequence[Any]], dict[str, str]]:
         """Return the user's functions that shape the run, by their kind, and their fingerprints."""
@@ -160,6 +200,27 @@ class Inputs:
             firsts.append(first)
         return firsts
 
+    def previews(self) -> Iterator[list[str]]:
+        """Yield lines that show the first row of each training source as the model reads it."""
+        for prompt in self.first_prompts():
+            if self.demonstrator is None:
+                yield list(preview(prompt, self.chat, self.scorer, self.program))
+            else:
+                yield list(preview_demonstration(prompt, self.demonstrator(prompt), self.chat))
+
+    def count_tokens(self, prompt: Prompt) -> int:
+        """Count the tokens that a row gives the model, which in supervised data include its responses."""
+        if self.demonstrator is None or prompt.response is None:
+            return len(self.chat.read(prompt).ids)
+        return self.demonstrator.count_tokens(prompt)
+
+    def setup(self) -> dict[str, Any]:
+        """Return what a model's folder is to record of how it was prompted."""
+        sample = (each for source in self.train for each in source[:: max(1, len(source) // _SETUP_ROWS)])
+        firsts = (as_messages(prompt.turns or prompt.content)[0] for prompt in sample)
+        systems = {message_text(first) if first["role"] == "system" else None for first in firsts}
+        return setup_of(stored_form(self.config), systems.pop() if len(systems) == 1 else None)
+
     def _skip_reason(self, prompt: Prompt) -> str | None:
         return self._loader.skip_reason(prompt) or self._limit.skip_reason(prompt)
 
@@ -174,16 +235,22 @@ class Inputs:
             yield from (f"         {line}" for line in self.chat.describe(each[0]))
         for held in self.held_out:
             yield f"held out {held.describe()}"
-        for line in self.scorer.describe():
-            yield f"reward   {line}"
-        for line in self.scorer.describe_accuracy():
-            yield f"accuracy {line}"
+        if self.config.has_engine:
+            yield from (f"reward   {line}" for line in self.scorer.describe())
+            yield from (f"accuracy {line}" for line in self.scorer.describe_accuracy())
+        if self.config.model.adapter is not None:
+            yield f"adapter  training goes on in {self.config.model.adapter}, with its own rank, alpha and targets"
         if secrets := list(secret_names(stored_form(self.config))):
             yield f"secrets  in {', '.join(secrets)}: never written or shown, and free to change on a resume"
         if self.program is not None:
             yield f"agent    {self.program.description}, for up to {counted(self.config.agent.max_turns, 'turn')}"
+        rollout, optim = self.config.rollout, self.config.optim
+        updates = optim.updates_per_step * optim.passes_per_step
+        if self.config.is_supervised:
+            each_of = f"{counted(rollout.prompts_per_step, 'row')} and {counted(updates, 'update')}"
+            yield f"plan     {counted(self.steps, 'step')} of supervised training, each of {each_of}"
+            return
         yield from describe_thinking(self.config, self.thinking)
-        rollout, updates = self.config.rollout, self.config.optim.updates_per_step
         yield (
             f"plan     {counted(self.steps, 'step')} of {self.config.algorithm.preset}, each of "
             f"{counted(rollout.prompts_per_step, 'prompt')} x {counted(rollout.samples_per_prompt, 'sample')} = "
@@ -219,6 +286,12 @@ def read_chat(config: Config) -> "Chat":
     if config.agent.is_set:
         chat.require_end_token()
     return chat
+
+
+def _demonstrator(config: Config, chat: "Chat", program: Program | None) -> "Demonstrator":
+    from rollwright.agents.demonstration import Demonstrator
+
+    return Demonstrator(chat, program, as_sampled=config.agent.history == "sampled")
 
 
 def _check_tools(program: Program, chat: "Chat", prompt: Prompt) -> None:

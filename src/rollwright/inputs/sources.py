@@ -16,18 +16,23 @@ from rollwright.data.columns import ABSENT, lookup
 from rollwright.data.config import DataConfig, NamedReading, Reading
 from rollwright.data.equality import TaskColumns
 from rollwright.data.layouts import label_names
+from rollwright.data.order import permutation
 from rollwright.data.prompts import PromptSet, load_prompts
 from rollwright.data.readers import source_name
+from rollwright.data.responses import is_empty
 from rollwright.rewards.scorer import RewardScorer
 from rollwright.rollout.config import EvalConfig
 
 if TYPE_CHECKING:
+    from rollwright.agents.demonstration import Demonstrator
     from rollwright.chat.chat import Chat
 
 log = logging.getLogger(__name__)
 
 MEASURED_AT_START = 4000
 """How many of each training source's longest prompts are measured at the start. The others are when they are drawn."""
+DEMONSTRATED_AT_START = 200
+"""The same for supervised data, each of whose rows must be tokenized to be measured."""
 MAX_EVALUATED_ROLLOUTS = 1_000_000
 _REFUSED_FROM = {"are empty": 0.1, "give no answer": 0.5}
 """From this share of the rows on, the label is more likely in another column, and the data is refused."""
@@ -42,6 +47,8 @@ class SourceLoader:
     program: Program | None
     with_keys: bool = False
     task_columns: TaskColumns | None = None
+    supervised: bool = False
+    """The rows have responses to learn from, and need no reward."""
     _counts: Counter[str] = field(default_factory=Counter)
     """How many rows there are, and how many have each fault of `_REFUSED_FROM`."""
     _first_errors: dict[str, tuple[str, str]] = field(default_factory=dict)
@@ -63,18 +70,18 @@ class SourceLoader:
 
     def report(self) -> None:
         """Call it once all the sets are loaded. It refuses the data if too many rows have no answer."""
-        rows = self._counts["rows"]
+        rows, what = self._counts["rows"], "responses" if self.supervised else "labels"
         for fault, (where, error) in sorted(self._first_errors.items()):
             if self._counts[fault] / rows >= _REFUSED_FROM[fault]:
                 raise InputError(error)
             count, first = self._counts[fault], f"{where}." if fault == "are empty" else error
-            log.warning("Left out %d of %d rows whose labels %s. The first is %s", count, rows, fault, first)
+            log.warning("Left out %d of %d rows whose %s %s. The first is %s", count, rows, what, fault, first)
 
     def skip_reason(self, prompt: Prompt) -> str | None:
         """Training rows without an answer keep their places, and are skipped when they are drawn."""
         try:
             if self._first_errors:
-                self.scorer.check(prompt)
+                self._require_answer(prompt)
         except NoAnswerError as error:
             return str(error)
         return None
@@ -103,24 +110,34 @@ class SourceLoader:
             fallback_name,
             source=source,
             held_out=held_out,
-            check=partial(self._check, reading),
+            check=partial(self.check, reading),
+            supervised=self.supervised,
             with_keys=self.with_keys,
             task_columns=self.task_columns,
         )
 
-    def _check(self, reading: Reading, prompt: Prompt) -> None:
+    def _require_answer(self, prompt: Prompt) -> None:
+        if not self.supervised:
+            self.scorer.check(prompt)
+        elif prompt.response is not None and is_empty(prompt.response):
+            raise NoAnswerError(
+                f"{prompt.id} has an empty response. If it is in another column, set data.response_key."
+            )
+
+    def check(self, reading: Reading, prompt: Prompt) -> None:
         self._counts["rows"] += 1
         try:
-            self.scorer.check(prompt)
+            self._require_answer(prompt)
         except NoAnswerError as error:
             label_keys = [reading.label_key] if reading.label_key else label_names(reading)
-            if prompt.label is None and all(lookup(prompt.columns, name) is ABSENT for name in label_keys):
+            has_column = any(lookup(prompt.columns, name) is not ABSENT for name in label_keys)
+            if prompt.label is None and not (has_column or self.supervised):
                 raise
-            is_empty = prompt.label is None or not str(prompt.label).strip()
-            fault = "are empty" if is_empty else "give no answer"
+            is_blank = self.supervised or prompt.label is None or not str(prompt.label).strip()
+            fault = "are empty" if is_blank else "give no answer"
             self._counts[fault] += 1
             self._first_errors.setdefault(fault, (prompt.id, str(error)))
-        if self.program is None:
+        if self.program is None or self.supervised:
             return
         self.program.check(prompt)
         if as_messages(prompt.content)[-1]["role"] == "assistant":
@@ -147,6 +164,8 @@ class LengthLimit:
 
     chat: "Chat"
     max_tokens: int | None
+    demonstrator: "Demonstrator | None" = None
+    """With one, a row's responses count too."""
 
     @property
     def limit(self) -> int | None:
@@ -155,29 +174,44 @@ class LengthLimit:
 
     def skip_reason(self, prompt: Prompt) -> str | None:
         try:
-            length = self.chat.length_over(prompt, self.limit)
+            length = self._length_over(prompt)
         except InputError as error:
             return str(error)
-        return f"The prompt at {prompt.id} has {length:,} tokens, and the limit is {self.limit:,}." if length else None
+        if not length:
+            return None
+        return f"The {self._what} at {prompt.id} has {length:,} tokens, and the limit is {self.limit:,}."
 
     def apply(self, prompts: PromptSet, most_measured: int | None = None) -> PromptSet:
         measured = np.sort(np.argsort(-prompts.sizes, kind="stable")[:most_measured]).tolist()
-        lengths = {index: self.chat.length_over(prompts[index], self.limit) for index in measured}
+        lengths = {index: self._length_over(prompts[index]) for index in measured}
         over = [index for index in measured if lengths[index]]
         if not over:
             return prompts
         where, length = prompts[over[0]].id, lengths[over[0]]
         if self.max_tokens is None:
             others = f" So do {len(over) - 1:,} more." if len(over) > 1 else ""
+            problem = "does not fit" if self.demonstrator else "leaves no room for a response in"
             raise InputError(
-                f"The prompt at {where} has {length:,} tokens, and leaves no room for a response in the model's "
-                f"context of {self.chat.context:,}.{others} Shorten it, or set data.max_prompt_tokens to leave long "
-                "prompts out."
+                f"The {self._what} at {where} has {length:,} tokens, and {problem} the model's context of "
+                f"{self.chat.context:,}.{others} Shorten it, or set data.max_prompt_tokens to leave long "
+                f"{self._what}s out."
             )
         if len(over) == len(prompts):
             raise InputError(
-                f"Every prompt in {prompts.name} has more than {self.limit:,} tokens (data.max_prompt_tokens)."
+                f"Every {self._what} in {prompts.name} has more than {self.limit:,} tokens (data.max_prompt_tokens)."
             )
-        share = f"{len(over)} of {len(prompts)}"
-        log.warning("Left out %s prompts for having more than %d tokens. The first is %s.", share, self.limit, where)
+        share = f"{len(over)} of {len(prompts)} {self._what}s"
+        log.warning("Left out %s for having more than %d tokens. The first is %s.", share, self.limit, where)
         return prompts.select(np.delete(np.arange(len(prompts)), over))
+
+    @property
+    def _what(self) -> str:
+        return "row" if self.demonstrator else "prompt"
+
+    def _length_over(self, prompt: Prompt) -> int | None:
+        return (self.demonstrator or self.chat).length_over(prompt, self.limit)
+
+
+def at_most(prompts: PromptSet, limit: int | None) -> PromptSet:
+    """Choose so many at random, since a file may be sorted. The choice is the same for every run."""
+    return prompts if limit is None else prompts.select(np.sort(permutation(len(prompts), "eval.limit")[:limit]))

@@ -53,7 +53,7 @@ def _sharded_learner(spec: LearnerSpec, device: Device, progress: Progress) -> L
     settings, ranks = spec.settings, Ranks.form(spec.sizes)
     policy = load_sharded(spec, device, ranks)
     reference = teacher = None
-    if settings.algorithm.kl_coef and policy.adapter is not None:
+    if settings.algorithm.kl_coef and policy.adapter is not None and policy.adapter.is_new:
         reference = replace(policy, adapted=False)
     elif settings.algorithm.kl_coef:
         reference = load_sharded(spec, device, ranks, frozen=True)

@@ -18,15 +18,18 @@ class OptimConfig(Section):
     """AdamW."""
 
     lr: float = Field(default=1e-6, ge=0)
-    """The learning rate after the warm-up. With LoRA the default is 1e-5."""
+    """The learning rate after the warm-up. With LoRA the default is 1e-5. For `sft` it is 2e-5, and 2e-4 with LoRA."""
     value_lr: float = Field(default=1e-4, ge=0)
     """The same for PPO's value head, which starts from nothing."""
     warmup_steps: int = Field(default=0, ge=0)
     """Steps over which the learning rate rises in a line to `lr`."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the learning rate falls towards 0 between the warm-up and the run's last step."""
+    """How the learning rate falls towards 0 between the warm-up and the run's last step. For `sft` the default is
+    `linear`."""
     updates_per_step: int = Field(default=1, ge=1)
     """A step's groups are dealt into so many parts, with one optimizer update for each."""
+    passes_per_step: int = Field(default=1, ge=1)
+    """How often a step goes through its batch, each time in the same updates. PPO calls these epochs."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """Decay rates of Adam's two moments."""
     eps: float = Field(default=1e-8, gt=0)
@@ -89,4 +92,4 @@ class LearnerSpec:
     def teacher(self) -> ModelConfig | None:
         name = self.settings.algorithm.teacher
         frozen = {"train_vision_tower": False, "train_projector": False}
-        return None if name is None else self.model.model_copy(update={"name": name, **frozen})
+        return None if name is None else self.model.without_adapter(name).model_copy(update=frozen)

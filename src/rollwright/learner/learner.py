@@ -68,14 +68,16 @@ class LocalLearner:
 
     async def update(self, batch: Batch) -> Update:
         (updates,) = split_batch(batch, self._settings, self.budget, shares=1)
-        self._progress.begin("learning", _count_tokens(updates), "tokens")
+        self._progress.begin("learning", _count_tokens(updates) * self._settings.optim.passes_per_step, "tokens")
         return await self.learn(batch.step, updates, batch.trained_tokens)
 
     async def learn(self, step: int, updates: Sequence[list[MicroBatch]], trained_tokens: int) -> Update:
         """Learn from this rank's share of a batch, which has `trained_tokens` in all. See `split_batch`."""
         optim = self._settings.optim
         rate = schedule(optim, step, self._settings.total_steps)
-        stats = StepStats(step - 1, self._settings.engine_replays_routes, _count_tokens(updates))
+        stats = StepStats(
+            step - 1, self._settings.engine_replays_routes, _count_tokens(updates) * optim.passes_per_step
+        )
         async with self._between_steps:
             peak = await self._peak_flops()
             began = time.perf_counter()
@@ -84,7 +86,7 @@ class LocalLearner:
             try:
                 with on_track(self._track):
                     await self._score_old(updates, stats)
-                    for index, micro_batches in enumerate(updates):
+                    for index, micro_batches in enumerate([*updates] * optim.passes_per_step):
                         self.optimizer.loss_scale.begin(trained_tokens // len(updates))
                         if not await self._run_update(micro_batches, rate, stats, is_first=index == 0):
                             break
@@ -94,7 +96,7 @@ class LocalLearner:
                 raise
             possible_flops = (time.perf_counter() - began) * peak
             stats = await self._device.run(partial(stats.of_all_ranks, self._ranks.gather))
-            report = partial(stats.report, optim.lr * rate, optim.updates_per_step, trained_tokens, possible_flops)
+            report = partial(stats.report, optim.lr * rate, optim, trained_tokens, possible_flops)
             update = await self._device.run(report)
             self.version = step
         return update
@@ -145,7 +147,8 @@ class LocalLearner:
     async def _score_old(self, updates: Sequence[list[MicroBatch]], stats: StepStats) -> None:
         """Score with the weights that the step begins with. The first update can mostly do so in its own pass."""
         credits_tokens = self._settings.algorithm.credits_tokens
-        if not (scored := updates if credits_tokens else updates[1:]):
+        scores_all = credits_tokens or self._settings.optim.passes_per_step > 1
+        if not (scored := updates if scores_all else updates[1:]):
             return
         with span("survey"):
             for update in scored:

@@ -5,14 +5,14 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from rollwright.core.errors import InputError
 from rollwright.learner.config import OptimConfig
 from rollwright.learner.loss_scale import LossScale
 from rollwright.models.out_of_memory import is_out_of_memory
-from rollwright.models.weights import dither_of, grouped, local, round_with_dither, write_tensors
+from rollwright.models.weights import StoredWeights, dither_of, grouped, local, round_with_dither, write_tensors
 
 FILE_BYTES = 512 << 20
 """A checkpoint is written in files of this size, one at a time, so host memory never holds more of it."""
@@ -89,27 +89,20 @@ class Optimizer:
     @torch.no_grad()
     def load(self, folder: Path) -> None:
         """Read a checkpoint that any number of ranks has written."""
-
-        def stored(key: str) -> Tensor:
-            """A file is mapped anew for each tensor, so that its pages do not stay in this process's memory."""
-            with safe_open(holders[key], "pt") as file:
-                tensor: Tensor = file.get_tensor(key)
-            return tensor
-
         self._adam.state.clear()
         try:
-            holders = {key: path for path in folder.glob("state*.safetensors") for key in _keys_in(path)}
+            stored = StoredWeights(folder)
             for name, master in self.masters.items():
-                if name.startswith(_VALUE_HEAD) and f"weight/{name}" not in holders:
+                if name.startswith(_VALUE_HEAD) and f"weight/{name}" not in stored:
                     continue  # the run has been changed to PPO
-                master.copy_(self._part_of(name, stored(f"weight/{name}")))
-                if any(f"{kind}/{name}" in holders for kind in _MOMENTS):
-                    moments = {kind: self._part_of(name, stored(f"{kind}/{name}")) for kind in _MOMENTS}
+                master.copy_(self._part_of(name, stored[f"weight/{name}"]))
+                if any(f"{kind}/{name}" in stored for kind in _MOMENTS):
+                    moments = {kind: self._part_of(name, stored[f"{kind}/{name}"]) for kind in _MOMENTS}
                     # They are copied, because the file is mapped, and a later checkpoint will delete it.
                     self._adam.state[master] = {
                         kind: each.to(master.device, copy=True).contiguous() for kind, each in moments.items()
                     }
-            self.loss_scale.load({key: stored(key) for key in holders if key.startswith("loss_scale/")})
+            self.loss_scale.load({key: stored[key] for key in stored if key.startswith("loss_scale/")})
         except (SafetensorError, OSError, RuntimeError, KeyError) as error:
             if is_out_of_memory(error):
                 raise
@@ -158,11 +151,6 @@ class Optimizer:
         rows = max(1, _ROUNDED_AT_ONCE // max(1, math.prod(master.shape[1:])))
         for rounded, exact, *tables in zip(*(each.split(rows) for each in (held, master, *dither)), strict=True):
             rounded.copy_(round_with_dither(exact.to(weight.device), tables, weight.dtype))
-
-
-def _keys_in(path: Path) -> list[str]:
-    with safe_open(path, "pt") as file:
-        return list(file.keys())
 
 
 def _move_gradient(master: Tensor, weight: Tensor) -> None:

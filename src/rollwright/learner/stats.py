@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rollwright.algorithms.mismatch import measure_mismatch
 from rollwright.core.types import NOT_SAMPLED, Mismatch, Segment, Update
+from rollwright.learner.config import OptimConfig
 from rollwright.learner.parallel.ranks import Gather
 from rollwright.models.logprobs import Scores
 
@@ -74,7 +75,7 @@ class StepStats:
         learner, sampler = self._column("learner_logprob"), self._column("policy/logprob")
         return measure_mismatch(learner[which].numpy(), sampler[which].numpy())
 
-    def report(self, lr: float, updates: int, trained_tokens: int, possible_flops: float) -> Update:
+    def report(self, lr: float, optim: OptimConfig, trained_tokens: int, possible_flops: float) -> Update:
         finite = [math.isfinite(norm) for norm in self.grad_norms]
         metrics: dict[str, float] = {
             "optim/lr": lr,
@@ -83,13 +84,13 @@ class StepStats:
             "tokens/computed": self.computed_tokens,
             "flops/learner": self.flops,
             "flops/utilisation": self.flops / possible_flops,
-            "loss/policy": float(self._column("loss/policy").sum()) / updates,
+            "loss/policy": float(self._column("loss/policy").sum()) / (optim.updates_per_step * optim.passes_per_step),
             "loss/kl": 0.0,
             "loss/clipped": 0.0,
         }
         for name in self.columns:
             if name in _SUMS:
-                metrics[name] = float(self._column(name).sum()) / max(1, trained_tokens)
+                metrics[name] = float(self._column(name).sum()) / max(1, trained_tokens * optim.passes_per_step)
             elif name not in ("is_current", "learner_logprob", "loss/policy"):
                 metrics[name] = float(self._column(name).double().mean())
         if self.grad_norms:

@@ -1,7 +1,7 @@
 """Count the bytes that a run holds in each phase, if every response runs to its limit."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,6 +14,7 @@ from rollwright.core.types import Prompt
 from rollwright.data.prompts import PromptSet
 from rollwright.engines.builtin.cache import BLOCK_SIZE, STATES_SHARE, blocks_for, stored_itemsize
 from rollwright.engines.builtin.scheduler import CACHED_PER_TOKEN, PREFILL_TOKENS
+from rollwright.inputs.reading import Inputs
 from rollwright.inputs.sources import evaluated_rollouts
 from rollwright.memory.target import RUNTIME_BYTES, Target
 from rollwright.models.config import Recompute
@@ -52,14 +53,33 @@ class Workload:
     has_images: bool = False
 
     @classmethod
-    def of(cls, config: Config, chat: Chat, train: Sequence[PromptSet], held_out: Sequence[PromptSet]) -> Self:
+    def of_run(cls, inputs: Inputs) -> Self:
+        return cls.of(inputs.config, inputs.chat, inputs.train, inputs.held_out, inputs.count_tokens)
+
+    @classmethod
+    def of(
+        cls,
+        config: Config,
+        chat: Chat,
+        train: Sequence[PromptSet],
+        held_out: Sequence[PromptSet],
+        count_tokens: Callable[[Prompt], int] | None = None,
+    ) -> Self:
         """It tokenizes only a few prompts of each set, which it picks by their size in characters."""
+
+        def count(prompt: Prompt) -> int:
+            try:
+                return count_tokens(prompt) if count_tokens else len(chat.read(prompt).ids)
+            except InputError:  # such a row is skipped when it is drawn
+                return 0
+
         longest = median = 1
         for prompts in (*train, *held_out):
-            middle, *largest = (_count_tokens(chat, each) for each in middle_and_largest(prompts))
+            middle, *largest = map(count, middle_and_largest(prompts))
             median, longest = max(median, middle), max(longest, middle, *largest)
         has_images = any(each.has_images for each in (*train, *held_out))
-        return cls(longest, evaluated_rollouts(config.eval, held_out), chat.context, median, has_images)
+        evaluated = evaluated_rollouts(config.eval, held_out) if config.has_engine else 0
+        return cls(longest, evaluated, chat.context, median, has_images)
 
 
 @dataclass(frozen=True)
@@ -78,9 +98,7 @@ class Estimate:
     @property
     def sizes_cache(self) -> bool:
         """Whether the plan sets the engine's cache: that of a built-in one, on a device whose memory is known."""
-        return (
-            self.config.engine.kind == "builtin" and self.target.memory is not None and not self.config.batches.replay
-        )
+        return self.config.engine.kind == "builtin" and self.target.memory is not None and self.config.has_engine
 
     @property
     def prompt_tokens(self) -> int:
@@ -119,7 +137,7 @@ class Estimate:
         if not config.cluster.offloads:  # two moments, and a master unless the weight is its own
             is_own_master = ranks == 1 and (itemsize == 4 or is_adapted)
             items["optimizer"] = model.trained * (8 if is_own_master else 12)
-        if config.algorithm.kl_coef and not is_adapted:
+        if config.algorithm.kl_coef and (config.model.adapter or not is_adapted):
             items["reference"] = trained_bytes if ranks == 1 else items["weights"]
         if self.teacher is not None:
             items["teacher"] = self.teacher.weight_bytes(itemsize)
@@ -159,7 +177,7 @@ class Estimate:
     def learning(self, micro_batch_tokens: int, *, recompute: Recompute) -> Items:
         """Count what one rank needs only during an update."""
         config, model, itemsize, sizes = self.config, self.model, self.target.itemsize, self.config.cluster.sizes
-        rollout, response = config.rollout, self.response_tokens()
+        rollout, response = config.rollout, 0 if config.is_supervised else self.response_tokens()
         batch = rollout.prompts_per_step * (self.prompt_tokens + rollout.samples_per_prompt * response)
         longest = min(self.prompt_tokens + response, self.workload.context or 1 << 62) // sizes.cp
         tokens = min(batch, max(micro_batch_tokens, longest))
@@ -277,10 +295,3 @@ def middle_and_largest(prompts: PromptSet) -> list[Prompt]:
     order = np.argsort(-prompts.sizes, kind="stable")
     largest = order[: 1 if prompts.has_images else _PROMPTS_MEASURED]
     return [prompts[index] for index in (order[len(order) // 2], *largest)]
-
-
-def _count_tokens(chat: Chat, prompt: Prompt) -> int:
-    try:
-        return len(chat.read(prompt).ids)
-    except InputError:  # such a row is skipped when it is drawn
-        return 0

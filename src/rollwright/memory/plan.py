@@ -113,7 +113,7 @@ class MemoryPlan:
             needs.append(self.learning())
         if self.server_cache is not None:
             needs.append(self.serving(self.server_cache))
-        elif config.batches.replay is None and not config.engine.is_apart:
+        elif config.has_engine and not config.engine.is_apart:
             needs.append(self.sampling(min(self.cache_tokens, self.estimate.useful_cache)))
         return needs
 
@@ -183,12 +183,12 @@ def plan_memory(config: Config, workload: Workload, target: Target, size_of: Mea
     """Return the fastest plan that fits. What the config sets is kept."""
     learns, teacher = not config.batches.sample_only, None
     if learns and config.algorithm.teacher is not None:
-        teacher = size_of(config.model.model_copy(update={"name": config.algorithm.teacher}), LoraConfig())
+        teacher = size_of(config.model.without_adapter(config.algorithm.teacher), LoraConfig())
     model = size_of(config.model, config.lora if learns else LoraConfig())
     estimate = Estimate(config, workload, target, model, teacher)
     plans = [MemoryPlan(estimate, *choice, estimate.useful_cache) for choice in _learner_choices(estimate)]
     plan = next((each for each in plans if each.learning().fits), plans[-1])
-    if config.engine.is_server and not config.engine.is_apart and config.batches.replay is None:
+    if config.engine.is_server and not config.engine.is_apart and config.has_engine:
         servers = [ServerEstimate(estimate, tokens) for tokens in PREFILL_TOKENS]
         served = [replace(plan, server_cache=_server_cache(plan, server)) for server in servers]
         return next((each for each in served if _is_ample(each)), served[-1])

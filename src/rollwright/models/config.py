@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field
 
@@ -31,7 +31,10 @@ class ModelConfig(Section):
     """The policy."""
 
     name: str = Field(min_length=1)
-    """A name on the Hugging Face hub, or a folder."""
+    """A model or a peft adapter, by its name on the Hugging Face hub or its folder. Or a run folder, or one of its
+    checkpoints. From Python, also a loaded model."""
+    adapter: str | None = Field(default=None, min_length=1)
+    """A peft adapter to put on `name`, in place of the base model that the adapter itself names."""
     chat_template: str | None = Field(default=None, min_length=1)
     """In place of the model's own: Jinja text, a file of it, or a model whose template to take."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -68,6 +71,10 @@ class ModelConfig(Section):
     @property
     def image_cache_bytes(self) -> int:
         return int(1e9 * (1 if self.image_cache_gb is None else self.image_cache_gb))
+
+    def without_adapter(self, name: str | None = None) -> Self:
+        """Return these settings for the base model alone, or for another whole model."""
+        return self.model_copy(update={"name": name or self.name, "adapter": None})
 
 
 class LoraConfig(Section):

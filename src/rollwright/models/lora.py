@@ -21,6 +21,7 @@ from rollwright.models.kernels.four_bit import import_bitsandbytes
 from rollwright.models.kernels.low_rank import adapted_product
 from rollwright.models.kernels.matmul import weight_matrix
 from rollwright.models.parts import parts_of
+from rollwright.models.pretrained import reading
 from rollwright.models.recompute import recomputed
 
 
@@ -32,6 +33,8 @@ class Adapter:
     merge: bool
     base_quantization: dict[str, Any] | None = None
     """Under QLoRA, the `BitsAndBytesConfig` with which transformers loads the same base model."""
+    is_new: bool = True
+    """It starts at zero, so that the model without it is the one that the run began with."""
 
     def name_base(self, name: str) -> None:
         """Set the name under which peft will look for the base model of an exported adapter."""
@@ -46,44 +49,93 @@ class Adapter:
 
 
 def choose_trained(model: PreTrainedModel, config: ModelConfig, lora: LoraConfig, seed: int) -> Adapter | None:
-    """Freeze the parts of the model that are not to train, and add an adapter to the others if `lora` asks for one."""
+    """Add the stored adapter, or a new one if `lora` asks for it, and freeze the parts that are not to train."""
     trains = {"decoder": True, "head": True, "tower": config.train_vision_tower, "projector": config.train_projector}
+    wrapped = None
+    if config.adapter is not None:
+        with reading(config.adapter, "adapter"):
+            wrapped = attach_adapter(model, config.adapter)
+    elif lora.rank is not None:
+        wrapped = _new_adapter(model, lora, [part for part in trains if trains[part] and part != "head"], seed)
     for module, part in parts_of(model).values():
         if not trains[part]:
             for weight in module.parameters(recurse=False):
                 weight.requires_grad_(False)
-    if lora.rank is None:
+    if wrapped is None:
         return None
-    return _add_adapter(model, lora, [part for part in trains if trains[part] and part != "head"], seed)
-
-
-def _add_adapter(model: PreTrainedModel, config: LoraConfig, parts: Collection[str], seed: int) -> Adapter:
-    """Add LoRA layers to the model itself, and freeze all else."""
-    import peft  # seconds of imports, which other runs need not wait for
-
-    if importlib.util.find_spec("bitsandbytes"):
-        import_bitsandbytes()  # before peft does
-
-    assert config.rank is not None
-    # Full names, because peft takes a short one such as up_proj to mean the fused experts too.
-    targets = _targets(model, config.targets, parts)
-    options = peft.LoraConfig(
-        r=config.rank,
-        lora_alpha=config.alpha or 2 * config.rank,
-        target_modules=targets,
-        target_parameters=_expert_targets(model) if EXPERTS in config.targets else None,
-        fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
-    )
-    with torch.random.fork_rng(devices=[]), _seemingly_whole([model.get_submodule(name) for name in targets]):
-        torch.default_generator.manual_seed(seed)
-        wrapped: Any = peft.get_peft_model(model, options)
-    wrapped.peft_config["default"].target_modules = set(targets)  # it has shortened them, and would export those
     for layer in lora_layers(model).values():
         if _adapts_experts(layer):
             layer.forward = MethodType(_forward_of_experts, layer)
         elif layer.get_base_layer().weight.dtype != torch.float32:
             layer.forward = MethodType(_forward_rounding_once, layer)
-    return Adapter(wrapped.eval(), config.export == "merged")
+    return Adapter(wrapped.eval(), lora.export == "merged", is_new=config.adapter is None)
+
+
+def attach_adapter(model: PreTrainedModel, folder: str) -> Any:
+    """Add a stored adapter of any kind to the model itself, and return peft's handle. A skeleton gets no values."""
+    peft = _import_peft()
+    options = peft.PeftConfig.from_pretrained(folder)
+    if options.is_prompt_learning:
+        raise InputError(f"The adapter {folder} is of the kind {options.peft_type.value}, which changes no weight.")
+    options.inference_mode, options.task_type, options.base_model_name_or_path = False, None, None
+    layers = [each for each in model.modules() if weight_matrix(each) is not None]
+    with torch.random.fork_rng(devices=[]), _seemingly_whole(layers):
+        wrapped = peft.get_peft_model(model, options)
+        if model.device.type != "meta":
+            wrapped.load_adapter(folder, "default", True, torch_device="cpu", strict_adapter_check="error")
+    return wrapped
+
+
+def plain_rank(wrapped: Any) -> int | None:
+    """Return an adapter's rank, if it is like one that a run makes: a low-rank sum on matrices, and nothing else."""
+    model, options = wrapped.get_base_model(), wrapped.peft_config["default"]
+    layers, parts = lora_layers(model), parts_of(model)
+    trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    # The other ways to start, such as PiSSA's, change the base weights too.
+    keeps_base = getattr(options, "init_lora_weights", None) in (True, False, "gaussian", "eva", "orthogonal")
+    if not (layers and keeps_base) or options.layer_replication:
+        return None
+    if not all(name.endswith((".lora_A.default.weight", ".lora_B.default.weight")) for name in trained):
+        return None
+    if any(parts[name][1] == "head" or layer.lora_variant for name, layer in layers.items()):
+        return None
+    of_experts = {name for name, layer in adapted_weights(model).items() if _adapts_experts(layer)}
+    if of_experts and of_experts != set(_expert_weights(model)):
+        return None
+    ranks = {layer.r["default"] for layer in layers.values()}
+    return ranks.pop() if len(ranks) == 1 else None
+
+
+def _import_peft() -> Any:
+    """It takes seconds, which runs without an adapter need not wait for."""
+    if importlib.util.find_spec("bitsandbytes"):
+        import_bitsandbytes()  # before peft does
+    return importlib.import_module("peft")
+
+
+def _new_adapter(model: PreTrainedModel, config: LoraConfig, parts: Collection[str], seed: int) -> Any:
+    """Add LoRA layers to the model itself, freeze all else, and return peft's handle."""
+    peft = _import_peft()
+    assert config.rank is not None
+    # Full names, because peft takes a short one such as up_proj to mean the fused experts too.
+    targets = _targets(model, config.targets, parts)
+    experts = _expert_weights(model) if EXPERTS in config.targets else None
+    if experts == []:
+        raise InputError(
+            f"lora.targets has {EXPERTS!r}, but {model.config.model_type} has no routed experts that can be adapted."
+        )
+    options = peft.LoraConfig(
+        r=config.rank,
+        lora_alpha=config.alpha or 2 * config.rank,
+        target_modules=targets,
+        target_parameters=experts,
+        fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
+    )
+    with torch.random.fork_rng(devices=[]), _seemingly_whole([model.get_submodule(name) for name in targets]):
+        torch.default_generator.manual_seed(seed)
+        wrapped = peft.get_peft_model(model, options)
+    wrapped.peft_config["default"].target_modules = set(targets)  # it has shortened them, and would export those
+    return wrapped
 
 
 def remove_adapters(view: nn.Module) -> bool:
@@ -194,12 +246,8 @@ def _targets(model: PreTrainedModel, wanted: Collection[str], parts: Collection[
     return [name for name in names if not wanted or ALL_LINEAR in wanted or name.rpartition(".")[2] in wanted]
 
 
-def _expert_targets(model: PreTrainedModel) -> list[str]:
-    """Return the weights of the decoder's routed experts, if they follow transformers' interface for experts."""
+def _expert_weights(model: PreTrainedModel) -> list[str]:
+    """Name the weights of the decoder's routed experts, if they follow transformers' interface for experts."""
     modules = parts_of(model).items()
     found = {name: module for name, (module, part) in modules if part == "decoder" and hasattr(module, "has_gate")}
-    if not found:
-        raise InputError(
-            f"lora.targets has {EXPERTS!r}, but {model.config.model_type} has no routed experts that can be adapted."
-        )
-    return [f"{name}.{weight}" for name, experts in found.items() for weight in stack_names(experts)]
+    return [f"{base_name(name)}.{weight}" for name, experts in found.items() for weight in stack_names(experts)]

@@ -73,9 +73,11 @@ def frozen_copy(policy: P) -> P:
 
 
 def as_reference(policy: P) -> P:
-    """Return the model as it is before any training. Under LoRA that is the base model, and nothing is copied."""
-    model = view_of(policy.model)
-    return replace(policy, model=model) if remove_adapters(model) else frozen_copy(policy)
+    """Return the model as it is before any training. With a new adapter that is the base model, uncopied."""
+    if policy.adapter is None or not policy.adapter.is_new:
+        return frozen_copy(policy)
+    remove_adapters(model := view_of(policy.model))
+    return replace(policy, model=model)
 
 
 @torch.no_grad()

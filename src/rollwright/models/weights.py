@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -93,6 +93,28 @@ class Sender:
             raise
         finally:
             _exhaust(stream)
+
+
+class StoredWeights(Mapping[str, Tensor]):
+    """The tensors of a checkpoint, which any number of ranks has written."""
+
+    def __init__(self, folder: Path) -> None:
+        self._holders: dict[str, Path] = {}
+        for path in folder.glob("state*.safetensors"):
+            with safe_open(path, "pt") as file:
+                self._holders |= dict.fromkeys(file.keys(), path)
+
+    def __getitem__(self, key: str) -> Tensor:
+        """A file is mapped anew for each tensor, so that its pages do not stay in this process's memory."""
+        with safe_open(self._holders[key], "pt") as file:
+            tensor: Tensor = file.get_tensor(key)
+        return tensor
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._holders)
+
+    def __len__(self) -> int:
+        return len(self._holders)
 
 
 def write_files(folder: Path, buckets: Iterable[Bucket]) -> None:

@@ -18,7 +18,7 @@ class RolloutConfig(Section):
     """How a step's responses are sampled."""
 
     prompts_per_step: int = Field(default=8, ge=1)
-    """Groups in each step."""
+    """Groups in each step. For `sft`, rows."""
     samples_per_prompt: int = Field(default=8, ge=1, le=MAX_SAMPLES_PER_PROMPT)
     """Rollouts in each group."""
     max_new_tokens: int = Field(default=MAX_NEW_TOKENS, ge=1)
@@ -131,6 +131,12 @@ class EvalConfig(EvalSampling):
     """Train also on the rows whose prompts are held out. The held-out score then says little of new prompts."""
     every: Annotated[int, MayChange] = Field(default=10, ge=0)
     """Steps between evaluations. 0 leaves only the first and the last."""
+    limit: int | None = Field(default=None, ge=1)
+    """Score at most so many rows of each set. They are a random choice that is the same in every run."""
+    keep_best: Annotated[bool, MayChange] = True
+    """Keep the model of the best evaluation so far in `best/`."""
+    patience: Annotated[int | None, MayChange] = Field(default=None, ge=1)
+    """End the run once so many evaluations in a row have not been better than the best."""
 
     @property
     def is_set(self) -> bool:

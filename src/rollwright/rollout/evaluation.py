@@ -5,12 +5,16 @@ from dataclasses import dataclass
 
 from rollwright.core.errors import RolloutError
 from rollwright.core.protocols import Progress
-from rollwright.core.types import Group
 from rollwright.data.prompts import PromptSet
 from rollwright.rollout.buffer import PendingGroup
+from rollwright.rollout.config import EvalConfig
+from rollwright.rollout.supervised import HeldOutLoss
 from rollwright.rollout.tasks import RolloutTasks
+from rollwright.runs.best import BestModel, evaluations_since_best
 from rollwright.runs.config import is_due
+from rollwright.runs.metrics import EvalResult, evaluation_metrics
 from rollwright.runs.recorder import Recorder
+from rollwright.runs.terminal import counted
 from rollwright.runtime.trace import span
 
 _ROLLOUTS_IN_FLIGHT = 512
@@ -27,8 +31,8 @@ class Evaluation:
     samples: int
     tasks: RolloutTasks
 
-    async def run(self, progress: Progress) -> list[Group]:
-        """Return one scored group for each prompt, in their order."""
+    async def run(self, progress: Progress) -> EvalResult:
+        """The result has one scored group for each prompt, in their order."""
         count, groups = len(self.prompts), []
         progress.begin(f"evaluating {self.prompts.name}", count, "prompts")
         # In rounds, so that what shares a batch does not depend on how fast the reward is.
@@ -44,24 +48,36 @@ class Evaluation:
             raise RolloutError(
                 f"No held-out rollout could be scored. On {groups[0].prompt.id}:\n{groups[0].first_error}"
             )
-        return groups
+        return EvalResult(self.prompts.name, evaluation_metrics(groups), groups)
 
 
 @dataclass(frozen=True)
 class Evaluator:
     """Evaluates a run before its first step, every so many steps, and after its last."""
 
-    evaluations: Sequence[Evaluation]
-    every: int
+    evaluations: Sequence[Evaluation | HeldOutLoss]
+    config: EvalConfig
     recorder: Recorder
     progress: Progress
+    best: BestModel | None = None
 
-    def is_due(self, step: int) -> bool:
-        return bool(self.evaluations) and (step in (0, self.recorder.total_steps) or is_due(step, self.every))
+    def is_due(self, step: int, *, is_last: bool) -> bool:
+        return bool(self.evaluations) and (step == 0 or is_last or is_due(step, self.config.every))
 
-    async def run_if_due(self, step: int) -> None:
+    async def run_if_due(self, step: int, *, is_last: bool) -> None:
         """Evaluate the weights of version `step`, unless that was done before a resume."""
-        if self.is_due(step) and not self.recorder.has_evaluation(step):
-            with span("evaluate"):
-                results = {each.prompts.name: await each.run(self.progress) for each in self.evaluations}
-            await self.recorder.evaluation(step, results)
+        if not self.is_due(step, is_last=is_last) or any(row["step"] == step for row in self.recorder.evaluations()):
+            return
+        with span("evaluate"):
+            results = [await each.run(self.progress) for each in self.evaluations]
+        rows = [self.recorder.evaluation_row(step, each) for each in results]
+        if self.best is not None:  # first, since a resume does not repeat an evaluation that is recorded
+            await self.best.offer(step, rows)
+        await self.recorder.evaluation(step, results, rows)
+
+    def stalled(self) -> str | None:
+        """Say why the run should end, if it has not got better for too long."""
+        patience = self.config.patience
+        if patience is None or evaluations_since_best(self.recorder.evaluations()) < patience:
+            return None
+        return f"the last {counted(patience, 'evaluation')} brought no better score (eval.patience)"

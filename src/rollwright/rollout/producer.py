@@ -18,7 +18,7 @@ from rollwright.rollout.filters import describe_rejected
 from rollwright.rollout.ledger import Stage
 from rollwright.rollout.storage import BulkLoader, read_buffer, write_batch, write_buffer
 from rollwright.rollout.tasks import RolloutTasks
-from rollwright.runs.advice import NEARLY_ALL
+from rollwright.runs.advice import NEARLY_ALL, WARM_START
 from rollwright.runtime.executor import Executor
 
 log = logging.getLogger(__name__)
@@ -246,11 +246,15 @@ class Producer:
             )
         filtered = [each for each in self._buffer.with_status("filtered") if each not in self._rejected_before_resume]
         if len(filtered) > self._config.filter_budget:
+            rejected = [group.to_group() for group in filtered]
+            is_never_right = all(group.has_accuracy and not any(group.accuracies) for group in rejected)
             raise RolloutError(
                 f"rollout.filter rejected {len(filtered)} groups in one step and kept "
                 f"{len(self._buffer.with_status('completed'))}. Of the rejected, "
-                f"{describe_rejected([group.to_group() for group in filtered])}. Check the reward and "
+                f"{describe_rejected(rejected)}. Check the reward and "
                 "rollout.max_new_tokens, choose prompts that the model sometimes solves, or raise rollout.max_filtered."
+                + f" {WARM_START}"
+                * is_never_right
             )
 
     def _stage(self, group: PendingGroup) -> Stage:

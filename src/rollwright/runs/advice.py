@@ -15,6 +15,11 @@ NEARLY_ALL = 0.8
 """If a larger share of the rollouts is cut off, that is said from the first step on."""
 MAX_FILTERED = 0.85
 """Where a larger share of the groups has no signal, a filter would often reject too many, and stop the run."""
+WARM_START = (
+    "A model that is never right cannot learn from the reward. Give it a warm start with `rollwright sft`, on "
+    "responses of your own or on a stronger model's right ones, which `rollwright select` picks from its `eval --save`."
+)
+_RARELY_RIGHT = 0.03
 _SHORT_STEP_SECONDS = 2.0
 """Where a step is shorter, nobody minds how it is spent."""
 
@@ -45,7 +50,7 @@ def advise(rows: Sequence[Mapping[str, Any]], config: Mapping[str, Any], thinkin
     `thinking_advice` says how to have the model think less, if it thinks.
     """
     steps = _Steps(rows[-WINDOW:], config)
-    if steps.setting("batches.replay"):  # a replay can change nothing of its batches
+    if steps.setting("batches.replay") or steps.setting("algorithm.preset") == "sft":  # these sample no batch
         return {}
     is_early = len(rows) < MIN_STEPS
     cut_off = _cut_off(steps, NEARLY_ALL if is_early else 0.5, thinking_advice)
@@ -90,7 +95,8 @@ def _remedy_for_no_signal(steps: _Steps) -> str:
         easier = "" if accuracy > 0.5 else "choose easier prompts or give partial credit, "
         remedy = f"Read the responses and check the reward, {easier}raise rollout.samples_per_prompt"
     can_filter = not steps.setting("rollout.filter") and steps.mean("reward/no_signal") < MAX_FILTERED
-    return remedy + (', or set rollout.filter = "dapo".' if can_filter else ".")
+    remedy += ', or set rollout.filter = "dapo".' if can_filter else "."
+    return f"{remedy} {WARM_START}" if accuracy < _RARELY_RIGHT else remedy
 
 
 def _cut_off(steps: _Steps, most: float, thinking_advice: str) -> str | None:

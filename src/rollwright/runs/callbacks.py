@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rollwright.core.errors import CallFailed, StopTraining, safe_excerpt
 from rollwright.core.types import Group
 from rollwright.runs.config import CallbacksConfig
 from rollwright.runtime.executor import Executor, Limits
@@ -15,6 +16,8 @@ ARGUMENTS = ("step", "metrics", "groups", "out")
 class Callbacks:
     def __init__(self, config: CallbacksConfig, out: Path) -> None:
         self._out = out
+        self.stop_reason: str | None = None
+        """It is set once one of them has asked to end the run."""
         limits = Limits(config.timeout, "callbacks.timeout", holds_up_stop=True)
         modules: dict[str, Any] = {}
 
@@ -28,4 +31,9 @@ class Callbacks:
         """Call those for the event. One that fails ends the run, which saves a checkpoint first."""
         for executor in self._executors[event]:
             light = [group.without_bulk() for group in groups]
-            await executor.call(step=metrics["step"], metrics=dict(metrics), groups=light, out=self._out)
+            try:
+                await executor.call(step=metrics["step"], metrics=dict(metrics), groups=light, out=self._out)
+            except CallFailed as failure:
+                if not isinstance(stop := failure.__cause__, StopTraining):
+                    raise
+                self.stop_reason = f"a callback asked for it{f': {safe_excerpt(str(stop), 500)}' if str(stop) else ''}"

@@ -10,13 +10,13 @@ from functools import cached_property
 from importlib import metadata
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from rollwright.core.errors import InputError
 from rollwright.runs import lock
 from rollwright.runs.checkpoints import Checkpoint, latest_checkpoint
 from rollwright.runs.files import read_versioned, remove_leftovers, require_known_format, write_versioned, write_whole
-from rollwright.runs.logs import Logs
+from rollwright.runs.logs import Log, Logs
 
 _PACKAGES = ("rollwright", "torch", "transformers", "tokenizers", "numpy")
 _VERSIONED = (
@@ -26,8 +26,9 @@ _VERSIONED = (
     "checkpoints/step-*/buffer.*",
     "batches/step-*",
 )
-_FOLDERS = ("checkpoints", "model", "adapter", "rollouts", "batches", "profiles", "tensorboard", "wandb", "logs")
-_RESULTS = (*_FOLDERS, "metrics.jsonl", "eval.jsonl", "ledger.jsonl", "trace.json", "tokenizer.json", "run.json")
+_MODELS = ("checkpoints", "model", "adapter", "best")
+_FOLDERS = (*_MODELS, "rollouts", "batches", "profiles", "tensorboard", "wandb", "logs")
+_RESULTS = (*_FOLDERS, *(f"{log}.jsonl" for log in get_args(Log)), "trace.json", "tokenizer.json", "run.json")
 
 Compare = Callable[[Mapping[str, Any]], Mapping[str, tuple[Any, Any]]]
 """Takes a stored identity, and returns the settings that differ from it, each with its old and its new value."""
@@ -44,6 +45,9 @@ class RunFolder:
         self.logs = Logs(path)
         self.model = path / "model"
         self.adapter = path / "adapter"
+        self.best = path / "best"
+        self.base = path / "base"
+        """The model that the run began with, if that had to be written. Adapters name it, so it never moves."""
         self.child_logs = path / "logs"
         self.published = path / ".weights"
         self.earlier = path / "earlier"
@@ -109,7 +113,7 @@ class RunFolder:
         if self._record.exists() or any(self.earlier.glob("*/run.json")):
             return []
         # Engines that failed to start leave their logs before there is a record.
-        return sorted(set(self.path.glob("[!.]*")) - {self.child_logs}) + lock.foreign_files(self.path)
+        return sorted(set(self.path.glob("[!.]*")) - {self.child_logs, self.base}) + lock.foreign_files(self.path)
 
     def set_aside(self) -> Path | None:
         """Move the run that is here to a numbered folder under `earlier/`, where it can still be viewed or resumed."""
@@ -142,6 +146,11 @@ class RunFolder:
             raise InputError(
                 f"{self.path} holds a run with another batches.sample_only or batches.replay, and cannot go on as this "
                 "one. Choose a new out."
+            )
+        if changed.get("algorithm.preset", ("", "")).count("sft") == 1:
+            raise InputError(
+                f"{self.path} holds a run of the other kind, and one is supervised. Choose a new out. To start from "
+                f"that run's model, also pass --model {self.path}"
             )
         if changed and not or_accept:
             lines = [f"  {key}: {json.dumps(old)} -> {json.dumps(new)}" for key, (old, new) in changed.items()]
@@ -183,6 +192,7 @@ class RunFolder:
         split: Mapping[str, Any],
         same_settings: bool,
         dtype: str,
+        setup: Mapping[str, Any],
     ) -> None:
         """Roll the folder back to the checkpoint, and write run.json. Call it once nothing can refuse the run."""
         self._roll_back(-1 if checkpoint_step is None else checkpoint_step)
@@ -198,6 +208,7 @@ class RunFolder:
             "dtype": dtype,
             "settings_changed": bool(earlier) and (earlier["settings_changed"] or not same_settings),
             "settings_hash": kept_hash or hashlib.sha256(repr(identity).encode()).hexdigest()[:12],
+            "setup": setup,
             "split": split,
         }
         write_versioned(self._record, record)

@@ -12,11 +12,11 @@ from typing import Any, Literal, get_args
 import pydantic_core
 from PIL import Image
 
-from rollwright.core.types import Fate, Group, Rollout
+from rollwright.core.types import NOT_SAMPLED, Fate, Group, Rollout
 from rollwright.runs.files import sync, to_json, whole_file, write_draft, write_whole
 from rollwright.runs.jsonl import Row, read_rows
 
-Log = Literal["metrics", "eval", "ledger"]
+Log = Literal["metrics", "eval", "ledger", "baseline"]
 KINDS = ("train", "dropped", "eval")
 ROLLOUT_FILE = re.compile(r"(train|dropped|eval)_rollout_(\d+)\.jsonl")
 PER_TOKEN = ("response_ids", "logprobs", "versions")
@@ -40,13 +40,7 @@ class Logs:
         """Write a row for each rollout, in a hidden file. Each group comes with further columns for its rows."""
         path = self.folder / "rollouts" / f"{kind}_rollout_{step}.jsonl"
         path.parent.mkdir(exist_ok=True)
-        store = functools.lru_cache(64)(self._store_image)  # a group's rollouts have the same ones
-        rows = (
-            {**rollout_row(group, rollout), "images": list(map(store, _image_files(rollout))), **columns}
-            for group, columns in groups
-            for rollout in group.rollouts
-        )
-        return {write_draft(path, map(_rollout_line, rows)): path}
+        return {write_draft(path, rollout_lines(groups, self.folder, "rollouts/images")): path}
 
     def flush(self) -> None:
         """Put the rows on disk, so that a power cut cannot leave a checkpoint ahead of those that lead up to it."""
@@ -63,19 +57,28 @@ class Logs:
             if (match := ROLLOUT_FILE.fullmatch(path.name)) and int(match[2]) > step:
                 path.unlink()
 
-    def _store_image(self, file: bytes) -> str:
-        """Store an image under a name made of its content, and so only once for the whole run. Return that name."""
+    def _path(self, log: Log) -> Path:
+        return self.folder / f"{log}.jsonl"
+
+
+def rollout_lines(groups: Iterable[tuple[Group, Mapping[str, Any]]], home: Path, images: str) -> Iterator[str]:
+    """Encode each rollout, and store its images in the folder `images` under `home`."""
+
+    @functools.lru_cache(64)  # a group's rollouts have the same ones
+    def store(file: bytes) -> str:
+        """An image's name is made of its content, so it is stored only once."""
         kind = (Image.open(io.BytesIO(file)).format or "image").lower()
-        name = f"rollouts/images/{hashlib.sha256(file).hexdigest()[:32]}.{kind}"
-        path = self.folder / name
-        if not path.exists():
+        name = f"{images}/{hashlib.sha256(file).hexdigest()[:32]}.{kind}"
+        if not (path := home / name).exists():
             path.parent.mkdir(exist_ok=True)
             with whole_file(path) as draft:
                 draft.write_bytes(file)
         return name
 
-    def _path(self, log: Log) -> Path:
-        return self.folder / f"{log}.jsonl"
+    for group, columns in groups:
+        for rollout in group.rollouts:
+            stored = list(map(store, _image_files(rollout)))
+            yield _rollout_line({**rollout_row(group, rollout), "images": stored, **columns})
 
 
 def _image_files(rollout: Rollout) -> list[bytes]:
@@ -114,6 +117,9 @@ def rollout_row(group: Group, rollout: Rollout) -> Row:
         "logprobs": _of_trained_tokens(rollout, "logprobs"),
         "versions": _of_trained_tokens(rollout, "versions"),
     }
+    if row["versions"][:1] == [NOT_SAMPLED]:  # it is the data's own response
+        row |= {"logprobs": None, "versions": None}
+    row |= {name: value for name in ("tools", "template_values") if (value := getattr(group.prompt, name))}
     if episode:
         row |= {"conversations": episode.conversations, "counts": episode.counts, "replies": episode.replies}
     return row

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from statistics import fmean, pstdev
 
 import numpy as np
@@ -15,6 +16,7 @@ from rollwright.runtime.trace import span
 
 Metrics = dict[str, float]
 
+_OF_ANY_UPDATE = ("optim/", "tokens/", "flops/", "policy/entropy")
 _AGENT_TOTALS = ("malformed_calls", "tool_errors", "tool_timeouts", "refused_requests", "limited")
 
 
@@ -34,6 +36,15 @@ class Stopwatch:
 
     def read(self) -> Metrics:
         return {"time/step": time.perf_counter() - self._began, **self._phases}
+
+
+@dataclass(frozen=True)
+class EvalResult:
+    """The evaluation of one held-out set. It has no groups if nothing was sampled."""
+
+    name: str
+    metrics: Metrics
+    groups: Sequence[Group] = ()
 
 
 def step_metrics(
@@ -63,11 +74,31 @@ def step_metrics(
     }
 
 
+def supervised_metrics(
+    step: int, engine_version: int, batch: RolloutBatch, update: Update, mismatch: Mismatch | None, watch: Stopwatch
+) -> Metrics:
+    """Do as `step_metrics` does, for a step that had neither samples nor rewards."""
+    times, lengths = watch.read(), [rollout.length for group in batch.groups for rollout in group.rollouts]
+    return {
+        "step": step,
+        "loss": update.metrics["loss/policy"],
+        "response/count": len(lengths),
+        "response/mean_length": fmean(lengths),
+        "response/max_length": max(lengths),
+        "data/skipped": batch.skipped,
+        **{name: value for name, value in update.metrics.items() if name.startswith(_OF_ANY_UPDATE)},
+        "weights/version": step,
+        **{f"groups/{term}": count for term, count in batch.ledger.items()},
+        "tokens/per_second": update.metrics["tokens/computed"] / times["time/step"],
+        **times,
+    }
+
+
 def evaluation_metrics(groups: Sequence[Group]) -> Metrics:
     metrics, samples = {"prompts": len(groups), **rollout_metrics(groups)}, len(groups[0].rollouts)
     if "accuracy" not in metrics:
         return metrics
-    if (error := _standard_error(groups)) is not None:
+    if (error := standard_error(groups, [sum(each.accuracies) / len(each.rollouts) for each in groups])) is not None:
         metrics["accuracy_stderr"] = error
     if samples > 1:
         powers_of_two = {2**power for power in range(samples.bit_length())}
@@ -76,15 +107,14 @@ def evaluation_metrics(groups: Sequence[Group]) -> Metrics:
     return metrics
 
 
-def _standard_error(groups: Sequence[Group]) -> float | None:
-    """Estimate the accuracy's error. Rows that repeat a prompt are one cluster, since they tell nothing of others."""
-    shares = [sum(group.accuracies) / len(group.rollouts) for group in groups]
-    mean, residuals = fmean(shares), defaultdict[object, float](float)
-    for group, share in zip(groups, shares, strict=True):
+def standard_error(groups: Sequence[Group], values: Sequence[float]) -> float | None:
+    """Estimate the error of a mean over the groups. Rows that repeat a prompt are one cluster, as they are alike."""
+    mean, residuals = fmean(values), defaultdict[object, float](float)
+    for group, value in zip(groups, values, strict=True):
         prompt = group.prompt
         # An agent may make its task of any column.
         rest = prompt.columns if group.rollouts[0].episode else None
-        residuals[repr((prompt.content, prompt.turns, prompt.label, rest)), prompt.images] += share - mean
+        residuals[repr((prompt.content, prompt.turns, prompt.label, rest)), prompt.images] += value - mean
     if (count := len(residuals)) < 2:
         return None
     return math.sqrt(count / (count - 1) * math.fsum(each**2 for each in residuals.values())) / len(groups)

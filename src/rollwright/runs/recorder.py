@@ -11,12 +11,13 @@ from typing import Any
 from rollwright.core.errors import RunError, safe_excerpt
 from rollwright.core.types import Group, Reward, RolloutBatch
 from rollwright.runs.advice import MIN_STEPS, WINDOW, advise, constant_parts
+from rollwright.runs.baseline import change_since_first
 from rollwright.runs.callbacks import Callbacks
 from rollwright.runs.config import LogConfig, is_due
 from rollwright.runs.folder import RunFolder
 from rollwright.runs.jsonl import numbers_in
 from rollwright.runs.logs import Drafts, ledger_row
-from rollwright.runs.metrics import Metrics, Stopwatch, evaluation_metrics
+from rollwright.runs.metrics import EvalResult, Metrics, Stopwatch
 from rollwright.runs.terminal import Terminal, counted
 from rollwright.runs.tracefile import TraceWriter
 from rollwright.runs.trackers import Tracker, send_to_tensorboard, send_to_wandb
@@ -128,22 +129,28 @@ class Recorder:
             await self.profile(None)
         await self._callbacks.tell("step", metrics, batch.groups)
 
-    def has_evaluation(self, step: int) -> bool:
-        return any(row["step"] == step for row in self._folder.logs.read("eval"))
+    @property
+    def stop_reason(self) -> str | None:
+        return self._callbacks.stop_reason
 
-    async def evaluation(self, step: int, results: Mapping[str, Sequence[Group]]) -> None:
-        """`results` has each held-out set's groups, by its name."""
-        if self._config.rollouts_every:
-            named = ((group, {"dataset": name}) for name, groups in results.items() for group in groups)
+    def evaluations(self) -> list[dict[str, Any]]:
+        return list(self._folder.logs.read("eval"))
+
+    def evaluation_row(self, step: int, result: EvalResult) -> dict[str, Any]:
+        change = change_since_first(self._folder.logs, step, result)
+        return {"step": step, "dataset": result.name, **result.metrics, **change}
+
+    async def evaluation(self, step: int, results: Sequence[EvalResult], rows: Sequence[Mapping[str, Any]]) -> None:
+        if self._config.rollouts_every and any(each.groups for each in results):
+            named = ((group, {"dataset": each.name}) for each in results for group in each.groups)
             self._writing = in_thread(lambda: self._folder.logs.draft_rollouts("eval", step, named))
             await self._finish_writing()
-        rows = [{"step": step, "dataset": name, **evaluation_metrics(groups)} for name, groups in results.items()]
         self._folder.logs.append("eval", rows)
-        for row, groups in zip(rows, results.values(), strict=True):
+        for row, result in zip(rows, results, strict=True):
             self._terminal.evaluation(row)
-            warn_of_failures(groups)
+            warn_of_failures(result.groups)
             self._track(row, f"eval/{row['dataset']}/")
-            await self._callbacks.tell("evaluation", row, groups)
+            await self._callbacks.tell("evaluation", row, result.groups)
 
     async def _finish_writing(self) -> None:
         """Wait for the other thread, raise its error if it had one, and give its files their names."""

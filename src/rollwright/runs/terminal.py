@@ -4,7 +4,7 @@ import logging
 import re
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from statistics import fmean
 from typing import Any, Self
@@ -16,7 +16,6 @@ from rollwright.core.protocols import Progress
 from rollwright.core.redaction import scrubbed
 
 _PLAIN_PROGRESS_SECONDS = 30.0
-_SAME_DATA = ("dataset", "response/count")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -94,14 +93,21 @@ class Terminal(Progress):
         # The speed is over several steps, since one that is served from the buffer generates nothing.
         speed = fmean([each["tokens/per_second"] for each in self._recent], weights=seconds)
         left = fmean(seconds) * (total_steps - row["step"])
+        length = f"length {row['response/mean_length']:.0f}"
+        if "loss" in row:
+            figures = f"loss {row['loss']:.4f}  {length}"
+        else:
+            figures = f"reward {row['reward/mean']:.3f}  {length}  truncated {row['response/truncated']:.0%}"
         self.say(
-            f"step {row['step']:>{len(str(total_steps))}}/{total_steps}  reward {row['reward/mean']:.3f}  "
-            f"length {row['response/mean_length']:.0f}  truncated {row['response/truncated']:.0%}  "
+            f"step {row['step']:>{len(str(total_steps))}}/{total_steps}  {figures}  "
             f"{speed:,.0f} tok/s  {row['time/step']:.1f}s  {_duration(left)} left{_unscored(row)}"
         )
 
     def evaluation(self, row: Mapping[str, Any]) -> None:
         when = f" at step {row['step']}" if "step" in row else ""
+        if "loss" in row:
+            self.say(f"{row['dataset']}{when}: loss {row['loss']:.4f}  ({counted(row['prompts'], 'row')})", "cyan")
+            return
         spread = f" ±{row['accuracy_stderr']:.1%}" if "accuracy_stderr" in row else ""
         accuracy = f"accuracy {row['accuracy']:.1%}{spread}  " if "accuracy" in row else ""
         passes = "".join(f"{name} {value:.1%}  " for name, value in row.items() if name.startswith("pass@"))
@@ -110,24 +116,6 @@ class Terminal(Progress):
             f"truncated {row['response/truncated']:.0%}  ({counted(row['prompts'], 'prompt')}{_unscored(row)})",
             "cyan",
         )
-
-    def summary(self, evaluations: Sequence[Mapping[str, Any]]) -> None:
-        """Compare each held-out set's last evaluation with its first."""
-        last = [row for row in evaluations if row["step"] == evaluations[-1]["step"]]
-        for after in last:
-            before = next(row for row in evaluations if all(row[key] == after[key] for key in _SAME_DATA))
-            is_known = "accuracy" in before and "accuracy" in after
-            accuracy = f"accuracy {before['accuracy']:.1%} -> {after['accuracy']:.1%}, " if is_known else ""
-            failures, count = (before["reward/failures"], after["reward/failures"]), after["response/count"]
-            reward = f"reward {before['reward/mean']:.3f} -> {after['reward/mean']:.3f}"
-            line = f"Held-out {accuracy}{reward} (step {before['step']} -> {after['step']})"
-            if len(last) > 1:
-                line += f" on {after['dataset']}"
-            if any(failures):
-                line += f"; {failures[0]:,} -> {failures[1]:,} of {counted(count, 'rollout')} not scored"
-            self.say(line, "bold")
-        if not last:
-            self.say("No held-out score: set eval.data or eval.holdout to get one.")
 
     def _print(self, text: str, style: str | None, console: Console) -> None:
         self._bar.update(self._task, visible=False)

@@ -22,6 +22,7 @@ def disk_need(estimate: Estimate, steps: int) -> Need:
     items = {
         "checkpoints": model.trained * 12 * min(saves, saving.keep + 1),
         "the model": exported,
+        "the best model": (4 * model.adapter or exported) * (config.eval.is_set and config.eval.keep_best),
         "published weights": 0 if estimate.is_embedded else model.weights * itemsize,
         "rollout files": logged * rollout.prompts_per_step * rollout.samples_per_prompt * row,
     }

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rollwright.build import start_pipeline
-from rollwright.check.update import UpdateTrial, publish_and_probe, try_update
+from rollwright.checking.update import UpdateTrial, publish_and_probe, try_update
 from rollwright.config import Config
 from rollwright.contracts.functions import MALFORMED_RESPONSES
 from rollwright.core.errors import InputError, RunError
@@ -48,7 +48,9 @@ async def try_run(inputs: Inputs, terminal: Terminal, seconds: float) -> Trial:
         deployed = await deploy(inputs, folder, terminal, cleanup)
         guard = Guard(inputs.mismatch_limit(deployed.dtype), float32=inputs.is_all_float32(deployed.dtype))
         at_start = await publish_and_probe(deployed, 0)
-        trial = await _try_groups(inputs, inputs.config, deployed, folder.child_logs, terminal, seconds, cleanup)
+        trial = Trial([], [], [])
+        if not inputs.config.is_supervised:
+            trial = await _try_groups(inputs, inputs.config, deployed, folder.child_logs, terminal, seconds, cleanup)
         try:
             guard.check_start(at_start)
             update = await try_update(inputs, deployed, seconds)

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 from rollwright.algorithms.advantages import all_equal
 from rollwright.algorithms.config import AlgorithmConfig
-from rollwright.check.trial import Trial
-from rollwright.check.update import UpdateTrial
+from rollwright.checking.trial import Trial
+from rollwright.checking.update import UpdateTrial
 from rollwright.config import Config
 from rollwright.contracts import check_advantage, check_loss
 from rollwright.core.errors import InputError, last_exception_in
@@ -15,7 +15,7 @@ from rollwright.core.types import Group, Rollout
 from rollwright.inputs.preview import excerpt
 from rollwright.memory.advice import describe, explain_misfit, size_text
 from rollwright.memory.plan import MemoryPlan, Need
-from rollwright.runs.advice import MAX_FILTERED, constant_parts
+from rollwright.runs.advice import MAX_FILTERED, NEARLY_ALL, WARM_START, constant_parts
 from rollwright.runs.metrics import rollout_metrics
 
 _REMEDIES = {
@@ -113,13 +113,17 @@ def trial_advice(
         yield f"The run would stop. {trial.failure}"
     if trial.update is not None and not trial.update.is_finite:
         yield "The update's gradient held NaN or infinity, so it was dropped."
-    if not trial.groups:
+    if not (trial.groups or config.is_supervised):
         yield "No group was finished in time. Raise --seconds, or lower rollout.max_new_tokens."
     if causes.total() * 2 > len(trial.groups):
         cause = causes.most_common(1)[0][0]
         can_filter = cause == "all right" and causes.total() < MAX_FILTERED * len(trial.groups)
         other = ' Or set rollout.filter = "dapo".' if can_filter and not config.rollout.filter else ""
         yield f"Most groups have no signal, and so teach nothing ({cause}). {_REMEDIES[cause]}{other}"
+        if sum(group.has_accuracy and not any(group.accuracies) for group in trial.groups) > NEARLY_ALL * len(
+            trial.groups
+        ):
+            yield WARM_START
     if _count_cut_off(rollouts) * 2 > len(rollouts):
         limit = config.rollout.max_new_tokens
         yield f"Most responses are cut off at rollout.max_new_tokens = {limit}. {thinking_advice}".rstrip()

@@ -76,6 +76,9 @@ class _LongestBatches:
         room = (inputs.chat.context or math.inf) - self.prompt_tokens
         self.response_tokens = int(max(1, min(plan.estimate.response_tokens(), room)))
         self._prompt, self._context = _longest_prompt(inputs, self.prompt_tokens)
+        if config.is_supervised:  # the plan counts a row's responses among its prompt's tokens
+            whole, self.prompt_tokens = self.prompt_tokens, len(self._context.ids)
+            self.response_tokens = max(1, whole - self.prompt_tokens)
         each = self.response_tokens + self.prompt_tokens / self._samples
         sizes = config.cluster.sizes
         self.rollouts_per_round = sizes.shares * math.ceil(plan.micro_batch_tokens * sizes.cp / each)
