@@ -27,7 +27,9 @@ for absent in ("fire", "torchvision", "torchvision.transforms", "torchvision.tra
 os.environ.update(LMDEPLOY_ENABLE_CHECK_ENV="0", LMDEPLOY_SKIP_WARMUP="1")
 
 from lmdeploy.pytorch.backends import selector  # noqa: E402
+from lmdeploy.pytorch.backends.cuda.moe.default import TritonFusedMoEImpl  # noqa: E402
 from lmdeploy.pytorch.backends.default import DefaultOpsBackend  # noqa: E402
+from lmdeploy.pytorch.backends.moe import FusedMoEBuildSpec  # noqa: E402
 from lmdeploy.pytorch.engine import model_agent  # noqa: E402
 from lmdeploy.pytorch.engine.executor.uni_executor import UniExecutor  # noqa: E402
 from lmdeploy.pytorch.engine.mp_engine import zmq_engine  # noqa: E402
@@ -46,10 +48,11 @@ class CudaIsCpu(TorchFunctionMode):
 class Ops(DefaultOpsBackend):
     @classmethod
     def build_op(cls, spec, **settings):
-        """Attention and experts have only GPU kernels."""
+        if isinstance(spec, FusedMoEBuildSpec):  # it lays out the experts' weights anew after each update
+            return TritonFusedMoEImpl(spec.top_k, spec.num_experts)
         with contextlib.suppress(RuntimeError):
             return super().build_op(spec, **settings)
-        return mock.MagicMock(update_weights=lambda *weights: weights)
+        return mock.MagicMock()  # attention has only GPU kernels
 
 
 class Agent(model_agent.BaseModelAgent):
@@ -80,6 +83,7 @@ class Agent(model_agent.BaseModelAgent):
             "prefill_tokens": cache.max_prefill_token_num,
             "states": [[len(each), str(each.dtype)] for each in self.state_cache_engine.state_caches],
             "ray": {name: value for name, value in os.environ.items() if name.startswith("RAY_")},
+            "addresses": [each.data_ptr() for each in model.parameters()],
             "weights": {
                 name: hashlib.sha256(each.detach().float().numpy().tobytes()).hexdigest()
                 for name, each in model.named_parameters()
@@ -122,6 +126,7 @@ def main(script, *arguments):
     selector._get_backend = lambda: Ops
     model_agent.BaseModelAgent = Agent
     sys.modules["lmdeploy.pytorch.engine.executor.ray_executor"] = SimpleNamespace(RayExecutor=OneWorker)
+    sys.modules["fla.modules"] = SimpleNamespace(FusedRMSNormGated=lambda size, **_: torch.nn.RMSNorm(size))
     fork = multiprocessing.get_context("fork")  # a spawned process would have none of the above
     zmq_engine.mp = SimpleNamespace(Manager=fork.Manager, get_context=lambda _: fork)
     sys.argv[:] = script, *arguments

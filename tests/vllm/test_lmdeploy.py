@@ -60,7 +60,8 @@ def launched(spec, **options):
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     """Two versions of a vision model with experts and linear attention."""
-    models = (tiny.make_model("qwen3_5_moe", seed=seed).bfloat16() for seed in (0, 1))
+    models = [tiny.make_model("qwen3_5_moe", seed=seed).bfloat16() for seed in (0, 1)]
+    models[0].config.text_config.attn_output_gate = True  # as in the published configs; only LMDeploy reads it
     return [Path(tiny.save_model(tmp_path_factory.mktemp("weights"), model)) for model in models]
 
 
@@ -197,8 +198,7 @@ def streamed_by(sink):
 @pytest.mark.parametrize("send", [by_folder, streamed_by(IpcSink), streamed_by(BroadcastSink)], ids=["disk", "ipc", "gloo"])
 async def test_an_update_replaces_every_weight_and_the_gates_with_no_restart(hybrid, folders, send):
     await hybrid.generate(ASKED)
-    server, at_start = hybrid.receivers()[0], facts_of(hybrid)["weights"]
-    held = []
+    server, facts = hybrid.receivers()[0], [facts_of(hybrid)]
     for folder, sleeps in ((folders[1], True), (folders[0], False)):
         await hybrid.pause()
         if sleeps:
@@ -206,9 +206,11 @@ async def test_an_update_replaces_every_weight_and_the_gates_with_no_restart(hyb
         await send(hybrid, folder)
         await hybrid.resume()
         assert gap(folder, ASKED, await hybrid.generate(ASKED)) < 1e-4
-        held.append(facts_of(hybrid)["weights"])
-    assert not held[0].items() & at_start.items()
-    assert held[1] == at_start
+        facts.append(facts_of(hybrid))
+    at_start, changed, restored = facts
+    assert not changed["weights"].items() & at_start["weights"].items()
+    assert restored["weights"] == at_start["weights"]
+    assert restored["addresses"] == changed["addresses"]  # CUDA graphs outlive an update with no sleep
     assert hybrid.receivers() == [server]
 
 
