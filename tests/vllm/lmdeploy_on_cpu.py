@@ -4,6 +4,7 @@ Its routes, processors, engine process, scheduler, caches, sampler, model classe
 Its decoder layers do not run: see `Agent._forward_impl`. It runs in the servers' environment.
 """
 
+# ruff: noqa: E402
 import contextlib
 import hashlib
 import json
@@ -26,13 +27,13 @@ for absent in ("fire", "torchvision", "torchvision.transforms", "torchvision.tra
     sys.modules[absent] = mock.MagicMock()
 os.environ.update(LMDEPLOY_ENABLE_CHECK_ENV="0", LMDEPLOY_SKIP_WARMUP="1")
 
-from lmdeploy.pytorch.backends import selector  # noqa: E402
-from lmdeploy.pytorch.backends.cuda.moe.default import TritonFusedMoEImpl  # noqa: E402
-from lmdeploy.pytorch.backends.default import DefaultOpsBackend  # noqa: E402
-from lmdeploy.pytorch.backends.moe import FusedMoEBuildSpec  # noqa: E402
-from lmdeploy.pytorch.engine import model_agent  # noqa: E402
-from lmdeploy.pytorch.engine.executor.uni_executor import UniExecutor  # noqa: E402
-from lmdeploy.pytorch.engine.mp_engine import zmq_engine  # noqa: E402
+from lmdeploy.pytorch.backends import selector
+from lmdeploy.pytorch.backends.cuda.moe.default import TritonFusedMoEImpl
+from lmdeploy.pytorch.backends.default import DefaultOpsBackend
+from lmdeploy.pytorch.backends.moe import FusedMoEBuildSpec
+from lmdeploy.pytorch.engine import model_agent
+from lmdeploy.pytorch.engine.executor.uni_executor import UniExecutor
+from lmdeploy.pytorch.engine.mp_engine import zmq_engine
 
 
 class CudaIsCpu(TorchFunctionMode):

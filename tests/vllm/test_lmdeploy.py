@@ -24,12 +24,13 @@ from rollwright.weight_sync.broadcast import BroadcastSink
 from rollwright.weight_sync.cuda_ipc import IpcSink
 from tests import tiny
 from tests.engines.servers.rig import chat_of, servers_python, spec_of
+from tests.engines.servers.test_replica import until
 from tests.engines.servers.test_streams import lending_by_copy  # noqa: F401
 
 pytestmark = pytest.mark.vllm
 ASKED = tiny.request([0, 5, 6, 7], max_new_tokens=12)
 CACHE = CacheSize(nbytes=0, tokens=1088, states=4, running=4, prefill_tokens=128)
-IMAGE_OPTIONS = {"min_pixels": 64, "max_pixels": 128}
+IMAGE_OPTIONS = {"size": {"shortest_edge": 64, "longest_edge": 128}}
 
 
 class CpuHost(Host):
@@ -76,11 +77,22 @@ def hybrid(folders, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def dense(folder_of, tmp_path_factory):
-    """No flag tells its context limit, which is the model's 256 positions."""
-    changes = {"family": "qwen2_5_vl", "image_options": IMAGE_OPTIONS}
+    """It has smaller blocks than the default. No flag tells its context limit, which is the model's 256 positions."""
+    changes = {"family": "qwen2_5_vl", "image_options": IMAGE_OPTIONS, "cache": CACHE}
     spec = spec_of(folder_of("qwen2_5_vl"), tmp_path_factory.mktemp("logs"), **changes)
-    with launched(spec, disable_metrics=True) as replica:
+    with launched(spec, disable_metrics=True, cache_block_seq_len=32) as replica:
         yield replica
+
+
+@pytest.fixture(params=["hybrid", "dense"])
+def either(request):
+    return request.getfixturevalue(request.param)
+
+
+async def ask_directly(replica, asked):
+    """The server's reply as it comes, with no limit applied by the replica."""
+    post = replica._backend.generate(replace(asked, id="1"), [], 0, adapted=False)
+    return await replica.receivers()[0].post(post, 30)
 
 
 def facts_of(replica):
@@ -109,11 +121,14 @@ async def test_logprobs_come_from_a_float32_head_before_top_p_and_top_k(hybrid, 
 
 
 async def test_a_rollout_ends_with_its_stop_token_and_goes_on_past_the_models_own(hybrid, folders):
-    asked = tiny.request(ASKED.ids, max_new_tokens=800, stop_ids=frozenset({20, 21}))
-    generations = await asyncio.gather(*(hybrid.generate(asked) for _ in range(24)))
+    stops = frozenset({20, 21})
+    asked = tiny.request(ASKED.ids, max_new_tokens=900, stop_ids=stops)
+    generations = await asyncio.gather(*(hybrid.generate(asked) for _ in range(32)))
     assert any(tiny.EOS in each.ids for each in generations)
     for each in generations:
-        assert (each.finish_reason, [token in (20, 21) for token in each.ids].index(True)) == ("stop", len(each.ids) - 1)
+        assert each.finish_reason == "stop"
+        assert each.ids[-1] in stops
+        assert stops.isdisjoint(each.ids[:-1])
         assert gap(folders[0], asked, each) < 1e-4
         np.testing.assert_array_equal(each.routes, routes_of(asked, each))
 
@@ -122,14 +137,16 @@ async def test_routes_travel_as_npy_also_for_a_prompt_of_several_passes(hybrid):
     asked = tiny.request(tiny.random_ids(3 * CACHE.prefill_tokens, 0))
     generation = await hybrid.generate(asked)
     np.testing.assert_array_equal(generation.routes, routes_of(asked, generation))
-    reply = await hybrid.receivers()[0].post(hybrid._backend.generate(replace(asked, id="1"), [], 0, adapted=False), 30)
+    reply = await ask_directly(hybrid, asked)
     assert reply["meta_info"]["routed_experts"].startswith("npy:")
 
 
 async def test_a_pause_returns_the_tokens_so_far_with_their_routes(hybrid, folders):
     asked = tiny.request(ASKED.ids, max_new_tokens=800)
+    hybrid._host.facts_file.unlink(missing_ok=True)
     rollouts = [asyncio.create_task(hybrid.generate(asked)) for _ in range(CACHE.running + 2)]
-    await asyncio.sleep(0.5)
+    await until(hybrid._host.facts_file.exists)
+    await asyncio.sleep(0.3)
     await hybrid.pause()
     generations = await asyncio.gather(*rollouts)
     await hybrid.resume()
@@ -140,17 +157,22 @@ async def test_a_pause_returns_the_tokens_so_far_with_their_routes(hybrid, folde
         np.testing.assert_array_equal(each.routes, routes_of(asked, each))
 
 
-async def test_the_plans_sizes_reach_the_worker(hybrid):
+async def test_the_plans_sizes_reach_the_worker(either):
+    await either.generate(ASKED)
+    facts = facts_of(either)
+    for name in ("tokens", "running", "prefill_tokens"):
+        assert facts[name] == getattr(CACHE, name)
+
+
+async def test_each_running_request_has_a_float32_state_and_two_are_spare(hybrid):
     await hybrid.generate(ASKED)
-    facts = facts_of(hybrid)
-    assert [facts[name] for name in ("tokens", "running", "prefill_tokens")] == [1088, 4, 128]
-    assert facts["states"][-1] == [CACHE.running + 2, "torch.float32"]
+    assert facts_of(hybrid)["states"][-1] == [CACHE.running + 2, "torch.float32"]
 
 
 async def test_the_context_limit_is_where_the_server_itself_ends_a_rollout(hybrid):
     limit = await hybrid.context()
     asked = tiny.request(tiny.random_ids(limit - 1, 0))
-    reply = await hybrid.receivers()[0].post(hybrid._backend.generate(replace(asked, id="2"), [], 0, adapted=False), 30)
+    reply = await ask_directly(hybrid, asked)
     assert len(reply["output_ids"]) == 1
     generation = await hybrid.generate(replace(asked, ids=asked.ids[:-2]))
     assert (len(generation.ids), generation.finish_reason) == (3, "length")
@@ -164,11 +186,6 @@ async def test_a_rollout_that_reaches_a_session_len_that_no_flag_tells_ends_as_l
     assert (generation.ids, generation.finish_reason) == ((), "length")
     with pytest.raises(ValueError, match="no room for a reply"):
         await dense.generate(full)
-
-
-@pytest.fixture(params=["hybrid", "dense"])
-def either(request):
-    return request.getfixturevalue(request.param)
 
 
 async def test_the_servers_processor_obeys_the_image_options(either):
@@ -195,7 +212,9 @@ def streamed_by(sink):
 
 
 @pytest.mark.usefixtures("lending_by_copy")
-@pytest.mark.parametrize("send", [by_folder, streamed_by(IpcSink), streamed_by(BroadcastSink)], ids=["disk", "ipc", "gloo"])
+@pytest.mark.parametrize(
+    "send", [by_folder, streamed_by(IpcSink), streamed_by(BroadcastSink)], ids=["disk", "ipc", "gloo"]
+)
 async def test_an_update_replaces_every_weight_and_the_gates_with_no_restart(hybrid, folders, send):
     await hybrid.generate(ASKED)
     server, facts = hybrid.receivers()[0], [facts_of(hybrid)]
@@ -240,4 +259,5 @@ async def test_counters_are_read_from_the_metrics_route_unless_it_is_turned_off(
 async def test_the_worker_keeps_the_users_ray_variables_and_not_the_runs(hybrid):
     await hybrid.generate(ASKED)
     variables = facts_of(hybrid)["ray"]
-    assert [variables.get(name) for name in ("RAY_TMPDIR", "RAY_JOB_ID", "RAY_ADDRESS")] == ["the user's", None, "local"]
+    assert (variables["RAY_TMPDIR"], variables["RAY_ADDRESS"]) == ("the user's", "local")
+    assert "RAY_JOB_ID" not in variables

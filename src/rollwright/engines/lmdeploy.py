@@ -35,6 +35,8 @@ _FEWEST_BLOCKS = 16
 _DEEP_EP_BYTES = 2_000_000_000
 """An allowance for DeepEP's buffers."""
 _DEEP_EP_MOST_REQUESTS = 511
+_OPTIONS_BESIDE_EACH_IMAGE = ("qwen2_vl", "qwen2_5_vl")
+"""For these families it ignores `mm_processor_kwargs`."""
 
 
 class Lmdeploy(ServerBackend):
@@ -84,7 +86,7 @@ class Lmdeploy(ServerBackend):
     def cache_flags(config: EngineConfig, cache: CacheSize) -> dict[str, Any]:
         """It takes a recurrent state for each place in its batch."""
         return {
-            "num_gpu_blocks": max(_FEWEST_BLOCKS, cache.tokens // _BLOCK_TOKENS),
+            "num_gpu_blocks": max(_FEWEST_BLOCKS, cache.tokens // _block_tokens(config)),
             "max_batch_size": min(cache.running, _most_running(config)),
             "max_prefill_token_num": cache.prefill_tokens,
         }
@@ -163,7 +165,9 @@ class Lmdeploy(ServerBackend):
             "return_logprob": True,
             "return_routed_experts": self.spec.routes is not None,
         }
-        if image_urls:
+        if image_urls and self._image_options and self.spec.family in _OPTIONS_BESIDE_EACH_IMAGE:
+            body["image_data"] = [{"url": url, **self._image_options} for url in image_urls]
+        elif image_urls:
             body |= {"image_data": list(image_urls), "mm_processor_kwargs": {"image": self._image_options}}
         return Post("/generate", body)
 
@@ -187,7 +191,7 @@ class Lmdeploy(ServerBackend):
         flags = self.planned_flags() | self.options
         limits = [int(flags["session_len"])] if flags.get("session_len") else []
         if blocks := flags.get("num_gpu_blocks"):
-            limits.append((int(blocks) - _SPARE_BLOCKS) * int(flags.get("cache_block_seq_len", _BLOCK_TOKENS)))
+            limits.append((int(blocks) - _SPARE_BLOCKS) * _block_tokens(self.config))
         return ContextLimit(min(limits), min(limits) - 1) if limits else None
 
     def is_too_long(self, rejection: str) -> bool:
@@ -214,6 +218,10 @@ class Lmdeploy(ServerBackend):
         if isinstance(merged["hf_overrides"], Mapping):
             merged["hf_overrides"] = settings["hf_overrides"] | merged["hf_overrides"]
         return merged
+
+
+def _block_tokens(config: EngineConfig) -> int:
+    return int(config.flags.get("cache_block_seq_len") or _BLOCK_TOKENS)
 
 
 def _most_running(config: EngineConfig) -> int:
