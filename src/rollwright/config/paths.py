@@ -11,6 +11,7 @@ from rollwright.core.errors import InputError
 from rollwright.core.section import Section, given
 from rollwright.data.config import is_named
 from rollwright.models.config import TEMPLATE_SUFFIXES, is_jinja
+from rollwright.rewards.builtins import BUILTINS
 
 _FOLDERS = ("out", "media_root", "replay")
 _DATA = ("path", "data")
@@ -54,6 +55,10 @@ def anchor(key: str, value: Any, home: Path) -> Any:
     if key in _MODELS:
         folder = _absolute(text, home)
         return folder if os.path.isdir(folder) else text  # noqa: PTH112
+    if key == "reward.name" and text not in BUILTINS:
+        folder = _absolute(text, home)
+        if os.path.isfile(f"{folder}/config.json"):  # noqa: PTH113
+            return folder
     return _function(value, home) if key in _FUNCTIONS else value
 
 

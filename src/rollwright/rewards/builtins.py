@@ -1,5 +1,6 @@
 """The built-in rewards: where each is, and what it needs of a row. They are imported only when they are used."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,8 @@ class Builtin:
     is_remote: bool = False
     wrong: float = 0.0
     """The score of a wrong answer."""
+    gives_accuracy: bool = True
+    """If not, no score of it says that a response is right, not even a 1."""
 
 
 def _of_label(read: Callable[[Any], object]) -> Callable[[Prompt], object]:
@@ -42,4 +45,18 @@ BUILTINS = {
     "reasoning_gym": Builtin("gym:reasoning_gym"),
     "remote": Builtin("remote:Remote", is_remote=True),
     "judge": Builtin("remote:Judge", is_remote=True),
+    "rank": Builtin("remote:Rank", is_remote=True, gives_accuracy=False),
 }
+REWARD_MODEL = Builtin("reward_model:RewardModelOptions", gives_accuracy=False)
+"""It has no name of its own, and stands for any name that `names_a_model`."""
+
+
+def names_a_model(name: str) -> bool:
+    """`org/model` or a folder's path. A bare word is not one, so that a mistyped built-in never reaches the hub."""
+    return "/" in name and (not (":" in name or name.endswith(".py")) or os.path.isdir(name))  # noqa: PTH112
+
+
+def builtin_of(name: object) -> Builtin | None:
+    if not isinstance(name, str):
+        return None
+    return REWARD_MODEL if names_a_model(name) else BUILTINS.get(name)

@@ -60,6 +60,14 @@ class Call:
         except (ValueError, TypeError, OverflowError, RecursionError) as error:
             raise CallFailed(f"The result is no reward: {error}.") from None
 
+    def read_each(self, result: Any) -> list[Reward | CallFailed | None]:
+        """As `read`, but a built-in may give a `CallFailed` for one rollout of a group, and still score the others."""
+        listed = result if isinstance(result, list) and self.size is not None else []
+        failures = {index: each for index, each in enumerate(listed) if isinstance(each, CallFailed)}
+        if failures:
+            result = [None if index in failures else each for index, each in enumerate(listed)]
+        return [failures.get(index, reward) for index, reward in enumerate(self.read(result))]
+
 
 def _to_reward(result: object, score_key: str, noted: Mapping[str, Any] | None = None) -> Reward:
     """Its parts are reduced to what JSON can hold, and to a size that a run can store for every rollout."""

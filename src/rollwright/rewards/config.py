@@ -14,24 +14,27 @@ class Grading(Section):
     """One reward function. A bare name stands for a table with only that."""
 
     name: Function | None = None
-    """A built-in such as `math`, or `file.py:function`, or `package.module:function`. From Python, also a callable."""
+    """A built-in such as `math`, or `file.py:function`, or `package.module:function`, or a reward model's folder or
+    its name on the hub. From Python, also a callable."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """A built-in's settings, or further keyword arguments for your own function."""
+    """A built-in's or a reward model's settings, or further keyword arguments for your own function."""
     strict: bool = False
     r"""For `math` and its kin: only an answer in `\boxed{}` or after `####` counts."""
     convention: ConventionName = "auto"
     """How your function is called. `auto` tells by its arguments."""
     completions: Literal["auto", "messages", "text"] = "auto"
-    """What a TRL function gets as prompts and completions. `auto` is TRL's rule: messages if the prompt is messages."""
+    """What a TRL function or a reward model gets as prompts and completions. `auto` is TRL's rule: messages if the
+    prompt is messages."""
     on_error: dict[str, float] = Field(default_factory=dict)
     """Scores for exceptions, by their class's name, such as `{JSONDecodeError = 0}`. Any other is a failure."""
     timeout: Annotated[float | None, MayChange] = Field(default=None, gt=0)
-    """Seconds for one call, not counting its wait for a turn. Unset: 10 for a built-in, 900 for `remote` and
-    `judge`, 120 for your own."""
+    """Seconds for one call, not counting its wait for a turn. Unset: 10 for a built-in, 900 for `remote`,
+    `judge`, `rank` and a reward model, 120 for your own."""
     memory_gb: Annotated[float | None, MayChange] = Field(default=None, gt=0)
-    """A worker process that holds more is killed. Unset: 2 for a built-in, 8 for your own."""
+    """A worker process that holds more is killed. Unset: 2 for a built-in, 8 for your own, and no limit for a
+    reward model."""
     workers: Annotated[int | None, MayChange] = Field(default=None, ge=1)
-    """Calls at once. Unset: 2, or 64 for an async function."""
+    """Calls at once. Unset: 2, or 64 for an async function. A reward model always takes one at a time."""
 
     @model_validator(mode="before")
     @classmethod

@@ -2,9 +2,11 @@
 
 import asyncio
 import inspect
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -12,9 +14,10 @@ import cloudpickle
 from rollwright.core.errors import CallFailed, InputError, NoAnswerError, RolloutError, suggest
 from rollwright.core.redaction import masked, remember
 from rollwright.core.types import Prompt, Reward, Rollout
-from rollwright.rewards.builtins import BUILTINS
+from rollwright.rewards.builtins import REWARD_MODEL, builtin_of
 from rollwright.rewards.config import Grading
 from rollwright.rewards.conventions import CONVENTIONS, CallInputs, infer_convention
+from rollwright.rewards.graders.reward_model import RewardModel
 from rollwright.rewards.loading import load_function, load_in_worker
 from rollwright.rewards.on_error import ErrorScores
 from rollwright.rewards.own_arguments import columns_meant
@@ -37,15 +40,24 @@ class Grader:
         name = config.name
         assert name is not None
         self._config = config
-        self._builtin = builtin = BUILTINS.get(name) if isinstance(name, str) else None
+        self._builtin = builtin = builtin_of(name)
+        self._is_model = builtin is REWARD_MODEL
         remember(config.options)
         self._settings = options = config.options | ({"strict": True} if config.strict else {})
+        if self._is_model and config.completions != "auto":
+            options["completions"] = config.completions
         self.function = function = load_function(name, options) if isinstance(name, str) else name
         self.name = name.rpartition(":")[2] if isinstance(name, str) else name_of(name)
         self._code = "built in" if builtin else code_fingerprint(function)
+        self.place = ""
+        """Where it runs, if that is a choice of the user's."""
+        if isinstance(function, RewardModel):
+            self.name, self.place = Path(str(name)).name, function.device
+            self._code = f"the reward model with the hash {function.verify()}"
         self.is_own = builtin is None
         self.is_remote = builtin is not None and builtin.is_remote
-        self.is_local_builtin = not (self.is_own or self.is_remote)
+        self.is_local_builtin = not (self.is_own or self.is_remote or self._is_model)
+        self.gives_accuracy = builtin is None or builtin.gives_accuracy
 
         self._parameters = Parameters(function)
         self._options = {} if builtin else options
@@ -89,8 +101,10 @@ class Grader:
                     f"and cannot be copied there ({error}). Give it by name, as file.py:function."
                 ) from error
             load = partial(load_in_worker, source, self._settings, self._is_slimes)
-            memory_gb = config.memory_gb or (8.0 if self.is_own else 2.0)
-            self._workers = WorkerPool(load, f"reward {self.name}", self._limits, config.workers or 2, memory_gb)
+            limits, size, memory_gb = self._limits, config.workers or 2, 8.0 if self.is_own else 2.0
+            if self._is_model:  # it is held once, and a cancelled call may finish, or it would have to be loaded again
+                limits, size, memory_gb = replace(limits, grace=math.inf), 1, math.inf
+            self._workers = WorkerPool(load, f"reward {self.name}", limits, size, config.memory_gb or memory_gb)
 
     def check(self, prompt: Prompt) -> None:
         """Refuse, before any training, a row that could never be scored."""
@@ -127,11 +141,11 @@ class Grader:
         except CallFailed as failure:
             if may_need_messages and _ERRORS_OF_TEXT.intersection(failure.kinds):
                 await self._refuse_if_messages_work(inputs, failure)
-            return [self._score_failure(failure)] * len(rollouts)
+            return [self._finish(failure)] * len(rollouts)
         if may_need_messages:  # it may have caught its own exception
             self._probes_left = 0 if _varies(rewards) or not _mentions_content(self.function) else self._probes_left - 1
             await self._refuse_if_messages_work(inputs, None)
-        return rewards
+        return [each and self._finish(each) for each in rewards]
 
     async def close(self) -> None:
         if self._workers is not None:
@@ -146,17 +160,24 @@ class Grader:
         function = self._parameters, self._options
         return CallInputs(prompt, rollouts, *function, total_steps, self.is_own, self._completions, self._is_trls)
 
-    async def _call(self, inputs: CallInputs) -> list[Reward | None]:
+    async def _call(self, inputs: CallInputs) -> list[Reward | CallFailed | None]:
         call = self.convention.make_call(inputs)
         if self._workers is None:
             try:
                 async with self._turns:
                     with limited_printing():
-                        return call.read(await self._executor.call(*call.args, **call.kwargs))
+                        return call.read_each(await self._executor.call(*call.args, **call.kwargs))
             except NeedsMainThread:  # each worker has one
                 self.use_workers()
         assert self._workers is not None
         return list(await self._workers.call(call))
+
+    def _finish(self, result: Reward | CallFailed) -> Reward | CallFailed:
+        if isinstance(result, CallFailed):
+            result = self._score_failure(result)
+        if isinstance(result, Reward) and not self.gives_accuracy:
+            return Reward(result.score, {**result.parts, "accuracy": None})
+        return result
 
     def _score_failure(self, failure: CallFailed) -> Reward | CallFailed:
         score = self._on_error.score(failure.kinds)
@@ -212,8 +233,8 @@ class Grader:
             )
 
 
-def _varies(rewards: Sequence[Reward | None]) -> bool:
-    return len({each and each.score for each in rewards}) > 1
+def _varies(rewards: Sequence[Reward | CallFailed | None]) -> bool:
+    return len({each.score if isinstance(each, Reward) else None for each in rewards}) > 1
 
 
 def _mentions_content(function: Any) -> bool:

@@ -11,17 +11,18 @@ import cloudpickle
 from pydantic import ValidationError
 
 from rollwright.core.errors import InputError, suggest
-from rollwright.rewards.builtins import BUILTINS
+from rollwright.rewards.builtins import BUILTINS, REWARD_MODEL, builtin_of
 from rollwright.rewards.call import Call
+from rollwright.rewards.graders.reward_model import RewardModel
 from rollwright.rewards.slime import stand_in_for_slime
 from rollwright.runtime.plugins import Parameters, load_plugin
 
 
 def load_function(name: str, options: Mapping[str, Any]) -> Callable[..., Any]:
     """A built-in comes with its `options` set. A user's function is given them with each call."""
-    if name in BUILTINS:
-        builtin = load_plugin(f"rollwright.rewards.graders.{BUILTINS[name].location}", "reward")
-        return _configured(name, builtin, options)
+    if (builtin := builtin_of(name)) is not None:
+        configured = _configured(name, load_plugin(f"rollwright.rewards.graders.{builtin.location}", "reward"), options)
+        return RewardModel(name, configured) if builtin is REWARD_MODEL else configured  # type: ignore[no-any-return]
     try:
         return load_plugin(name, "reward", BUILTINS)
     except InputError as error:
@@ -36,18 +37,20 @@ def load_in_worker(source: str | bytes, options: Mapping[str, Any], is_slimes: b
     if is_slimes:
         stand_in_for_slime()
     function = load_function(source, options) if isinstance(source, str) else cloudpickle.loads(source)
+    if isinstance(function, RewardModel):  # now, so that loading does not count towards a call's timeout
+        function.load()
     runner = asyncio.Runner()
 
     def answer(call: Call) -> object:
         result = function(*call.args, **call.kwargs)
         if inspect.iscoroutine(result):  # from a lambda or a decorator
             result = runner.run(result, context=contextvars.copy_context())
-        return call.read(result)
+        return call.read_each(result)
 
     return answer
 
 
-def _configured(name: str, builtin: Any, options: Mapping[str, Any]) -> Callable[..., Any]:
+def _configured(name: str, builtin: Any, options: Mapping[str, Any]) -> Any:
     if hasattr(builtin, "model_fields"):
         known = [field.alias or key for key, field in builtin.model_fields.items()]
     else:

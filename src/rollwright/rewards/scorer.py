@@ -38,7 +38,8 @@ class RewardScorer:
     def describe(self) -> Iterator[str]:
         for source, grader in self._graders():
             called = f", called {grader.convention.title}" if grader.convention.title else ""
-            yield f"{grader.name}{called}" + (f", for {source}" if source else "")
+            place = f", on {grader.place}" if grader.place else ""
+            yield f"{grader.name}{called}{place}" + (f", for {source}" if source else "")
 
     def describe_accuracy(self) -> Iterator[str]:
         for source, each in self._sums():
@@ -117,10 +118,18 @@ class _Sum:
         self.names = [
             f"{name}_{names[: at + 1].count(name)}" if name in names[:at] else name for at, name in enumerate(names)
         ]
+        for part, grader in zip(self._parts, self.graders, strict=False):
+            if part.is_accuracy and not grader.gives_accuracy:
+                raise InputError(
+                    f"The part {grader.name} has is_accuracy, but its score does not say whether a response is right. "
+                    "Take that key out."
+                )
         self._accuracy = AccuracyRule(self._parts, self.names, [each.is_local_builtin for each in self.graders])
         self._checks_form = config.name in FORMAT_CHECKS
 
     def describe_accuracy(self) -> str:
+        if self.graders and not any(each.gives_accuracy for each in self.graders):
+            return "none from the reward, whose scores only compare responses"
         if len(self._parts) > 1 or any(part.is_accuracy for part in self._parts):
             return self._accuracy.describe()
         if self.graders and self.graders[0].is_local_builtin:
