@@ -47,7 +47,7 @@ BUILTINS = {
     "judge": Builtin("remote:Judge", is_remote=True),
     "rank": Builtin("remote:Rank", is_remote=True, gives_accuracy=False),
 }
-REWARD_MODEL = Builtin("reward_model:RewardModelOptions", gives_accuracy=False)
+REWARD_MODEL = Builtin("reward_model:RewardModel", gives_accuracy=False)
 """It has no name of its own, and stands for any name that `names_a_model`."""
 
 

@@ -13,16 +13,19 @@ from pydantic import ValidationError
 from rollwright.core.errors import InputError, suggest
 from rollwright.rewards.builtins import BUILTINS, REWARD_MODEL, builtin_of
 from rollwright.rewards.call import Call
-from rollwright.rewards.graders.reward_model import RewardModel
 from rollwright.rewards.slime import stand_in_for_slime
 from rollwright.runtime.plugins import Parameters, load_plugin
 
 
 def load_function(name: str, options: Mapping[str, Any]) -> Callable[..., Any]:
     """A built-in comes with its `options` set. A user's function is given them with each call."""
-    if (builtin := builtin_of(name)) is not None:
-        configured = _configured(name, load_plugin(f"rollwright.rewards.graders.{builtin.location}", "reward"), options)
-        return RewardModel(name, configured) if builtin is REWARD_MODEL else configured  # type: ignore[no-any-return]
+    if builtin_of(name) is REWARD_MODEL:  # the workers of other rewards start sooner without this import
+        from rollwright.rewards.graders.reward_model import RewardModel, RewardModelOptions
+
+        return RewardModel(name, _configured(name, RewardModelOptions, options))
+    if name in BUILTINS:
+        builtin = load_plugin(f"rollwright.rewards.graders.{BUILTINS[name].location}", "reward")
+        return _configured(name, builtin, options)  # type: ignore[no-any-return]
     try:
         return load_plugin(name, "reward", BUILTINS)
     except InputError as error:
@@ -36,8 +39,8 @@ def load_in_worker(source: str | bytes, options: Mapping[str, Any], is_slimes: b
     """Return what answers calls in a worker process. `source` is the function's name, or its pickle."""
     if is_slimes:
         stand_in_for_slime()
-    function = load_function(source, options) if isinstance(source, str) else cloudpickle.loads(source)
-    if isinstance(function, RewardModel):  # now, so that loading does not count towards a call's timeout
+    function: Any = load_function(source, options) if isinstance(source, str) else cloudpickle.loads(source)
+    if builtin_of(source) is REWARD_MODEL:  # now, so that loading does not count towards a call's timeout
         function.load()
     runner = asyncio.Runner()
 
