@@ -61,6 +61,28 @@ def written(folder, steps, **config):
     return folder
 
 
+def supervised(folder, steps):
+    """A supervised run. In each step the first row has one turn, and the second several."""
+    begin(folder, algorithm={"preset": "sft"})
+    given = {"reward": None, "label": None, "logprobs": None, "versions": None}
+    turns = [{"role": role, "content": f"{role} {at}"} for at, role in enumerate(["user", "assistant"] * 2)]
+    agent = {"conversations": [turns], "replies": [[0, 1, 0, 1]], "counts": {"turns": 2}, "response": "assistant 3"}
+    append(folder / "eval.jsonl", {"step": 0, "dataset": "holdout", "prompts": 20, "loss": 2.5})
+    for step in range(1, steps + 1):
+        rows = rollout(2 * step, 0, **given), rollout(2 * step + 1, 0, **given, **agent, prompt=turns[:1])
+        append(folder / f"rollouts/train_rollout_{step}.jsonl", *rows)
+        metrics = {"loss": 2 / step, "policy/entropy": 1, "response/mean_length": 2, "optim/lr": 1e-4}
+        metrics |= {"time/step": 2, "time/learn": 1.5, "groups/drawn": 2 * step, "groups/trained": 2 * step}
+        append(folder / "metrics.jsonl", {"step": step, **metrics})
+    append(folder / "eval.jsonl", {"step": steps, "dataset": "holdout", "prompts": 20, "loss": 0.75})
+    return folder
+
+
+def evaluate(folder, step, dataset="holdout", **metrics):
+    append(folder / "eval.jsonl", {"step": step, "dataset": dataset, "prompts": 24, **metrics})
+    append(folder / f"rollouts/eval_rollout_{step}.jsonl", rollout(0, 0, dataset=dataset, response=f"{dataset} {step}"))
+
+
 class Viewer:
     def __init__(self, address):
         self.address = address

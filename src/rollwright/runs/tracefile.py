@@ -27,9 +27,11 @@ class TraceWriter:
         """The pid of each process, and the tid of each of its tracks."""
         self._rows: list[tuple[float, int]] = []
         """A heap of when each row of rollouts is free again, and its number."""
+        self._resumed_step: int | None = None
 
     def roll_back(self, step: int) -> None:
         """Drop what came after `step`, and whatever a kill left half written."""
+        self._resumed_step = step
         self.path.touch()
         with self.path.open("r+b") as file:
             head = file.readline()
@@ -43,8 +45,10 @@ class TraceWriter:
 
     def write(self, step: int, spans: Sequence[Span]) -> None:
         if not self.path.exists():
-            self.roll_back(step)
-        lines = b"".join(b",%b\n" % to_compact_json({"step": step, **event}) for event in self._events(spans))
+            self.roll_back(-1)
+        # The start of a resume is filed under its checkpoint's step, which may have ended days before.
+        head = {"step": step, "resumed": True} if step == self._resumed_step else {"step": step}
+        lines = b"".join(b",%b\n" % to_compact_json({**head, **event}) for event in self._events(spans))
         with self.path.open("r+b") as file:
             file.seek(-len(_FOOT), os.SEEK_END)
             file.write(lines + _FOOT)
@@ -78,10 +82,15 @@ class TraceWriter:
         return row
 
 
-def read_step(folder: Path, step: int) -> list[Span]:
-    """Read the spans that ended in a step, or in the evaluation and the checkpoint after it. Step 0 is the start."""
+def read_step(folder: Path, step: int, *, with_resumes: bool = True) -> list[Span]:
+    """Read the spans that ended in a step, or in the evaluation and the checkpoint after it. Step 0 is the start.
+
+    `with_resumes` includes those of a resume from this step's checkpoint, up to its first step.
+    """
     spans = []
     for event in rows_of_step(folder / FILE, step):
+        if event.get("resumed") and not with_resumes:
+            continue
         with suppress(KeyError, TypeError):  # it is damaged, or only names a row
             args, start = event["args"], event["ts"] / 1e6
             track, process = args.pop("track"), args.pop("process")

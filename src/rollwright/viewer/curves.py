@@ -20,7 +20,7 @@ def read_curves(run: Run) -> dict[str, Any]:
         held_out[str(row.get("dataset"))].append(row)
     return {
         "train": _downsample(read_rows(run.file("metrics.jsonl")), run.status()["step"]),
-        "held_out": {dataset: _downsample(rows, len(rows)) for dataset, rows in held_out.items()},
+        "held_out": {name: _downsample(rows, len(rows)) | {"latest": rows[-1]} for name, rows in held_out.items()},
     }
 
 
@@ -39,4 +39,5 @@ def _downsample(rows: Iterable[Row], count: int) -> dict[str, Any]:
             points[name][len(steps)] = max(values) if _KEEPS_LARGEST.search(name) else sum(values) / len(values)
         steps.append(merged[-1]["step"])
     series = {name: [values.get(point) for point in range(len(steps))] for name, values in points.items()}
+    series.pop("change_since", None)  # it names a step
     return {"steps": steps, "width": width, "series": series}

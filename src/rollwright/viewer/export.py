@@ -89,6 +89,8 @@ def _add_groups(answers: dict[str, Any], run: Run, kind: str, step: int, room: i
                 room -= size
                 answers |= added
                 summaries.append(groups.summarize(group))
+                if kind != "eval":  # a timeline may show the group in an earlier step than it ended in
+                    answers[f"place {groups.group_key(group[0])}"] = {"kind": kind, "step": step}
                 followed = f"follow {group[0]['prompt_id']} {dataset}".rstrip()
                 answers.setdefault(followed, {"visits": []})["visits"].append(visit)
     return fitted

@@ -9,11 +9,11 @@ from rollwright.runs.jsonl import Row, read_rows
 from rollwright.runs.logs import PER_TOKEN
 from rollwright.viewer.ledger import rollout_file_of
 from rollwright.viewer.run import Run
+from rollwright.viewer.search import matches
 from rollwright.viewer.tokens import load_tokenizer, token_texts
 
 T = TypeVar("T")
 _MAX_VISITS = 24
-_SEARCHED = ("prompt_id", "prompt", "label", "response", "conversations", "error")
 
 
 def read_groups(run: Run, kind: str, step: int, containing: str = '"rollout_id": ') -> Iterator[list[Row]]:
@@ -32,30 +32,38 @@ def find_group(run: Run, kind: str, step: int, key: str) -> list[Row]:
     return next((group for group in candidates if group_key(group[0]) == key), [])
 
 
-def summarize(group: Sequence[Row], search: str = "") -> Row:
+def summarize(group: Sequence[Row], search: str = "", *, only_written: bool = False) -> Row:
     """Describe a group for the list of a step's groups. `found` says whether a rollout holds the text `search`."""
     rollouts = [
         {
             "score": _score(row),
             "length": len(row["response_ids"]),
             "truncated": row["finish_reason"] == "length",
-            "versions": len(set(row["versions"])),
+            "versions": len(set(row["versions"] or ())),
             "tool_calls": row.get("counts", {}).get("tool_calls", 0),
-            "found": not search or _contains([row.get(name) for name in _SEARCHED], search.lower()),
+            "found": not search or matches(row, search, only_written=only_written),
         }
         for row in group
     ]
-    opening = _last_text(group[0]["prompt"])[:160]
-    return {"key": group_key(group[0]), "prompt_id": group[0]["prompt_id"], "opening": opening, "rollouts": rollouts}
+    return {
+        "key": group_key(group[0]),
+        "dataset": group[0].get("dataset"),
+        "prompt_id": group[0]["prompt_id"],
+        "opening": _last_text(group[0]["prompt"])[:160],
+        "is_demonstration": _is_demonstration(group[0]),
+        "rollouts": rollouts,
+    }
 
 
 def without_tokens(row: Row) -> Row:
     kept = {name: value for name, value in row.items() if name not in PER_TOKEN}
-    return kept | {"length": len(row["response_ids"])}
+    return kept | {"length": len(row["response_ids"]), "is_demonstration": _is_demonstration(row)}
 
 
 def with_tokens(run: Run, row: Row) -> Row:
-    """Return a rollout with the text, the logprob and the version of each token."""
+    """Return a rollout with the text, the logprob and the version of each token. A demonstration has none."""
+    if _is_demonstration(row):
+        return without_tokens(row)
     path = run.file("tokenizer.json")
     tokenizer = load_tokenizer(path, path.stat().st_mtime) if path else None
     # Each reply is decoded alone, so that a broken character at its end does not take in the start of the next.
@@ -100,21 +108,18 @@ def evenly_spaced(items: Sequence[T], count: int) -> list[T]:
     return [items[round(index * (len(items) - 1) / (count - 1))] for index in range(count)]
 
 
+def _is_demonstration(row: Row) -> bool:
+    """Tell whether a row was given to a supervised run, and so was neither sampled nor scored."""
+    return row["logprobs"] is None
+
+
 def _score(row: Row) -> float | None:
     return row["reward"]["score"] if row["reward"] else None
 
 
 def _last_text(prompt: Any) -> str:
     """Return the text of a plain prompt, or of the last of its messages."""
-    content = prompt[-1].get("content") if isinstance(prompt, list) else prompt
+    content = prompt[-1].get("content") if prompt and isinstance(prompt, list) else prompt
     if isinstance(content, list):
         return " ".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
     return str(content or "")
-
-
-def _contains(value: Any, text: str) -> bool:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list):
-        return any(_contains(each, text) for each in value)
-    return value is not None and text in str(value).lower()

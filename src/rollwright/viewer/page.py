@@ -9,7 +9,7 @@ from typing import Any
 from rollwright.runs.files import to_json
 
 _STYLES = ("vendor/uPlot.min.css", "page.css")
-_SCRIPTS = ("dom", "source", "chart", "curves", "rollout", "groups", "follow", "ledger", "timeline", "app")
+_SCRIPTS = ("dom", "source", "chart", "curves", "rollout", "search", "groups", "follow", "ledger", "timeline", "app")
 """They share one scope, in this order."""
 
 

@@ -41,13 +41,11 @@ class Run:
         config = self.record().get("config", {})
         recent = last_rows(self.file("metrics.jsonl"), advice.WINDOW)
         latest = recent[-1] if recent else {}
-        batches = config.get("batches", {})
-        mode = "sample-only" if batches.get("sample_only") else None
         last_heartbeat, _ = self._stat(lock.HOLDER_FILE)
         return {
             "name": self.name,
             "model": config.get("model", {}).get("name", "").rpartition("/")[2],
-            "mode": "replay" if batches.get("replay") else mode,
+            "mode": _mode(config),
             "step": latest.get("step", 0),
             "steps": config.get("steps"),
             "training": time.time() - last_heartbeat < 6 * lock.HEARTBEAT_SECONDS,
@@ -73,6 +71,16 @@ class Run:
             if path := self.file(name):
                 return path.stat().st_mtime, path.stat().st_size
         return 0, 0
+
+
+def _mode(config: dict[str, Any]) -> str | None:
+    """Name the kind of run, unless it is a whole RL run."""
+    batches = config.get("batches", {})
+    if config.get("algorithm", {}).get("preset") == "sft":
+        return "supervised"
+    if batches.get("replay"):
+        return "replay"
+    return "sample-only" if batches.get("sample_only") else None
 
 
 def open_runs(folders: Sequence[Path]) -> list[Run]:

@@ -106,7 +106,8 @@ def _read(run: Run, route: str, query: Query) -> object:
             return run.stored_steps()
         case "groups":
             stored = groups.read_groups(run, _kind(query), _integer(query, "step"))
-            return [groups.summarize(group, query.get("search", "")) for group in stored]
+            search, only_written = query.get("search", ""), query.get("scope") == "model"
+            return [groups.summarize(group, search, only_written=only_written) for group in stored]
         case "group":
             rows = groups.find_group(run, _kind(query), _integer(query, "step"), query.get("key", ""))
             return [groups.with_tokens(run, row) if "tokens" in query else groups.without_tokens(row) for row in rows]

@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from rollwright.runs import tracefile
+from rollwright.runs.jsonl import rows_of_step
 from rollwright.runtime.trace import Span
 from rollwright.viewer.run import Run
 
@@ -13,7 +14,7 @@ _ROLLOUT = re.compile(r"(rollout|evaluation) (\d+)\.(\d+)( of .*)?", re.DOTALL)
 
 def read_timeline(run: Run, step: int, max_rollouts: int = 4096) -> dict[str, Any]:
     """Times are in seconds from the step's start. A rollout that was held over has spans from before that."""
-    spans = tracefile.read_step(run.folder, step) if run.file(tracefile.FILE) else []
+    spans = tracefile.read_step(run.folder, step, with_resumes=False) if run.file(tracefile.FILE) else []
     tracks: defaultdict[str, list[Span]] = defaultdict(list)
     for each in sorted(spans, key=lambda span: (span.start, -span.end)):  # so that a nested one is drawn on top
         tracks[each.track].append(each)
@@ -26,6 +27,7 @@ def read_timeline(run: Run, step: int, max_rollouts: int = 4096) -> dict[str, An
     rollouts = sorted(filter(None, map(_ROLLOUT.fullmatch, tracks)), key=_order)
     phases = [track for track in tracks if not _ROLLOUT.fullmatch(track)]
     return {
+        "step_seconds": next(rows_of_step(run.file("metrics.jsonl"), step), {}).get("time/step"),
         "phases": [row(track) for track in sorted(phases, key=lambda track: (track != "loop", track))],
         "rollouts": [row(match[0]) for match in rollouts[:max_rollouts]],
         "rollouts_left_out": max(0, len(rollouts) - max_rollouts),

@@ -18,20 +18,30 @@ let current = {};
 let renders = 0;
 let trouble = null;
 
+const inAddress = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+const runNamed = (name) => statuses.findIndex((each) => each.name === name);
+
+/** The address names its run, since the folders may come in another order next time. Here `run` is its index. */
 function readState() {
-  const state = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
-  return { ...state, view: VIEWS.has(state.view) ? state.view : "curves", run: statuses[state.run] ? +state.run : 0 };
+  const state = inAddress();
+  return { ...state, view: VIEWS.has(state.view) ? state.view : "curves", run: Math.max(0, runNamed(state.run)) };
 }
 
 function go(changes) {
   const state = readState();
   if (!changes.view) state.step = current.step ?? state.step; // the step on show stays, though later ones have come
-  if ("step" in changes || "run" in changes) state.group = null;
+  if ("step" in changes || "run" in changes) state.group = state.times = null;
   Object.assign(state, changes);
+  state.run = statuses[state.run].name;
   const kept = Object.entries(state).filter(([, value]) => value != null && value !== "");
-  history.pushState(null, "", `#${new URLSearchParams(kept)}`);
+  const address = new URLSearchParams(kept);
+  address.sort();
+  if (`#${address}` !== location.hash) history.pushState(null, "", `#${address}`);
   render();
 }
+
+/** Opens a step's groups from another view. An earlier search or filter might hide them, and is cleared. */
+const openGroups = (place) => go({ view: "groups", search: null, filter: null, set: null, ...place });
 
 function livePicker(steps, step, pick, stepsNow) {
   const node = h("span", stepPicker(steps, step, pick));
@@ -77,6 +87,10 @@ function drawFrame() {
   const notes = statuses
     .filter((each) => each.left_out)
     .map(({ name, left_out }) => h("p.note", h("b", `${name}: `), left_out));
+  const named = inAddress().run;
+  if (named && runNamed(named) < 0 && state.view !== "curves") {
+    notes.push(h("p.note", `The address names the run ${named}, which is not open. This is ${statuses[0].name}.`));
+  }
   const lost = trouble ? [h("p.warning", `This page is no longer live, and keeps trying. ${trouble}`)] : [];
   document.title = visible(`${statuses.map((each) => each.name).join(", ")} – Rollwright`);
   keepingPlace(() => {
@@ -108,9 +122,11 @@ async function render() {
 async function poll() {
   const before = JSON.stringify([statuses, trouble]);
   try {
-    // Drawing anew would close a list that is open, so the news waits.
+    const news = await source.statuses();
+    // Drawing anew would close a list that is open, or swallow a click or a drag, so the news waits.
     const isChoosing = CSS.supports("selector(:open)") && document.querySelector("select:open");
-    if (!isChoosing) [statuses, trouble] = [await source.statuses(), null];
+    const isBusy = isChoosing || document.body.matches(":active");
+    if (!isBusy || !statuses.length) [statuses, trouble] = [news, null];
     if (JSON.stringify([statuses, trouble]) !== before) {
       drawFrame();
       await (current.refresh?.(statuses) ?? render());

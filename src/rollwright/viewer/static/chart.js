@@ -3,8 +3,9 @@
 const CHART_HEIGHT = 170;
 const SYNC = { key: "steps", filters: { pub: (type) => type === "mousemove" } };
 const charts = new Set();
-let zoomedTo = null;
+const POINT_REACH = 8;
 
+const zoomedTo = () => rangeOf(inAddress().zoom);
 const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(name);
 
 /** A moving mean of the points on both sides, so that it does not lag. */
@@ -28,35 +29,61 @@ function barStyle({ color, steps }) {
   return { stroke: color, fill: color, width: 0, paths, points: { show: false } };
 }
 
-/** Each line has a label, a color, steps and values, and may have a dash. */
+/** The line's step that is nearest to a click, and how far the click is from the line. A click on a point wins. */
+function nearestOnLine(plot, values, { offsetX, offsetY }) {
+  const points = plot.data[0].flatMap((step, at) =>
+    isNumber(values[at]) ? [{ step, x: plot.valToPos(step, "x"), y: plot.valToPos(values[at], "y") }] : [],
+  );
+  if (!points.length) return { distance: Infinity };
+  const left = points.findLast(({ x }) => x <= offsetX) ?? points[0];
+  const right = points.find(({ x }) => x > offsetX) ?? left;
+  const share = left === right ? 0 : (offsetX - left.x) / (right.x - left.x);
+  const point = share < 0.5 ? left : right;
+  const toPoint = Math.hypot(point.x - offsetX, point.y - offsetY);
+  const toLine = left === right ? toPoint : Math.abs(left.y + share * (right.y - left.y) - offsetY);
+  return { step: point.step, distance: toPoint < POINT_REACH ? toPoint - POINT_REACH : Math.min(toPoint, toLine) };
+}
+
+/** Each line has a label, a color, steps and values, and may have a dash. `onPick` takes a step and its line. */
 function chart(title, lines, { format = plain, smooth = false, bars = false, fromZero = bars, onPick } = {}) {
   const [steps, ...columns] = uPlot.join(lines.map((line) => [line.steps, line.values]));
+  const reaches = lines.map((line) => (smooth ? Math.floor(line.steps.length / 40) : 0));
+  const curves = columns.map((column, at) => (reaches[at] ? smoothed(column, reaches[at]) : column));
   const drawn = bars
     ? stackedUp(columns)
         .map((values, at) => [barStyle(lines[at]), values])
         .reverse()
     : lines.flatMap((line, at) => {
-        const reach = smooth ? Math.floor(line.steps.length / 40) : 0;
-        const main = [lineStyle(line), reach ? smoothed(columns[at], reach) : columns[at]];
-        return reach ? [[lineStyle(line, true), columns[at]], main] : [main];
+        const main = [lineStyle(line), curves[at]];
+        return reaches[at] ? [[lineStyle(line, true), columns[at]], main] : [main];
       });
 
-  const [where, readings] = [h("span.where"), lines.map(() => h("b"))];
-  function readOut(at) {
-    where.textContent = `step ${steps[at ?? steps.length - 1]}`;
+  function pick(plot, event) {
+    const near = lines.map((line, at) => ({ line, ...nearestOnLine(plot, curves[at], event) }));
+    const { step, line } = near.reduce((a, b) => (b.distance < a.distance ? b : a));
+    if (step != null) onPick?.(step, line);
+  }
+
+  const [where, readings, earlier] = [h("span.where"), lines.map(() => h("b")), lines.map(() => h("span"))];
+  /** With no point under the pointer, each line gives its last value, and its step if that is an earlier one. */
+  function readOut(pointed) {
+    const heading = pointed ?? steps.length - 1;
+    where.textContent = `step ${steps[heading]}`;
     columns.forEach((column, line) => {
-      readings[line].textContent = format(at == null ? column.findLast(isNumber) : column[at]);
+      const at = pointed ?? column.findLastIndex(isNumber);
+      readings[line].textContent = format(column[at]);
+      earlier[line].textContent = at >= 0 && at !== heading ? ` at step ${steps[at]}` : "";
     });
   }
   const legend = lines.map((line, at) => {
     const mark = h("span.mark", { style: { borderColor: line.color, borderTopStyle: line.dash ? "dashed" : "solid" } });
-    return h("span", bars ? swatch(line.color) : mark, line.label, readings[at]);
+    return h("span", bars ? swatch(line.color) : mark, line.label, readings[at], earlier[at]);
   });
 
   const axis = { stroke: themed("--faint"), font: "11px system-ui", ticks: { show: false }, gap: 7 };
   const grid = { stroke: themed("--line"), width: 1 };
   const margin = bars || steps.length === 1 ? 0.6 * (steps[1] - steps[0] || 1) : 0;
-  const whole = [steps[0] - margin, steps.at(-1) + margin];
+  const shown = zoomedTo() ?? [steps[0] - margin, steps.at(-1) + margin];
   const wholeSteps = range(0, 8).flatMap((power) => [1, 2, 5].map((each) => each * 10 ** power));
   const options = {
     height: CHART_HEIGHT,
@@ -64,7 +91,7 @@ function chart(title, lines, { format = plain, smooth = false, bars = false, fro
     legend: { show: false },
     cursor: { y: false, sync: SYNC, drag: { setScale: false, dist: 6 }, points: { show: false } },
     scales: {
-      x: { time: false, range: () => zoomedTo ?? whole },
+      x: { time: false, range: () => shown },
       y: { range: (_, low, high) => verticalRange(low, high, fromZero) },
     },
     axes: [
@@ -86,7 +113,7 @@ function chart(title, lines, { format = plain, smooth = false, bars = false, fro
       if (!width) return;
       if (entry.plot) return entry.plot.setSize({ width, height: CHART_HEIGHT });
       entry.plot = new uPlot({ ...options, width }, [steps, ...drawn.map(([, values]) => values)], holder);
-      entry.plot.over.onclick = () => entry.plot.cursor.idx != null && onPick?.(steps[entry.plot.cursor.idx]);
+      entry.plot.over.onclick = (event) => pick(entry.plot, event);
     },
   );
   entry.watcher.observe(holder);
@@ -105,14 +132,13 @@ function verticalRange(low, high, fromZero) {
 function zoomToSelection(plot) {
   const { left, width } = plot.select;
   if (width < 6) return;
-  zoomedTo = [plot.posToVal(left, "x"), plot.posToVal(left + width, "x")];
-  render();
+  go({ zoom: rangeText([plot.posToVal(left, "x"), plot.posToVal(left + width, "x")], 2) });
 }
 
 const zoomControl = () =>
-  zoomedTo
-    ? button("Show all steps", () => ((zoomedTo = null), render()), { id: "unzoom" })
-    : h("span.hint", "Drag across a chart to zoom. Click one to open that step.");
+  zoomedTo()
+    ? button("Show all steps", () => go({ zoom: null }), { id: "unzoom" })
+    : h("span.hint", "Drag across a chart to zoom. Click a line to open its rollouts at that step.");
 
 /** uPlot listens on the window, so a chart that has left the page would otherwise live on. */
 function dropOldCharts() {

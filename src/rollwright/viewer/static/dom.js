@@ -63,10 +63,18 @@ function choice(id, label, options, value, onchange) {
 const nearest = (steps, wanted) =>
   wanted == null ? steps.at(-1) : steps.reduce((a, b) => (Math.abs(b - wanted) <= Math.abs(a - wanted) ? b : a));
 
+/** Reads a zoom as the address has it, such as "2.5_8". */
+function rangeOf(text) {
+  const ends = (text ?? "").split("_").map(Number);
+  return ends.length === 2 && ends.every(Number.isFinite) && ends[0] < ends[1] ? ends : null;
+}
+const rangeText = (ends, decimals) => ends.map((each) => +each.toFixed(decimals)).join("_");
+
 function stepPicker(steps, step, pick) {
   const at = steps.indexOf(step);
-  const typed = (event) => pick(nearest(steps, +event.target.value));
-  const number = h("input", { id: "step", type: "number", value: step, onchange: typed });
+  const number = h("input", { id: "step", type: "number", value: step });
+  // Enter and the arrows pick. If leaving the box did, the page would be drawn anew under the click that left it.
+  number.onchange = () => (number.matches(":focus") ? pick(number.value) : (number.value = step));
   const slider = h("input", { id: "slider", type: "range", ariaLabel: "Step", max: steps.length - 1, value: at });
   slider.oninput = () => (number.value = steps[slider.value]);
   slider.onchange = () => pick(steps[slider.value]);

@@ -8,7 +8,7 @@ async function followView(state, statuses, run) {
   if (!visits.length)
     return { node: empty("No stored step has this prompt. Choose a group, then “Follow over training”.") };
 
-  const open = ({ kind, step, key }) => go({ view: "groups", kind, step, group: key, search: null, filter: null });
+  const open = ({ kind, step, key }) => openGroups({ kind, step, group: key });
   const steps = [...new Set(visits.map((each) => each.step))].sort((a, b) => a - b);
   const at = (step) => visits.filter((each) => each.step === step);
   const line = (label, color, of) => ({ label, color, steps, values: steps.map((step) => mean(at(step).flatMap(of))) });
@@ -28,12 +28,13 @@ async function followView(state, statuses, run) {
       visits.map((each) => each.median),
     ),
     visits.length > 1 &&
+      !visits[0].is_demonstration &&
       h(
         "div.grid.wide",
         chart("Reward on this prompt", [line("mean", colorAt(0), scoresOf)], options),
         chart("Length in tokens", [line("mean", colorAt(1), lengthsOf)], options),
       ),
-    zoomedTo && h("div", zoomControl()),
+    zoomedTo() && h("div", zoomControl()),
     h("p.hint", `${counted(visits.length, "stored group")}, each shown by its median rollout.${left}${advice}`),
     h("div.cards", visits.map(card)),
   );

@@ -30,6 +30,9 @@ const ORDERS = {
   long: ["longest", (group) => -Math.max(...group.rollouts.map((each) => each.length))],
 };
 const optionsOf = (table) => Object.entries(table).map(([value, [text]]) => [value, text]);
+/** The filters and orders that need no reward and no sampling, and so apply to demonstrations. */
+const forDemonstrations = (table) =>
+  Object.fromEntries(Object.entries(table).filter(([value]) => ["", "tools", "long"].includes(value)));
 
 /** Gives a function that draws a group as a dot for each rollout, the fuller the higher its score among all these. */
 function scoreDots(groups) {
@@ -42,7 +45,7 @@ function scoreDots(groups) {
           style: { background: `rgb(31 157 107 / ${(score - low) / (high - low)})` },
         })
       : h("span.dot.failed", { title: "no reward" });
-  return (group) => h("span.dots", group.rollouts.map(dot));
+  return (group) => !group.is_demonstration && h("span.dots", group.rollouts.map(dot));
 }
 
 function groupList(groups, chosen, total) {
@@ -51,7 +54,9 @@ function groupList(groups, chosen, total) {
     h(
       `button.item.${group === chosen ? "chosen" : ""}`,
       { id: `group-${group.key}`, onclick: () => go({ group: group.key }) },
-      h("span.top", dots(group), h("b", plain(mean(scoresOf(group))))),
+      group.is_demonstration
+        ? h("b", counted(group.rollouts[0].length, "token"))
+        : h("span.top", dots(group), h("b", plain(mean(scoresOf(group))))),
       h("span.opening", group.opening || group.prompt_id),
     );
   const more = groups.length > LISTED ? `; the first ${LISTED} are listed` : "";
@@ -63,7 +68,9 @@ function groupList(groups, chosen, total) {
   );
 }
 
-async function groupInFull(run, file, group, shade) {
+async function groupInFull(run, file, group, state) {
+  const isSampled = !group.is_demonstration;
+  const shade = isSampled && state.shade;
   const rows = await source.ask(run, "group", { ...file, key: group.key, ...(shade && { tokens: 1 }) });
   if (!rows.length) return empty("This group is no longer stored.");
   const follow = () => go({ view: "follow", prompt: group.prompt_id, dataset: rows[0].dataset });
@@ -71,20 +78,23 @@ async function groupInFull(run, file, group, shade) {
   const kept = rows
     .filter((_, at) => group.kept[at])
     .sort((a, b) => (b.reward?.score ?? -1e300) - (a.reward?.score ?? -1e300));
-  return h(
+  const node = h(
     "div.group",
-    promptPanel(run, rows, button("Follow over training", follow, { id: "follow" })),
-    h(
-      "div.legend.shades",
-      choice("shade", "Shade tokens by", SHADES, shade, (shade) => go({ shade })),
-      shadeLegend(shade, rows),
-    ),
+    promptPanel(run, rows, isSampled && button("Follow over training", follow, { id: "follow" })),
+    isSampled &&
+      h(
+        "div.legend.shades",
+        choice("shade", "Shade tokens by", SHADES, shade, (shade) => go({ shade })),
+        shadeLegend(shade, rows),
+      ),
     kept.length < rows.length && h("p.hint", `${kept.length} of this group's ${rows.length} rollouts match.`),
     h(
-      "div.cards",
+      isSampled ? "div.cards" : "div",
       kept.map((row) => rolloutCard(run, row, options)),
     ),
   );
+  if (state.search) markMatches(node, state.search, state.scope);
+  return node;
 }
 
 async function groupsView(state, statuses, run) {
@@ -98,41 +108,46 @@ async function groupsView(state, statuses, run) {
       ),
     };
   }
-  const [kind] = kinds.find(([each]) => each === state.kind) ?? kinds[0];
+  const [kind, kindName] = kinds.find(([each]) => each === state.kind) ?? kinds[0];
   const step = nearest(stored[kind], state.step);
-  const search = state.search ?? "";
-  const [[, passes], [, rank]] = [FILTERS[state.filter] ?? FILTERS[""], ORDERS[state.order] ?? ORDERS[""]];
-  const all = await source.ask(run, "groups", { kind, step, search });
+  const { search = "", scope = "" } = state;
+  const all = await source.ask(run, "groups", { kind, step, search, scope });
+  const [filters, orders] = all[0]?.is_demonstration ? [FILTERS, ORDERS].map(forDemonstrations) : [FILTERS, ORDERS];
+  const [[, passes], [, rank]] = [filters[state.filter] ?? filters[""], orders[state.order] ?? orders[""]];
+  const sets = [...new Set(all.map((group) => group.dataset))];
   const groups = all
+    .filter((group) => group.dataset === state.set || !sets.includes(state.set))
     .map((group) => ({ ...group, kept: group.rollouts.map((each) => each.found && passes(each, group)) }))
     .filter((group) => group.kept.includes(true))
     .sort((a, b) => rank(a) - rank(b));
   const isAskedFor = ({ key }) => key === state.group || key.endsWith(`/${state.group}`);
   const chosen = groups.find(isAskedFor) ?? groups[0];
-  const isMissing = state.group && !all.some(isAskedFor);
 
+  // Each control also takes in what has been typed into the search box.
+  const change = (changes) => go({ kind, search: box.value, ...changes });
+  const box = searchBox(search, change);
   // A held-out group keeps its number from one evaluation to the next.
-  const pick = (step) => go({ step, group: kind === "eval" ? chosen?.key : null });
+  const pick = (step) => change({ step, group: kind === "eval" ? chosen?.key : null });
   const picker = livePicker(stored[kind], step, pick, async () => (await source.ask(run, "steps"))[kind]);
-  const onchange = (event) => go({ search: event.target.value });
+  const setOptions = [["", "all sets"], ...sets.map((set) => [set, set])];
   const controls = h(
     "div.controls",
-    choice("kind", "", kinds, kind, (kind) => go({ kind, group: null })),
+    choice("kind", "", kinds, kind, (kind) => change({ kind, set: null, group: null })),
+    sets.length > 1 && choice("set", "", setOptions, state.set, (set) => change({ set, group: null })),
     picker.node,
-    h("input", {
-      id: "search",
-      type: "search",
-      placeholder: "Search this step",
-      value: search,
-      onchange,
-      onsearch: onchange,
-    }),
-    choice("filter", "Show", optionsOf(FILTERS), state.filter, (filter) => go({ filter })),
-    choice("order", "Order", optionsOf(ORDERS), state.order, (order) => go({ order, group: null })),
+    h("span.picker", box, choice("scope", "in", SCOPES, scope, (scope) => change({ scope }))),
+    choice("filter", "Show", optionsOf(filters), state.filter, (filter) => change({ filter })),
+    choice("order", "Order", optionsOf(orders), state.order, (order) => change({ order, group: null })),
   );
+  const askedKind = KINDS.find(([each]) => each === state.kind && each !== kind);
+  const notes = [
+    askedKind && absence(`any ${askedKind[1]} rollouts`, `These are the ${kindName} ones.`),
+    kind === "eval" && state.set && !sets.includes(state.set) && absence(`rollouts of ${state.set}`, ""),
+    otherStepNote(state.step, step),
+    state.group && !all.some(isAskedFor) && absence(`group ${state.group} in this step`, ""),
+  ];
   const body = chosen
-    ? h("div.split", groupList(groups, chosen, all.length), await groupInFull(run, { kind, step }, chosen, state.shade))
+    ? h("div.split", groupList(groups, chosen, all.length), await groupInFull(run, { kind, step }, chosen, state))
     : empty(`No rollout matches, in the ${counted(all.length, "group")} of step ${step}.`);
-  const missing = isMissing && h("p.note.missing", `Group ${state.group} is not among the stored groups of this step.`);
-  return { node: h("div", controls, missing, body), step, refresh: picker.refresh };
+  return { node: h("div", controls, notes, body), step, refresh: picker.refresh };
 }

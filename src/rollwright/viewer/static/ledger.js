@@ -54,7 +54,7 @@ function fateTiles(fates, stored) {
     return h("button.tile", {
       title: visible(`Group ${group_id}, ${prompt_id}: ${fate}${reason ? ` (${reason})` : ""}`),
       disabled: !stored[kind].includes(step),
-      onclick: () => go({ view: "groups", kind, step, group: group_id, search: null, filter: null }),
+      onclick: () => openGroups({ kind, step, group: group_id }),
       style: { background: fateColor(fate) },
     });
   };
@@ -87,7 +87,7 @@ async function ledgerView(state, statuses, run) {
   const controls = h(
     "div.controls",
     stepPicker(steps, step, (step) => go({ step })),
-    zoomedTo && zoomControl(),
+    zoomedTo() && zoomControl(),
   );
   const node = h(
     "div.group",
@@ -99,5 +99,5 @@ async function ledgerView(state, statuses, run) {
       panel("Why groups were dropped, over the whole run", reasonTable(reasons)),
     ),
   );
-  return { node };
+  return { node: h("div", otherStepNote(state.step, step), node) };
 }

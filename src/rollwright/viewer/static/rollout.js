@@ -46,8 +46,8 @@ function contentOf(content) {
   return Array.isArray(content) ? content.map(part).join("\n") : content == null ? "" : asText(content);
 }
 
-/** `tokens`, if given, stand for all that the model wrote in it. */
-function messageOf(message, tokens) {
+/** `isWritten` says that the model wrote it in this rollout. `tokens`, if given, stand for all of it. */
+function messageOf(message, isWritten, tokens) {
   const [content, role] = [contentOf(message?.role ? message.content : message), asText(message?.role ?? "prompt")];
   const call = (each) =>
     h("div.text.call", h("b", asText(each?.function?.name)), " ", asText(each?.function?.arguments));
@@ -58,7 +58,7 @@ function messageOf(message, tokens) {
   ];
   const kind = ["assistant", "tool"].includes(role) ? role : "given";
   return h(
-    `div.message.${kind}`,
+    `div.message.${kind}.${isWritten ? "written" : ""}`,
     h("div.role", role === "tool" && message.name ? `tool: ${asText(message.name)}` : role),
     body,
   );
@@ -75,7 +75,8 @@ function turnsOf(row, shade) {
   return row.conversations.map((messages, segment) => {
     const lengths = row.replies?.[segment] ?? [];
     const shaded = (length) => (shade && length ? tokensOf(row, offset, (offset += length), shade) : null);
-    const drawn = messages.map((message, at) => messageOf(message, shaded(lengths[at])));
+    const isWritten = (message, at) => (row.replies?.length ? lengths[at] > 0 : message?.role === "assistant");
+    const drawn = messages.map((message, at) => messageOf(message, isWritten(message, at), shaded(lengths[at])));
     return [
       row.conversations.length > 1 && h("h4", `Segment ${segment + 1} of ${row.conversations.length}`),
       foldedBefore(drawn, Math.max(0, lengths.findIndex(Boolean))),
@@ -85,8 +86,8 @@ function turnsOf(row, shade) {
 
 function responseOf(row, shade) {
   if (row.conversations?.length && (row.replies || !shade)) return turnsOf(row, shade);
-  if (shade) return tokensOf(row, 0, row.pieces.length, shade);
-  return row.response ? h("div.text", row.response) : h("div.hint", "An empty response.");
+  if (shade) return h("div.written", tokensOf(row, 0, row.pieces.length, shade));
+  return row.response ? h("div.written", h("div.text", row.response)) : h("div.hint", "An empty response.");
 }
 
 function imagesOf(run, names) {
@@ -97,7 +98,7 @@ function imagesOf(run, names) {
 }
 
 /** `baseline` is the group's mean score. `shown` names the images that stand with the prompt. */
-function rolloutCard(run, row, { shade, baseline, shown = row.images ?? [], heading = `Rollout ${row.rollout_id}` }) {
+function rolloutCard(run, row, { shade, baseline, shown = row.images ?? [], heading }) {
   const { score, ...parts } = row.reward ?? {};
   const lead = isNumber(score) && isNumber(baseline) && Math.abs(score - baseline) > 1e-9 ? score - baseline : 0;
   const title = lead ? `${plain(Math.abs(lead))} ${lead > 0 ? "above" : "below"} the group's mean` : "";
@@ -108,12 +109,13 @@ function rolloutCard(run, row, { shade, baseline, shown = row.images ?? [], head
     "article.card",
     h(
       "h3",
-      h(
-        `span.score.${lead > 0 ? "above" : lead < 0 ? "below" : ""}`,
-        { title },
-        isNumber(score) ? plain(score) : "no reward",
-      ),
-      heading,
+      !row.is_demonstration &&
+        h(
+          `span.score.${lead > 0 ? "above" : lead < 0 ? "below" : ""}`,
+          { title },
+          isNumber(score) ? plain(score) : "no reward",
+        ),
+      heading ?? (row.is_demonstration ? "Demonstration" : `Rollout ${row.rollout_id}`),
       h("span.hint", counted(row.length, "token")),
       row.finish_reason !== "stop" && h("span.flag", row.finish_reason === "length" ? "truncated" : row.finish_reason),
     ),
@@ -145,6 +147,6 @@ function promptPanel(run, rows, action) {
       h("div.response", messages ? foldedBefore(messages, messages.length - 1) : h("div.text", asText(prompt))),
     ),
     fate && h("div.facts", h("span.flag", fate), reason && h("span.fact", asText(reason).split("\n").at(-1))),
-    label != null && h("div.facts", h("span.fact", "label ", h("b", asText(label)))),
+    label != null && h("div.facts", h("span.fact", "label ", h("b.label", asText(label)))),
   );
 }

@@ -21,25 +21,28 @@ function serverSource() {
 
 function exportSource() {
   const stored = (run, ...words) => EXPORTED.runs[run][words.join(" ").trimEnd()];
-  const texts = (value) =>
-    value == null ? [] : typeof value === "object" ? Object.values(value).flatMap(texts) : [value];
-  const holds = (row, search) =>
-    texts([row.prompt_id, row.prompt, row.label, row.response, row.conversations, row.error]).some((text) =>
-      String(text).toLowerCase().includes(search.toLowerCase()),
-    );
-  async function ask(run, question, { search, tokens, ...query } = {}) {
+  async function ask(run, question, { search, scope, tokens, ...query } = {}) {
+    if (question === "place") return stored(run, "place", query.group) ?? {};
     const answer = stored(run, question, ...Object.values(query));
     if (question === "follow") return answer ?? { visits: [] };
     if (!search) return answer;
     return answer.map((group) => {
       const rows = stored(run, "group", query.kind, query.step, group.key);
-      return { ...group, rollouts: group.rollouts.map((each, at) => ({ ...each, found: holds(rows[at], search) })) };
+      const found = rows.map((row) => rolloutMatches(run, row, search, scope));
+      return { ...group, rollouts: group.rollouts.map((each, at) => ({ ...each, found: found[at] })) };
     });
   }
   return { statuses: async () => EXPORTED.statuses, ask, image: (run, name) => stored(run, "image", name) ?? "" };
 }
 
 const source = EXPORTED ? exportSource() : serverSource();
+
+/** Says that what was asked for is not there, and what is shown in its place. */
+const absence = (what, instead) =>
+  h("p.note.missing", `${EXPORTED ? "This export does not hold" : "The run has not stored"} ${what}. ${instead}`);
+
+const otherStepNote = (wanted, step) =>
+  wanted != null && +wanted !== step && absence(`step ${wanted} for this view`, `This is step ${step}, the nearest.`);
 
 /** The steps that have a timeline and fates to show. */
 const recordedSteps = async (run, status) =>

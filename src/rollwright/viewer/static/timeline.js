@@ -11,6 +11,8 @@ const SPAN_COLORS = new Map(
     rollout: "#2f6fdd",
     learn: "#c9459a",
     publish: "#b8960c",
+    probe: "#8a63d2",
+    other: "#b4bbc6",
     evaluate: "#1ba3b8",
     save: "#7a8494",
     survey: "#8a63d2",
@@ -44,6 +46,22 @@ function spanLegend(title, rows, among) {
   );
 }
 
+/** Splits the loop's outermost spans into the step's and the later ones. What none covers in the step is "other". */
+function splitLoop(spans, stepSeconds) {
+  const [during, after] = [[], []];
+  let [covered, timed] = [0, 0];
+  for (const span of spans) {
+    const [, start, end] = span;
+    if (end <= covered) continue;
+    covered = end;
+    const isDuring = (start + end) / 2 < stepSeconds;
+    (isDuring ? during : after).push(span);
+    if (isDuring) timed += end - start;
+  }
+  if (stepSeconds - timed >= 5e-4) during.push(["other", 0, stepSeconds - timed]);
+  return [during, after].map((spans) => (spans.length ? [{ spans }] : []));
+}
+
 function paintAxis(pen, [from, to], x, height, labelled) {
   const rough = (to - from) / 10;
   const gap = [1, 2, 5, 10].map((each) => each * 10 ** Math.floor(Math.log10(rough))).find((each) => each >= rough);
@@ -55,7 +73,7 @@ function paintAxis(pen, [from, to], x, height, labelled) {
   }
 }
 
-/** A canvas of rows. `shown` is the pair of times at its edges, which dragging changes through `zoom`. */
+/** A canvas of rows. `shown` is the pair of times at its edges, and a drag gives another to `zoom`. */
 function lanes(rows, { rowHeight, top = 0, shown, zoom, onPick }) {
   const height = top + Math.ceil(rows.length * rowHeight);
   const canvas = h("canvas.lanes", { style: { height: `${height}px`, cursor: onPick ? "pointer" : "" } });
@@ -126,26 +144,22 @@ function lanes(rows, { rowHeight, top = 0, shown, zoom, onPick }) {
     else if (rowAt(event)) onPick?.(rowAt(event));
   };
   new ResizeObserver(() => canvas.clientWidth && paint()).observe(canvas);
-  return { canvas, paint };
+  return canvas;
 }
 
-function timelinePanel({ phases, rollouts, rollouts_left_out }, run, step) {
+function timelinePanel({ step_seconds, phases, rollouts, rollouts_left_out }, run, step, times) {
   const end = [...phases, ...rollouts]
     .flatMap((row) => row.spans)
-    .reduce((last, span) => Math.max(last, span[2]), 1e-3);
-  const shown = [0, end];
-  const whole = button("Show the whole step", () => zoom([0, end]), { id: "unzoom", disabled: true });
-  function zoom([from, to]) {
-    shown.splice(0, 2, from, Math.max(to, from + 1e-4));
-    whole.disabled = from === 0 && to === end;
-    for (const each of [upper, lower]) each.paint();
-  }
+    .reduce((last, span) => Math.max(last, span[2]), step_seconds ?? 1e-3);
+  const shown = times ?? [0, end];
+  const whole = button("Show the whole step", () => go({ times: null }), { id: "unzoom", disabled: !times });
+  const zoom = ([from, to]) => go({ times: rangeText([from, Math.max(to, from + 1e-4)], 5) });
   const isHeldOut = ({ track }) => track.startsWith("evaluation");
   async function onPick(row) {
     const [, number, set] = row.track.match(/ (\d+)\.\d+(?: of (.*))?/s);
     const group = set ? `${set}/${number}` : number;
     const place = isHeldOut(row) ? { kind: "eval" } : await source.ask(run, "place", { step, group });
-    go({ view: "groups", kind: "train", step, ...place, group, search: null, filter: null });
+    openGroups({ kind: "train", step, ...place, group });
   }
   const rowHeight = Math.max(
     1,
@@ -157,19 +171,18 @@ function timelinePanel({ phases, rollouts, rollouts_left_out }, run, step) {
   const learners = phases.filter((row) => row.track.startsWith("learner"));
   const publishers = phases.filter((row) => row.track === "publisher");
   const left = rollouts_left_out ? `, and ${rollouts_left_out} more that are left out` : "";
+  const count = rollouts.length ? `, ${counted(rollouts.length, "rollout")}${left}` : "";
+  const [during, after] = splitLoop(phases.find((row) => row.track === "loop")?.spans ?? [], step_seconds ?? 0);
   return panel(
-    [`${step ? `Step ${step}` : "The start"}: ${seconds(end)}, ${counted(rollouts.length, "rollout")}${left}`, whole],
-    spanLegend(
-      "The loop",
-      phases.filter((row) => row.track === "loop"),
-      1,
-    ),
+    [`${step ? `Step ${step}` : "The start"}: ${seconds(step_seconds ?? end)}${count}`, whole],
+    spanLegend("The step", during, 1),
+    spanLegend(during.length ? "After the step" : "The loop", after, 1),
     spanLegend("Mean of the learners", learners, learners.length),
     spanLegend("The publisher", publishers, publishers.length),
     spanLegend("Mean of the rollouts", training, training.length),
     spanLegend("Mean of the held-out", heldOut, heldOut.length),
-    h(`div.phases.${phases.length <= 6 ? "pinned" : ""}`, upper.canvas),
-    lower.canvas,
+    h(`div.phases.${phases.length <= 6 ? "pinned" : ""}`, upper),
+    lower,
   );
 }
 
@@ -189,9 +202,10 @@ async function timelineView(state, statuses, run) {
     (statuses) => recordedSteps(run, statuses[run]),
   );
   const hint = h("span.hint", "Drag to zoom. Point at a span for its details, and click a rollout to read it.");
-  const controls = h("div.controls", picker.node, hint);
+  const controls = [h("div.controls", picker.node, hint), otherStepNote(state.step, step)];
   if (isEmpty(timeline)) {
     return { node: h("div", controls, empty(`The run's trace.json has nothing for step ${step}.`)) };
   }
-  return { node: h("div", controls, timelinePanel(timeline, run, step)), step, refresh: picker.refresh };
+  const node = h("div", controls, timelinePanel(timeline, run, step, rangeOf(state.times)));
+  return { node, step, refresh: picker.refresh };
 }
