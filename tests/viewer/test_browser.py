@@ -90,7 +90,8 @@ def click_line(page, title, step, value):
         }""",
         [step, value],
     )
-    over.click(position={"x": min(max(position["x"], 1), over.bounding_box()["width"] - 1), "y": position["y"]})
+    box = over.bounding_box()
+    page.mouse.click(box["x"] + position["x"], box["y"] + position["y"])
 
 
 def steps_on_show(page):
@@ -112,7 +113,8 @@ def visit(page, address):
 
 
 def export_of(run):
-    assert main(["view", str(run), "--export", str(path := run.with_suffix(".html"))]) == 0
+    path = run.with_suffix(".html")
+    assert main(["view", str(run), "--export", str(path)]) == 0
     return path.as_uri()
 
 
@@ -321,7 +323,7 @@ def test_a_click_opens_the_run_the_set_and_the_step_of_the_line_under_it(page, t
         for step, value, run, response in [
             (4, 0.7, "second", "hard 4"),
             (1, 0.9, "second", "easy 0"),  # between two points of the line
-            (5, 0.5, "first", "answer 10.1"),
+            (6, 0.6, "first", "answer 12.1"),  # at the chart's edge
         ]:
             click_line(page, "Reward", step, value)
             expect(page.locator(".card .response").first).to_have_text(response)

@@ -15,7 +15,7 @@ from rollwright.viewer.run import Run, open_runs
 from rollwright.viewer.tokens import token_texts
 from tests import tiny
 from tests.agents.rig import byte_tokenizer
-from tests.viewer.rig import add_step, append, begin, rollout, viewing, written
+from tests.viewer.rig import add_step, append, begin, rollout, supervised, viewing, written
 
 
 def test_a_half_written_line_waits_until_it_is_whole(tmp_path):
@@ -108,6 +108,20 @@ def test_search_looks_at_the_text_of_every_turn_and_tokens_come_only_when_asked_
         assert (row["pieces"], row["logprobs"], row["has_tokenizer"]) == (["⟨3⟩", "⟨4⟩"], [None, -1], False)
         tiny.make_tokenizer().backend_tokenizer.save(str(run / "tokenizer.json"))
         assert viewer.ask("group", kind="train", step=1, key=11, tokens=1)[0]["pieces"] == ["a", "b"]
+
+
+def test_a_demonstration_has_no_tokens_to_shade_and_a_failure_is_no_demonstration(tmp_path):
+    run = supervised(tmp_path / "run", 1)
+    append(run / "rollouts/train_rollout_1.jsonl", rollout(9, 0, reward=None, error="it failed"))
+    with viewing(run) as viewer:
+        assert viewer.ask("runs")[0]["mode"] == "supervised"
+        assert [group["is_demonstration"] for group in viewer.ask("groups", kind="train", step=1)] == [
+            True,
+            True,
+            False,
+        ]
+        (row,) = viewer.ask("group", kind="train", step=1, key=3, tokens=1)
+    assert (row["is_demonstration"], row["length"], "pieces" in row) == (True, 2, False)
 
 
 def test_a_prompt_is_followed_through_a_bounded_number_of_steps_and_in_its_own_held_out_set(tmp_path):

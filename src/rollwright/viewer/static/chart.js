@@ -3,7 +3,8 @@
 const CHART_HEIGHT = 170;
 const SYNC = { key: "steps", filters: { pub: (type) => type === "mousemove" } };
 const charts = new Set();
-const POINT_REACH = 8;
+/** In pixels: how near a click counts as on a point, and the shortest move that is a drag. */
+const [POINT_REACH, DRAG] = [8, 6];
 
 const zoomedTo = () => rangeOf(inAddress().zoom);
 const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(name);
@@ -30,7 +31,9 @@ function barStyle({ color, steps }) {
 }
 
 /** The line's step that is nearest to a click, and how far the click is from the line. A click on a point wins. */
-function nearestOnLine(plot, values, { offsetX, offsetY }) {
+function nearestOnLine(plot, values, event) {
+  const box = plot.over.getBoundingClientRect();
+  const [offsetX, offsetY] = [event.clientX - box.left, event.clientY - box.top];
   const points = plot.data[0].flatMap((step, at) =>
     isNumber(values[at]) ? [{ step, x: plot.valToPos(step, "x"), y: plot.valToPos(values[at], "y") }] : [],
   );
@@ -59,6 +62,7 @@ function chart(title, lines, { format = plain, smooth = false, bars = false, fro
       });
 
   function pick(plot, event) {
+    if (plot.select.width >= DRAG) return;
     const near = lines.map((line, at) => ({ line, ...nearestOnLine(plot, curves[at], event) }));
     const { step, line } = near.reduce((a, b) => (b.distance < a.distance ? b : a));
     if (step != null) onPick?.(step, line);
@@ -89,7 +93,8 @@ function chart(title, lines, { format = plain, smooth = false, bars = false, fro
     height: CHART_HEIGHT,
     padding: [8, 14, 0, 0],
     legend: { show: false },
-    cursor: { y: false, sync: SYNC, drag: { setScale: false, dist: 6 }, points: { show: false } },
+    // Left to itself, uPlot swallows a click at the edge, or one that moves by a pixel.
+    cursor: { y: false, sync: SYNC, drag: { setScale: false, dist: DRAG, click() {} }, points: { show: false } },
     scales: {
       x: { time: false, range: () => shown },
       y: { range: (_, low, high) => verticalRange(low, high, fromZero) },
@@ -113,7 +118,7 @@ function chart(title, lines, { format = plain, smooth = false, bars = false, fro
       if (!width) return;
       if (entry.plot) return entry.plot.setSize({ width, height: CHART_HEIGHT });
       entry.plot = new uPlot({ ...options, width }, [steps, ...drawn.map(([, values]) => values)], holder);
-      entry.plot.over.onclick = (event) => pick(entry.plot, event);
+      holder.onclick = (event) => pick(entry.plot, event); // half of the last point lies outside the plot
     },
   );
   entry.watcher.observe(holder);
@@ -131,7 +136,7 @@ function verticalRange(low, high, fromZero) {
 
 function zoomToSelection(plot) {
   const { left, width } = plot.select;
-  if (width < 6) return;
+  if (width < DRAG) return;
   go({ zoom: rangeText([plot.posToVal(left, "x"), plot.posToVal(left + width, "x")], 2) });
 }
 
