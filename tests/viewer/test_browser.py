@@ -1,5 +1,6 @@
 """The page in headless Chromium. With ROLLWRIGHT_TEST_SCREENSHOTS set to a folder, each view is also saved there."""
 
+import asyncio
 import os
 import re
 import shutil
@@ -464,7 +465,15 @@ def test_an_export_says_so_when_it_shows_another_step_than_was_asked_for(page, t
 @pytest.fixture(scope="module")
 def oversampled(tmp_path_factory, model_folder):
     """A real run whose filter drops group 1. Its second step trains only groups that the first has sampled."""
-    settings = small_run(tmp_path_factory.mktemp("oversampled"), model_folder)
+    sampled = []
+
+    async def reward(response):
+        sampled.append(response)
+        while len(sampled) < 24:  # so that all six groups are sampled in the first step, however busy the machine is
+            await asyncio.sleep(0.01)
+        return len(set(response))
+
+    settings = small_run(tmp_path_factory.mktemp("oversampled"), model_folder) | {"reward": reward}
     settings["rollout"] |= {"prompts_per_step": 2, "oversample": 3.0, "filter": lambda group: group.id != 1}
     return rollwright.train(settings)
 

@@ -86,15 +86,14 @@ function heldOutFigure(run, set, latest) {
   const [name, format] = [key.replace("/mean", ""), key === "accuracy" ? percent : plain];
   const values = valuesOf(run, heldOutName(key, set));
   const error = (of) => (isNumber(latest[`${of}_stderr`]) ? ` ±${format(latest[`${of}_stderr`])}` : "");
-  const change = latest[`${name}_change`];
+  const [change, since] = [latest[`${name}_change`], ` since step ${latest.change_since}`];
   return h(
     "div.figure.held-out",
     { title: "The first and the latest evaluation. ± is one standard error." },
     `Held-out ${name}${Object.keys(run.heldOut).length > 1 ? ` (${set})` : ""}`,
     h("span", h("b", values.length > 1 && `${format(values[0])} → `, format(latest[key])), error(name)),
     isNumber(latest.prompts) && h("span", `${counted(latest.prompts, "prompt")}, at step ${latest.step}`),
-    isNumber(change) &&
-      h("span", `${change < 0 ? "" : "+"}${format(change)}${error(`${name}_change`)} since step ${latest.change_since}`),
+    isNumber(change) && h("span", change < 0 ? "" : "+", format(change), error(`${name}_change`), since),
     unscored(latest["reward/failures"]),
   );
 }
