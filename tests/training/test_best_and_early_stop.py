@@ -109,7 +109,7 @@ def test_a_limit_scores_the_same_rows_in_every_run_and_trains_on_no_held_out_one
 
 
 def test_patience_needs_evaluations(run_settings):
-    with pytest.raises(InputError, match="eval.patience needs held-out data"):
+    with pytest.raises(InputError, match=r"eval\.patience needs held-out data"):
         rollwright.train(**run_settings, eval={"patience": 2})
 
 

@@ -16,6 +16,7 @@ from tests.agents import rig
 from tests.conftest import letters, rows_of
 
 ROWS = [{"prompt": f"{a}+{b}=?", "response": f"it is {a + b}"} for a in range(5) for b in range(2)]
+AFTER_AN_EXAMPLE = "u:p<end>a:q<end>u:x<end>a:Y<END>"
 ADD = transformers.utils.get_json_schema(rig.add)
 del ADD["function"]["return"]
 
@@ -140,12 +141,12 @@ def taught(segments):
         ({"conversations": [{"from": "human", "value": "x"}, {"from": "gpt", "value": "y"}]}, "u:x<end>a:Y<END>"),
         ({"messages": [user("x"), assistant("so y")], "answer": "y"}, "u:x<end>a:SO Y<END>"),
         ({"messages": [user("x"), assistant("y"), user("z")]}, "u:x<end>a:Y<END>"),
-        ({"messages": [user("p"), assistant("q", weight=0), user("x"), assistant("y")]}, "u:p<end>a:q<end>u:x<end>a:Y<END>"),
-        ({"prompt": [user("p"), assistant("q"), user("x")], "completion": [assistant("y")]}, "u:p<end>a:q<end>u:x<end>a:Y<END>"),
+        ({"messages": [user("p"), assistant("q", weight=0), user("x"), assistant("y")]}, AFTER_AN_EXAMPLE),
+        ({"prompt": [user("p"), assistant("q"), user("x")], "completion": [assistant("y")]}, AFTER_AN_EXAMPLE),
         ({"prompt": [user("x"), assistant("so ")], "response": "y"}, "u:x<end>a:so Y<END>"),
         ({"prompt": "u:x<end>a:", "response": "y"}, "u:x<end>a:Y<END>"),
     ],
-)  # fmt: skip
+)
 def test_the_layouts_of_public_data_sets_teach_the_assistants_tokens(settings, trained_segments, row, expected):
     rollwright.sft(**settings | {"data": [row], "rollout.prompts_per_step": 1})
     assert taught(trained_segments) == ["<s>" + expected]
@@ -236,7 +237,8 @@ def test_the_command_and_check_show_what_is_learned(tmp_path, model_folder, monk
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
     flags = ["--model", model_folder, "--data", "rows.jsonl"]
     assert main(["check", *flags, "--algorithm.preset", "sft"]) == 0
-    assert "The longest update" in (checked := capsys.readouterr().out)
+    checked = capsys.readouterr().out
+    assert "The longest update" in checked
     assert main(["sft", *flags]) == 0
     for printed in (checked, capsys.readouterr().out):
         assert "<s>u:0+0=?<end>a:[[it is 0<end>]]" in printed

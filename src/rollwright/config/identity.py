@@ -16,6 +16,8 @@ from pydantic_core import to_jsonable_python
 from rollwright.config.schema import Config, Key, keys
 from rollwright.core.redaction import masked
 from rollwright.core.section import Section
+from rollwright.rewards.builtins import REWARD_MODEL, builtin_of
+from rollwright.rewards.config import Grading
 
 _FREE_FORM = ("options", "task_options", "env", "command")
 """The keys under which users give names and values of their own, and thus perhaps a secret."""
@@ -100,7 +102,10 @@ def _fixed(value: Any, dumped: Any) -> Any:
     """Return the JSON of a value, without the keys that may change and without its files' folders."""
     if isinstance(value, Section):
         kept = [key.name for key in _fixed_keys(type(value))]
-        return {name: None if name == "path" else _fixed(getattr(value, name), dumped[name]) for name in kept}
+        fixed = {name: None if name == "path" else _fixed(getattr(value, name), dumped[name]) for name in kept}
+        if isinstance(value, Grading) and builtin_of(value.name) is REWARD_MODEL:
+            fixed["name"] = re.sub(r"^/.*/", "", str(value.name))
+        return fixed
     if isinstance(value, tuple):
         return list(map(_fixed, value, dumped))
     if isinstance(value, dict) and isinstance(dumped, dict):

@@ -52,6 +52,7 @@ class Lmdeploy(ServerBackend):
     health_path = paused_health_path = "/health"
     finds_stop_strings = False  # it turns each into single tokens
     answers_while_loading = False
+    spare_states, head_itemsize = 2, 4
     share_option = "cache_max_entry_count"
 
     abort_all = Post("/abort_request", {"abort_all": True})

@@ -35,7 +35,9 @@ class ServerEstimate:
         """Only the routed experts are split over data-parallel ranks."""
         model, config = self.estimate.model, self._config
         held = model.experts // config.server_gpus + (model.weights - model.experts) // config.tp
-        return held * self.estimate.target.itemsize
+        itemsize = self.estimate.target.itemsize
+        wider_head = ((self.backend.head_itemsize or itemsize) - itemsize) * model.vocabulary * model.width
+        return held * itemsize + wider_head // config.tp
 
     @property
     def share(self) -> float | None:
@@ -80,7 +82,8 @@ class ServerEstimate:
         activations = estimate.pass_bytes(cache.prefill_tokens)
         if estimate.target.device == "cpu":
             return activations
-        return GRAPH_BYTES + self.backend.working_bytes(self._config, cache, model.vocabulary, activations)
+        own = self.backend.working_bytes(self._config, cache, model.vocabulary, activations)
+        return GRAPH_BYTES + self.backend.spare_states * self._state_bytes + own
 
     def sampling(self, cache: CacheSize) -> Items:
         items = {"the server's weights": self.weights, "cache": cache.nbytes, "its working memory": self.working(cache)}

@@ -94,8 +94,9 @@ def _merged_by_peft(model: Any, adapter: str) -> Any:
         wrapped = attach_adapter(model, adapter)
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         model = wrapped.merge_and_unload()
-    if not torch.equal(head_of(model).weight, model.get_input_embeddings().weight):
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    is_tied = torch.equal(head_of(model).weight, model.get_input_embeddings().weight)
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
+    if not is_tied:
         model.all_tied_weights_keys = {}
     return model
 

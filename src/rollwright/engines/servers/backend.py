@@ -124,6 +124,10 @@ class ServerBackend(WeightApi, ABC):
     """Its flag for a share of the GPU's memory. If engine.options has that, it is given no sizes."""
     states_per_request: ClassVar[Sequence[int]] = (1,)
     """The slots for recurrent states that a request takes, and then those without a prefix cache, if that helps."""
+    spare_states: ClassVar[int] = 0
+    """The slots that it keeps beside those of its requests."""
+    head_itemsize: ClassVar[int | None] = None
+    """The bytes of one weight of its output head, if that is not in the compute type."""
 
     pause: ClassVar[Sequence[Post]]
     """These calls are made once no request is left. They and those below go to every server of a replica."""
