@@ -24,9 +24,12 @@ nav:
       - docs/data.md
       - docs/rewards.md
       - docs/models.md
+      - docs/sft.md
       - docs/gpu.md
       - docs/runs.md
       - docs/evaluation.md
+      - docs/serving.md
+      - docs/exporting.md
       - docs/viewer.md
       - docs/debugging.md
       - docs/algorithms.md
@@ -41,6 +44,7 @@ nav:
       - docs/config.md
       - docs/metrics.md
       - docs/reference/data.md
+      - docs/reference/sft.md
       - docs/reference/rewards.md
       - docs/reference/models.md
       - docs/reference/chat.md

@@ -58,6 +58,9 @@ MOST = {"steps": 2, "rollout.prompts_per_step": 2, "rollout.samples_per_prompt":
 FILES = {
     "train.jsonl": '{"question": "What is 6 times 7?", "answer": 42}\n' * 2,
     "responses.jsonl": '{"response": "6 times 7 is 42.", "label": 42}\n',
+    "answers.jsonl": '{"prompt": "a", "response": "b", "response_ids": [], "reward": {"score": 1}, '
+    '"finish_reason": "stop"}\n',
+    "examples.jsonl": '{"prompt": "What is 6 times 7?", "response": "It is 42."}\n',
     "test.csv": "question,answer\nWhat is 2 + 2?,4\n",
     "config.toml": f'model = "{MODEL}"\ndata = "train.jsonl"\nreward = "reward.py:score"\neval.data = "test.csv"\n',
     "reward.py": "import asyncio\nasync def score(response, label):\n"
@@ -190,6 +193,8 @@ def run_command(words, monkeypatch):
     elif arguments[0] == "view" and "--export" not in arguments:
         assert served_by(arguments, monkeypatch), command
     else:
+        if "--save" in arguments:  # a later block may read a stand-in of that file
+            Path(arguments[arguments.index("--save") + 1]).unlink(missing_ok=True)
         assert cli.main(arguments) == 0, command
 
 

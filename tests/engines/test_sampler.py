@@ -20,6 +20,7 @@ def expected_probabilities(logits, settings):
     kept = np.argsort(-probabilities)[: settings.top_k or None]
     shares = probabilities[kept] / probabilities[kept].sum()
     kept = kept[np.cumsum(shares) - shares < settings.top_p]
+    kept = kept[probabilities[kept] >= settings.min_p * probabilities.max()]
     result = np.zeros_like(probabilities)
     result[kept] = probabilities[kept]
     return result / result.sum()
@@ -33,6 +34,7 @@ def expected_probabilities(logits, settings):
         {"temperature": 0.6},
         {"top_p": 0.8},
         {"top_k": 5},
+        {"min_p": 0.05, "temperature": 2},
         {"top_k": 40, "top_p": 0.7},
         {"temperature": 9, "top_p": 0.9},
     ],

@@ -223,3 +223,21 @@ async def test_after_a_server_has_routed_older_tokens_anew_no_token_is_current(d
     learner = single_learner(settings, policy, device, Progress())
     update = await learner.update(tiny.batch_of(2, [[tiny.Example(segment, 1.0)]]))
     assert (update.mismatch.tokens if update.mismatch else 0, update.offpolicy.tokens) == (current, 6)
+
+
+async def test_later_passes_over_a_batch_are_clipped_against_the_weights_that_sampled_it(device, gradients):
+    model = tiny.make_model(spread=0.1)
+    plain, batch = copy.deepcopy(model), batch_for(model)
+    optim = {"lr": 1e-2, "eps": 1e-3, "passes_per_step": 3, "max_grad_norm": 0}
+    update = await tiny.make_learner(wrap_model(model, replay=True, with_image=None), device, optim=optim).update(batch)
+
+    adam, losses = torch.optim.AdamW(plain.parameters(), lr=1e-2, eps=1e-3, weight_decay=0), []
+    for seen in gradients:
+        adam.zero_grad()
+        losses.append(plain_loss(plain, tiny.examples_of(batch)))
+        losses[-1].backward()
+        torch.testing.assert_close(seen, {name: each.grad for name, each in plain.named_parameters()})
+        adam.step()
+    assert update.metrics["optim/updates"] == len(losses) == 3
+    assert update.metrics["loss/policy"] == pytest.approx(sum(losses).item() / 3, abs=1e-6)
+    assert 0 < update.metrics["loss/clipped"] < 2 / 3

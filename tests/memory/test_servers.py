@@ -73,8 +73,8 @@ def test_the_reference_run_fits_and_each_rank_runs_many_requests(plan_for, kind)
     plan = plan_for(kind)
     learning, sampling = plan.on_device()
     assert max(learning.total, sampling.total) <= 0.95 * 80 * GB
-    experts = 40 * 256 * 3 * 2048 * 512
-    assert sampling.items["the server's weights"] == 2 * (plan.estimate.model.weights - experts // 2)
+    experts, wider_head = 40 * 256 * 3 * 2048 * 512, 2 * 248_320 * 2048 * (kind == "lmdeploy")
+    assert sampling.items["the server's weights"] == 2 * (plan.estimate.model.weights - experts // 2) + wider_head
     taken = cache_bytes(kind, flags_of(plan), TOKEN_BYTES, STATE_BYTES, 2)
     assert taken == pytest.approx(sampling.items["cache"], rel=0.001)
     assert plan.server_cache.running >= 64

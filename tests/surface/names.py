@@ -30,6 +30,7 @@ from rollwright.engines import config as engines
 from rollwright.recipes import RECIPES
 from rollwright.rewards import builtins as rewards
 from rollwright.rewards.conventions import CONVENTIONS
+from rollwright.rewards.graders.reward_model import RewardModelOptions
 from rollwright.rollout import filters
 from rollwright.runtime.plugins import load_plugin
 from tests import tiny
@@ -197,6 +198,7 @@ def _config():
             yield (f"[lora]: {key} = {value}",)
     for name, convention in CONVENTIONS.items():
         yield from ((f"reward.convention = {name}: argument {each}",) for each in convention.arguments)
+    yield from ((f"a reward model: option {each}",) for each in RewardModelOptions.model_fields)
     for name, builtin in rewards.BUILTINS.items():
         grader = load_plugin(f"rollwright.rewards.graders.{builtin.location}", "reward", ())
         if inspect.isclass(grader):

@@ -69,3 +69,12 @@ def test_a_users_advantage_and_loss_come_from_a_file_and_an_edit_makes_another_r
 def test_a_preset_sets_defaults_which_any_key_overrides(run_settings):
     config = read_config(run_settings, {"algorithm": {"preset": "dapo", "dual_clip": 4}})
     assert (config.algorithm.clip_high, config.algorithm.dual_clip, config.rollout.filter) == (0.28, 4, "dapo")
+
+
+def test_responses_that_were_cut_off_can_be_left_out_of_the_loss(run_settings):
+    run_settings["rollout"] |= {"stop": ["a", "b", "c", "d"]}
+    result = rollwright.train(**run_settings | {"steps": 1}, algorithm={"mask_truncated": True})
+    rows = rows_of(result.out / "rollouts/train_rollout_1.jsonl")
+    whole = [row for row in rows if row["finish_reason"] == "stop"]
+    assert 0 < len(whole) < len(rows) == result.metrics[0]["response/count"]
+    assert result.metrics[0]["tokens/trained"] == sum(len(row["response_ids"]) for row in whole)

@@ -16,4 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     written = shlex.quote(str(write_recipe(args.recipe, args.folder)))
     command = f"sbatch {written} config.toml" if args.recipe == "slurm" else f"rollwright train {written}"
+    if args.recipe == "orders":
+        first, warm = (shlex.quote(str(args.folder / name)) for name in ("sft.toml", "warm"))
+        command = f"rollwright sft {first}\n  {command} --model {warm}"
     print(printable(f"Wrote the recipe to {args.folder}. To train it:\n  {command}"))

@@ -69,7 +69,7 @@ _OURS = {
 }
 _NONE = """
     model_init_kwargs trust_remote_code router_aux_loss_coef disable_dropout cast_lm_head_to_fp32 remove_unused_columns
-    ds3_gather_for_generation pad_to_multiple_of min_p generation_kwargs repetition_penalty cache_implementation
+    ds3_gather_for_generation pad_to_multiple_of generation_kwargs repetition_penalty cache_implementation
     vllm_model_impl vllm_enable_sleep_mode vllm_structured_outputs_regex vllm_group_port
     sapo_temperature_neg sapo_temperature_pos vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg
     multi_objective_aggregation sync_ref_model ref_model_mixup_alpha ref_model_sync_steps

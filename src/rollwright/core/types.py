@@ -121,6 +121,12 @@ class Sampling:
     top_k: int = 0
     stop_ids: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()
+    min_p: float = 0.0
+
+    @property
+    def is_restricted(self) -> bool:
+        """Whether only some of the tokens can be drawn."""
+        return bool(self.top_k or self.top_p < 1 or self.min_p)
 
     @property
     def logprob_temperature(self) -> float:

@@ -159,6 +159,7 @@ class Lmdeploy(ServerBackend):
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k,
+            "min_p": sampling.min_p,
             # Never ignore_eos, with which it forbids the stop tokens and so changes the distribution.
             "stop_token_ids": sorted(sampling.stop_ids),
             "include_stop_str_in_output": True,

@@ -30,6 +30,8 @@ class RolloutConfig(Section):
     """Draw only from the likeliest tokens that together hold this much probability."""
     top_k: int = Field(default=0, ge=0)
     """Draw only from so many of the likeliest tokens. 0 keeps them all."""
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    """Draw only from the tokens that have at least this share of the likeliest one's probability."""
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     """Texts that end a response. The token that completes one is kept and trained."""
     stop_ids: tuple[NonNegativeInt, ...] = ()
@@ -94,7 +96,7 @@ class RolloutConfig(Section):
 
     def sampling(self, model_stop_ids: frozenset[int]) -> Sampling:
         stop_ids = model_stop_ids.union(self.stop_ids)
-        return Sampling(self.max_new_tokens, self.temperature, self.top_p, self.top_k, stop_ids, self.stop)
+        return Sampling(self.max_new_tokens, self.temperature, self.top_p, self.top_k, stop_ids, self.stop, self.min_p)
 
 
 class EvalSampling(Section):
@@ -105,6 +107,8 @@ class EvalSampling(Section):
     top_p: float | None = Field(default=None, gt=0, le=1)
     """Unset: that of `[rollout]`."""
     top_k: int | None = Field(default=None, ge=0)
+    """Unset: that of `[rollout]`."""
+    min_p: float | None = Field(default=None, ge=0, le=1)
     """Unset: that of `[rollout]`."""
     max_new_tokens: int | None = Field(default=None, ge=1)
     """Unset: that of `[rollout]`."""

@@ -37,5 +37,5 @@ def require_full_logprobs(kind: LogprobKind, sampling: Sampling) -> None:
     """Refuse settings under which an engine's logprobs are not those of the whole tempered vocabulary."""
     if kind == "raw" and sampling.logprob_temperature != 1:
         raise InputError("This engine gives logprobs from before the temperature, so rollout.temperature must be 1.")
-    if kind == "processed" and (sampling.top_k or sampling.top_p < 1):
-        raise InputError("This engine gives logprobs from after top-p and top-k, so neither can be used with it.")
+    if kind == "processed" and sampling.is_restricted:
+        raise InputError("This engine gives logprobs from after top-p, top-k and min-p, so none can be used with it.")

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 
 from rollwright.core.types import Sampling
 
-SETTINGS = np.dtype([("temperature", "f4"), ("top_k", "f4"), ("top_p", "f4"), ("uniforms", "f4", 2)])
-"""All that decides one draw. On the device it is a row of five float32 numbers."""
+SETTINGS = np.dtype([("temperature", "f4"), ("top_k", "f4"), ("top_p", "f4"), ("min_p", "f4"), ("uniforms", "f4", 2)])
+"""All that decides one draw. On the device it is a row of six float32 numbers."""
 
 _BLOCK = 128
 _LIKELY_ENOUGH = 512
@@ -20,7 +20,7 @@ _LIKELY_ENOUGH = 512
 
 def settings_of(sampling: Sampling) -> tuple[Any, ...]:
     """Return a record of `SETTINGS`, whose random numbers are yet to be set by `uniforms`."""
-    return sampling.temperature, sampling.top_k, sampling.top_p, (1, 1)
+    return sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, (1, 1)
 
 
 PLAIN_SETTINGS = settings_of(Sampling(1))
@@ -35,24 +35,29 @@ class SamplerFlags(NamedTuple):
     """The largest."""
     top_p_of_all: bool
     """Some row takes its top-p set from the whole vocabulary."""
+    has_min_p: bool
 
     @classmethod
     def of(cls, settings: NDArray[Any]) -> Self:
         temperature, top_k = settings["temperature"], settings["top_k"]
         is_greedy, of_all = temperature == 0, (settings["top_p"] < 1) & (top_k == 0)
         is_tempered = ~is_greedy & (temperature != 1)
-        return cls(bool(is_tempered.any()), bool(is_greedy.any()), int(top_k.max()), bool(of_all.any()))
+        has_min_p = bool(settings["min_p"].any())
+        return cls(bool(is_tempered.any()), bool(is_greedy.any()), int(top_k.max()), bool(of_all.any()), has_min_p)
 
 
 def sample(logits: Tensor, settings: Tensor, flags: SamplerFlags) -> Tensor:
-    """Draw a token for each row of `logits` [rows, vocabulary], by `settings` [rows, 5].
+    """Draw a token for each row of `logits` [rows, vocabulary], by `settings` [rows, 6].
 
     Returns [rows, 2] in int32: the token, and the bits of its logprob over the whole tempered vocabulary.
     """
-    temperature, top_k, top_p, uniform = settings.split([1, 1, 1, 2], dim=1)
+    temperature, top_k, top_p, min_p, uniform = settings.split([1, 1, 1, 1, 2], dim=1)
     logits = logits.float()
     probabilities = (logits / torch.where(temperature == 0, 1, temperature) if flags.tempers else logits).softmax(-1)
-    tokens = _draw(_restrict(probabilities, top_k, top_p, flags), uniform)
+    weights = _restrict(probabilities, top_k, top_p, flags)
+    if flags.has_min_p:
+        weights = weights.masked_fill(weights < min_p * weights.amax(-1, keepdim=True), 0)
+    tokens = _draw(weights, uniform)
     if flags.is_greedy:
         tokens = torch.where(temperature[:, 0] == 0, logits.argmax(-1), tokens)
     tokens = tokens.clamp(max=logits.shape[1] - 1)[:, None]  # NaN logits can point past the end; the logprob shows them
