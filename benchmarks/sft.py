@@ -1,4 +1,4 @@
-"""Time supervised training in Rollwright and in TRL's SFTTrainer, in turns on the same rows. See docs/performance.md."""
+"""Time supervised training here and in TRL, in turns on the same rows. See docs/performance.md."""
 
 import argparse
 import json

@@ -8,6 +8,7 @@ import rollwright
 from rollwright.algorithms.config import PRESETS
 from rollwright.config import read_config
 from tests import tiny
+from tests.conftest import rows_of
 
 
 def vowels(response):
