@@ -1,11 +1,12 @@
 """Judge commands, requests and replies by a release's own classes. It runs in the servers' environment.
 
-Each line of input is `[make, check, arguments...]`, and each line of output is null or what is wrong.
+`release.py MAKE` reads lines of `[check, arguments...]`, and answers each with null or with what is wrong.
 """
 
 import argparse
 import ast
 import base64
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -16,6 +17,7 @@ import json
 import os
 import pickle
 import sys
+import tempfile
 import traceback
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,13 +27,19 @@ import numpy as np
 import pydantic
 import torch
 import transformers.utils
+from safetensors.torch import load_file
+
+GPU_BYTES = 80 << 30
 
 
 class Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Stands in for packages that the releases import and that no check uses."""
 
+    def __init__(self, *packages):
+        self._packages = packages or ("torchvision", "mmengine", "fire")
+
     def find_spec(self, name, path, target=None):
-        if name.partition(".")[0] in ("torchvision", "mmengine", "fire"):
+        if any(f"{name}.".startswith(f"{package}.") for package in self._packages):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
         return None
 
@@ -85,7 +93,50 @@ def receive(init_custom_process_group, body, expected):
     assert tensor.tolist() == expected
 
 
-class Sglang:
+class Release:
+    def launch(self, environment, *words):
+        with mock.patch.dict(os.environ, environment):  # it also undoes what the release sets
+            self.command(*words)
+
+
+@contextlib.contextmanager
+def sglang_on_gpu():
+    """SGLang chooses its defaults, and what it refuses, as it would on an H100."""
+    from sglang.srt import platforms
+    from sglang.srt.runtime_context import override_platform
+    from sglang.srt.utils import device
+
+    facts = {"is_cuda": True, "is_sm90": True, "is_hopper_with_cuda_12_3": True, "has_flashinfer": True}
+    with (
+        override_platform(**facts, has_amx=False, device_sm=90, device_capability=(9, 0)),
+        mock.patch.object(platforms, "_current_platform", platforms.CudaSRTPlatform()),
+        mock.patch.object(device, "current_platform", platforms.CudaSRTPlatform()),
+        mock.patch.object(device, "is_cuda", lambda: True),
+        mock.patch.object(device, "get_nvgpu_memory_capacity", lambda: GPU_BYTES >> 20),
+        mock.patch.object(platforms.CudaSRTPlatform, "get_device", lambda *_: "cuda", create=True),
+    ):
+        yield
+
+
+def sum_of_squares(weights):
+    return sum(float(each.double().square().sum()) for each in weights.values())
+
+
+def sglang_adapter(model, folder, targets):
+    """The weights of an adapter that would reach SGLang's buffers, which it makes for `--lora-target-modules`."""
+    from sglang.srt.lora.lora import LoRAAdapter
+    from sglang.srt.lora.lora_config import LoRAConfig, get_normalized_target_modules
+    from sglang.srt.lora.utils import get_target_module_name
+
+    config, buffers = LoRAConfig(folder), get_normalized_target_modules(targets)
+    assert get_normalized_target_modules(config.target_modules) <= buffers
+    adapter = LoRAAdapter("id", config, transformers.AutoConfig.from_pretrained(model).get_text_config(), None, None)
+    adapter.initialize_weights_from_tensors(load_file(Path(folder, "adapter_model.safetensors")))
+    weights = {name: weight for layer in adapter.layers for name, weight in layer.weights.items()}
+    return {name: weight for name, weight in weights.items() if get_target_module_name(name, buffers)}
+
+
+class Sglang(Release):
     def join(self, *arguments):
         from sglang.srt.utils.process_group import init_custom_process_group
 
@@ -96,7 +147,10 @@ class Sglang:
 
         assert module == "sglang.launch_server"
         ServerArgs.add_cli_args(parser := argparse.ArgumentParser(allow_abbrev=False))
-        parser.parse_args(words)
+        arguments = ServerArgs.from_cli_args(parser.parse_args(words))
+        with sglang_on_gpu():
+            arguments.resolve_once()
+            arguments.check_server_args()
 
     def request(self, path, body):
         from sglang.srt.entrypoints.api_contract import generate_contract_error
@@ -132,7 +186,7 @@ def managers_source(root):
     return "".join(file.read_text() for folder in ("managers", "speculative") for file in (root / folder).glob("*.py"))
 
 
-class Lmdeploy:
+class Lmdeploy(Release):
     def join(self, *arguments):
         from lmdeploy.utils import init_custom_process_group
 
@@ -179,13 +233,35 @@ class Lmdeploy:
         assert GenerateReqOutput(**{**body, "meta_info": as_made}).model_dump(mode="json") == body
 
 
-class Vllm:
+class Vllm(Release):
+    def __init__(self):
+        """The build for the CPU has the Python side of the CUDA platform too. That is told of a node of H100s."""
+        sys.meta_path.insert(0, Absent("vllm._C_stable_libtorch"))
+        from vllm import platforms
+        from vllm.platforms.cuda import NonNvmlCudaPlatform
+        from vllm.platforms.interface import DeviceCapability
+
+        class H100(NonNvmlCudaPlatform):
+            device_count = classmethod(lambda *_: 8)
+            get_device_name = classmethod(lambda *_, **__: "NVIDIA H100")
+            get_device_capability = classmethod(lambda *_, **__: DeviceCapability(9, 0))
+            get_device_total_memory = classmethod(lambda *_, **__: GPU_BYTES)
+            is_cumem_allocator_available = classmethod(lambda _: True)
+
+        platforms.current_platform = platforms._current_platform = H100()
+
     def command(self, module, *words):
-        from vllm.entrypoints.launchers.cli_args import make_arg_parser
+        from vllm.engine.arg_utils import AsyncEngineArgs
+        from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
+        from vllm.model_executor.models import registry
+        from vllm.usage.usage_lib import UsageContext
         from vllm.utils.argparse_utils import FlexibleArgumentParser
 
         assert importlib.util.find_spec(module)
-        make_arg_parser(FlexibleArgumentParser()).parse_args(list(words))
+        arguments = make_arg_parser(FlexibleArgumentParser()).parse_args(list(words))
+        validate_parsed_serve_args(arguments)
+        with mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()):
+            config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
 
     def request(self, path, body):
         from vllm.distributed.weight_transfer import ipc_engine, nccl_common, nccl_engine
@@ -193,10 +269,14 @@ class Vllm:
         from vllm.sampling_params import SamplingParams
 
         folders = ("rl/online", "serve/dev/cache", "serve/dev/rpc", "serve/dev/sleep", "scale_out/token_in_token_out")
-        assert path in routes_of("vllm", *(f"entrypoints/{folder}/api_router.py" for folder in folders))
+        folders += ("openai/models", "serve/lora")
+        routes = routes_of("vllm", *(f"entrypoints/{folder}/api_router.py" for folder in folders))
+        assert path in routes, f"there is no route {path}"
         if path == "/inference/v1/generate":
             only_fields(body["sampling_params"], SamplingParams)
             parse(protocol, "GenerateRequest", body)
+        elif path.endswith("load_lora_adapter"):
+            parse(importlib.import_module("vllm.entrypoints.serve.lora.protocol"), routes[path], body)
         elif path == "/init_weight_transfer_engine":
             info = body["init_info"]
             (nccl_common.NCCLWeightTransferInitInfo if info else ipc_engine.IPCWeightTransferInitInfo)(**info)
@@ -213,21 +293,26 @@ class Vllm:
         parse(protocol, "GenerateTokensResponse", body)
 
 
-def main():
-    verdicts = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # the releases log to standard output
-    os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
+def stand_in_for_absent_packages():
     transformers.utils.is_torchvision_available()  # it remembers, and so is not taken in
     sys.meta_path.append(Absent())
-    makes = {"sglang": Sglang(), "lmdeploy": Lmdeploy(), "vllm": Vllm()}
+
+
+def main(make):
+    verdicts = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # the releases log to standard output
+    stand_in_for_absent_packages()
+    release = {"sglang": Sglang, "lmdeploy": Lmdeploy, "vllm": Vllm}[make]()
     for line in sys.stdin:
-        make, check, *arguments = json.loads(line)
+        check, *arguments = json.loads(line)
         try:
-            verdict = getattr(makes[make], check)(*arguments)
+            verdict = getattr(release, check)(*arguments)
         except (Exception, SystemExit):
             verdict = traceback.format_exc(limit=-4)
         print(json.dumps(verdict), file=verdicts, flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    os.environ |= {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
+    with tempfile.TemporaryDirectory() as os.environ["VLLM_CACHE_ROOT"]:  # a real server must not read what is mocked
+        main(sys.argv[1])

@@ -37,17 +37,17 @@ def servers_python():
 
 
 @functools.cache
-def _release():
-    command = [servers_python(), "-P", Path(__file__).with_name("release.py")]
+def _release(make):
+    command = [servers_python(), "-P", Path(__file__).with_name("release.py"), make]
     environment = {**os.environ, "PYTHONPATH": str(Path(inside.__file__).parent)}
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
-    atexit.register(process.kill)
+    atexit.register(process.communicate, timeout=30)  # it ends with its input
     return process
 
 
-def verdict(*question):
-    print(json.dumps(question), file=_release().stdin, flush=True)
-    return json.loads(_release().stdout.readline())
+def verdict(make, *question):
+    print(json.dumps(question), file=_release(make).stdin, flush=True)
+    return json.loads(_release(make).stdout.readline())
 
 
 class StandInHost(Host):
@@ -69,7 +69,7 @@ class StandInHost(Host):
         if "router" in module:
             return await super().spawn(command, environment, log)
         make = MAKES.get(module, standins.Vllm)
-        self._judge(make.make, "command", module, *words)
+        self._judge(make.make, "launch", environment, module, *words)
         flags = {name[2:].replace("-", "_"): value for name, value in pairwise([*words, "--"]) if name.startswith("--")}
         server = make(flags.get("model") or flags.get("model_path") or words[3], flags, self._device, self._judge)
         if file := environment.get("ROLLWRIGHT_GPU_FILE"):
