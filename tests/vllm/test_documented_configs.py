@@ -66,11 +66,11 @@ def backend_for(folder_of, tmp_path_factory):
         family = MODELS[name][0]
         folder = shutil.copytree(folder_of(family), tmp_path_factory.mktemp("real") / family)
         architectures = transformers.AutoConfig.from_pretrained(folder).architectures
-        sizes = transformers.AutoConfig.for_model(family, architectures=architectures, dtype="bfloat16")
-        sizes.vision_config.out_hidden_size = sizes.text_config.hidden_size
-        sizes.text_config.max_position_embeddings = 262_144
-        sizes.text_config.rope_parameters |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
-        sizes.save_pretrained(folder)
+        real = transformers.AutoConfig.for_model(family, architectures=architectures, dtype="bfloat16")
+        real.vision_config.out_hidden_size = real.text_config.hidden_size
+        real.text_config.max_position_embeddings = 262_144
+        real.text_config.rope_parameters |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+        real.save_pretrained(folder)
         return folder
 
     def backend(settings, gigabytes):
@@ -83,7 +83,12 @@ def backend_for(folder_of, tmp_path_factory):
         routes = RouteShape(routers=40, top_k=8, experts=256) if plan.estimate.model.routes else None
         return SERVERS[config.engine.name](config.engine, replace(spec, routes=routes))
 
-    size_of = functools.cache(measure)
+    def size_of(model, lora):
+        if (key := (model.name, lora.rank)) not in sizes:
+            sizes[key] = measure(model, lora)
+        return sizes[key]
+
+    sizes = {}
     return backend
 
 
@@ -93,9 +98,8 @@ def calls_of_a_stream(backend):
         handles = {f"gpu-{number}": [(rebuild_cuda_tensor, (0,) * 15)] for number in range(gpus)}
         return [*backend.prepare_ipc, *backend.begin, backend.open_ipc(BUCKET, handles), *backend.end(None)]
     if backend.calls_nccl_itself:
-        with mock.patch("ctypes.CDLL"):
-            with mock.patch.object(NcclGroup, "_call"):
-                info = NcclGroup(1 + gpus, torch.device("cpu")).info
+        with mock.patch("ctypes.CDLL"), mock.patch.object(NcclGroup, "_call"):
+            info = NcclGroup(1 + gpus, torch.device("cpu")).info
     else:
         info = TorchGroup.open("group", 1 + gpus, "nccl", torch.device("cpu"), "http://127.0.0.1", 60).info
     return [backend.join(info, 1), *backend.begin, backend.receive("group", BUCKET), *backend.end("group")]

@@ -36,7 +36,7 @@ class Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Stands in for packages that the releases import and that no check uses."""
 
     def __init__(self, *packages):
-        self._packages = packages or ("torchvision", "mmengine", "fire")
+        self._packages = packages or ("torchvision", "mmengine", "fire", "gguf", "soundfile")
 
     def find_spec(self, name, path, target=None):
         if any(f"{name}.".startswith(f"{package}.") for package in self._packages):
@@ -95,7 +95,7 @@ def receive(init_custom_process_group, body, expected):
 
 class Release:
     def launch(self, environment, *words):
-        with mock.patch.dict(os.environ, environment):  # it also undoes what the release sets
+        with mock.patch.dict(os.environ, environment, ROLLWRIGHT_ENGINE_TOKEN="token"):  # and undo what it sets
             self.command(*words)
 
 
@@ -236,7 +236,7 @@ class Lmdeploy(Release):
 class Vllm(Release):
     def __init__(self):
         """The build for the CPU has the Python side of the CUDA platform too. That is told of a node of H100s."""
-        sys.meta_path.insert(0, Absent("vllm._C_stable_libtorch"))
+        sys.meta_path.insert(0, Absent("vllm._C_stable_libtorch", "vllm.vllm_flash_attn"))
         from vllm import platforms
         from vllm.platforms.cuda import NonNvmlCudaPlatform
         from vllm.platforms.interface import DeviceCapability
@@ -249,6 +249,8 @@ class Vllm(Release):
             is_cumem_allocator_available = classmethod(lambda _: True)
 
         platforms.current_platform = platforms._current_platform = H100()
+        for query in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8"):  # which its layers ask as they import
+            setattr(torch.ops._C, f"cutlass_{query}", lambda _: True)
 
     def command(self, module, *words):
         from vllm.engine.arg_utils import AsyncEngineArgs

@@ -5,8 +5,11 @@ scheduler, a thread answers over the same sockets. Its model counts upwards, and
 of squares of the weights that it was sent last, or of the request's adapter.
 """
 
+import os
 import runpy
+import sys
 import threading
+import traceback
 from array import array
 from pathlib import Path
 from unittest import mock
@@ -18,14 +21,16 @@ import zmq
 from safetensors.torch import load_file
 
 release.stand_in_for_absent_packages()
-with release.sglang_on_gpu():
-    from sglang.srt.entrypoints import engine
-    from sglang.srt.managers import io_struct as io
-    from sglang.srt.managers.scheduler_components import weight_updater
-    from sglang.srt.managers.utils import compute_num_reserved_tokens, get_request_length_limits
-    from sglang.srt.observability.startup_time import build_scheduler_startup_time
-    from sglang.srt.utils.process_group import init_custom_process_group
-    from sglang.srt.utils.serialization import MultiprocessingSerializer
+sys.meta_path.insert(0, release.Absent("sglang.srt.multimodal.exact_gpu_image_preprocess"))
+
+# ruff: noqa: E402
+from sglang.srt.entrypoints import engine
+from sglang.srt.managers import io_struct as io
+from sglang.srt.managers.scheduler_components import weight_updater
+from sglang.srt.managers.utils import compute_num_reserved_tokens, get_request_length_limits
+from sglang.srt.observability.startup_time import build_scheduler_startup_time
+from sglang.srt.utils.process_group import init_custom_process_group
+from sglang.srt.utils.serialization import MultiprocessingSerializer
 
 NEVER_ENDS = 7
 """A prompt that starts with this token gets two tokens, and then waits for an abort."""
@@ -59,7 +64,8 @@ class Worker:
     begin_weight_update = end_weight_update = load_rejection
 
     def update_weights_from_disk(self, folder, *_, **__):
-        return self.update_weights_from_tensor(load_file(Path(folder, "model.safetensors")).items())
+        self.weights = load_file(Path(folder, "model.safetensors"))
+        return True, ""
 
     def deserialize_own_rank(self, by_rank):
         def opened(values, shape, *_):  # the tests' handles hold their tensors' values
@@ -99,7 +105,7 @@ class Scheduler:
                 memory_saver_adapter=mock.Mock(enabled=False),
                 flush_cache=lambda **_: not self._running,
                 is_fully_idle=lambda **_: not self._running,
-                scheduler=mock.MagicMock(),
+                scheduler=mock.Mock(),
             )
 
     def info(self):
@@ -114,9 +120,13 @@ class Scheduler:
         requests, replies = zmq.Context.instance().socket(zmq.PULL), zmq.Context.instance().socket(zmq.PUSH)
         requests.connect(self._ports.scheduler_input_ipc_name)
         replies.connect(self._ports.tokenizer_ipc_name)
-        while True:
-            for reply in self._answer(io.sock_recv(requests)):
-                io.sock_send(replies, reply)
+        try:
+            while True:
+                for reply in self._answer(io.sock_recv(requests)):
+                    io.sock_send(replies, reply)
+        except Exception:  # the server would wait for ever
+            traceback.print_exc()
+            os._exit(1)
 
     def _answer(self, asked):
         match asked:
@@ -178,6 +188,7 @@ if __name__ == "__main__":
         mock.patch.object(engine.Engine, "_launch_scheduler_processes", start_scheduler),
         mock.patch.object(engine.Engine, "_launch_detokenizer_subprocesses", lambda **_: ([], [])),
         mock.patch.object(weight_updater, "control_request_barrier"),
+        mock.patch.object(weight_updater, "assert_empty"),
         mock.patch.object(weight_updater, "control_request_all_gather_object", lambda own: [own]),
     ):
         runpy.run_module("sglang.launch_server", run_name="__main__")
