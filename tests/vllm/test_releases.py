@@ -10,6 +10,7 @@ from rollwright.core.protocols import Post
 from rollwright.engines.backends import SERVERS
 from rollwright.engines.config import EngineConfig
 from rollwright.engines.servers.client import Server
+from rollwright.engines.servers.host import Host
 from rollwright.weight_sync.broadcast import TorchGroup
 from tests import tiny
 from tests.engines.servers.rig import StandInHost, servers_python, serving, spec_of, verdict
@@ -29,12 +30,26 @@ pytestmark = pytest.mark.vllm
         ("sglang", "command", "sglang.launch_server", "--model-path", "m", "--no-such-flag"),
         ("lmdeploy", "request", "/generate", {"input_ids": [1], "max_new_tokens": 4}),
         ("lmdeploy", "request", "/generate", {"input_ids": [1], "top_k": -1}),
+        ("vllm", "request", "/v1/load_lora_adapter", {"lora_name": "a", "lora_path": "b", "pinned": True}),
         ("vllm", "request", "/inference/v1/generate", {"token_ids": [1], "sampling_params": {"max_new_tokens": 4}}),
     ],
 )
 def test_the_judge_finds_a_fault_that_is_put_in(question):
-    fault = ("return_logprobs", "max_tokens", "top_k", "/pause", "routes", "SystemExit", "max_new_tokens")
+    fault = ("return_logprobs", "max_tokens", "top_k", "/pause", "routes", "SystemExit", "max_new_tokens", "pinned")
     assert any(word in verdict(*question).splitlines()[-1] for word in fault)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "fault"),
+    [
+        ("sglang", {"enable_lora": True}, "--max-lora-rank"),
+        ("vllm", {"max_num_batched_tokens": 8}, "max_num_batched_tokens"),
+    ],
+)
+def test_the_judge_finds_flags_that_parse_and_do_not_go_together(kind, options, fault, model_folder):
+    backend = SERVERS[kind](EngineConfig(kind=kind, options=options), spec_of(model_folder))
+    (launch,) = backend.launches(Host(), model_folder, 0)
+    assert fault in verdict(kind, "launch", launch.environment, *launch.command[2:])
 
 
 @pytest.mark.parametrize("kind", ["sglang", "lmdeploy"])

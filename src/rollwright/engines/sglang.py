@@ -45,8 +45,16 @@ _TARGET = {"selector": "target"}
 """Without it, a draft model would be given the policy's weights too."""
 _FLUSH = Post("/flush_cache?timeout=30")
 """It waits for the scheduler to be idle, which a pause does not."""
-_ATTENTION = frozenset({"q_proj", "k_proj", "v_proj", "o_proj"})
-_MLP = frozenset({"gate_proj", "up_proj", "down_proj"})
+_LORA_TARGETS: Mapping[str, set[str]] = {
+    "q_proj": {"v_proj"},
+    "k_proj": {"q_proj", "v_proj"},
+    "v_proj": {"q_proj"},
+    "o_proj": set(),
+    "gate_proj": set(),
+    "up_proj": {"gate_proj"},
+    "down_proj": set(),
+}
+"""Each with those that it needs beside it: SGLang fuses layers, and fills in only a missing k_proj or up_proj."""
 _LORA_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 
 
@@ -190,8 +198,11 @@ class Sglang(ServerBackend):
         assert spec.adapter is not None
         if spec.family not in _LORA_FAMILIES:
             return f"sglang is not known to load adapters for {spec.family}"
-        if spec.adapter.targets not in (_ATTENTION, _MLP, _ATTENTION | _MLP):
-            return "sglang would drop parts of an adapter that is not on all of attention, all of the MLP, or both"
+        for target in sorted(spec.adapter.targets):
+            if target not in _LORA_TARGETS:
+                return f"sglang is not known to load adapters of {target}"
+            if missing := sorted(_LORA_TARGETS[target] - spec.adapter.targets):
+                return f"sglang would drop parts of an adapter that has {target} without {missing[0]}"
         return None
 
     def load_adapter(self, folder: Path) -> Sequence[Post]:
