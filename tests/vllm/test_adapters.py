@@ -32,7 +32,9 @@ def objections(folder_of, tmp_path):
 
 @pytest.mark.parametrize("family", [each for each in vllm.LORA_FAMILIES if each in tiny._CONFIGS])
 def test_vllm_has_a_place_for_every_linear_layer(objections, family):
-    assert objections("vllm", family) == (None, None)
+    ours, theirs = objections("vllm", family)
+    assert ours is None
+    assert theirs is None, theirs
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3_moe"])

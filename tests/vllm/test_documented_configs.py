@@ -33,6 +33,12 @@ pytestmark = pytest.mark.vllm
 ROOT = Path(__file__).parents[2]
 BUCKET = {"lm_head.weight": torch.ones(2, 3, dtype=torch.bfloat16)}
 IMAGE = "data:image/png;base64,AAAA"
+VARIANTS = {
+    "vllm with MTP": {"kind": "vllm", "options": {"spec_method": "mtp", "spec_tokens": 2}},
+    "vllm with no prefix cache": {"kind": "vllm", "options": {"enable_prefix_caching": False}},
+    "sglang with MTP": {"kind": "sglang", "options": {"speculative_algorithm": "NEXTN"}},
+    "sglang deterministic": {"kind": "sglang", "deterministic": True},
+}
 
 
 def documented():
@@ -56,6 +62,9 @@ def cases():
         for kind in [engine["kind"]] if "options" in engine else SERVERS:
             if not (kind == "lmdeploy" and "prefill" in engine):
                 yield pytest.param(settings | {"engine": engine | {"kind": kind}}, gigabytes, id=f"{name}-{kind}")
+    eight_gpus = tomllib.loads(BLOCKS[1])
+    for name, engine in VARIANTS.items():
+        yield pytest.param(eight_gpus | {"engine": eight_gpus["engine"] | engine}, 80, id=f"8 GPUs-{name}")
 
 
 @pytest.fixture(scope="module")

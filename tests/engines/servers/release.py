@@ -127,9 +127,10 @@ def sglang_adapter(model, folder, targets):
     """The weights of an adapter that would reach SGLang's buffers, which it makes for `--lora-target-modules`."""
     from sglang.srt.lora.lora import LoRAAdapter
     from sglang.srt.lora.lora_config import LoRAConfig, get_normalized_target_modules
+    from sglang.srt.lora.utils import _KNOWN_LORA_TARGET_MODULES
 
     config, buffers = LoRAConfig(folder), get_normalized_target_modules(targets)
-    assert get_normalized_target_modules(config.target_modules) <= buffers
+    assert get_normalized_target_modules(config.target_modules) <= buffers <= _KNOWN_LORA_TARGET_MODULES
     adapter = LoRAAdapter("id", config, transformers.AutoConfig.from_pretrained(model).get_text_config(), None, None)
     adapter.initialize_weights_from_tensors(load_file(Path(folder, "adapter_model.safetensors")))
     weights = {name: weight for layer in adapter.layers for name, weight in layer.weights.items()}
@@ -319,9 +320,10 @@ class VllmOnCpu:
         with mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()):
             config = EngineArgs(model, dtype="float32", language_model_only=True, **settings).create_engine_config()
         with set_current_vllm_config(config):
-            if not distributed.model_parallel_is_initialized():
+            if not torch.distributed.is_initialized():
                 distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
-                distributed.initialize_model_parallel()
+            distributed.destroy_model_parallel()  # the groups depend on whether a model has experts
+            distributed.initialize_model_parallel()
             built = initialize_model(config)
             worker = WorkerLoRAManager(config, torch.device("cpu"), built.embedding_modules)
             worker.create_lora_manager(built, config)
