@@ -35,7 +35,6 @@ BUCKET = {"lm_head.weight": torch.ones(2, 3, dtype=torch.bfloat16)}
 IMAGE = "data:image/png;base64,AAAA"
 VARIANTS = {
     "vllm with MTP": {"kind": "vllm", "options": {"spec_method": "mtp", "spec_tokens": 2}},
-    "vllm with no prefix cache": {"kind": "vllm", "options": {"enable_prefix_caching": False}},
     "sglang with MTP": {"kind": "sglang", "options": {"speculative_algorithm": "NEXTN"}},
     "sglang deterministic": {"kind": "sglang", "deterministic": True},
 }

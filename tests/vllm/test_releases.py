@@ -1,16 +1,18 @@
 """The releases' own classes as judges, and their own routers in front of stand-ins."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 import torch
 
-from rollwright import RunError
+from rollwright import InputError, RunError
 from rollwright.core.protocols import Post
 from rollwright.engines.backends import SERVERS
 from rollwright.engines.config import EngineConfig
 from rollwright.engines.servers.client import Server
 from rollwright.engines.servers.host import Host
+from rollwright.models.routing import RouteShape
 from rollwright.weight_sync.broadcast import TorchGroup
 from tests import tiny
 from tests.engines.servers.rig import StandInHost, servers_python, serving, spec_of, verdict
@@ -50,6 +52,16 @@ def test_the_judge_finds_flags_that_parse_and_do_not_go_together(kind, options, 
     backend = SERVERS[kind](EngineConfig(kind=kind, options=options), spec_of(model_folder))
     (launch,) = backend.launches(Host(), model_folder, 0)
     assert fault in verdict(kind, "launch", launch.environment, *launch.command[2:])
+
+
+def test_vllm_starts_without_its_prefix_cache_only_if_it_records_no_routes(folder_of):
+    config, spec = EngineConfig(kind="vllm", options={"enable_prefix_caching": False}), spec_of(folder_of("qwen3_moe"))
+    (launch,) = SERVERS["vllm"](config, spec).launches(Host(), spec.model.name, 0)
+    question = ("vllm", "launch", launch.environment, *launch.command[2:])
+    assert verdict(*question) is None
+    assert "requires prefix caching" in verdict(*question, "--enable-return-routed-experts")
+    with pytest.raises(InputError, match="only with its prefix cache"):
+        SERVERS["vllm"](config, replace(spec, routes=RouteShape(1, 2, 6)))
 
 
 @pytest.mark.parametrize("kind", ["sglang", "lmdeploy"])

@@ -117,7 +117,7 @@ async def test_a_pause_keeps_the_tokens_so_far_and_the_memory_comes_back_in_two_
 @pytest.mark.parametrize("colocated", [True, False], ids=["by handles", "by broadcast"])
 @pytest.mark.usefixtures("lending_by_copy")
 async def test_streamed_weights_arrive(replica, colocated):
-    model = tiny.make_model("llama", seed=colocated)
+    model = tiny.make_model("llama", seed=int(colocated))
     sink = stream_sink(replica._config, replace(replica._spec, colocated=colocated), [replica])
     for step in (replica.pause, replica.sleep, replica.wake):
         await step()
@@ -139,5 +139,11 @@ async def test_each_adapter_takes_the_place_of_the_last(replica, tmp_path):
         await replica.load_adapter(tmp_path / str(seed))
         await assert_holds(replica, load_file(tmp_path / str(seed) / "adapter_model.safetensors"))
     await replica.load_adapter(None)
-    with pytest.raises(EngineDown, match="no weight-update session"):
-        await replica._post_to_all(replica._backend.close_update, 10)
+
+
+async def test_an_update_that_was_left_open_can_be_closed(replica):
+    backend = replica._backend
+    await replica._post_to_all(backend.begin, 10)
+    with pytest.raises(EngineDown, match="already open"):
+        await replica._post_to_all(backend.begin, 10)
+    await replica._post_to_all((*backend.close_update, *backend.begin, *backend.end(None)), 10)

@@ -76,6 +76,12 @@ class Vllm(ServerBackend):
             raise InputError("vLLM takes a temperature of 0, or from {:g} to {:g}.".format(*_TEMPERATURES))
         if config.deterministic and spec.is_hybrid and spec.on_gpu and not config.urls:
             raise InputError("vLLM has no batch-invariant linear attention. Leave out engine.deterministic.")
+        drops_cache = self.options.get("enable_prefix_caching") is False or self.options.get("no_enable_prefix_caching")
+        if spec.routes is not None and drops_cache:
+            raise InputError(
+                "vLLM records routes only with its prefix cache. Leave that on in engine.options, or set "
+                "model.routing_replay = false."
+            )
         if config.urls or spec.on_gpu:
             return
         if spec.routes is not None:

@@ -114,7 +114,12 @@ class Scheduler:
         total, prompt = get_request_length_limits(context, tokens, dllm_block_size=0, num_reserved_tokens=reserved)
         seconds = dict.fromkeys(("target_load_weight", "draft_load_weight", "kv_cache_allocation", "scheduler_e2e"), 0)
         times = build_scheduler_startup_time(**seconds, target_cuda_graph=None, draft_cuda_graph=None)
-        return {"max_total_num_tokens": tokens, "max_req_len": total, "max_req_input_len": prompt, "startup_time": times}
+        return {
+            "max_total_num_tokens": tokens,
+            "max_req_len": total,
+            "max_req_input_len": prompt,
+            "startup_time": times,
+        }
 
     def run(self):
         requests, replies = zmq.Context.instance().socket(zmq.PULL), zmq.Context.instance().socket(zmq.PUSH)
