@@ -273,7 +273,7 @@ class Vllm(Release):
         arguments = make_arg_parser(FlexibleArgumentParser()).parse_args(list(words))
         validate_parsed_serve_args(arguments)
         with mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()):
-            config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
+            AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
 
     def request(self, path, body):
         from vllm.distributed.weight_transfer import ipc_engine, nccl_common, nccl_engine
