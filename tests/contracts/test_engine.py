@@ -37,6 +37,12 @@ async def test_logprobs_are_over_the_whole_vocabulary_at_the_sampling_temperatur
                 require_full_logprobs(stack.engine.logprob_kind, asked.sampling)
 
 
+async def test_a_min_p_of_one_leaves_only_the_likeliest_token(stack):
+    asked = [tiny.request(PROMPT, max_new_tokens=12, **each) for each in ({"min_p": 1.0}, {"temperature": 0})]
+    restricted, greedy = [await stack.engine.generate(each) for each in asked]
+    assert list(restricted.ids) == list(greedy.ids)
+
+
 async def test_greedy_takes_the_likeliest_token(stack):
     ids = list((await stack.engine.generate(tiny.request(PROMPT, temperature=0))).ids)
     assert ids == tiny.plain_logits(stack.initial, PROMPT + ids).argmax(-1)[len(PROMPT) - 1 : -1].tolist()

@@ -149,6 +149,7 @@ class Sglang(ServerBackend):
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k or -1,
+            "min_p": sampling.min_p,
             "ignore_eos": not sampling.stop_ids,  # it would ignore the stop ids too
             "stop_token_ids": sorted(sampling.stop_ids),
             "stop": list(sampling.stop),

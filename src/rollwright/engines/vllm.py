@@ -82,13 +82,16 @@ class Vllm(ServerBackend):
                 "vLLM records routes only with its prefix cache. Leave that on in engine.options, or set "
                 "model.routing_replay = false."
             )
+        speculates = self.options.keys() & {"speculative_config", "spec_method"}
+        if speculates and spec.sampling.min_p:
+            raise InputError("vLLM cannot speculate with rollout.min_p. Leave one of them out.")
         if config.urls or spec.on_gpu:
             return
         if spec.routes is not None:
             raise InputError("vLLM cannot record routes on a CPU. Set model.routing_replay = false.")
         if config.ep > 1:
             raise InputError("On a CPU, vLLM crashes when experts are spread over ranks. Leave out engine.ep.")
-        if spec.sampling.temperature and self.options.keys() & {"speculative_config", "spec_method"}:
+        if spec.sampling.temperature and speculates:
             raise InputError(
                 "On a CPU, vLLM's speculative decoding draws from the wrong distribution unless it is greedy. "
                 "Take it out of engine.options."
@@ -134,6 +137,7 @@ class Vllm(ServerBackend):
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k,
+            "min_p": sampling.min_p,
             "logprobs": 0,
             "ignore_eos": True,
             "stop_token_ids": sorted(sampling.stop_ids),

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from rollwright.config import Config
+from rollwright.core.errors import InputError
 from rollwright.engines.config import CacheSize
 from rollwright.memory.estimate import Estimate, Items, Workload
 from rollwright.memory.server import GRAPH_BYTES, PREFILL_TOKENS, ServerEstimate
@@ -189,6 +190,8 @@ def plan_memory(config: Config, workload: Workload, target: Target, size_of: Mea
     plans = [MemoryPlan(estimate, *choice, estimate.useful_cache) for choice in _learner_choices(estimate)]
     plan = next((each for each in plans if each.learning().fits), plans[-1])
     if config.engine.is_server and not config.engine.is_apart and config.has_engine:
+        if config.engine.ep > 1 and not (model.experts or model.routes):
+            raise InputError(f"engine.ep is {config.engine.ep}, but {config.model.name} has no experts.")
         servers = [ServerEstimate(estimate, tokens) for tokens in PREFILL_TOKENS]
         served = [replace(plan, server_cache=_server_cache(plan, server)) for server in servers]
         return next((each for each in served if _is_ample(each)), served[-1])

@@ -188,7 +188,7 @@ class Sglang(StandIn):
             return refusal("The request is longer than the model's context length.")
         ends = frozenset() if given["ignore_eos"] else frozenset({tiny.EOS, *given["stop_token_ids"]})
         shaping = given["temperature"], given["top_p"], max(given["top_k"], 0)
-        sampling = Sampling(given["max_new_tokens"], *shaping, ends, tuple(given["stop"]))
+        sampling = Sampling(given["max_new_tokens"], *shaping, ends, tuple(given["stop"]), given["min_p"])
         seed = given.get("sampling_seed") if "enable_deterministic_inference" in self.flags else None
         context, made, routes = await self.sample(
             body["rid"], body["input_ids"], sampling, seed, body.get("image_data"), body.get("lora_path")
@@ -268,7 +268,9 @@ class Lmdeploy(StandIn):
         ends = frozenset({tiny.EOS, *body["stop_token_ids"]})
         if (room := self.context - len(body["input_ids"])) < 1:
             return refusal("The input must be smaller than the model context length.")
-        sampling = Sampling(min(room, body["max_tokens"]), body["temperature"], body["top_p"], body["top_k"], ends)
+        sampling = Sampling(
+            min(room, body["max_tokens"]), body["temperature"], body["top_p"], body["top_k"], ends, (), body["min_p"]
+        )
         context, made, routes = await self.sample(
             body["session_id"], body["input_ids"], sampling, None, body.get("image_data")
         )
@@ -322,7 +324,7 @@ class Vllm(StandIn):
         if (room := self.context - len(body["token_ids"])) < 1:
             return refusal("The prompt is longer than the maximum model length.")
         tokens, adapter = min(room, given["max_tokens"]), body.get("model")
-        sampling = Sampling(tokens, *shaping, frozenset(given["stop_token_ids"]), tuple(given["stop"]))
+        sampling = Sampling(tokens, *shaping, frozenset(given["stop_token_ids"]), tuple(given["stop"]), given["min_p"])
         name = f"generate-tokens-{body['request_id']}"
         context, made, routes = await self.sample(name, body["token_ids"], sampling, given.get("seed"), images, adapter)
         is_raw = self.flags["logprobs_mode"] == "raw_logprobs" and sampling.logprob_temperature != 1

@@ -303,7 +303,8 @@ async def test_speculation_is_counted_where_it_is_on(kind, judged, spec, device)
 
 @each_kind
 @also_judged
-async def test_experts_on_two_gpus_with_whole_layers_on_each(kind, judged, spec, device, monkeypatch):
+async def test_experts_on_two_gpus_with_whole_layers_on_each(kind, judged, folder_of, tmp_path, device, monkeypatch):
+    spec = spec_of(folder_of("qwen3_moe"), tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
     host = StandInHost(device, judged)
     async with serving({"kind": kind, "ep": 2}, spec, host) as replica:
