@@ -2,6 +2,7 @@
 
 import ast
 import asyncio
+import io
 import json
 import re
 import runpy
@@ -192,6 +193,12 @@ def run_command(words, monkeypatch):
         pytest.fail(f"`{command}` cannot be run here. List it in NOT_RUN, with the reason.")
     elif arguments[0] == "view" and "--export" not in arguments:
         assert served_by(arguments, monkeypatch), command
+    elif arguments[0] == "chat":  # it is asked one question, in place of any file's
+        monkeypatch.setattr(sys, "stdin", io.StringIO("What is 6 times 7?\n"))
+        assert cli.main(arguments[: arguments.index("<")] if "<" in arguments else arguments) == 0, command
+    elif arguments[0] == "serve":  # it is stopped as soon as it says its address
+        with mock.patch.object(cli.serve, "print", side_effect=asyncio.CancelledError, create=True) as said:
+            assert (cli.main([*arguments, "--port", "0"]), said.call_count) == (0, 1), command
     else:
         if "--save" in arguments:  # a later block may read a stand-in of that file
             Path(arguments[arguments.index("--save") + 1]).unlink(missing_ok=True)

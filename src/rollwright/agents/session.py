@@ -10,6 +10,7 @@ from dataclasses import replace
 from rollwright.agents.config import AgentConfig
 from rollwright.agents.messages import Ask, LimitReached, Refused, Reply, ToolCall, as_stored, read_messages, read_tools
 from rollwright.agents.turns import History, Turn, TurnInput, digests_of, leaves, replies, segments
+from rollwright.chat.chat import Chat
 from rollwright.chat.dialogue import Dialogue, TooLong
 from rollwright.chat.tool_use import Parsed
 from rollwright.core.errors import InputError
@@ -51,7 +52,7 @@ class Session:
         return bool(self._history.turns)
 
     async def chat(self, ask: Ask) -> Reply:
-        messages, tools = self._read(ask)
+        messages, tools = read_ask(ask, self._dialogue.chat)
         digests = digests_of(messages, tools)
         with self._refusing():
             given = self._history.chat_input(messages, tools, digests)
@@ -77,7 +78,7 @@ class Session:
         return self._reply(given, generation, written, ended, Parsed(_before(ended, written), ""), seed)
 
     def count_tokens(self, ask: Ask) -> int:
-        messages, tools = self._read(ask)
+        messages, tools = read_ask(ask, self._dialogue.chat)
         try:
             return len(self._history.chat_input(messages, tools, digests_of(messages, tools)).ids)
         except (TooLong, InputError) as error:
@@ -108,18 +109,9 @@ class Session:
             reasoning_format=form,
         )
 
-    def _read(self, ask: Ask) -> tuple[list[Message], Schemas]:
-        messages, tools = read_messages(ask.messages), read_tools(ask.tools)
-        if tools and self._dialogue.chat.template.tool_use.format is None:
-            raise Refused(UNKNOWN_FORMAT)
-        return messages, tools
-
     async def _sample(self, given: TurnInput, ask: Ask, name: str) -> tuple[Generation, int]:
         """The seed goes by what is asked, so that the order in which subagents call does not matter."""
-        if isinstance(ask.stop, str) or not all(isinstance(each, str) and each for each in ask.stop):
-            raise Refused(f"The stop strings must be a list of texts that are not empty, but are {ask.stop!r:.80}.")
-        if ask.max_tokens is not None and (not isinstance(ask.max_tokens, int) or ask.max_tokens < 1):
-            raise Refused(f"The most tokens must be a whole number above 0, but is {ask.max_tokens!r:.80}.")
+        check_limits(ask)
         attempt, ids, context = self.attempt, given.ids, self._dialogue.chat.context
         if context is not None and len(ids) >= context:
             raise self._too_long(f"{len(ids):,} tokens")
@@ -180,8 +172,7 @@ class Session:
     def _reply(
         self, given: TurnInput, generation: Generation, text: str, stop: str | None, parsed: Parsed, seed: int
     ) -> Reply:
-        # An id has nine characters, as Mistral's templates demand.
-        calls = tuple(ToolCall(f"{derive_seed(seed, at):016x}"[-9:], *call) for at, call in enumerate(parsed.calls))
+        calls = with_ids(parsed, seed)
         malformed = parsed.problem if generation.finish_reason != "length" else None
         self.counts.update(tool_calls=len(calls), malformed_calls=malformed is not None)
         sizes = len(given.ids), len(generation.ids)
@@ -206,6 +197,25 @@ class Session:
     def _limited(self, message: str, *, of_context: bool = False) -> LimitReached:
         self.limit = LimitReached(message, of_context=of_context)
         return self.limit
+
+
+def read_ask(ask: Ask, chat: Chat) -> tuple[list[Message], Schemas]:
+    messages, tools = read_messages(ask.messages), read_tools(ask.tools)
+    if tools and chat.template.tool_use.format is None:
+        raise Refused(UNKNOWN_FORMAT)
+    return messages, tools
+
+
+def check_limits(ask: Ask) -> None:
+    if isinstance(ask.stop, str) or not all(isinstance(each, str) and each for each in ask.stop):
+        raise Refused(f"The stop strings must be a list of texts that are not empty, but are {ask.stop!r:.80}.")
+    if ask.max_tokens is not None and (not isinstance(ask.max_tokens, int) or ask.max_tokens < 1):
+        raise Refused(f"The most tokens must be a whole number above 0, but is {ask.max_tokens!r:.80}.")
+
+
+def with_ids(parsed: Parsed, seed: int) -> tuple[ToolCall, ...]:
+    """Give each of a reply's calls an id. It has nine characters, as Mistral's templates demand."""
+    return tuple(ToolCall(f"{derive_seed(seed, at):016x}"[-9:], *call) for at, call in enumerate(parsed.calls))
 
 
 def _before(stop: str | None, text: str) -> str:

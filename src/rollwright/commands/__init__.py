@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from rollwright.commands import check, data, demo, evaluate, init, score, select, sft, train, view
+from rollwright.commands import chat, check, data, demo, evaluate, init, score, select, serve, sft, train, view
 from rollwright.commands.flags import Parser
 from rollwright.core.errors import InputError, RunError
 from rollwright.runs.terminal import printable
@@ -17,6 +17,8 @@ _COMMANDS = {
     "demo": demo,
     "check": check,
     "eval": evaluate,
+    "chat": chat,
+    "serve": serve,
     "data": data,
     "score": score,
     "select": select,

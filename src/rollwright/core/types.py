@@ -154,6 +154,8 @@ class Request:
     """Where the text that it continues began, if not at `prompt_length`. No stop string is looked for before that."""
     is_turn: bool = False
     """A later request may extend it, so its cache is worth keeping."""
+    on_tokens: Callable[[Sequence[int]], None] | None = None
+    """The built-in engine calls it on the event loop with tokens as they are drawn. The answer still has them all."""
 
     @property
     def said(self) -> Ids:

@@ -4,10 +4,21 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
-from rollwright.agents.endpoint.api import ApiError, ApiRequest, Histories, Json, event, functions_only, max_tool_calls
+from rollwright.agents.endpoint.api import (
+    ApiError,
+    ApiRequest,
+    EventStream,
+    Histories,
+    Json,
+    event,
+    functions_only,
+    max_tool_calls,
+)
 from rollwright.agents.messages import Ask, Refused, Reply
+from rollwright.chat.streaming import Kind, Piece
 
 _ERRORS = {400: "invalid_request_error", 401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
+_BLOCKS = {"content": "text", "reasoning": "thinking"}
 
 
 class Messages(ApiRequest):
@@ -45,34 +56,66 @@ class Messages(ApiRequest):
         reason = "stop_sequence" if reply.stop else "end_turn"
         if reply.finish_reason == "length":
             reason = "max_tokens"
-        return {
-            "id": f"msg_{name}",
-            "type": "message",
-            "role": "assistant",
-            "model": self.model,
+        return _head(self, name) | {
             "content": blocks,
             "stop_reason": "tool_use" if reply.tool_calls else reason,
             "stop_sequence": reply.stop,
             "usage": {"input_tokens": reply.prompt_tokens, "output_tokens": reply.tokens},
         }
 
-    def events(self, answer: Json) -> Iterator[str]:
-        ending = {"stop_reason": answer["stop_reason"], "stop_sequence": answer["stop_sequence"]}
-        usage = answer["usage"]
-        begun: Json = answer | dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
-        yield event({"type": "message_start", "message": begun})
-        for index, block in enumerate(answer["content"]):
-            empty, deltas = _block_deltas(block)
-            yield event({"type": "content_block_start", "index": index, "content_block": block | empty})
-            yield from (event({"type": "content_block_delta", "index": index, "delta": delta}) for delta in deltas)
-            yield event({"type": "content_block_stop", "index": index})
-        yield event({"type": "message_delta", "delta": ending, "usage": usage})
-        yield event({"type": "message_stop"})
+    def events(self, name: str) -> EventStream:
+        return _Blocks(self, name)
 
     @staticmethod
     def error(error: ApiError) -> Json:
         kind = _ERRORS.get(error.status, "api_error")
         return {"type": "error", "error": {"type": kind, "message": str(error), "details": {"error_code": error.code}}}
+
+
+class _Blocks(EventStream):
+    def __init__(self, request: Messages, name: str) -> None:
+        super().__init__()
+        self._head, self._name, self._index = _head(request, name), name, -1
+
+    def begin(self, prompt_tokens: int) -> Iterator[str]:
+        usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
+        begun = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        yield event({"type": "message_start", "message": begun})
+
+    def _open(self, kind: Kind) -> Iterator[str]:
+        signature = {"signature": ""} if kind == "reasoning" else {}
+        yield self._start({"type": _BLOCKS[kind], _BLOCKS[kind]: "", **signature})
+
+    def _delta(self, piece: Piece) -> Iterator[str]:
+        yield self._event("delta", delta={"type": f"{_BLOCKS[piece.kind]}_delta", _BLOCKS[piece.kind]: piece.text})
+
+    def _close(self, kind: Kind, *, is_cut: bool) -> Iterator[str]:
+        if kind == "reasoning":
+            yield self._event("delta", delta={"type": "signature_delta", "signature": self._name})
+        yield self._event("stop")
+
+    def _finish(self, answer: Json) -> Iterator[str]:
+        for block in answer["content"]:
+            if block["type"] == "tool_use":
+                yield self._start(block | {"input": {}})
+                yield self._event(
+                    "delta", delta={"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+                )
+                yield self._event("stop")
+        ending = {"stop_reason": answer["stop_reason"], "stop_sequence": answer["stop_sequence"]}
+        yield event({"type": "message_delta", "delta": ending, "usage": answer["usage"]})
+        yield event({"type": "message_stop"})
+
+    def _start(self, block: Json) -> str:
+        self._index += 1
+        return self._event("start", content_block=block)
+
+    def _event(self, what: str, **fields: Json) -> str:
+        return event({"type": f"content_block_{what}", "index": self._index, **fields})
+
+
+def _head(request: Messages, name: str) -> Json:
+    return {"id": f"msg_{name}", "type": "message", "role": "assistant", "model": request.model}
 
 
 def _messages(message: Json) -> Iterator[Json]:
@@ -102,11 +145,3 @@ def _part(block: Any) -> Any:
     if isinstance(block, dict) and block.get("type") == "image" and isinstance(source := block.get("source"), dict):
         return {"image": f"data:,{source.get('data')}" if source.get("type") == "base64" else source.get("url")}
     return block
-
-
-def _block_deltas(block: Json) -> tuple[Json, list[Json]]:
-    """Return the block's fields as they are when it starts, and the deltas that fill it."""
-    if block["type"] == "tool_use":
-        return {"input": {}}, [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
-    keys = [key for key in block if key != "type"]
-    return dict.fromkeys(keys, ""), [{"type": f"{key}_delta", key: block[key]} for key in keys]

@@ -1,18 +1,19 @@
-"""What the three chat APIs have in common: a request, the fields that it may not use, and errors."""
+"""What the three chat APIs have in common: a request, the fields that it may not use, a stream, and errors."""
 
 import json
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict
 
 from rollwright.agents.messages import Ask, Refused, Reply
+from rollwright.chat.streaming import Kind, Piece
 from rollwright.core.types import Sampling
 
 Json = dict[str, Any]
 Histories = dict[str, list[Any]]
-"""One rollout's conversations, by the ids of the responses that ended them."""
+"""Conversations, by the ids of the responses that ended them."""
 
 POLICY = "policy"
 """The model name that the endpoint lists, and that a request without one stands for."""
@@ -38,6 +39,54 @@ class ApiError(Exception):
         self.status, self.code, self.counts = status, code, counts
 
 
+class EventStream(ABC):
+    """The server-sent events of one answer. Pieces of one kind that follow each other make up a block."""
+
+    def __init__(self) -> None:
+        self._kind: Kind | None = None
+        self._has_content = False
+
+    @abstractmethod
+    def begin(self, prompt_tokens: int) -> Iterator[str]:
+        """Yield the events that come before any text."""
+
+    def add(self, piece: Piece) -> Iterator[str]:
+        if piece.kind != self._kind:
+            if self._kind is not None:
+                yield from self._close(self._kind, is_cut=False)
+            self._kind = piece.kind
+            yield from self._open(piece.kind)
+        self._has_content |= piece.kind == "content"
+        yield from self._delta(piece)
+
+    def end(self, reply: Reply, answer: Json) -> Iterator[str]:
+        """Yield the tool calls and the ending. All of the reply's text must have been added."""
+        if not self._has_content and not reply.tool_calls:
+            yield from self.add(Piece("content", ""))
+        if self._kind is not None:
+            yield from self._close(self._kind, is_cut=reply.finish_reason == "length")
+        yield from self._finish(answer)
+
+    def at_once(self, reply: Reply, answer: Json) -> Iterator[str]:
+        """Yield all the events of a reply that has ended."""
+        yield from self.begin(reply.prompt_tokens)
+        for piece in (Piece("reasoning", reply.reasoning), Piece("content", reply.content)):
+            yield from self.add(piece) if piece.text else ()
+        yield from self.end(reply, answer)
+
+    def _open(self, kind: Kind) -> Iterator[str]:
+        yield from ()
+
+    def _close(self, kind: Kind, *, is_cut: bool) -> Iterator[str]:
+        yield from ()
+
+    @abstractmethod
+    def _delta(self, piece: Piece) -> Iterator[str]: ...
+
+    @abstractmethod
+    def _finish(self, answer: Json) -> Iterator[str]: ...
+
+
 class ApiRequest(BaseModel):
     """A request. Each subclass is one API, and knows how to answer in it."""
 
@@ -57,8 +106,8 @@ class ApiRequest(BaseModel):
         """Put the model's reply into the API's form, with `name` in its ids."""
 
     @abstractmethod
-    def events(self, answer: Json) -> Iterator[str]:
-        """Split an answer into the server-sent events of a stream."""
+    def events(self, name: str) -> EventStream:
+        """Begin the stream of the answer that has `name` in its ids."""
 
     @staticmethod
     def error(error: ApiError) -> Json:

@@ -5,8 +5,17 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
-from rollwright.agents.endpoint.api import ApiRequest, Histories, Json, event, functions_only, max_tool_calls
+from rollwright.agents.endpoint.api import (
+    ApiRequest,
+    EventStream,
+    Histories,
+    Json,
+    event,
+    functions_only,
+    max_tool_calls,
+)
 from rollwright.agents.messages import Ask, Reply
+from rollwright.chat.streaming import Piece
 
 
 class Completions(ApiRequest):
@@ -50,21 +59,35 @@ class Completions(ApiRequest):
             "usage": {"prompt_tokens": reply.prompt_tokens, "completion_tokens": reply.tokens, "total_tokens": total},
         }
 
-    def events(self, answer: Json) -> Iterator[str]:
-        head = {key: answer[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
+    def events(self, name: str) -> EventStream:
+        return _Chunks(self, name)
 
-        def chunk(delta: Json, reason: str | None = None) -> str:
-            return event(head | {"choices": [{"index": 0, "delta": delta, "finish_reason": reason}]}, named=False)
 
+class _Chunks(EventStream):
+    def __init__(self, request: Completions, name: str) -> None:
+        super().__init__()
+        self._has_usage = (request.stream_options or {}).get("include_usage")
+        self._head = {
+            "id": f"chatcmpl-{name}",
+            "object": "chat.completion.chunk",
+            "created": int(time.time()),
+            "model": request.model,
+        }
+
+    def begin(self, prompt_tokens: int) -> Iterator[str]:
+        yield self._chunk({"role": "assistant"})
+
+    def _delta(self, piece: Piece) -> Iterator[str]:
+        yield self._chunk({"content" if piece.kind == "content" else "reasoning_content": piece.text})
+
+    def _finish(self, answer: Json) -> Iterator[str]:
         (choice,) = answer["choices"]
-        message = choice["message"]
-        yield chunk({"role": "assistant"})
-        for key in ("reasoning_content", "content"):
-            if message.get(key) is not None:
-                yield chunk({key: message[key]})
-        for index, call in enumerate(message.get("tool_calls", ())):
-            yield chunk({"tool_calls": [{"index": index, **call}]})
-        yield chunk({}, choice["finish_reason"])
-        if (self.stream_options or {}).get("include_usage"):
-            yield event(head | {"choices": [], "usage": answer["usage"]}, named=False)
+        for index, call in enumerate(choice["message"].get("tool_calls", ())):
+            yield self._chunk({"tool_calls": [{"index": index, **call}]})
+        yield self._chunk({}, choice["finish_reason"])
+        if self._has_usage:
+            yield event(self._head | {"choices": [], "usage": answer["usage"]}, named=False)
         yield "data: [DONE]\n\n"
+
+    def _chunk(self, delta: Json, reason: str | None = None) -> str:
+        return event(self._head | {"choices": [{"index": 0, "delta": delta, "finish_reason": reason}]}, named=False)

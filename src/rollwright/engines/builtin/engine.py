@@ -31,7 +31,7 @@ class MemoryBudget:
 
 
 class BuiltinEngine:
-    """A job belongs to the core from the step that takes it in. Only its result is touched on the event loop."""
+    """A job belongs to the core from the step that takes it in. The event loop reads it only between steps."""
 
     logprob_kind: LogprobKind = "tempered"
 
@@ -50,6 +50,8 @@ class BuiltinEngine:
         self._results: dict[Job, asyncio.Future[Generation]] = {}
         self._arrived: list[Job] = []
         self._cancelled: list[Job] = []
+        self._streamed: dict[Job, int] = {}
+        """The jobs whose requests have `on_tokens`, with how many tokens each has handed out."""
         self._serving: asyncio.Task[None] | None = None
         self._version, self._reported = 0, 0.0
         self._paused = self._is_aborting = False
@@ -65,12 +67,16 @@ class BuiltinEngine:
         job = Job(request)
         self._results[job] = asyncio.get_running_loop().create_future()
         self._arrived.append(job)
+        if request.on_tokens is not None:
+            self._streamed[job] = 0
         self._ensure_serving()
         try:
             return await self._results[job]
         except asyncio.CancelledError:
             self._cancelled.append(job)
             raise
+        finally:
+            self._streamed.pop(job, None)
 
     async def pause(self) -> None:
         self._paused, self._is_aborting = True, bool(self._results) or not self._core.scheduler.pool.is_empty
@@ -130,8 +136,9 @@ class BuiltinEngine:
 
     async def _step(self) -> None:
         arrived, cancelled, self._arrived, self._cancelled = self._arrived, self._cancelled, [], []
+        run = self._core.step if self._streamed else self._core.run
         try:
-            drawn, finished = await self._device.run(partial(self._core.run, arrived, cancelled))
+            drawn, finished = await self._device.run(partial(run, arrived, cancelled))
         except OutOfMemory:
             if not await self._device.run(self._core.back_off):
                 raise
@@ -139,9 +146,20 @@ class BuiltinEngine:
             self._cancelled += cancelled
             log.warning(_RECOVERED, self._core.scheduler.limits.running)
             return
+        self._stream()
         self._answer([*finished, *cancelled])
         if drawn:
             self._progress.count_tokens(drawn)
+
+    def _stream(self) -> None:
+        """The step has brought its tokens to the host already, so this reads nothing from the device."""
+        batch = self._core.scheduler.batch
+        for job, sent in self._streamed.items():
+            if job in batch:
+                batch.collect(job)
+            if job.request.on_tokens is not None and len(job.ids) > sent:
+                self._streamed[job] = len(job.ids)
+                job.request.on_tokens(job.ids[sent:])
 
     async def _abort(self) -> None:
         jobs, self._arrived, self._cancelled, self._is_aborting = list(self._results), [], [], False

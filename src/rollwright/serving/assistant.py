@@ -1,0 +1,124 @@
+"""Answer conversations with a model, prompted as the run's evaluation prompts it."""
+
+import secrets
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from rollwright.agents.messages import Ask, LimitReached, Refused, Reply, digest
+from rollwright.agents.session import check_limits, read_ask, with_ids
+from rollwright.agents.streaming import Send, generate_streaming
+from rollwright.chat.dialogue import pictures_in
+from rollwright.chat.streaming import ReplyStream, decode_as_streamed
+from rollwright.core.errors import InputError
+from rollwright.core.protocols import Generate
+from rollwright.core.types import Content, Prompt, Request, Sampling, Schemas, derive_seed
+from rollwright.data.columns import fill
+from rollwright.data.conversations import with_question, with_system_message
+
+if TYPE_CHECKING:
+    from rollwright.chat.chat import Chat
+
+
+@dataclass(frozen=True)
+class Question:
+    """A conversation that has been checked and tokenized."""
+
+    ask: Ask
+    rendered: str
+    request: Request
+    tools: Schemas
+    """Those that the reply may call."""
+
+
+@dataclass(frozen=True)
+class Assistant:
+    chat: "Chat"
+    generate: Generate
+    sampling: Sampling
+    context: int
+    """The most tokens of a prompt and its reply together."""
+    system_prompt: str | None = None
+    template: str | None = None
+    """It has no other place than `{{prompt}}`."""
+
+    @property
+    def takes_plain_text(self) -> bool:
+        """Whether a question goes to the model as it is, with no chat template around it."""
+        return (self.chat.raw or not self.chat.template.source) and not self.system_prompt
+
+    def read(self, ask: Ask, sampling: Sampling | None = None, seed: int | None = None) -> Question:
+        """Raises `Refused` or `LimitReached` for a conversation that cannot be answered."""
+        check_limits(ask)
+        messages, tools = read_ask(ask, self.chat)
+        first, content = messages[0], messages[0]["content"]
+        is_text = len(messages) == 1 and first["role"] == "user" and isinstance(content, str) and not tools
+        content = content if is_text else messages
+        prompt = Prompt(
+            "The prompt", content, None, {}, tuple(pictures_in(messages)), self._turns(content), None, tools
+        )
+        try:
+            rendered = self.chat.render(prompt).encode(errors="replace").decode()  # a tokenizer refuses surrogates
+            self._require_room(self.chat.proven_over(rendered, self.context) or 0)
+            tokens = self.chat.read(prompt, rendered)
+        except InputError as error:
+            raise Refused(str(error)) from None
+        if not len(tokens.ids):
+            raise Refused("The prompt is empty.")
+        self._require_room(len(tokens.ids))
+
+        sampling = sampling or self.sampling
+        most = min(ask.max_tokens or sampling.max_new_tokens, self.context - len(tokens.ids))
+        stop = (*sampling.stop, *self.chat.stop_after(rendered), *ask.stop)
+        # A cache sways the last bits, so a single question is read anew, and only a longer conversation is kept.
+        goes_on = any(each["role"] == "assistant" for each in messages)
+        request = Request(
+            secrets.token_hex(12),
+            tokens.ids,
+            replace(sampling, max_new_tokens=most, stop=stop),
+            secrets.randbits(63) if seed is None else derive_seed(seed),
+            pixels=tokens.pixels,
+            conversation_id=digest("", first) if goes_on else None,
+            is_turn=goes_on,
+        )
+        return Question(ask, rendered, request, () if ask.max_calls == 0 else tools)
+
+    async def reply(self, question: Question, send: Send | None = None) -> Reply:
+        """`send` gets the reply's reasoning and content as they are sampled."""
+        chat, ask, request, tool_use = self.chat, question.ask, question.request, self.chat.template.tool_use
+        hidden = (*ask.stop, *chat.stop_after(question.rendered))  # rollout.stop is part of a response, as in training
+        if send is None:
+            generation = await self.generate(request)
+        else:
+            stream = ReplyStream(chat.decode, tool_use, question.rendered, hidden, has_tools=bool(question.tools))
+            generation = await generate_streaming(self.generate, request, stream, send)
+
+        spoken = [token for token in generation.ids if token not in request.sampling.stop_ids]
+        text = decode_as_streamed(chat.decode, spoken)
+        stop = min((each for each in hidden if each in text), key=text.index, default=None)
+        parsed = tool_use.parse(text.partition(stop)[0] if stop else text, question.rendered, question.tools)
+        if send is not None:
+            for piece in stream.rest(parsed):
+                await send(piece)
+        return Reply(
+            text,
+            parsed.content,
+            parsed.reasoning,
+            with_ids(parsed, derive_seed(request.id))[: ask.max_calls],
+            parsed.problem,
+            generation.finish_reason,
+            stop if stop in ask.stop else None,
+            len(request.ids),
+            len(generation.ids),
+        )
+
+    def _turns(self, content: Content) -> Content:
+        """Do what the data's reader does to a row's prompt."""
+        template = self.template
+        if template and (isinstance(content, str) or any(each["role"] == "user" for each in content)):
+            content = with_question(content, lambda question: fill(template, lambda _: question))
+        return with_system_message(content, self.system_prompt) if self.system_prompt else content
+
+    def _require_room(self, tokens: int) -> None:
+        if tokens >= self.context:
+            message = f"The prompt is too long: {tokens:,} tokens, for a context of {self.context:,} tokens."
+            raise LimitReached(message, of_context=True)
