@@ -136,7 +136,7 @@ async def test_requests_share_a_batch_and_a_client_that_leaves_frees_its_place(t
 
 async def test_a_vision_model_reads_the_image(tmp_path):
     def showing(seed):
-        url = f"data:image/png;base64,{base64.b64encode(tiny.picture(seed).read()).decode()}"
+        url = f"data:image/png;base64,{base64.b64encode(tiny.picture(seed)).decode()}"
         return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
 
     async with client_of(tiny.save_model(tmp_path, tiny.make_model("qwen3_vl"))) as (client, _):

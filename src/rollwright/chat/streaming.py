@@ -1,5 +1,6 @@
 """Read a reply while it is sampled, and hand out only the text that no later token can take back."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +13,8 @@ Decode = Callable[[Sequence[int]], str]
 
 _KINDS: dict[str, Kind] = {"content": "content", **dict.fromkeys(REASONING_FIELDS, "reasoning")}
 _PART_OF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+_TAIL, _MARKER_GROWTH = 64, 8
+"""A marker that opens reasoning is looked for in the last characters, and may grow by so many more."""
 
 
 class Piece(NamedTuple):
@@ -65,6 +68,7 @@ class ReplyStream:
         self._parser = ResponseParser({**template, "fields": self._fields}, prefix=prefix)
         self._events = list(self._parser.initial_events)
         self._decoder, self._stop, self._held = TextDecoder(decode), stop, ""
+        self._opening, self._tail, self._unparsed = re.compile(tool_use.reasoning.open), "", ""
         self._sent: dict[Kind, str] = {"reasoning": "", "content": ""}
         self._spaces = dict(self._sent)
         """Whitespace is sent only once text follows it."""
@@ -73,7 +77,7 @@ class ReplyStream:
     def add(self, ids: Iterable[int]) -> Iterator[Piece]:
         if self._waits:
             return
-        text = self._before_any_stop("".join(map(self._decoder.add, ids)))
+        text = self._with_whole_marker(self._before_any_stop("".join(map(self._decoder.add, ids))))
         try:
             events, self._events = [*self._events, *self._parser.feed(text)], []
         except (ValueError, LookupError, TypeError, RecursionError):  # a malformed call
@@ -96,6 +100,13 @@ class ReplyStream:
                 free += 1
         self._held = text[free:]
         return text[:free]
+
+    def _with_whole_marker(self, new: str) -> str:
+        """Gemma's marker ends in an optional word. Shown a part of that word, the parser would take it for text."""
+        self._tail, text = (self._tail + new)[-_TAIL:], self._unparsed + new
+        may_grow = any(len(self._tail) - each.end() < _MARKER_GROWTH for each in self._opening.finditer(self._tail))
+        self._unparsed = text if may_grow else ""
+        return "" if may_grow else text
 
     def _pieces(self, event: Mapping[str, Any]) -> Iterator[Piece]:
         self._waits |= event["field"] == "tool_calls" or event.get("dirty", False)

@@ -40,7 +40,7 @@ def keys_of(request: web.Request) -> tuple[str, str]:
 def model_list(name: str) -> Json:
     """It has the fields of both OpenAI's list and Anthropic's."""
     for_openai = {"object": "model", "created": 0, "owned_by": "rollwright"}
-    for_anthropic = {"type": "model", "created_at": "1970-01-01T00:00:00Z", "display_name": name}
+    for_anthropic = {"type": "model", "created_at": "1970-01-01T00:00:00Z", "display_name": name, "lifecycle": "active"}
     return {"object": "list", "data": [{"id": name, **for_openai, **for_anthropic}], "has_more": False}
 
 
