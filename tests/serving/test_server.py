@@ -121,6 +121,16 @@ async def test_a_request_chooses_its_sampling_and_streams_the_same_text(model_fo
         assert "".join([chunk.choices[0].delta.content or "" async for chunk in chunks]) == drawn
 
 
+async def test_a_later_turn_is_answered_alike_from_the_cache(model_folder):
+    turn = [{"role": "assistant", "content": "three"}, *HELLO]
+    async with client_of(model_folder, **{"rollout.max_new_tokens": 6}) as (client, engine):
+        await content_of(client)
+        assert engine._core.scheduler.pool.is_empty
+        first = await content_of(client, messages=[*HELLO, *turn])
+        assert not engine._core.scheduler.pool.is_empty
+        assert await content_of(client, messages=[*HELLO, *turn]) == first
+
+
 async def test_requests_share_a_batch_and_a_client_that_leaves_frees_its_place(tmp_path):
     model = tiny.save_model(tmp_path, tiny.make_model(max_position_embeddings=100_000))
     async with asyncio.timeout(30), client_of(model, **{"engine.max_running": 2}) as (client, engine):

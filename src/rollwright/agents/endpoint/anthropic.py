@@ -79,7 +79,7 @@ class _Blocks(EventStream):
 
     def begin(self, prompt_tokens: int) -> Iterator[str]:
         usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
-        begun = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        begun: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield event({"type": "message_start", "message": begun})
 
     def _open(self, kind: Kind) -> Iterator[str]:

@@ -84,7 +84,7 @@ class _Items(EventStream):
         self._place: Json = {}
 
     def begin(self, prompt_tokens: int) -> Iterator[str]:
-        begun = self._head | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+        begun: Json = self._head | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
         yield self._event("created", response=begun)
         yield self._event("in_progress", response=begun)
 
@@ -144,7 +144,7 @@ def _text_item(piece: Piece, name: str, status: str) -> Json:
     part: Json = {"type": _PARTS[piece.kind], "text": piece.text}
     if piece.kind == "reasoning":
         return {"type": "reasoning", "id": f"rs_{name}", "summary": [], "content": [part]}
-    content = [part | {"annotations": []}]
+    content: list[Json] = [part | {"annotations": []}]
     return {"type": "message", "id": f"msg_{name}", "role": "assistant", "status": status, "content": content}
 
 
