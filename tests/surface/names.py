@@ -287,7 +287,7 @@ def _metrics(run):
 
 def _routes(model):
     """Those that a running endpoint answers."""
-    tried, served = {*pinned("routes"), "GET /v1/models", *(f"POST /v1/{each}" for each in server._APIS)}, []
+    tried, served = {*pinned("routes"), "GET /v1/models", *(f"POST /v1/{each}" for each in server.APIS)}, []
 
     async def knock(prompt, policy):
         async with aiohttp.ClientSession(headers={"x-api-key": policy.api_key}) as session:

@@ -62,7 +62,7 @@ class ReplyStream:
         from transformers.utils.chat_parsing import ResponseParser  # here, so that a plugin's imports stay light
 
         form = tool_use.format or HERMES
-        template = tool_use._with_reasoning(form.template)
+        template = tool_use.with_reasoning(form.template)
         self._fields = {name: each for name, each in template["fields"].items() if has_tools or name != "tool_calls"}
         prefix = tool_use.reasoning.opening_at_end(before) if form in FORMATS else before
         self._parser = ResponseParser({**template, "fields": self._fields}, prefix=prefix)

@@ -93,7 +93,7 @@ class ToolUse:
         form = self.format or HERMES
         if form in FORMATS:
             before = self.reasoning.opening_at_end(before)
-        template = self._with_reasoning(form.template)
+        template = self.with_reasoning(form.template)
         fields = {name: field for name, field in template["fields"].items() if name != "tool_calls"}
         problem = None
         if tools:
@@ -110,7 +110,7 @@ class ToolUse:
             plain = Parsed(text.strip(), "")
         return Parsed(plain.content, plain.reasoning, (), problem)
 
-    def _with_reasoning(self, template: Mapping[str, Any]) -> Mapping[str, Any]:
+    def with_reasoning(self, template: Mapping[str, Any]) -> Mapping[str, Any]:
         """A response template that knows no reasoning gets the model's own, and the think tags."""
         if any(name in template["fields"] for name in REASONING_FIELDS):
             return template

@@ -37,12 +37,14 @@ class _Choices(BaseModel):
     top_p: float = Field(ge=0, le=1)
     top_k: int = Field(ge=-1, lt=2**31)
     """Both 0 and vLLM's -1 keep every token."""
+    min_p: float = Field(ge=0, le=1)
     seed: int | None = None
 
     def over(self, sampling: Sampling) -> Sampling:
         if min(self.temperature, self.top_p) < _LEAST:
             return replace(sampling, temperature=0.0)
-        return replace(sampling, temperature=self.temperature, top_p=self.top_p, top_k=max(0, self.top_k))
+        top_k = max(0, self.top_k)
+        return replace(sampling, temperature=self.temperature, top_p=self.top_p, top_k=top_k, min_p=self.min_p)
 
 
 def key_for(host: str) -> str | None:

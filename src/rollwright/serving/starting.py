@@ -25,7 +25,7 @@ KEYS = (
     *("model.adapter", "model.chat_template", "model.chat_template_kwargs", "model.response_template"),
     *("model.device", "model.dtype", "model.compile", "model.quantize", "model.memory_gb", "model.image_kwargs"),
     *("data.system_prompt", "data.template", "data.raw"),
-    *("rollout.max_new_tokens", "rollout.temperature", "rollout.top_p", "rollout.top_k"),
+    *("rollout.max_new_tokens", "rollout.temperature", "rollout.top_p", "rollout.top_k", "rollout.min_p"),
     *("rollout.stop", "rollout.stop_ids", "engine.cache_gb", "engine.max_running"),
 )
 """The keys of the config that count here."""
