@@ -21,6 +21,8 @@ from rollwright.runs.folder import RunFolder, stored_dtype
 
 log = logging.getLogger(__name__)
 
+MADE_FROM = "made_from"
+"""In the set-up of a folder that had to be written first: the adapter or the checkpoint that it stands for."""
 _ADAPTER_FILE = "adapter_config.json"
 _HUB_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "adapter_model.*"]
 
@@ -92,7 +94,7 @@ def prepare_model(source: ModelSource, config: ModelConfig, store: Store, *, kee
 
     def write(folder: Path) -> None:
         write_merged(config, folder)
-        save_beside(config, source.setup, folder)
+        save_beside(config, {**source.setup, MADE_FROM: source.name}, folder)
 
     made_of = base, weights_digest(base), weights_digest(source.name), read_text(Path(source.name, _ADAPTER_FILE))
     merged = _kept(store, f"merged-{_hash(*made_of, config.quantize)}", write)
@@ -185,7 +187,7 @@ def _from_checkpoint(source: ModelSource, store: Store) -> str:
 
     def write(folder: Path) -> None:
         write_checkpoint(model, LoraConfig(**record["config"]["lora"]), stored_dtype(record), checkpoint, folder)
-        save_beside(model, source.setup, folder)
+        save_beside(model, {**source.setup, MADE_FROM: source.name}, folder)
 
     return _kept(store, f"{checkpoint.name}-{_hash(model.name, weights_digest(source.name))}", write)
 
