@@ -49,6 +49,7 @@ NOT_RUN = {
     r"pip install \.": "an install, which `make smoke` tests",
     r"\.venv/bin/pip install gguf|micromamba create .*": "it installs a benchmark's peers",
     r"(\.venv/bin/)?python benchmarks/.*": "a long benchmark",
+    r"rollwright export .*(--format gguf|--push).*": "it needs llama.cpp or the hub, and has tests of its own",
     r"\.venv/bin/mkdocs serve": "a server for the site, which `make lint` builds",
 }
 """Commands, with the reason. Any other must be a `rollwright` command or a script of the page's, and is run."""

@@ -10,15 +10,29 @@ if TYPE_CHECKING:
     from rollwright.checking.run import check
     from rollwright.config import Config
     from rollwright.evaluation import evaluate
+    from rollwright.exporting.run import export
     from rollwright.training import Result, sft, train
 
-__all__ = ["Config", "InputError", "Result", "RunError", "StopTraining", "check", "evaluate", "sft", "span", "train"]
+__all__ = [
+    "Config",
+    "InputError",
+    "Result",
+    "RunError",
+    "StopTraining",
+    "check",
+    "evaluate",
+    "export",
+    "sft",
+    "span",
+    "train",
+]
 
 # Loaded on first use, so that reward workers, which import this package, start quickly.
 _HOMES = {
     "Config": "config",
     "check": "checking.run",
     "evaluate": "evaluation",
+    "export": "exporting.run",
     **dict.fromkeys(("Result", "sft", "train"), "training"),
 }
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from rollwright.commands import chat, check, data, demo, evaluate, init, score, select, serve, sft, train, view
+from rollwright.commands import chat, check, data, demo, evaluate, export, init, score, select, serve, sft, train, view
 from rollwright.commands.flags import Parser
 from rollwright.core.errors import InputError, RunError
 from rollwright.runs.terminal import printable
@@ -22,6 +22,7 @@ _COMMANDS = {
     "data": data,
     "score": score,
     "select": select,
+    "export": export,
     "view": view,
 }
 

@@ -81,12 +81,50 @@ def needs_rounded_copy(name: str, dtype: str = "bfloat16") -> bool:
 
 def write_rounded_copy(name: str, folder: Path, dtype: str = "bfloat16") -> None:
     """The same model gives the same copy every time, so a resumed run holds the weights that it began with."""
-    with reading(name, "weights"):
-        wanted = [f"*{suffix}" for suffix in (*_DESCRIBING_SUFFIXES, ".safetensors")]
-        source = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=wanted))
+    source = _folder_of(name)
     for file in source.iterdir():
         if file.suffix in _DESCRIBING_SUFFIXES and file.name != INDEX_FILE:
             shutil.copyfile(file, folder / file.name)
+    _write_rounded(name, source, folder, dtype)
+
+
+def copy_model(name: str, folder: Path, dtype: str | None, *, links: bool = False) -> str:
+    """Copy a model's config and weights and nothing else, in `dtype` or as they are. Return the type that they have.
+
+    With `links`, files that need no change are linked and not copied.
+    """
+    source, held = _folder_of(name), str(read_config(name).dtype or "float32").removeprefix("torch.")
+    if dtype is not None and dtype != held:
+        _write_rounded(name, source, folder, dtype)
+        return dtype
+    shutil.copyfile(source / "config.json", folder / "config.json")
+    files = _weight_files(name, source)
+    for file in files if files == [SINGLE_FILE] else [*files, INDEX_FILE]:
+        if links:
+            (folder / file).symlink_to(source / file)
+        else:
+            shutil.copyfile(source / file, folder / file)
+    return held
+
+
+def _folder_of(name: str) -> Path:
+    with reading(name, "weights"):
+        wanted = [f"*{suffix}" for suffix in (*_DESCRIBING_SUFFIXES, ".safetensors")]
+        return Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=wanted))
+
+
+def _weight_files(name: str, source: Path) -> list[str]:
+    """List only those that `from_pretrained` would read, whatever else lies in the folder."""
+    if (source / SINGLE_FILE).is_file():
+        return [SINGLE_FILE]
+    with reading(name, "weights"):
+        files = sorted(set(json.loads((source / INDEX_FILE).read_bytes())["weight_map"].values()))
+        if outside := [file for file in files if Path(file).name != file]:
+            raise ValueError(f"{INDEX_FILE} names {outside[0]}, which is not in the model's folder")
+    return files
+
+
+def _write_rounded(name: str, source: Path, folder: Path, dtype: str) -> None:
     export_description(name, dtype, folder)
     target = getattr(torch, dtype)
     kept = load_skeleton(ModelConfig(name=name), LoraConfig())._get_dtype_plan(target)
@@ -99,11 +137,7 @@ def _is_finer(held: Any, dtype: torch.dtype) -> bool:
 
 def _rounded(name: str, source: Path, dtype: torch.dtype, kept_in_float32: Collection[str]) -> Iterator[Bucket]:
     """Yield one tensor at a time. Vectors are left to the loader, since many models hold some of them in float32."""
-    files = [SINGLE_FILE]  # only those that `from_pretrained` would read, whatever else lies in the folder
-    if not (source / SINGLE_FILE).is_file():
-        with reading(name, "weights"):
-            files = sorted(set(json.loads((source / INDEX_FILE).read_bytes())["weight_map"].values()))
-    for file in files:
+    for file in _weight_files(name, source):
         with reading(name, "weights"):
             tensors = load_file(source / file)  # mapped, and not read
         for key, tensor in tensors.items():
