@@ -81,7 +81,7 @@ def lora(tmp_path_factory, base):
         model={"name": base, "device": "cpu", "chat_template_kwargs": {"opening": "so "}},
         data=[{"prompt": f"{a}+1", "response": f"it is {a + 1}"} for a in range(8)],
         eval={"data": [{"prompt": "9+0", "response": "it is 9"}], "every": 1},
-        rollout={"prompts_per_step": 4, "stop_ids": [9]},
+        rollout={"prompts_per_step": 4, "stop_ids": [9], "max_new_tokens": 4},
         checkpoint={"every": 1},
         lora={"rank": 4},
         optim={"lr": 1e-4},
@@ -102,7 +102,8 @@ def whole(tmp_path_factory, lora):
 def test_a_merged_export_is_the_runs_model_and_is_prompted_as_it_was(lora, tmp_path, monkeypatch):
     monkeypatch.setattr(conversion, "write_merged", None)  # the run holds it already
     before = files_in(lora)
-    assert main(["export", str(lora), "--to", str(to := tmp_path / "out")]) == 0
+    to = tmp_path / "out"
+    assert main(["export", str(lora), "--to", str(to)]) == 0
     assert_same_model(load(to), load(lora / "model"))
     assert rendered(to, [QUESTION]) == "<s>s:hi<end>u:1+2<end>a:so "
     assert rendered(to, [{"role": "system", "content": "no"}, QUESTION], opening="") == "<s>s:no<end>u:1+2<end>a:"
@@ -284,7 +285,8 @@ def api(monkeypatch):
 
 @pytest.mark.parametrize("flags", [[], ["--public"]])
 def test_a_push_makes_a_repository_that_is_private_by_default(lora, api, flags, tmp_path):
-    assert main(["export", str(lora), "--to", str(to := tmp_path / "out"), "--push", "me/mine", *flags]) == 0
+    to = tmp_path / "out"
+    assert main(["export", str(lora), "--to", str(to), "--push", "me/mine", *flags]) == 0
     api.create_repo.assert_called_once_with("me/mine", private=not flags)
     api.upload_folder.assert_called_once_with(repo_id="me/mine", folder_path=to, commit_message=mock.ANY)
     assert "from_pretrained('me/mine')" in (to / "README.md").read_text()

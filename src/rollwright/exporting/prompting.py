@@ -117,11 +117,11 @@ class Prompting:
 def jinja_literal(value: Any) -> str:
     """Write a value of JSON's in the Jinja that both transformers and llama.cpp read, which has no `\\u`.
 
-    Text is cut after each opening bracket, because programs search a template for markers such as `<think>`.
+    Text is cut at each opening bracket, because programs search a template for such as `<think>` and `strftime_now(`.
     """
     if isinstance(value, str):
         escaped = value.translate({ord("\\"): r"\\", ord('"'): r"\"", ord("\n"): r"\n", ord("\r"): r"\r"})
-        pieces = [f'"{piece}"' for piece in re.split(r"(?<=[<\[{(])", escaped)]
+        pieces = [f'"{piece}"' for piece in re.split(r"(?<=[<\[{])|(?=\()", escaped)]
         return pieces[0] if len(pieces) == 1 else f'([{", ".join(pieces)}] | join(""))'
     if isinstance(value, Mapping):
         pairs = ", ".join(f"{jinja_literal(key)}: {jinja_literal(each)}" for key, each in value.items())

@@ -68,7 +68,8 @@ def export(
                 setup = {key: source.setup[key] for key in _SETUP_KEYS if key in source.setup}
                 write_setup(setup | {"base_model": lineage.hub_base}, draft)
             else:
-                with store() as staging:
+                with store() as home:
+                    (staging := home / "model").mkdir()  # the converter records the folder's name
                     dtype = gguf.write_gguf(model.name, prompting, dtype, script, staging, draft, target.stem)
             name = push or target.name
             card = model_card(name, format, dtype, model, prompting, lineage)
