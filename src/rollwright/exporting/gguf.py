@@ -27,7 +27,7 @@ _HOW_TO_GET = (
 )
 _OUTPUT_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "q8_0": "q8_0"}
 _SECONDS, _SECONDS_PER_GB = 600, 120
-_SET_BY_SERVER = ("enable_thinking",)
+_SET_BY_SERVER = ("enable_thinking", "date_string")
 """llama.cpp gives a template these whether or not the request has them, so a default would never count."""
 
 
