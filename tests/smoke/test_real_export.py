@@ -49,9 +49,7 @@ def run(tmp_path_factory):
 
 
 def agreeing(answers, run, step=8):
-    own = {
-        row["prompt"]: row["response"] for row in rows_of(run / f"rollouts/eval_rollout_{step}.jsonl")
-    }
+    own = {row["prompt"]: row["response"] for row in rows_of(run / f"rollouts/eval_rollout_{step}.jsonl")}
     return sum(own[question["content"]] == answer for (question,), answer in zip(QUESTIONS, answers, strict=True))
 
 

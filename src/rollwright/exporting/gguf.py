@@ -70,7 +70,8 @@ def end_token(prompting: Prompting) -> int | None:
     chat = prompting.chat
     ending = "" if prompting.is_plain_text else chat.template.markers.end_of_turn
     closers = (token for token in chat.encode(ending).tolist() if token in chat.stop_ids)
-    return next(closers, chat.tokenizer.eos_token_id)
+    end: int | None = next(closers, chat.tokenizer.eos_token_id)
+    return end
 
 
 def _tokenizer_settings(prompting: Prompting, staging: Path) -> dict[str, Any]:
