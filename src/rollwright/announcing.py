@@ -51,10 +51,8 @@ def conclude(terminal: Terminal, inputs: Inputs, folder: RunFolder, stop_reason:
     if (folder.adapter / "quantization_config.json").exists():
         terminal.say(f"{adapter} It belongs on the 4-bit base that its quantization_config.json describes.")
     elif config.lora.rank is not None and config.lora.export == "merged":
-        terminal.say(
-            f"{adapter} Serve that where bfloat16 is needed: the merged "
-            "model is float32, and a cast rounds much of the training away."
-        )
+        rounding = "a cast rounds much of the training away. For bfloat16, use `rollwright export --dtype bfloat16`"
+        terminal.say(f"{adapter} The merged model is float32, and {rounding}.")
     terminal.say(f"The model is in {folder.model}", "bold")
     best = find_model(str(folder.best)).setup if inputs.held_out and config.eval.keep_best else {}
     if "scores" in best and best["step"] != len(metrics):

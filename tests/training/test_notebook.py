@@ -1,8 +1,16 @@
-"""`rollwright.train` in a real Jupyter kernel, whose event loop is running."""
+"""Rollwright in a real Jupyter kernel, whose event loop is running."""
 
+import json
+import sys
 import time
+from pathlib import Path
 
 import pytest
+
+from tests import tiny
+from tests.agents import rig
+
+NOTEBOOK = Path(__file__).parents[2] / "notebooks/orders.ipynb"
 
 jupyter_client = pytest.importorskip("jupyter_client")
 pytest.importorskip("ipykernel")
@@ -53,3 +61,22 @@ steps = len(open("run/metrics.jsonl").readlines()) + 1
 assert len(rollwright.train(config, reward=reward, steps=steps).metrics) == steps
 """
     assert "resuming after step" in execute(client, cell)
+
+
+@pytest.mark.smoke
+def test_the_notebook_runs_on_a_tiny_model(kernel, tmp_path):
+    tokenizer = rig.byte_tokenizer((rig.TEMPLATES / "qwen3.jinja").read_text())
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
+    model = tiny.save_model(tmp_path / "tiny", tiny.make_model("qwen3", spread=0.02, **ids), tokenizer)
+    instead = {
+        "install": f"import os; os.environ['PATH'] = {str(Path(sys.executable).parent)!r} + ':' + os.environ['PATH']",
+        "parameters": f"MODEL, EPOCHS, STEPS, HELD_OUT, MIN_SCORE = {model!r}, 1, 2, 4, 0",
+    }
+    for cell in json.loads(NOTEBOOK.read_text("utf-8"))["cells"]:
+        if cell["cell_type"] == "code":
+            code = instead.get("".join(cell["metadata"].get("tags", ()))) or "".join(cell["source"])
+            printed = execute(kernel[1], code)
+            assert "!" not in code or execute(kernel[1], "print(_exit_code)") == "0\n", printed
+    assert "rollwright sft" in execute(kernel[1], "print(advice)")
+    made = "page.html", "right.jsonl", "tickets/README.md", "tickets/model.safetensors", "run/best/adapter_config.json"
+    assert all((tmp_path / "orders" / name).stat().st_size for name in made)

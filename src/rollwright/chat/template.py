@@ -32,14 +32,14 @@ class ChatTemplate:
                 "The model has no chat template, so it cannot take messages, images or tools. Supply one with "
                 "model.chat_template: Jinja text, a file of it, or the name of a model that has one."
             )
-        if self.takes_images and not self._takes_parts and any(map(has_image, messages)):
+        if self.takes_images and not self.takes_parts and any(map(has_image, messages)):
             raise InputError("The chat template has no place for an image. Set model.chat_template to one that has.")
         try:
             if tools or any(each["role"] == "tool" or each.get("tool_calls") for each in messages):
                 messages, tools = self.tool_use.adapt(messages, tools)
-            if messages[0]["role"] == "system" and not self._takes_system:
+            if messages[0]["role"] == "system" and not self.takes_system:
                 messages = _with_system_in_question(messages)
-            return self._apply(messages, tools, opens, self._takes_parts, self.options)
+            return self._apply(messages, tools, opens, self.takes_parts, self.options)
         except Exception as error:  # a template can raise anything
             raise InputError(f"The model's chat template refuses this prompt: {error}") from error
 
@@ -62,13 +62,13 @@ class ChatTemplate:
         return Thinking.of(self._probe, self.options, str(self.source), self.reasoning) if self.source else None
 
     @cached_property
-    def _takes_system(self) -> bool:
+    def takes_system(self) -> bool:
         """Some templates refuse a system message, and some leave it out."""
         question = {"role": "user", "content": "probetext"}
         return "probesystem" in self._probe({"role": "system", "content": "probesystem"}, question)
 
     @cached_property
-    def _takes_parts(self) -> bool:
+    def takes_parts(self) -> bool:
         """A vision model's template takes content parts and a text model's plain text, unless it shows otherwise."""
         for as_parts in (self.takes_images, not self.takes_images):
             text = self._probe({"role": "user", "content": "probetext"}, as_parts=as_parts)
@@ -85,7 +85,7 @@ class ChatTemplate:
         options: Mapping[str, Any] | None = None,
     ) -> str:
         """Render sample messages, to see what the template makes of them. The text is empty if it refuses them."""
-        as_parts = self._takes_parts if as_parts is None else as_parts
+        as_parts = self.takes_parts if as_parts is None else as_parts
         try:
             return self._apply(messages, tools, opens, as_parts, options or self.options)
         except Exception:  # a template can raise anything

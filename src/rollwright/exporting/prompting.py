@@ -64,7 +64,7 @@ class Prompting:
 
     def message(self, role: str, text: str) -> dict[str, Any]:
         """Return a message in the form that the template takes."""
-        return {"role": role, "content": [{"type": "text", "text": text}] if self.chat.template._takes_parts else text}
+        return {"role": role, "content": [{"type": "text", "text": text}] if self.chat.template.takes_parts else text}
 
     def save(self, folder: Path, *, fixed: tuple[str, ...] = ()) -> None:
         """Write the tokenizer, the template and the generation config. No caller can change the `fixed` arguments."""
@@ -110,7 +110,7 @@ class Prompting:
             yield '{%- if messages[0]["role"] != "system" %}\n'
             yield f"    {{%- set messages = {jinja_literal([self.message('system', self.system)])} + messages %}}\n"
             yield "{%- endif %}\n"
-            if not self.chat.template._takes_system:
+            if not self.chat.template.takes_system:
                 yield _SYSTEM_INTO_QUESTION
 
 

@@ -125,7 +125,7 @@ class ApiRequest(BaseModel):
 
     def overridden(self, sampling: Sampling) -> list[str]:
         """List the sampling settings in it that differ from the run's."""
-        used = _NEUTRAL | {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
+        used = _NEUTRAL | {name: getattr(sampling, name) for name in ("temperature", "top_p", "top_k", "min_p")}
         return [name for name, value in self.extra.items() if name in used and value != used[name]]
 
     def ignored(self) -> list[str]:
