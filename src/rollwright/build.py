@@ -57,6 +57,7 @@ class Parts:
     """Reads the metrics that belong to no batch, such as memory."""
     overlaps: bool
     """Whether the engine goes on generating while the learner updates."""
+    samples_batches: bool
     sync_interval: int
     dtype: str
     """The name of the compute type."""
@@ -137,6 +138,7 @@ async def build(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> AsyncI
             probe=deployed.probe,
             gauges=gauges,
             overlaps=config.overlaps,
+            samples_batches=not config.is_supervised,
             sync_interval=inputs.steps if config.is_supervised else config.rollout.sync_interval,  # or to evaluate
             dtype=deployed.dtype,
         )

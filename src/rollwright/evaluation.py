@@ -13,6 +13,7 @@ from rollwright.config import Config
 from rollwright.config.reading import ConfigSource, flatten
 from rollwright.core.errors import InputError, RunError
 from rollwright.data.prompts import PromptSet
+from rollwright.inputs.model_source import ModelSource
 from rollwright.inputs.opening import UnopenedConfig, temporary_store
 from rollwright.inputs.preview import preview
 from rollwright.inputs.prompt_setup import with_recorded_setup
@@ -57,11 +58,13 @@ def evaluate(
         config, recorded = with_recorded_setup(config, source.setup)
         folder = RunFolder(config.out or Path())
         logs = folder.child_logs / "eval"
-        if source.run is not None:  # its holdout and its compute type on a CPU count, wherever `out` points
+        if (
+            source.run is not None and not source.is_warm_start
+        ):  # its holdout and its compute type on a CPU count, wherever `out` points
             config = config.model_copy(update={"out": source.run.path})
         if recorded:
             terminal.say(f"set-up   {', '.join(recorded)} as in the model's training")
-        sets, scorer, program, chat = _read(config, prefer_data=names_data and not names_held_out)
+        sets, scorer, program, chat = _read(config, source, prefer_data=names_data and not names_held_out)
         evaluated_rollouts(config.eval, sets)
         for each in sets:
             terminal.say(f"data     {each.describe()}")
@@ -80,9 +83,13 @@ def evaluate(
     return [{"dataset": each.name, **each.metrics} for each in results]
 
 
-def _read(config: Config, *, prefer_data: bool) -> tuple[list[PromptSet], RewardScorer, Program | None, "Chat"]:
+def _read(
+    config: Config, source: ModelSource, *, prefer_data: bool
+) -> tuple[list[PromptSet], RewardScorer, Program | None, "Chat"]:
     if config.eval.holdout is not None and not prefer_data:  # the very rows that training sets aside
-        inputs = read_inputs(config)
+        inputs = read_inputs(config, warm_start=source.run)
+        if not inputs.held_out:
+            raise InputError(f"No prompt that {config.out} holds out is in this data. Name rows to score with --data.")
         return inputs.held_out, inputs.scorer, inputs.program, inputs.chat
     scorer = RewardScorer(config.reward)
     program = read_program(config.agent, must_reward=config.agent_must_reward)

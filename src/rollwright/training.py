@@ -27,6 +27,7 @@ from rollwright.runs.terminal import Terminal
 from rollwright.runtime.event_loop import collecting_afterwards, run_blocking
 from rollwright.runtime.fingerprints import own_changes_ignored
 from rollwright.runtime.stopping import Stop
+from rollwright.runtime.trace import span
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ def train(config: ConfigSource = None, *, accept_changes: bool = False, fresh: b
         inherited = for_training(config, source.setup) if fresh or folder.record_to_resume() is None else {}
         replayed = RunFolder(config.batches.replay).defaults() if config.batches.replay else {}
         restore_defaults(config, inherited | replayed | ({} if fresh else folder.defaults()))
-        inputs = read_inputs(config, fresh=fresh)
+        inputs = read_inputs(config, fresh=fresh, warm_start=source.run)
         inputs.identity["the model's weights"] = weights_digest(config.model.name)
         inputs.identity["the adapter's weights"] = config.model.adapter and weights_digest(config.model.adapter)
         with folder.locked(), own_changes_ignored(inputs.own_functions, inputs.identity):
@@ -145,6 +146,8 @@ async def _train(inputs: Inputs, folder: RunFolder, terminal: Terminal, stop: St
             dtype=parts.dtype,
             setup=parts.exporter.setup,
         )
+        if config.is_supervised:
+            folder.note_taught(inputs.taught_questions())
         parts.recorder.open(settings, resumed_step, inputs.thinking_advice)
         version = await run_loop(parts, stop, resumed_step or 0, inputs.steps)
         if not config.batches.sample_only:
@@ -191,9 +194,11 @@ async def run_loop(parts: Parts, stop: Stop, start: int, last: int) -> int:
                 with watch.time("publish"):
                     publishes = step % parts.sync_interval == 0 or parts.evaluator.is_due(step, is_last=step == last)
                     engine_version = step if publishes else engine_version
-                    await _resume_engine(parts, publish=step if publishes else None)
+                    if publishes or parts.samples_batches:  # or else it sleeps on until an evaluation
+                        await _resume_engine(parts, publish=step if publishes else None)
                 if measured is None and publishes:  # the batch had no token of the present weights to compare
-                    measured = await parts.probe()
+                    with span("probe"):
+                        measured = await parts.probe()
             finally:  # a step that may be saved must be in the ledger, though the engines have failed
                 if measured or engine_version == step:  # an engine that lags is as it was when last measured
                     mismatch = measured

@@ -12,6 +12,7 @@ from rollwright.agents.programs import load_program
 from rollwright.core.types import Prompt
 from tests.agents import rig
 
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 QUESTION = {"role": "user", "content": "Why?"}
 
 
@@ -53,6 +54,7 @@ async def test_a_conversation_with_a_tool_is_tokenized_as_the_agent_sampled_it(t
         ("qwen3_5_nothink", "<|im_end|>", answer("So."), "So."),
         ("llama3", "<|eot_id|>", answer("So."), "So."),
         ("gemma3", "<end_of_turn>", answer("So."), "So."),
+        ("gptoss", "<|return|>", answer("<think>Hm.</think>So."), f"{ANALYSIS}<|channel|>final<|message|>So."),
         ("gptoss", "<|return|>", answer("So."), "<|channel|>final<|message|>So."),
     ],
 )

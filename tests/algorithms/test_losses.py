@@ -32,6 +32,7 @@ OBJECTIVES = {  # of one sequence, summed over its tokens
     "gspo": lambda new, old, a: len(new) * ppo((new.exp().prod() / old.exp().prod()) ** (1 / len(new)), a),
     "cispo": lambda new, old, a: ((new - old).exp().clamp(0.8, 1.28).detach() * a * new).sum(),
     "oreal": lambda new, old, a: ppo((new - old).exp(), a).sum() + (new.sum() if a > 0 else 0),
+    "cross_entropy": lambda new, old, a: new.sum(),
 }
 
 

@@ -57,8 +57,8 @@ def contexts(segments):
 def test_a_runs_rows_keep_their_images_and_columns_and_none_is_held_out(
     run_settings, folder_of, tmp_path, trained_segments
 ):
-    rows = [{"prompt": f"x{n}", "hint": f"h{n}", "image": tiny.picture(n)} for n in range(5)]
-    data = {"path": rows[:4], "template": "{{prompt}} {{hint}}", "system_prompt": "look"}
+    rows = [{"ask": f"x{n}", "hint": f"h{n}", "image": tiny.picture(n)} for n in range(5)]
+    data = {"path": rows[:4], "prompt_key": "ask", "template": "{{prompt}} {{hint}}", "system_prompt": "look"}
     config = run_settings | {"model": folder_of("idefics3"), "data": data, "steps": 1, "reward": lambda response: 1}
     config["rollout"] |= {"stop": list("abcdefghijklmnopqrstuvwxyz"), "max_new_tokens": 20, "samples_per_prompt": 8}
     out = rollwright.train(config, eval={"data": rows[4:]}).out

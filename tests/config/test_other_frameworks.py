@@ -16,7 +16,7 @@ from rollwright.config.schema import keys
         ("reward.reward_weights", "Did you mean reward.parts?"),
         ("algorithm.beta", "Did you mean algorithm.kl_coef?"),
         ("num_generations", "Did you mean rollout.samples_per_prompt?"),
-        ("mask_truncated_completions", "Rollwright has none for it."),
+        ("top_entropy_quantile", "Rollwright has none for it."),
         ("rollout.use_rainbows", "Rollwright has no such setting."),
         ("rollout.max_new_token", "Did you mean rollout.max_new_tokens?"),
     ],

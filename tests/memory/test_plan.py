@@ -47,7 +47,7 @@ def measure_each_shape_once():
         (24, {}, "--lora.rank 16"),
         (16, {"lora.rank": 16, "learner.recompute": False, "learner.micro_batch_tokens": 8192}, "no learner.micro"),
         (16, {"lora.rank": 16, "engine.cache_gb": 0.1}, "no engine.cache_gb set"),
-        (8, {"lora.rank": 16, "engine.kind": "vllm"}, "--cluster.learners"),
+        (8, {"lora.rank": 16, "engine.kind": "vllm"}, "--cluster.colocate false"),
         (6, {}, "--lora.rank 16 --model.quantize nf4"),
         (16, {"lora.rank": 16, "rollout.max_new_tokens": 100_000}, "--rollout.max-new-tokens 32768"),
     ],

@@ -100,7 +100,7 @@ def test_a_run_traces_each_phase_across_threads_and_processes(tmp_path):
     names = defaultdict(set)
     for event in (each for each in events if each["ph"] == "X"):
         names[event["args"]["track"].split()[0]].add(event["name"])
-    assert names["loop"] == {"probe", "rollout", "learn", "publish", "evaluate", "save"}
+    assert names["loop"] - {"probe"} == {"rollout", "learn", "publish", "evaluate", "keep the best", "save"}
     assert names["learner"] == {"forward and backward", "optimizer"}
     assert names["rollout"] == {"queued", "prefill", "decode", "paused", "tool", "my lookup", "reward", "my grader"}
     assert "decode" in names["evaluation"]

@@ -27,7 +27,7 @@ def teacher(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("teacher"), model)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", [each for each in PRESETS if each != "sft"])
 def test_the_reward_rises(run_settings, preset, teacher):
     algorithm = {"preset": preset, "pass_k": 2} | ({"teacher": teacher} if preset == "distill" else {})
     rollout = {"samples_per_prompt": 8, "max_new_tokens": 4, "max_filtered": 1000}

@@ -130,5 +130,6 @@ def test_evaluate_gives_what_training_records_for_the_same_weights(run_settings)
     run_settings |= {"eval": {"holdout": 0.3, "samples": 2}, "reward": letters}
     result = rollwright.train(run_settings)
     for model, recorded in zip((run_settings["model"], result.model_path), result.evaluations, strict=True):
-        assert {"step": recorded["step"], **rollwright.evaluate(run_settings, model=model)[0]} == recorded
+        of_one_model = {name: value for name, value in recorded.items() if "change" not in name}
+        assert {"step": recorded["step"], **rollwright.evaluate(run_settings, model=model)[0]} == of_one_model
     assert rollwright.evaluate(run_settings, data=["only this"])[0]["prompts"] == 1

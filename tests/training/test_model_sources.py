@@ -181,3 +181,22 @@ def test_check_from_python_takes_a_run_and_returns_its_advice(runs, run_settings
     advice = rollwright.check(**settings, seconds=5)
     assert any("rollwright sft" in each for each in advice)
     assert not run_settings["out"].exists()
+
+
+def test_an_adapter_is_never_put_on_a_base_that_has_trained_on(run_settings, tmp_path, caplog):
+    first = run_settings | {"out": tmp_path / "first", "optim": {"lr": 1e-2}}
+    second = run_settings | {"model": rollwright.train(**first).out, "lora": {"targets": "all-linear"}}
+    result = rollwright.train(**second, eval={"holdout": 0.2})
+    rollwright.train(**first | {"steps": 3})
+    assert_samples_from(load(result.model_path), result.out, tmp_path)
+    assert "has changed or is gone" in caplog.text
+    with pytest.raises(InputError, match="has changed or is gone"):
+        assert_samples_from(None, result.best_path, tmp_path)
+
+
+def test_a_run_that_holds_its_base_can_be_moved(run_settings, model_folder, tmp_path, caplog):
+    result = rollwright.train(**run_settings | {"model": load(model_folder)}, lora={})
+    moved = result.out.rename(tmp_path / "moved")
+    for part in ("", "checkpoints/step-2"):
+        assert_samples_from(load(moved / "model"), moved / part, tmp_path)
+    assert "is gone" not in caplog.text

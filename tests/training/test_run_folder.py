@@ -200,7 +200,8 @@ def test_a_fresh_start_keeps_the_earlier_run_whole(run_settings):
 
 def test_an_export_with_no_manifest_is_renewed_and_only_a_file_that_differs_is_kept_aside(run_settings):
     model = rollwright.train(**run_settings | {"steps": 1}).model_path
-    (model / ".rollwright-files.json").unlink()
+    for name in (".rollwright-files.json", "rollwright.json"):  # as release 0.1.0 wrote it
+        (model / name).unlink()
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(edited := json.dumps(config | {"max_position_embeddings": 7}))
     (model / "adapter_config.json").write_text("{}")  # it would make the new model load as an adapter

@@ -2,14 +2,20 @@
 
 import json
 
+import pyarrow
 import pytest
 import torch
 import transformers
 from PIL import Image
+from pyarrow import parquet
 
 import rollwright
 from rollwright import InputError
 from rollwright.commands import main
+from rollwright.config import read_config
+from rollwright.data.config import Reading
+from rollwright.data.prompts import load_prompts
+from rollwright.inputs.reading import read_inputs
 from rollwright.learner.optimizer import Optimizer
 from tests import tiny
 from tests.agents import rig
@@ -17,6 +23,10 @@ from tests.conftest import letters, rows_of
 
 ROWS = [{"prompt": f"{a}+{b}=?", "response": f"it is {a + b}"} for a in range(5) for b in range(2)]
 AFTER_AN_EXAMPLE = "u:p<end>a:q<end>u:x<end>a:Y<END>"
+SHAREGPT_WITH_AN_EXAMPLE = [
+    *({"from": "human", "value": "p"}, {"from": "gpt", "value": "q", "weight": 0}),
+    *({"from": "human", "value": "x"}, {"from": "gpt", "value": "y"}),
+]
 ADD = transformers.utils.get_json_schema(rig.add)
 del ADD["function"]["return"]
 
@@ -144,6 +154,10 @@ def taught(segments):
         ({"messages": [user("p"), assistant("q", weight=0), user("x"), assistant("y")]}, AFTER_AN_EXAMPLE),
         ({"prompt": [user("p"), assistant("q"), user("x")], "completion": [assistant("y")]}, AFTER_AN_EXAMPLE),
         ({"prompt": [user("x"), assistant("so ")], "response": "y"}, "u:x<end>a:so Y<END>"),
+        ({"prompt": "x", "messages": [user("x"), assistant("so y")], "answer": "y"}, "u:x<end>a:SO Y<END>"),
+        ({"prompt": "x", "response": "y", "system": "z"}, "s:z<end>u:x<end>a:Y<END>"),
+        ({"messages": [user("x"), assistant("y"), assistant("z")]}, "u:x<end>a:Y\n\nZ<END>"),
+        ({"conversations": SHAREGPT_WITH_AN_EXAMPLE}, AFTER_AN_EXAMPLE),
         ({"prompt": "u:x<end>a:", "response": "y"}, "u:x<end>a:Y<END>"),
     ],
 )
@@ -173,6 +187,8 @@ def test_a_raw_prompt_is_followed_by_its_response_and_the_end_of_text(settings, 
     ("rows", "message"),
     [
         ([{"prompt": "x"}], "data:1 has no response to learn from.*data.response_key"),
+        ([{"prompt": "x", "completion": "y", "label": False}], "data:1 has a false label"),
+        ([{"messages": [user("x"), {"role": "gpt", "content": "y"}]}], "data:1 has a message with the role 'gpt'"),
         ([{"text": "x y"}], "data:1 has no response"),
         ([{"prompt": "x", "response": "y", "output": "z"}], "has both 'response' and 'output'"),
         ([ROWS[0], {"prompt": "x"}], "data:2 has no column 'response'"),
@@ -246,3 +262,67 @@ def test_the_command_and_check_show_what_is_learned(tmp_path, model_folder, monk
     assert run.name.endswith("-rows-sft")
     with pytest.raises(InputError, match="holds a run of the other kind"):
         rollwright.train(model=model_folder, data="rows.jsonl", reward=letters, out=run, accept_changes=True)
+
+
+def trajectory(question, result):
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": result}}}
+    turns = [user(question), assistant("", tool_calls=[call]), {"role": "tool", "content": result}, assistant(result)]
+    return {"messages": turns, "label": result}
+
+
+def test_the_trajectories_of_one_question_fall_on_one_side_and_an_agent_is_scored_from_their_start(tmp_path):
+    tokenizer = rig.byte_tokenizer((rig.TEMPLATES / "qwen2_5.jinja").read_text())
+    model = tiny.make_model(
+        vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, max_position_embeddings=2048
+    )
+    rows = [trajectory(f"q{n}", result) for n in range(10) for result in "56"]
+    settings = {"model": tiny.save_model(tmp_path / "model", model, tokenizer), "data": rows, "eval.holdout": 0.2}
+    for more in ({}, {"reward": "exact", "agent.tools": [rig.add]}):
+        inputs = read_inputs(read_config(settings | more, {"algorithm.preset": "sft"}))
+        trained, held = ({each.content[0]["content"] for each in sets[0]} for sets in (inputs.train, inputs.held_out))
+        assert (len(trained), len(held), trained & held) == (8, 2, set())
+    assert {len(each.content) for each in inputs.held_out[0]} == {1}
+
+
+def test_a_run_is_not_scored_on_what_its_warm_start_was_taught(settings, run_settings, tmp_path, caplog):
+    warm = rollwright.sft(**settings | {"data": ROWS[:7], "out": tmp_path / "warm"}).out
+    run_settings |= {"model": warm, "steps": 1}
+    for name, held_out in {"holdout": {"holdout": 0.3}, "data": {"data": ROWS[5:]}}.items():
+        out = rollwright.train(**run_settings | {"out": tmp_path / name}, eval=held_out).out
+        scored = [row["prompt"] for row in rows_of(out / "rollouts/eval_rollout_0.jsonl")]
+        assert scored == [row["prompt"] for row in ROWS[7:]]
+    assert "Left out 2 of the 5 held-out rows" in caplog.text
+    assert rollwright.evaluate(**run_settings, eval={"holdout": 0.3})[0]["prompts"] == 3
+    with pytest.raises(InputError, match="The warm start has learned every prompt"):
+        rollwright.train(**run_settings, eval={"data": ROWS[:2]})
+
+
+def responses_in(source):
+    return [each.response for each in load_prompts(Reading(path=source), supervised=True)]
+
+
+def test_parquet_does_not_lend_one_row_the_keys_of_another(tmp_path):
+    calls = [{"function": {"name": "f", "arguments": each}} for each in ({"city": "Rome"}, {"a": 1})]
+    rows = [{"messages": [user("x") | {"tool_calls": None}, assistant("", tool_calls=[call])]} for call in calls]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "calls.parquet")
+    assert [each["tool_calls"] for each in responses_in(tmp_path / "calls.parquet")] == [[call] for call in calls]
+
+    rows = [{"prompt": "x", "response": each} for each in ({"role": "admin"}, {"a": None})]
+    assert [each["content"] for each in responses_in(rows)] == ['{"role": "admin"}', '{"a": null}']
+    parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "objects.parquet")
+    with pytest.raises(InputError, match="may stand for a missing key"):
+        responses_in(tmp_path / "objects.parquet")
+
+
+def test_a_choice_is_taught_by_its_letter():
+    mmlu = {"question": "q", "choices": ["x", "y", "z"], "answer": 1}
+    arc = {"question": "q", "choices": {"text": ["x", "y"], "label": ["1", "2"]}, "answerKey": "2"}
+    assert [responses_in([row])[0]["content"] for row in (mmlu, arc)] == ["B", "B"]
+
+
+def test_the_best_model_is_chosen_anew_once_its_held_out_rows_are_corrected(settings):
+    settings |= {"steps": 4, "optim": {"lr": 1e-2, "schedule": "constant"}, "eval": {"holdout": 0.2}}
+    rollwright.sft(**settings)
+    corrected = [row | {"response": "z" * 9} for row in ROWS]
+    result = rollwright.sft(**settings | {"data": corrected, "steps": 5}, accept_changes=True)
+    assert json.loads((result.best_path / "rollwright.json").read_text())["step"] == 5

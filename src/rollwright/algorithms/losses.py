@@ -56,9 +56,9 @@ def oreal(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: Al
     return loss - logprobs * (advantages > 0), was_clipped
 
 
-def cross_entropy(logprobs: Tensor) -> Tensor:
+def cross_entropy(logprobs: Tensor) -> Loss:
     """The loss of supervised training."""
-    return -logprobs
+    return -logprobs, torch.zeros_like(logprobs)
 
 
 BUILTINS: dict[str, Callable[..., Any]] = {

@@ -17,6 +17,9 @@ def reply_text(chat: Chat, prompt: str, before: Sequence[Message], reply: Messag
     """`prompt` is the text that the template made of the messages `before`."""
     form, is_open = chat.reasoning_after(prompt)
     text = _without_end(chat, text_of(reply))
+    if form != THINK_TAGS and THINK_TAGS.closes_in(text):  # the model has markers of its own
+        reasoning, text = THINK_TAGS.split(text)
+        reply = {**reply, "reasoning_content": reasoning}
     if not reply.get("tool_calls") and form.closes_in(text):  # templates drop or refuse reasoning within the content
         written = text
     else:

@@ -25,7 +25,7 @@ def check(config: ConfigSource = None, *, seconds: float = SECONDS, **settings: 
     with terminal.showing(), ExitStack() as cleanup:
         opened, source = unopened.open(temporary_store(cleanup, unopened.config), learns=True)
         restore_defaults(opened, for_training(opened, source.setup))
-        advice = _check(read_inputs(opened), terminal, seconds)
+        advice = _check(read_inputs(opened, warm_start=source.run), terminal, seconds)
         lines = ("  - " + each.replace("\n", "\n    ") for each in advice)
         _show(terminal, "Advice" if advice else "Nothing seems wrong.", lines)
     return advice

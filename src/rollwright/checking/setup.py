@@ -19,7 +19,7 @@ from rollwright.rollout.config import BatchesConfig
 def server_problem(inputs: Inputs, plan: MemoryPlan) -> str | None:
     """Say why the config's server could not be launched, after trying its imports in `engine.python`."""
     config, target = inputs.config, plan.estimate.target
-    if plan.server_cache is None:
+    if plan.server_cache is None or config.cluster.address is not None:  # a running cluster is asked on its nodes
         return None
     model = config.model.model_copy(update={"device": target.device, "dtype": target.dtype})
     try:

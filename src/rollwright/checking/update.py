@@ -71,7 +71,7 @@ class _LongestBatches:
     def __init__(self, inputs: Inputs, deployed: Deployment) -> None:
         plan, config = deployed.plan, inputs.config
         self._routers, self._samples = deployed.routers, config.rollout.samples_per_prompt
-        self._words, self._rng = inputs.chat.encode(_WORDS), np.random.default_rng(config.seed)
+        self._words, self._rng = np.append(inputs.chat.encode(_WORDS), np.int32(0)), np.random.default_rng(config.seed)
         self.prompt_tokens = plan.estimate.prompt_tokens
         room = (inputs.chat.context or math.inf) - self.prompt_tokens
         self.response_tokens = int(max(1, min(plan.estimate.response_tokens(), room)))

@@ -58,6 +58,8 @@ def read_config(source: ConfigSource, overrides: Mapping[str, Any]) -> Config:
         raise InputError(f"A config must be a TOML file's path, a dict or a Config, not a {type(source).__name__}.")
     settings = _anchor(flatten(source or {}), home)
     changes = _anchor(flatten(overrides), Path.cwd())
+    if changes.get("algorithm.preset") == "sft" and "data.path" in changes:
+        settings |= _shared_by_sources(settings)
     for alternatives in _ALTERNATIVES:  # --epochs on the command line overrules steps in the file
         if any(key in changes for key in alternatives):
             settings = {key: value for key, value in settings.items() if key not in alternatives}
@@ -146,6 +148,16 @@ def _with_defaults(settings: Flat) -> Flat:
     elif any(name.startswith("cluster.") for name in settings):
         settings = {"cluster.learners": 1} | settings
     return PRESETS.get(str(settings.get("algorithm.preset")), {}) | settings
+
+
+def _shared_by_sources(settings: Flat) -> Flat:
+    """A warm start on other rows is prompted as all the sources of the run are."""
+    sources, shared = settings.get("data.sources"), {}
+    for key in ("system_prompt", "template") if isinstance(sources, list) and sources else ():
+        first, *others = (each.get(key) for each in sources)
+        if first is not None and all(each == first for each in others):
+            shared[f"data.{key}"] = first
+    return shared
 
 
 def _anchor(settings: Flat, home: Path) -> Flat:

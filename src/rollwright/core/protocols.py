@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 LogprobKind = Literal["raw", "tempered", "processed"]
 """What an engine's logprobs are: before the temperature, after it, or after top-p and top-k as well."""
-Perturbed = Literal["weights", "adapter", None]
+Perturbed = Literal["weights", "adapter", "no adapter", None]
 Generate = Callable[[Request], Awaitable[Generation]]
 
 

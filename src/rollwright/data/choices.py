@@ -87,6 +87,12 @@ class Choices:
             raise ValueError(f"has the label {label!r}, and choices numbered {', '.join(self.keys)}. Give its letter")
         return label
 
+    def answer_for(self, label: Any) -> str:
+        """Return what a response says for a label: the letter of an index from 0, and any other label as it is."""
+        text = str(label).strip()
+        is_index = text.isdecimal() and int(text) < len(self.texts) and (type(label) is int or text not in self.texts)
+        return letters[int(text)] if is_index else text
+
 
 def choice_columns(row: Row, label: Any) -> tuple[str, ...]:
     """Return the columns that may list the choices, or else the columns that hold one choice each."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rollwright.core.text_files import MAX_ROW, is_unicode
-from rollwright.core.types import Content, Message, Schemas, as_messages, tool_schema
+from rollwright.core.types import Content, Schemas, as_messages, tool_schema
 from rollwright.data.columns import ABSENT, Row, lookup, parse_cell
 
 IMAGE_PARTS = ("image", "image_url", "input_image")
@@ -27,7 +27,7 @@ def read_content(value: Any) -> Any:
         are_messages = isinstance(parsed, list) and all(_is_message(each) or _is_sharegpt(each) for each in parsed)
         return read_content(parsed) if are_messages else value
     if isinstance(value, list | tuple) and value and _is_sharegpt(value[0]):
-        return [_from_sharegpt(each) if _is_sharegpt(each) else each for each in value]
+        return [_from_sharegpt(each) | _weight_of(each) if _is_sharegpt(each) else each for each in value]
     return value
 
 
@@ -90,7 +90,7 @@ def with_system_message(content: Content, text: str) -> Content:
 
 def with_context(content: Content, row: Row) -> Content:
     """Put the row's `system` text, and its `history` of questions and answers, before the content."""
-    history, system = parse_cell(lookup(row, "history")), lookup(row, "system")
+    history, system = parse_cell(lookup(row, "history")), row.get("system_prompt") or lookup(row, "system")
     if history is not ABSENT and history:
         if not isinstance(history, list) or not all(_is_exchange(each) for each in history):
             raise ValueError(f"has the history {history!r:.60}, which must be a list of [question, answer] pairs")
@@ -107,7 +107,7 @@ def read_tools(cell: Any) -> Schemas:
     try:
         if any(isinstance(each, str) and _SCHEMAS_AS_TEXT.match(each) for each in (listed, *tools)):
             raise ValueError("It is not valid JSON")
-        return tuple(tool_schema(_without_nulls(each)) for each in tools) if any(map(_is_schema, tools)) else ()
+        return tuple(tool_schema(without_nulls(each)) for each in tools) if any(map(_is_schema, tools)) else ()
     except ValueError as error:
         problem = str(error).rstrip(".")
         raise ValueError(f"must hold schemas in its column 'tools', as a list or as JSON. {problem}") from None
@@ -121,11 +121,11 @@ def _is_schema(tool: Any) -> bool:
     return "name" in tool and any(key in tool for key in _SCHEMA_KEYS)
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Parquet gives each schema the keys of all the others."""
     if isinstance(value, Mapping):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None or key == "default"}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        return {key: without_nulls(each) for key, each in value.items() if each is not None or key == "default"}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def _is_exchange(value: Any) -> bool:
@@ -140,7 +140,11 @@ def _is_sharegpt(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("from"), str) and "value" in value
 
 
-def _from_sharegpt(turn: Mapping[str, Any]) -> Message:
+def _weight_of(turn: Mapping[str, Any]) -> dict[str, Any]:
+    return {"weight": 0} if turn.get("weight") == 0 else {}
+
+
+def _from_sharegpt(turn: Mapping[str, Any]) -> dict[str, Any]:
     speaker = turn["from"].strip().lower()
     if speaker == "function_call":
         calls = parse_cell(turn["value"])

@@ -71,6 +71,9 @@ LAYOUTS = (
     RowLayout("MATH", ("problem", "solution")),
     RowLayout("AIME", ("question", "answer", "year")),
     RowLayout("GSM8K", ("question", "answer")),
+    RowLayout("OpenOrca", ("question", "response", "system_prompt"), has_context=True),
+    RowLayout("", ("prompt", "response", "system"), has_context=True),
+    RowLayout("", ("prompt", "completion", "system"), has_context=True),
     RowLayout("ShareGPT", ("conversations",), has_context=True),
 )
 PLAIN = RowLayout("", ())

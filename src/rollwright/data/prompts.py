@@ -21,6 +21,7 @@ from rollwright.data.conversations import text_of, with_system_message
 from rollwright.data.equality import KEYS, TaskColumns, question_in_template, row_keys, rows_as_bytes
 from rollwright.data.images import ImageFinder
 from rollwright.data.readers import read_rows, source_name
+from rollwright.data.responses import IS_TEMPLATED, is_trajectory, task_of
 from rollwright.data.row_parser import RowParser
 
 _IMAGE_SIZE = 4000
@@ -90,6 +91,9 @@ class PromptSet(Sequence[Prompt]):
     def describe(self) -> str:
         return f"{len(self):,} row{'s' * (len(self) != 1)} of {self.name} {self.reading}"
 
+    def mapped(self, change: Callable[[Prompt], Prompt]) -> Self:
+        return replace(self, store=list(map(change, self)), stored_keys=self.keys, places=np.arange(len(self)))
+
     def select(self, which: NDArray[Any] | slice) -> Self:
         return replace(self, places=self.places[which], sizes=self.sizes[which])
 
@@ -110,6 +114,8 @@ def load_prompts(
     rows = read_rows(config, name, held_out=held_out)
     where, first = next(rows)
     rows = chain([(where, first)], rows)
+    if supervised and IS_TEMPLATED in first:  # `select` wrote these rows, under names of its own
+        config = config.model_copy(update=dict.fromkeys(("prompt_key", "label_key", "choices_key", "image_key")))
     parser, image_reader = RowParser(first, where, config, supervised=supervised), ImageFinder(first, where, config)
     question_key = question_in_template(config)
 
@@ -126,7 +132,8 @@ def load_prompts(
             store.append(prompt)
             sizes.append(_size_of(bare) + _IMAGE_SIZE * len(images))
             if with_keys:
-                keys += row_keys(prompt, image_hashes, question_key, task_columns)
+                posed = task_of(prompt) if supervised and (task_columns or is_trajectory(prompt)) else prompt
+                keys += row_keys(posed, image_hashes, question_key, task_columns)
             if images:
                 with_images += 1
                 image_digest.update(image_hashes)

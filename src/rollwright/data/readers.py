@@ -22,6 +22,7 @@ MAX_ROWS = 20_000_000
 # A problem's seed is the task's plus its index, so held-out problems must start far away.
 _GYM_TRAINING = {"size": 2000, "seed": 0}
 _GYM_HELD_OUT = {"size": 200, "seed": 1_000_000_000}
+_PARQUET = (".parquet", ".parq", ".pq")
 _ARROW_BATCH = 256
 
 
@@ -53,6 +54,14 @@ def read_rows(config: Reading, name: str | None = None, *, held_out: bool = Fals
         raise InputError(f"{name} holds no rows.")
 
 
+def is_columnar(config: Reading) -> bool:
+    """Whether the rows come through Arrow, which gives each object the keys of all the others, with nulls."""
+    source = config.path
+    if isinstance(source, Path):
+        return source.is_dir() or source.suffix.lower() in _PARQUET
+    return not (isinstance(source, list | tuple) or callable(source) or is_function(source))
+
+
 def _parts(config: Reading, name: str, *, held_out: bool) -> list[tuple[str, Iterator[tuple[int, Any]]]]:
     """Return the name and the numbered values of each file. A source that is no file is one part."""
     source = config.path
@@ -77,7 +86,7 @@ def _read_file(path: Path, config: Reading) -> Iterator[tuple[int, Any]]:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".xlsx", ".xls", ".ods", ".zip"):
         raise InputError(f"{path} is a workbook or a zip archive. Save it as CSV in UTF-8, or unpack it.")
-    if suffix in (".parquet", ".parq", ".pq"):
+    if suffix in _PARQUET:
         yield from enumerate(_parquet_rows(path), 1)
         return
     with open_text(path) as file:

@@ -13,12 +13,10 @@ from rollwright.data.columns import ABSENT, Row, lookup, normalized
 from rollwright.data.config import Reading
 from rollwright.data.last_turn import kind_of_turn
 from rollwright.data.layouts import RowLayout, layout_of
-from rollwright.data.responses import ResponseFinder
+from rollwright.data.responses import IS_TEMPLATED, ResponseFinder
 
 log = logging.getLogger(__name__)
 
-IS_TEMPLATED = "is_templated"
-"""A row in which this is true has been through `data.template` already."""
 _MAX_SCHEMAS = 1000
 _LETTERED = "with lettered choices added"
 _BEGUN = "with a begun turn that the model continues"
@@ -53,7 +51,7 @@ class RowParser:
         self._layout = layout_of(first)
         self._prompt_key = self._find_prompt(first, where) if self._shows_prompt else None
         self._label_key = config.label_key or columns.detect(first, self._layout.labels, where, "data.label_key")
-        self._responses = ResponseFinder(first, where, config.response_key) if supervised else None
+        self._responses = ResponseFinder(first, where, config) if supervised else None
         if config.choices_key:
             columns.require(first, config.choices_key, where)
         self._schemas: dict[tuple[str, ...], _Schema] = {}
@@ -251,7 +249,10 @@ class RowParser:
         if content and not is_in_template and "choices" not in self._in_template and not choices.are_in(question):
             content = self._lettered(content, choices)
         is_key = normalized(self._label_key) == "answerkey"
-        return replace(prompt, content=content, label=choices.letter_for(label, is_key=is_key), columns=row)
+        prompt = replace(prompt, content=content, label=choices.letter_for(label, is_key=is_key), columns=row)
+        if self._responses is not None and self._responses.key == self._label_key:  # the model is to name the choice
+            return replace(prompt, response={"role": "assistant", "content": choices.answer_for(prompt.label)})
+        return prompt
 
     def _with_shuffled_answers(self, prompt: Prompt, layout: RowLayout) -> Prompt:
         content, label, row = prompt.content, prompt.label, prompt.columns

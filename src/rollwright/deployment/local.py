@@ -234,7 +234,7 @@ class Deployment:
         await pool.start()
         if config.is_server:
             self.context = min(filter(None, [await each.context() for each in pool.replicas]), default=None)
-        if self.context is not None and self._plan is not None:
+        if self.context is not None and self._plan is not None and not self._config.is_supervised:
             self._require_context(self.context)
         return pool
 

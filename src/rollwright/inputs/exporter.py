@@ -2,10 +2,12 @@
 
 import hashlib
 from collections.abc import Awaitable, Callable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from rollwright.core.protocols import Learner
+from rollwright.data.equality import rows_as_bytes
 from rollwright.inputs.prompt_setup import FILE, write_setup
 from rollwright.inputs.reading import Inputs
 from rollwright.runs.best import BestModel
@@ -39,10 +41,12 @@ class Exporter:
                     self._learner.export_adapter if self._has_adapter else self._learner.export, folder, record
                 )
 
-        shaping = sorted(
-            each for each in self._inputs.identity.items() if each[0].startswith(_SHAPE_THE_SCORE) and each[1]
-        )
-        return BestModel(self._folder.best / FILE, hashlib.sha256(repr(shaping).encode()).hexdigest()[:12], export)
+        digest = hashlib.sha256()
+        for name, value in sorted(self._inputs.identity.items()):
+            digest.update(repr((name, value)).encode() if value and name.startswith(_SHAPE_THE_SCORE) else b"")
+        for prompt in chain(*self._inputs.held_out):
+            digest.update(rows_as_bytes([prompt.columns]))
+        return BestModel(self._folder.best / FILE, digest.hexdigest()[:12], export)
 
     async def _write(self, weights: Callable[[Path], Awaitable[None]], folder: Path, record: Mapping[str, Any]) -> None:
         with exporting_to(folder) as draft:

@@ -85,6 +85,8 @@ class Splitter:
     earlier: Mapping[str, Any] | None
     """The run.json of the run that is resumed, or of the one that is replayed, whose rows a replay must count too."""
     is_replay: bool
+    taught: Hashes
+    """The questions that the model has learned the answers to in a warm start, and so cannot be tested on."""
 
     @property
     def compares_prompts(self) -> bool:
@@ -110,6 +112,8 @@ class Splitter:
                 held_out = aside if self._keeps_overlap else [each.select(first_copies(each.keys)) for each in aside]
         if untrained and not self.eval.allow_overlap:
             train = [self._without_overlap(source, _keys_of(untrained)) for source in train]
+        if not self.eval.allow_overlap:
+            held_out = list(map(self._without_taught, held_out))
         stored = {
             "keeps_overlap": self._keeps_overlap,
             "holdout": holdout and holdout.to_json(),
@@ -130,9 +134,22 @@ class Splitter:
     def _draw(self, train: list[PromptSet]) -> tuple[list[Mask], Holdout | None]:
         if self.eval.holdout is None:
             return [], None
-        draw = _draw_rows if self.eval.allow_overlap or self._keeps_overlap else _draw_prompts
-        masks = draw(train, self.eval.holdout, self.seed)
+        if self.eval.allow_overlap or self._keeps_overlap:
+            masks = _draw_rows(train, self.eval.holdout, self.seed)
+        else:
+            masks = _draw_prompts(train, self.eval.holdout, self.seed, self.taught)
+        if not any(mask.any() for mask in masks):
+            raise InputError(_all_taught("the training data"))
         return masks, Holdout.of(train, masks)
+
+    def _without_taught(self, source: PromptSet) -> PromptSet:
+        is_taught = np.isin(with_task(source.keys, "question"), self.taught)
+        if is_taught.all():
+            raise InputError(_all_taught(source.name))
+        if is_taught.any():
+            share = f"{is_taught.sum():,} of the {len(source):,} held-out rows of {source.name}"
+            log.warning("Left out %s, which the warm start has learned. To score them, set %s.", share, _ALLOW)
+        return source.select(~is_taught)
 
     def _find_again(self, train: list[PromptSet], earlier: Mapping[str, Any]) -> tuple[list[Mask], Holdout | None]:
         if not self._had_holdout:
@@ -203,9 +220,16 @@ class Splitter:
         return source.select(~overlap)
 
 
-def _draw_prompts(sources: Sequence[PromptSet], share: float, seed: int) -> list[Mask]:
+def _all_taught(name: str) -> str:
+    return (
+        f"The warm start has learned every prompt of {name}, which leaves none to evaluate on. Name other rows in "
+        f"eval.data, or set {_ALLOW}."
+    )
+
+
+def _draw_prompts(sources: Sequence[PromptSet], share: float, seed: int, never: Hashes) -> list[Mask]:
     """Draw a share of each source's distinct prompts, with every row in any source that has one of them."""
-    held = seen = np.empty(0, np.uint64)
+    held, seen = np.empty(0, np.uint64), never
     for source in sources:
         questions = with_task(source.keys, "question")
         distinct = questions[np.sort(np.unique(questions, return_index=True)[1])]

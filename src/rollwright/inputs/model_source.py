@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 MADE_FROM = "made_from"
 """In the set-up of a folder that had to be written first: the adapter or the checkpoint that it stands for."""
 _ADAPTER_FILE = "adapter_config.json"
+_NAME_BOTH = "Give that as model.name, and this as model.adapter."
 _HUB_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "adapter_model.*"]
 
 Store = Callable[[], AbstractContextManager[Path]]
@@ -40,6 +41,10 @@ class ModelSource:
     """How it was prompted in training, as `prompt_setup` records that."""
     run: RunFolder | None = None
     """The run that it came from, if it lies in one."""
+
+    @property
+    def is_warm_start(self) -> bool:
+        return self.run is not None and self.run.record()["config"]["algorithm"].get("preset") == "sft"
 
     @property
     def is_checkpoint(self) -> bool:
@@ -66,6 +71,8 @@ def find_model(name: str) -> ModelSource:
     if run is None:
         if (folder / "state.json").is_file() and not (folder / "config.json").exists():
             raise InputError(f"{name} is a checkpoint, which can be read only where it lies in its run's folder.")
+        if not any(folder.glob("*config.json")) and (saved := sorted(folder.glob("checkpoint-*"))):
+            raise InputError(f"{name} holds no model, but a trainer's checkpoints. Name one, such as {saved[-1]}.")
         return ModelSource(name)
     step = read_versioned(folder / "state.json")["step"] if (folder / "state.json").is_file() else None
     record = run.record()
@@ -83,7 +90,9 @@ def prepare_model(source: ModelSource, config: ModelConfig, store: Store, *, kee
 
     from rollwright.models.conversion import adapter_rank, write_merged  # imports torch
 
-    given, base = config, _base_of(source.name) if config.adapter is None else config.name
+    given, base = config, _base_of(source) if config.adapter is None else config.name
+    if base is None:
+        return config.without_adapter(_merged_instead(source))
     config = config.model_copy(update={"name": base, "adapter": source.name})
     if (Path(source.name) / "quantization_config.json").is_file() and "quantize" not in config.model_fields_set:
         config = config.model_copy(update={"quantize": "nf4"})  # it was trained on the base in 4 bits
@@ -166,16 +175,33 @@ def _on_hub(name: str) -> ModelSource:
         raise InputError(f"Cannot download the adapter {name!r}: {error}") from error
 
 
-def _base_of(adapter: str) -> str:
-    file = Path(adapter, _ADAPTER_FILE)
+def _base_of(source: ModelSource) -> str | None:
+    """Return None if a run's adapter has lost the weights that it was trained on, as when their own run went on."""
+    file, run = Path(source.name, _ADAPTER_FILE), source.run
     try:
         base = json.loads(read_text(file)).get("base_model_name_or_path")
     except (ValueError, AttributeError) as error:
         raise InputError(f"{file} is damaged: {error}") from None
-    if not base or (base.startswith(("/", ".", "~")) and not Path(base).is_dir()):
+    if run is not None and base and Path(base).is_absolute():
+        trained_on = run.record()["identity"].get("the model's weights")
+        places = (each for each in (Path(base), run.base / Path(base).name) if each.is_dir())
+        return next((str(each) for each in places if trained_on in (None, weights_digest(str(each)))), None)
+    if base and Path(base).is_dir():
+        return str(Path(base).absolute())
+    if not base or base.startswith(("/", ".", "~")):
         missing = f"its base model {base} is not here" if base else "it names no base model"
-        raise InputError(f"{adapter} is an adapter, and {missing}. Give that as model.name, and this as model.adapter.")
-    return str(Path(base).absolute()) if Path(base).is_dir() else str(base)
+        raise InputError(f"{source.name} is an adapter, and {missing}. {_NAME_BOTH}")
+    return str(base)
+
+
+def _merged_instead(source: ModelSource) -> str:
+    assert source.run is not None
+    lost = f"The base model of the adapter {source.name} has changed or is gone"
+    merged = find_model(str(source.run.model))
+    if Path(source.name) != source.run.adapter or merged.is_adapter or not any(source.run.model.glob("config.json")):
+        raise InputError(f"{lost}. If you have it elsewhere: {_NAME_BOTH}")
+    log.warning("%s, so the merged %s is used.", lost, merged.name)
+    return merged.name
 
 
 def _from_checkpoint(source: ModelSource, store: Store) -> str:
@@ -184,6 +210,8 @@ def _from_checkpoint(source: ModelSource, store: Store) -> str:
     assert source.run is not None
     record, checkpoint = source.run.record(), Path(source.name)
     model = ModelConfig.model_validate(record["config"]["model"])
+    if (moved := source.run.base / Path(model.name).name).is_dir():
+        model = model.model_copy(update={"name": str(moved)})
 
     def write(folder: Path) -> None:
         write_checkpoint(model, LoraConfig(**record["config"]["lora"]), stored_dtype(record), checkpoint, folder)

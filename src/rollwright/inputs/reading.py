@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from rollwright.agents.config import AgentConfig
 from rollwright.agents.programs import Program, load_program
 from rollwright.agents.session import UNKNOWN_FORMAT
@@ -20,9 +22,10 @@ from rollwright.core.errors import InputError
 from rollwright.core.redaction import secret_names
 from rollwright.core.types import Prompt, as_messages
 from rollwright.data.conversations import message_text
-from rollwright.data.equality import TaskColumns
+from rollwright.data.equality import Hashes, TaskColumns, with_task
 from rollwright.data.order import PromptOrder
 from rollwright.data.prompts import PromptSet, rows_fingerprint
+from rollwright.data.responses import task_of
 from rollwright.engines.plugin import load_engine
 from rollwright.inputs.holdout import Splitter
 from rollwright.inputs.preview import preview, preview_demonstration
@@ -56,12 +59,12 @@ _SETUP_ROWS = 200
 """So many rows of each source must share a system message for it to count as the model's."""
 
 
-def read_inputs(config: Config, *, fresh: bool = False) -> "Inputs":
-    """A run that `out` holds keeps its holdout, unless this one starts `fresh`."""
+def read_inputs(config: Config, *, fresh: bool = False, warm_start: RunFolder | None = None) -> "Inputs":
+    """A run that `out` holds keeps its holdout, unless this one starts `fresh`. `warm_start` has made the model."""
     was_collecting = gc.isenabled()
     gc.disable()  # imports and rows make millions of objects and no cycles, and searching them would cost seconds
     try:
-        return Inputs(config, fresh=fresh)
+        return Inputs(config, fresh=fresh, taught=warm_start.taught() if warm_start else np.empty(0, np.uint64))
     finally:
         if was_collecting:
             gc.enable()
@@ -70,8 +73,8 @@ def read_inputs(config: Config, *, fresh: bool = False) -> "Inputs":
 class Inputs:
     """The user's code, rows and chat template, loaded and checked. The quickest checks come first."""
 
-    def __init__(self, config: Config, *, fresh: bool) -> None:
-        self.config, out = config, config.out or Path()
+    def __init__(self, config: Config, *, fresh: bool, taught: Hashes) -> None:
+        self.config, self._taught, out = config, taught, config.out or Path()
 
         # The user's code. A replay samples nothing, so it loads no agent and no engine.
         self.scorer = RewardScorer(config.reward)
@@ -89,10 +92,9 @@ class Inputs:
             earlier, task_columns = self.replay.record, TaskColumns.of_run(self.replay.record)
 
         # The rows, each of which the reward and the agent must be able to use.
-        splitter = Splitter(config.data, config.eval, config.seed, task_columns, earlier, is_replay=bool(self.replay))
-        new_loader = partial(
-            SourceLoader, config.data, self.scorer, self.program, splitter.compares_prompts, task_columns
-        )
+        splitter = Splitter(config.data, config.eval, config.seed, task_columns, earlier, bool(self.replay), taught)
+        with_keys = splitter.compares_prompts or config.is_supervised
+        new_loader = partial(SourceLoader, config.data, self.scorer, self.program, with_keys, task_columns)
         self._loader = of_held_out = new_loader(config.is_supervised)
         if config.is_supervised and config.has_engine:  # its held-out rows are scored as those of any other run
             of_held_out = new_loader()
@@ -143,6 +145,7 @@ class Inputs:
         limit = self._limit
         if loader is not self._loader:
             limit = LengthLimit(self.chat, self.config.data.max_prompt_tokens)
+            held_out = [each.mapped(task_of) for each in held_out] if self.program is not None else held_out
             for prompts in held_out if self.config.eval.holdout else ():
                 for prompt in prompts:
                     loader.check(prompts.config, prompt)
@@ -213,6 +216,10 @@ class Inputs:
         if self.demonstrator is None or prompt.response is None:
             return len(self.chat.read(prompt).ids)
         return self.demonstrator.count_tokens(prompt)
+
+    def taught_questions(self) -> Hashes:
+        """Return the hashes of the training rows' questions, and of those that the model came with."""
+        return np.concatenate([self._taught, *(with_task(each.keys, "question") for each in self.train)])
 
     def setup(self) -> dict[str, Any]:
         """Return what a model's folder is to record of how it was prompted."""

@@ -15,7 +15,7 @@ from rollwright.core.types import Reward
 from rollwright.data.config import Reading
 from rollwright.data.conversations import IMAGE_PARTS
 from rollwright.data.readers import read_rows
-from rollwright.data.row_parser import IS_TEMPLATED
+from rollwright.data.responses import IS_TEMPLATED
 from rollwright.runs.logs import ROLLOUT_FILE
 
 log = logging.getLogger(__name__)
@@ -95,6 +95,7 @@ def _supervised_rows(row: Row, home: Path) -> Iterator[Row]:
     if "conversations" not in row:
         opens = row.get("starts_in_reasoning") and tuple(row.get("reasoning_format") or THINK_TAGS) == THINK_TAGS
         said = {"prompt": _bare(row["prompt"]), "response": "<think>\n" * bool(opens) + row["response"]}
+        said[IS_TEMPLATED] = False
         yield row.get("template_values", {}) | said | rest | ({"images": images} if images else {})
         return
     for conversation, sizes in zip(row["conversations"], row["replies"], strict=True):

@@ -54,7 +54,9 @@ class Target:
             return cls.of(Device(model, cpu_bfloat16=cpu_bfloat16), model.memory_gb)
         on_gpu = model.device != "cpu"
         dtype = compute_type(model, on_gpu=on_gpu, has_bfloat16=on_gpu or (cpu_bfloat16 and has_fast_bfloat16()))
-        return cls.elsewhere(model.model_copy(update={"dtype": dtype}))
+        uses_these_gpus = on_gpu and config.cluster.address is None and not plans_for_absent_card(config)
+        size = min(_gpu_sizes(), default=None) if uses_these_gpus else None
+        return cls.elsewhere(model.model_copy(update={"dtype": dtype}), size)
 
 
 def allows_cpu_bfloat16(config: Config) -> bool:
@@ -68,9 +70,13 @@ def allows_cpu_bfloat16(config: Config) -> bool:
 
 def plans_for_absent_card(config: Config) -> bool:
     """Whether the config asks for a GPU with more memory than any here has."""
-    sizes = [torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count())]
+    sizes = _gpu_sizes()
     is_gpu = config.model.device.startswith("cuda") or (config.model.device == "auto" and bool(sizes))
     return is_gpu and (_bytes(config.model.memory_gb) or 0) > max(sizes, default=0)
+
+
+def _gpu_sizes() -> list[int]:
+    return [torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count())]
 
 
 def _bytes(gigabytes: float | None) -> int | None:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from rollwright.core.section import MayChange, Section
 
@@ -25,6 +25,10 @@ def _check_device(name: str) -> str:
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
         raise ValueError("should be auto, cpu, cuda, cuda:N or mps")
     return name
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
 
 
 class ModelConfig(Section):
@@ -84,7 +88,7 @@ class LoraConfig(Section):
     """16 if the section is there and this is not."""
     alpha: int | None = Field(default=None, ge=1)
     """An adapter's output is scaled by alpha / rank. Unset: twice the rank."""
-    targets: tuple[str, ...] = ()
+    targets: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
     """What to adapt: last names of linear layers, such as `q_proj`; `all-linear`, which is all but the output head;
     and `experts`, the routed experts. Empty: `all-linear`."""
     export: Annotated[Literal["merged", "adapter"], MayChange] = "merged"

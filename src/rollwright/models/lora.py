@@ -78,6 +78,8 @@ def attach_adapter(model: PreTrainedModel, folder: str) -> Any:
     if options.is_prompt_learning:
         raise InputError(f"The adapter {folder} is of the kind {options.peft_type.value}, which changes no weight.")
     options.inference_mode, options.task_type, options.base_model_name_or_path = False, None, None
+    if getattr(options, "use_rslora", False) and not (options.rank_pattern or options.alpha_pattern):
+        options.use_rslora, options.lora_alpha = False, options.lora_alpha * options.r**0.5  # SGLang knows only alpha
     layers = [each for each in model.modules() if weight_matrix(each) is not None]
     with torch.random.fork_rng(devices=[]), _seemingly_whole(layers):
         wrapped = peft.get_peft_model(model, options)
@@ -93,7 +95,7 @@ def plain_rank(wrapped: Any) -> int | None:
     trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
     # The other ways to start, such as PiSSA's, change the base weights too.
     keeps_base = getattr(options, "init_lora_weights", None) in (True, False, "gaussian", "eva", "orthogonal")
-    if not (layers and keeps_base) or options.layer_replication:
+    if not (layers and keeps_base) or options.layer_replication or options.alpha_pattern:
         return None
     if not all(name.endswith((".lora_A.default.weight", ".lora_B.default.weight")) for name in trained):
         return None

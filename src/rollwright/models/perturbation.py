@@ -36,6 +36,10 @@ class Perturbation:
             weight.copy_(before)
         if part == "adapter":
             self._add_noise_to_adapter()
+        for layer in lora_layers(self._model).values() if part == "no adapter" else ():
+            weight = layer.lora_B["default"].weight
+            self._saved[weight] = weight.clone()
+            weight.zero_()
         self._part = part
 
     def _turn_signs(self) -> None:

@@ -9,12 +9,10 @@ import numpy as np
 from rollwright.core.errors import InputError
 from rollwright.core.protocols import Agent, Engine, Learner, LogprobKind
 from rollwright.core.types import Attempt, Generation, Mismatch, Prompt, Sampling, Segment
-from rollwright.runtime.trace import span
 
 _TOKENS = 8
 
 
-@span("probe")
 async def probe(
     agent: Agent, engine: Engine, learner: Learner, prompt: Prompt, sampling: Sampling, engines: int = 1
 ) -> Mismatch:

@@ -12,10 +12,20 @@ from itertools import count
 from pathlib import Path
 from typing import Any, get_args
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rollwright.core.errors import InputError
 from rollwright.runs import lock
 from rollwright.runs.checkpoints import Checkpoint, latest_checkpoint
-from rollwright.runs.files import read_versioned, remove_leftovers, require_known_format, write_versioned, write_whole
+from rollwright.runs.files import (
+    read_versioned,
+    remove_leftovers,
+    require_known_format,
+    whole_file,
+    write_versioned,
+    write_whole,
+)
 from rollwright.runs.logs import Log, Logs
 
 _PACKAGES = ("rollwright", "torch", "transformers", "tokenizers", "numpy")
@@ -28,7 +38,14 @@ _VERSIONED = (
 )
 _MODELS = ("checkpoints", "model", "adapter", "best")
 _FOLDERS = (*_MODELS, "rollouts", "batches", "profiles", "tensorboard", "wandb", "logs")
-_RESULTS = (*_FOLDERS, *(f"{log}.jsonl" for log in get_args(Log)), "trace.json", "tokenizer.json", "run.json")
+_RESULTS = (
+    *_FOLDERS,
+    *(f"{log}.jsonl" for log in get_args(Log)),
+    "trace.json",
+    "tokenizer.json",
+    "taught.bin",
+    "run.json",
+)
 
 Compare = Callable[[Mapping[str, Any]], Mapping[str, tuple[Any, Any]]]
 """Takes a stored identity, and returns the settings that differ from it, each with its old and its new value."""
@@ -63,6 +80,15 @@ class RunFolder:
         if not record:
             raise InputError(f"{self.path} is not a run folder: it has no run.json.")
         return record
+
+    def note_taught(self, hashes: NDArray[np.uint64]) -> None:
+        """Add to the questions that supervised training has been given the answers to."""
+        with whole_file(self.path / "taught.bin") as draft:
+            np.union1d(self.taught(), hashes).astype("<u8").tofile(draft)
+
+    def taught(self) -> NDArray[np.uint64]:
+        file = self.path / "taught.bin"
+        return np.fromfile(file, "<u8") if file.is_file() else np.empty(0, np.uint64)
 
     def defaults(self) -> dict[str, Any]:
         """Read the values that the run's unset settings had, which a later version's defaults do not replace."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 from rollwright.core.protocols import WeightReceiver, WeightSink
 from rollwright.engines.backends import SERVERS
@@ -22,6 +23,8 @@ class Candidates:
     """By the name of what carries them, the fastest first."""
     ruled_out: Sequence[str] = ()
     """Why faster ways are not among them."""
+    files: bool = True
+    """Whether a model folder can reach the engines."""
 
 
 def find_candidates(
@@ -39,7 +42,8 @@ def find_candidates(
     backend = SERVERS[config.name](config, spec)
     streams, no_stream = _streams_to(backend, ours, theirs)
     no_adapter = None if spec.adapter is None else backend.why_no_adapter()
-    return Candidates(backend.takes_adapter, streams, [each for each in (no_adapter, no_stream) if each])
+    takes_files = not config.urls or backend.load(Path()) is not None
+    return Candidates(backend.takes_adapter, streams, [each for each in (no_adapter, no_stream) if each], takes_files)
 
 
 def _streams_to(backend: ServerBackend, ours: Environment, theirs: Environment) -> tuple[dict[str, MakeSink], str]:

@@ -42,7 +42,7 @@ class Publisher:
                 await self.send(version, self.way)
         except EngineDown as error:  # Only a stream raises it. The engines that are left may still wait for the rest.
             log.warning("The stream of weights broke, so the engines are started again on this version. %s", error)
-            await self.send(version, "restart")
+            await (self.pool.on_each(_leave_pool) if self.file_way == "stream" else self.send(version, "restart"))
 
     async def send(self, version: int, way: Way, on_each: OnEach | None = None) -> None:
         """By default an engine that fails to load the files leaves the pool, and takes them when it comes back."""
@@ -77,10 +77,13 @@ class Publisher:
                 await self.learner.export_adapter(folder)
             else:
                 await self.learner.send_weights(FolderSink(folder))
-        version = self._version if self.learner.version is None else self.learner.version
+        version = self._learners_version()
         if way != "adapter":
             await asyncio.to_thread(self._describe, folder)
         return folder, version
+
+    def _learners_version(self) -> int:
+        return self._version if self.learner.version is None else self.learner.version
 
     async def _current_files(self, way: Way) -> tuple[Path, int]:
         """The files of the last publication. If it had none, those of the learner's weights as they are now."""
@@ -94,11 +97,19 @@ class Publisher:
         if way != "restart":
             await replica.start()  # which may take minutes, in which the others go on
         async with self._sending:
-            files, version = await self._current_files(way)
-            await (replica.start(files) if way == "restart" else _load(replica, way, files))
+            if way == "stream":
+                await self.stream_to([replica])
+                version = self._learners_version()
+            else:
+                files, version = await self._current_files(way)
+                await (replica.start(files) if way == "restart" else _load(replica, way, files))
             if self.verify is not None:
                 await self.verify(replica, version)
             admit(version)
+
+
+async def _leave_pool(replica: Replica) -> None:
+    raise EngineDown("It may hold only a part of the new weights.")
 
 
 async def _load(replica: Replica, way: Way, files: Path) -> None:

@@ -50,6 +50,7 @@ class TransportSelfTest:
         """The ways by which perturbed weights have replaced the engines' own."""
         self._faults: dict[str, str] = {}
         self._seconds: dict[str, float] = {}
+        self._last_gap = 0.0
 
     async def run(self) -> Choice:
         """Set the publisher to the fastest way that works, or raise `InputError`.
@@ -61,6 +62,8 @@ class TransportSelfTest:
         if (wanted == "stream" and not candidates.streams) or (wanted == "adapter" and not candidates.adapter):
             why = " and ".join(candidates.ruled_out) or "it needs [lora] and a server"
             raise InputError(f'engine.transport is "{wanted}", which this engine does not offer here: {why}.')
+        if not (candidates.files or candidates.streams):
+            raise InputError(f"The servers of engine.urls take no folder, and {' and '.join(candidates.ruled_out)}.")
         self._publisher.verify = self._verify_restarted
         try:
             name = await self._choose_adapter() or await self._choose_for_whole_weights()
@@ -77,9 +80,15 @@ class TransportSelfTest:
     async def _choose_adapter(self) -> str | None:
         if not self._candidates.adapter:
             return None
+        if self._attached:  # an earlier run may have left them with its weights
+            await self._learner.set_perturbed("no adapter")
+            await self._works("disk", "the base model from disk")
         await self._learner.set_perturbed("adapter")
-        works = await self._works("adapter", "adapter")
+        works = not self._faults and await self._works("adapter", "adapter")
         await self._learner.set_perturbed(None)
+        # In 16 bits the limit is wide enough to pass a server that ignores the adapter. That would now agree better.
+        if works and (await self._probe(self._pool)).k3_kl <= self._last_gap:
+            works, self._faults["adapter"] = False, f"k3 KL {self._last_gap:.2g}, and no more without the change"
         await self._pool.pause()
         if works:
             self._publisher.way = self._publisher.file_way = "adapter"
@@ -112,6 +121,9 @@ class TransportSelfTest:
     async def _choose_files(self) -> str | None:
         wanted = self._config.transport
         ways: list[Way] = [wanted] if wanted in ("disk", "restart") else ["disk", "restart"]
+        if not self._candidates.files:
+            self._publisher.file_way = "stream"
+            return None
         for way in ways:
             if await self._works(way, way):
                 self._publisher.way = self._publisher.file_way = way
@@ -133,8 +145,7 @@ class TransportSelfTest:
 
     async def _works(self, way: Way, name: str) -> bool:
         await self._pool.pause()
-        if way != "adapter":
-            self._tried.add(way)
+        self._tried.add(way)
         began = time.monotonic()
         try:
             await self._publisher.send(0, way, self._on_all)
@@ -146,6 +157,7 @@ class TransportSelfTest:
         self._seconds[name] = time.monotonic() - began
         await self._pool.resume()
         mismatch = await self._probe(self._pool)
+        self._last_gap = mismatch.k3_kl
         if exceeds(mismatch, self._limit):
             self._faults[name] = f"k3 KL {mismatch.k3_kl:.2g}"
         return name not in self._faults
@@ -182,7 +194,7 @@ class TransportSelfTest:
         log.warning("The test of the transport has changed the weights of engine.urls. Putting them back.")
         try:
             await self._pool.stop_using()
-            await self._learner.set_perturbed(None)
+            await self._learner.set_perturbed("no adapter")
             # By each way that sent the perturbed weights: one that carries only a part puts that part back.
             if self._tried - {"stream"}:
                 altered = await self._restore(altered, self._load_files)
@@ -222,7 +234,13 @@ class TransportSelfTest:
     async def _load_files(self, replicas: Sequence[Replica]) -> None:
         """The last folder is not removed first, since a server may still be reading it."""
         files, _ = await self._publisher.write_files("disk")
-        await asyncio.gather(*(replica.load(files) for replica in replicas), return_exceptions=True)
+
+        async def load(replica: Replica) -> None:
+            if "adapter" in self._tried:
+                await replica.load_adapter(None)
+            await replica.load(files)
+
+        await asyncio.gather(*map(load, replicas), return_exceptions=True)
 
 
 async def _passing(

@@ -10,10 +10,12 @@ import pytest
 from aiohttp import web
 
 import rollwright
-from rollwright.engines.config import TOKEN_VARIABLE
+from rollwright.core.errors import EngineDown
+from rollwright.engines.config import TOKEN_VARIABLE, EngineSpec
 from rollwright.learner.learner import LocalLearner
 from rollwright.models.config import ModelConfig
 from rollwright.models.device import Device
+from rollwright.weight_sync.publisher import Publisher
 from tests import tiny
 from tests.engines.servers import standins
 
@@ -133,3 +135,55 @@ def test_the_error_names_every_server_if_the_learner_fails(settings, servers, mo
 
 def test_a_run_that_passes_the_test_trains_on_the_servers(settings, servers):
     assert rollwright.train(settings, steps=1).metrics[0]["mismatch/max_abs"] < 5e-4
+
+
+def test_a_lora_run_does_not_sample_from_what_an_earlier_run_left(settings, servers, tmp_path, capsys):
+    for each in servers:
+        each.flags |= {"enable_lora": True, "max_lora_rank": 8}
+    rollwright.train(settings, steps=1, optim={"lr": 1e-4})
+    assert all(each.is_altered for each in servers)
+    result = rollwright.train(settings, out=tmp_path / "lora", lora={"rank": 4})
+    assert "weights go by adapter" in capsys.readouterr().out
+    assert all(row["mismatch/max_abs"] < 5e-4 for row in result.metrics)
+    assert not any(each.is_altered for each in servers)
+
+
+def test_a_run_that_fails_in_the_adapters_test_unloads_it(settings, servers):
+    server, generate = servers[0], servers[0].on_generate
+    for each in servers:
+        each.flags |= {"enable_lora": True, "max_lora_rank": 8}
+
+    async def refuse_adapter(body, query):
+        return web.Response(status=400) if server.adapters else await generate(body, query)
+
+    server.on_generate = refuse_adapter
+    with pytest.raises(rollwright.RunError):
+        rollwright.train(settings, lora={"rank": 4})
+    assert not any(each.adapters for each in servers)
+
+
+def test_an_lmdeploy_of_the_users_gets_streams_also_when_it_comes_back(run_settings, model_folder, monkeypatch):
+    monkeypatch.setenv(TOKEN_VARIABLE, "a-token-for-tests")
+    monkeypatch.setattr(EngineSpec, "on_gpu", True)
+    loop, device = asyncio.new_event_loop(), Device(ModelConfig(name="tiny", device="cpu"))
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    server = standins.Lmdeploy(model_folder, {}, device, lambda *question: None)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    asyncio.run_coroutine_threadsafe(server.listen("127.0.0.1", port, "a-token-for-tests"), loop).result()
+    engine, send = {"kind": "lmdeploy", "urls": [f"http://127.0.0.1:{port}"], "start_timeout": 20}, Publisher.send
+
+    async def break_once(publisher, version, *rest):
+        if version == 1:
+            raise EngineDown("The stream broke.")
+        await send(publisher, version, *rest)
+
+    monkeypatch.setattr(Publisher, "send", break_once)
+    try:
+        rows = rollwright.train(run_settings, engine=engine, steps=3).metrics
+    finally:
+        asyncio.run_coroutine_threadsafe(server.stop(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        device.close()
+    assert all(row["mismatch/max_abs"] < 5e-4 for row in rows)
+    assert rows[-1]["engine/restarts"] == 1

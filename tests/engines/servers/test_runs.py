@@ -62,7 +62,10 @@ def test_an_adapter_that_the_server_cannot_load_is_merged_and_the_run_says_why(h
         rollwright.train(run_settings, engine={"kind": "sglang", "transport": "adapter"}, lora=lora, fresh=True)
 
 
-def test_a_server_that_takes_an_adapter_and_ignores_it_is_found_out(host, run_settings, monkeypatch, caplog):
+@pytest.mark.parametrize("limit", [1e-4, 1e3])
+def test_a_server_that_takes_an_adapter_and_ignores_it_is_found_out(host, run_settings, monkeypatch, caplog, limit):
+    run_settings["guard"] = {"max_mismatch_kl": limit}
+
     def ignore(server, name, folder):
         server.adapters[name] = standins.tiny.make_engine(standins.wrap_model(server.model), server._device)
         return {}
@@ -138,3 +141,14 @@ def test_lmdeploys_experts_and_linear_attention_need_packages_that_it_does_not_i
         require_environment(backend, imports=True)
     for line in ("DeepEP: OSError: libnvshmem_host.so", "DeepGEMM: AttributeError", "flash-linear-attention: not inst"):
         assert line in str(raised.value)
+
+
+def test_under_sft_a_server_sleeps_between_evaluations_and_needs_no_room_for_the_responses(
+    host, model_folder, tmp_path
+):
+    rows = [{"prompt": f"{n}+1=?", "response": "yes " * 15, "label": "y"} for n in range(10)]
+    engine, rollout = {"kind": "vllm", "options": {"max_model_len": 40}}, {"max_new_tokens": 1}
+    settings = {"steps": 8, "optim": {"lr": 3e-2}, "eval": {"holdout": 0.2, "every": 4}, "out": tmp_path / "run"}
+    result = rollwright.sft(model=model_folder, data=rows, reward="exact", engine=engine, rollout=rollout, **settings)
+    assert [row["accuracy"] for row in result.evaluations][::2] == [0, 1]
+    assert calls_of(host).count("sleep") == 2
