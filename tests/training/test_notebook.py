@@ -67,7 +67,7 @@ assert len(rollwright.train(config, reward=reward, steps=steps).metrics) == step
 def test_the_notebook_runs_on_a_tiny_model(kernel, tmp_path):
     tokenizer = rig.byte_tokenizer((rig.TEMPLATES / "qwen3.jinja").read_text())
     ids = {"vocab_size": len(tokenizer), "bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
-    model = tiny.save_model(tmp_path / "tiny", tiny.make_model("qwen3", spread=0.02, **ids), tokenizer)
+    model = tiny.save_model(tmp_path / "tiny", tiny.make_model("qwen3", max_position_embeddings=512, **ids), tokenizer)
     instead = {
         "install": f"import os; os.environ['PATH'] = {str(Path(sys.executable).parent)!r} + ':' + os.environ['PATH']",
         "parameters": f"MODEL, EPOCHS, STEPS, HELD_OUT, MIN_SCORE = {model!r}, 1, 2, 4, 0",
