@@ -156,6 +156,8 @@ class Request:
     """A later request may extend it, so its cache is worth keeping."""
     on_tokens: Callable[[Sequence[int]], None] | None = None
     """The built-in engine calls it on the event loop with tokens as they are drawn. The answer still has them all."""
+    grammar: str | None = None
+    """A grammar in llguidance's Lark syntax that the reply must follow. A stop token may come once it is complete."""
 
     @property
     def said(self) -> Ids:
