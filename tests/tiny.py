@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from rollwright.algorithms.config import AlgorithmConfig, CorrectionConfig
 from rollwright.core.protocols import Progress
-from rollwright.core.types import Batch, Generation, Group, Prompt, Request, Rollout, Sampling, Segment
+from rollwright.core.types import Batch, Generation, Group, Prompt, Request, Rollout, Sampling, Segment, Truncation
 from rollwright.engines.builtin.engine import BuiltinEngine
 from rollwright.engines.config import EngineConfig
 from rollwright.learner.building import single_learner
@@ -293,17 +293,17 @@ def gap(model, asked, generation):
     return float(np.abs(expected - generation.logprobs).max())
 
 
-def make_engine(policy, device, progress=None, **config):
+def make_engine(policy, device, progress=None, tokenizer=None, **config):
     def decode(ids):
         return "".join(WORDS[token] for token in ids if token < len(WORDS))
 
-    return BuiltinEngine(EngineConfig(**config), policy, device, decode, progress or Progress())
+    return BuiltinEngine(EngineConfig(**config), policy, device, decode, progress or Progress(), tokenizer=tokenizer)
 
 
 def learner_settings(*, algorithm=None, optim=None, temperature=1.0, max_mismatch_kl=1e-4, **memory):
-    correction = CorrectionConfig(**memory.pop("correction", {}))
+    correction, truncation = CorrectionConfig(**memory.pop("correction", {})), memory.pop("truncation", Truncation())
     sections = AlgorithmConfig(**algorithm or {}), correction, OptimConfig(**optim or {}), LearnerConfig(**memory)
-    return LearnerSettings(*sections, temperature, 10, max_mismatch_kl, 50)
+    return LearnerSettings(*sections, temperature, 10, max_mismatch_kl, 50, truncation=truncation)
 
 
 def make_learner(policy, device, *, teacher=None, **settings):

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from rollwright.chat.loading import load_chat
 from rollwright.core.protocols import Progress
+from rollwright.core.types import Truncation
 from rollwright.learner.batching import split_batch
 from rollwright.learner.building import build_learner
 from rollwright.learner.config import LearnerSpec
@@ -44,6 +45,7 @@ IN_FLOAT32 = {
     "tensor-expert": ("qwen3_moe", {"tp": 2, "ep": 2}, {}),
     "tensor-hybrid": ("qwen3_5_moe", {"tp": 2}, {}),
     "context-dense": ("llama", {"cp": 2}, {"algorithm": PPO}),
+    "context-top-p": ("llama", {"cp": 2}, {"top_p": 0.7}),
     "context-moe": ("qwen3_moe", {"cp": 2}, {}),
     "context-expert": ("deepseek_v3", {"cp": 2, "ep": 2}, {"recompute": True}),
     "context-sinks": ("gpt_oss", {"cp": 2}, {}),
@@ -60,6 +62,7 @@ def plan_of(case, folders, ranks):
     family, sizes, extra = CASES[case]
     algorithm = extra.get("algorithm", {}) | ({"teacher": folders[extra["teacher"]]} if "teacher" in extra else {})
     optim, memory = {"lr": 1e-3, "eps": 1e-3}, {"micro_batch_tokens": 30, "recompute": extra.get("recompute", False)}
+    memory["truncation"] = Truncation(top_p=extra.get("top_p", 1.0))
     settings = tiny.learner_settings(algorithm=algorithm, optim=optim, max_mismatch_kl=1e9, **memory)
     sees = {"train_vision_tower": "frozen_tower" not in extra, "train_projector": True} if extra.get("image") else {}
     model = ModelConfig(name=folders[family], device="cpu", dtype=extra.get("dtype", "auto"), **sees)

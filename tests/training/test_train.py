@@ -242,7 +242,7 @@ def test_drawing_from_the_wrong_distribution_is_warned_of(run_settings, tmp_path
     options = {"model": name, "steps": 1, "reward": lambda rollout: int(rollout.id[-1])}
     rollwright.train(run_settings, **options)
     assert "wrong distribution" not in capsys.readouterr().err
-    monkeypatch.setattr(sampler, "_restrict", lambda probabilities, *limits: torch.ones_like(probabilities))
+    monkeypatch.setattr(sampler, "keep_top", lambda probabilities, *limits: torch.ones_like(probabilities))
     result = rollwright.train(run_settings, out=tmp_path / "wrong", **options)
     assert result.metrics[0]["mismatch/max_abs"] < 5e-4
     assert "wrong distribution" in capsys.readouterr().err

@@ -6,7 +6,7 @@ A call is matched to the earlier turn that it extends, so that the model reads t
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
@@ -63,9 +63,7 @@ class Turn:
     @property
     def tokens(self) -> Segment:
         """The tokens that it read and sampled, without pixels or routes."""
-        sampled = self.generation
-        plain = Generation(sampled.ids, sampled.logprobs, sampled.versions, sampled.finish_reason)
-        return Segment.of_context(self.input.passage.tokens.ids).extended(plain)
+        return Segment.of_context(self.input.passage.tokens.ids).extended(replace(self.generation, routes=None))
 
     @property
     def conversation(self) -> list[Message]:
@@ -160,6 +158,7 @@ def _trained(ends: Sequence[Turn]) -> list[set[Turn]]:
 def _segment(end: Turn, trained: set[Turn]) -> Segment:
     path = end.path
     parts = [turn.tokens for turn in path]
+    starts = accumulate((len(part.ids) for part in parts), initial=0)
     return Segment(
         np.concatenate([part.ids for part in parts]),
         np.concatenate([part.mask & (turn in trained) for turn, part in zip(path, parts, strict=True)]),
@@ -167,4 +166,5 @@ def _segment(end: Turn, trained: set[Turn]) -> Segment:
         np.concatenate([part.versions for part in parts]),
         end.input.root.pixels,
         join_routes(*(turn.generation.routes for turn in path)),
+        {start + at: each for part, start in zip(parts, starts, strict=False) for at, each in part.allowed.items()},
     )

@@ -185,7 +185,7 @@ class ActorEngine(BuiltinEngine):
         chat = await device.prepare(partial(load_chat, spec.model))
         policy = await device.prepare(partial(load_policy, model, LoraConfig(), device, 0, spec.sample_image))
         policy.model.requires_grad_(False)
-        engine = cls(config, policy, device, chat.decode, Progress(), MemoryBudget(while_asleep=0))
+        engine = cls(config, policy, device, chat.decode, Progress(), MemoryBudget(while_asleep=0), chat.tokenizer)
         engine._model = model
         await engine.pause()
         return engine

@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rollwright.core.reasoning import ReasoningFormat
 from rollwright.core.routes import AnyRoutes, join_routes
+from rollwright.core.token_sets import Allowed
 
 Ids = NDArray[np.int32]
 Message = Mapping[str, Any]
@@ -111,6 +112,18 @@ class Prompt:
         return messages
 
 
+class Truncation(NamedTuple):
+    """The settings that cut off a distribution's tail. The defaults cut nothing."""
+
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+    @property
+    def cuts(self) -> bool:
+        return self != Truncation()
+
+
 @dataclass(frozen=True)
 class Sampling:
     """How tokens are drawn. A temperature of 0 is greedy; a `top_k` of 0 keeps every token."""
@@ -127,6 +140,11 @@ class Sampling:
     def is_restricted(self) -> bool:
         """Whether only some of the tokens can be drawn."""
         return bool(self.top_k or self.top_p < 1 or self.min_p)
+
+    @property
+    def truncation(self) -> Truncation:
+        """It plays no part in greedy sampling."""
+        return Truncation(self.top_k, self.top_p, self.min_p) if self.temperature else Truncation()
 
     @property
     def logprob_temperature(self) -> float:
@@ -202,6 +220,8 @@ class Generation:
     """Seconds for which the request waited in the engine."""
     prefill: float = field(default=0.0, compare=False)
     """Seconds from then to its first token, if the engine can tell."""
+    allowed: Sequence[Allowed] = ()
+    """Under a grammar, the set that each token was drawn from."""
 
     def then(self, more: "Generation") -> "Generation":
         """Join this to the generation that went on from it."""
@@ -211,6 +231,7 @@ class Generation:
             (*self.versions, *more.versions),
             more.finish_reason,
             join_routes(self.routes, more.routes),
+            allowed=(*self.allowed, *more.allowed),
         )
 
 
@@ -230,6 +251,8 @@ class Segment:
     pixels: Pixels | None = None
     routes: AnyRoutes | None = None
     """The experts of every token but the last, which was never read."""
+    allowed: Mapping[int, Allowed] = field(default_factory=dict)
+    """The sets that tokens were drawn from under a grammar, by the tokens' positions."""
 
     def __post_init__(self) -> None:
         lengths = [len(self.ids), len(self.mask), len(self.logprobs), len(self.versions)]
@@ -255,16 +278,22 @@ class Segment:
             np.concatenate([self.versions, np.array(generation.versions, np.int32)]),
             self.pixels,
             join_routes(self.routes, generation.routes),
+            {**self.allowed, **dict(enumerate(generation.allowed, len(self.ids)))},
         )
 
     def masked_before(self, version: int) -> "Segment":
         """A copy with no loss on the tokens that older weights than `version` sampled."""
         mask = self.mask if version <= NOT_SAMPLED else self.mask & (self.versions >= version)
-        return Segment(self.ids, mask, self.logprobs, self.versions, self.pixels, self.routes)
+        return replace(self, mask=mask)
 
     @property
     def trained_tokens(self) -> int:
         return int(np.count_nonzero(self.mask))
+
+    @property
+    def trained_allowed(self) -> list[Allowed | None]:
+        """For each trained token, the set that a grammar allowed, if there was one."""
+        return [self.allowed.get(position) for position in np.flatnonzero(self.mask).tolist()]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from rollwright.config import Config
 from rollwright.core.errors import InputError, RolloutError
 from rollwright.core.protocols import Engine, Learner, Replica, Scorer, Transport
 from rollwright.core.routes import RouteStore
-from rollwright.core.types import Mismatch, Segment, derive_seed
+from rollwright.core.types import Mismatch, Segment, Truncation, derive_seed
 from rollwright.deployment.absent import NoEngine, NoLearner, do_nothing
 from rollwright.deployment.specs import engine_spec, nccl_variables
 from rollwright.engines.backends import SERVERS
@@ -217,7 +217,8 @@ class Deployment:
         if isinstance(policy, PlainModel) and plan.running < plan.estimate.in_flight:
             config = config.model_copy(update={"max_running": max(1, plan.running)})  # it has no cache of ours
         budget = MemoryBudget(plan.merges, plan.spare_while_learning)
-        engine = BuiltinEngine(config, policy, self._device, self._chat.decode, self._terminal, budget)
+        chat = self._chat
+        engine = BuiltinEngine(config, policy, self._device, chat.decode, self._terminal, budget, chat.tokenizer)
         self._cleanup.push_async_callback(engine.close)
         return engine
 
@@ -252,6 +253,7 @@ class Deployment:
         if algorithm.teacher is not None:
             teacher = await self._rounded(self._model.without_adapter(algorithm.teacher), new_folder)
             algorithm = algorithm.model_copy(update={"teacher": teacher.name})
+        sampled_with = self.sampling if inputs.replay is None else inputs.replay.sampling(self.sampling)
         settings = LearnerSettings(
             algorithm,
             config.correction,
@@ -262,6 +264,7 @@ class Deployment:
             max_mismatch_kl=inputs.mismatch_limit(self.dtype),
             max_new_tokens=self.sampling.max_new_tokens,
             engine_replays_routes=config.engine.kind == "builtin",
+            truncation=Truncation() if config.is_supervised else sampled_with.truncation,
         )
         with_image = self._chat.read_sample_image() if inputs.has_images else None
         seed, cluster = derive_seed(config.seed, "lora"), config.cluster

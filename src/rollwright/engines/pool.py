@@ -72,6 +72,8 @@ class EnginePool:
 
     async def generate(self, request: Request) -> Generation:
         """A request whose engine fails starts again on another, with the tokens that it came with."""
+        if request.grammar is not None and self._config.kind != "builtin":
+            raise InputError('A JSON schema or a forced tool call needs a grammar, and so engine.kind = "builtin".')
         while self._failure is None:
             if self._paused:
                 return ABORTED

@@ -1,11 +1,13 @@
 """Open the run whose batches are replayed, and check that they fit this one."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollwright.config.identity import changes, up_to_date
 from rollwright.core.errors import InputError
+from rollwright.core.types import Sampling
 from rollwright.rollout.replay import require_batches
 from rollwright.runs.folder import RunFolder
 
@@ -45,6 +47,10 @@ class ReplaySource:
             raise InputError(f"The batches in {path} are in the tokens of another model than model.name.")
         if sampled_at != temperature:
             raise InputError(f"The batches in {path} were sampled at rollout.temperature = {sampled_at}. Set the same.")
+
+    def sampling(self, own: Sampling) -> Sampling:
+        """Return the replaying run's settings, with the top-k, top-p and min-p that the batches were drawn under."""
+        return replace(own, **{key: self._identity[f"rollout.{key}"] for key in ("top_k", "top_p", "min_p")})
 
     def has_same_weights(self, identity: Mapping[str, Any], steps: int | None) -> bool:
         """Whether a replay with this identity and `steps` goes through the very weights that sampled the batches."""

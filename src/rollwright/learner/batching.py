@@ -137,7 +137,7 @@ def refill(micro: MicroBatch, budget: TokenBudget) -> list[MicroBatch]:
         part.update_tokens, part.kl_penalty = micro.update_tokens, share(micro.kl_penalty)
         part.token_advantages, part.returns = share(micro.token_advantages), share(micro.returns)
         if (old := micro.old) is not None:
-            part.old = Scores(share(old.logprobs), share(old.entropy), values=share(old.values))
+            part.old = Scores(*map(share, old._replace(rerouted=None)))
     return parts
 
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from rollwright.algorithms.config import AlgorithmConfig, CorrectionConfig
 from rollwright.core.section import MayChange, Section
-from rollwright.core.types import Segment
+from rollwright.core.types import Segment, Truncation
 from rollwright.models.config import LoraConfig, ModelConfig, Parallelism, Recompute
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -70,6 +70,8 @@ class LearnerSettings:
     max_mismatch_kl: float
     max_new_tokens: int
     engine_replays_routes: bool = True
+    truncation: Truncation = field(default_factory=Truncation)
+    """The top-k, top-p and min-p that the rollouts were drawn under."""
 
 
 @dataclass(frozen=True)

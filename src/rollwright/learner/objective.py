@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from rollwright.algorithms import losses
 from rollwright.algorithms.advantages import gae, whitened
-from rollwright.algorithms.correction import correct
+from rollwright.algorithms.correction import Correction, correct
 from rollwright.algorithms.mismatch import measure_mismatch
 from rollwright.core.types import Mismatch, Segment
 from rollwright.learner.batching import MicroBatch
@@ -46,10 +47,11 @@ class Objective:
         # The other models go first, while the policy's activations do not yet take up memory.
         reference = None if algorithm.credits_tokens else self._logprobs_of(self._reference, micro, stats)
         teacher = self._logprobs_of(self._teacher, micro, stats)
-        scores = self._score(self._policy, micro.segments, stats, self.value_head)
+        scores = self._score_policy(micro, stats)
         if micro.old is None:  # the weights are still those that the step began with
             stats.record_scores(micro.segments, scores)
-        old = (micro.old or scores).logprobs.detach()
+        before = micro.old or scores
+        old = before.logprobs.detach()
 
         def per_token(values: Sequence[float]) -> Tensor:
             return old.new_tensor(np.repeat(values, micro.lengths))
@@ -58,10 +60,9 @@ class Objective:
         if teacher is not None:
             advantages = advantages - algorithm.teacher_coef * (old - teacher)
             stats.record("loss/teacher_kl", old - teacher)
-        sampled = old.new_tensor(np.concatenate([each.logprobs[each.mask] for each in micro.segments]))
-        correction = correct(old, sampled, micro.lengths, self._settings.correction)
+        correction, drawn, old_drawn = self._correction(micro, before), scores.as_drawn, before.as_drawn.detach()
         policy_loss, clipped = losses.per_token(
-            self._loss, scores.logprobs, old, advantages, scores.entropy, lengths=micro.lengths, config=algorithm
+            self._loss, drawn, old_drawn, advantages, scores.entropy, lengths=micro.lengths, config=algorithm
         )
         policy_loss = (policy_loss * correction.weights / per_token(micro.denominators)).sum()
         stats.record("loss/policy", policy_loss[None])
@@ -79,7 +80,7 @@ class Objective:
     @torch.no_grad()
     def score_old(self, micro: MicroBatch, stats: StepStats) -> None:
         """Give a micro-batch the scores of the weights that the step begins with."""
-        micro.old = self._score(self._policy, micro.segments, stats, self.value_head)
+        micro.old = self._score_policy(micro, stats)
         stats.record_scores(micro.segments, micro.old)
         if self._algorithm.credits_tokens:
             micro.kl_penalty = self._kl(micro.old.logprobs, self._logprobs_of(self._reference, micro, stats))
@@ -114,6 +115,15 @@ class Objective:
         reference = self._reference.score([segment], self._settings.temperature).logprobs
         return measure_mismatch(own.cpu().numpy(), reference.cpu().numpy())
 
+    def _correction(self, micro: MicroBatch, old: Scores) -> Correction:
+        """Under a grammar, each side's probability is a share of what that side gave to the allowed tokens."""
+        learner = old.logprobs.detach()
+        sampler = learner.new_tensor(np.concatenate([each.logprobs[each.mask] for each in micro.segments]))
+        if old.allowed is not None:
+            of_sets = [each.logprob if each else 0.0 for segment in micro.segments for each in segment.trained_allowed]
+            learner, sampler = learner - old.allowed, sampler - sampler.new_tensor(of_sets)
+        return correct(learner, sampler, micro.lengths, self._settings.correction)
+
     def _other_terms(self, micro: MicroBatch, scores: Scores, reference: Tensor | None, stats: StepStats) -> Tensor:
         """Return the sum [tokens] of the KL term, the entropy bonus and the value loss."""
         algorithm, total = self._algorithm, torch.zeros_like(scores.logprobs)
@@ -141,10 +151,12 @@ class Objective:
             return None
         return self._score(model, [replace(segment, routes=None) for segment in micro.segments], stats).logprobs
 
-    def _score(
-        self, model: LanguageModel, segments: Sequence[Segment], stats: StepStats, value_head: nn.Module | None = None
-    ) -> Scores:
-        scores = model.score(segments, self._settings.temperature, value_head)
+    def _score_policy(self, micro: MicroBatch, stats: StepStats) -> Scores:
+        truncation = self._settings.truncation
+        return self._score(self._policy, micro.segments, stats, value_head=self.value_head, truncation=truncation)
+
+    def _score(self, model: LanguageModel, segments: Sequence[Segment], stats: StepStats, **options: Any) -> Scores:
+        scores = model.score(segments, self._settings.temperature, **options)
         stats.flops += self._flops[id(model)].of_scoring(segments, learns=torch.is_grad_enabled())
         return scores
 

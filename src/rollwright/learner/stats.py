@@ -47,6 +47,9 @@ class StepStats:
         self.record("policy/logprob", torch.from_numpy(sampled))
         self.record("policy/entropy", scores.entropy)
         self.record("routes/differed", scores.rerouted)
+        if any(segment.allowed for segment in segments):
+            sets = [each.logprob for segment in segments for each in segment.trained_allowed if each]
+            self.record("policy/grammar_mass", torch.tensor(sets).exp() if sets else None)
 
     def savepoint(self) -> Callable[[], None]:
         """Return a function that forgets all that is recorded from now on, for work that must be done again."""

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rollwright.core.types import Pixels, Segment
+from rollwright.core.types import Pixels, Segment, Truncation
 from rollwright.models import rope, vision
 from rollwright.models.attention import Attend, Kernel
 from rollwright.models.image_cache import ImageCache
@@ -21,6 +21,7 @@ from rollwright.models.lora import Adapter
 from rollwright.models.packing import Context, Pack, pack, pack_rests, with_images
 from rollwright.models.parts import decoder_of, head_of
 from rollwright.models.recurrence import Recur, RowRecurrence
+from rollwright.models.restriction import Restriction
 from rollwright.models.routing import FREE, RouteShape, Routing
 
 
@@ -32,8 +33,17 @@ class LanguageModel(ABC):
     adapter: Adapter | None = field(default=None, kw_only=True)
 
     @abstractmethod
-    def score(self, segments: Sequence[Segment], temperature: float, value_head: nn.Module | None = None) -> Scores:
-        """Return the logprob of every trained token, segment after segment. Each segment must have one."""
+    def score(
+        self,
+        segments: Sequence[Segment],
+        temperature: float,
+        value_head: nn.Module | None = None,
+        truncation: Truncation | None = None,
+    ) -> Scores:
+        """Return the logprob of every trained token, segment after segment. Each segment must have one.
+
+        With a `truncation`, it also scores them among the tokens that this and their grammars left to be drawn.
+        """
 
     @property
     def width(self) -> int:
@@ -93,13 +103,19 @@ class PackedModel(LanguageModel):
     """Compiled kernels make logprobs of the logits."""
     image_cache: ImageCache | None = None
 
-    def score(self, segments: Sequence[Segment], temperature: float, value_head: nn.Module | None = None) -> Scores:
+    def score(
+        self,
+        segments: Sequence[Segment],
+        temperature: float,
+        value_head: nn.Module | None = None,
+        truncation: Truncation | None = None,
+    ) -> Scores:
         tokens, inputs = self.lay_out([Context.to_score(segment) for segment in segments])
         attend = self.kernel(tokens, self.model.device)
         recur = RowRecurrence(tokens, self.model.device) if self.hybrid else None
         hidden, routing = self.hidden(inputs, attend, recur)
         rows, targets = self.predictions(tokens, segments)
-        scores = self.read_out(hidden, rows, targets, temperature, value_head)
+        scores = self.read_out(hidden, rows, targets, temperature, value_head, Restriction.of(segments, truncation))
         return scores if routing is None else scores._replace(rerouted=routing.differed())
 
     def predictions(self, tokens: Pack, segments: Sequence[Segment]) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -108,16 +124,22 @@ class PackedModel(LanguageModel):
         return np.concatenate(rows), np.concatenate([segment.ids[segment.mask] for segment in segments])
 
     def read_out(
-        self, hidden: Tensor, rows: NDArray[Any], targets: NDArray[Any], temperature: float, head: nn.Module | None
+        self,
+        hidden: Tensor,
+        rows: NDArray[Any],
+        targets: NDArray[Any],
+        temperature: float,
+        head: nn.Module | None,
+        restriction: Restriction | None,
     ) -> Scores:
         """Score `targets` by those `rows` of the hidden states, with values if there is a value `head`."""
         hidden = hidden.index_select(0, self._tensor(rows))
         config, ids = self.model.config.get_text_config(), self._tensor(targets)
-        if self.fuses_head:
+        if self.fuses_head and restriction is None:
             scaling = LogitScaling.of(config)
             scores = score_fused(head_of(self.model), scaling, hidden, ids, temperature, config.vocab_size)
         else:
-            scores = score_in_chunks(self.logits, hidden, ids, temperature, config.vocab_size)
+            scores = score_in_chunks(self.logits, hidden, ids, temperature, config.vocab_size, restriction)
         return scores._replace(values=_values(head, hidden))
 
     def lay_out(self, contexts: Sequence[Context]) -> tuple[Pack, PackedInputs]:
@@ -186,8 +208,15 @@ class PlainModel(LanguageModel):
     caches: bool = True
     """The model's own cache works. Without it, the whole context is read for each new token."""
 
-    def score(self, segments: Sequence[Segment], temperature: float, value_head: nn.Module | None = None) -> Scores:
+    def score(
+        self,
+        segments: Sequence[Segment],
+        temperature: float,
+        value_head: nn.Module | None = None,
+        truncation: Truncation | None = None,
+    ) -> Scores:
         parts, has_head = [], value_head is not None
+        restriction, done = Restriction.of(segments, truncation), 0
         for segment in segments:
             waiting = _predictors(segment)
             for context in reversed(Context.to_score(segment).readings(self.rope_switch)):
@@ -195,7 +224,9 @@ class PlainModel(LanguageModel):
                 inputs, from_end = vision.plain_inputs(self.model, context), places - len(context.ids)
                 output = self._forward(inputs, -from_end[0], use_cache=False, output_hidden_states=has_head)
                 logits, targets = output.logits[0, self._tensor(from_end)], self._tensor(segment.ids[places + 1])
-                scores = score_in_chunks(torch.clone, logits, targets, temperature, logits.shape[1])
+                own = restriction and restriction[done : done + len(places)]
+                scores = score_in_chunks(torch.clone, logits, targets, temperature, logits.shape[1], own)
+                done += len(places)
                 if has_head:
                     hidden = output.hidden_states[-1][0, self._tensor(from_end)]
                     scores = scores._replace(values=_values(value_head, hidden))

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rollwright.models.compiler import Compiled, mark_tokens
 from rollwright.models.host_memory import SLAB_BYTES
+from rollwright.models.restriction import Restriction
 
 CHUNK_BYTES = {"cpu": SLAB_BYTES, "cuda": 512 << 20}
 """The size of one chunk's logits."""
@@ -17,6 +18,8 @@ KEPT_CHUNKS = {"cpu": 7, "cuda": 2}
 """How many chunks, the last ones, keep their probabilities for the backward pass. The others are computed again."""
 _CACHED_BYTES = 2 << 20
 """A CPU goes through a chunk in parts of this size, which stay in its cache."""
+_RESTRICTED_COPIES = 4
+"""Finding what could be drawn takes several copies of a chunk's logits, so its chunks are so many times smaller."""
 _UNFUSED_PARTS = 16
 """Where the fused kernels cannot be compiled, their float32 temporaries are made for so many parts of a chunk."""
 
@@ -31,13 +34,22 @@ class Scores(NamedTuple):
     """[computed tokens]: the share of routers that would not have chosen the experts that were replayed."""
     values: Tensor | None = None
     """[trained tokens]: a value head's estimate, made before each token was drawn."""
+    restricted: Tensor | None = None
+    """[trained tokens]: the logprobs among the tokens that could be drawn, if those were not all."""
+    allowed: Tensor | None = None
+    """[trained tokens], along with that: the logprob of the set that a grammar allowed, or 0. It has no gradient."""
+
+    @property
+    def as_drawn(self) -> Tensor:
+        """The logprobs under the distribution that the tokens were drawn from."""
+        return self.logprobs if self.restricted is None else self.restricted
 
     @classmethod
     def join(cls, parts: Sequence["Scores"]) -> "Scores":
-        logprobs, entropy = torch.cat([part.logprobs for part in parts]), torch.cat([part.entropy for part in parts])
-        rerouted = [part.rerouted for part in parts if part.rerouted is not None]
-        values = [part.values for part in parts if part.values is not None]
-        return cls(logprobs, entropy, *(torch.cat(each) if each else None for each in (rerouted, values)))
+        logprobs, entropy, *others = (
+            [each for each in field if each is not None] for field in zip(*parts, strict=True)
+        )
+        return cls(torch.cat(logprobs), torch.cat(entropy), *(torch.cat(each) if each else None for each in others))
 
 
 class LogitScaling(NamedTuple):
@@ -66,16 +78,25 @@ class LogitScaling(NamedTuple):
 
 
 def score_in_chunks(
-    head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor, temperature: float, vocabulary: int
+    head: Callable[[Tensor], Tensor],
+    hidden: Tensor,
+    targets: Tensor,
+    temperature: float,
+    vocabulary: int,
+    restriction: Restriction | None = None,
 ) -> Scores:
     """Score `targets` [tokens] by the logits that `head` makes of `hidden` [tokens, width]. They are overwritten."""
 
-    def score(rows: Tensor, ids: Tensor) -> Scores:
-        logits = head(rows).float()
+    def score(rows: Tensor, tokens: slice) -> Scores:
+        logits, ids = head(rows).float(), targets[tokens]
         tempered = logits if temperature == 1 else logits / temperature
-        return Scores(*_Pick.apply(tempered, ids))  # type: ignore[no-untyped-call]
+        if restriction is None:
+            return _pick(tempered, ids)
+        support, allowed = restriction[tokens].support(tempered, ids)
+        restricted = _pick(tempered.masked_fill(~support, -torch.inf), ids).logprobs
+        return _pick(tempered, ids)._replace(restricted=restricted, allowed=allowed)
 
-    return _by_chunk(score, hidden, targets, 4 * vocabulary)
+    return _by_chunk(score, hidden, 4 * vocabulary * (1 if restriction is None else _RESTRICTED_COPIES))
 
 
 def score_fused(
@@ -88,24 +109,28 @@ def score_fused(
 ) -> Scores:
     """Score as `score_in_chunks` does, in compiled kernels that widen the logits to float32 only as they read them."""
 
-    def score(rows: Tensor, ids: Tensor) -> Scores:
-        return Scores(*_FusedPick.apply(head(rows), ids, scaling, temperature))  # type: ignore[no-untyped-call]
+    def score(rows: Tensor, tokens: slice) -> Scores:
+        return Scores(*_FusedPick.apply(head(rows), targets[tokens], scaling, temperature))  # type: ignore[no-untyped-call]
 
-    return _by_chunk(score, hidden, targets, hidden.itemsize * vocabulary)
+    return _by_chunk(score, hidden, hidden.itemsize * vocabulary)
 
 
-def _by_chunk(score: Callable[[Tensor, Tensor], Scores], hidden: Tensor, targets: Tensor, row_bytes: int) -> Scores:
+def _by_chunk(score: Callable[[Tensor, slice], Scores], hidden: Tensor, row_bytes: int) -> Scores:
     kind = "cuda" if hidden.is_cuda else "cpu"
     size = max(1, CHUNK_BYTES[kind] // row_bytes)
-    chunks = list(zip(hidden.split(size), targets.split(size), strict=True))
+    chunks = [(rows, slice(index * size, (index + 1) * size)) for index, rows in enumerate(hidden.split(size))]
     return Scores.join(
         [
-            checkpoint(score, rows, ids, use_reentrant=False, preserve_rng_state=False)
+            checkpoint(score, rows, tokens, use_reentrant=False, preserve_rng_state=False)
             if index < len(chunks) - KEPT_CHUNKS[kind] and torch.is_grad_enabled()
-            else score(rows, ids)
-            for index, (rows, ids) in enumerate(chunks)
+            else score(rows, tokens)
+            for index, (rows, tokens) in enumerate(chunks)
         ]
     )
+
+
+def _pick(logits: Tensor, targets: Tensor) -> Scores:
+    return Scores(*_Pick.apply(logits, targets))  # type: ignore[no-untyped-call]
 
 
 class _Pick(torch.autograd.Function):

@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from rollwright.agents.retention import as_saved
 from rollwright.core.errors import InputError, RoutesLost
 from rollwright.core.reasoning import ReasoningFormat
 from rollwright.core.routes import AnyRoutes, Piece, Routes, RoutesHandle, RouteStore, join_routes
+from rollwright.core.token_sets import Allowed
 from rollwright.core.types import Episode, Fate, Group, Pixels, Prompt, Reward, Rollout, RolloutBatch, Segment
 from rollwright.data.order import PromptOrder
 from rollwright.rollout.buffer import Buffer, PendingGroup
@@ -117,6 +118,7 @@ class _Writer:
         self._arrays: dict[str, NDArray[Any] | LazyArray] = {}
         self._pixels: dict[Pixels, Json] = {}
         self._pieces: dict[Piece, str] = {}
+        self._token_sets: dict[bytes, str] = {}
         self._lost: set[str] = set()
 
     def write(self, path: Path, index: Json) -> None:
@@ -178,7 +180,13 @@ class _Writer:
             ),
             "pixels": pixels and self._pixels[pixels]["number"],
             "routes": self._routes(segment.routes),
+            "allowed": [[at, self._token_set(each.tokens), each.logprob] for at, each in segment.allowed.items()],
         }
+
+    def _token_set(self, tokens: bytes) -> str:
+        if tokens not in self._token_sets:
+            self._token_sets[tokens] = self._array(np.frombuffer(tokens, np.uint8))
+        return self._token_sets[tokens]
 
     def _routes(self, routes: AnyRoutes | None) -> list[str]:
         if not isinstance(routes, RoutesHandle):
@@ -231,6 +239,7 @@ class _Reader:
         self._read, self._bulk = read, bulk
         self._lost = set(map(str, np.flatnonzero(read("lost"))))
         self._pieces: dict[str, AnyRoutes] = {}
+        self._token_set = cache(lambda name: read(name).tobytes())
         self._pixels = {stored["number"]: self._read_pixels(stored) for stored in pixels}
 
     def rollout(self, stored: Json) -> Rollout:
@@ -261,7 +270,8 @@ class _Reader:
         arrays = self._named(stored["arrays"])
         pixels = self._pixels.get(stored["pixels"])
         routes = None if self._lost.intersection(stored["routes"]) else join_routes(*map(self._piece, stored["routes"]))
-        return Segment(arrays["ids"], arrays["mask"], arrays["logprobs"], arrays["versions"], pixels, routes)
+        allowed = {at: Allowed(self._token_set(name), logprob) for at, name, logprob in stored.get("allowed", ())}
+        return Segment(arrays["ids"], arrays["mask"], arrays["logprobs"], arrays["versions"], pixels, routes, allowed)
 
     def _piece(self, name: str) -> AnyRoutes:
         if self._bulk.store is None:

@@ -80,6 +80,8 @@ def _check_distribution(step: int, update: Update) -> None:
     """
     if update.offpolicy is None or update.mismatch is None or update.mismatch.tokens < update.offpolicy.tokens:
         return  # stale tokens came from another distribution than the one whose entropy is known
+    if "policy/grammar_mass" in update.metrics:
+        return  # a grammar may force any token, however unlikely
     logprob, entropy = update.metrics["policy/logprob"], update.metrics["policy/entropy"]
     # A logprob's standard deviation is 2 or 3, so the second term is some four standard errors.
     if logprob + entropy < -(0.3 + 10 / update.offpolicy.tokens**0.5):

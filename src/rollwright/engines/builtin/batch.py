@@ -33,6 +33,7 @@ class DecodeBatch:
     def __init__(self, size: int, kv_cache: KVCache, routers: RouteShape | None) -> None:
         self.cache, self._routers = kv_cache, routers
         self.jobs: list[Job] = []
+        self.with_grammar: set[Job] = set()
         self.rows = np.full(size, _PADDING)
         self.table = np.zeros((size, _FIRST_WIDTH), np.int32)
         """Each row's blocks, and then zeros."""
@@ -59,6 +60,8 @@ class DecodeBatch:
         self.table[row, : len(job.blocks)] = job.blocks
         self._row_of[job], job.states = row, ()
         self.jobs.append(job)
+        if job.matcher is not None:
+            self.with_grammar.add(job)
 
     def remove(self, job: Job, *, with_states: bool = False) -> None:
         """Hand a job its tokens and blocks, and move the last row into its place."""
@@ -73,6 +76,7 @@ class DecodeBatch:
             self._row_of[self.jobs[row]] = row
         self.rows[last], self.table[last] = _PADDING, 0
         del self._row_of[job], self.jobs[last]
+        self.with_grammar.discard(job)
 
     def collect(self, job: Job) -> None:
         """Hand a job the tokens that it has drawn since the last time."""

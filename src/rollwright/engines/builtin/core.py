@@ -14,7 +14,7 @@ from rollwright.engines.builtin import sampler, scheduler
 from rollwright.engines.builtin.batch import DecodeBatch, Output
 from rollwright.engines.builtin.cache import STATES_SHARE, KVCache
 from rollwright.engines.builtin.decoding import padded_size
-from rollwright.engines.builtin.job import Decode, Job
+from rollwright.engines.builtin.job import Decode, Job, draw_for
 from rollwright.engines.builtin.runner import ModelRunner, make_runner
 from rollwright.engines.builtin.scheduler import Chunk, Limits, Scheduler
 from rollwright.engines.builtin.stops import StopFilter
@@ -185,7 +185,7 @@ class EngineCore:
             return 0
         settings = np.array([sampler.settings_of(job.request.sampling) for job in jobs], sampler.SETTINGS)
         settings["uniforms"] = sampler.uniforms([job.request.seed for job in jobs], [job.length for job in jobs])
-        self._require_finite(output := sampler.draw(logits, settings))
+        self._require_finite(output := draw_for(jobs, logits, settings))
         for job, row in zip(jobs, output, strict=True):
             job.extend(row[None])
             job.first_token_at = job.first_token_at or time.monotonic()

@@ -1,7 +1,8 @@
 """One decode step: a function of tensors whose shapes and addresses stay fixed, so that CUDA can replay it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,11 +12,14 @@ from rollwright.engines.builtin import cache, sampler
 from rollwright.engines.builtin.batch import ROW, DecodeBatch, Output
 from rollwright.engines.builtin.cache import KVCache
 from rollwright.engines.builtin.graphs import StepGraphs
+from rollwright.engines.builtin.job import draw_for
 from rollwright.models.blockwise import Scoring
 from rollwright.models.kernels.experts import with_fixed_shapes
 from rollwright.models.kernels.paged_attention import paged_kernel
 from rollwright.models.language_model import PackedInputs, PackedModel
 from rollwright.models.recurrence import SteppingRecurrence
+
+T = TypeVar("T")
 
 _SETTINGS = slice(4, 4 + sampler.SETTINGS.itemsize // 4)
 """The columns that hold them when a `ROW` is read as int32."""
@@ -47,10 +51,21 @@ class DecodeStep:
         rows = batch.rows[: len(batch)]
         size = len(rows) if self._graphs is None else min(padded_size(len(rows)), self._cache.rows)
         self._upload(batch, size)
+        if batch.with_grammar:
+            return self._with_grammars(batch, size)
         flags = sampler.SamplerFlags.of(rows["settings"])
-        step: Callable[[], Tensor] = partial(self._step, size, flags)
-        output = step() if self._graphs is None else self._graphs.run((size, flags), step)
-        return output[: len(rows)].cpu().numpy()
+        return self._run((size, flags), partial(self._step, size, flags))[: len(rows)].cpu().numpy()
+
+    def _with_grammars(self, batch: DecodeBatch, size: int) -> Output:
+        """Their masks are made on the host, so only the model is in the graph."""
+        logits, routes = self._run(size, partial(self._forward, size))
+        for job in batch.with_grammar:
+            batch.collect(job)
+        drawn = draw_for(batch.jobs, logits[: len(batch)], batch.rows["settings"][: len(batch)])
+        return drawn if routes is None else np.concatenate([drawn, routes[: len(batch)].cpu().numpy()], axis=1)
+
+    def _run(self, key: Hashable, step: Callable[[], T]) -> T:
+        return step() if self._graphs is None else self._graphs.run(key, step)
 
     def _upload(self, batch: DecodeBatch, size: int) -> None:
         if self._table.shape != batch.table.shape or self._cache_moves != self._cache.moves:
@@ -63,6 +78,12 @@ class DecodeStep:
         self._table[:size].copy_(torch.from_numpy(batch.table[:size]), non_blocking=True)
 
     def _step(self, size: int, flags: sampler.SamplerFlags) -> Tensor:
+        logits, routes = self._forward(size)
+        drawn = sampler.sample(logits, self._rows[:size, _SETTINGS].view(torch.float32), flags)
+        return drawn if routes is None else torch.cat([drawn, routes], dim=1)
+
+    def _forward(self, size: int) -> tuple[Tensor, Tensor | None]:
+        """Return the logits [size, vocabulary], and the routes [size, routers x top_k] if they are recorded."""
         rows = self._rows[:size]
         tokens, positions, is_long = rows[:, :3].T.contiguous().long()
         kernel = self._kernel(self._table[:size], rows[:, 3].contiguous())
@@ -75,5 +96,4 @@ class DecodeStep:
         recur = SteppingRecurrence([each[:size] for each in self._cache.states])
         with with_fixed_shapes():
             hidden, routing = self._policy.hidden(inputs, attend, recur)
-        drawn = sampler.sample(self._policy.logits(hidden), rows[:, _SETTINGS].view(torch.float32), flags)
-        return drawn if routing is None else torch.cat([drawn, routing.chosen().flatten(1).int()], dim=1)
+        return self._policy.logits(hidden), None if routing is None else routing.chosen().flatten(1).int()

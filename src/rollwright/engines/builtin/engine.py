@@ -5,11 +5,13 @@ import logging
 import math
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from rollwright.core.errors import OutOfMemory, RunError
 from rollwright.core.protocols import LogprobKind, Progress
 from rollwright.core.types import Generation, Request
 from rollwright.engines.builtin.core import EngineCore, Options
+from rollwright.engines.builtin.grammar import Grammars
 from rollwright.engines.builtin.job import Decode, Job
 from rollwright.engines.config import EngineConfig
 from rollwright.models.device import Device
@@ -43,10 +45,13 @@ class BuiltinEngine:
         decode: Decode,
         progress: Progress,
         budget: MemoryBudget | None = None,
+        tokenizer: Any = None,
     ) -> None:
+        """Only a request with a grammar needs the model's `tokenizer`."""
         self._policy, self._device, self._progress, self._budget = policy, device, progress, budget or MemoryBudget()
         size = 0.3 * device.free_bytes() if config.cache_gb is None else config.cache_gb * 1e9
         self._core = EngineCore(policy, Options(size, config.max_running, self._budget.merges, device.compiles), decode)
+        self._grammars = Grammars(tokenizer)
         self._results: dict[Job, asyncio.Future[Generation]] = {}
         self._arrived: list[Job] = []
         self._cancelled: list[Job] = []
@@ -64,19 +69,22 @@ class BuiltinEngine:
             raise ValueError(f"request {request.id} has no token to continue from")
         if self._paused or request.sampling.max_new_tokens < 1:
             return Generation((), (), (), "abort" if self._paused else "length")
-        job = Job(request)
+        job = Job(request, self._grammars.matcher(request))
         self._results[job] = asyncio.get_running_loop().create_future()
         self._arrived.append(job)
         if request.on_tokens is not None:
             self._streamed[job] = 0
         self._ensure_serving()
         try:
-            return await self._results[job]
+            generation = await self._results[job]
         except asyncio.CancelledError:
             self._cancelled.append(job)
             raise
         finally:
             self._streamed.pop(job, None)
+        if job.matcher is not None:
+            job.matcher.require_sound()
+        return generation
 
     async def pause(self) -> None:
         self._paused, self._is_aborting = True, bool(self._results) or not self._core.scheduler.pool.is_empty

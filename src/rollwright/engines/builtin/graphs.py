@@ -6,13 +6,15 @@ import logging
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
 
 from rollwright.models.out_of_memory import is_out_of_memory
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class StepGraphs:
@@ -21,18 +23,18 @@ class StepGraphs:
     def __init__(self) -> None:
         self.nbytes = 0
         """What the pool holds."""
-        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Any]] = {}
         self._has_captured = self._has_failed = False
 
-    def run(self, key: Hashable, step: Callable[[], Tensor]) -> Tensor:
+    def run(self, key: Hashable, step: Callable[[], T]) -> T:
         """Execute `step` exactly once. The result is valid until the next call, with whatever key.
 
         Steps of one key must launch the same kernels on the same addresses, since a replay runs no Python.
         """
         if key in self._graphs:
-            graph, output = self._graphs[key]
+            graph, replayed = self._graphs[key]
             graph.replay()
-            return output
+            return cast(T, replayed)
         if self._has_failed:
             return step()
         # The real step is the warm-up too: it compiles, and gives this stream its cuBLAS workspace outside the pool.
@@ -58,7 +60,7 @@ class StepGraphs:
     def _stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream()
 
-    def _capture(self, key: Hashable, step: Callable[[], Tensor]) -> None:
+    def _capture(self, key: Hashable, step: Callable[[], object]) -> None:
         torch.cuda.empty_cache()  # during a capture, the allocator cannot give cached blocks back to make room
         reserved, graph = torch.cuda.memory_reserved(), torch.cuda.CUDAGraph()
         with ExitStack() as stack:

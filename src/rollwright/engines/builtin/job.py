@@ -3,14 +3,19 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from rollwright.core.routes import Routes, resolve_routes
+from rollwright.core.token_sets import Allowed
 from rollwright.core.types import FinishReason, Generation, Request
+from rollwright.engines.builtin import sampler
+from rollwright.engines.builtin.grammar import Matcher
 from rollwright.models.packing import Context
+from rollwright.models.restriction import masks_of
 
 Decode = Callable[[Sequence[int]], str]
 Blocks = NDArray[np.int32]
@@ -21,6 +26,8 @@ class Job:
     """While it decodes, its newest tokens and blocks are in the `DecodeBatch`, which hands them over when needed."""
 
     request: Request
+    matcher: Matcher | None = None
+    """Set if the request has a grammar."""
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finish_reason: FinishReason | None = None
@@ -87,4 +94,17 @@ class Job:
         # The newest token has routes only if memory ran out just after it was read.
         routes = self.routes[given : self.length - 1] if self.routes is not None and self.ids else None
         ids, logprobs, versions = tuple(self.ids), tuple(self.logprobs), (version,) * len(self.ids)
-        return Generation(ids, logprobs, versions, self.finish_reason or "abort", routes, queued, prefill)
+        allowed = () if self.matcher is None else tuple(self.matcher.allowed[: len(ids)])
+        return Generation(ids, logprobs, versions, self.finish_reason or "abort", routes, queued, prefill, allowed)
+
+
+def draw_for(jobs: Sequence[Job], logits: Tensor, settings: NDArray[Any]) -> NDArray[np.int32]:
+    """Draw each job's next token as `sampler.draw` does. A job with a grammar must have been handed all its tokens."""
+    token_sets = [job.matcher and job.matcher.next_tokens(job.ids) for job in jobs]
+    if not any(token_sets):
+        return sampler.draw(logits, settings)
+    output, logprobs = sampler.draw_within(logits, settings, masks_of(token_sets, logits))
+    for job, tokens, logprob in zip(jobs, token_sets, logprobs.tolist(), strict=True):
+        if job.matcher is not None and tokens is not None:
+            job.matcher.allowed.append(Allowed(tokens, logprob))
+    return output

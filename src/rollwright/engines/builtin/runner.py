@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollwright.engines.builtin import sampler
 from rollwright.engines.builtin.batch import DecodeBatch, Output
 from rollwright.engines.builtin.cache import KVCache, slots_of
 from rollwright.engines.builtin.decoding import DecodeStep
-from rollwright.engines.builtin.job import Job
+from rollwright.engines.builtin.job import Job, draw_for
 from rollwright.engines.builtin.scheduler import Chunk
 from rollwright.models.blockwise import Scoring
 from rollwright.models.costs import Flops
@@ -133,4 +132,4 @@ class PlainRunner:
             row, self._caches[job] = self._policy.extend(job.context_of(job.length, None), self._caches[job])
             self.flops += self._costs.of_pass([1 if self._policy.caches else job.length], [job.length], 1)
             logits.append(row)
-        return sampler.draw(torch.stack(logits), rows["settings"])
+        return draw_for(batch.jobs, torch.stack(logits), rows["settings"])

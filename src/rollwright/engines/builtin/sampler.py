@@ -9,13 +9,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rollwright.core.types import Sampling
+from rollwright.models.restriction import keep_min_p, keep_top
 
 SETTINGS = np.dtype([("temperature", "f4"), ("top_k", "f4"), ("top_p", "f4"), ("min_p", "f4"), ("uniforms", "f4", 2)])
 """All that decides one draw. On the device it is a row of six float32 numbers."""
 
 _BLOCK = 128
-_LIKELY_ENOUGH = 512
-"""So many tokens nearly always hold a top-p set, which spares a CPU the sorting of a whole vocabulary."""
 
 
 def settings_of(sampling: Sampling) -> tuple[Any, ...]:
@@ -54,9 +53,9 @@ def sample(logits: Tensor, settings: Tensor, flags: SamplerFlags) -> Tensor:
     temperature, top_k, top_p, min_p, uniform = settings.split([1, 1, 1, 1, 2], dim=1)
     logits = logits.float()
     probabilities = (logits / torch.where(temperature == 0, 1, temperature) if flags.tempers else logits).softmax(-1)
-    weights = _restrict(probabilities, top_k, top_p, flags)
+    weights = keep_top(probabilities, top_k, top_p, flags.top_k, flags.top_p_of_all)
     if flags.has_min_p:
-        weights = weights.masked_fill(weights < min_p * weights.amax(-1, keepdim=True), 0)
+        weights = keep_min_p(weights, min_p)
     tokens = _draw(weights, uniform)
     if flags.is_greedy:
         tokens = torch.where(temperature[:, 0] == 0, logits.argmax(-1), tokens)
@@ -70,21 +69,14 @@ def draw(logits: Tensor, settings: NDArray[Any]) -> NDArray[np.int32]:
     return sample(logits, on_device, SamplerFlags.of(settings)).cpu().numpy()
 
 
-def _restrict(probabilities: Tensor, top_k: Tensor, top_p: Tensor, flags: SamplerFlags) -> Tensor:
-    """Zero all but the top k tokens, then all but the fewest that hold `top_p` of what is left. Ties stay."""
-    vocabulary = probabilities.shape[1]
-    if not flags.top_k and not flags.top_p_of_all:
-        return probabilities
-    for_top_p = (_LIKELY_ENOUGH if probabilities.is_cpu else vocabulary) * flags.top_p_of_all
-    top, of_all = probabilities.topk(min(max(flags.top_k, for_top_p), vocabulary)).values, top_k == 0
-    if 0 < for_top_p < vocabulary and bool((of_all & (top_p < 1) & (top.sum(-1, keepdim=True) < top_p)).any()):
-        top = probabilities.sort(descending=True).values
-    past_k = (torch.arange(top.shape[1], device=top.device) >= top_k) & ~of_all
-    top = top.masked_fill(past_k, 0)
-    wanted = torch.where(of_all, top_p, top_p * top.sum(-1, keepdim=True))
-    past_p = (top.cumsum(-1) - top >= wanted) & (top_p < 1)
-    least = top.masked_fill(past_k | past_p, torch.inf).amin(-1, keepdim=True).masked_fill(of_all & (top_p == 1), 0)
-    return probabilities.masked_fill(probabilities < least, 0)
+def draw_within(logits: Tensor, settings: NDArray[Any], masks: Tensor) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+    """Draw as `draw` does, among the tokens of `masks` [rows, vocabulary]. Also returns each set's logprob."""
+    within = logits.float().masked_fill(~masks, -torch.inf)
+    output = draw(within, settings)
+    temperature = within.new_tensor(np.where(settings["temperature"] == 0, 1, settings["temperature"]))[:, None]
+    of_sets = ((within / temperature).logsumexp(-1) - (logits.float() / temperature).logsumexp(-1)).cpu().numpy()
+    output[:, 1] = (output[:, 1].view(np.float32) + of_sets).view(np.int32)
+    return output, of_sets
 
 
 def _draw(weights: Tensor, uniform: Tensor) -> Tensor:

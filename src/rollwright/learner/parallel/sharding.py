@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from rollwright.core.errors import InputError
-from rollwright.core.types import Segment
+from rollwright.core.types import Segment, Truncation
 from rollwright.learner.config import LearnerSpec
 from rollwright.learner.parallel.context_parallel import TokenShare
 from rollwright.learner.parallel.ranks import Ranks
@@ -28,6 +28,7 @@ from rollwright.models.packing import Context
 from rollwright.models.parts import decoder_of, layer_types, layers_in
 from rollwright.models.quantization import require_plain_checkpoint
 from rollwright.models.recompute import recomputed
+from rollwright.models.restriction import Restriction
 
 T = TypeVar("T")
 
@@ -40,12 +41,24 @@ class ShardedModel(PackedModel):
     adapted: bool = field(default=True, kw_only=True)
     """If this is false, it scores with the base model under the adapter."""
 
-    def score(self, segments: Sequence[Segment], temperature: float, value_head: nn.Module | None = None) -> Scores:
+    def score(
+        self,
+        segments: Sequence[Segment],
+        temperature: float,
+        value_head: nn.Module | None = None,
+        truncation: Truncation | None = None,
+    ) -> Scores:
         score = super().score if self.context_group is None else self._score_a_share
         with nullcontext() if self.adapted or self.adapter is None else self.adapter.wrapped.disable_adapter():
-            return _as_forward(self.model, partial(score, segments, temperature, value_head))
+            return _as_forward(self.model, partial(score, segments, temperature, value_head, truncation))
 
-    def _score_a_share(self, segments: Sequence[Segment], temperature: float, value_head: nn.Module | None) -> Scores:
+    def _score_a_share(
+        self,
+        segments: Sequence[Segment],
+        temperature: float,
+        value_head: nn.Module | None,
+        truncation: Truncation | None,
+    ) -> Scores:
         assert self.context_group is not None
         tokens, inputs = self.lay_out([Context.to_score(segment) for segment in segments])
         share = TokenShare(self.context_group, tokens.size)
@@ -54,13 +67,14 @@ class ShardedModel(PackedModel):
         own = np.flatnonzero((rows >= share.start) & (rows < share.start + share.size))
         # One row more, which is then dropped, so that a rank with only prompt tokens still has a backward pass.
         own_rows, own_targets = np.append(rows[own] - share.start, 0), np.append(targets[own], 0)
-        scores = self.read_out(hidden, own_rows, own_targets, temperature, value_head)
+        restriction = Restriction.of(segments, truncation)
+        restriction = restriction and restriction[np.append(own, 0)]
+        scores = self.read_out(hidden, own_rows, own_targets, temperature, value_head, restriction)
 
         def joined(values: Any) -> Any:
             return None if values is None else share.joined(values[:-1], self._tensor(own), len(rows))
 
-        rerouted = None if routing is None else routing.differed()
-        return Scores(joined(scores.logprobs), joined(scores.entropy), rerouted, joined(scores.values))
+        return Scores(*map(joined, scores))._replace(rerouted=None if routing is None else routing.differed())
 
 
 def check_parallelism(config: ModelConfig, lora: LoraConfig, sizes: Parallelism) -> None:
