@@ -100,7 +100,7 @@ class Job:
 
 def draw_for(jobs: Sequence[Job], logits: Tensor, settings: NDArray[Any]) -> NDArray[np.int32]:
     """Draw each job's next token as `sampler.draw` does. A job with a grammar must have been handed all its tokens."""
-    token_sets = [job.matcher and job.matcher.next_tokens(job.ids) for job in jobs]
+    token_sets = [job.matcher.next_tokens(job.ids) if job.matcher else None for job in jobs]
     if not any(token_sets):
         return sampler.draw(logits, settings)
     output, logprobs = sampler.draw_within(logits, settings, masks_of(token_sets, logits))
