@@ -83,7 +83,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="GSM8K's train.jsonl")
     parser.add_argument("--steps", type=int, default=6, help="the first is not timed")
-    parser.add_argument("--micro-batches", type=int, nargs="+", default=[1, 2, 8], help="TRL runs once with each")
+    parser.add_argument("--micro-batches", type=int, nargs="+", default=[1, 2], help="TRL runs once with each")
     parser.add_argument("--one", nargs=2, metavar=("MICRO_BATCH", "RESULT"), help=argparse.SUPPRESS)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -153,7 +153,9 @@ def _with_defaults(settings: Flat) -> Flat:
 def _shared_by_sources(settings: Flat) -> Flat:
     """A warm start on other rows is prompted as all the sources of the run are."""
     sources, shared = settings.get("data.sources"), {}
-    for key in ("system_prompt", "template") if isinstance(sources, list) and sources else ():
+    if not isinstance(sources, list) or not sources:
+        return {}
+    for key in ("system_prompt", "template"):
         first, *others = (each.get(key) for each in sources)
         if first is not None and all(each == first for each in others):
             shared[f"data.{key}"] = first

@@ -6,7 +6,13 @@ import random
 from rollwright.recipes.orders.reward import DRINKS, price
 
 _SIZES = {"S": ("small", "little", "short"), "M": ("medium", "regular", "normal"), "L": ("large", "big", "huge")}
-_COUNTS = {1: ("a", "one"), 2: ("two", "a couple of", "a pair of"), 3: ("three",), 4: ("four",), 6: ("half a dozen",)}
+_COUNTS: dict[int, tuple[str, ...]] = {
+    1: ("a", "one"),
+    2: ("two", "a couple of", "a pair of"),
+    3: ("three",),
+    4: ("four",),
+    6: ("half a dozen",),
+}
 _OPENINGS = ("Can I get", "I'd like", "Hi, we'll have", "Please bring", "Give me")
 _ASIDES = ("", " Thanks!", " We are at table {}.", " I have {} minutes.", " It is for room {}.")
 _EXAMPLES, _HELD_OUT, _TRAINED = 24, 200, 800
