@@ -81,9 +81,10 @@ def attach_adapter(model: PreTrainedModel, folder: str) -> Any:
     if getattr(options, "use_rslora", False) and not (options.rank_pattern or options.alpha_pattern):
         options.use_rslora, options.lora_alpha = False, options.lora_alpha * options.r**0.5  # SGLang knows only alpha
     layers = [each for each in model.modules() if weight_matrix(each) is not None]
-    with torch.random.fork_rng(devices=[]), _seemingly_whole(layers):
-        wrapped = peft.get_peft_model(model, options)
-        if model.device.type != "meta":
+    with torch.random.fork_rng(devices=[]):
+        with _seemingly_whole(layers):
+            wrapped = peft.get_peft_model(model, options)
+        if model.device.type != "meta":  # with the sharded weights back, since FSDP checks them after every load
             wrapped.load_adapter(folder, "default", True, torch_device="cpu", strict_adapter_check="error")
     return wrapped
 
