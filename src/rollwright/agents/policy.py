@@ -6,8 +6,9 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rollwright.agents import commands
+from rollwright.agents import commands, sandboxed_command
 from rollwright.agents.messages import Ask, Refused, Reply
+from rollwright.agents.sandbox import Ran, Sandbox
 from rollwright.agents.session import Session
 from rollwright.agents.tools import Tool, by_name, use_tools
 from rollwright.runtime.event_loop import start_task
@@ -68,6 +69,30 @@ class Policy:
         return await self._on_run_loop(
             commands.run_command([os.fspath(word) for word in command], added, stdin, workdir)
         )
+
+    async def run_in_sandbox(
+        self,
+        sandbox: Sandbox,
+        command: Sequence[str | os.PathLike[str]],
+        *,
+        files: Mapping[str, str | bytes] | None = None,
+        stdin: str = "",
+        env: Mapping[str, str] | None = None,
+        collect: Sequence[str] = (),
+    ) -> Ran:
+        """Run a program as `sandbox.run` does, with a way to the endpoint and to nothing else.
+
+        The result's `files` has those of the paths in `collect` that the program left as regular files.
+        """
+        named = self._session.config.variables()
+        origin = self._origin if sandbox.unsandboxed else sandboxed_command.inner_origin(self._origin)
+        variables = named | commands.endpoint_variables(origin, self.api_key, named) | dict(env or {})
+        job = sandboxed_command.Job(sandbox, command, files or {}, stdin, variables, collect)
+        ran = await self._on_run_loop(sandboxed_command.run(job, self._origin, self._session.tool_limits.is_paused))
+        # After a reply the model may be to blame, and a rollout that is left out would spare it a low score.
+        if ran.status and not self._session.has_replies:
+            raise commands.CommandFailed(f"{command[0]} ended before any reply of the model.\n{str(ran)[-2000:]}")
+        return ran
 
     async def _end(self) -> None:
         """Stop whatever the agent has left running."""
