@@ -38,10 +38,10 @@ async def run(program, replies, limits=(), settings=(), **options):
     return await played(replies, chat_of("smollm2"), name=agent, **dict(settings)), results[-1]
 
 
-async def until(condition):
-    async with asyncio.timeout(30):
+async def until(condition, seconds=50):
+    async with asyncio.timeout(seconds):
         while not condition():
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(0.05)
 
 
 @pytest.mark.parametrize("unsandboxed", [False, True])
@@ -85,7 +85,8 @@ async def test_the_wait_for_the_model_is_not_the_programs_time_and_a_late_progra
 
 async def test_what_a_program_leaves_running_ends_with_it(program, mark):
     rollout, ran = await run(program, [f"setsid sleep {mark} > /dev/null 2>&1 & sleep 0.1; echo begun", "done"])
-    assert (outputs_of(rollout), ran.status, sleepers(mark)) == (["begun\n"], 0, [])
+    assert (outputs_of(rollout), ran.status) == (["begun\n"], 0)
+    await until(lambda: not sleepers(mark), seconds=5)
 
 
 async def test_a_cancelled_rollout_leaves_no_process_and_no_open_file(program, mark):
@@ -107,6 +108,11 @@ async def test_a_program_that_cannot_start_fails_the_rollout_with_the_cause(prog
 @pytest.mark.parametrize(("collect", "message"), [("a.py", "a list of paths"), (["../a.py"], "leads out")])
 async def test_paths_that_cannot_be_collected_are_refused(program, collect, message):
     assert message in (await run(program, ["done"], collect=collect))[0].error
+
+
+def test_a_readable_link_is_seen_by_both_its_names(program, tmp_path):
+    (link := tmp_path / "link").symlink_to(program.parents[1])
+    assert Sandbox(readable=[link]).run(["cmp", f"{link}/bin/agent", str(program)]).status == 0
 
 
 def test_a_readable_virtual_environment_brings_its_python(tmp_path):

@@ -106,7 +106,7 @@ def command_words(command: Sequence[str | os.PathLike[str]]) -> list[str]:
     """Return the command as text, with the run's interpreter for `python`."""
     if isinstance(command, str) or not command:
         raise TypeError(f"A command is a list of a program and its arguments, not {command!r:.80}.")
-    program, *arguments = map(os.fspath, command)
+    program, *arguments = (os.fspath(word) for word in command)
     return [sys.executable if program == "python" else program, *arguments]
 
 
@@ -220,7 +220,9 @@ def _bubblewrap(given: Path, disk_mb: int, readable: Sequence[str | os.PathLike[
     # A virtual environment's interpreter is a link to the installation that it was made from.
     interpreters = [Path(each, "bin/python") for each in readable if Path(each, "pyvenv.cfg").is_file()]
     installations = (str(each.resolve().parents[1]) for each in (Path(sys.executable), *interpreters))
-    shown = {sys.prefix, sys.base_prefix, *installations, *map(os.fspath, readable)} - {"/"}
+    # The scripts of an installation that is named by a link know it by its real path.
+    named = (name for each in readable for name in (os.fspath(each), os.path.realpath(each)))
+    shown = {sys.prefix, sys.base_prefix, *installations, *named} - {"/"}
     tmpfs = ("--size", str(disk_mb << 20), "--tmpfs")
     seen = (word for path in (*_SYSTEM, *sorted(shown)) for word in ("--ro-bind-try", path, path))
     return [
