@@ -7,6 +7,7 @@ import pytest
 from rollwright.recipes import write_recipe
 
 DATA = ["test.jsonl", "train.jsonl"]
+CODING = ["config.toml", "outside.toml", "agent.py", "grading.py", "repository.py", "issues.jsonl", "train.jsonl"]
 
 
 @pytest.mark.parametrize(
@@ -14,7 +15,7 @@ DATA = ["test.jsonl", "train.jsonl"]
     [
         ("arithmetic", ["config.toml", "reward.py", *DATA], "0e0d48b97df5f9bc"),
         ("calculator", ["config.toml", "reward.py", "tools.py", *DATA], "bd67b012c8428e49"),
-        ("coding", ["config.toml", "repository.py", "train.jsonl"], "78a352188e0344fd"),
+        ("coding", CODING, "6248b5fd5843d2d4"),
         ("orders", ["config.toml", "sft.toml", "reward.py", "examples.jsonl", *DATA], "e57e9f509ea4531d"),
         ("geo3k", ["config.toml", "images", "train.jsonl"], "1d46a6eec4727e3d"),
     ],
