@@ -30,6 +30,7 @@ from rollwright.extensions import Request
 from rollwright.runtime.trace import Recording, recording
 from tests import tiny
 from tests.agents.rig import byte_tokenizer, results_of
+from tests.agents.stand_in import install_stand_in
 from tests.conftest import rows_of
 from tests.surface.names import flags_of, parsers
 
@@ -345,6 +346,15 @@ def _(block):
         pytest.skip("no bubblewrap")
     tools, replies = [block.save("tools.py") + ":python"], [call_of("python", code="print(6 * 7)"), "42"]
     assert results_of(contracts.check_agent({"tools": tools}, MODEL, "6 * 7?", replies)) == ["42\n[exit status 0]"]
+
+
+@uses("docs/agents.md", "policy.run_in_sandbox(")
+def _(block):
+    if not shutil.which("bwrap"):
+        pytest.skip("no bubblewrap")
+    install_stand_in(Path("my-agent"))
+    row, replies = {"prompt": "Copy it.", "files": {"given": "42"}}, ["cp given answer.txt", "done"]
+    assert contracts.check_agent(block.save("agent.py") + ":run", MODEL, row, replies).response == "42"
 
 
 @uses("docs/algorithms.md", "def above_median(")
