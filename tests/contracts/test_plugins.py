@@ -67,6 +67,22 @@ def test_a_sound_engine_passes_and_trains(run_settings, model_folder):
     assert [step["mismatch/max_abs"] < 5e-4 and step["optim/grad_norm"] > 0 for step in metrics] == [True, True]
 
 
+def test_an_engine_that_raises_is_made_anew_with_the_weights_of_the_step(run_settings):
+    crashes = []
+
+    class Fragile(Plain):
+        async def generate(self, request):
+            if crashes:
+                raise crashes.pop()
+            return await super().generate(request)
+
+    def crash_soon(step):
+        crashes.extend([OSError("gone")] * (step == 1))
+
+    _, second = rollwright.train(**run_settings, engine={"kind": Fragile}, callbacks={"on_step": crash_soon}).metrics
+    assert second["engine/restarts"] == 1 and second["mismatch/max_abs"] < 5e-4
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

@@ -103,7 +103,7 @@ class PluginReplica(Replica):
             raise RunError(f"{wrong} no token after one of the request's stop ids.")
         if given.finish_reason not in ("stop", "length"):
             raise RunError(f"{wrong} the finish reason 'stop' or 'length', but it gave {given.finish_reason!r:.80}.")
-        return replace(given, ids=ids, logprobs=logprobs)
+        return replace(given, ids=ids, logprobs=logprobs, versions=(0,) * len(ids))  # the pool knows the true ones
 
 
 async def _execute(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
