@@ -4,6 +4,7 @@ import functools
 from importlib.util import find_spec
 from pathlib import Path
 
+import llguidance
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -59,6 +60,22 @@ async def played(replies, chat=None, prompt=PROMPT, tokens=10_000, **agent):
 
 def text_of(segment, chat=None, *, trained=False):
     return (chat or chat_of()).decode((segment.ids[segment.mask] if trained else segment.ids).tolist())
+
+
+def matcher_of(chat, grammar):
+    return llguidance.LLMatcher(_llguidance_tokenizer(chat.tokenizer), grammar, log_level=0)
+
+
+@functools.cache
+def _llguidance_tokenizer(tokenizer):
+    return llguidance.LLTokenizer(tokenizer.backend_tokenizer.to_str(), eos_token=tokenizer.eos_token_id)
+
+
+def follows(chat, grammar, ids):
+    """Whether a sampler that is masked by the grammar could draw these tokens."""
+    matcher = matcher_of(chat, grammar)
+    assert not matcher.is_error(), matcher.get_error()
+    return all(matcher.compute_logit_bias()[token] and matcher.consume_token(token) for token in ids)
 
 
 def results_of(rollout):

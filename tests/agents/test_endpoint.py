@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from rollwright.agents.config import AgentConfig
-from rollwright.agents.endpoint import server
+from rollwright.agents.endpoint import answering
 from rollwright.agents.programs import load_program
 from rollwright.agents.runner import AgentRunner
 from rollwright.agents.tools import Tool
@@ -57,24 +57,22 @@ BAD = [
     ("chat/completions", {"json": {"messages": []}}, 400, "not empty"),
     ("chat/completions", {"json": {"messages": [{"role": ["x"]}]}}, 400, "Message 0: it needs a role"),
     ("chat/completions", {"json": {"messages": [{"role": "user", "content": 5}]}}, 400, "content must be text"),
-    (
-        "chat/completions",
-        {"json": {"messages": [*HELLO, {"role": "assistant", "content": "a"}]}},
-        400,
-        "cannot be begun",
-    ),
+    ("chat/completions", {"json": {"messages": [{"role": "assistant", "content": "a"}]}}, 400, "a message before it"),
     ("chat/completions", {"json": {"messages": HELLO, "n": 2}}, 400, "n is 2"),
     ("chat/completions", {"json": {"messages": HELLO, "max_tokens": 0}}, 400, "above 0"),
-    ("chat/completions", {"json": {"messages": HELLO, "tool_choice": "required"}}, 400, "cannot be made to call"),
+    ("chat/completions", {"json": {"messages": HELLO, "tool_choice": "required"}}, 400, "tools are: none"),
     ("chat/completions", {"json": {"messages": HELLO, "tools": [{"type": "function"}]}}, 400, "with a name"),
     (
         "chat/completions",
-        {"json": {"messages": HELLO, "response_format": {"type": "json_object"}}},
+        {"json": {"messages": HELLO, "response_format": {"type": "json_schema"}}},
         400,
-        "cannot honour",
+        "needs a schema",
     ),
     ("chat/completions", {"json": {"messages": [{"role": "user", "content": "x" * 200_000}]}}, 413, "max_request_mb"),
-    ("responses", {"json": {"input": "a", "tools": [{"type": "web_search"}]}}, 400, "function tools only"),
+    ("messages", {"json": {"messages": HELLO, "tools": [{"type": "web_search_20250305"}]}}, 400, "function tools only"),
+    ("responses", {"json": {"input": "a", "tool_choice": {"type": "web_search"}}}, 400, "name one function"),
+    ("responses", {"json": {"input": "a", "tools": [{"type": "namespace"}]}}, 400, "list of tools"),
+    ("responses", {"json": {"input": [{"role": "assistant", "content": 5}]}}, 400, "content must be text"),
     ("responses", {"json": {"input": [{"type": "item_reference"}]}}, 400, "item_reference"),
     (
         "messages",
@@ -166,7 +164,7 @@ async def test_one_rollouts_key_cannot_reach_anothers_conversation():
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_wait_beyond_a_clients_timeout_is_not_asked_again(monkeypatch, stream):
-    monkeypatch.setattr(server, "KEEP_ALIVE_SECONDS", 0.05)
+    monkeypatch.setattr(answering, "KEEP_ALIVE_SECONDS", 0.05)
     asked, generate = [], scripted(chat_of(), ["late"])
 
     async def slowly(request):
@@ -175,8 +173,8 @@ async def test_a_wait_beyond_a_clients_timeout_is_not_asked_again(monkeypatch, s
         return await generate(request)
 
     async def agent(prompt, policy):
-        async def read(answering):
-            return [each async for each in await answering] if stream else await answering
+        async def read(asking):
+            return [each async for each in await asking] if stream else await asking
 
         settings = {"model": "m", "messages": HELLO, "stream": stream, "max_tokens": 9, "timeout": 0.8}
         async with openai_client(policy) as first, anthropic_client(policy) as second:

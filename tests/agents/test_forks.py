@@ -13,8 +13,9 @@ from rollwright.chat.chat import Chat
 from rollwright.core.types import Group, Reward
 from rollwright.learner.optimizer import Optimizer
 from rollwright.models.fast_path import wrap_model
+from rollwright.runs.metrics import _agent_metrics
 from tests import tiny
-from tests.agents.rig import PROMPT, played
+from tests.agents.rig import PROMPT, add, played
 
 CHAT = Chat(tiny.make_tokenizer(), {}, False, frozenset({tiny.END}), 128)
 
@@ -73,3 +74,36 @@ async def test_forks_give_the_gradient_of_their_calls_worked_out_one_by_one(devi
     assert found.keys() == expected.keys()
     for name, gradient in expected.items():
         torch.testing.assert_close(found[name], gradient, atol=1e-5 * max(1, gradient.abs().max()), rtol=0)
+
+
+SYSTEM, TASK, MORE = (
+    {"role": "system", "content": "s"},
+    {"role": "user", "content": "t"},
+    {"role": "user", "content": "m"},
+)
+SAID = {"role": "assistant", "content": "a"}
+FIRST = [SYSTEM, TASK]
+
+
+@pytest.mark.parametrize(
+    ("calls", "settings", "causes"),
+    [
+        ([[*FIRST, SAID, MORE]], {}, {}),
+        ([[{**SYSTEM, "content": turn}, TASK, *[SAID, MORE] * int(turn)] for turn in "12"], {}, {"system": 2}),
+        ([[*FIRST, SAID, MORE, "with a tool"]], {}, {"tools": 1}),
+        ([[*FIRST, {**SAID, "content": "edited"}, MORE]], {}, {"history": 1}),
+        ([[*FIRST, SAID, MORE], [*FIRST, SAID, TASK, SAID, MORE]], {}, {"history": 1}),
+        ([[*FIRST, SAID, MORE], [*FIRST, SAID, TASK]], {}, {"branch": 1}),
+        ([[*FIRST, SAID, MORE]], {"history": "template"}, {"template": 1}),
+        ([FIRST, [MORE]], {}, {"new": 2}),
+    ],
+)
+async def test_the_metrics_give_a_cause_for_each_further_segment(calls, settings, causes):
+    async def agent(prompt, policy):
+        for call in [FIRST, *calls]:
+            messages = [each for each in call if isinstance(each, dict)]
+            await policy.chat(messages, tools=[add] * (len(call) - len(messages)))
+
+    metrics = _agent_metrics([await played(["<think>hm</think>a"], name=agent, **settings)])
+    found = {name.removeprefix("agent/forks/"): count for name, count in metrics.items() if "forks" in name and count}
+    assert (found, metrics["agent/segments"]) == (causes, 1 + sum(causes.values()))

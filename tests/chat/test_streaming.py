@@ -3,6 +3,7 @@ import random
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
+from rollwright.chat.begun import ReplyStart
 from rollwright.chat.streaming import ReplyStream, TextDecoder, decode_as_streamed
 from rollwright.chat.tool_formats import FORMATS
 from rollwright.chat.tool_use import ToolUse
@@ -30,7 +31,7 @@ def decode_bytes(ids):
 
 def read(text, tool_use, before="", tools=TOOLS):
     """Return the pieces that come while the text is written, those that come at its end, and the parsed whole."""
-    stream = ReplyStream(decode_bytes, tool_use, before, ["STOP"], has_tools=bool(tools))
+    stream = ReplyStream(decode_bytes, tool_use, ReplyStart(before), ["STOP"], has_tools=bool(tools))
     early = [piece for byte in text.encode() for piece in stream.add([byte])]
     parsed = tool_use.parse(text.partition("STOP")[0], before, tools)
     return early, list(stream.rest(parsed)), parsed

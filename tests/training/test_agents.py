@@ -10,6 +10,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import transformers
 
 import rollwright
 from rollwright import InputError
@@ -17,7 +18,7 @@ from rollwright.agents.tools import Tool
 from rollwright.commands import main
 from rollwright.core.errors import RunError
 from tests.agents import rig
-from tests.agents.clients import LOOPS
+from tests.agents.clients import LOOPS, openai_client
 from tests.conftest import rows_of
 
 
@@ -132,6 +133,26 @@ def test_an_agent_lives_through_weight_updates_and_repeats_nothing(settings, tra
     assert any(step["groups/running"] for step in metrics)
     assert max(step["staleness/max"] for step in metrics) <= 2
     assert max(step["mismatch/max_abs"] for step in metrics) < 5e-4
+
+
+def test_a_stream_goes_on_across_weight_updates_and_loses_no_token(settings, trained_segments):
+    streams = []
+
+    async def agent(prompt, policy):
+        async with openai_client(policy) as client:
+            for _ in range(1 + 2 * (int(policy.rollout_id.partition(".")[0]) % 3 == 0)):
+                chunks = await client.chat.completions.create(model="m", messages=prompt.messages, stream=True)
+                streams.append([text async for chunk in chunks if (text := chunk.choices[0].delta.content)])
+        return random.Random(policy.seed).random()
+
+    settings |= {"steps": 6, "agent": {"name": agent, "max_turn_tokens": 30}}
+    settings["rollout"] = {"prompts_per_step": 2, "samples_per_prompt": 2, "oversample": 2.0, "max_staleness": 3}
+    rollwright.train(**settings)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(settings["model"]["name"])
+    paused = [each.ids[each.mask] for each in trained_segments if len(set(each.versions[each.mask])) > 1]
+    assert paused
+    for ids in paused:
+        assert [tokenizer.decode(token) for token in ids if token != tokenizer.eos_token_id] in streams
 
 
 def test_held_over_environments_leave_room_for_an_evaluation_and_a_resume_goes_on(settings):

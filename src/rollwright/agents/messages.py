@@ -42,6 +42,10 @@ class Ask:
     stop: Sequence[str] = ()
     max_calls: int | None = None
     """The most tool calls in the reply. With 0 the tools are shown, and nothing is taken for a call."""
+    must_call: bool | str = False
+    """Whether the reply must call a tool, or the name of the tool that it must call."""
+    schema: Mapping[str, Any] | None = None
+    """The JSON schema of a reply that calls no tool."""
 
 
 @dataclass(frozen=True)
@@ -84,12 +88,14 @@ class Reply:
         return {"role": "assistant", "content": self.content} | {key: each for key, each in optional.items() if each}
 
 
-def read_messages(given: object) -> list[Message]:
-    """Read a conversation that the model is to reply to."""
+def read_messages(given: object) -> tuple[list[Message], Message | None]:
+    """Return the messages that the model is to reply to, and the beginning of its reply if they end in one."""
     messages = read_conversation(given)
-    if messages[-1]["role"] == "assistant":
-        raise Refused("The last message is the assistant's, and a reply cannot be begun for the model.")
-    return messages
+    if messages[-1]["role"] != "assistant":
+        return messages, None
+    if len(messages) == 1:
+        raise Refused("The only message is the assistant's. A begun reply needs a message before it.")
+    return messages[:-1], messages[-1]
 
 
 def read_conversation(given: object) -> list[Message]:

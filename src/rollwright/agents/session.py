@@ -5,23 +5,35 @@ import contextvars
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
+from rollwright.agents.asking import Conversation, callable_tools, check_limits, grammar_for, read_ask
 from rollwright.agents.config import AgentConfig
-from rollwright.agents.messages import Ask, LimitReached, Refused, Reply, ToolCall, as_stored, read_messages, read_tools
-from rollwright.agents.turns import History, Turn, TurnInput, digests_of, leaves, replies, segments
-from rollwright.chat.chat import Chat
+from rollwright.agents.messages import Ask, LimitReached, Refused, Reply, ToolCall, as_stored, digest
+from rollwright.agents.streaming import Send, generate_streaming
+from rollwright.agents.turns import History, Turn, TurnInput, digests_of, forks, leaves, replies, segments
+from rollwright.chat.begun import ReplyStart
 from rollwright.chat.dialogue import Dialogue, TooLong
+from rollwright.chat.streaming import ReplyStream, decode_as_streamed
+from rollwright.chat.template import text_of
 from rollwright.chat.tool_use import Parsed
 from rollwright.core.errors import InputError
 from rollwright.core.protocols import Generate
-from rollwright.core.types import Attempt, Episode, Generation, Message, Request, Rollout, Schemas, derive_seed
+from rollwright.core.types import Attempt, Episode, Generation, Request, Rollout, derive_seed
 from rollwright.runtime.executor import Limits
 
-UNKNOWN_FORMAT = (
-    "The model's chat template writes tool calls in a form that is not known, and its tokenizer has no response "
-    "template. Describe the form in model.response_template."
-)
+
+@dataclass(frozen=True)
+class ChatCall:
+    """A call that has been checked and tokenized."""
+
+    ask: Ask
+    conversation: Conversation
+    digest: str
+    """Stands for its tools and its messages."""
+    input: TurnInput
+    grammar: str | None
 
 
 class Session:
@@ -52,18 +64,39 @@ class Session:
         return bool(self._history.turns)
 
     async def chat(self, ask: Ask) -> Reply:
-        messages, tools = read_ask(ask, self._dialogue.chat)
-        digests = digests_of(messages, tools)
+        return await self.reply(self.read(ask))
+
+    def read(self, ask: Ask) -> ChatCall:
+        chat = self._dialogue.chat
+        conversation = read_ask(ask, chat)
+        digests = digests_of(conversation.messages, conversation.tools)
         with self._refusing():
-            given = self._history.chat_input(messages, tools, digests)
-        generation, seed = await self._sample(given, ask, digests[-1])
+            given = self._history.chat_input(conversation.messages, conversation.tools, digests, conversation.begun)
+        return ChatCall(ask, conversation, digests[-1], given, grammar_for(ask, conversation, chat, given.passage.text))
+
+    async def reply(self, call: ChatCall, send: Send | None = None) -> Reply:
+        """`send` gets the reply's reasoning and content as they are sampled."""
+        chat, ask, given, begun = self._dialogue.chat, call.ask, call.input, call.conversation.begun
+        tool_use, tools = chat.template.tool_use, callable_tools(ask, call.conversation)
+        start, generate = ReplyStart.of(chat.template, given.passage.text, begun), self._generate
+        if send is not None:
+            stream = ReplyStream(chat.decode, tool_use, start, ask.stop, has_tools=bool(tools))
+            generate = partial(generate_streaming, generate, stream=stream, send=send)
+        generation, seed = await self._sample(generate, given, ask, call.digest, call.grammar)
         text, stop = self._text(generation, ask)
-        tool_use = self._dialogue.chat.template.tool_use
-        parsed = tool_use.parse(_before(stop, text), given.passage.text, () if ask.max_calls == 0 else tools)
-        reply = self._reply(given, generation, text, stop, replace(parsed, calls=parsed.calls[: ask.max_calls]), seed)
+        whole = tool_use.parse(start.text + _before(stop, text), start.before, tools)
+        reply = self._reply(
+            given, generation, text, stop, start.added_in(replace(whole, calls=whole.calls[: ask.max_calls])), seed
+        )
         offered = {tool["function"]["name"] for tool in tools}
-        self.counts["malformed_calls"] += sum(call.name not in offered for call in reply.tool_calls)
-        self._history.add_chat(Turn(given, generation, reply.message), digests[-1], text)
+        self.counts["malformed_calls"] += sum(each.name not in offered for each in reply.tool_calls)
+        turn = Turn(given, generation, replace(reply, content=whole.content, reasoning=whole.reasoning).message)
+        self._history.add_chat(turn, call.digest, text_of(begun) + text if begun else text)
+        if begun:  # the client may also send its beginning and the model's part back as two messages
+            self._history.add_alias(turn, digest(digest(call.digest, begun), reply.message))
+        if send is not None:
+            for piece in stream.rest(whole):
+                await send(piece)
         return reply
 
     async def complete(self, text: str, max_tokens: int | None, stop: Sequence[str]) -> Reply:
@@ -72,15 +105,16 @@ class Session:
         ask = Ask(text, (), max_tokens, stop)
         with self._refusing():
             given = self._history.plain_input(text)
-        generation, seed = await self._sample(given, ask, text)
+        generation, seed = await self._sample(self._generate, given, ask, text)
         written, ended = self._text(generation, ask)
         self._history.add_plain(Turn(given, generation, {"role": "assistant", "content": written}), text)
         return self._reply(given, generation, written, ended, Parsed(_before(ended, written), ""), seed)
 
     def count_tokens(self, ask: Ask) -> int:
-        messages, tools = read_ask(ask, self._dialogue.chat)
+        asked = read_ask(ask, self._dialogue.chat)
+        digests = digests_of(asked.messages, asked.tools)
         try:
-            return len(self._history.chat_input(messages, tools, digests_of(messages, tools)).ids)
+            return len(self._history.chat_input(asked.messages, asked.tools, digests, asked.begun).ids)
         except (TooLong, InputError) as error:
             raise Refused(f"The tokens cannot be counted: {error}") from None
 
@@ -93,6 +127,7 @@ class Session:
     def rollout(self) -> Rollout:
         ends, last = leaves(self._history.turns), self._last
         counts = self.counts + Counter(turns=len(self._history.turns), limited=self.limit is not None)
+        counts.update(f"forks/{cause}" for cause in forks(self._history.turns))
         conversations = [list(map(as_stored, end.conversation)) for end in ends]
         episode = Episode(conversations, replies(ends), dict(counts))
         if last is None:
@@ -109,7 +144,9 @@ class Session:
             reasoning_format=form,
         )
 
-    async def _sample(self, given: TurnInput, ask: Ask, name: str) -> tuple[Generation, int]:
+    async def _sample(
+        self, generate: Generate, given: TurnInput, ask: Ask, name: str, grammar: str | None = None
+    ) -> tuple[Generation, int]:
         """The seed goes by what is asked, so that the order in which subagents call does not matter."""
         check_limits(ask)
         attempt, ids, context = self.attempt, given.ids, self._dialogue.chat.context
@@ -131,10 +168,13 @@ class Session:
                 conversation_id=attempt.conversation_id,
                 reply_start=len(ids),
                 is_turn=True,
+                grammar=grammar,
             )
-            self._calls.add(call := self._context.run(asyncio.ensure_future, self._generate(request)))
+            self._calls.add(call := self._context.run(asyncio.ensure_future, generate(request)))
             try:
                 generation = await call
+            except InputError as error:  # as from an engine that takes no grammar
+                raise Refused(str(error)) from None
             finally:
                 self._calls.remove(call)
             self._tokens_left -= len(generation.ids)
@@ -166,7 +206,9 @@ class Session:
     def _text(self, generation: Generation, ask: Ask) -> tuple[str, str | None]:
         """Return the reply's text, and the first of the call's own stop strings that is in it."""
         stop_ids = self.attempt.sampling.stop_ids
-        text = self._dialogue.chat.decode([token for token in generation.ids if token not in stop_ids])
+        text = decode_as_streamed(
+            self._dialogue.chat.decode, [token for token in generation.ids if token not in stop_ids]
+        )
         return text, min((each for each in ask.stop if each in text), key=text.index, default=None)
 
     def _reply(
@@ -197,20 +239,6 @@ class Session:
     def _limited(self, message: str, *, of_context: bool = False) -> LimitReached:
         self.limit = LimitReached(message, of_context=of_context)
         return self.limit
-
-
-def read_ask(ask: Ask, chat: Chat) -> tuple[list[Message], Schemas]:
-    messages, tools = read_messages(ask.messages), read_tools(ask.tools)
-    if tools and chat.template.tool_use.format is None:
-        raise Refused(UNKNOWN_FORMAT)
-    return messages, tools
-
-
-def check_limits(ask: Ask) -> None:
-    if isinstance(ask.stop, str) or not all(isinstance(each, str) and each for each in ask.stop):
-        raise Refused(f"The stop strings must be a list of texts that are not empty, but are {ask.stop!r:.80}.")
-    if ask.max_tokens is not None and (not isinstance(ask.max_tokens, int) or ask.max_tokens < 1):
-        raise Refused(f"The most tokens must be a whole number above 0, but is {ask.max_tokens!r:.80}.")
 
 
 def with_ids(parsed: Parsed, seed: int) -> tuple[ToolCall, ...]:

@@ -5,8 +5,9 @@ A call is matched to the earlier turn that it extends, so that the model reads t
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
@@ -15,6 +16,7 @@ from rollwright.agents.messages import digest
 from rollwright.chat.dialogue import Dialogue, Passage, pictures_in
 from rollwright.core.routes import AnyRoutes, join_routes
 from rollwright.core.types import Generation, Ids, Message, Schemas, Segment
+from rollwright.runs.metrics import ForkCause
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,9 @@ class TurnInput:
     passage: Passage
     messages: Sequence[Message]
     """The messages that the passage holds."""
+    tools: Schemas = ()
+    cause: ForkCause = "new"
+    """Why it begins a segment, should it turn out to."""
 
     @property
     def earlier(self) -> list["Turn"]:
@@ -69,6 +74,11 @@ class Turn:
     def conversation(self) -> list[Message]:
         return [message for turn in self.path for message in (*turn.input.messages, turn.reply)]
 
+    @cached_property
+    def question(self) -> str:
+        """A digest of what it replied to, whatever the tools and the system messages."""
+        return digests_of(_without_system(self.conversation[:-1]), ())[-1]
+
 
 def digests_of(messages: Sequence[Message], tools: Schemas) -> list[str]:
     """Return digests, of which entry i stands for the tools and the first i messages."""
@@ -85,26 +95,37 @@ class History:
         self._by_digest: defaultdict[str, list[Turn]] = defaultdict(list)
         self._by_text: list[tuple[str, Turn]] = []
 
-    def chat_input(self, messages: Sequence[Message], tools: Schemas, digests: Sequence[str]) -> TurnInput:
+    def chat_input(
+        self, messages: Sequence[Message], tools: Schemas, digests: Sequence[str], begun: Message | None = None
+    ) -> TurnInput:
         """Go on from the latest reply among the messages that is the model's own, if there is one."""
         dialogue = self._dialogue
         known = next((count for count in reversed(range(len(messages))) if digests[count] in self._by_digest), 0)
-        if known and not pictures_in(messages[known:]):  # a segment's images are all in its first passage
+        added = messages[known:]
+        if not known:
+            cause = self._why_unknown(messages, tools)
+        elif pictures_in(added):  # a segment's images are all in its first passage
+            cause = "image"
+        else:
             alike = self._by_digest[digests[known]]
             parent = max(reversed(alike), key=lambda turn: _likeness(turn.reply, messages[known - 1]))
-            passage = dialogue.after_reply(messages, known, tools, parent.generation.ids[-1])
+            passage = dialogue.after_reply(messages, known, tools, parent.generation.ids[-1], begun)
             if passage is not None and (
-                self._as_sampled
-                or self._text_up_to(parent) + passage.text == dialogue.chat.render_messages(messages, tools)
+                self._as_sampled or self._text_up_to(parent) + passage.text == dialogue.render(messages, tools, begun)
             ):
-                return TurnInput(parent, passage, messages[known:])
-        return TurnInput(None, dialogue.opening(messages, tools), messages)
+                return TurnInput(parent, passage, added, tools, "history" if _has_reply(added) else "branch")
+            cause = "template"
+        return TurnInput(None, dialogue.opening(messages, tools, begun), messages, tools, cause)
 
     def add_chat(self, turn: Turn, asked: str, text: str) -> None:
         """`asked` is the digest of the call. A client sends the reply back as it was parsed, or as its whole `text`."""
         self.turns.append(turn)
         for form in {digest(asked, each) for each in (turn.reply, {"role": "assistant", "content": text})}:
-            self._by_digest[form].append(turn)
+            self.add_alias(turn, form)
+
+    def add_alias(self, turn: Turn, form: str) -> None:
+        """Messages with this digest end in the turn's reply."""
+        self._by_digest[form].append(turn)
 
     def plain_input(self, text: str) -> TurnInput:
         """Go on from the longest text of an earlier turn that this one begins with, if there is one."""
@@ -112,11 +133,30 @@ class History:
         known, parent = max(extended, key=lambda pair: len(pair[0]), default=("", None))
         added = text[len(known) :]
         passage = self._dialogue.plain(added if parent else self._dialogue.chat.with_bos(text))
-        return TurnInput(parent, passage, [{"role": "user", "content": added}])
+        return TurnInput(parent, passage, [{"role": "user", "content": added}], cause="branch" if parent else "new")
 
     def add_plain(self, turn: Turn, asked: str) -> None:
         self.turns.append(turn)
         self._by_text.append((asked + turn.reply["content"], turn))
+
+    def _why_unknown(self, messages: Sequence[Message], tools: Schemas) -> ForkCause:
+        """Say what has changed since the latest turn whose question these messages answer."""
+        if not self.turns or not _has_reply(messages):
+            return "new"
+        said = _without_system(messages)
+        answered = {
+            asked for asked, each in zip(digests_of(said, ()), said, strict=False) if each["role"] == "assistant"
+        }
+        turn = next((each for each in reversed(self.turns) if each.question in answered), None)
+        if turn is None:
+            return "history"
+        if list(turn.input.tools) != list(tools):
+            return "tools"
+        then, now = (
+            [each for each in some if each["role"] == "system"]
+            for some in (turn.conversation, messages[: len(turn.conversation)])
+        )
+        return "history" if then == now else "system"
 
     def _text_up_to(self, end: Turn) -> str:
         return "".join(turn.input.passage.text + self._dialogue.chat.decode(turn.generation.ids) for turn in end.path)
@@ -126,6 +166,23 @@ def _likeness(reply: Message, returned: Message) -> tuple[bool, bool]:
     """Rank replies that say the same, by what else a client may have kept of them."""
     own, given = ([call["id"] for call in each.get("tool_calls", ())] for each in (reply, returned))
     return own == given, reply.get("reasoning_content") == returned.get("reasoning_content")
+
+
+def _has_reply(messages: Sequence[Message]) -> bool:
+    return any(each["role"] == "assistant" for each in messages)
+
+
+def _without_system(messages: Sequence[Message]) -> list[Message]:
+    return [each for each in messages if each["role"] != "system"]
+
+
+def forks(turns: Sequence[Turn]) -> Iterator[ForkCause]:
+    """Yield the cause of each segment after the first."""
+    extended: set[Turn | None] = set()
+    for turn in turns:
+        if turn.input.parent in extended:
+            yield turn.input.cause
+        extended.add(turn.input.parent)
 
 
 def leaves(turns: Sequence[Turn]) -> list[Turn]:

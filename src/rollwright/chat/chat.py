@@ -100,7 +100,7 @@ class Chat:
                 return self.with_bos(content)
             messages = as_messages(content)
             if messages[-1]["role"] == "assistant":
-                return self._render_begun_turn(messages, prompt.tools)
+                return self.continued(self.template.render(messages[:-1], prompt.tools), messages[-1])
             return self.template.render(messages, prompt.tools)
         except InputError as error:
             raise InputError(f"{prompt.id}: {error}") from error
@@ -238,16 +238,19 @@ class Chat:
         """The text of each stop token that has one."""
         return {token: text for token in self.stop_ids if (text := self.decode([token]))}
 
-    def _render_begun_turn(self, messages: Sequence[Message], tools: Schemas) -> str:
-        """Render messages whose last is the beginning of the assistant's turn."""
-        *earlier, last = messages
+    @cached_property
+    def added_tokens(self) -> Mapping[str, int]:
+        return dict(self.tokenizer.get_added_vocab())
+
+    def continued(self, prompt: str, last: Message) -> str:
+        """Add a message that begins the assistant's turn to a text that ends in the generation prompt."""
         if has_image(last) or any(last.get(key) for key in ("tool_calls", *REASONING_FIELDS)):
             raise InputError(
                 "The model can go on only from the text of the assistant's last message, but that has an image, a "
                 "tool call or separate reasoning. Write reasoning into its content, after the model's own marker, "
                 "such as <think>."
             )
-        prompt, begun = self.template.render(earlier, tools), text_of(last)
+        begun = text_of(last)
         if any(end in begun for end in (*self.stop, *self.end_texts.values())):
             raise InputError("The assistant's last message holds the end of its turn, so nothing is left to write.")
         return self.template.markers.continued(prompt, begun)

@@ -28,14 +28,21 @@ class Dialogue:
         self.chat = chat
         self._read = lru_cache(4)(self._read_anew)  # a group's rollouts begin alike, and can share their pixels
 
-    def opening(self, messages: Sequence[Message], tools: Schemas) -> Passage:
-        """Read the whole of a conversation, up to where the assistant is to write."""
-        return self._read(self.chat.render_messages(messages, tools), tuple(pictures_in(messages)))
+    def render(self, messages: Sequence[Message], tools: Schemas, begun: Message | None = None) -> str:
+        """Return the text up to where the assistant is to write, which is after its `begun` reply if it has one."""
+        text = self.chat.render_messages(messages, tools)
+        return self.chat.continued(text, begun) if begun else text
+
+    def opening(self, messages: Sequence[Message], tools: Schemas, begun: Message | None = None) -> Passage:
+        """Read the whole of a conversation."""
+        return self._read(self.render(messages, tools, begun), tuple(pictures_in(messages)))
 
     def plain(self, text: str) -> Passage:
         return self._read(text, ())
 
-    def after_reply(self, messages: Sequence[Message], known: int, tools: Schemas, last_token: int) -> Passage | None:
+    def after_reply(
+        self, messages: Sequence[Message], known: int, tools: Schemas, last_token: int, begun: Message | None = None
+    ) -> Passage | None:
         """Read what the template puts between the model's reply, the last of the `known` messages, and its next turn.
 
         The reply is replaced by a mark, since a template may rewrite it and all before it. None if that fails, or if
@@ -46,7 +53,7 @@ class Dialogue:
             return None
         marked = _marked(messages[known - 1], added[0])
         history = [*messages[: known - 1], marked]
-        going_on = self.chat.render_messages([*history, *added], tools)
+        going_on = self.render([*history, *added], tools, begun)
         ending = self.chat.render_messages(history, tools, opens=False)
         if going_on.count(_MARK) != 1 or ending.count(_MARK) != 1:
             return None

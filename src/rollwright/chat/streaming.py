@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from rollwright.chat.begun import ReplyStart, after
 from rollwright.chat.thinking import REASONING_FIELDS
 from rollwright.chat.tool_formats import FORMATS, HERMES
 from rollwright.chat.tool_use import Parsed, ToolUse
@@ -57,18 +58,21 @@ class ReplyStream:
     From the first tool call on it waits for the end, since a call that cannot be read turns out to be content.
     """
 
-    def __init__(self, decode: Decode, tool_use: ToolUse, before: str, stop: Sequence[str], *, has_tools: bool) -> None:
-        """`before` is the text that the model goes on from."""
+    def __init__(
+        self, decode: Decode, tool_use: ToolUse, start: ReplyStart, stop: Sequence[str], *, has_tools: bool
+    ) -> None:
+        """No piece repeats what the `start` has said."""
         from transformers.utils.chat_parsing import ResponseParser  # here, so that a plugin's imports stay light
 
         form = tool_use.format or HERMES
         template = tool_use.with_reasoning(form.template)
         self._fields = {name: each for name, each in template["fields"].items() if has_tools or name != "tool_calls"}
-        prefix = tool_use.reasoning.opening_at_end(before) if form in FORMATS else before
+        prefix = tool_use.reasoning.opening_at_end(start.before) if form in FORMATS else start.before
         self._parser = ResponseParser({**template, "fields": self._fields}, prefix=prefix)
         self._events = list(self._parser.initial_events)
         self._decoder, self._stop, self._held = TextDecoder(decode), stop, ""
-        self._opening, self._tail, self._unparsed = re.compile(tool_use.reasoning.open), "", ""
+        self._opening, self._tail, self._unparsed = re.compile(tool_use.reasoning.open), start.text, start.text
+        self._begun: dict[Kind, str] = {"reasoning": start.said.reasoning, "content": start.said.content}
         self._sent: dict[Kind, str] = {"reasoning": "", "content": ""}
         self._spaces = dict(self._sent)
         """Whitespace is sent only once text follows it."""
@@ -90,7 +94,7 @@ class ReplyStream:
         """Yield what has not been sent of the whole reply."""
         for kind, whole in zip(self._sent, (parsed.reasoning, parsed.content), strict=True):
             if whole.startswith(self._sent[kind]) and (text := whole.removeprefix(self._sent[kind])):
-                yield Piece(kind, text)
+                yield from self._unless_begun(kind, text)
 
     def _before_any_stop(self, new: str) -> str:
         """Hold back a stop string, and an ending that may become one."""
@@ -119,5 +123,10 @@ class ReplyStream:
             said = text.rstrip()
             self._sent[kind] += said
             self._spaces[kind] = text[len(said) :]
-            if said:
-                yield Piece(kind, said)
+            yield from self._unless_begun(kind, said)
+
+    def _unless_begun(self, kind: Kind, text: str) -> Iterator[Piece]:
+        new = after(self._begun[kind], text)
+        self._begun[kind] = "" if new else self._begun[kind][len(text) :]
+        if new:
+            yield Piece(kind, new)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby, takewhile
 from typing import Any
 
 from rollwright.chat.thinking import Thinking, reasoning_format
@@ -37,6 +38,8 @@ class ChatTemplate:
         try:
             if tools or any(each["role"] == "tool" or each.get("tool_calls") for each in messages):
                 messages, tools = self.tool_use.adapt(messages, tools)
+            if any(each["role"] == "system" for each in messages[1:]) and not self.takes_later_system:
+                messages = _without_later_system(messages)
             if messages[0]["role"] == "system" and not self.takes_system:
                 messages = _with_system_in_question(messages)
             return self._apply(messages, tools, opens, self.takes_parts, self.options)
@@ -66,6 +69,12 @@ class ChatTemplate:
         """Some templates refuse a system message, and some leave it out."""
         question = {"role": "user", "content": "probetext"}
         return "probesystem" in self._probe({"role": "system", "content": "probesystem"}, question)
+
+    @cached_property
+    def takes_later_system(self) -> bool:
+        """Whether it shows a system message that is not the first message."""
+        question, answer = {"role": "user", "content": "probetext"}, {"role": "assistant", "content": "probeanswer"}
+        return "probesystem" in self._probe(question, answer, {"role": "system", "content": "probesystem"}, question)
 
     @cached_property
     def takes_parts(self) -> bool:
@@ -120,6 +129,21 @@ def _with_system_in_question(messages: Sequence[Message]) -> list[Message]:
     question = rest.pop(0) if rest and rest[0]["role"] == "user" else {}
     content = [*parts_of(system, "\n\n" if question else ""), *parts_of(question, "")]
     return [{**question, "role": "user", "content": content}, *rest]
+
+
+def _without_later_system(messages: Sequence[Message]) -> list[Message]:
+    """Join the system messages at the start. A later one stays in its place, as part of a message of the user's."""
+    leading = list(takewhile(lambda message: message["role"] == "system", messages))
+    plain = [_joined("system", leading)] if leading else []
+    for _, run in groupby(messages[len(leading) :], key=lambda message: message["role"] in ("system", "user")):
+        neighbours = list(run)  # they become one message, since some templates demand that the roles alternate
+        plain += [_joined("user", neighbours)] if any(each["role"] == "system" for each in neighbours) else neighbours
+    return plain
+
+
+def _joined(role: str, messages: Sequence[Message]) -> Message:
+    parts = [part for each in messages[:-1] for part in parts_of(each, "\n\n")]
+    return {"role": role, "content": [*parts, *parts_of(messages[-1], "")]}
 
 
 def _with_thinking(message: Message) -> Message:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, product
 from typing import Any, Self
 
@@ -69,7 +69,10 @@ class ToolUse:
             given = given or (GRANITE if "<|tool_call|>" in listing else None)
             return cls(given or HERMES, shows_tools=given is not None, shows_calls=False, reasoning=reasoning)
         written = probe(_QUESTION, _ASKS, tools=_TOOLS, opens=False).rpartition("probequestion")[2]
-        return cls(given or _format_of(written, ends), shows_tools=True, shows_calls=True, reasoning=reasoning)
+        known = _format_of(written, ends)
+        if given and known:  # a grammar for its calls goes by the name
+            given = replace(given, name=known.name)
+        return cls(given or known, shows_tools=True, shows_calls=True, reasoning=reasoning)
 
     def adapt(self, messages: Sequence[Message], tools: Schemas) -> tuple[Sequence[Message], Schemas]:
         """Return the messages and tools to give to the template, with what it cannot show written in as text."""

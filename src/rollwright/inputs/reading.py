@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rollwright.agents.asking import UNKNOWN_FORMAT
 from rollwright.agents.config import AgentConfig
 from rollwright.agents.programs import Program, load_program
-from rollwright.agents.session import UNKNOWN_FORMAT
 from rollwright.algorithms.batch import BatchMaker
 from rollwright.config import Config
 from rollwright.config.identity import identity, stored_form

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import fmean, pstdev
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -18,6 +19,7 @@ Metrics = dict[str, float]
 
 _OF_ANY_UPDATE = ("optim/", "tokens/", "flops/", "policy/entropy")
 _AGENT_TOTALS = ("malformed_calls", "tool_errors", "tool_timeouts", "refused_requests", "limited")
+ForkCause = Literal["system", "tools", "history", "image", "template", "branch", "new"]
 
 
 class Stopwatch:
@@ -168,6 +170,10 @@ def _agent_metrics(rollouts: Sequence[Rollout]) -> Metrics:
     return {
         **{f"agent/{name}": fmean(each.get(name, 0) for each in counts) for name in ("turns", "tool_calls")},
         "agent/segments": fmean(len(each.segments) for each in rollouts if each.episode is not None),
+        **{
+            f"agent/forks/{cause}": fmean(each.get(f"forks/{cause}", 0) for each in counts)
+            for cause in get_args(ForkCause)
+        },
         **{f"agent/{name}": sum(each.get(name, 0) for each in counts) for name in _AGENT_TOTALS},
         "agent/failures": sum(each.finish_reason == "abort" and each.error is not None for each in rollouts),
     }

@@ -2,11 +2,14 @@
 
 import secrets
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
+from rollwright.agents.asking import callable_tools, check_limits, grammar_for, read_ask
 from rollwright.agents.messages import Ask, LimitReached, Refused, Reply, digest
-from rollwright.agents.session import check_limits, read_ask, with_ids
+from rollwright.agents.session import with_ids
 from rollwright.agents.streaming import Send, generate_streaming
+from rollwright.chat.begun import ReplyStart
 from rollwright.chat.dialogue import pictures_in
 from rollwright.chat.streaming import ReplyStream, decode_as_streamed
 from rollwright.core.errors import InputError
@@ -28,6 +31,7 @@ class Question:
     request: Request
     tools: Schemas
     """Those that the reply may call."""
+    start: ReplyStart
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,9 @@ class Assistant:
     def read(self, ask: Ask, sampling: Sampling | None = None, seed: int | None = None) -> Question:
         """Raises `Refused` or `LimitReached` for a conversation that cannot be answered."""
         check_limits(ask)
-        messages, tools = read_ask(ask, self.chat)
+        conversation = read_ask(ask, self.chat)
+        begun, tools = conversation.begun, conversation.tools
+        messages = [*conversation.messages, *filter(None, [begun])]
         first, content = messages[0], messages[0]["content"]
         is_text = len(messages) == 1 and first["role"] == "user" and isinstance(content, str) and not tools
         content = content if is_text else messages
@@ -79,26 +85,32 @@ class Assistant:
             pixels=tokens.pixels,
             conversation_id=digest("", first) if goes_on else None,
             is_turn=goes_on,
+            grammar=grammar_for(ask, conversation, self.chat, rendered),
         )
-        return Question(ask, rendered, request, () if ask.max_calls == 0 else tools)
+        start = ReplyStart.of(self.chat.template, rendered, begun)
+        return Question(ask, rendered, request, callable_tools(ask, conversation), start)
 
     async def reply(self, question: Question, send: Send | None = None) -> Reply:
         """`send` gets the reply's reasoning and content as they are sampled."""
         chat, ask, request, tool_use = self.chat, question.ask, question.request, self.chat.template.tool_use
         hidden = (*ask.stop, *chat.stop_after(question.rendered))  # rollout.stop is part of a response, as in training
-        if send is None:
-            generation = await self.generate(request)
-        else:
-            stream = ReplyStream(chat.decode, tool_use, question.rendered, hidden, has_tools=bool(question.tools))
-            generation = await generate_streaming(self.generate, request, stream, send)
+        start, generate = question.start, self.generate
+        if send is not None:
+            stream = ReplyStream(chat.decode, tool_use, start, hidden, has_tools=bool(question.tools))
+            generate = partial(generate_streaming, generate, stream=stream, send=send)
+        try:
+            generation = await generate(request)
+        except InputError as error:  # as for a grammar that the engine cannot take
+            raise Refused(str(error)) from None
 
         spoken = [token for token in generation.ids if token not in request.sampling.stop_ids]
         text = decode_as_streamed(chat.decode, spoken)
         stop = min((each for each in hidden if each in text), key=text.index, default=None)
-        parsed = tool_use.parse(text.partition(stop)[0] if stop else text, question.rendered, question.tools)
+        whole = tool_use.parse(start.text + (text.partition(stop)[0] if stop else text), start.before, question.tools)
         if send is not None:
-            for piece in stream.rest(parsed):
+            for piece in stream.rest(whole):
                 await send(piece)
+        parsed = start.added_in(whole)
         return Reply(
             text,
             parsed.content,

@@ -3,15 +3,17 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from rollwright.agents.endpoint import routes
-from rollwright.agents.endpoint.api import ApiError, ApiRequest, Histories, Json, event
+from rollwright.agents.endpoint.answering import Answering
+from rollwright.agents.endpoint.api import ApiError, ApiRequest, Histories, Json
 from rollwright.agents.messages import Reply
 from rollwright.core.errors import InputError, RunError
 from rollwright.core.types import Sampling
@@ -124,23 +126,9 @@ class Server:
         return answer
 
     async def _stream(self, request: web.Request, body: ApiRequest, question: Question) -> web.StreamResponse:
-        response = web.StreamResponse(headers={"content-type": "text/event-stream", "cache-control": "no-cache"})
-        events = body.events(question.request.id)
-
-        async def write(lines: Iterable[str]) -> None:
-            await response.write("".join(lines).encode())
-
-        with suppress(ConnectionError):
-            await response.prepare(request)
-            await write(events.begin(len(question.request.ids)))
-            try:
-                reply = await self._assistant.reply(question, lambda piece: write(events.add(piece)))
-                await write(events.end(reply, self._answer(body, question, reply)))
-            except ConnectionError:
-                raise
-            except Exception as error:  # the status has been sent
-                await write([event({"type": "error", **body.error(self._report(error))})])
-        return response
+        sample, answer = partial(self._assistant.reply, question), partial(self._answer, body, question)
+        answering = Answering(body, question.request.id, len(question.request.ids), sample, answer, self._report)
+        return await answering.respond(request)
 
     def _report(self, error: Exception) -> ApiError:
         refusal = routes.as_api_error(error)

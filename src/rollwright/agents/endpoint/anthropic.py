@@ -1,6 +1,7 @@
 """Serve Anthropic's Messages API."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -12,17 +13,20 @@ from rollwright.agents.endpoint.api import (
     Json,
     event,
     functions_only,
-    max_tool_calls,
+    schema_in,
+    tool_limits,
 )
-from rollwright.agents.messages import Ask, Refused, Reply
+from rollwright.agents.messages import Ask, Reply
 from rollwright.chat.streaming import Kind, Piece
 
 _ERRORS = {400: "invalid_request_error", 401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 _BLOCKS = {"content": "text", "reasoning": "thinking"}
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+"""Claude Code's system prompt begins with it. It is meant for Anthropic's server, and can change at each request."""
 
 
 class Messages(ApiRequest):
-    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {"mcp_servers": [[]], "container": (), "output_format": ()}
+    unsupported: ClassVar[Mapping[str, Sequence[object]]] = {"mcp_servers": [[]], "container": ()}
 
     messages: list[Json]
     system: str | list[Json] | None = None
@@ -30,20 +34,22 @@ class Messages(ApiRequest):
     tool_choice: Json | None = None
     max_tokens: int | None = None
     stop_sequences: list[str] | None = None
+    output_config: Json | None = None
+    output_format: Json | None = None
 
     def ask(self, histories: Histories) -> Ask:
         if "thread" in self.extra:
             message = "This endpoint holds no threads. Send the whole conversation each time."
             raise ApiError(400, "thread_unsupported_request", message, counts=False)  # the client then resends it all
-        output = self.extra.get("output_config")
-        if isinstance(output, dict) and output.get("format"):
-            raise Refused("output_config has a format, which this endpoint cannot honour. Leave it out.")
-        messages: list[Json] = [{"role": "system", "content": self.system}] if self.system else []
+        schema = schema_in((self.output_config or {}).get("format") or self.output_format, "output_config.format")
+        system = _BILLING_LINE.sub("", text) if isinstance(text := _content(self.system), str) else text
+        messages: list[Json] = [{"role": "system", "content": system}] if system else []
         messages += [each for given in self.messages for each in _messages(given)]
         tools = list(functions_only(self.tools, (None, "custom")))
         choice = self.tool_choice or {}
-        calls = max_tool_calls(choice.get("type"), parallel=not choice.get("disable_parallel_tool_use"))
-        return Ask(messages, tools, self.max_tokens, self.stop_sequences or (), calls)
+        mode = "required" if choice.get("type") == "any" else choice.get("type")
+        calls = tool_limits(mode, choice.get("name"), parallel=not choice.get("disable_parallel_tool_use"))
+        return Ask(messages, tools, self.max_tokens, self.stop_sequences or (), *calls, schema)
 
     def answer(self, reply: Reply, name: str, histories: Histories) -> Json:
         blocks: list[Json] = []
@@ -81,6 +87,9 @@ class _Blocks(EventStream):
         usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
         begun: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield event({"type": "message_start", "message": begun})
+
+    def keep_alive(self) -> Iterator[str]:
+        yield event({"type": "ping"})
 
     def _open(self, kind: Kind) -> Iterator[str]:
         signature = {"signature": ""} if kind == "reasoning" else {}
@@ -138,7 +147,15 @@ def _messages(message: Json) -> Iterator[Json]:
         uses = of_type("tool_use")
         calls = [{"id": use.get("id"), "function": use | {"arguments": use.get("input")}} for use in uses]
         reasoning = "".join(str(each.get("thinking", "")) for each in of_type("thinking"))
-        yield {"role": role, "content": content, "tool_calls": calls, "reasoning_content": reasoning}
+        said = _content(content, "") if role == "assistant" else content  # a stream may have cut its text into blocks
+        yield {"role": role, "content": said, "tool_calls": calls, "reasoning_content": reasoning}
+
+
+def _content(blocks: Any, separator: str = "\n") -> Any:
+    """Join blocks that are all text, and leave anything else as it is."""
+    if isinstance(blocks, list) and all(isinstance(block.get("text"), str) for block in blocks):
+        return separator.join(block["text"] for block in blocks)
+    return blocks
 
 
 def _part(block: Any) -> Any:

@@ -67,12 +67,9 @@ class EventStream(ABC):
             yield from self._close(self._kind, is_cut=reply.finish_reason == "length")
         yield from self._finish(answer)
 
-    def at_once(self, reply: Reply, answer: Json) -> Iterator[str]:
-        """Yield all the events of a reply that has ended."""
-        yield from self.begin(reply.prompt_tokens)
-        for piece in (Piece("reasoning", reply.reasoning), Piece("content", reply.content)):
-            yield from self.add(piece) if piece.text else ()
-        yield from self.end(reply, answer)
+    @abstractmethod
+    def keep_alive(self) -> Iterator[str]:
+        """Yield an event that says nothing. A comment would not do, since some clients' idle timers count events."""
 
     def _open(self, kind: Kind) -> Iterator[str]:
         yield from ()
@@ -133,12 +130,30 @@ class ApiRequest(BaseModel):
         return [name for name, value in self.extra.items() if name not in known and value not in ([], {})]
 
 
-def max_tool_calls(choice: object, *, parallel: bool | None) -> int | None:
-    if choice not in (None, "auto", "none"):
-        raise Refused(f"tool_choice is {choice!r:.80}, but the model cannot be made to call a tool. Use auto or none.")
-    if choice == "none":
-        return 0
-    return 1 if parallel is False else None
+def tool_limits(mode: object, name: object = None, *, parallel: bool | None) -> tuple[int | None, bool | str]:
+    """Return an `Ask`'s `max_calls` and `must_call`, for a tool_choice that has this mode or names this tool."""
+    if isinstance(name, str):
+        return 1, name
+    if mode not in (None, "auto", "none", "required"):
+        raise Refused(f"tool_choice is {mode!r:.80}. It may be auto or none, require a call, or name one function.")
+    if mode == "none":
+        return 0, False
+    return 1 if parallel is False else None, mode == "required"
+
+
+def schema_in(form: object, field: str) -> Json | None:
+    """Return the JSON schema that an output format asks for. Chat Completions nests it one level deeper."""
+    kind = form.get("type") if isinstance(form, dict) else form
+    if form is None or form == {"type": "text"}:
+        return None
+    if not isinstance(form, dict) or kind not in ("json_object", "json_schema"):
+        raise Refused(f"{field} is {form!r:.80}. It must be an object of the type text, json_object or json_schema.")
+    if kind == "json_object":
+        return {"type": "object"}
+    described = form.get("json_schema", form)
+    if not isinstance(described, dict) or not isinstance(schema := described.get("schema"), dict):
+        raise Refused(f"{field} has the type json_schema, and needs a schema that is an object.")
+    return schema
 
 
 def functions_only(tools: Sequence[Json] | None, kinds: Sequence[str | None] = ("function",)) -> Sequence[Json]:

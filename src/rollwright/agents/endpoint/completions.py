@@ -12,7 +12,8 @@ from rollwright.agents.endpoint.api import (
     Json,
     event,
     functions_only,
-    max_tool_calls,
+    schema_in,
+    tool_limits,
 )
 from rollwright.agents.messages import Ask, Reply
 from rollwright.chat.streaming import Piece
@@ -24,7 +25,6 @@ class Completions(ApiRequest):
         "logprobs": [False],
         "top_logprobs": [0],
         "logit_bias": [{}],
-        "response_format": [{"type": "text"}],
         "modalities": [["text"]],
         **dict.fromkeys(("audio", "functions", "function_call", "web_search_options"), ()),
     }
@@ -37,12 +37,16 @@ class Completions(ApiRequest):
     max_completion_tokens: int | None = None
     stop: str | list[str] | None = None
     stream_options: Json | None = None
+    response_format: Json | None = None
 
     def ask(self, histories: Histories) -> Ask:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
         tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        calls = max_tool_calls(self.tool_choice, parallel=self.parallel_tool_calls)
-        return Ask(self.messages, functions_only(self.tools), tokens, stop, calls)
+        function = self.tool_choice.get("function") if isinstance(self.tool_choice, dict) else None
+        name = function.get("name") if isinstance(function, dict) else None
+        calls = tool_limits(self.tool_choice, name, parallel=self.parallel_tool_calls)
+        schema = schema_in(self.response_format, "response_format")
+        return Ask(self.messages, functions_only(self.tools), tokens, stop, *calls, schema)
 
     def answer(self, reply: Reply, name: str, histories: Histories) -> Json:
         message: Json = reply.message | {"content": reply.content or (None if reply.tool_calls else "")}
@@ -76,6 +80,9 @@ class _Chunks(EventStream):
 
     def begin(self, prompt_tokens: int) -> Iterator[str]:
         yield self._chunk({"role": "assistant"})
+
+    def keep_alive(self) -> Iterator[str]:
+        yield self._chunk({})
 
     def _delta(self, piece: Piece) -> Iterator[str]:
         yield self._chunk({"content" if piece.kind == "content" else "reasoning_content": piece.text})

@@ -1,7 +1,6 @@
 """Serve OpenAI's Responses API."""
 
 import itertools
-import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
@@ -13,13 +12,15 @@ from rollwright.agents.endpoint.api import (
     Histories,
     Json,
     event,
-    functions_only,
-    max_tool_calls,
+    schema_in,
+    tool_limits,
 )
-from rollwright.agents.messages import Ask, Refused, Reply
+from rollwright.agents.endpoint.responses_tools import ResponsesTools, call_of, full_name
+from rollwright.agents.messages import Ask, Refused, Reply, read_content
 from rollwright.chat.streaming import Kind, Piece
 
 _PARTS = {"content": "output_text", "reasoning": "reasoning_text"}
+_CALL_FIELDS = {"function_call": "arguments", "custom_tool_call": "input"}
 
 
 class Responses(ApiRequest):
@@ -40,21 +41,25 @@ class Responses(ApiRequest):
     text: Json | None = None
 
     def ask(self, histories: Histories) -> Ask:
-        form = (self.text or {}).get("format")
-        if form not in (None, {"type": "text"}):
-            raise Refused(f"text.format is {form!r:.80}, which this endpoint cannot honour. Leave it out.")
+        schema = schema_in((self.text or {}).get("format"), "text.format")
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        calls = max_tool_calls(self.tool_choice, parallel=self.parallel_tool_calls)
-        return Ask([*system, *self._history(histories)], functions_only(self.tools), self.max_output_tokens, (), calls)
+        name = full_name(self.tool_choice) if isinstance(self.tool_choice, dict) else None
+        calls = tool_limits(self.tool_choice, name, parallel=self.parallel_tool_calls)
+        messages = [*system, *_messages(self._items(histories))]
+        return Ask(messages, self._tools.functions, self.max_output_tokens, (), *calls, schema)
+
+    def ignored(self) -> list[str]:
+        return [*super().ignored(), *(f"a tool of the type {kind}" for kind in self._tools.left_out)]
 
     def answer(self, reply: Reply, name: str, histories: Histories) -> Json:
-        histories[f"resp_{name}"] = [*self._history(histories), reply.message]
         is_cut = reply.finish_reason == "length"
         status = "incomplete" if is_cut else "completed"
+        output = [*_text_items(reply, name, status), *map(self._tools.item_of, reply.tool_calls)]
+        histories[f"resp_{name}"] = [*self._items(histories), *output]
         return _head(self, name) | {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": list(_output(reply, name, status)),
+            "output": output,
             "usage": {
                 "input_tokens": reply.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
@@ -67,26 +72,38 @@ class Responses(ApiRequest):
     def events(self, name: str) -> EventStream:
         return _Items(self, name)
 
-    def _history(self, histories: Histories) -> list[Json]:
+    @property
+    def _tools(self) -> ResponsesTools:
+        return ResponsesTools(self.tools or ())
+
+    def _items(self, histories: Histories) -> list[Json]:
         """Return the conversation without the instructions, which are not handed on to a later response."""
         if self.previous_response_id is not None and self.previous_response_id not in histories:
             raise ApiError(404, "not_found", f"There is no response {self.previous_response_id!r:.80}.")
         items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        return [*histories.get(self.previous_response_id or "", ()), *_messages(items)]
+        return [*histories.get(self.previous_response_id or "", ()), *items]
 
 
 class _Items(EventStream):
     def __init__(self, request: Responses, name: str) -> None:
         super().__init__()
         self._head, self._name, self._numbers = _head(request, name), name, itertools.count()
+        self._in_progress = self._head | {
+            "status": "in_progress",
+            "output": [],
+            "usage": None,
+            "incomplete_details": None,
+        }
         self._done: list[Json] = []
         self._texts: list[str] = []
         self._place: Json = {}
 
     def begin(self, prompt_tokens: int) -> Iterator[str]:
-        begun: Json = self._head | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
-        yield self._event("created", response=begun)
-        yield self._event("in_progress", response=begun)
+        yield self._event("created", response=self._in_progress)
+        yield from self.keep_alive()
+
+    def keep_alive(self) -> Iterator[str]:
+        yield self._event("in_progress", response=self._in_progress)
 
     def _open(self, kind: Kind) -> Iterator[str]:
         self._texts = []
@@ -107,12 +124,12 @@ class _Items(EventStream):
         yield self._item_done(item)
 
     def _finish(self, answer: Json) -> Iterator[str]:
-        for call in (item for item in answer["output"] if item["type"] == "function_call"):
-            place = {"output_index": len(self._done), "item_id": call["id"]}
-            begun = call | {"arguments": "", "status": "in_progress"}
+        for call in (item for item in answer["output"] if item["type"] in _CALL_FIELDS):
+            place, field = {"output_index": len(self._done), "item_id": call["id"]}, _CALL_FIELDS[call["type"]]
+            begun = call | {field: "", "status": "in_progress"}
             yield self._event("output_item.added", output_index=len(self._done), item=begun)
-            yield self._event("function_call_arguments.delta", **place, delta=call["arguments"])
-            yield self._event("function_call_arguments.done", **place, arguments=call["arguments"], name=call["name"])
+            yield self._event(f"{call['type']}_{field}.delta", **place, delta=call[field])
+            yield self._event(f"{call['type']}_{field}.done", **place, **{field: call[field]}, name=call["name"])
             yield self._item_done(call)
         yield self._event(answer["status"], response=answer | self._head | {"output": self._done})
 
@@ -148,14 +165,11 @@ def _text_item(piece: Piece, name: str, status: str) -> Json:
     return {"type": "message", "id": f"msg_{name}", "role": "assistant", "status": status, "content": content}
 
 
-def _output(reply: Reply, name: str, status: str) -> Iterator[Json]:
+def _text_items(reply: Reply, name: str, status: str) -> Iterator[Json]:
     if reply.reasoning:
         yield _text_item(Piece("reasoning", reply.reasoning), name, status)
     if reply.content or not reply.tool_calls:
         yield _text_item(Piece("content", reply.content), name, status)
-    for call in reply.tool_calls:
-        called = {"call_id": call.id, "name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-        yield {"type": "function_call", "id": f"fc_{call.id}", "status": "completed", **called}
 
 
 def _messages(items: Sequence[Json]) -> list[Json]:
@@ -169,18 +183,27 @@ def _messages(items: Sequence[Json]) -> list[Json]:
 
     for item in items:
         kind = item.get("type", "message")
-        if kind == "message" and item.get("role") == "assistant" and not reply()["content"]:
-            reply()["content"] = item.get("content")
+        if kind == "message" and item.get("role") == "assistant":
+            reply()["content"] += _text_of(item)
         elif kind == "message":
             messages.append({"role": item.get("role"), "content": item.get("content"), "tool_calls": []})
         elif kind == "reasoning":
             parts = item["content"] if isinstance(item.get("content"), list) else []
             texts = [str(each.get("text", "")) for each in parts if isinstance(each, dict)]
-            reply()["reasoning_content"] = "".join(texts)
-        elif kind == "function_call":
-            reply()["tool_calls"].append({"id": item.get("call_id"), "function": item})
-        elif kind == "function_call_output":
+            reply()["reasoning_content"] = reply().get("reasoning_content", "") + "".join(texts)
+        elif kind in tuple(_CALL_FIELDS):
+            reply()["tool_calls"].append(call_of(item))
+        elif kind in ("function_call_output", "custom_tool_call_output"):
             messages.append({"role": "tool", "content": item.get("output"), "tool_call_id": item.get("call_id")})
         else:
             raise Refused(f"An input item has the type {kind!r:.80}, which this endpoint cannot take.")
     return messages
+
+
+def _text_of(item: Json) -> str:
+    try:
+        if isinstance(content := read_content(item.get("content")), str):
+            return content
+    except ValueError as error:
+        raise Refused(f"A message of the assistant: {error}.") from None
+    raise Refused("A message of the assistant holds an image.")

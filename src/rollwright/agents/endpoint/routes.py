@@ -16,6 +16,8 @@ APIS: dict[str, type[ApiRequest]] = {
     "messages": Messages,
     COUNT_TOKENS: Messages,
 }
+_DO_NOT_RETRY = "Calls that exceed context limits or a rollout's limits fail on every try."
+"""LiteLLM reads "exceed context limit" as a full context, the only status 400 that mini-swe-agent does not retry."""
 
 
 async def listen(runner: web.AppRunner, host: str, port: int) -> str:
@@ -65,7 +67,7 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, LimitReached):
         code = "context_length_exceeded" if error.of_context else "rollout_limit"
-        return ApiError(400, code, str(error), counts=False)
+        return ApiError(400, code, f"{error} {_DO_NOT_RETRY}", counts=False)
     if isinstance(error, Refused | web.RequestPayloadError):
         return ApiError(400, "invalid_request", str(error))
     return ApiError(500, "server_error", f"{type(error).__name__}: {error}")

@@ -1,17 +1,17 @@
 """Serve the chat endpoint over HTTP. A request's key says which rollout it belongs to, and reaches nothing else."""
 
-import asyncio
-import json
 import logging
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 from aiohttp import web
 
 from rollwright.agents.config import AgentConfig
-from rollwright.agents.endpoint.api import POLICY, ApiError, ApiRequest, Histories, event
+from rollwright.agents.endpoint.answering import Answering
+from rollwright.agents.endpoint.api import POLICY, ApiError, ApiRequest, Histories
 from rollwright.agents.endpoint.model_names import ModelNames
 from rollwright.agents.endpoint.routes import (
     APIS,
@@ -23,13 +23,11 @@ from rollwright.agents.endpoint.routes import (
     read_request,
     route_of,
 )
-from rollwright.agents.messages import Refused, Reply
 from rollwright.agents.session import Session
 from rollwright.core.errors import InputError
 
 log = logging.getLogger(__name__)
 
-KEEP_ALIVE_SECONDS = 5.0
 _MAX_WARNINGS = 20
 
 
@@ -101,35 +99,13 @@ class Endpoint:
         return body
 
     async def _answer(self, request: web.Request, body: ApiRequest, caller: _Caller) -> web.StreamResponse:
-        """Ask the model. While it waits, send keep-alive bytes, so that no client times out and asks again."""
-        content_type = "text/event-stream" if body.stream else "application/json"
-        response = web.StreamResponse(headers={"content-type": content_type})
-        replying: asyncio.Task[Reply] = asyncio.create_task(caller.session.chat(body.ask(caller.histories)))
-        try:
-            while not (await asyncio.wait([replying], timeout=KEEP_ALIVE_SECONDS))[0]:
-                await response.prepare(request)
-                await response.write(b": waiting\n\n" if body.stream else b" ")
-            if replying.cancelled():
-                raise Refused("The rollout has ended.")
-            reply, name = replying.result(), secrets.token_hex(12)
-            answer = body.answer(reply, name, caller.histories)
-            await response.prepare(request)
-            text = "".join(body.events(name).at_once(reply, answer)) if body.stream else json.dumps(answer)
-            await response.write(text.encode())
-        except Exception as error:
-            if not response.prepared:
-                raise
-            if isinstance(error, ConnectionResetError):
-                return response
-            # The status has been sent. A client whose connection breaks asks again, and is then refused at once.
-            described = body.error(self._report(error, caller.session))
-            if body.stream:
-                await response.write(event({"type": "error", **described}).encode())
-            elif request.transport is not None:
-                request.transport.abort()
-        finally:
-            replying.cancel()
-        return response
+        session, name = caller.session, secrets.token_hex(12)
+        call = session.read(body.ask(caller.histories))
+        answer = partial(body.answer, name=name, histories=caller.histories)
+        report = partial(self._report, session=session)
+        return await Answering(body, name, len(call.input.ids), partial(session.reply, call), answer, report).respond(
+            request
+        )
 
     def _report(self, error: Exception, session: Session) -> ApiError:
         refusal = as_api_error(error)

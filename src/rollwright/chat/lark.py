@@ -1,0 +1,67 @@
+"""Write a grammar in llguidance's Lark syntax, for one tokenizer."""
+
+import json
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from rollwright.core.errors import InputError
+
+SPACE = r"/[ \n]{1,4}/?"
+"""It is bounded, as is the whitespace within JSON, because a small model may otherwise write nothing else."""
+
+_JSON_OPTIONS = {"whitespace_pattern": r"[ \n\t]{1,40}", "coerce_one_of": True}
+_MARKER = re.compile(r"(<[^<>\s]+>|\[[^\[\]\s]+\])")
+_ANY_TEXT = "/(?s:.*)/"
+
+
+class Lark:
+    """Each method returns an expression, and keeps the rules that it needs."""
+
+    def __init__(self, added_tokens: Mapping[str, int]) -> None:
+        self._added_tokens = added_tokens
+        self._rules: list[str] = []
+
+    def grammar(self, start: str) -> str:
+        return _checked("\n".join([f"start: {start}", *self._rules]), "The reply's grammar")
+
+    def literal(self, text: str) -> str:
+        """A string never matches a special token, so a marker that is a token goes by its id."""
+        tokens, parts = self._added_tokens, filter(None, _MARKER.split(text))
+        return " ".join(f"<[{tokens[part]}]>" if part in tokens else quoted(part) for part in parts)
+
+    def text_up_to(self, end: str) -> str:
+        """Match any text and then `end`. The text may not spell `end` either, since a parser would stop there."""
+        number = len(self._rules)
+        if end not in self._added_tokens:
+            self._rules.append(f"text_{number}[lazy]: {_ANY_TEXT} {quoted(end)}")
+            return f"text_{number}"
+        self._rules.append(f"TEXT_{number}: {_ANY_TEXT} & ~({_ANY_TEXT} {quoted(end)} {_ANY_TEXT})")
+        return f"TEXT_{number} {self.literal(end)}"
+
+    def json(self, schema: Mapping[str, Any], subject: str, *, lenient: bool = False) -> str:
+        """`subject` names the schema in an error. If `lenient`, keywords that cannot be enforced are passed over."""
+        body = "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS | {"lenient": lenient}})
+        _checked(f"start: {body}", subject)
+        self._rules.append(f"json_{len(self._rules)}: {body}")
+        return f"json_{len(self._rules) - 1}"
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def either(*choices: str) -> str:
+    return f"({' | '.join(choices)})"
+
+
+@lru_cache(256)  # every rollout asks for the same few
+def _checked(grammar: str, subject: str) -> str:
+    from llguidance import LLMatcher  # here, so that a plugin's imports stay light
+
+    is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    if is_error:
+        cause = re.sub(r"^at \d+\(\d+\): ", "", messages[0].partition("\n")[0])
+        raise InputError(f"{subject} cannot be enforced: {cause:.300}")
+    return grammar
