@@ -130,6 +130,13 @@ async def test_load_is_spread_and_a_group_stays_on_one_engine(device, tmp_path):
         assert [sorted({name[0] for name in each.served}) for each in replicas] == [["0", "2"], ["1", "3"]]
 
 
+async def test_no_callback_is_passed_on_to_a_replica(device, tmp_path):
+    streamed = []
+    async with running(device, tmp_path) as (pool, *_):
+        generation = await pool.generate(replace(ASKED, on_tokens=streamed.append))
+    assert (len(generation.ids) > 0, streamed) == (True, [])
+
+
 async def test_a_request_costs_no_more_with_thousands_in_flight(device, tmp_path):
     async def answer(request):
         await asyncio.sleep(0)

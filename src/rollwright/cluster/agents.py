@@ -16,6 +16,7 @@ from rollwright.agents.runner import AgentRunner
 from rollwright.chat.loading import load_chat
 from rollwright.cluster.actors import Actor
 from rollwright.cluster.spread import ActorDown, Spread
+from rollwright.core.errors import InputError
 from rollwright.core.protocols import Generate
 from rollwright.core.types import Attempt, Generation, Request, Rollout
 from rollwright.models.config import ModelConfig
@@ -92,11 +93,11 @@ class SpreadAgents:
 
 
 async def _answer(actor: Actor, number: int, request: Request, generate: Generate) -> None:
-    answer: Generation | str
+    answer: Generation | Exception
     try:
         answer = await generate(request)
-    except Exception as error:
-        answer = str(error)
+    except Exception as error:  # made anew, since not every exception can be pickled
+        answer = (InputError if isinstance(error, InputError) else ConnectionAbortedError)(str(error))
     with contextlib.suppress(ActorDown):
         await actor.call("answer", number, request.id, answer)
 
@@ -104,15 +105,15 @@ async def _answer(actor: Actor, number: int, request: Request, generate: Generat
 class _Running:
     def __init__(self, runner: AgentRunner, attempt: Attempt) -> None:
         self.requests: asyncio.Queue[Request | None] = asyncio.Queue()
-        self.waiting: dict[str, asyncio.Future[Generation | str]] = {}
+        self.waiting: dict[str, asyncio.Future[Generation | Exception]] = {}
         self.task = asyncio.create_task(runner(attempt, self._generate))
         self.task.add_done_callback(lambda _: self.requests.put_nowait(None))
 
     async def _generate(self, request: Request) -> Generation:
-        waiting = self.waiting[request.id] = asyncio.Future[Generation | str]()
-        self.requests.put_nowait(request)
-        if isinstance(answer := await waiting, str):
-            raise ConnectionAbortedError(answer)
+        waiting = self.waiting[request.id] = asyncio.Future[Generation | Exception]()
+        self.requests.put_nowait(replace(request, on_tokens=None))  # a callable cannot reach the driver
+        if isinstance(answer := await waiting, Exception):
+            raise answer
         return answer
 
 
@@ -139,7 +140,7 @@ class _AgentHost:
         running = self._running[number]
         return await running.requests.get() or running.task.result()
 
-    async def answer(self, number: int, request_id: str, answer: Generation | str) -> None:
+    async def answer(self, number: int, request_id: str, answer: Generation | Exception) -> None:
         if (running := self._running.get(number)) and not (waiting := running.waiting.pop(request_id)).done():
             waiting.set_result(answer)
 

@@ -74,6 +74,7 @@ class EnginePool:
         """A request whose engine fails starts again on another, with the tokens that it came with."""
         if request.grammar is not None and self._config.kind != "builtin":
             raise InputError('A JSON schema or a forced tool call needs a grammar, and so engine.kind = "builtin".')
+        request = replace(request, on_tokens=None)  # a callable cannot reach another process
         while self._failure is None:
             if self._paused:
                 return ABORTED
