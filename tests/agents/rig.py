@@ -4,7 +4,7 @@ import functools
 from importlib.util import find_spec
 from pathlib import Path
 
-import llguidance
+import llguidance.hf
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -68,7 +68,7 @@ def matcher_of(chat, grammar):
 
 @functools.cache
 def _llguidance_tokenizer(tokenizer):
-    return llguidance.LLTokenizer(tokenizer.backend_tokenizer.to_str(), eos_token=tokenizer.eos_token_id)
+    return llguidance.hf.from_tokenizer(tokenizer)
 
 
 def follows(chat, grammar, ids):

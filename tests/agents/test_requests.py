@@ -259,21 +259,22 @@ async def test_custom_and_namespaced_tools_are_called_as_functions_and_hosted_on
     add = {"type": "function", "name": "add", "parameters": NUMBERS, "strict": False}
     tools = [
         {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": "x+"}},
-        {"type": "namespace", "name": "maths", "description": "Sums.", "tools": [add]},
         {"type": "web_search"},
     ]
+    maths = {"type": "namespace", "name": "maths", "description": "Sums.", "tools": [add]}
+    items = [{"type": "additional_tools", "role": "developer", "tools": [maths]}, *HELLO]
     patch = '<tool_call>{"name": "patch", "arguments": {"input": "xx"}}</tool_call>'
 
     async def client(address):
         async with openai_client(address) as client:
-            answer = await client.responses.create(model="any", input=HELLO, tools=tools, stream=stream)
+            answer = await client.responses.create(model="any", input=items, tools=tools, stream=stream)
             custom, function = ([event async for event in answer][-1].response if stream else answer).output
             assert (custom.type, custom.name, custom.input) == ("custom_tool_call", "patch", "xx")
             assert (function.namespace, function.name) == ("maths", "add")
             results = [
                 {"type": f"{each.type}_output", "call_id": each.call_id, "output": "ok"} for each in (custom, function)
             ]
-            await client.responses.create(model="any", input=[*HELLO, custom, function, *results], tools=tools)
+            await client.responses.create(model="any", input=[*items, custom, function, *results], tools=tools)
 
     generate = scripted(chat_of(), [patch + ADD.replace("add", "maths.add"), "done"])
     rollout = await against("training", generate, client)

@@ -46,15 +46,15 @@ class Responses(ApiRequest):
         name = full_name(self.tool_choice) if isinstance(self.tool_choice, dict) else None
         calls = tool_limits(self.tool_choice, name, parallel=self.parallel_tool_calls)
         messages = [*system, *_messages(self._items(histories))]
-        return Ask(messages, self._tools.functions, self.max_output_tokens, (), *calls, schema)
+        return Ask(messages, self._tools(histories).functions, self.max_output_tokens, (), *calls, schema)
 
     def ignored(self) -> list[str]:
-        return [*super().ignored(), *(f"a tool of the type {kind}" for kind in self._tools.left_out)]
+        return [*super().ignored(), *(f"a tool of the type {kind}" for kind in self._tools({}).left_out)]
 
     def answer(self, reply: Reply, name: str, histories: Histories) -> Json:
         is_cut = reply.finish_reason == "length"
         status = "incomplete" if is_cut else "completed"
-        output = [*_text_items(reply, name, status), *map(self._tools.item_of, reply.tool_calls)]
+        output = [*_text_items(reply, name, status), *map(self._tools(histories).item_of, reply.tool_calls)]
         histories[f"resp_{name}"] = [*self._items(histories), *output]
         return _head(self, name) | {
             "status": status,
@@ -72,23 +72,25 @@ class Responses(ApiRequest):
     def events(self, name: str) -> EventStream:
         return _Items(self, name)
 
+    def _tools(self, histories: Histories) -> ResponsesTools:
+        return ResponsesTools(self.tools or [], [*histories.get(self.previous_response_id or "", ()), *self._input])
+
     @property
-    def _tools(self) -> ResponsesTools:
-        return ResponsesTools(self.tools or ())
+    def _input(self) -> list[Json]:
+        return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
 
     def _items(self, histories: Histories) -> list[Json]:
         """Return the conversation without the instructions, which are not handed on to a later response."""
         if self.previous_response_id is not None and self.previous_response_id not in histories:
             raise ApiError(404, "not_found", f"There is no response {self.previous_response_id!r:.80}.")
-        items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        return [*histories.get(self.previous_response_id or "", ()), *items]
+        return [*histories.get(self.previous_response_id or "", ()), *self._input]
 
 
 class _Items(EventStream):
     def __init__(self, request: Responses, name: str) -> None:
         super().__init__()
         self._head, self._name, self._numbers = _head(request, name), name, itertools.count()
-        self._in_progress = self._head | {
+        self._in_progress: Json = self._head | {
             "status": "in_progress",
             "output": [],
             "usage": None,
@@ -195,7 +197,7 @@ def _messages(items: Sequence[Json]) -> list[Json]:
             reply()["tool_calls"].append(call_of(item))
         elif kind in ("function_call_output", "custom_tool_call_output"):
             messages.append({"role": "tool", "content": item.get("output"), "tool_call_id": item.get("call_id")})
-        else:
+        elif kind != "additional_tools":
             raise Refused(f"An input item has the type {kind!r:.80}, which this endpoint cannot take.")
     return messages
 

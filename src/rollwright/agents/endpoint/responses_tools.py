@@ -6,25 +6,25 @@ from collections.abc import Sequence
 from rollwright.agents.endpoint.api import Json
 from rollwright.agents.messages import Refused, ToolCall
 
+_DEFAULT_NAMESPACE = "functions"
 _TEXT_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
 class ResponsesTools:
     """A custom tool takes its text as the argument `input`, and a namespace's tool is named `namespace.tool`."""
 
-    def __init__(self, tools: Sequence[Json]) -> None:
+    def __init__(self, tools: Sequence[Json], items: Sequence[Json]) -> None:
+        """Tools may also come among the input `items`, as Codex sends them for OpenAI's newer models."""
         self._by_name: dict[str, Json] = {}
         self.left_out: list[str] = []
         """The types of the tools that OpenAI would run, or that only its own models know."""
-        for tool in tools:
-            if tool.get("type") != "namespace":
+        added = [tool for item in items if item.get("type") == "additional_tools" for tool in _tools_in(item)]
+        for tool in [*tools, *added]:
+            if tool.get("type") == "namespace":
+                for member in _tools_in(tool):
+                    self._add(member | {"namespace": tool.get("name")})
+            else:
                 self._add(tool)
-                continue
-            members = tool.get("tools")
-            if not isinstance(members, list) or not all(isinstance(each, dict) for each in members):
-                raise Refused(f"The namespace {tool.get('name')!r:.80} needs a list of tools.")
-            for member in members:
-                self._add(member | {"namespace": tool.get("name")})
 
     @property
     def functions(self) -> list[Json]:
@@ -61,7 +61,15 @@ def call_of(item: Json) -> Json:
 def full_name(named: Json) -> str | None:
     if not isinstance(name := named.get("name"), str):
         return None
-    return f"{named['namespace']}.{name}" if named.get("namespace") else name
+    namespace = named.get("namespace") or _DEFAULT_NAMESPACE
+    return name if namespace == _DEFAULT_NAMESPACE else f"{namespace}.{name}"
+
+
+def _tools_in(holder: Json) -> list[Json]:
+    tools = holder.get("tools")
+    if not isinstance(tools, list) or not all(isinstance(each, dict) for each in tools):
+        raise Refused(f"The {holder['type']} needs a list of tools, but has {tools!r:.80}.")
+    return tools
 
 
 def _is_custom(tool: Json) -> bool:
