@@ -216,6 +216,7 @@ async def test_a_new_image_begins_a_segment_that_holds_all_the_images(folder_of)
 
     rollout = await played(["a", "b", "c"], chat, name=agent)
     assert [(len(each.pixels.files), each.trained_tokens) for each in rollout.segments] == [(1, 4), (2, 2)]
+    assert rollout.episode.counts["forks/image"] == 1
 
 
 async def test_a_template_whose_calls_are_in_no_known_form_needs_a_response_template():

@@ -7,8 +7,11 @@ import ssl
 import sys
 import time
 from collections import Counter
+from typing import Literal
 
 import numpy as np
+import openai
+import pydantic
 import pytest
 import transformers
 
@@ -17,6 +20,7 @@ from rollwright import InputError
 from rollwright.agents.tools import Tool
 from rollwright.commands import main
 from rollwright.core.errors import RunError
+from tests import tiny
 from tests.agents import rig
 from tests.agents.clients import LOOPS, openai_client
 from tests.conftest import rows_of
@@ -153,6 +157,31 @@ def test_a_stream_goes_on_across_weight_updates_and_loses_no_token(settings, tra
     assert paused
     for ids in paused:
         assert [tokenizer.decode(token) for token in ids if token != tokenizer.eos_token_id] in streams
+
+
+def test_a_random_model_is_held_to_a_forced_call_and_a_schema_and_is_trained_on_them(settings, tmp_path):
+    tokenizer = rig.byte_tokenizer((rig.TEMPLATES / "qwen2_5.jinja").read_text())
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
+    made = tiny.make_model("qwen2", vocab_size=300, eos_token_id=tokenizer.eos_token_id, max_position_embeddings=2048)
+
+    class Choice(pydantic.BaseModel):
+        letter: Literal["x", "y", "z"]
+
+    async def agent(prompt, policy):
+        async with openai_client(policy) as client:
+            asked = {"model": "m", "tools": [openai.pydantic_function_tool(Choice)], "messages": prompt.messages}
+            forced = await client.chat.completions.parse(**asked, tool_choice="required", parallel_tool_calls=False)
+            (call,) = (message := forced.choices[0].message).tool_calls
+            asked["messages"] += [message, {"role": "tool", "tool_call_id": call.id, "content": "ok"}]
+            async with client.chat.completions.stream(**asked, tool_choice="none", response_format=Choice) as events:
+                answer = (await events.get_final_completion()).choices[0].message.parsed
+        return "xyz".index(call.function.parsed_arguments.letter) + 3 * "xyz".index(answer.letter)
+
+    settings["model"]["name"] = tiny.save_model(tmp_path / "model", made, tokenizer)
+    settings["rollout"] = {"prompts_per_step": 1, "samples_per_prompt": 6, "max_new_tokens": 600}
+    for step in rollwright.train(**settings, agent=agent).metrics:
+        assert [step[name] for name in ("agent/turns", "agent/segments", "response/retries")] == [2, 1, 0]
+        assert (step["mismatch/max_abs"] < 5e-4, step["optim/grad_norm"] > 0) == (True, True)
 
 
 def test_held_over_environments_leave_room_for_an_evaluation_and_a_resume_goes_on(settings):
