@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections.abc import Sequence
 
 from rollwright.recipes.orders.reward import DRINKS, price
 
@@ -24,7 +25,11 @@ def files() -> dict[str, str]:
         orders.setdefault(*_order(rng))
     examples = [{"prompt": order, "response": ticket} for order, ticket in orders.items()][:_EXAMPLES]
     paid = [{"prompt": order, "cents": price(ticket)} for order, ticket in orders.items()][_EXAMPLES:]
-    parts = {"examples.jsonl": examples, "test.jsonl": paid[:_HELD_OUT], "train.jsonl": paid[_HELD_OUT:]}
+    parts: dict[str, Sequence[object]] = {
+        "examples.jsonl": examples,
+        "test.jsonl": paid[:_HELD_OUT],
+        "train.jsonl": paid[_HELD_OUT:],
+    }
     return {name: "".join(json.dumps(row) + "\n" for row in rows) for name, rows in parts.items()}
 
 
