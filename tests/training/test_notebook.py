@@ -50,7 +50,8 @@ print(len(seen), len(result.metrics), result.model_path.is_dir())
     assert "step 2/2" in printed
     assert printed.endswith("128 2 True\n")
 
-    client.execute("rollwright.train(config, reward=reward, steps=100_000)")
+    # By default a kernel aborts the cells that arrive just after an error.
+    client.execute("rollwright.train(config, reward=reward, steps=100_000)", stop_on_error=False)
     deadline = time.monotonic() + 120
     while not (tmp_path / "run/rollouts/train_rollout_4.jsonl").exists() and time.monotonic() < deadline:
         time.sleep(0.02)
