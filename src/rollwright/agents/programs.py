@@ -1,60 +1,40 @@
-"""The three kinds of agent: tools with perhaps an environment, a user's function, and a command."""
+"""Choose the agent that a config names. Three kinds are here: tools, a user's function, and a command."""
 
+import hashlib
+import json
 import shutil
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rollwright.agents.config import AgentConfig
+from rollwright.agents.config import MCP_PREFIX, OPENENV_PREFIX, AgentConfig, has_prefix
 from rollwright.agents.environments import OpenEnvironment, offered_to_reset
+from rollwright.agents.mcp_tools import McpServer
 from rollwright.agents.messages import LimitReached
+from rollwright.agents.openenv import OpenEnvProgram
 from rollwright.agents.policy import Policy
+from rollwright.agents.program import Ending, Program, joined
+from rollwright.agents.server_tools import ServerTool
 from rollwright.agents.session import Session
 from rollwright.agents.tools import Tool, by_name, use_tools
+from rollwright.agents.verifiers.program import VerifiersProgram
 from rollwright.core.errors import CallFailed, InputError, suggest
 from rollwright.core.types import Prompt, Schemas
 from rollwright.data import columns
 from rollwright.data.columns import fill, places_in
+from rollwright.data.config import VERIFIERS_PREFIX
 from rollwright.data.equality import TaskColumns
 from rollwright.runtime.executor import Executor, Limits
 from rollwright.runtime.plugins import Parameters, code_fingerprint, load_plugin, name_of, require_signature
 
+__all__ = ["Ending", "Program", "load_program"]
+
 _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts")
 _CLEANUP_SECONDS = 30.0
 """For an agent that is cancelled to run its `finally` blocks."""
-
-
-@dataclass(frozen=True)
-class Ending:
-    result: object = None
-    """None, the response as text, or a reward: a dict with `score`, or a bare number from a user's function."""
-    state: Mapping[str, Any] = field(default_factory=dict)
-
-
-class Program(ABC):
-    """What makes one rollout, by calling the policy."""
-
-    description: str
-    fingerprint: str
-    own_code: Sequence[Any]
-    """The user's functions and classes, or the content of a command's scripts."""
-    uses_endpoint = True
-    may_reward = False
-    task_columns: TaskColumns | None = None
-    """None if it makes no task of a row's columns."""
-
-    def check(self, prompt: Prompt) -> None:  # noqa: B027
-        """Refuse, before any training, a row that it could never take."""
-
-    def schemas(self, prompt: Prompt) -> Schemas:
-        """Return the schemas of the tools that it is known to show."""
-        return ()
-
-    @abstractmethod
-    async def __call__(self, prompt: Prompt, policy: Policy, session: Session) -> Ending: ...
 
 
 async def load_program(config: AgentConfig) -> Program:
@@ -63,7 +43,9 @@ async def load_program(config: AgentConfig) -> Program:
         return _Function(config.name, config.options)
     if config.command:
         return _Command(config.command, variables.get("PATH"))
-    program = _Tools(config)
+    if has_prefix(config.environment, VERIFIERS_PREFIX):
+        return VerifiersProgram(config)
+    program = OpenEnvProgram(config) if has_prefix(config.environment, OPENENV_PREFIX) else _Tools(config)
     await program.inspect()
     return program
 
@@ -123,7 +105,7 @@ class _Command(Program):
 
 
 class _Tools(Program):
-    """The model calls tools, which are functions and the methods of an environment, until it answers."""
+    """The model calls tools until it answers: functions, those of MCP servers, and an environment's methods."""
 
     uses_endpoint = False
 
@@ -132,8 +114,10 @@ class _Tools(Program):
         load = partial(load_plugin, modules={})  # so that functions of one file share its globals
         chosen: Any = config.environment if isinstance(config.environment, dict) else {None: config.environment}
         self._environments = {key: load(each, "environment") for key, each in chosen.items() if each is not None}
-        functions = [load(each, "tool") for each in config.tools]
-        self._tools = by_name(map(Tool, functions))
+        functions = [load(each, "tool") for each in config.tools if not has_prefix(each, MCP_PREFIX)]
+        self._servers = [McpServer(str(each), config) for each in config.tools if has_prefix(each, MCP_PREFIX)]
+        self._functions = list(map(Tool, functions))
+        self._tools = by_name(self._functions)
         self._schemas: dict[str | None, Schemas] = {None: [tool.schema for tool in self._tools.values()]}
         self._needs: dict[str | None, list[str]] = {}
         self.may_reward = bool(self._environments)
@@ -142,7 +126,16 @@ class _Tools(Program):
         self.own_code = [*functions, *self._environments.values()]
 
     async def inspect(self) -> None:
-        """Make one of each environment, to see its methods."""
+        """Ask each server for its tools, and make one of each environment to see its methods."""
+        if self._servers:
+            try:
+                async with AsyncExitStack() as cleanup:
+                    self._tools = await self._connect(cleanup)
+            except CallFailed as error:
+                raise InputError(str(error)) from None
+            self._schemas[None] = [tool.schema for tool in self._tools.values()]
+            self.description = ", ".join(self._tools)
+            self.fingerprint += " " + hashlib.sha256(json.dumps(self._schemas[None]).encode()).hexdigest()[:12]
         for key, factory in self._environments.items():
             require_signature(factory, "environment", "Environment(**agent.options)", **self._config.options)
             try:
@@ -165,15 +158,26 @@ class _Tools(Program):
         return self._schemas[self._key(prompt)]
 
     async def __call__(self, prompt: Prompt, policy: Policy, session: Session) -> Ending:
+        async with AsyncExitStack() as cleanup:
+            return await self._play(prompt, session, await self._connect(cleanup))
+
+    async def _connect(self, cleanup: AsyncExitStack) -> dict[str, Tool | ServerTool]:
+        """Return the functions, and the tools of a new session with each server."""
+        tools: list[Tool | ServerTool] = [*self._functions]
+        for server in self._servers:
+            tools += await cleanup.enter_async_context(server.connected())
+        return by_name(tools)
+
+    async def _play(self, prompt: Prompt, session: Session, tools: dict[str, Tool | ServerTool]) -> Ending:
         messages = prompt.messages
         if not self._environments:
-            await use_tools(session, messages, self._tools)
+            await use_tools(session, messages, tools)
             return Ending()
         async with OpenEnvironment(self._environments[self._key(prompt)], self._config) as opened:
             if observation := await opened.reset(_own_copy(prompt)):
-                messages[-1]["content"] = _joined(messages[-1]["content"], observation)
+                messages[-1]["content"] = joined(messages[-1]["content"], observation)
             try:
-                await use_tools(session, messages, self._tools | by_name(opened.tools))
+                await use_tools(session, messages, tools | by_name(opened.tools))
             except LimitReached:
                 if not session.has_replies:
                     raise
@@ -222,13 +226,3 @@ def _own_copy(prompt: Prompt) -> Prompt:
     return replace(
         prompt, content=copied(prompt.content), label=copied(prompt.label), columns=copied(dict(prompt.columns))
     )
-
-
-def _joined(content: Any, observation: Any) -> Any:
-    if isinstance(content, str) and isinstance(observation, str):
-        return content + observation
-    return [
-        part
-        for each in (content, observation)
-        for part in ([{"type": "text", "text": each}] if isinstance(each, str) else each)
-    ]

@@ -49,6 +49,7 @@ class AgentRunner:
     async def start(self) -> None:
         if self._endpoint is not None:
             await self._endpoint.start()
+        await self._program.start()
 
     async def counters(self) -> Mapping[str, float]:
         return {"agent/unknown_keys": self._endpoint.unknown_keys} if self._endpoint else {}
@@ -56,8 +57,11 @@ class AgentRunner:
     async def aclose(self) -> None:
         if self._open:
             await uncancellable(asyncio.wait(self._open))
-        if self._endpoint is not None:
-            await self._endpoint.close()
+        try:
+            await self._program.aclose()
+        finally:
+            if self._endpoint is not None:
+                await self._endpoint.close()
 
     async def __call__(self, attempt: Attempt, generate: Generate) -> Rollout:
         session = Session(self._config, self._dialogue, attempt, generate, self._warned)

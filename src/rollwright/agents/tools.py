@@ -15,6 +15,7 @@ from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, crea
 from pydantic.json_schema import GenerateJsonSchema
 
 from rollwright.agents.messages import Ask, Reply, ToolCall, read_content
+from rollwright.agents.server_tools import ServerTool, ToolFailed
 from rollwright.agents.session import Session
 from rollwright.core.errors import CallFailed, InputError
 from rollwright.core.redaction import scrubbed
@@ -73,15 +74,15 @@ class Tool:
         return {name: getattr(checked, field) for field, name in self._names.items()} | (checked.model_extra or {})
 
 
-def by_name(given: Iterable[Tool]) -> dict[str, Tool]:
-    tools: dict[str, Tool] = {}
+def by_name(given: Iterable[Tool | ServerTool]) -> dict[str, Tool | ServerTool]:
+    tools: dict[str, Tool | ServerTool] = {}
     for tool in given:
         if tools.setdefault(tool.name, tool) is not tool:
             raise InputError(f"Two tools are called {tool.name}.")
     return tools
 
 
-async def use_tools(session: Session, messages: list[Any], tools: Mapping[str, Tool]) -> Reply:
+async def use_tools(session: Session, messages: list[Any], tools: Mapping[str, Tool | ServerTool]) -> Reply:
     """Appends to `messages`. A reply's calls run in order, since one may depend on the state that another left."""
     schemas = [tool.schema for tool in tools.values()]
     while True:
@@ -99,8 +100,9 @@ async def use_tools(session: Session, messages: list[Any], tools: Mapping[str, T
             messages.append({"role": "tool", "content": content, "tool_call_id": call.id, "name": call.name})
 
 
-async def _result(session: Session, call: ToolCall, tool: Tool) -> Content:
+async def _result(session: Session, call: ToolCall, tool: Tool | ServerTool) -> Content:
     config = session.config
+    late = f"{tool.name} gave no result within {config.tool_timeout:g} s"
 
     def failed(count: str, problem: str, warning: str | None = None) -> str:
         session.counts[count] += 1
@@ -115,11 +117,21 @@ async def _result(session: Session, call: ToolCall, tool: Tool) -> Content:
         return failed("malformed_calls", str(error))
     try:
         with span("tool", tool=tool.name):
-            result = await Executor(tool.run, "tool", session.tool_limits, own_thread=tool.thread).call(**arguments)
+            if isinstance(tool, ServerTool):
+                result = await tool.call(arguments)
+            else:
+                executor = Executor(tool.run, "tool", session.tool_limits, own_thread=tool.thread)
+                result = await executor.call(**arguments)
         return _as_content(result, config.max_result_chars)
+    except ToolFailed as failure:
+        return failed("tool_errors", str(failure), "gave an error")
+    except TimeoutError:
+        return failed("tool_timeouts", late, "was late")
     except CallFailed as failure:
+        if isinstance(tool, ServerTool):  # the server is at fault, so the rollout fails
+            raise
         if failure.is_overrun:
-            return failed("tool_timeouts", f"{tool.name} gave no result within {config.tool_timeout:g} s", "was late")
+            return failed("tool_timeouts", late, "was late")
         return failed("tool_errors", f"{failure.kinds[0]}: {failure.__cause__}", f"raised {failure.kinds[0]}")
     except ValueError as error:  # such as a damaged image, or a number with too many digits to print
         return failed("tool_errors", f"the result cannot be shown: {error}", "gave something unfit")

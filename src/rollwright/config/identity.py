@@ -13,6 +13,7 @@ from typing import Any, get_args
 from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
+from rollwright.agents.config import MCP_PREFIX, OPENENV_PREFIX, has_prefix
 from rollwright.config.schema import Config, Key, keys
 from rollwright.core.redaction import masked
 from rollwright.core.section import Section
@@ -110,6 +111,8 @@ def _fixed(value: Any, dumped: Any) -> Any:
         return list(map(_fixed, value, dumped))
     if isinstance(value, dict) and isinstance(dumped, dict):
         return dict(zip(dumped, map(_fixed, value.values(), dumped.values()), strict=True))
+    if has_prefix(dumped, (OPENENV_PREFIX, MCP_PREFIX)):  # a server may move, and is known by its schemas
+        return dumped.partition(":")[0]
     return re.sub(r"^/.*/(?=[^/]+\.py:\w+$)", "", dumped) if isinstance(dumped, str) else dumped
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rollwright.agents.config import MCP_PREFIX, has_prefix
 from rollwright.core.errors import InputError
 from rollwright.core.section import Section, given
 from rollwright.data.config import is_named
@@ -68,6 +69,9 @@ def expanded(path: str | os.PathLike[str]) -> Path:
 
 
 def _function(value: Any, home: Path) -> Any:
+    if has_prefix(value, MCP_PREFIX):
+        words = _split(value.removeprefix(MCP_PREFIX), "A command in agent.tools")
+        return value if "://" in "".join(words[:1]) else MCP_PREFIX + shlex.join(_word(each, home) for each in words)
     match = re.fullmatch(r"(.+\.py):(\w+)", os.fspath(value)) if isinstance(value, str | os.PathLike) else None
     return f"{_absolute(match[1], home)}:{match[2]}" if match else value
 
@@ -79,11 +83,11 @@ def _word(word: Any, home: Path) -> Any:
     return _absolute(word, home) if is_file else word
 
 
-def _split(command: str) -> list[str]:
+def _split(command: str, what: str = "agent.command") -> list[str]:
     try:
         return shlex.split(command)
     except ValueError as error:
-        raise InputError(f"agent.command is {command!r:.80}: {error}.") from None
+        raise InputError(f"{what} is {command!r:.80}: {error}.") from None
 
 
 def _table(section: str, short_form: str, table: Any, home: Path) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from rollwright.agents.config import has_prefix
 from rollwright.algorithms.config import PRESETS
 from rollwright.config.identity import stored_form
 from rollwright.config.other_frameworks import explain_foreign
@@ -21,6 +22,7 @@ from rollwright.core.redaction import masked, remember_variables, without_creden
 from rollwright.core.section import Section, given, problem_in
 from rollwright.core.text_files import read_text
 from rollwright.data.columns import is_too_deep
+from rollwright.data.config import VERIFIERS_PREFIX
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 Flat = dict[str, Any]
@@ -140,6 +142,9 @@ def _with_defaults(settings: Flat) -> Flat:
         settings = {
             name: value for name, value in settings.items() if name not in known or not _ONLY_FOR_RL.match(name)
         }
+    has_own_agent = any(settings.get(f"agent.{kind}") for kind in ("name", "command", "environment"))
+    if has_prefix(source := settings.get("data.path"), VERIFIERS_PREFIX) and not (is_supervised or has_own_agent):
+        settings = {"agent.environment": source, "agent.options": settings.get("data.task_options", {})} | settings
     wants_lora = settings.get("model.quantize") or any(name.startswith("lora.") for name in settings)
     if wants_lora and settings.get("lora.rank", DEFAULT_RANK) is not None:
         settings = {"lora.rank": DEFAULT_RANK, "optim.lr": 2e-4 if is_supervised else 1e-5} | settings

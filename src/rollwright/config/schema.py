@@ -10,11 +10,11 @@ from pydantic import Field, model_validator
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from rollwright.agents.config import AgentConfig
+from rollwright.agents.config import AgentConfig, has_prefix
 from rollwright.algorithms.config import AlgorithmConfig, CorrectionConfig, GuardConfig
 from rollwright.cluster.config import ClusterConfig
 from rollwright.core.section import MayChange, Section
-from rollwright.data.config import DataConfig
+from rollwright.data.config import VERIFIERS_PREFIX, DataConfig
 from rollwright.engines.backends import SERVERS
 from rollwright.engines.config import EngineConfig
 from rollwright.learner.config import LearnerConfig, OptimConfig
@@ -149,6 +149,14 @@ class Config(Section):
                 f"{self.algorithm.advantage!r} compares at least {self.algorithm.min_scored}"
                 + (" (one more than algorithm.pass_k)" if self.algorithm.advantage == "pass_at_k" else "")
             )
+        return self
+
+    @model_validator(mode="after")
+    def _verifiers_writes_the_prompts(self) -> Self:
+        if has_prefix(self.agent.environment, VERIFIERS_PREFIX):
+            for key in ("system_prompt", "template", "raw"):
+                if getattr(self.data, key):
+                    raise ValueError(f"data.{key} has no effect, since a verifiers environment writes its own prompts")
         return self
 
     @model_validator(mode="after")

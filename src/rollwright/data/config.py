@@ -12,13 +12,14 @@ from rollwright.core.section import MayChange, Section
 from rollwright.runtime.plugins import name_of
 
 GYM_PREFIX = "reasoning-gym:"
+VERIFIERS_PREFIX = "verifiers:"
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|txt|parquet|gz|xlsx?)", re.IGNORECASE)
 
 
 def is_named(source: str, home: Path) -> bool:
-    """Whether this is a reasoning-gym task, a module's function or a hub data set, and not a path from `home`."""
-    if source.startswith(GYM_PREFIX):
+    """Whether this is a library's task, a module's function or a hub data set, and not a path from `home`."""
+    if source.startswith((GYM_PREFIX, VERIFIERS_PREFIX)):
         return True
     if is_function(source) and not source.rpartition(":")[0].endswith(".py"):
         return not (home / source).exists()
@@ -26,7 +27,9 @@ def is_named(source: str, home: Path) -> bool:
 
 
 def is_function(source: object) -> bool:
-    return callable(source) or (isinstance(source, str) and bool(re.fullmatch(r"(.+\.py|\w[\w.]*):\w+", source)))
+    if isinstance(source, str):
+        return not source.startswith(VERIFIERS_PREFIX) and bool(re.fullmatch(r"(.+\.py|\w[\w.]*):\w+", source))
+    return callable(source)
 
 
 class StreamedRows(list[Any]):
@@ -75,14 +78,15 @@ class Reading(Section):
 
     path: Source | None = None
     """A JSON Lines, JSON, CSV, TSV or Parquet file, a pattern with `*`, a hub data set such as `openai/gsm8k`,
-    `reasoning-gym:TASK`, or a function that gives rows, as `file.py:function`. From Python, also a list of rows, a
-    `Dataset`, a `DataFrame` or a callable."""
+    `reasoning-gym:TASK`, [`verifiers:NAME`](environments.md#verifiers), or a function that gives rows, as
+    `file.py:function`. From Python, also a list of rows, a `Dataset`, a `DataFrame` or a callable."""
     subset: str | None = None
     """The subset of a hub data set that has several."""
     split: str | None = None
     """The split of a hub data set. Unset: `train`, and for evaluation `test` or else `validation`."""
     task_options: dict[str, Any] = Field(default_factory=dict)
-    """For a reasoning-gym task: `size`, `seed`, and its own settings. For a function: its keyword arguments."""
+    """For a reasoning-gym task: `size`, `seed`, and its own settings. For a function: its keyword arguments. For
+    verifiers: the environment's settings."""
     prompt_key: str | None = None
     """The column with the prompt, as text or chat messages. Unset: found by its name."""
     label_key: str | None = None

@@ -11,8 +11,9 @@ from typing import Any
 from rollwright.core.errors import InputError, describe_failure, suggest
 from rollwright.core.text_files import open_text
 from rollwright.data.columns import TOO_DEEP, Row, is_too_deep
-from rollwright.data.config import GYM_PREFIX, Reading, is_function
+from rollwright.data.config import GYM_PREFIX, VERIFIERS_PREFIX, Reading, is_function
 from rollwright.data.text_readers import read_json_array, read_json_lines, read_table
+from rollwright.data.verifiers_rows import verifiers_rows
 from rollwright.runtime.plugins import Parameters, load_plugin, name_of, require_signature
 
 log = logging.getLogger(__name__)
@@ -72,6 +73,8 @@ def _parts(config: Reading, name: str, *, held_out: bool) -> list[tuple[str, Ite
         return [(part, _read_file(path, config)) for path, part in files.items()]
     if isinstance(source, str) and source.startswith(GYM_PREFIX):
         rows = gym_rows(source.removeprefix(GYM_PREFIX), config.task_options, held_out=held_out)
+    elif isinstance(source, str) and source.startswith(VERIFIERS_PREFIX):
+        rows = verifiers_rows(source.removeprefix(VERIFIERS_PREFIX), config.task_options, held_out=held_out)
     elif callable(source) or (isinstance(source, str) and is_function(source)):
         rows = _function_rows(source, config.task_options, held_out=held_out)
     elif isinstance(source, Path | str):

@@ -1,0 +1,13 @@
+"""What an environment says of a rollout, in one form for both of the library's interfaces."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Outcome:
+    score: float | None = None
+    parts: dict[str, float | None] = field(default_factory=dict)
+    """The rubric's rewards before their weights, and its metrics."""
+    error: str | None = None
+    in_rubric: bool = False
+    """Whether the error is that of a reward function."""
