@@ -7,13 +7,13 @@ SERVERS ?= .venv/servers
 PROGRAMS ?= .venv/programs
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test browser smoke cluster triton vllm programs gpu test-gpu lint docs bench
+.PHONY: demo test browser smoke cluster triton vllm programs environments gpu test-gpu lint docs bench
 
 demo: .venv/.base
 	$(BIN)/rollwright demo $(ARGS)
 
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m "not (browser or smoke or cluster or triton or vllm or programs or gpu)" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m "not (browser or smoke or cluster or triton or vllm or programs or environments or gpu)" $(ARGS)
 
 smoke: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --maxschedchunk 1 -m "$(TIER)" $(ARGS)
@@ -30,6 +30,14 @@ vllm: .venv/.dev $(SERVERS)/.ready
 
 programs: .venv/.dev $(PROGRAMS)/.ready
 	OMP_NUM_THREADS=1 ROLLWRIGHT_TEST_PROGRAMS=$(abspath $(PROGRAMS)) $(BIN)/pytest tests/programs $(ARGS)
+
+# verifiers 0.4 needs the MCP SDK 2, and its older releases and OpenEnv the SDK 1. So each pair has a Python of its own,
+# which sees the packages of .venv behind its own.
+environments: .venv/verifiers+mcp/.ready .venv/verifiers-legacy+openenv/.ready
+	OMP_NUM_THREADS=1 .venv/verifiers+mcp/bin/python -m pytest -m environments \
+		tests/environments/test_verifiers.py tests/environments/test_mcp.py $(ARGS)
+	OMP_NUM_THREADS=1 .venv/verifiers-legacy+openenv/bin/python -m pytest -m environments \
+		tests/environments/test_verifiers_legacy.py tests/environments/test_openenv.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -64,6 +72,14 @@ $(BIN)/pip:
 
 .venv/triton/.ready: constraints.txt | $(BIN)/pip
 	$(INSTALL) --no-deps --upgrade --target $(@D) triton
+	touch $@
+
+.venv/verifiers+mcp/.ready .venv/verifiers-legacy+openenv/.ready: pyproject.toml constraints.txt | .venv/.dev
+	$(BIN)/python -m venv $(@D)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt \
+		--editable ".[$$(echo $(notdir $(@D)) | tr + ,)]"
 	touch $@
 
 $(SERVERS)/.ready: scripts/install_test_servers.py | .venv/.base

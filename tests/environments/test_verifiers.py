@@ -1,0 +1,134 @@
+"""Tasksets of verifiers 0.4."""
+
+import asyncio
+import json
+import os
+import sys
+
+import pytest
+
+import rollwright
+from rollwright.contracts.agents import scripted
+from rollwright.core.errors import InputError
+from tests.agents.rig import chat_of, results_of
+from tests.conftest import rows_of
+from tests.environments.rig import PACKAGES, call, own_processes, player, scripted_model, tasks_of, tiny_run
+
+pytestmark = pytest.mark.environments
+ADD = call("calculator_add", '{"a": 200, "b": 3}')
+
+
+@pytest.fixture(scope="module")
+def task():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(PACKAGES)
+        return tasks_of("sums", size=1)[0]
+
+
+async def own_runners_trace(settings, data, replies):
+    """The library's own `null` harness, as a program. It is spared only the install of its packages."""
+    from verifiers.v1.clients import ModelContext
+    from verifiers.v1.configs.client import EvalClientConfig
+    from verifiers.v1.runtimes.subprocess import SubprocessRuntime
+    from verifiers.v1.utils.loaders import load_environment, resolve_env_config
+
+    async def in_this_python(runtime, script, *_, **__):
+        await runtime.write("program.py", script.encode())
+        return [sys.executable, "program.py"]
+
+    local = {"harness": {"id": "null"}, "runtime": {"type": "subprocess"}}
+    environment = load_environment(resolve_env_config(settings | {"agent": local}))
+    task = next(each for each in environment.taskset if each.data.idx == data["idx"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SubprocessRuntime, "prepare_uv_script", in_this_python)
+        patch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+        async with scripted_model(replies) as (url, key), environment.serving():
+            patch.setenv("SCRIPTED_KEY", key)
+            context = ModelContext("policy", EvalClientConfig(base_url=url, api_key_var="SCRIPTED_KEY"))
+            episode = await environment.run_slot(environment.slots(task)[0], context)
+    assert episode.ok, (episode.errors, episode.traces[0].last_error)
+    return episode.traces[0]
+
+
+async def test_the_reward_is_that_of_the_librarys_own_runner(task):
+    settings = {"taskset": {"id": "sums", "with_tools": True}}
+    async with player(environment="verifiers:sums", options=settings) as play:
+        for replies, score in ([ADD, "It is 203."], 2.25), ([ADD, ADD, "xx"], 0.75), (["No."], 0):
+            rollout = await play(replies, task)
+            theirs = await own_runners_trace(settings, json.loads(task.columns["verifiers_task"]), replies)
+            assert rollout.error is None
+            assert rollout.episode.reward.score == theirs.reward == score
+            assert rollout.episode.reward.parts == theirs.metrics | {k: v.score for k, v in theirs.rewards.items()}
+            assert (
+                results_of(rollout) == [each.content for each in theirs.tool_messages] == ["203"] * (len(replies) - 1)
+            )
+            assert len(rollout.segments) == 1
+
+
+async def test_a_rollout_at_the_runs_limit_is_scored_by_the_rubric(task):
+    async with player(environment="verifiers:sums", options={"taskset": {"with_tools": True}}, max_turns=3) as play:
+        rollout = await play([ADD], task)
+    assert (rollout.error, rollout.finish_reason) == (None, "length")
+    assert rollout.episode.reward.parts["calls"] >= 2
+
+
+async def test_each_fault_costs_one_rollout_and_the_next_is_scored(task):
+    faults = {
+        "raise": "no such sum",
+        "nan": "finite number",
+        "hang": "agent.environment_timeout",
+        "judge": "name PRIME_API_KEY in agent.env",
+        "die": "has died",
+        "freeze": "agent.environment_timeout",
+    }
+    async with player(environment="verifiers:sums", environment_timeout=4) as play:
+        for reply, cause in faults.items():
+            rollout = await play([reply], task)
+            assert cause in rollout.error and rollout.episode.reward is None
+            assert (await play(["203"], task)).episode.reward.score == 2
+
+        async def slowly(request):
+            await asyncio.sleep(6)
+            return await scripted(chat_of(), ["203"])(request)
+
+        assert (await play(slowly, task)).episode.reward.score == 2, "the model's time is not the environment's"
+
+
+async def test_it_gets_only_the_keys_that_are_named_and_its_errors_can_be_scored(task, monkeypatch):
+    monkeypatch.setenv("FIRST_API_KEY", "first-key-for-this-test")
+    monkeypatch.setenv("SECOND_API_KEY", "second-key-for-this-test")
+    async with player(environment="verifiers:sums", env=["FIRST_API_KEY"], on_error={"RubricError": -1}) as play:
+        assert (await play(["203"], task)).episode.reward.parts["keys"] == 1
+        assert (await play(["raise"], task)).episode.reward.score == -1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"agent": {"harness": {"id": "bash"}}}, "runs what the model writes"),
+        ({"taskset": {"task": {"judges": [{"id": "reference"}]}}}, r"taskset\.task\.judges\.0\.base_url"),
+    ],
+)
+async def test_a_shell_on_the_host_and_a_hosted_judge_must_be_asked_for(options, message):
+    with pytest.raises(InputError, match=message):
+        async with player(environment="verifiers:sums", options=options):
+            pass
+
+
+@pytest.mark.parametrize(("name", "message"), [("absent", "'absent' not found"), ("old_sums", "verifiers-legacy")])
+def test_what_is_no_taskset_is_refused(name, message):
+    with pytest.raises(InputError, match=message):
+        tasks_of(name)
+
+
+def test_it_trains_and_logs_each_part_and_holds_out_other_tasks(tmp_path):
+    before, data = own_processes(), {"path": "verifiers:sums", "task_options": {"size": 4}}
+    rollwright.train(**tiny_run(tmp_path), data=data, eval={"data": "verifiers:sums", "limit": 2})
+    steps = [row for row in rows_of(tmp_path / "run/metrics.jsonl") if "reward/mean" in row]
+    assert len(steps) == 2 and any(step["reward/parts/letters"] for step in steps)
+    for step in steps:
+        assert step["reward/failures"] == 0 and step["mismatch/max_abs"] < 5e-4
+        assert step["reward/mean"] == pytest.approx(
+            0.125 * step["reward/parts/letters"] + 0.25 * step["reward/parts/calls"]
+        )
+    assert own_processes() <= before

@@ -1,0 +1,63 @@
+"""Environments of verifiers' older interface."""
+
+import json
+import signal
+
+import pytest
+
+import rollwright
+from rollwright.core.errors import InputError
+from tests.agents.rig import ADD, results_of
+from tests.conftest import rows_of
+from tests.environments.rig import player, scripted_model, tasks_of, tiny_run
+
+pytestmark = pytest.mark.environments
+
+
+async def own_runners_output(name, row, replies):
+    import verifiers as vf
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(signal, "signal", lambda *_: None)  # or the library would keep pytest's
+        async with scripted_model(replies) as (url, key):
+            patch.setenv("SCRIPTED_KEY", key)
+            client = vf.ClientConfig(api_base_url=url, api_key_var="SCRIPTED_KEY")
+            (output,) = (await vf.load_environment(name).generate([row], client, "policy"))["outputs"]
+    return output
+
+
+async def test_the_reward_is_that_of_the_librarys_own_runner():
+    task = tasks_of("old_sums", first=2)[0]
+    async with player(environment="verifiers:old_sums") as play:
+        for replies, score in ([ADD, "It is 5."], 2), ([ADD, ADD, "xx"], 0.25), (["No."], 0):
+            rollout = await play(replies, task)
+            theirs = await own_runners_output("old_sums", json.loads(task.columns["verifiers_task"]), replies)
+            assert rollout.error is None
+            assert rollout.episode.reward.score == theirs["reward"] == score
+            assert rollout.episode.reward.parts == theirs["metrics"]
+            assert results_of(rollout) == ["5"] * (len(replies) - 1) and len(rollout.segments) == 1
+
+
+async def test_limits_are_scored_and_a_reward_that_raises_is_a_failure():
+    task = tasks_of("old_sums", held_out=True)[0]
+    assert task.label == "103"
+    async with player(environment="verifiers:old_sums", max_turns=2) as play:
+        limited, raised = await play([ADD], task), await play(["raise"], task)
+    assert (limited.error, limited.finish_reason) == (None, "length")
+    assert limited.episode.reward.parts["add_calls"] == 2
+    assert "no such sum" in raised.error and raised.episode.reward is None
+
+
+async def test_a_rubric_for_groups_is_refused():
+    with pytest.raises(InputError, match="scores a whole group"):
+        async with player(environment="verifiers:old_sums", options={"by_group": True}):
+            pass
+
+
+def test_it_trains_and_logs_each_part(tmp_path):
+    rollwright.train(**tiny_run(tmp_path), data="verifiers:old_sums")
+    steps = rows_of(tmp_path / "run/metrics.jsonl")
+    assert len(steps) == 2 and any(step["reward/parts/letters"] for step in steps)
+    for step in steps:
+        assert step["mismatch/max_abs"] < 5e-4
+        assert step["reward/mean"] == pytest.approx(0.125 * step["reward/parts/letters"])
