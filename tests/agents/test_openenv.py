@@ -127,6 +127,13 @@ async def test_a_fault_of_the_server_is_a_failure_and_never_a_score(fault):
     assert fine.episode.reward.score == 2 and stand_in.sessions == 0
 
 
+async def test_a_schema_that_makes_no_sense_is_a_failure(monkeypatch):
+    monkeypatch.setitem(ACTION, "properties", {"move": {"type": "banana"}})
+    with serving(StandIn()) as url:
+        async with player(environment=url) as play:
+            assert "schema cannot be applied" in (await play(["a"])).error
+
+
 async def test_an_exception_in_a_step_can_be_given_a_score():
     with serving(StandIn()) as url:
         async with player(environment=url, on_error={"StepError": -1}) as play:

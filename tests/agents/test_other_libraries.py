@@ -32,6 +32,7 @@ def test_an_mcp_command_finds_its_script_beside_the_config(tmp_path):
         ({"agent.environment": "openenv:http://127.0.0.1:1", "agent.tools": ["t.py:f"]}, "cannot be added"),
         ({"agent.environment": "game.py:Guess", "agent.invalid_action_reward": -1}, "of OpenEnv"),
         ({"agent.tools": ["mcp:"]}, "an address or a command"),
+        ({"agent.tools": ["mcp:search --api-key made-up-1234"]}, "by a variable in agent.env"),
         ({"data": "verifiers:gsm8k", "data.system_prompt": "Be brief."}, "writes its own prompts"),
     ],
 )

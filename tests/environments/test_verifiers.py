@@ -3,8 +3,10 @@
 import asyncio
 import json
 import os
+import subprocess
 import sys
 
+import psutil
 import pytest
 
 import rollwright
@@ -119,6 +121,37 @@ async def test_a_shell_on_the_host_and_a_hosted_judge_must_be_asked_for(options,
 def test_what_is_no_taskset_is_refused(name, message):
     with pytest.raises(InputError, match=message):
         tasks_of(name)
+
+
+KILLED = """
+import asyncio, sys
+from rollwright.agents.config import AgentConfig
+from rollwright.agents.mcp_tools import McpServer
+from rollwright.agents.programs import load_program
+
+async def main():
+    config = AgentConfig(environment="verifiers:sums", options={"taskset": {"with_tools": True}})
+    await (await load_program(config)).start()
+    async with McpServer(sys.argv[1], config).connected():
+        print("ready", flush=True)
+        await asyncio.sleep(120)
+
+asyncio.run(main())
+"""
+
+
+def test_no_server_outlives_a_run_that_is_killed():
+    command = [sys.executable, "-c", KILLED, f"mcp:{sys.executable} {PACKAGES / 'adder.py'}"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"PYTHONPATH": ":".join(sys.path)}) as run:
+        try:
+            assert run.stdout.readline() == b"ready\n"
+            started = psutil.Process(run.pid).children(recursive=True)
+            names = " ".join(word for each in started for word in each.cmdline())
+        finally:
+            run.kill()
+    assert all(name in names for name in ("verifiers.server", "-m sums", "adder.py"))
+    _, left = psutil.wait_procs(started, timeout=20)
+    assert not [each for each in left if each.status() != psutil.STATUS_ZOMBIE]
 
 
 def test_it_trains_and_logs_each_part_and_holds_out_other_tasks(tmp_path):

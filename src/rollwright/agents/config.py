@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from rollwright.agents.commands import ENDPOINT_VARIABLES
 from rollwright.core.errors import InputError
+from rollwright.core.redaction import HIDDEN, masked
 from rollwright.core.section import Function, MayChange, Section
 from rollwright.data.config import VERIFIERS_PREFIX
 
@@ -137,6 +138,8 @@ class AgentConfig(Section):
                     raise ValueError("a server's address in [agent] is stored, so it may have no password or query")
             elif entry.strip() == MCP_PREFIX:
                 raise ValueError("mcp: in agent.tools must be followed by an address or a command")
+            elif entry.startswith(MCP_PREFIX) and HIDDEN in str(masked(entry.split())):
+                raise ValueError("a command in agent.tools is stored, so pass its secret by a variable in agent.env")
         return self
 
 

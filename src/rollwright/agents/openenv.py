@@ -125,9 +125,9 @@ class OpenEnvProgram(Program):
         timeout = aiohttp.ClientTimeout(total=self._config.environment_timeout)
         try:
             async with aiohttp.request("GET", f"{self._url}/schema", timeout=timeout, raise_for_status=True) as answer:
-                self._action = _without_noise((await answer.json())["action"])
-                uses_tools = (await answer.json())["action"].get("title") in _TOOL_ACTIONS
-            if uses_tools:
+                schema = {**(await answer.json())["action"]}
+            self._action = _without_noise(schema | {"properties": {**schema.get("properties", {})}})
+            if schema.get("title") in _TOOL_ACTIONS:
                 async with self._episode("step", {"type": "list_tools"}) as (_, listed):
                     self._tools = listed["tools"]
             names = [tool.name for tool in self._server_tools(None)]

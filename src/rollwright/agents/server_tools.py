@@ -6,7 +6,6 @@ from typing import Any
 
 from jsonschema import Draft202012Validator
 from referencing import Registry
-from referencing.exceptions import Unresolvable
 
 from rollwright.core.errors import CallFailed
 
@@ -38,7 +37,7 @@ class ServerTool:
 def problems_with(value: object, schema: Mapping[str, Any]) -> str:
     """Say why a value does not fit a server's schema. The empty registry keeps a `$ref` from being downloaded."""
     try:
-        errors = list(Draft202012Validator(schema, registry=Registry()).iter_errors(value))  # type: ignore[arg-type]
-    except Unresolvable as error:
-        raise CallFailed(f"The server's schema refers to one that it does not hold: {error}") from None
+        errors = list(Draft202012Validator(schema, registry=Registry()).iter_errors(value))
+    except Exception as error:  # a faulty schema can raise any kind
+        raise CallFailed(f"The server's schema cannot be applied. {type(error).__name__}: {error!s:.200}") from None
     return "; ".join(": ".join([*map(str, each.absolute_path), each.message]) for each in errors)

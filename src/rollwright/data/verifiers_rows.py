@@ -68,7 +68,7 @@ def start_module(
 
 def end_of(output: IO[bytes]) -> str:
     start = max(0, os.fstat(output.fileno()).st_size - _OUTPUT_BYTES)
-    return scrubbed(os.pread(output.fileno(), _OUTPUT_BYTES, start).decode(errors="replace").strip())
+    return str(scrubbed(os.pread(output.fileno(), _OUTPUT_BYTES, start).decode(errors="replace").strip()))
 
 
 def has_older_interface() -> bool:

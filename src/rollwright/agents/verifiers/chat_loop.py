@@ -25,7 +25,8 @@ exec(CHAT_PROGRAM_SOURCE, vars(_program))
 class ChatLoop(NullHarness):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self._http = httpx.AsyncClient(timeout=None, limits=httpx.Limits(max_connections=None), trust_env=False)
+        limits = httpx.Limits(max_connections=None)
+        self._http: Any = httpx.AsyncClient(timeout=None, limits=limits, trust_env=False)
 
     async def setup(self, runtime: Any) -> None:
         """There is nothing to install."""

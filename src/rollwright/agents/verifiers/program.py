@@ -22,7 +22,7 @@ from rollwright.data.equality import TaskColumns
 from rollwright.data.verifiers_rows import NAME_COLUMN, TASK_COLUMN, end_of, require_verifiers, start_module
 from rollwright.runtime.supervisor import ChildProcess
 
-_PROBE_SECONDS = 5.0
+_PROBE_SECONDS, _CLOSE_SECONDS = 5.0, 60.0
 
 
 class RubricError(Exception):
@@ -65,7 +65,7 @@ class VerifiersProgram(Program):
         """The environment may free what it holds elsewhere, before all its processes are killed."""
         if (server := self._server) is not None:
             try:
-                await _answers(f"{server.url}/close", self._config.environment_timeout)
+                await _answers(f"{server.url}/close", min(self._config.environment_timeout, _CLOSE_SECONDS))
             finally:
                 await self._stop(server)
 
