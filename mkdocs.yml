@@ -34,6 +34,7 @@ nav:
       - docs/debugging.md
       - docs/algorithms.md
       - docs/agents.md
+      - docs/environments.md
       - docs/async.md
       - docs/engines.md
       - docs/cluster.md
