@@ -6,6 +6,7 @@ import re
 
 import jsonschema
 import numpy as np
+import pydantic
 import pytest
 from tokenizers import AddedToken
 
@@ -144,6 +145,32 @@ def test_whatever_the_grammar_allows_is_read_as_a_call(name, end, thought, call,
         for _, arguments in parsed.calls:
             is_bare = name in ("qwen3_5_think", "glm4_7")  # such a string's length is not held
             jsonschema.validate(arguments | ({"city": ""} if is_bare else {}), SCHEMA)
+
+
+class Place(pydantic.BaseModel):
+    floor: int
+
+
+class Trip(pydantic.BaseModel):
+    to: Place
+    back: "Trip | None" = None
+
+
+@pytest.mark.parametrize(("name", "end", "thought", "call"), MODELS[2:4], ids=[each[0] for each in MODELS[2:4]])
+def test_a_bare_argument_has_the_type_that_its_ref_leads_to(name, end, thought, call):
+    chat, tools = chat_with(name, end), [tool_schema({"name": "weather", "parameters": Trip.model_json_schema()})]
+
+    def reply(**arguments):
+        written = [(key, json.dumps(value)) for key, value in arguments.items()]
+        xml = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in written)
+        glm = "".join(f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in written)
+        return thought + call.replace(XML, xml).replace(GLM, glm)
+
+    arguments = {"to": {"floor": 1}, "back": {"to": {"floor": 2}}}
+    parsed = chat.template.tool_use.parse(reply(**arguments), chat.render_messages(HELLO), tools)
+    assert parsed.calls == [("weather", arguments)]
+    allows = checker(chat, tools=tools)
+    assert (allows(reply(**arguments)), allows(reply(to={"floor": "top"})), allows(reply())) == (True, False, False)
 
 
 def test_a_model_that_does_not_think_is_not_let_to():

@@ -5,6 +5,7 @@ from typing import Any
 
 from rollwright.chat.chat import Chat
 from rollwright.chat.lark import SPACE, Lark, either, quoted
+from rollwright.chat.tool_parameters import DEFINITIONS, with_stated_types
 from rollwright.core.errors import InputError
 from rollwright.core.reasoning import GEMMA, HARMONY, MISTRAL, THINK_TAGS
 from rollwright.core.types import Schemas
@@ -125,9 +126,9 @@ def _parameters(
     lark: Lark, function: Function, tagged: Callable[[str, str], str], end: str, gap: str = ""
 ) -> Iterator[str]:
     """Yield each argument in the schema's order, for formats that write a string bare and any other value as JSON."""
-    parameters = function["parameters"]
+    parameters = with_stated_types(function["parameters"])
     _arguments(Lark({}), function)  # which refuses a malformed schema
-    definitions = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
+    definitions = {key: parameters[key] for key in DEFINITIONS if key in parameters}
     for key, given in parameters.get("properties", {}).items():
         schema = given if isinstance(given, Mapping) else {}
         if (choices := schema.get("enum")) and all(isinstance(each, str) for each in choices):

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from rollwright.chat.thinking import REASONING_FIELDS
 from rollwright.chat.tool_formats import FORMATS, GRANITE, HERMES, ToolFormat
+from rollwright.chat.tool_parameters import with_stated_types
 from rollwright.core.errors import InputError
 from rollwright.core.reasoning import THINK_TAGS, ReasoningFormat
 from rollwright.core.types import Message, Schemas
@@ -156,11 +157,17 @@ def _format_of(written: str, ends: Sequence[str]) -> ToolFormat | None:
 def _parse(text: str, template: Mapping[str, Any], before: str, tools: Schemas) -> Parsed:
     from transformers.utils.chat_parsing import parse_response  # here, so that a plugin's imports stay light
 
-    message = parse_response(text, dict(template), prefix=before, tools=[dict(tool) for tool in tools])
+    message = parse_response(text, dict(template), prefix=before, tools=[_typed(tool) for tool in tools])
     regions = _as_list(message["tool_calls"]) if message.get("tool_calls") else []
     calls = [_call(each) for region in regions for each in _as_list(region)]
     reasoning = "\n".join(str(message[name]) for name in REASONING_FIELDS if message.get(name))
     return Parsed(str(message.get("content") or "").strip(), reasoning.strip(), calls)
+
+
+def _typed(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """The parser casts a bare argument by its type, and follows no `$ref`."""
+    function = tool["function"]
+    return {**tool, "function": {**function, "parameters": with_stated_types(function.get("parameters", {}))}}
 
 
 def _as_list(value: object) -> list[Any]:
