@@ -173,6 +173,13 @@ def test_a_bare_argument_has_the_type_that_its_ref_leads_to(name, end, thought, 
     assert (allows(reply(**arguments)), allows(reply(to={"floor": "top"})), allows(reply())) == (True, False, False)
 
 
+@each_model
+def test_a_tool_without_parameters_is_called_without_arguments(name, end, thought, call):
+    allows = checker(chat_with(name, end), tools=[tool_schema({"name": "weather"})])
+    empty = call.replace(JSON, "{}").replace(XML, "").replace(GLM, "")
+    assert (allows(thought + empty), allows(thought + call)) == (True, False)
+
+
 def test_a_model_that_does_not_think_is_not_let_to():
     assert not checker(chat_with("qwen3_5_nothink", "<|im_end|>"), SCHEMA)(f"<think>hm</think>{JSON}")
 

@@ -64,7 +64,15 @@ def _calls(lark: Lark, form: str, functions: list[Function], one_call: bool) -> 
 
 
 def _arguments(lark: Lark, function: Function) -> str:
-    return _json(lark, function, {**function["parameters"], "type": "object"})
+    return _json(lark, function, _arguments_schema(function))
+
+
+def _arguments_schema(function: Function) -> dict[str, Any]:
+    """A tool that lists no parameters takes none, though its schema would let the model make some up."""
+    schema = {**function["parameters"], "type": "object"}
+    says_more = schema.keys() - {"type", "properties", "required", "title", "description", "$schema"}
+    takes_none = schema.get("properties") == {} and not schema.get("required") and not says_more
+    return schema | {"additionalProperties": False} if takes_none else schema
 
 
 def _json(lark: Lark, function: Function, schema: Mapping[str, Any]) -> str:
@@ -79,7 +87,7 @@ def _object(lark: Lark, function: Function) -> str:
 
 def _llama(lark: Lark, function: Function) -> str:
     """It is all one JSON value. A literal for its head would swallow the brace that begins a schema's object too."""
-    parameters = {**function["parameters"], "type": "object", "$id": "urn:tool"}  # the root of its $refs
+    parameters = {**_arguments_schema(function), "$id": "urn:tool"}  # the root of its $refs
     properties = {"name": {"const": function["name"]}, "parameters": parameters}
     whole = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
     return _json(lark, function, whole)
