@@ -187,4 +187,6 @@ async def test_a_bad_grammar_fails_its_own_request_alone(tokenizer, device):
     engine = tiny.make_engine(wrap_model(tiny.make_model()), device, tokenizer=tokenizer)
     with pytest.raises(InputError, match=r"cannot be held to its grammar.*missing"):
         await engine.generate(replace(json_request(0), grammar="start: missing"))
+    with pytest.raises(InputError, match=r"cannot be held to its grammar: no token can come next[^\n]*\Z"):
+        await engine.generate(replace(json_request(0), grammar='start: %json {"$ref": "#"}'))
     assert (await engine.generate(json_request(0))).finish_reason == "stop"

@@ -31,7 +31,10 @@ class Matcher:
     def require_sound(self) -> None:
         """A matcher that has failed allows only a stop token, which would pass for the end of a valid reply."""
         if self._matcher.is_error():
-            raise InputError(f"The reply cannot be held to its grammar: {self._matcher.get_error():.500}")
+            cause = self._matcher.get_error().partition("\n<state>")[0]  # the rest is a dump of the parser
+            if cause.startswith("NoExtension"):
+                cause = "no token can come next. The tokenizer cannot spell what must follow, or no value fits."
+            raise InputError(f"The reply cannot be held to its grammar: {cause:.500}")
 
 
 class Grammars:
