@@ -182,6 +182,22 @@ async def test_a_begun_reply_is_context_in_a_conversation_that_goes_on(api, sent
     assert text_of(segment, trained=True) == " five.<|im_end|>" * 3
 
 
+@each_server
+async def test_json_that_begins_with_a_name_is_not_taken_for_a_call_of_llamas(server):
+    chat, written = chat_of("llama3_1", "<|eot_id|>"), '{"name": "Ann", "age": 31}'
+    tools = [{"type": "function", "function": {"name": "add", "parameters": NUMBERS}}]
+
+    async def client(address):
+        asked = {"model": "any", "messages": HELLO, "tools": tools, "response_format": {"type": "json_object"}}
+        async with openai_client(address) as api:
+            whole = await api.chat.completions.create(**asked)
+            chunks = [each.choices[0].delta async for each in await api.chat.completions.create(**asked, stream=True)]
+        assert (whole.choices[0].message.content, whole.choices[0].message.tool_calls) == (written, None)
+        assert "".join(each.content or "" for each in chunks) == written
+
+    await against(server, streaming([written], [], chat), client, chat)
+
+
 @each_api
 async def test_a_rollouts_text_arrives_before_its_reply_has_ended(api):
     generate, seen, loop = streaming(["yes 你"], []), asyncio.Event(), asyncio.get_running_loop()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from rollwright.agents.asking import callable_tools, check_limits, grammar_for, read_ask
+from rollwright.agents.asking import callable_tools, check_limits, grammar_for, parse_reply, read_ask
 from rollwright.agents.messages import Ask, LimitReached, Refused, Reply, digest
 from rollwright.agents.session import with_ids
 from rollwright.agents.streaming import Send, generate_streaming
@@ -106,7 +106,8 @@ class Assistant:
         spoken = [token for token in generation.ids if token not in request.sampling.stop_ids]
         text = decode_as_streamed(chat.decode, spoken)
         stop = min((each for each in hidden if each in text), key=text.index, default=None)
-        whole = tool_use.parse(start.text + (text.partition(stop)[0] if stop else text), start.before, question.tools)
+        said = start.text + (text.partition(stop)[0] if stop else text)
+        whole = parse_reply(ask, tool_use, said, start.before, question.tools)
         if send is not None:
             for piece in stream.rest(whole):
                 await send(piece)
