@@ -198,6 +198,20 @@ async def test_json_that_begins_with_a_name_is_not_taken_for_a_call_of_llamas(se
     await against(server, streaming([written], [], chat), client, chat)
 
 
+@each_server
+async def test_a_begun_reply_may_come_back_as_two_messages_where_the_roles_must_alternate(server):
+    asked, chat = [], chat_of("gemma3", "<end_of_turn>")
+
+    async def client(address):
+        begun = [*HELLO, {"role": "assistant", "content": "It is"}]
+        added, _ = await ask(address, "completions", begun)
+        await ask(address, "completions", [*begun, {"role": "assistant", "content": added}, *HELLO])
+
+    rollout = await against(server, streaming([" five."], asked, chat), client, chat)
+    assert server == "serve" or len(rollout.segments) == 1
+    assert "It is five.<end_of_turn>\n<start_of_turn>user\nhello" in chat.decode(asked[-1].ids)
+
+
 @each_api
 async def test_a_rollouts_text_arrives_before_its_reply_has_ended(api):
     generate, seen, loop = streaming(["yes 你"], []), asyncio.Event(), asyncio.get_running_loop()

@@ -30,7 +30,7 @@ class Dialogue:
 
     def render(self, messages: Sequence[Message], tools: Schemas, begun: Message | None = None) -> str:
         """Return the text up to where the assistant is to write, which is after its `begun` reply if it has one."""
-        text = self.chat.render_messages(messages, tools)
+        text = self.chat.render_messages(self.chat.template.with_whole_replies(messages), tools)
         return self.chat.continued(text, begun) if begun else text
 
     def opening(self, messages: Sequence[Message], tools: Schemas, begun: Message | None = None) -> Passage:
@@ -51,8 +51,10 @@ class Dialogue:
         added, ends = messages[known:], self.chat.end_texts
         if last_token in ends and self.chat.template.markers.ends_only_the_last_turn(ends[last_token]):
             return None
+        if added[0]["role"] == "assistant" and not self.chat.template.takes_two_replies:
+            return None  # the template is given the two as one turn, which the model has ended
         marked = _marked(messages[known - 1], added[0])
-        history = [*messages[: known - 1], marked]
+        history = self.chat.template.with_whole_replies([*messages[: known - 1], marked])
         going_on = self.render([*history, *added], tools, begun)
         ending = self.chat.render_messages(history, tools, opens=False)
         if going_on.count(_MARK) != 1 or ending.count(_MARK) != 1:

@@ -46,6 +46,17 @@ class ChatTemplate:
         except Exception as error:  # a template can raise anything
             raise InputError(f"The model's chat template refuses this prompt: {error}") from error
 
+    def with_whole_replies(self, messages: Sequence[Message]) -> list[Message]:
+        """Join a begun reply and the message that goes on from it, if the template would refuse the two."""
+        whole: list[Message] = []
+        for each in messages:
+            goes_on = whole and whole[-1]["role"] == each["role"] == "assistant" and not whole[-1].get("tool_calls")
+            if goes_on and not self.takes_two_replies:
+                whole[-1] = {**each, "content": text_of(whole[-1]) + text_of(each)}
+            else:
+                whole.append(each)
+        return whole
+
     @cached_property
     def markers(self) -> TurnMarkers:
         return TurnMarkers.of(self._probe, self.reasoning)
@@ -75,6 +86,12 @@ class ChatTemplate:
         """Whether it shows a system message that is not the first message."""
         question, answer = {"role": "user", "content": "probetext"}, {"role": "assistant", "content": "probeanswer"}
         return "probesystem" in self._probe(question, answer, {"role": "system", "content": "probesystem"}, question)
+
+    @cached_property
+    def takes_two_replies(self) -> bool:
+        """Whether one message of the assistant may follow another."""
+        question, answer = {"role": "user", "content": "probetext"}, {"role": "assistant", "content": "probeanswer"}
+        return bool(self._probe(question, answer, answer, question))
 
     @cached_property
     def takes_parts(self) -> bool:

@@ -55,7 +55,7 @@ class Assistant:
         check_limits(ask)
         conversation = read_ask(ask, self.chat)
         begun, tools = conversation.begun, conversation.tools
-        messages = [*conversation.messages, *filter(None, [begun])]
+        messages = [*self.chat.template.with_whole_replies(conversation.messages), *filter(None, [begun])]
         first, content = messages[0], messages[0]["content"]
         is_text = len(messages) == 1 and first["role"] == "user" and isinstance(content, str) and not tools
         content = content if is_text else messages
