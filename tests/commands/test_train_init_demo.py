@@ -43,6 +43,7 @@ def test_flags_suffice_and_the_output_is_plain_lines(command, tmp_path, capsys):
         (["--lr", "4"], "Did you mean --optim.lr?"),
         (["--steps", "many"], "steps is 'many'"),
         (["absent.toml"], "absent.toml does not exist"),
+        (["Qwen/Qwen3-0.6B"], "If that is a model, put --model before it"),
         (["--data", "row.jsonl"], "row.jsonl does not exist. Did you mean rows.jsonl?"),
         (["--data.prompt-key", "query"], "rows.jsonl:1 has no column 'query', only 'question', 'answer'"),
         (["--data", "long.jsonl"], "long.jsonl:2 has 206 tokens, and leaves no room"),

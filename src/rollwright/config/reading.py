@@ -105,7 +105,8 @@ def explain_unknown(name: str) -> str:
 
 def _read_toml(path: Path) -> dict[str, Any]:
     if not os.path.exists(path):  # noqa: PTH110
-        raise InputError(f"The config file {path} does not exist.")
+        hint = "" if path.suffix == ".toml" else " If that is a model, put --model before it."
+        raise InputError(f"The config file {path} does not exist.{hint}")
     text = read_text(path)
     try:
         return tomllib.loads(text)
