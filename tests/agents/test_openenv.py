@@ -9,7 +9,9 @@ import pytest
 from aiohttp import web
 
 import rollwright
+from rollwright.contracts.agents import scripted
 from rollwright.core.errors import InputError, RolloutError
+from tests.agents.rig import chat_of
 from tests.conftest import rows_of
 from tests.environments.rig import player, tiny_run
 
@@ -32,7 +34,8 @@ FAULTS = {
 class StandIn:
     """Each move earns its length, and the second ends the episode. A move that names a fault causes it."""
 
-    def __init__(self, places=100):
+    def __init__(self, places=100, ping_seconds=None):
+        self.ping_seconds = ping_seconds
         self.places, self.sessions, self.opened, self.resets = places, 0, 0, []
         self.fault_of = lambda move, session: move
 
@@ -40,7 +43,7 @@ class StandIn:
         return web.json_response({"action": ACTION})
 
     async def session(self, request):
-        socket = web.WebSocketResponse()
+        socket = web.WebSocketResponse(heartbeat=self.ping_seconds)
         await socket.prepare(request)
         if self.sessions == self.places:
             await socket.send_json({"type": "error", "data": {"code": "CAPACITY_REACHED", "message": "full"}})
@@ -125,6 +128,17 @@ async def test_a_fault_of_the_server_is_a_failure_and_never_a_score(fault):
             failed, fine = await play(["a", fault]), await play(["a"])
     assert FAULTS[fault][1] in failed.error and failed.episode.reward is None
     assert fine.episode.reward.score == 2 and stand_in.sessions == 0
+
+
+async def test_the_servers_pings_are_answered_while_the_model_has_the_turn():
+    async def slowly(request):
+        await asyncio.sleep(2)
+        return await scripted(chat_of(), ["a"])(request)
+
+    with serving(StandIn(ping_seconds=1)) as url:
+        async with player(environment=url, max_turns=1) as play:
+            rollout = await play(slowly)
+    assert rollout.error is None and rollout.episode.reward.score == 1
 
 
 async def test_a_schema_that_makes_no_sense_is_a_failure(monkeypatch):

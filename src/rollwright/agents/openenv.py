@@ -54,6 +54,14 @@ class _Episode:
         self._socket, self._title, self._seconds = socket, title, seconds
         self.total, self.steps, self.is_done = 0.0, 0, False
         self.metadata: Json = {}
+        self._received: asyncio.Queue[aiohttp.WSMessage | None] = asyncio.Queue(1)
+
+    async def listen(self) -> None:
+        """aiohttp answers pings only while it is read, and uvicorn drops a client that is silent for 40 s."""
+        with contextlib.suppress(ConnectionError):
+            async for message in self._socket:
+                await self._received.put(message)
+        await self._received.put(None)
 
     async def reset(self, arguments: Json) -> Json:
         observation, _ = await self.exchange("reset", arguments)
@@ -72,11 +80,11 @@ class _Episode:
                 async with asyncio.timeout(self._seconds):
                     with contextlib.suppress(ConnectionError):  # a server says why before it closes
                         await self._socket.send_json({"type": kind, "data": data})
-                    message = await self._socket.receive()
+                    message = await self._received.get()
         except TimeoutError:
             limit = f"{self._seconds:g} s (agent.environment_timeout)"
             raise CallFailed.overran(f"{kind} of the {self._title}", limit) from None
-        if message.type not in (aiohttp.WSMsgType.TEXT, aiohttp.WSMsgType.BINARY):
+        if message is None or message.type not in (aiohttp.WSMsgType.TEXT, aiohttp.WSMsgType.BINARY):
             raise CallFailed(f"The {self._title} closed the connection during a {kind}.")
         try:
             answer = json.loads(message.data)
@@ -219,6 +227,7 @@ class OpenEnvProgram(Program):
                 raise CallFailed(f"The {self._title} cannot be reached. {type(error).__name__}: {error}") from None
             attempt.push_async_callback(_close, socket)
             episode = _Episode(socket, self._title, seconds)
+            attempt.callback(asyncio.create_task(episode.listen()).cancel)
             try:
                 observation, _ = await episode.exchange(kind, data)
             except _Full:
