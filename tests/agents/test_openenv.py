@@ -38,6 +38,7 @@ class StandIn:
         self.ping_seconds = ping_seconds
         self.places, self.sessions, self.opened, self.resets = places, 0, 0, []
         self.fault_of = lambda move, session: move
+        self.reward_of = len
 
     async def schema(self, request):
         return web.json_response({"action": ACTION})
@@ -71,7 +72,7 @@ class StandIn:
                 await socket.send_str(FAULTS[fault][0])
             else:
                 seen = {"left": left, "metadata": {"style": 0.5, "note": "text"}}
-                result = {"observation": seen, "reward": len(move), "done": not left}
+                result = {"observation": seen, "reward": self.reward_of(move), "done": not left}
                 await socket.send_json({"type": "observation", "data": result})
 
 
@@ -108,6 +109,14 @@ async def test_the_steps_rewards_are_summed_and_what_is_no_action_is_the_models_
     assert first == 'What is 2 + 3?\n\n{"left": 2}\n\nReply with your move alone: {"type": "string"}'
     assert json.loads(second) == {"left": 1} and "'move' is a required property" in third
     assert stand_in.resets == [{"level": 3}] and len(rollout.segments) == 1
+
+
+async def test_by_default_nonsense_costs_more_than_a_move():
+    with serving(stand_in := StandIn()) as url:
+        stand_in.reward_of = lambda move: -0.125
+        async with player(environment=url, max_turns=2) as play:
+            moved, nonsense = await play(["a"]), await play(["{}"])
+    assert (moved.episode.reward.score, nonsense.episode.reward.score) == (-0.25, -2)
 
 
 async def test_an_episode_that_is_cut_short_keeps_what_it_has_earned():

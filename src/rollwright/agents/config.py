@@ -43,8 +43,9 @@ class AgentConfig(Section):
     other names are refused. Unset: the agent may use any one name."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for your agent, or for your environment's constructor. For OpenEnv, those of `reset`."""
-    invalid_action_reward: float = 0.0
-    """For OpenEnv: added to the reward for each reply or call that is no valid action."""
+    invalid_action_reward: float | None = None
+    """For OpenEnv: added to the reward for each reply or call that is no valid action. Unset: -1, or 0 where the
+    environment takes tool calls."""
     on_error: dict[str, float] = Field(default_factory=dict)
     """Scores for exceptions by which an agent says that the model went wrong, by their class's name, such as
     `{JSONDecodeError = 0}`. A command that exits with an error raises `CommandFailed`. Any other is a failure, bar

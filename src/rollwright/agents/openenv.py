@@ -172,10 +172,17 @@ class OpenEnvProgram(Program):
             except LimitReached:
                 if not session.has_replies:
                     raise
-        invalid = session.counts["malformed_calls"]
+        penalty = session.counts["malformed_calls"] * self._invalid_reward
         parts = {f"metadata/{name}": each for name, each in episode.metadata.items() if isinstance(each, int | float)}
         parts |= {"environment": episode.total, "steps": episode.steps, "done": float(episode.is_done)}
-        return Ending(parts | {"score": episode.total + invalid * self._config.invalid_action_reward})
+        return Ending(parts | {"score": episode.total + penalty})
+
+    @property
+    def _invalid_reward(self) -> float:
+        """Nonsense must not be a way to dodge a step's charge. With tools, a charge would favour calling none."""
+        if self._config.invalid_action_reward is not None:
+            return self._config.invalid_action_reward
+        return 0.0 if self._tools else -1.0
 
     async def _take_turns(self, session: Session, messages: list[Any], episode: _Episode) -> None:
         while not episode.is_done:
