@@ -119,6 +119,15 @@ async def test_by_default_nonsense_costs_more_than_a_move():
     assert (moved.episode.reward.score, nonsense.episode.reward.score) == (-0.25, -2)
 
 
+@pytest.mark.parametrize(("move_reward", "score"), [(-0.125, -0.5), (1, 1)])
+async def test_using_up_the_tokens_does_not_dodge_the_charges_of_later_turns(move_reward, score):
+    with serving(stand_in := StandIn()) as url:
+        stand_in.reward_of = lambda move: move_reward
+        async with player(environment=url, max_turns=4) as play:
+            rollout = await play(["x " * 10_000])
+    assert rollout.episode.counts["turns"] == 1 and rollout.episode.reward.score == score
+
+
 async def test_an_episode_that_is_cut_short_keeps_what_it_has_earned():
     with serving(StandIn()) as url:
         async with player(environment=url, max_turns=1) as play:

@@ -53,6 +53,7 @@ class _Episode:
     def __init__(self, socket: aiohttp.ClientWebSocketResponse, title: str, seconds: float) -> None:
         self._socket, self._title, self._seconds = socket, title, seconds
         self.total, self.steps, self.is_done = 0.0, 0, False
+        self.last_turn_reward = 0.0
         self.metadata: Json = {}
         self._received: asyncio.Queue[aiohttp.WSMessage | None] = asyncio.Queue(1)
 
@@ -70,6 +71,7 @@ class _Episode:
     async def step(self, action: Json) -> Json:
         observation, reward = await self.exchange("step", action)
         self.total += reward
+        self.last_turn_reward = reward
         self.steps += 1
         return observation
 
@@ -156,6 +158,7 @@ class OpenEnvProgram(Program):
     async def __call__(self, prompt: Prompt, policy: Policy, session: Session) -> Ending:
         given = {name: value for name, value in (prompt.columns.get("reset") or {}).items() if value is not None}
         messages = prompt.messages
+        opening = len(messages)
         async with self._episode("reset", self._config.options | given) as (episode, observation):
             if episode.is_done:
                 raise CallFailed(f"The {self._title} ended the episode at its reset.")
@@ -173,6 +176,9 @@ class OpenEnvProgram(Program):
                 if not session.has_replies:
                     raise
         penalty = session.counts["malformed_calls"] * self._invalid_reward
+        if not self._tools and not episode.is_done:  # or using up the tokens would dodge the later turns' charges
+            turns_left = self._config.max_turns - sum(each["role"] == "assistant" for each in messages[opening:])
+            penalty += turns_left * min(episode.last_turn_reward, 0.0)
         parts = {f"metadata/{name}": each for name, each in episode.metadata.items() if isinstance(each, int | float)}
         parts |= {"environment": episode.total, "steps": episode.steps, "done": float(episode.is_done)}
         return Ending(parts | {"score": episode.total + penalty})
@@ -191,6 +197,7 @@ class OpenEnvProgram(Program):
                 shown = self._shown(await episode.step(_read_action(reply.content, self._action)))
             except _InvalidAction as problem:
                 session.counts["malformed_calls"] += 1
+                episode.last_turn_reward = self._invalid_reward
                 shown = shortened(f"That is no action: {problem}", self._config.max_result_chars)
             messages += [reply.message, {"role": "user", "content": shown}]
 
