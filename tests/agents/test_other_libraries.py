@@ -16,6 +16,12 @@ def test_a_verifiers_path_brings_its_agent_and_its_reward():
     assert config.agent.options == {"size": 3} and config.agent_must_reward
 
 
+def test_the_environment_gets_its_task_options_also_when_it_is_named_twice():
+    data = {"path": "verifiers:gsm8k", "task_options": {"size": 3}}
+    config = read_config({"model": "m", "data": data, "agent": {"environment": "verifiers:gsm8k"}}, {})
+    assert config.agent.options == {"size": 3}
+
+
 def test_an_mcp_command_finds_its_script_beside_the_config(tmp_path):
     (tmp_path / "server.py").touch()
     (tmp_path / "config.toml").write_text('agent.tools = ["mcp:python server.py", "mcp:http://127.0.0.1:1/mcp"]')

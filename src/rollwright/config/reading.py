@@ -143,8 +143,9 @@ def _with_defaults(settings: Flat) -> Flat:
         settings = {
             name: value for name, value in settings.items() if name not in known or not _ONLY_FOR_RL.match(name)
         }
-    has_own_agent = any(settings.get(f"agent.{kind}") for kind in ("name", "command", "environment"))
-    if has_prefix(source := settings.get("data.path"), VERIFIERS_PREFIX) and not (is_supervised or has_own_agent):
+    source = settings.get("data.path")
+    agents = filter(None, (settings.get(f"agent.{kind}") for kind in ("name", "command", "environment")))
+    if has_prefix(source, VERIFIERS_PREFIX) and not is_supervised and all(each == source for each in agents):
         settings = {"agent.environment": source, "agent.options": settings.get("data.task_options", {})} | settings
     wants_lora = settings.get("model.quantize") or any(name.startswith("lora.") for name in settings)
     if wants_lora and settings.get("lora.rank", DEFAULT_RANK) is not None:
