@@ -48,6 +48,13 @@ async def test_limits_are_scored_and_a_reward_that_raises_is_a_failure():
     assert "no such sum" in raised.error and raised.episode.reward is None
 
 
+async def test_an_empty_reply_is_scored_though_the_rubric_finds_no_message_to_read():
+    task = tasks_of("old_sums")[0]
+    async with player(environment="verifiers:old_sums") as play:
+        rollout = await play([""], task)
+    assert rollout.error is None and rollout.episode.reward.score == 0
+
+
 async def test_a_rubric_for_groups_is_refused():
     with pytest.raises(InputError, match="scores a whole group"):
         async with player(environment="verifiers:old_sums", options={"by_group": True}):

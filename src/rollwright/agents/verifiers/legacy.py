@@ -41,7 +41,8 @@ async def playing(name: str, options: Mapping[str, Any]) -> AsyncIterator[Callab
         output = await environment.run_rollout(task, client, "policy", {})
         if (error := output.get("error")) and error["error"] not in _MODELS_FAULT:
             return Outcome(error=error["error_chain_repr"])
-        if raised:
+        # The library drops an empty reply, and a function that reads the last message then has none.
+        if raised and not (error and not output["completion"]):
             return Outcome(error=raised[0], in_rubric=True)
         return Outcome(output["reward"], dict(output["metrics"] or {}))
 
