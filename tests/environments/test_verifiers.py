@@ -96,6 +96,12 @@ async def test_each_fault_costs_one_rollout_and_the_next_is_scored(task):
         assert (await play(slowly, task)).episode.reward.score == 2, "the model's time is not the environment's"
 
 
+async def test_rollouts_do_not_go_through_the_users_proxy(task, dead_proxy):
+    async with player(environment="verifiers:sums", options={"taskset": {"with_tools": True}}) as play:
+        rollout = await play([ADD, "203"], task)
+    assert rollout.error is None and results_of(rollout) == ["203"]
+
+
 async def test_it_gets_only_the_keys_that_are_named_and_its_errors_can_be_scored(task, monkeypatch):
     monkeypatch.setenv("FIRST_API_KEY", "first-key-for-this-test")
     monkeypatch.setenv("SECOND_API_KEY", "second-key-for-this-test")

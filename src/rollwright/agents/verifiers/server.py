@@ -44,6 +44,10 @@ class Server:
         self._cleanup = AsyncExitStack()
 
     async def load(self, name: str, options: Mapping[str, Any]) -> None:
+        # The library's clients follow HTTP_PROXY, also for their calls to this machine.
+        direct = filter(None, (os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1", "localhost"))
+        if "*" not in (hosts := list(direct)):
+            os.environ.update(dict.fromkeys(("NO_PROXY", "no_proxy"), ",".join(hosts)))
         if "PRIME_API_KEY" not in os.environ:  # the library would find an address and a key in the user's home
             os.environ.update(dict.fromkeys(("PRIME_INFERENCE_URL", "PRIME_API_BASE_URL"), f"{self._url}/hosted"))
         if has_older_interface():
