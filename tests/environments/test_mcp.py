@@ -42,6 +42,12 @@ async def test_a_death_costs_the_rollout_and_a_late_tool_is_counted():
     assert late.error is None and late.episode.counts["tool_timeouts"] == 1
 
 
+async def test_a_server_on_this_machine_is_not_reached_through_the_users_proxy(dead_proxy):
+    with serving("adder.py") as (url, _):
+        async with player(tools=[f"mcp:{url}/mcp"]) as play:
+            assert results_of(await play([ADD, "Done."])) == ["5 is sum 1"]
+
+
 async def test_a_server_is_reached_by_its_address_until_it_dies():
     with serving("adder.py") as (url, process):
 

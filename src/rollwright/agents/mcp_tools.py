@@ -6,9 +6,10 @@ import shlex
 import sys
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import IO, Any
+from urllib.parse import urlsplit
 
 from rollwright.agents.config import MCP_PREFIX, AgentConfig
 from rollwright.agents.server_tools import ServerTool, ToolFailed
@@ -60,14 +61,20 @@ class McpServer:
                 await uncancellable(_wind_up(holder, _CLOSE_SECONDS if opened.done() else 0))
 
     async def _hold(self, opened: asyncio.Future[Any], closing: asyncio.Event, printed: IO[str]) -> None:
+        from httpx2 import AsyncClient
         from mcp import Client, StdioServerParameters, stdio_client
+        from mcp.client.streamable_http import streamable_http_client
 
         server: Any = self._target
         if not server.startswith(("http://", "https://")):
             words = ["-P", supervised.__file__, str(os.getpid()), *shlex.split(server)]
             command = StdioServerParameters(command=sys.executable, args=words, env=self._config.variables())
             server = stdio_client(command, errlog=printed)
-        async with Client(server) as client:
+        async with AsyncExitStack() as cleanup:
+            if isinstance(server, str) and urlsplit(server).hostname in ("127.0.0.1", "::1", "localhost"):
+                direct = AsyncClient(trust_env=False, timeout=None, follow_redirects=True)  # past any proxy
+                server = streamable_http_client(server, http_client=await cleanup.enter_async_context(direct))
+            client = await cleanup.enter_async_context(Client(server))
             tools, cursor = [], None
             for _ in range(_MAX_PAGES):
                 page = await client.list_tools(cursor=cursor)
