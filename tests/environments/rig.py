@@ -17,7 +17,7 @@ from rollwright.agents.runner import AgentRunner
 from rollwright.agents.session import Session
 from rollwright.chat.dialogue import Dialogue
 from rollwright.contracts.agents import scripted
-from rollwright.core.types import Attempt, Sampling
+from rollwright.core.types import Attempt, Generation, Sampling
 from rollwright.data.config import Reading
 from rollwright.data.prompts import load_prompts
 from rollwright.runtime.supervisor import ChildProcess
@@ -36,6 +36,20 @@ def tasks_of(name, *, held_out=False, **options):
 
 def attempt_at(prompt):
     return Attempt("0.0", prompt, Sampling(10_000, stop_ids=chat_of().stop_ids), 0)
+
+
+def running_out_slowly(reply):
+    """Make an engine that gives one reply, and then takes 1.5 s to find that it cannot go on."""
+    calls = []
+
+    async def generate(request):
+        calls.append(request)
+        if len(calls) == 1:
+            return await scripted(chat_of(), [reply])(request)
+        await asyncio.sleep(1.5 if len(calls) == 2 else 0)
+        return Generation([], [], [], "length")
+
+    return generate
 
 
 def own_processes():

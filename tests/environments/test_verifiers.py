@@ -14,7 +14,16 @@ from rollwright.contracts.agents import scripted
 from rollwright.core.errors import InputError
 from tests.agents.rig import chat_of, results_of
 from tests.conftest import rows_of
-from tests.environments.rig import PACKAGES, call, own_processes, player, scripted_model, tasks_of, tiny_run
+from tests.environments.rig import (
+    PACKAGES,
+    call,
+    own_processes,
+    player,
+    running_out_slowly,
+    scripted_model,
+    tasks_of,
+    tiny_run,
+)
 
 pytestmark = pytest.mark.environments
 ADD = call("calculator_add", '{"a": 200, "b": 3}')
@@ -72,6 +81,13 @@ async def test_a_rollout_at_the_runs_limit_is_scored_by_the_rubric(task):
         rollout = await play([ADD], task)
     assert (rollout.error, rollout.finish_reason) == (None, "length")
     assert rollout.episode.reward.parts["calls"] >= 2
+
+
+async def test_a_limit_is_scored_also_once_the_endpoint_has_sent_its_status(task, monkeypatch):
+    monkeypatch.setattr("rollwright.agents.endpoint.answering.KEEP_ALIVE_SECONDS", 0.5)
+    async with player(environment="verifiers:sums", options={"taskset": {"with_tools": True}}) as play:
+        rollout = await play(running_out_slowly(ADD), task)
+    assert (rollout.error, rollout.finish_reason) == (None, "length")
 
 
 async def test_each_fault_costs_one_rollout_and_the_next_is_scored(task):

@@ -9,7 +9,7 @@ import rollwright
 from rollwright.core.errors import InputError
 from tests.agents.rig import ADD, results_of
 from tests.conftest import rows_of
-from tests.environments.rig import player, scripted_model, tasks_of, tiny_run
+from tests.environments.rig import player, running_out_slowly, scripted_model, tasks_of, tiny_run
 
 pytestmark = pytest.mark.environments
 
@@ -46,6 +46,14 @@ async def test_limits_are_scored_and_a_reward_that_raises_is_a_failure():
     assert (limited.error, limited.finish_reason) == (None, "length")
     assert limited.episode.reward.parts["add_calls"] == 2
     assert "no such sum" in raised.error and raised.episode.reward is None
+
+
+async def test_a_limit_is_scored_also_once_the_endpoint_has_sent_its_status(monkeypatch):
+    monkeypatch.setattr("rollwright.agents.endpoint.answering.KEEP_ALIVE_SECONDS", 0.5)
+    task = tasks_of("old_sums")[0]
+    async with player(environment="verifiers:old_sums") as play:
+        rollout = await play(running_out_slowly(ADD), task)
+    assert (rollout.error, rollout.finish_reason) == (None, "length")
 
 
 async def test_an_empty_reply_is_scored_though_the_rubric_finds_no_message_to_read():

@@ -24,6 +24,7 @@ _HOSTED = (
     "This is a call to one of Prime Intellect's hosted services, which the config does not ask for. To allow it, name "
     "PRIME_API_KEY in agent.env."
 )
+_ERROR_EVENT = b"event: error\ndata: "
 _CONTEXT_FULL = {"code": "context_length_exceeded", "message": "This model's maximum context length is reached."}
 
 
@@ -84,15 +85,24 @@ class Server:
         slot = self._slots[int(request.match_info["slot"])]
         url = f"{slot.base_url}/{request.match_info['route']}"
         headers = {"x-api-key": slot.api_key, "content-type": "application/json"}
+
+        async def ask() -> tuple[aiohttp.ClientResponse, bytes]:
+            async with self._http.request(request.method, url, data=await request.read(), headers=headers) as answer:
+                return answer, await answer.read()
+
         slot.calls += 1
         try:
-            async with self._http.request(request.method, url, data=await request.read(), headers=headers) as answer:
-                body = await answer.read()
+            answer, body = await ask()
+        except aiohttp.ClientPayloadError:  # the endpoint cuts off a slow answer that fails, and expects a retry
+            answer, body = await ask()
         finally:
             slot.calls -= 1
-        if answer.status == 400 and (b'"rollout_limit"' in body or b'"context_length_exceeded"' in body):
+        status, content_type = answer.status, answer.content_type
+        if _ERROR_EVENT in body:  # a slow stream has sent its status by the time that it fails
+            status, content_type, body = 400, "application/json", body.rpartition(_ERROR_EVENT)[2]
+        if status == 400 and (b'"rollout_limit"' in body or b'"context_length_exceeded"' in body):
             return web.json_response({"error": _CONTEXT_FULL}, status=400)
-        return web.Response(body=body, status=answer.status, content_type=answer.content_type)
+        return web.Response(body=body, status=status, content_type=content_type)
 
     async def hosted(self, request: web.Request) -> web.Response:
         return web.json_response({"error": {"message": _HOSTED}, "detail": _HOSTED}, status=400)
