@@ -139,6 +139,20 @@ async def test_a_shell_on_the_host_and_a_hosted_judge_must_be_asked_for(options,
             pass
 
 
+def test_naming_this_machine_as_the_runtime_gives_the_model_no_shell():
+    from verifiers.v1.utils.loaders import resolve_env_config
+
+    from rollwright.agents.verifiers.tasksets import _on_this_machine
+
+    def harness_of(**given):
+        given["runtime"] = {"type": "subprocess"}
+        agent = resolve_env_config({"taskset": {"id": "sums"}, "agent": given}).agent
+        return getattr(_on_this_machine("sums", "agent", agent, given).harness, "id", None)
+
+    assert harness_of() == "rollwright_chat_loop"
+    assert harness_of(harness={"id": "bash"}) == "bash"
+
+
 @pytest.mark.parametrize(("name", "message"), [("absent", "'absent' not found"), ("old_sums", "verifiers-legacy")])
 def test_what_is_no_taskset_is_refused(name, message):
     with pytest.raises(InputError, match=message):

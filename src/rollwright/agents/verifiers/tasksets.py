@@ -50,11 +50,15 @@ async def playing(name: str, options: Mapping[str, Any]) -> AsyncIterator[Callab
 
 def _on_this_machine(name: str, role: str, agent: Any, given: Mapping[str, Any]) -> Any:
     """Replace the library's defaults, which are a hosted sandbox and a harness that gives the model a shell."""
-    if "runtime" in given or not isinstance(agent.runtime, PrimeConfig | SubprocessConfig):
-        return agent
     harness = default_harness_id(name) if agent.harness is None else agent.harness.id
-    changes = {"runtime": SubprocessConfig()}
-    if harness == "null" or (harness == "bash" and agent.harness is None):
+    has_unasked_shell = harness == "bash" and agent.harness is None
+    is_local = isinstance(agent.runtime, SubprocessConfig)
+    if "runtime" in given and not (is_local and has_unasked_shell):
+        return agent
+    if not is_local and not isinstance(agent.runtime, PrimeConfig):
+        return agent
+    changes = {"runtime": agent.runtime if is_local else SubprocessConfig()}
+    if harness == "null" or has_unasked_shell:
         kept = agent.harness.model_dump() if agent.harness else {}
         changes["harness"] = chat_loop.NullHarnessConfig(**kept | {"id": _CHAT_LOOP})
     elif harness_class(harness).EXECUTES_CODE:
