@@ -21,6 +21,7 @@ from rollwright.viewer.access import Access
 from tests import tiny
 from tests.agents import rig
 from tests.conftest import rows_of, small_run
+from tests.contracts.test_plugins import Plain
 from tests.viewer.rig import add_step, append, begin, evaluate, rollout, supervised, viewing, written
 
 pytestmark = pytest.mark.browser
@@ -540,7 +541,8 @@ def test_a_real_run_is_followed_while_it_trains_and_after_it_is_resumed(page, ru
         return expect(page.locator(selector).first)
 
     page.clock.install()
-    settings = run_settings | {"callbacks": {"on_step": [hold]}}
+    # An engine with weights of its own is sent them at a resume, which leaves spans.
+    settings = run_settings | {"callbacks": {"on_step": [hold]}, "engine": {"kind": Plain}}
     with ThreadPoolExecutor(1) as thread:
         training = thread.submit(rollwright.train, settings)
         training.add_done_callback(lambda _: has_stepped.set())
@@ -566,7 +568,7 @@ def test_a_real_run_is_followed_while_it_trains_and_after_it_is_resumed(page, ru
             expect(page.locator("h2").first).to_have_text("12 groups drawn by step 3, and each is accounted for")
             expect(page.locator(".tile")).to_have_count(12)
             # The resume's own start is in the trace, and does not stretch the step that it went on from.
-            assert read_step(result.out, 2)[-1].name == "probe"
+            assert read_step(result.out, 2) != read_step(result.out, 2, with_resumes=False)
             assert viewer.ask("timeline", step=2) == timeline
 
 
