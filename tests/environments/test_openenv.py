@@ -34,7 +34,8 @@ async def test_the_reward_is_that_of_the_librarys_own_client(walk):
         rollouts = await asyncio.gather(*(play(["y", "z", '{"move": "x"}', "x"], prompt) for _ in range(5)))
     theirs = await own_clients_reward(walk, [{"move": each} for each in "yxx"], distance=1)
     for rollout in rollouts:
-        assert rollout.episode.reward.score == theirs == 0.5
+        assert rollout.episode.reward.parts["environment"] == theirs == 0.5
+        assert rollout.episode.reward.score == theirs - 1  # for "z", which the server never saw
         assert rollout.episode.counts["malformed_calls"] == 1 and len(rollout.segments) == 1
 
 
