@@ -76,6 +76,7 @@ ARGUMENTS = {
     "aria": {"vision_config": {"image_size": 490, "patch_size": 14}},
     "bamba": {"num_hidden_layers": 4, "attn_layer_indices": [1]},
     "chameleon": {"vocabulary_map": {"<image>": 500}},
+    "dory": {"initializer_range": 0.1},  # it divides scales by this, and its own forward would not repeat to 5e-4
     "emu3": {"vocabulary_map": {"<image>": 500, "<|extra_200|>": 501}},
     "cohere_compass": {"text_config": _COMPASS},
     "cohere_compass_text": _COMPASS,
