@@ -57,13 +57,14 @@ class Logs:
     def __init__(self, args: argparse.Namespace) -> None:
         self._args, self._began, self.tokens = args, 0.0, 0
 
-    def begin_step(self, *_: Any, **__: Any) -> None:
-        (self._args.out / "run.json").touch()
+    def begin_step(self, _: Any, state: Any, __: Any, **kwargs: Any) -> None:
+        self._append("trace.json", {"step": state.global_step, "ts": time.time() * 1e6})
         self._began = time.perf_counter()
 
     def end_step(self, _: Any, state: Any, __: Any, model: Any, **kwargs: Any) -> None:
         seconds, args = time.perf_counter() - self._began, self._args
-        self._append("metrics", {"step": state.global_step, "time/step": seconds, "tokens/generated": self.tokens})
+        row = {"step": state.global_step, "time/step": seconds, "tokens/generated": self.tokens}
+        self._append("metrics.jsonl", row)
         args.seconds -= seconds
         if state.global_step % args.every == 0 or args.seconds <= 0:
             self._evaluate(state.global_step, model)
@@ -77,10 +78,10 @@ class Logs:
             AutoTokenizer.from_pretrained(model.name_or_path).save_pretrained(folder)
             flags = ["--json", "--model", folder, "--model.dtype", "float32"]
             row = subprocess.check_output([self._args.python, "-m", "rollwright", "eval", self._args.config, *flags])
-        self._append("eval", json.loads(row) | {"step": step})
+        self._append("eval.jsonl", json.loads(row) | {"step": step})
 
     def _append(self, log: str, row: dict[str, Any]) -> None:
-        with (self._args.out / f"{log}.jsonl").open("a", encoding="utf-8") as file:
+        with (self._args.out / log).open("a", encoding="utf-8") as file:
             print(json.dumps(row), file=file)
 
 

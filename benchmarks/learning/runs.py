@@ -32,9 +32,13 @@ class Curve:
     points: list[Point]
 
     @classmethod
-    def of_logs(cls, out: Path, start_up: float) -> Self:
+    def of_logs(cls, out: Path, began: float) -> Self:
+        """The start-up lasts from the time `began` until the trace's first span."""
+        ready = next((event["ts"] / 1e6 for event in read_rows(out / "trace.json") if "ts" in event), None)
+        if ready is None:
+            return cls([])
         evaluations, steps = (list(read_rows(out / f"{log}.jsonl")) for log in ("eval", "metrics"))
-        seconds = list(accumulate((row["time/step"] for row in steps), initial=start_up))
+        seconds = list(accumulate((row["time/step"] for row in steps), initial=ready - began))
         tokens = list(accumulate((row["tokens/generated"] for row in steps), initial=0))
         return cls([Point(at := row["step"], seconds[at], tokens[at], row["accuracy"]) for row in evaluations])
 
@@ -56,18 +60,16 @@ def run_once(
     out.mkdir(parents=True)
     print(f"Running {out}", flush=True)
     with log.open("w") as file:
-        began, start_up, curve, status = time.monotonic(), 0.0, Curve([]), None
+        began, curve, status = time.time(), Curve([]), None
         environment = os.environ | _NO_TELEMETRY | dict(variables or {})
         child = ChildProcess(
             [*map(str, command), "--out", str(out)], stdout=file, stderr=file, env=environment, cwd=out.parent
         )
         try:
             while status is None and not (curve.points and is_enough(curve)):
-                time.sleep(0.5 if start_up else 0.1)
+                time.sleep(0.5)
                 status = child.poll()
-                if not start_up and (out / "run.json").exists():
-                    start_up = time.monotonic() - began
-                curve = Curve.of_logs(out, start_up)
+                curve = Curve.of_logs(out, began)
         finally:
             child.kill()
     if status:
