@@ -15,6 +15,7 @@ from rollwright.viewer.run import Run, open_runs
 from rollwright.viewer.tokens import token_texts
 from tests import tiny
 from tests.agents.rig import byte_tokenizer
+from tests.runs.test_collapse import CONFIG as COLLAPSE_CONFIG
 from tests.viewer.rig import add_step, append, begin, rollout, supervised, viewing, written
 
 
@@ -91,6 +92,19 @@ def test_warnings_come_from_the_latest_steps(tmp_path):
             add_step(run, step, {"response/truncated": float(step <= 5)})
             if step == 5:
                 assert "rollout.max_new_tokens" in viewer.ask("runs")[0]["warnings"][0]["text"]
+        assert viewer.ask("runs")[0]["warnings"] == []
+
+
+def test_a_collapse_is_shown_until_a_resume_changes_the_settings(tmp_path):
+    with viewing(run := begin(tmp_path / "run", **COLLAPSE_CONFIG)) as viewer:
+        for step in range(1, 16):
+            if step == 11:
+                assert viewer.ask("runs")[0]["warnings"] == []
+            add_step(run, step, {"reward/mean": 0.7 if step <= 10 else 0.1, "reward/std": 0.4})
+        (warning,) = viewer.ask("runs")[0]["warnings"]
+        assert "collapsed: the mean reward fell from 0.7 around step 3 to 0.1" in warning["text"]
+        record = json.loads((run / "run.json").read_text())
+        (run / "run.json").write_text(json.dumps(record | {"last_change": 10}))
         assert viewer.ask("runs")[0]["warnings"] == []
 
 

@@ -11,13 +11,17 @@ import numpy as np
 
 WINDOW = 5
 """A step's reward is too noisy to judge by, so that of so many steps is averaged."""
-COLUMNS = ("step", "reward/mean", "reward/std", "accuracy", "response/commonest")
-"""All that is read of a row of metrics.jsonl."""
+_COLUMNS = ("step", "reward/mean", "reward/std", "accuracy", "response/commonest")
 _SAME = 0.95
 
 AFTER_A_COLLAPSE = "Start again with --fresh and a lower optim.lr. If the run kept a best model, that is in its best/."
 
 Rows = Sequence[Mapping[str, Any]]
+
+
+def collapse_columns(row: Mapping[str, Any]) -> dict[str, float]:
+    """Keep of a row of metrics.jsonl only what is read here, so that all the rows of a long run can be held."""
+    return {name: row[name] for name in _COLUMNS if row.get(name) is not None}
 
 
 def find_collapse(metrics: Rows, evaluations: Rows, config: Mapping[str, Any]) -> str | None:
@@ -46,10 +50,12 @@ def training_score(metrics: Rows) -> dict[str, float] | None:
 
 
 def _one_response(metrics: Rows) -> str | None:
-    shares = [row.get("response/commonest", 0.0) for row in metrics]
-    if len(shares) <= WINDOW or shares[0] >= _SAME or (share := fmean(shares[-WINDOW:])) < _SAME:
+    if len(metrics) <= WINDOW or metrics[0].get("response/commonest", 0.0) >= _SAME:
         return None
     recent = metrics[-WINDOW:]
+    share = fmean(row.get("response/commonest", 0.0) for row in recent)
+    if share < _SAME:
+        return None
     if "accuracy" in recent[-1]:
         is_right_for_all = _mean(recent, "accuracy") >= _SAME
     else:  # the reward has risen, and hardly depends on the prompt

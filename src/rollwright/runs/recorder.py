@@ -13,7 +13,7 @@ from rollwright.core.types import Group, Reward, RolloutBatch
 from rollwright.runs.advice import MIN_STEPS, advise, constant_parts
 from rollwright.runs.baseline import change_since_first
 from rollwright.runs.callbacks import Callbacks
-from rollwright.runs.collapse import COLUMNS, WINDOW, find_collapse
+from rollwright.runs.collapse import WINDOW, collapse_columns, find_collapse
 from rollwright.runs.config import LogConfig, is_due
 from rollwright.runs.folder import RunFolder
 from rollwright.runs.jsonl import numbers_in
@@ -70,7 +70,7 @@ class Recorder:
         config, out = self._config, self._folder.path
         self._stored_config, self._step = stored_config, resumed_step or 0
         self._thinking_advice = thinking_advice
-        self.curve = list(map(_on_curve, self._folder.since_last_change(self._folder.logs.read("metrics"))))
+        self.curve = list(map(collapse_columns, self._folder.since_last_change(self._folder.logs.read("metrics"))))
         self._evaluated = self._folder.since_last_change(self._folder.logs.read("eval"))
         first_step = 0 if resumed_step is None else resumed_step + 1
         if config.trace or self._trace.path.exists():
@@ -175,7 +175,7 @@ class Recorder:
     def _advise(self, metrics: Metrics, groups: Sequence[Group]) -> None:
         """Warn of what the latest steps show to be wrong, once for each topic."""
         self._recent.append(metrics)
-        self.curve.append(_on_curve(metrics))
+        self.curve.append(collapse_columns(metrics))
         advice = self._collapse() | advise(list(self._recent), self._stored_config, self._thinking_advice)
         if len(self._recent) <= MIN_STEPS:  # the reward's parts are judged on the first steps
             self._first_rewards += [each.reward for group in groups for each in group.rollouts if each.reward]
@@ -200,10 +200,6 @@ class Recorder:
     def _write_spans(self) -> None:
         if self.spans is not None and self._step is not None:
             self._trace.write(self._step, self.spans.drain())
-
-
-def _on_curve(row: Mapping[str, Any]) -> Metrics:
-    return {name: row[name] for name in COLUMNS if row.get(name) is not None}
 
 
 def warn_of_failures(groups: Sequence[Group]) -> None:

@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
-from rollwright.runs.jsonl import Row, numbers_in, read_rows
+from rollwright.runs.jsonl import Row, last_rows, numbers_in, read_rows
 from rollwright.viewer.run import Run
 
 POINTS = 1000
+_LAST_LINES = 5
+"""So many lines are read to find the last step, since the very last may be damaged."""
 _KEEPS_LARGEST = re.compile(r"max|peak|^mismatch/k3_kl$|^groups/(drawn|trained|filtered|failed|expired)$")
 """A mean would hide the spike that one looks for in these, or blur a running total."""
 
@@ -18,8 +20,10 @@ def read_curves(run: Run) -> dict[str, Any]:
     held_out = defaultdict(list)
     for row in read_rows(run.file("eval.jsonl")):
         held_out[str(row.get("dataset"))].append(row)
+    metrics = run.file("metrics.jsonl")
+    steps = max((row["step"] for row in last_rows(metrics, _LAST_LINES)), default=0)
     return {
-        "train": _downsample(read_rows(run.file("metrics.jsonl")), run.status()["step"]),
+        "train": _downsample(read_rows(metrics), steps),
         "held_out": {name: _downsample(rows, len(rows)) | {"latest": rows[-1]} for name, rows in held_out.items()},
     }
 

@@ -1,5 +1,6 @@
 """Read one run folder for the viewer. Nothing outside it is read, and no file in it has to be there."""
 
+import functools
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ from rollwright.core.errors import InputError
 from rollwright.runs import advice, collapse, lock
 from rollwright.runs.files import read_versioned
 from rollwright.runs.folder import RunFolder
-from rollwright.runs.jsonl import last_rows
+from rollwright.runs.jsonl import last_rows, read_rows
 from rollwright.runs.logs import KINDS, ROLLOUT_FILE
 
 
@@ -37,10 +38,14 @@ class Run:
     def status(self) -> dict[str, Any]:
         """Describe the run for the head of the page, which polls this and reads the rest when `stamp` changes."""
         # The stamp comes first, so that what is written meanwhile is not taken as seen.
-        stamp = str([self._stat(name) for name in ("run.json", "metrics.jsonl", "eval.jsonl", "trace.json")])
+        results = tuple(self._stat(name) for name in ("run.json", "metrics.jsonl", "eval.jsonl"))
+        stamp = str([*results, self._stat("trace.json")])
         config = self.record().get("config", {})
         recent = last_rows(self.file("metrics.jsonl"), collapse.WINDOW)
         latest = recent[-1] if recent else {}
+        warnings = advice.advise(recent, config)
+        if notice := _find_collapse(self, results):
+            warnings = {"collapse": notice, **warnings}
         last_heartbeat, _ = self._stat(lock.HOLDER_FILE)
         return {
             "name": self.name,
@@ -50,7 +55,7 @@ class Run:
             "steps": config.get("steps"),
             "training": time.time() - last_heartbeat < 6 * lock.HEARTBEAT_SECONDS,
             "rollouts_every": config.get("log", {}).get("rollouts_every"),
-            "warnings": [{"topic": topic, "text": text} for topic, text in advice.advise(recent, config).items()],
+            "warnings": [{"topic": topic, "text": text} for topic, text in warnings.items()],
             "latest": latest,
             "stamp": stamp,
         }
@@ -71,6 +76,19 @@ class Run:
             if path := self.file(name):
                 return path.stat().st_mtime, path.stat().st_size
         return 0, 0
+
+
+@functools.lru_cache(maxsize=256)
+def _find_collapse(run: Run, stamp: object) -> str | None:
+    """Look for a collapse as the run itself does. That reads every step, so it is done once for each `stamp`."""
+    record = run.record()
+    first_step = 0 if record.get("last_change") is None else record["last_change"] + 1
+    metrics = list(map(collapse.collapse_columns, read_rows(run.file("metrics.jsonl"), from_step=first_step)))
+    evaluations = list(read_rows(run.file("eval.jsonl"), from_step=first_step))
+    try:
+        return collapse.find_collapse(metrics, evaluations, record["config"])
+    except (KeyError, TypeError):  # run.json is not there yet, or a row is damaged
+        return None
 
 
 def _mode(config: dict[str, Any]) -> str | None:
