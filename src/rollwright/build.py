@@ -72,7 +72,7 @@ async def build(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> AsyncI
     """Start every part of a run, and close them all on the way out."""
     from rollwright.deployment import deploy  # imports torch, for which an error in the config need not wait
 
-    config, chat, batches = inputs.config, inputs.chat, inputs.config.batches
+    config = inputs.config
     async with AsyncExitStack() as cleanup:
         cleanup.push_async_callback(inputs.scorer.aclose)
         recorder = Recorder(config.log, folder, terminal, inputs.steps, inputs.callbacks, inputs.scorer.part_names)
@@ -85,37 +85,14 @@ async def build(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> AsyncI
 
         # How a prompt becomes a scored rollout.
         program = inputs.program if config.has_engine else None
-        pipeline = await start_pipeline(config, program, chat, deployed, cleanup, folder.child_logs)
+        pipeline = await start_pipeline(config, program, inputs.chat, deployed, cleanup, folder.child_logs)
 
-        # Where batches come from: the pipeline, the data's own responses, or the files of another run.
-        bulk = BulkLoader(deployed.store, chat.images.restore if chat.images else None)
-        producer: Producer | Replayer | DemonstrationProducer
-        if inputs.demonstrator is not None:
-            rows = config.rollout.prompts_per_step
-            producer = DemonstrationProducer(inputs.order(), rows, inputs.demonstrator, deployed.engine)
-        elif inputs.replay is not None:
-            producer = Replayer(inputs.replay.folder, inputs.replay.only_sampled, bulk)
-        else:
-            rollout = config.rollout.overlapped() if config.overlaps else config.rollout
-            tasks = RolloutTasks(pipeline, rollout)
-            cleanup.push_async_callback(tasks.close)
-            producer = Producer(
-                rollout,
-                inputs.order(),
-                tasks,
-                inputs.filter,
-                terminal,
-                config.algorithm.min_scored,
-                overlaps=config.overlaps,
-                in_waves=config.engine.kind != "builtin",  # which must get the same batches on a rerun
-                batch_file=folder.batch if batches.save or batches.sample_only else None,
-                bulk=bulk,
-            )
+        producer = _build_producer(inputs, pipeline, deployed, folder, terminal, cleanup)
 
         async def gauges() -> Metrics:
             return {**await deployed.gauges(), **await pipeline.agent.counters()}
 
-        held_out = inputs.held_out if batches.is_whole_run else []
+        held_out = inputs.held_out if config.batches.is_whole_run else []
         evaluations: list[Evaluation | HeldOutLoss] = [
             build_evaluation(config, pipeline, each)
             if config.has_engine or inputs.demonstrator is None
@@ -142,6 +119,39 @@ async def build(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> AsyncI
             sync_interval=inputs.steps if config.is_supervised else config.rollout.sync_interval,  # or to evaluate
             dtype=deployed.dtype,
         )
+
+
+def _build_producer(
+    inputs: Inputs,
+    pipeline: Pipeline,
+    deployed: "Deployment",
+    folder: RunFolder,
+    terminal: Terminal,
+    cleanup: AsyncExitStack,
+) -> Producer | Replayer | DemonstrationProducer:
+    """Choose where batches come from: the data's own responses, the files of another run, or the pipeline."""
+    config, images = inputs.config, inputs.chat.images
+    if inputs.demonstrator is not None:
+        rows = config.rollout.prompts_per_step
+        return DemonstrationProducer(inputs.order(), rows, inputs.demonstrator, deployed.engine)
+    bulk = BulkLoader(deployed.store, images.restore if images else None)
+    if inputs.replay is not None:
+        return Replayer(inputs.replay.folder, inputs.replay.only_sampled, bulk)
+    rollout = config.rollout.overlapped() if config.overlaps else config.rollout
+    tasks = RolloutTasks(pipeline, rollout)
+    cleanup.push_async_callback(tasks.close)
+    return Producer(
+        rollout,
+        inputs.order(),
+        tasks,
+        inputs.filter,
+        terminal,
+        config.algorithm.min_scored,
+        overlaps=config.overlaps,
+        in_waves=config.engine.kind != "builtin",  # the built-in engine must get the same batches on a rerun
+        batch_file=folder.batch if config.batches.save or config.batches.sample_only else None,
+        bulk=bulk,
+    )
 
 
 async def start_pipeline(
