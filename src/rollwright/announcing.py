@@ -2,8 +2,9 @@
 
 import logging
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
+from rollwright.config import Config
 from rollwright.config.identity import stored_form
 from rollwright.inputs.model_source import find_model
 from rollwright.inputs.prompt_setup import FILE as SETUP_FILE
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def announce(terminal: Terminal, inputs: Inputs, checkpoint: Checkpoint | None, inherited: Collection[str]) -> None:
-    """`inherited` names the settings that the run takes from the model's earlier training."""
+    """Say what is about to run. `inherited` names the settings that it takes from the model's earlier training."""
     if inherited:
         terminal.say(f"set-up   {', '.join(inherited)} as in the model's training")
     for line in inputs.describe():
@@ -38,6 +39,7 @@ def announce(terminal: Terminal, inputs: Inputs, checkpoint: Checkpoint | None, 
 
 
 def conclude(terminal: Terminal, inputs: Inputs, folder: RunFolder, stop_reason: str | None) -> None:
+    """Say what the run has changed, and where its models are."""
     config, metrics = inputs.config, list(folder.logs.read("metrics"))
     evaluations = list(folder.logs.read("eval")) if inputs.held_out else []
     if config.batches.sample_only:
@@ -48,34 +50,40 @@ def conclude(terminal: Terminal, inputs: Inputs, folder: RunFolder, stop_reason:
     if config.batches.is_whole_run:
         for line in summary_lines(evaluations):
             terminal.say(line, "bold" if inputs.held_out else None)
-    if cause := explain_no_update(metrics, stored_form(config)):
+    settings = stored_form(config)
+    if cause := explain_no_update(metrics, settings):
         log.warning("The weights are unchanged, so %s is the model that you began with. %s", folder.model, cause)
         return
-
-    adapter = f"The adapter is in {folder.adapter}."
-    if (folder.adapter / "quantization_config.json").exists():
-        terminal.say(f"{adapter} It belongs on the 4-bit base that its quantization_config.json describes.")
-    elif config.lora.rank is not None and config.lora.export == "merged":
-        rounding = "a cast rounds much of the training away. For bfloat16, use `rollwright export --dtype bfloat16`"
-        terminal.say(f"{adapter} The merged model is float32, and {rounding}.")
+    for line in _adapter_lines(config, folder):
+        terminal.say(line)
     terminal.say(f"The model is in {folder.model}", "bold")
-    best = find_model(str(folder.best)).setup if config.eval.keep_best and (folder.best / SETUP_FILE).is_file() else {}
-    has_earlier_best = best.get("step", len(metrics)) != len(metrics)
-    collapse = find_collapse(
-        folder.since_last_change(metrics), folder.since_last_change(evaluations), stored_form(config)
-    )
+    collapse = find_collapse(folder.since_last_change(metrics), folder.since_last_change(evaluations), settings)
     if collapse:
         terminal.say(collapse, "bold")
-    if has_earlier_best and "scores" in best and inputs.held_out:
-        score = f"The best score, {headline(best['scores'])}, was at step {best['step']}."
-        terminal.say(f"{score} That model is in {folder.best}")
-    elif has_earlier_best and "training_scores" in best and collapse:
-        score = (
-            f"Of the checkpoints, that of step {best['step']} trained best, with {headline(best['training_scores'])}."
-        )
-        terminal.say(f"{score} That model is in {folder.best}")
-    elif collapse and config.eval.keep_best and not best:
-        terminal.say(
-            "No checkpoint trained better than the first steps, so the best model is the one that you began with."
-        )
+    for line in _best_model_lines(inputs, folder, len(metrics), has_collapsed=collapse is not None):
+        terminal.say(line)
     terminal.say(f"To try it: rollwright chat {shlex.quote(str(folder.path))}")
+
+
+def _adapter_lines(config: Config, folder: RunFolder) -> Iterator[str]:
+    adapter = f"The adapter is in {folder.adapter}."
+    if (folder.adapter / "quantization_config.json").exists():
+        yield f"{adapter} It belongs on the 4-bit base that its quantization_config.json describes."
+    elif config.lora.rank is not None and config.lora.export == "merged":
+        rounding = "a cast rounds much of the training away. For bfloat16, use `rollwright export --dtype bfloat16`"
+        yield f"{adapter} The merged model is float32, and {rounding}."
+
+
+def _best_model_lines(inputs: Inputs, folder: RunFolder, last_step: int, *, has_collapsed: bool) -> Iterator[str]:
+    """Name the best model, if that is not the last one."""
+    if not inputs.config.eval.keep_best:
+        return
+    best = find_model(str(folder.best)).setup if (folder.best / SETUP_FILE).is_file() else {}
+    is_earlier, where = best.get("step", last_step) != last_step, f"That model is in {folder.best}"
+    if is_earlier and "scores" in best and inputs.held_out:
+        yield f"The best score, {headline(best['scores'])}, was at step {best['step']}. {where}"
+    elif is_earlier and "training_scores" in best and has_collapsed:
+        score = headline(best["training_scores"])
+        yield f"Of the checkpoints, that of step {best['step']} trained best, with {score}. {where}"
+    elif has_collapsed and not best:
+        yield "No checkpoint trained better than the first steps, so the best model is the one that you began with."

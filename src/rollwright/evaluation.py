@@ -58,9 +58,8 @@ def evaluate(
         config, recorded = with_recorded_setup(config, source.setup)
         folder = RunFolder(config.out or Path())
         logs = folder.child_logs / "eval"
-        if (
-            source.run is not None and not source.is_warm_start
-        ):  # its holdout and its compute type on a CPU count, wherever `out` points
+        if source.run is not None and not source.is_warm_start:
+            # That run's holdout, and its compute type on a CPU, apply wherever `out` points.
             config = config.model_copy(update={"out": source.run.path})
         if recorded:
             terminal.say(f"set-up   {', '.join(recorded)} as in the model's training")

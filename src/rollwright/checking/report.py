@@ -123,9 +123,8 @@ def trial_advice(
         can_filter = cause == "all right" and causes.total() < MAX_FILTERED * len(trial.groups)
         other = ' Or set rollout.filter = "dapo".' if can_filter and not config.rollout.filter else ""
         yield f"Most groups have no signal, and so teach nothing ({cause}). {_REMEDIES[cause]}{other}"
-        if sum(group.has_accuracy and not any(group.accuracies) for group in trial.groups) > NEARLY_ALL * len(
-            trial.groups
-        ):
+        never_right = sum(group.has_accuracy and not any(group.accuracies) for group in trial.groups)
+        if never_right > NEARLY_ALL * len(trial.groups):
             yield WARM_START
     if _count_cut_off(rollouts) * 2 > len(rollouts):
         limit = config.rollout.max_new_tokens

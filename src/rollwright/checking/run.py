@@ -54,12 +54,12 @@ def _check(inputs: Inputs, terminal: Terminal, seconds: float) -> list[str]:
 
     server_problem = setup.server_problem(inputs, plan)
     advice += filter(None, [server_problem])
+    if seconds <= 0:
+        return advice
 
     tried, lacks_gpus = None, setup.missing_gpus(config)
     is_startable = plan.fits and config.batches.is_whole_run and not (server_problem or lacks_gpus)
-    if seconds <= 0:
-        pass
-    elif plans_for_absent_card(config) and config.cluster.address is None:
+    if plans_for_absent_card(config) and config.cluster.address is None:
         advice.append("That GPU is not here, so nothing was sampled and the reward was not tried.")
     elif is_startable:
         tried = run_blocking(trial.try_run(inputs, terminal, seconds, show_samples))

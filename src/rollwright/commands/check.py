@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--seconds",
         type=float,
         default=SECONDS,
-        help="for sampling, and again for an update; 0 loads no weights. Default: 45.",
+        help="for sampling, and again for an update; 0 loads no weights. Default: %(default)g.",
     )
     add_config(parser)
 

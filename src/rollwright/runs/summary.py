@@ -6,6 +6,8 @@ from typing import Any
 from rollwright.runs.terminal import counted
 
 _SAME_DATA = ("dataset", "prompts", "response/count")
+_SCORES = {"accuracy": ("accuracy", ".1%"), "reward/mean": ("reward", ".3f"), "loss": ("loss", ".4f")}
+"""The name and the format that each score is shown with. The first that is known is the headline."""
 
 Row = Mapping[str, Any]
 
@@ -29,14 +31,13 @@ def summary_lines(evaluations: Sequence[Row]) -> Iterator[str]:
 
 def headline(rows: Sequence[Row]) -> str:
     """Put one evaluation into a few words."""
-    shown = {"accuracy": "accuracy {:.1%}", "reward/mean": "reward {:.3f}", "loss": "loss {:.4f}"}
-    name = next(name for name in shown if all(row.get(name) is not None for row in rows))
-    return shown[name].format(sum(row[name] for row in rows) / len(rows))
+    key = next(key for key in _SCORES if all(row.get(key) is not None for row in rows))
+    name, form = _SCORES[key]
+    return f"{name} {sum(row[key] for row in rows) / len(rows):{form}}"
 
 
 def _before_and_after(before: Row, after: Row) -> str:
-    shown = {"accuracy": ("accuracy", ".1%"), "reward/mean": ("reward", ".3f"), "loss": ("loss", ".4f")}
-    known = {key: each for key, each in shown.items() if None not in (before.get(key), after.get(key))}
+    known = {key: each for key, each in _SCORES.items() if None not in (before.get(key), after.get(key))}
     return ", ".join(f"{name} {before[key]:{form}} -> {after[key]:{form}}" for key, (name, form) in known.items())
 
 
