@@ -142,6 +142,21 @@ def test_the_answer_is_what_follows_closed_reasoning(response, opened, parts):
     assert split_reasoning(response, opened=opened) == parts
 
 
+@pytest.mark.parametrize("spelled", ["<think>", "</think>", "<think>a</think>", "[THINK]"])
+@pytest.mark.parametrize("dress", ["%s", "```json\n%s\n```"])
+def test_a_marker_within_a_json_answer_is_text(spelled, dress):
+    answer = dress % f'{{"tag": "{spelled}"}}'
+    assert split_reasoning(answer) == ("", answer)
+    assert split_reasoning(f"<think>hm</think>\n{answer}") == ("hm", answer)
+    assert split_reasoning(f"[THINK]hm[/THINK]{answer}") == ("hm", answer)
+    assert split_reasoning(f"hm</think>{answer}", opened=True) == ("hm", answer)
+
+
+def test_json_is_no_answer_while_the_reasoning_is_open():
+    assert split_reasoning('{"a": 1}', opened=True)[1] == ""
+    assert split_reasoning('<think>a</think>{"a": 1}<think>{"a": 2}')[1] == ""
+
+
 @pytest.mark.parametrize(("grader", "files"), [(gsm8k, ["train", "test"]), (math, ["test"])])
 def test_gsm8ks_own_solutions_are_right_and_their_neighbours_wrong(grader, files, gsm8k_folder):
     solutions = [row["answer"] for name in files for row in rows_of(gsm8k_folder / f"{name}.jsonl")]

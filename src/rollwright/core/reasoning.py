@@ -1,6 +1,7 @@
 """Tell a model's reasoning from its answer, by the markers of its own format."""
 
 import functools
+import json
 import re
 from typing import NamedTuple
 
@@ -12,10 +13,17 @@ class ReasoningFormat(NamedTuple):
     close: str
 
     def split(self, text: str, *, opened: bool = False) -> tuple[str, str]:
-        """Return the reasoning and what follows it. If the reasoning never closed, nothing follows."""
-        close = _last(self.close, text)
+        """Return the reasoning and what follows it. If the reasoning never closed, nothing follows.
+
+        Within the strings of an answer that is JSON, a marker is only text.
+        """
+        if not opened and _is_json(text):
+            return "", text.strip()
+        first_close = re.search(self.close, text, re.DOTALL)
+        has_json_answer = first_close is not None and _is_json(text[first_close.end() :])
+        close = first_close if has_json_answer else _last(self.close, text)
         reasoning, answer = (text[: close.start()], text[close.end() :]) if close else ("", text)
-        if self.opens_in(answer) or (opened and close is None):
+        if (self.opens_in(answer) and not has_json_answer) or (opened and close is None):
             reasoning, answer = text, ""
         if opening := re.match(self.open, reasoning := reasoning.strip(), re.DOTALL):
             reasoning = reasoning[opening.end() :]
@@ -68,6 +76,15 @@ def split_reasoning(response: str, form: ReasoningFormat | None = None, *, opene
 @functools.cache
 def _markers(form: ReasoningFormat) -> list[re.Pattern[str]]:
     return [re.compile(marker, re.DOTALL) for marker in {*form, *THINK_TAGS}]
+
+
+def _is_json(text: str) -> bool:
+    """Whether all of the text is one JSON value, bare or in a code fence."""
+    try:
+        json.loads(text.strip().strip("`").removeprefix("json"))
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _last(pattern: str, text: str) -> re.Match[str] | None:
