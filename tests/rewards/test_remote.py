@@ -142,3 +142,11 @@ async def test_a_judge_is_shown_the_answer_without_the_reasoning_and_its_last_sc
     path, key, body = seen[0]
     assert (path, key, body["model"], body["seed"]) == ("/v1/chat/completions", "Bearer k", "m", 1)
     assert body["messages"][0]["content"].startswith("2+2?|{{label}}|sums\n")
+
+
+async def test_a_score_that_a_judge_quoted_before_it_was_cut_off_does_not_count():
+    reply = chat("The answer says 'Score: 1', but")
+    reply["choices"][0]["finish_reason"] = "length"
+    async with serving(reply) as (url, _):
+        (result,) = scores(await grade({"name": "judge", "options": {"url": url, "model": "m"}}, "Score: 1"))
+    assert "the judge was cut off" in result

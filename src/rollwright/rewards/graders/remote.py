@@ -136,16 +136,19 @@ class _ChatServer(_Server):
     model: str
     request: dict[str, Any] = Field(default_factory=dict)
 
-    async def _ask(self, messages: Sequence[dict[str, str]]) -> tuple[str, bool]:
-        """Return what the model said after its reasoning, and whether the server cut it off."""
+    async def _ask(self, messages: Sequence[dict[str, str]]) -> str:
+        """Return what the model said after its reasoning. A reply that was cut off lacks the verdict at its end."""
         base = urlsplit(self.url)
         url = base._replace(path=base.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions").geturl()
         reply = await self._post(url, {"model": self.model, "messages": messages, **self.request})
         try:
             choice = reply["choices"][0]
-            return split_reasoning(choice["message"]["content"] or "")[1], choice.get("finish_reason") == "length"
+            _, said = split_reasoning(choice["message"]["content"] or "")
         except (LookupError, TypeError):
             raise ValueError(f"{_address(url)} did not reply with a chat completion: {reply!r:.200}") from None
+        if choice.get("finish_reason") == "length":
+            raise ValueError(f"the judge was cut off. Raise max_tokens in reward.options.request: {said[-200:]!r}")
+        return said
 
 
 class Judge(_ChatServer):
@@ -167,7 +170,7 @@ class Judge(_ChatServer):
         values["prompt"] = prompt
         question = fill(self.rubric, lambda name: require(values, name, "The row"))
         question += f"\n\nEnd your reply with a line of the form 'Score: N', where N is from 0 to {self.max_score:g}."
-        said, _ = await self._ask([{"role": "user", "content": question}])
+        said = await self._ask([{"role": "user", "content": question}])
         given, scale = (_VERDICT.findall(said) or [("-1", "")])[-1]
         if not 0 <= float(given) <= self.max_score or float(scale or self.max_score) != self.max_score:
             raise ValueError(f"the judge gave no score from 0 to {self.max_score:g}: {said[-200:]!r}")
@@ -213,11 +216,7 @@ class Rank(_ChatServer):
         task = prompt if isinstance(prompt, str) else transcript(text_messages(prompt))
         blocks = [f"<task-{code}>\n{task}\n</task-{code}>"]
         blocks += [f'<response-{code} id="{name}">\n{text}\n</response-{code}>' for name, text in by_name.items()]
-        said, is_cut_off = await self._ask(
-            [{"role": "system", "content": rules}, {"role": "user", "content": "\n\n".join(blocks)}]
-        )
-        if is_cut_off:
-            raise ValueError(f"the judge was cut off. Raise max_tokens in reward.options.request: {said[-200:]!r}")
+        said = await self._ask([{"role": "system", "content": rules}, {"role": "user", "content": "\n\n".join(blocks)}])
         marks = _read_marks(said, code, list(by_name))
         # Equal responses share their marks, or the judge's noise would become an advantage.
         scores = [fmean(marks[name] for name, each in by_name.items() if each == text) / 100 for text in texts]
