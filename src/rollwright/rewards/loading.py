@@ -11,6 +11,7 @@ import cloudpickle
 from pydantic import ValidationError
 
 from rollwright.core.errors import InputError, suggest
+from rollwright.core.section import problem_in
 from rollwright.rewards.builtins import BUILTINS, REWARD_MODEL, builtin_of
 from rollwright.rewards.call import Call
 from rollwright.rewards.slime import stand_in_for_slime
@@ -67,7 +68,5 @@ def _configured(name: str, builtin: Any, options: Mapping[str, Any]) -> Any:
         return builtin(**options) if isinstance(builtin, type) else functools.partial(builtin, **options)
     except ValidationError as error:
         first = error.errors()[0]
-        problem = "is missing" if first["type"] == "missing" else first["msg"].removeprefix("Value error, ")
-        raise InputError(
-            f"The reward {name!r} cannot use reward.options: {first['loc'][0]} {problem.removeprefix('Input ')}."
-        ) from None
+        problem = "is missing" if first["type"] == "missing" else problem_in(first)
+        raise InputError(f"The reward {name!r} cannot use reward.options: {first['loc'][0]} {problem}.") from None

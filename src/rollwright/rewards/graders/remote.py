@@ -6,7 +6,7 @@ import random
 import re
 import time
 import urllib.request
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from email.utils import mktime_tz, parsedate_tz
 from statistics import fmean
 from typing import Any
@@ -22,7 +22,6 @@ from rollwright.core.redaction import remember_variables, scrubbed, without_cred
 from rollwright.core.section import Section
 from rollwright.core.types import Rollout, derive_seed
 from rollwright.data.columns import fill, places_in, require
-from rollwright.data.conversations import message_text
 from rollwright.rewards.graders.transcripts import conversation_of, reply_of, text_messages, transcript
 
 _WORTH_RETRYING = (408, 409, 425, 429)
@@ -135,6 +134,17 @@ class _ChatServer(_Server):
 
     model: str
     request: dict[str, Any] = Field(default_factory=dict)
+    rubric: str
+
+    def check(self, prompt: Prompt) -> None:
+        for name in places_in(self.rubric):
+            if name == "label" and prompt.label is None:
+                raise ValueError("the judge's rubric has {{label}}, and the row has none. Write a rubric without it")
+            if name not in _OWN_PLACES:
+                require(prompt.columns, name, prompt.id)
+
+    def _filled_rubric(self, values: Mapping[str, Any]) -> str:
+        return fill(self.rubric, lambda name: require(values, name, "The row"))
 
     async def _ask(self, messages: Sequence[dict[str, str]]) -> str:
         """Return what the model said after its reasoning. A reply that was cut off lacks the verdict at its end."""
@@ -165,23 +175,13 @@ class Judge(_ChatServer):
         return rubric
 
     async def __call__(self, prompt: Content, **values: Any) -> dict[str, Any]:
-        if not isinstance(prompt, str):
-            prompt = "\n".join(f"{message['role']}: {message_text(message)}" for message in prompt)
-        values["prompt"] = prompt
-        question = fill(self.rubric, lambda name: require(values, name, "The row"))
+        question = self._filled_rubric(values | {"prompt": _prompt_text(prompt)})
         question += f"\n\nEnd your reply with a line of the form 'Score: N', where N is from 0 to {self.max_score:g}."
         said = await self._ask([{"role": "user", "content": question}])
         given, scale = (_VERDICT.findall(said) or [("-1", "")])[-1]
         if not 0 <= float(given) <= self.max_score or float(scale or self.max_score) != self.max_score:
             raise ValueError(f"the judge gave no score from 0 to {self.max_score:g}: {said[-200:]!r}")
         return {"score": float(given) / self.max_score, "verdict": said}
-
-    def check(self, prompt: Prompt) -> None:
-        for name in places_in(self.rubric):
-            if name == "label" and prompt.label is None:
-                raise ValueError("the judge's rubric has {{label}}, and the row has none. Write a rubric of your own")
-            if name not in _OWN_PLACES:
-                require(prompt.columns, name, prompt.id)
 
 
 class Rank(_ChatServer):
@@ -209,12 +209,11 @@ class Rank(_ChatServer):
         by_name = {f"{code}-{place}": text for place, text in enumerate(shuffled, 1)}
         rules = _RANKING_RULES.format(
             count=len(texts),
-            rubric=fill(self.rubric, lambda name: require(values, name, "The row")),
+            rubric=self._filled_rubric(values),
             code=code,
             form="{" + ", ".join(f'"{name}": MARK' for name in by_name) + "}",
         )
-        task = prompt if isinstance(prompt, str) else transcript(text_messages(prompt))
-        blocks = [f"<task-{code}>\n{task}\n</task-{code}>"]
+        blocks = [f"<task-{code}>\n{_prompt_text(prompt)}\n</task-{code}>"]
         blocks += [f'<response-{code} id="{name}">\n{text}\n</response-{code}>' for name, text in by_name.items()]
         said = await self._ask([{"role": "system", "content": rules}, {"role": "user", "content": "\n\n".join(blocks)}])
         marks = _read_marks(said, code, list(by_name))
@@ -226,12 +225,9 @@ class Rank(_ChatServer):
             for text, score in zip(texts, scores, strict=True)
         ]
 
-    def check(self, prompt: Prompt) -> None:
-        for name in places_in(self.rubric):
-            if name != "label":
-                require(prompt.columns, name, prompt.id)
-            elif prompt.label is None:
-                raise ValueError("the judge's rubric has {{label}}, and the row has none")
+
+def _prompt_text(prompt: Content) -> str:
+    return prompt if isinstance(prompt, str) else transcript(text_messages(prompt))
 
 
 def _shown_for_ranking(prompt: Content, rollout: Rollout) -> str:
