@@ -323,3 +323,8 @@ def test_responses_are_scored_against_the_label_that_training_would_use(tmp_path
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     assert main(["score", str(tmp_path / "rows.jsonl"), "--reward", "exact"]) == 0
     assert [json.loads(line)["score"] for line in capsys.readouterr().out.splitlines()] == [1, 1, 1]
+
+
+def test_a_history_of_short_texts_is_not_read_as_pairs_of_characters():
+    with pytest.raises(InputError, match="pairs"):
+        load(ALPACA | {"history": ["Hi", "Ok"]})

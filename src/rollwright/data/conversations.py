@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rollwright.core.prompts import Content, Schemas, as_messages, tool_schema
@@ -129,7 +129,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def _is_exchange(value: Any) -> bool:
-    return isinstance(value, Sequence) and len(value) == 2 and all(isinstance(text, str) for text in value)
+    return isinstance(value, list | tuple) and len(value) == 2 and all(isinstance(text, str) for text in value)
 
 
 def _is_message(value: Any) -> bool:
