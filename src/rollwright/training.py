@@ -83,7 +83,7 @@ def train(config: ConfigSource = None, *, accept_changes: bool = False, fresh: b
                 terminal.say(f"The earlier run is now in {moved}")
             folder.require_same_run(partial(changes, present=inputs.identity), or_accept=accept_changes)
             checkpoint = folder.starting_point(inputs.steps)
-            inputs.keep_time(folder.began)
+            inputs.set_clock(folder.began)
             announce(terminal, inputs, checkpoint, inherited)
             stop = Stop()
             try:

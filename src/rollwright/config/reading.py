@@ -32,6 +32,7 @@ Flat = dict[str, Any]
 S = TypeVar("S", bound=Section)
 
 DEFAULT_RANK = 16
+_SUPERVISED_LORA_LR = 2e-4
 _MAX_DEPTH = 50
 _ONLY_FOR_RL = re.compile(
     r"(algorithm|correction|batches)\.(?!preset)"
@@ -46,9 +47,10 @@ _ALTERNATIVES = (
     ("reward.name", "reward.parts"),
     ("eval.data", "eval.sets", "eval.holdout"),
 )
-_REQUIRED = (
-    ("model.name",),
-    ("data.path", "data.sources"),
+_REQUIRED = (("model.name",), ("data.path", "data.sources"))
+"""A config must set one key of each tuple."""
+_REQUIRED_FOR_RL = (
+    *_REQUIRED,
     ("reward.name", "reward.parts", "reward.by_source", "algorithm.teacher", "agent.name", "agent.environment"),
 )
 
@@ -153,8 +155,8 @@ def _with_defaults(settings: Flat) -> Flat:
         settings = {"agent.environment": source, "agent.options": settings.get("data.task_options", {})} | settings
     wants_lora = settings.get("model.quantize") or any(name.startswith("lora.") for name in settings)
     if wants_lora and settings.get("lora.rank", DEFAULT_RANK) is not None:
-        settings = {"lora.rank": DEFAULT_RANK} | ({"optim.lr": 2e-4} if is_supervised else {}) | settings
-    if settings.get("cluster.learners", 1) in (None, 0, "0"):
+        settings = {"lora.rank": DEFAULT_RANK} | ({"optim.lr": _SUPERVISED_LORA_LR} if is_supervised else {}) | settings
+    if settings.get("cluster.learners", 1) in (None, 0, "0"):  # this turns the whole section off
         settings = {name: value for name, value in settings.items() if name not in known or "cluster." not in name}
     elif any(name.startswith("cluster.") for name in settings):
         settings = {"cluster.learners": 1} | settings
@@ -191,7 +193,7 @@ def _validate(settings: Flat) -> Config:
         (nested[section] if section else nested)[key] = value
     problems = [
         f"{ways[0]} is not set. Give it in the config, or with --{ways[0].partition('.')[0]}."
-        for ways in (_REQUIRED[:2] if settings.get("algorithm.preset") == "sft" else _REQUIRED)
+        for ways in (_REQUIRED if settings.get("algorithm.preset") == "sft" else _REQUIRED_FOR_RL)
         if all(settings.get(key) is None or (key != ways[0] and not settings[key]) for key in ways)
     ]
     try:

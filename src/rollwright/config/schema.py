@@ -121,7 +121,7 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _schedule_is_possible(self) -> Self:
         if self.steps is not None and self.epochs is not None:
             raise ValueError("set steps or epochs, not both")
         if self.eval.patience is not None and not (self.eval.is_set and self.eval.every):
@@ -131,6 +131,10 @@ class Config(Section):
                 f"optim.updates_per_step is {self.optim.updates_per_step}, but each update needs a group and "
                 f"rollout.prompts_per_step is {self.rollout.prompts_per_step}"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _engine_fits_its_placement(self) -> Self:
         if self.cluster.learners is not None and self.model.device not in ("auto", "cpu", "cuda"):
             raise ValueError(f"model.device is {self.model.device!r}, but on a cluster it must be auto, cpu or cuda")
         if self.engine.kind != "builtin" and self.is_colocated and self.model.device.partition(":")[2] not in ("", "0"):
@@ -139,10 +143,18 @@ class Config(Section):
             raise ValueError("a colocated server drops its weights as it sleeps, so rollout.sync_interval must be 1")
         if self.engine.is_server:
             SERVERS[self.engine.name].check_config(self.engine)
+        return self
+
+    @model_validator(mode="after")
+    def _agent_settings_agree(self) -> Self:
         if self.cluster.agents and not self.agent.is_set:
             raise ValueError("cluster.agents is set, but there is no [agent]")
         if self.agent.is_set and self.agent.max_open == 1 and self.evaluates_in_a_pause:
             raise ValueError("agent.max_open must be at least 2, since a rollout may stay open during an evaluation")
+        return self
+
+    @model_validator(mode="after")
+    def _groups_are_large_enough(self) -> Self:
         key = "screen_samples" if self.rollout.screen_samples else "samples_per_prompt"
         if (smallest_group := getattr(self.rollout, key)) < self.algorithm.min_scored:
             raise ValueError(

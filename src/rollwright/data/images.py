@@ -31,7 +31,10 @@ _IMAGE_NAME = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?|avif)\s*
 
 
 class ImageFinder:
-    """An image is copied into the run and its exported page, so someone else's row must not name just any file."""
+    """Finds and checks the images of one source's rows.
+
+    An image is copied into the run and its exported page, so someone else's row must not name just any file.
+    """
 
     def __init__(self, first: Row, where: str, config: Reading) -> None:
         key = config.image_key

@@ -116,7 +116,7 @@ def load_prompts(
     rows = chain([(where, first)], rows)
     if supervised and IS_TEMPLATED in first:  # `select` wrote these rows, under names of its own
         config = config.model_copy(update=dict.fromkeys(("prompt_key", "label_key", "choices_key", "image_key")))
-    parser, image_reader = RowParser(first, where, config, supervised=supervised), ImageFinder(first, where, config)
+    parser, image_finder = RowParser(first, where, config, supervised=supervised), ImageFinder(first, where, config)
     question_key = question_in_template(config)
 
     # A caller's own rows are in memory already, and may hold objects that cannot be copied.
@@ -125,7 +125,7 @@ def load_prompts(
     digest, image_digest = hashlib.sha256(), hashlib.sha256()
     while batch := list(islice(rows, _HASHED_TOGETHER)):
         parsed = [parser.parse(row, where) for where, row in batch]
-        for bare, (turns, images) in zip(parsed, image_reader.read(parsed), strict=True):
+        for bare, (turns, images) in zip(parsed, image_finder.read(parsed), strict=True):
             prompt = _completed(bare, turns, [picture for picture, _ in images], config.system_prompt, source)
             image_hashes = b"".join([image_hash for _, image_hash in images])
             check(prompt)

@@ -19,7 +19,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class ResponseFinder:
-    """The first row decides on the column."""
+    """Splits each row into a prompt and the response to learn. The first row decides which column has that."""
 
     def __init__(self, first: Row, where: str, config: Reading) -> None:
         def find(ranks: Sequence[Sequence[str]]) -> str | None:

@@ -78,6 +78,8 @@ class Holdout:
 
 @dataclass(frozen=True)
 class Splitter:
+    """Divides the prompts into those to train on and those to evaluate on, as an earlier run did if there is one."""
+
     data: DataConfig
     eval: EvalConfig
     seed: int

@@ -135,7 +135,7 @@ class Inputs:
             known_by["model.chat_template"] = self.chat.template_fingerprint
         self.identity = identity(config, known_by)
 
-    def keep_time(self, now: datetime) -> None:
+    def set_clock(self, now: datetime) -> None:
         """Set the clock that a chat template may read."""
         self.chat = replace(self.chat, now=now)
         self.demonstrator = self.demonstrator and _demonstrator(self.config, self.chat, self.program)
@@ -232,6 +232,7 @@ class Inputs:
         return self._loader.skip_reason(prompt) or self._limit.skip_reason(prompt)
 
     def describe(self) -> Iterator[str]:
+        """Yield the lines with which a run says what it has read, and what it will do."""
         if self.replay is not None:
             yield f"batches  from {self.replay.folder.path}, with the groups and rewards that they hold, and no engine"
             unguarded = "" if self.follows_sampler else "; other weights sampled them, so the mismatch guard is off"
@@ -251,6 +252,9 @@ class Inputs:
             yield f"secrets  in {', '.join(secrets)}: never written or shown, and free to change on a resume"
         if self.program is not None:
             yield f"agent    {self.program.description}, for up to {counted(self.config.agent.max_turns, 'turn')}"
+        yield from self._describe_plan()
+
+    def _describe_plan(self) -> Iterator[str]:
         rollout, optim = self.config.rollout, self.config.optim
         updates = optim.updates_per_step * optim.passes_per_step
         if self.config.is_supervised:

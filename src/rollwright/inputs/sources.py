@@ -40,7 +40,10 @@ _REFUSED_FROM = {"are empty": 0.1, "give no answer": 0.5}
 
 @dataclass
 class SourceLoader:
-    """A row that could never be scored is refused. Public sets have proofs and empty labels, which are left out."""
+    """Loads sets of prompts, and checks each row against the reward and the agent.
+
+    A row that could never be scored is refused. Public sets have proofs and empty labels, which are left out.
+    """
 
     data: DataConfig
     scorer: RewardScorer
@@ -160,7 +163,7 @@ def evaluated_rollouts(config: EvalConfig, sets: Sequence[PromptSet]) -> int:
 
 @dataclass(frozen=True)
 class LengthLimit:
-    """A prompt is never cut. It is refused, or left out and counted if the user set a limit."""
+    """Finds the prompts that are too long. One is never cut: it is refused, or left out if the user set a limit."""
 
     chat: "Chat"
     max_tokens: int | None

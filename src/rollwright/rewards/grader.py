@@ -158,8 +158,16 @@ class Grader:
         return dict(zip(self._parameters.named, call.args, strict=False)) | dict(call.kwargs)
 
     def _inputs(self, prompt: Prompt, rollouts: Sequence[Rollout], total_steps: int) -> CallInputs:
-        function = self._parameters, self._options
-        return CallInputs(prompt, rollouts, *function, total_steps, self.is_own, self._completions, self._is_trls)
+        return CallInputs(
+            prompt,
+            rollouts,
+            self._parameters,
+            self._options,
+            total_steps,
+            is_users=self.is_own,
+            completions=self._completions,
+            wants_whole_reasoning=self._is_trls,
+        )
 
     async def _call(self, inputs: CallInputs) -> list[Reward | CallFailed | None]:
         call = self.convention.make_call(inputs)

@@ -20,6 +20,7 @@ G = TypeVar("G", bound=Grading)
 T = TypeVar("T")
 
 _STRICT = (None, "math", "gsm8k", "geo3k", "dapo")
+"""The rewards that inherit `strict`. None is the name of a sum, which hands it on to its parts."""
 
 
 class RewardScorer:
@@ -112,6 +113,8 @@ class RewardScorer:
 
 
 class _Sum:
+    """The graders of one source, and the weighted sum of their scores. A lone reward is a sum with no parts."""
+
     def __init__(self, config: Sum) -> None:
         self._parts = [_inheriting(part, config) for part in config.parts]
         self.graders = [Grader(config)] if config.name is not None else list(map(Grader, self._parts))
