@@ -4,6 +4,7 @@ import asyncio
 from types import SimpleNamespace
 
 import pytest
+from ray.remote_function import RemoteFunction
 
 from rollwright.cluster import placement
 from rollwright.cluster.config import ClusterConfig
@@ -34,3 +35,19 @@ async def test_gpu_nodes_that_have_yet_to_join_are_waited_for(monkeypatch, addre
     monkeypatch.setattr(placement, "remove_placement_group", removed.append)
     assert await placement._has_gpus(ClusterConfig(address=address, timeout=0.05)) == expected
     assert removed == [request] * waits
+
+
+@pytest.mark.parametrize(("device", "max_calls"), [("cuda", 1), ("cpu", 0)])
+async def test_a_worker_that_has_inspected_gpus_is_not_used_again(monkeypatch, device, max_calls):
+    """Ray sees to that by itself only where `num_gpus` is in the decorator. A `max_calls` of 0 is no limit."""
+    submitted = []
+
+    async def submit(task, *args, **options):
+        submitted.append(task._max_calls)
+        return Place("a", "", ("0",), 8), True, 0
+
+    monkeypatch.setattr(RemoteFunction, "_remote", submit)
+    monkeypatch.setattr(placement.ray, "cluster_resources", lambda: {"CPU": 8, "GPU": 1})
+    monkeypatch.setattr(placement, "placement_group", lambda *_: SimpleNamespace(ready=lambda: asyncio.sleep(0)))
+    await placement.reserve(ClusterConfig(), 1, 1, device)
+    assert submitted == [max_calls]

@@ -60,7 +60,8 @@ async def reserve(config: ClusterConfig, engines: int, engine_gpus: int, device:
         raise InputError(f"{needs}, and after {config.timeout:g} s (cluster.timeout) {free:g} are free.") from None
 
     strategies = [PlacementGroupSchedulingStrategy(group, index) for index in range(len(sizes))]
-    task: Any = ray.remote(_inspect_bundle)
+    # A worker that has started CUDA is bound to its first GPUs for good, so Ray must not use it again.
+    task: Any = ray.remote(max_calls=1)(_inspect_bundle) if on_gpus else ray.remote(_inspect_bundle)
     found = await asyncio.gather(
         *(
             task.options(num_cpus=0, num_gpus=size * on_gpus, scheduling_strategy=strategy).remote(on_gpus)
