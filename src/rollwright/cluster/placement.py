@@ -126,22 +126,19 @@ async def blaming_lost_nodes(places: Sequence[Place], timeout: float) -> AsyncIt
     try:
         yield
     except (RolloutError, EngineDown) as error:
-        addresses = {place.node: place.address for place in places}
-        alive = await asyncio.gather(*(_is_alive(node, timeout) for node in addresses))
-        if lost := [address for address, is_alive in zip(addresses.values(), alive, strict=True) if not is_alive]:
-            raise NodeLost(f"The node at {lost[0]} is lost, and its engines with it.") from error
+        nodes = {place.node: place for place in places}.values()
+        alive = await asyncio.gather(*(_is_alive(place, timeout) for place in nodes))
+        if lost := [place for place, is_alive in zip(nodes, alive, strict=True) if not is_alive]:
+            raise NodeLost(f"The node at {lost[0].address} is lost, and its engines with it.") from error
         raise
 
 
-async def _is_alive(node: str, timeout: float) -> bool:
+async def _is_alive(place: Place, timeout: float) -> bool:
     """Find out by running a task there, since Ray lists a dead node as alive until it has missed several heartbeats."""
-    task: Any = ray.remote(lambda: None)
     try:
         async with asyncio.timeout(timeout):
-            await task.options(
-                num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)
-            ).remote()
-    except (RayError, TimeoutError):
+            await run_at(place, lambda: None)
+    except (NodeLost, TimeoutError):
         return False
     return True
 

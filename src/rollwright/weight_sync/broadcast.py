@@ -5,9 +5,7 @@ import base64
 import ctypes
 import secrets
 import socket
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
@@ -21,6 +19,7 @@ from torch._C import _distributed_c10d as c10d
 
 from rollwright.core.errors import EngineDown, RunError
 from rollwright.models.weights import Bucket
+from rollwright.runtime.threads import in_thread, start_thread
 from rollwright.weight_sync.stream import StreamSink
 
 _NCCL_TYPES = {torch.uint8: 1, torch.int32: 2, torch.int64: 4, torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}
@@ -53,7 +52,7 @@ class BroadcastSink(StreamSink):
             self.post_to_all(self.api.end(self._name))
         except RunError:
             if self._group is not None:  # or all later work on this GPU would queue behind the broadcast
-                threading.Thread(target=self._group.abort, daemon=True).start()  # which can itself hang
+                start_thread(self._group.abort)  # which can itself hang
             self._group = None
             raise
 
@@ -71,22 +70,14 @@ class BroadcastSink(StreamSink):
 
 
 async def _in_thread(device: torch.device, collective: Callable[[], None]) -> None:
-    """The thread is a daemon, unlike an executor's, so that a collective that hangs cannot keep the process alive."""
-    done: Future[None] = Future()
-    done.set_running_or_notify_cancel()
+    """Run a collective on a daemon thread, so that one that hangs cannot keep the process alive."""
 
     def run() -> None:
-        try:
-            if device.type == "cuda":  # each thread has a current device of its own
-                torch.cuda.set_device(device)
-            collective()
-        except Exception as error:
-            done.set_exception(error)
-        else:
-            done.set_result(None)
+        if device.type == "cuda":  # each thread has a current device of its own
+            torch.cuda.set_device(device)
+        collective()
 
-    threading.Thread(target=run, daemon=True).start()
-    await asyncio.wrap_future(done)
+    await asyncio.wrap_future(in_thread(run))
 
 
 class TorchGroup:

@@ -9,7 +9,7 @@ import numpy as np
 
 from rollwright.core.errors import RunError
 from rollwright.core.requests import FinishReason, Generation, Ids, Request, Sampling
-from rollwright.core.routes import Routes
+from rollwright.core.routes import Routes, route_type
 from rollwright.engines.servers.backend import ServerReply
 from rollwright.models.routing import RouteShape
 
@@ -132,4 +132,4 @@ def _as_recorded(routes: Routes, shape: RouteShape) -> Routes:
             f"The server's routes are not {shape.top_k} of {shape.experts} experts in each of the last "
             f"{shape.routers} layers. Set model.routing_replay = false."
         )
-    return routes.astype(np.uint8 if shape.experts <= 256 else np.int16)
+    return routes.astype(route_type(shape.experts))
