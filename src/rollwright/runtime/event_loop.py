@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import gc
-from collections.abc import Coroutine, Iterator
+from collections.abc import Awaitable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -67,6 +67,16 @@ def start_task(tasks: set[asyncio.Task[T]], work: Coroutine[Any, Any, T]) -> asy
     tasks.add(task)
     task.add_done_callback(tasks.discard)
     return task
+
+
+async def gather_or_cancel(calls: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, but a failure cancels the other calls."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def settle(future: asyncio.Future[Any], result: object = None) -> None:

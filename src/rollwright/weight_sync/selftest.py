@@ -12,7 +12,7 @@ from rollwright.core.errors import EngineDown, InputError, LearnerDown, RunError
 from rollwright.core.protocols import Engine, Replica
 from rollwright.core.types import Mismatch
 from rollwright.engines.config import EngineConfig
-from rollwright.engines.servers.client import gather_or_cancel
+from rollwright.runtime.event_loop import gather_or_cancel
 from rollwright.weight_sync.choice import Candidates
 from rollwright.weight_sync.publisher import Publisher, Way
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rollwright.core.errors import EngineDown, RunError
 from rollwright.core.protocols import Post, WeightReceiver
 from rollwright.engines.servers.backend import WeightApi
-from rollwright.engines.servers.client import gather_or_cancel
+from rollwright.runtime.event_loop import gather_or_cancel
 
 
 @dataclass

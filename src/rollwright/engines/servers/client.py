@@ -1,12 +1,10 @@
 """HTTP calls to a server, whose failures become the run's errors."""
 
-import asyncio
 import contextlib
 import json
 import resource
-from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import aiohttp
 
@@ -14,7 +12,6 @@ from rollwright.core.errors import EngineDown, RunError
 from rollwright.core.protocols import Post, WeightReceiver
 from rollwright.engines.config import TOKEN_VARIABLE
 
-T = TypeVar("T")
 _CONNECT_SECONDS = 30
 _OTHER_FILES = 1024
 
@@ -67,16 +64,6 @@ class Server(WeightReceiver):
             kind = Rejected if status == 400 else RunError
             raise kind(f"{url} refused with status {status}: {_excerpt(content)}{hint}")
         return content
-
-
-async def gather_or_cancel(calls: Iterable[Awaitable[T]]) -> list[T]:
-    """Like `asyncio.gather`, but a failure cancels the other calls."""
-    tasks = [asyncio.ensure_future(call) for call in calls]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 def allow_connections(count: int) -> None:

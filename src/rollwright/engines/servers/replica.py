@@ -18,11 +18,12 @@ from rollwright.core.protocols import Post, Progress, Replica
 from rollwright.core.requests import ABORTED, Generation, Request, Sampling
 from rollwright.core.types import derive_seed
 from rollwright.engines.servers.backend import ContextLimit, ServerBackend, ServerReply
-from rollwright.engines.servers.client import Rejected, Server, ServerError, allow_connections, gather_or_cancel
+from rollwright.engines.servers.client import Rejected, Server, ServerError, allow_connections
 from rollwright.engines.servers.continuation import Continuation
 from rollwright.engines.servers.host import Host
 from rollwright.engines.servers.images import ImageEncoder
 from rollwright.engines.servers.launch import attach, launch
+from rollwright.runtime.event_loop import gather_or_cancel
 
 _METRICS = {"drafted": "draft_tokens", "accepted": "accepted_tokens", "passes": "drafts"}
 _ABORT_AGAIN_SECONDS = 0.1
