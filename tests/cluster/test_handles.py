@@ -21,7 +21,7 @@ from rollwright.core.requests import Generation, Sampling
 from rollwright.core.routes import RoutesHandle, resolve_routes
 from rollwright.core.types import Segment
 from rollwright.engines.config import EngineConfig, EngineSpec
-from rollwright.engines.servers.preflight import Environment
+from rollwright.engines.servers.preflight import PythonEnvironment
 from rollwright.inputs.reading import read_chat
 from rollwright.learner.batching import TokenBudget, split_batch
 from rollwright.learner.config import LearnerSpec
@@ -103,7 +103,7 @@ async def test_a_restarted_server_has_a_new_seed_and_is_streamed_to_as_it_now_is
 async def test_a_builtin_engine_takes_each_version_by_the_servers_broadcast(logs, folder_of):
     replica = builtin(ModelConfig(name=folder_of("qwen2"), device="cpu"), logs)
     await replica.start()
-    streams = find_candidates(EngineConfig(), replica._spec, 20, Environment(), Environment()).streams
+    streams = find_candidates(EngineConfig(), replica._spec, 20, PythonEnvironment(), PythonEnvironment()).streams
     sink = streams["gloo"](replica.receivers())
     asked = tiny.request([0, 5, 6, 7])
     for seed in (1, 2):

@@ -14,8 +14,8 @@ from rollwright.agents.config import AgentConfig
 from rollwright.agents.programs import load_program
 from rollwright.agents.runner import AgentRunner
 from rollwright.chat.loading import load_chat
+from rollwright.cluster.actor_pool import ActorDown, ActorPool
 from rollwright.cluster.actors import Actor
-from rollwright.cluster.spread import ActorDown, Spread
 from rollwright.core.errors import InputError
 from rollwright.core.protocols import Generate
 from rollwright.core.requests import Generation, Request
@@ -42,7 +42,7 @@ class SpreadAgents:
     can_be_interrupted = False
 
     def __init__(self, plan: AgentPlan, count: int, logs: Path) -> None:
-        self._plan, self._actors = plan, Spread("agents", count, logs, self._build)
+        self._plan, self._actors = plan, ActorPool("agents", count, logs, self._build)
         self._numbers = itertools.count()
         self._endings: set[asyncio.Task[None]] = set()
         self._counted: Counter[str] = Counter()

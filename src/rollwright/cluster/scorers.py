@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from rollwright.cluster.actor_pool import ActorDown, ActorPool
 from rollwright.cluster.actors import Actor
-from rollwright.cluster.spread import ActorDown, Spread
 from rollwright.core.prompts import Prompt
 from rollwright.core.types import Rollout
 from rollwright.rewards.config import RewardConfig
@@ -17,7 +17,7 @@ class SpreadScorer:
     """An actor that dies is replaced. The calls that it had fail, and are tried again like any failed reward."""
 
     def __init__(self, config: RewardConfig, local: RewardScorer, count: int, logs: Path) -> None:
-        self._config, self._local, self._actors = config, local, Spread("scorer", count, logs, self._build)
+        self._config, self._local, self._actors = config, local, ActorPool("scorer", count, logs, self._build)
 
     def takes_group(self, prompt: Prompt) -> bool:
         return self._local.takes_group(prompt)

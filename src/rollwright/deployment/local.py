@@ -27,7 +27,7 @@ from rollwright.engines.config import EngineSpec
 from rollwright.engines.plugin import PluginReplica, load_engine
 from rollwright.engines.pool import EnginePool
 from rollwright.engines.servers.host import Host
-from rollwright.engines.servers.preflight import Environment, own_environment, require_environment
+from rollwright.engines.servers.preflight import PythonEnvironment, own_environment, require_environment
 from rollwright.engines.servers.replica import ServerReplica
 from rollwright.inputs.reading import Inputs
 from rollwright.learner.building import build_learner
@@ -72,7 +72,7 @@ class Deployment:
     routers: RouteShape | None = None
     context: int | None = None
     """The most tokens of a prompt and its reply together, if the engine has a limit of its own."""
-    _server_environment = Environment()
+    _server_environment = PythonEnvironment()
     _shared_folder: Path | None = None
     """A folder that every process of the run can see, if the system's temporary folder is not one."""
 
@@ -150,7 +150,7 @@ class Deployment:
             of_engine = replace(self._engine_spec(spec.model), routes=learner.routers, sample_image=spec.with_image)
             self.engine = await self._start_pool(of_engine)
             require_full_logprobs(self.engine.logprob_kind, self.sampling)
-            ours = await asyncio.to_thread(own_environment) if config.engine.is_server else Environment()
+            ours = await asyncio.to_thread(own_environment) if config.engine.is_server else PythonEnvironment()
             ways = find_candidates(config.engine, of_engine, config.cluster.timeout, ours, self._server_environment)
             self.transport = Publisher(self.engine, learner, published, describe)
             self._terminal.begin("testing that weights arrive", 0, "")

@@ -9,7 +9,7 @@ from rollwright.core.protocols import WeightReceiver, WeightSink
 from rollwright.engines.backends import SERVERS
 from rollwright.engines.config import EngineConfig, EngineSpec
 from rollwright.engines.servers.backend import ServerBackend, WeightApi
-from rollwright.engines.servers.preflight import Environment
+from rollwright.engines.servers.preflight import PythonEnvironment
 from rollwright.weight_sync.broadcast import BroadcastSink
 from rollwright.weight_sync.cuda_ipc import IpcSink
 
@@ -28,7 +28,7 @@ class Candidates:
 
 
 def find_candidates(
-    config: EngineConfig, spec: EngineSpec, actor_timeout: float, ours: Environment, theirs: Environment
+    config: EngineConfig, spec: EngineSpec, actor_timeout: float, ours: PythonEnvironment, theirs: PythonEnvironment
 ) -> Candidates:
     """`ours` is the learner's environment, and `theirs` a server's."""
     if config.is_own:
@@ -46,7 +46,9 @@ def find_candidates(
     return Candidates(backend.takes_adapter, streams, [each for each in (no_adapter, no_stream) if each], takes_files)
 
 
-def _streams_to(backend: ServerBackend, ours: Environment, theirs: Environment) -> tuple[dict[str, MakeSink], str]:
+def _streams_to(
+    backend: ServerBackend, ours: PythonEnvironment, theirs: PythonEnvironment
+) -> tuple[dict[str, MakeSink], str]:
     """Return the streams, and why the fastest is not among them."""
     config, spec = backend.config, backend.spec
     if not spec.on_gpu:

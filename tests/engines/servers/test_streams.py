@@ -13,7 +13,7 @@ from rollwright.core.errors import EngineDown
 from rollwright.engines.config import EngineConfig
 from rollwright.engines.lmdeploy import Lmdeploy
 from rollwright.engines.servers.client import Server
-from rollwright.engines.servers.preflight import Environment
+from rollwright.engines.servers.preflight import PythonEnvironment
 from rollwright.engines.vllm import Vllm
 from rollwright.models import weights
 from rollwright.weight_sync import cuda_ipc
@@ -26,7 +26,7 @@ ASKED = tiny.request([0, 5, 6, 7])
 also_judged = pytest.mark.parametrize("judged", [pytest.param(False, id="alone"), JUDGED])
 
 
-OURS = Environment("2.13.0+cu130", "2.28.9")
+OURS = PythonEnvironment("2.13.0+cu130", "2.28.9")
 
 
 def stream_sink(config, spec, replicas):
@@ -126,7 +126,7 @@ async def test_a_server_on_another_gpu_is_refused_before_an_update_begins(folder
 )
 def test_a_broadcast_that_would_hang_is_not_tried(folder_of, config, changes, nccl, streams, why):
     spec = spec_of(folder_of("qwen2"), **changes)
-    found = find_candidates(EngineConfig(**config), spec, 60, OURS, Environment(nccl=nccl))
+    found = find_candidates(EngineConfig(**config), spec, 60, OURS, PythonEnvironment(nccl=nccl))
     assert list(found.streams) == streams
     assert why in "".join(found.ruled_out) and bool(why) == bool(found.ruled_out)
 
@@ -142,7 +142,7 @@ def test_an_older_pytorch_gets_cudas_own_handle_without_our_version(folder_of, m
     monkeypatch.setattr(cuda_ipc.IpcSink, "post_to_each", lambda *_: None)
     monkeypatch.setattr(Lmdeploy, "open_ipc", lambda _, bucket, handles: lent.extend(handles["gpu-0"]))
     spec = spec_of(folder_of("qwen2"), colocated=True)
-    streams = find_candidates(EngineConfig(kind="lmdeploy"), spec, 60, OURS, Environment(torch_version)).streams
+    streams = find_candidates(EngineConfig(kind="lmdeploy"), spec, 60, OURS, PythonEnvironment(torch_version)).streams
     streams["CUDA IPC"]([Server("url", None, gpu_ids=("gpu-0",))]).write(0, iter([{"w": torch.ones(1)}]))
     assert lent == [(print, (*range(7), handle[-sent:], 8))]
 

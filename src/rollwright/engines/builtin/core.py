@@ -16,7 +16,7 @@ from rollwright.engines.builtin.cache import STATES_SHARE, KVCache
 from rollwright.engines.builtin.decoding import padded_size
 from rollwright.engines.builtin.job import Decode, Job, draw_for
 from rollwright.engines.builtin.runner import ModelRunner, make_runner
-from rollwright.engines.builtin.scheduler import Chunk, Limits, Scheduler
+from rollwright.engines.builtin.scheduler import Chunk, Scheduler, SchedulerLimits
 from rollwright.engines.builtin.stops import StopFilter
 from rollwright.models.language_model import LanguageModel, PackedModel
 from rollwright.models.sampling_view import SamplingView
@@ -132,16 +132,16 @@ class EngineCore:
                 self._finished.append(job)
         return True
 
-    def _limits(self) -> Limits:
+    def _limits(self) -> SchedulerLimits:
         budget, running = self._options.cache_bytes, self._options.max_running
         if self._packed is None:  # the size of such a model's own cache is unknown, so max_running alone limits it
-            return Limits(sys.maxsize, running, sys.maxsize)
+            return SchedulerLimits(sys.maxsize, running, sys.maxsize)
         if row := self.cache.row_bytes:
             running = max(1, min(running, int(STATES_SHARE * budget // row)))
             budget -= running * row
-        return Limits(int(budget // self.cache.block_bytes), running, scheduler.PREFILL_TOKENS)
+        return SchedulerLimits(int(budget // self.cache.block_bytes), running, scheduler.PREFILL_TOKENS)
 
-    def _scheduler(self, limits: Limits) -> Scheduler:
+    def _scheduler(self, limits: SchedulerLimits) -> Scheduler:
         routers, switch = (self._packed.routers, self._packed.rope_switch) if self._packed else (None, None)
         return Scheduler(limits, DecodeBatch(self._options.max_running, self.cache, routers), rope_switch=switch)
 

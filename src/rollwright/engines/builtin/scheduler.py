@@ -26,13 +26,13 @@ _JOBS_PER_STEP_OF_DELAY = 16
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerLimits:
     blocks: int
     running: int
     prefill_tokens: int
 
-    def halved(self) -> "Limits":
-        return Limits(self.blocks // 2, max(1, self.running // 2), max(1, self.prefill_tokens // 2))
+    def halved(self) -> "SchedulerLimits":
+        return SchedulerLimits(self.blocks // 2, max(1, self.running // 2), max(1, self.prefill_tokens // 2))
 
 
 class Chunk(NamedTuple):
@@ -44,7 +44,7 @@ class Chunk(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, batch: DecodeBatch, *, rope_switch: int | None) -> None:
+    def __init__(self, limits: SchedulerLimits, batch: DecodeBatch, *, rope_switch: int | None) -> None:
         self.limits, self._is_recurrent, self._rope_switch = limits, bool(batch.cache.states), rope_switch
         self.batch, self.pool = batch, BlockPool(limits.blocks, is_recurrent=self._is_recurrent)
         self.waiting: deque[Job] = deque()

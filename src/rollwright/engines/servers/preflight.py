@@ -14,24 +14,24 @@ _SECONDS = 600
 
 
 @dataclass(frozen=True)
-class Environment:
-    """A version is None where it is not known."""
+class PythonEnvironment:
+    """What an interpreter has installed. A version is None where it is not known."""
 
     torch: str | None = None
     nccl: str | None = None
     missing: Mapping[str, str] = field(default_factory=dict)
     """Why each module that was asked for is not there."""
 
-    def has_older_torch_than(self, other: "Environment") -> bool:
+    def has_older_torch_than(self, other: "PythonEnvironment") -> bool:
         own, others = ([int(part) for part in (each.torch or "").split(".")[:2] if part] for each in (self, other))
         return bool(own) and own < others
 
 
-def own_environment() -> Environment:
+def own_environment() -> PythonEnvironment:
     return _inspect(sys.executable, "find", ())
 
 
-def require_environment(backend: ServerBackend, *, imports: bool = False) -> Environment:
+def require_environment(backend: ServerBackend, *, imports: bool = False) -> PythonEnvironment:
     """Raise `InputError` if the server lacks a package. Without `imports` they are only looked for, which is quick."""
     requirements = backend.requirements()
     found = _inspect(backend.python, "import" if imports else "find", requirements)
@@ -44,7 +44,7 @@ def require_environment(backend: ServerBackend, *, imports: bool = False) -> Env
     return found
 
 
-def _inspect(python: str, mode: str, modules: Iterable[str]) -> Environment:
+def _inspect(python: str, mode: str, modules: Iterable[str]) -> PythonEnvironment:
     command = [python, str(INSIDE / "preflight.py"), mode, *modules]
     try:
         ran = subprocess.run(
@@ -56,4 +56,4 @@ def _inspect(python: str, mode: str, modules: Iterable[str]) -> Environment:
     if not reports:
         output = ran.stderr[-500:].decode(errors="replace").strip()
         raise InputError(f"{python} (engine.python) ended with status {ran.returncode} as it was tried. {output}")
-    return Environment(**json.loads(reports[-1]))
+    return PythonEnvironment(**json.loads(reports[-1]))

@@ -16,7 +16,7 @@ class ActorDown(RunError):
     """The actor's process is gone."""
 
 
-class Spread:
+class ActorPool:
     def __init__(self, name: str, count: int, logs: Path, build: Callable[[Actor], Awaitable[None]]) -> None:
         """`build` makes a new actor ready for work."""
         self._name, self._logs, self._build = name, logs, build
