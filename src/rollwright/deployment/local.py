@@ -15,6 +15,7 @@ from rollwright.agents.single_turn import SingleTurn
 from rollwright.chat.chat import Chat
 from rollwright.config import Config
 from rollwright.core.errors import InputError, RolloutError
+from rollwright.core.prompts import Prompt
 from rollwright.core.protocols import Engine, Learner, Replica, Scorer, Transport
 from rollwright.core.requests import Truncation
 from rollwright.core.routes import RouteStore
@@ -130,32 +131,9 @@ class Deployment:
         if not config.has_engine:
             return
         order = inputs.order()
-        first_prompt = order[order.next_usable(0)]
-
-        async def run_probe(engine: Engine) -> Mismatch:
-            count = len(engine.replicas) if isinstance(engine, EnginePool) else 1
-            agent = SingleTurn(self._chat)
-            try:
-                async with asyncio.timeout(config.engine.timeout):
-                    return await probe(agent, engine, learner, first_prompt, self.sampling, max(1, count))
-            except TimeoutError:
-                late = f"took more than {config.engine.timeout:g} s (engine.timeout) for a few tokens"
-                raise RolloutError(f"The engine {config.engine.name} {late}.") from None
-
-        def describe(files: Path) -> None:
-            export_description(spec.model.name, spec.model.dtype, files)
-            self._chat.save(files)
-
+        run_probe = partial(self._compare, order[order.next_usable(0)])
         if config.engine.kind != "builtin" or not isinstance(learner, LocalLearner):
-            of_engine = replace(self._engine_spec(spec.model), routes=learner.routers, sample_image=spec.with_image)
-            self.engine = await self._start_pool(of_engine)
-            require_full_logprobs(self.engine.logprob_kind, self.sampling)
-            ours = await asyncio.to_thread(own_environment) if config.engine.is_server else PythonEnvironment()
-            ways = find_candidates(config.engine, of_engine, config.cluster.timeout, ours, self._server_environment)
-            self.transport = Publisher(self.engine, learner, published, describe)
-            self._terminal.begin("testing that weights arrive", 0, "")
-            test = TransportSelfTest(config.engine, ways, self.transport, run_probe, spec.settings.max_mismatch_kl)
-            self._announce(await test.run())
+            await self._start_publishing(learner, spec, published, run_probe)
         elif config.rollout.sync_interval == 1:
             self.engine = self._start_builtin(learner.policy)
             self.transport = SharedWeights(self.engine)
@@ -187,6 +165,41 @@ class Deployment:
             os.environ[name] = spec.nccl_variables[name]
             self._cleanup.callback(os.environ.pop, name, None)
         return await self._device.prepare(partial(build_learner, spec, self._device, self._terminal))
+
+    async def _start_publishing(
+        self,
+        learner: "LocalLearner | ClusterLearner",
+        spec: LearnerSpec,
+        published: PublishedFolder,
+        run_probe: Callable[[Engine], Awaitable[Mismatch]],
+    ) -> None:
+        """Start a pool of engines with weights of their own, and find the fastest way by which the learner's arrive."""
+
+        def describe(files: Path) -> None:
+            export_description(spec.model.name, spec.model.dtype, files)
+            self._chat.save(files)
+
+        config = self._config
+        of_engine = replace(self._engine_spec(spec.model), routes=learner.routers, sample_image=spec.with_image)
+        self.engine = await self._start_pool(of_engine)
+        require_full_logprobs(self.engine.logprob_kind, self.sampling)
+        ours = await asyncio.to_thread(own_environment) if config.engine.is_server else PythonEnvironment()
+        ways = find_candidates(config.engine, of_engine, config.cluster.timeout, ours, self._server_environment)
+        self.transport = Publisher(self.engine, learner, published, describe)
+        self._terminal.begin("testing that weights arrive", 0, "")
+        test = TransportSelfTest(config.engine, ways, self.transport, run_probe, spec.settings.max_mismatch_kl)
+        self._announce(await test.run())
+
+    async def _compare(self, prompt: Prompt, engine: Engine) -> Mismatch:
+        """Sample a few tokens on each of the engine's replicas, and compare their logprobs with the learner's."""
+        config = self._config.engine
+        count = len(engine.replicas) if isinstance(engine, EnginePool) else 1
+        try:
+            async with asyncio.timeout(config.timeout):
+                return await probe(SingleTurn(self._chat), engine, self.learner, prompt, self.sampling, max(1, count))
+        except TimeoutError:
+            late = f"took more than {config.timeout:g} s (engine.timeout) for a few tokens"
+            raise RolloutError(f"The engine {config.name} {late}.") from None
 
     async def _beside_engines(self, work: Callable[[], Any]) -> Any:
         """Call it on the machine where engines are launched."""

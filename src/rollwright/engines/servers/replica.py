@@ -205,13 +205,14 @@ class ServerReplica(Replica):
         """Add one reply's tokens, or end the request if the server cannot go on with it."""
         backend, limit = self._backend, self._limit
         if limit is not None and so_far.length > limit.prompt:
-            return so_far.end_at_context_limit()
+            so_far.end_at_context_limit()
+            return
         if not backend.reads_stray_placeholders and self._images.has_stray_placeholder(so_far.sequence, request.pixels):
             so_far.finish_reason = "length"
-            return None
+            return
         sampling = so_far.next_sampling(await self.context(), finds_stop_strings=backend.finds_stop_strings)
         reply = await self._ask(request, so_far, sampling)
-        return self._progress.count_tokens(so_far.add(reply, sampling.max_new_tokens))
+        self._progress.count_tokens(so_far.add(reply, sampling.max_new_tokens))
 
     async def _ask(self, request: Request, so_far: Continuation, sampling: Sampling) -> ServerReply:
         """Ask the router, or else the least busy server, for more tokens."""
