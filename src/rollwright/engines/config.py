@@ -95,7 +95,7 @@ class EngineConfig(Section):
 
     @property
     def is_apart(self) -> bool:
-        """Whether it has devices that the run does not give out."""
+        """Whether the engine is external: on devices that the run does not give out. This is not `colocate = false`."""
         return bool(self.urls) or self.is_own
 
     @property
@@ -186,7 +186,7 @@ class EngineSpec:
     cache: CacheSize | None = None
     """Unset: a server sizes its own."""
     nccl_variables: Mapping[str, str] = field(default_factory=dict)
-    """Those in which the two ends of a broadcast must agree. The learner is given them too."""
+    """Environment variables in which the two ends of a broadcast must agree. The learner is given them too."""
 
     @property
     def on_gpu(self) -> bool:

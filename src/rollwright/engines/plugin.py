@@ -107,7 +107,7 @@ class PluginReplica(Replica):
 
 
 async def _execute(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The pool keeps the deadlines, and cancels."""
+    """Call the user's code with no timeout, since the pool keeps the deadlines and cancels a late call."""
     return await Executor(function, "engine's", Limits(None)).call(*args, **kwargs)
 
 

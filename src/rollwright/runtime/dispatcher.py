@@ -208,7 +208,7 @@ class Dispatcher:
                 self._is_yielding = False
 
     def _send_heartbeat(self) -> None:
-        """Once the run is over they cease, so a function that never gives the main thread back counts as frozen."""
+        """Heartbeats end with the run, so a function that never gives the main thread back counts as frozen."""
         if self.main is None or (self._until.done() and self._calls):
             return
         if self._watchdog is None:

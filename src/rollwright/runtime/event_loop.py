@@ -15,7 +15,7 @@ T = TypeVar("T")
 _OBJECTS_PER_COLLECTION = 50_000
 """At Python's 700, the collector takes a quarter of the time once thousands of tasks wait."""
 _OBJECTS_PER_STEP = 1_000_000
-"""A rollout in flight has over a hundred, and hardly any of them needs the collector."""
+"""A rollout in flight has over a hundred objects, and hardly any of them needs the collector."""
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:

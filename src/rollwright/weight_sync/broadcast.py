@@ -31,7 +31,7 @@ class BroadcastSink(StreamSink):
     """The learner's rank 0 sends each bucket once, to a group of itself and all the receivers' devices."""
 
     by_gloo: bool = False
-    """Even between GPUs, where it is slower but needs no agreement on NCCL."""
+    """Use gloo even between GPUs. It is slower, but the two ends need not have the same NCCL."""
     _group: "TorchGroup | NcclGroup | None" = field(default=None, init=False)
     _name: str = field(default="", init=False)
 
@@ -84,7 +84,7 @@ class TorchGroup:
     """One rank of a group that is made as `torch.distributed` makes one, apart from the learner's own groups."""
 
     def __init__(self, info: Mapping[str, Any], store: c10d.Store, device: torch.device, seconds: float) -> None:
-        """`info` is what a rank needs in order to join. That of the ranks after the first has their `rank_offset`."""
+        """`info` is what a rank needs in order to join. On every rank but 0, it has the rank as `rank_offset`."""
         self.info, self._store, self._device = info, store, device
         self._rank, self._timeout = info.get("rank_offset", 0), timedelta(seconds=seconds)
         self._backend: Any = None
@@ -110,7 +110,7 @@ class TorchGroup:
         return cls(info, store, device, seconds)
 
     def connect(self) -> None:
-        """It returns once every rank has done the same, as `broadcast` does."""
+        """Join the group. Like `broadcast`, it returns once every rank has made the call."""
         name, size, store = self.info["group_name"], self.info["world_size"], self._store
         is_nccl = self.info["backend"] == "nccl"
         for prefix in (name, f"{name}/", "cuda/" if is_nccl else "cpu/"):  # the server's, then torch's two

@@ -20,7 +20,7 @@ MakeSink = Callable[[Sequence[WeightReceiver]], WeightSink]
 class Candidates:
     adapter: bool = False
     streams: Mapping[str, MakeSink] = field(default_factory=dict)
-    """By the name of what carries them, the fastest first."""
+    """The streams that may work, by the name of their carrier, such as "NCCL". The fastest comes first."""
     ruled_out: Sequence[str] = ()
     """Why faster ways are not among them."""
     files: bool = True

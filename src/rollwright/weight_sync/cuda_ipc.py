@@ -24,7 +24,7 @@ class IpcSink(StreamSink):
 
     api: ServerBackend
     bare_handles: bool = False
-    """For a server with an older PyTorch than ours."""
+    """Send CUDA's handles without PyTorch's prefix, for a server with an older PyTorch than ours."""
 
     def write(self, rank: int, buckets: Iterator[Bucket]) -> None:
         wanted = {gpu for server in self.receivers for gpu in server.gpu_ids}

@@ -17,9 +17,9 @@ class Match:
 
     source: Job | None = None
     computed: int = 0
-    """So many are in the cache."""
+    """How many of those tokens are in the cache."""
     shared: int = 0
-    """So many will be once the source has had its next pass, which then computes them for both."""
+    """How many will be after the source's next pass, which computes them for both jobs."""
 
     @property
     def blocks(self) -> Blocks:
@@ -34,7 +34,8 @@ class BlockPool:
     """
 
     def __init__(self, capacity: int, *, is_recurrent: bool) -> None:
-        self.capacity, self._is_recurrent = capacity, is_recurrent
+        self._is_recurrent = is_recurrent
+        self.capacity = capacity
         """`take` passes the capacity only where the running jobs alone need more."""
         self.size = 1
         """No block from this number on has been used. Block 0 is the one that padding rows write to."""

@@ -26,7 +26,10 @@ def slots_of(blocks: NDArray[np.int32], start: int, end: int) -> NDArray[np.int6
 
 
 def stored_itemsize(device_type: str, itemsize: int) -> int:
-    """A CPU's kernel gives scores in the cache's type, and they must be float32, as those of the learner are."""
+    """Return the bytes of one cached number, given those of the compute type.
+
+    A CPU's kernel gives scores in the cache's type, and they must be float32, as those of the learner are.
+    """
     return 4 if device_type == "cpu" else itemsize
 
 

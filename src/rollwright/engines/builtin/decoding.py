@@ -22,7 +22,7 @@ from rollwright.models.recurrence import SteppingRecurrence
 T = TypeVar("T")
 
 _SETTINGS = slice(4, 4 + sampler.SETTINGS.itemsize // 4)
-"""The columns that hold them when a `ROW` is read as int32."""
+"""The columns that hold the sampler's settings when a `ROW` is read as int32."""
 
 
 def padded_size(rows: int) -> int:
@@ -57,7 +57,7 @@ class DecodeStep:
         return self._run((size, flags), partial(self._step, size, flags))[: len(rows)].cpu().numpy()
 
     def _with_grammars(self, batch: DecodeBatch, size: int) -> Output:
-        """Their masks are made on the host, so only the model is in the graph."""
+        """Decode a batch in which some job has a grammar. Masks are made on the host, so the graph has no sampler."""
         logits, routes = self._run(size, partial(self._forward, size))
         for job in batch.with_grammar:
             batch.collect(job)

@@ -22,7 +22,7 @@ class StepGraphs:
 
     def __init__(self) -> None:
         self.nbytes = 0
-        """What the pool holds."""
+        """The bytes that the graphs' memory pool holds."""
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Any]] = {}
         self._has_captured = self._has_failed = False
 
@@ -116,7 +116,7 @@ def _refusing_waits() -> Iterator[None]:
 def _recover_from_invalid_capture(pool: tuple[int, int]) -> None:
     """PyTorch 2.11 raises before it tells its allocator and its random generator that the capture is over.
 
-    The one would never free its cache again, and the other would refuse to draw.
+    The allocator would never free its cache again, and the generator would refuse to draw.
     """
     device = torch.cuda.current_device()
     with suppress(RuntimeError):  # a release that has told the allocator itself

@@ -31,7 +31,7 @@ class SamplerFlags(NamedTuple):
     tempers: bool
     is_greedy: bool
     top_k: int
-    """The largest."""
+    """The largest top-k of any row."""
     top_p_of_all: bool
     """Some row takes its top-p set from the whole vocabulary."""
     has_min_p: bool
