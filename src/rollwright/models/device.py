@@ -9,7 +9,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -137,16 +137,18 @@ class Device:
         return asyncio.wrap_future(future)
 
     def _serve(self) -> None:
-        if self.torch.type == "cuda":
-            torch.cuda.set_device(self.torch)
-        with self._within_cap():
+        with ExitStack() as settings:
+            # It runs as a part of a job, which then reports a full or busy card, and is tried until it succeeds.
+            set_up = functools.cache(lambda: settings.enter_context(self._selected()))
             while (item := self._jobs.get()) is not None:
-                self._complete(*item)
+                self._complete(set_up, *item)
                 del item  # or a job's tensors would live until the next job arrives
 
     @contextmanager
-    def _within_cap(self) -> Iterator[None]:
-        """Have CUDA's allocator refuse what passes the cap, which a run recovers from as it does on a full card."""
+    def _selected(self) -> Iterator[None]:
+        """Make the GPU this thread's current one, and have its allocator treat passing the cap as a full card."""
+        if self.torch.type == "cuda":
+            torch.cuda.set_device(self.torch)
         if self._cap is None or self.torch.type != "cuda":
             yield
             return
@@ -158,10 +160,11 @@ class Device:
         finally:
             torch.cuda.set_per_process_memory_fraction(before, self.torch)
 
-    def _complete(self, job: Callable[[], T], future: Future[T]) -> None:
+    def _complete(self, set_up: Callable[[], None], job: Callable[[], T], future: Future[T]) -> None:
         if not future.set_running_or_notify_cancel():
             return
         try:
+            set_up()
             future.set_result(job())
         except Exception as error:
             future.set_exception(self._out_of_memory(error) if is_out_of_memory(error) else error)
