@@ -19,6 +19,14 @@ async def test_a_pass_that_hangs_ends_at_its_deadline():
     release.set()
 
 
+async def test_a_timeout_that_a_job_raises_is_its_own_and_leaves_the_device_usable():
+    device = Device(ModelConfig(name="tiny", device="cpu"))
+    with pytest.raises(TimeoutError, match="the folder"):
+        await device.run(mock.Mock(side_effect=TimeoutError("the folder does not answer")))
+    assert await device.run(lambda: 1) == 1
+    device.close()
+
+
 async def test_a_card_too_full_to_start_on_fails_the_job_and_serves_once_it_has_room(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
     set_device = mock.Mock(side_effect=[RuntimeError("CUDA error: out of memory"), None])

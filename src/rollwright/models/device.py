@@ -84,9 +84,11 @@ class Device:
         if self._is_stuck:
             raise RunError(f"{self.torch} is still busy with a pass that passed engine.timeout.")
         try:
-            async with asyncio.timeout(self._timeout):
+            async with asyncio.timeout(self._timeout) as deadline:
                 return await self._submit(job)
         except TimeoutError:
+            if not deadline.expired():  # the job raised it, as a write to a network folder can
+                raise
             self._abandon = self._is_stuck = True
             raise RunError(
                 f"One pass of the model on {self.torch} took more than {self._timeout:g} s. "
