@@ -259,6 +259,13 @@ def test_the_converter_is_given_the_template_the_end_of_turn_and_the_rope_that_i
     assert config["llm_config"]["rope_theta"] == config["rope_parameters"]["rope_theta"]
 
 
+@pytest.mark.parametrize("to", ["qwen2.5-rl", "qwen2.5-rl.gguf"])
+def test_a_gguf_model_is_named_after_its_path_with_any_dots(lora, to, tmp_path):
+    noting = converter_in(tmp_path, COPYING_CONVERTER + f"open({str(tmp_path / 'name')!r}, 'w').write(sys.argv[-1])")
+    rollwright.export(lora, tmp_path / to, format="gguf", converter=noting)
+    assert (tmp_path / "name").read_text() == "--model-name=qwen2.5-rl"
+
+
 def test_a_converter_that_fails_leaves_nothing(lora, tmp_path):
     failing = converter_in(tmp_path, COPYING_CONVERTER + "import no_such_package")
     with pytest.raises(RunError, match=r"(?s)no_such_package.*sentencepiece"):

@@ -70,7 +70,8 @@ def export(
             else:
                 with store() as home:
                     (staging := home / "model").mkdir()  # the converter records the folder's name
-                    dtype = gguf.write_gguf(model.name, prompting, dtype, script, staging, draft, target.stem)
+                    title = target.name.removesuffix(".gguf")
+                    dtype = gguf.write_gguf(model.name, prompting, dtype, script, staging, draft, title)
             name = push or target.name
             card = model_card(name, format, dtype, model, prompting, lineage)
             (draft / "README.md").write_text(card, encoding="utf-8")
