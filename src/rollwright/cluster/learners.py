@@ -19,7 +19,8 @@ from rollwright.core.types import Batch, Update
 from rollwright.learner.batching import TokenBudget, split_batch
 from rollwright.learner.building import build_learner
 from rollwright.learner.config import LearnerSpec
-from rollwright.models.device import Device, Profiler
+from rollwright.models.device import Device
+from rollwright.models.profiler import Profiler
 from rollwright.models.routing import RouteShape
 from rollwright.weight_sync.broadcast import join_store, open_store
 

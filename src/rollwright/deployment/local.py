@@ -39,10 +39,11 @@ from rollwright.memory.estimate import Workload
 from rollwright.memory.plan import MemoryPlan, plan_memory
 from rollwright.memory.target import Target
 from rollwright.models.config import LoraConfig, ModelConfig
-from rollwright.models.device import Device, Profiler
+from rollwright.models.device import Device
 from rollwright.models.export import export_description, needs_rounded_copy, write_rounded_copy
 from rollwright.models.language_model import LanguageModel, PlainModel
 from rollwright.models.loading import load_policy
+from rollwright.models.profiler import Profiler
 from rollwright.models.routing import RouteShape
 from rollwright.models.views import frozen_copy
 from rollwright.rollout.probe import probe, require_full_logprobs

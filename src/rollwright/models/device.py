@@ -10,7 +10,6 @@ import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
@@ -211,28 +210,3 @@ def compute_type(config: ModelConfig, *, on_gpu: bool, has_bfloat16: bool) -> st
     if not on_gpu:
         return "float32"
     return "float32" if read_config(config.name).model_type.startswith(_OVERFLOWS_FLOAT16) else "float16"
-
-
-class Profiler:
-    """PyTorch's profiler. It sees only the thread that it is started on, so it runs on the device's."""
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._running: tuple[torch.profiler.profile, Path] | None = None
-
-    async def switch(self, path: Path | None) -> None:
-        """Write what has been gathered, and begin to gather for `path`, a name without its suffix, if there is one."""
-        if self._running or path:
-            await self._device.run(functools.partial(self._switch, path))
-
-    def _switch(self, path: Path | None) -> None:
-        running, self._running = self._running, None
-        if running is not None:
-            profile, stem = running
-            profile.stop()
-            stem.parent.mkdir(parents=True, exist_ok=True)
-            profile.export_chrome_trace(f"{stem}.json.gz")
-        if path is not None:
-            profile = torch.profiler.profile()
-            profile.start()
-            self._running = profile, path
