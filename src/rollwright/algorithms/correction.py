@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rollwright.algorithms.config import CorrectionConfig
-from rollwright.algorithms.losses import MAX_LOG_RATIO, sequence_mean, sequence_sum
+from rollwright.algorithms.losses import safe_exp, sequence_mean, sequence_sum
 
 
 class Correction(NamedTuple):
@@ -30,7 +30,7 @@ def correct(learner: Tensor, sampler: Tensor, lengths: Sequence[int], config: Co
         log_ratios = sequence_mean(gaps, lengths)
     else:
         log_ratios = torch.zeros_like(gaps)
-    ratios = log_ratios.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+    ratios = safe_exp(log_ratios)
 
     bounded = ratios if config.mode == "mask" else ratios.clamp(config.truncate_low, config.truncate_high)
     masked = _outside(ratios, config.mask_low, config.mask_high) & (config.mode != "truncate")

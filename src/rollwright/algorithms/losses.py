@@ -26,7 +26,7 @@ Loss = tuple[Tensor, Tensor]
 
 def clipped(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: AlgorithmConfig) -> Loss:
     """PPO's surrogate (Schulman et al. 2017, arXiv:1707.06347) with the dual clip of Ye et al. 2020."""
-    return _surrogate(_exp(logprobs - old_logprobs), advantages, config)
+    return _surrogate(safe_exp(logprobs - old_logprobs), advantages, config)
 
 
 def gspo(
@@ -37,12 +37,12 @@ def gspo(
     This is the paper's token form, which has the same gradient and allows an advantage for each token.
     """
     mean = sequence_mean((logprobs - old_logprobs).detach(), lengths)
-    return _surrogate(_exp(mean + (logprobs - logprobs.detach())), advantages, config)
+    return _surrogate(safe_exp(mean + (logprobs - logprobs.detach())), advantages, config)
 
 
 def cispo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: AlgorithmConfig) -> Loss:
     """The ratio is clipped as a weight, so every token keeps a gradient (MiniMax 2025, arXiv:2506.13585)."""
-    ratio = _exp(logprobs - old_logprobs).detach()
+    ratio = safe_exp(logprobs - old_logprobs).detach()
     weight = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
     return -weight * advantages * logprobs, weight != ratio
 
@@ -140,7 +140,8 @@ def sequence_mean(values: Tensor, lengths: Sequence[int]) -> Tensor:
     return sequence_sum(values, lengths) / sequence_sum(torch.ones_like(values), lengths)
 
 
-def _exp(log_ratio: Tensor) -> Tensor:
+def safe_exp(log_ratio: Tensor) -> Tensor:
+    """Return the probability ratio, held within exp(±`MAX_LOG_RATIO`)."""
     return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
 
 

@@ -9,6 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from rollwright.core.errors import InputError, suggest
 from rollwright.core.prompts import Content
+from rollwright.models.device import pick_device
 from rollwright.models.pretrained import read_config, reading
 
 _BATCH_TOKENS = 16_384
@@ -45,7 +46,7 @@ class Classifier:
 
     def verify(self, device: str) -> str:
         """Refuse a device that is not there, or weights with no trained head. Return the model's fingerprint."""
-        _check_device(device)
+        pick_device(device, "reward.options.device")
         digest = hashlib.sha256(repr((self._tokenizer.chat_template, self._label)).encode())
         # In their own type on the CPU, the weights are only mapped into memory, and little of them is read.
         for _, weight in sorted(self._read_weights("cpu", "auto").named_parameters()):
@@ -152,14 +153,6 @@ def _token_limit(name: str, text_config: Any, tokenizer: Any, chosen: int | None
             f"reward.options.max_tokens is {chosen:,}, but the reward model {name!r} has a context of {context:,}."
         )
     return chosen or int(min(context, tokenizer.model_max_length))
-
-
-def _check_device(name: str) -> None:
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
-        raise InputError(f"reward.options.device is {name!r}, but PyTorch sees {count} CUDA devices.")
-    if device.type == "mps" and not torch.backends.mps.is_available():
-        raise InputError("reward.options.device is 'mps', but PyTorch sees no such device.")
 
 
 def _batches(lengths: Sequence[int], most_tokens: int) -> Iterator[list[int]]:

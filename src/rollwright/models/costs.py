@@ -17,10 +17,7 @@ from rollwright.models.kernels.matmul import PackedProduct, has_onednn
 from rollwright.models.language_model import LanguageModel, PackedModel
 from rollwright.models.lora import lora_layers
 from rollwright.models.packing import Context, pack
-from rollwright.models.parts import experts_per_token, head_size, layer_types, parts_of
-
-_CHUNK = 64
-"""The tokens in a chunk of the gated delta rule's chunked form."""
+from rollwright.models.parts import DELTA_RULE_CHUNK, experts_per_token, head_size, layer_types, parts_of
 
 
 class Flops:
@@ -109,7 +106,7 @@ class Flops:
         if not self._mixers:
             return 0
         key, value = self._text.linear_key_head_dim, self._text.linear_value_head_dim
-        per_head = 6 * key * value + (0 if is_stepping else 2 * _CHUNK * (2 * key + value))
+        per_head = 6 * key * value + (0 if is_stepping else 2 * DELTA_RULE_CHUNK * (2 * key + value))
         return float(tokens * self._mixers * self._text.linear_num_value_heads * per_head)
 
     def _of_images(self, pixels: Pixels, learns: bool) -> float:

@@ -45,7 +45,7 @@ class Device:
 
     def __init__(self, config: ModelConfig, timeout: float = 3600.0, *, cpu_bfloat16: bool = True) -> None:
         """Without `cpu_bfloat16`, `auto` is float32 on any CPU."""
-        self.torch = _pick_device(config.device)
+        self.torch = pick_device(config.device)
         self.dtype = _pick_dtype(config, self.torch, cpu_bfloat16)
         self.compiles = self.torch.type == "cuda" if config.compile is None else config.compile
         self.untrimmed_bytes = 0
@@ -178,16 +178,17 @@ class Device:
         return failure
 
 
-def _pick_device(name: str) -> torch.device:
+def pick_device(name: str, setting: str = "model.device") -> torch.device:
+    """Return the device that a setting names, and refuse one that this machine does not have."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(name)
     if device.type == "cuda":
         if (device.index or 0) >= torch.cuda.device_count():
-            raise InputError(f"model.device is {name!r}, but PyTorch sees {torch.cuda.device_count()} CUDA devices.")
+            raise InputError(f"{setting} is {name!r}, but PyTorch sees {torch.cuda.device_count()} CUDA devices.")
         return torch.device("cuda", device.index or 0)
     if device.type == "mps" and not torch.backends.mps.is_available():
-        raise InputError("model.device is 'mps', but PyTorch sees no such device.")
+        raise InputError(f"{setting} is 'mps', but PyTorch sees no such device.")
     return device
 
 

@@ -4,13 +4,15 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rollwright.core.errors import InputError
 
 ModelPart = Literal["decoder", "head", "projector", "tower"]
+DELTA_RULE_CHUNK = 64
+"""The tokens in a chunk of the gated delta rule's chunked form."""
 
 
 def decoder_of(model: PreTrainedModel) -> Any:
@@ -34,6 +36,11 @@ def layers_in(module: nn.Module) -> list[nn.Module]:
 def matrix_holders(layer: nn.Module) -> set[nn.Module]:
     """Return the modules that have a weight of more than one dimension."""
     return {each for each in layer.modules() if any(weight.ndim > 1 for weight in each.parameters(recurse=False))}
+
+
+def expert_stacks(model: nn.Module) -> dict[str, Tensor]:
+    """Return the routed experts' weights [experts, ...] by their names."""
+    return {name: weight for name, weight in model.named_parameters() if ".experts." in name and weight.ndim == 3}
 
 
 def layer_types(config: PreTrainedConfig) -> list[str]:

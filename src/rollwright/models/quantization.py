@@ -18,7 +18,7 @@ from rollwright.models.config import ModelConfig
 from rollwright.models.kernels.four_bit import Packing, Weight4bit, dequantized, import_bitsandbytes, packed_bytes
 from rollwright.models.kernels.matmul import weight_matrix
 from rollwright.models.lora import base_name
-from rollwright.models.parts import parts_of
+from rollwright.models.parts import expert_stacks, parts_of
 from rollwright.models.pretrained import read_config
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def check_quantization(skeleton: Any, config: ModelConfig) -> None:
         raise InputError(f"{comes}, and cannot be quantized again. Leave out model.quantize, and it is dequantized.")
     if found == _FP8 and (name := next(_with_partial_blocks(skeleton), None)):
         raise InputError(f"{comes}, in blocks that do not divide {name}, which transformers misreads. {_INSTEAD}")
-    if found in (_4_BITS, _8_BITS) and any(_expert_stacks(skeleton)):
+    if found in (_4_BITS, _8_BITS) and any(expert_stacks(skeleton)):
         raise InputError(f"{comes}, whose routed experts cannot be read. {_INSTEAD}")
 
 
@@ -193,15 +193,11 @@ def _layers_in_4_bits(model: Any, config: ModelConfig) -> list[str]:
     return [name for name in names if should_convert_module(name, skipped)]
 
 
-def _expert_stacks(model: Any) -> dict[str, Tensor]:
-    return {name: weight for name, weight in model.named_parameters() if ".experts." in name and weight.ndim == 3}
-
-
 def _with_partial_blocks(model: Any) -> Iterator[str]:
     """transformers divides a matrix evenly among its FP8 scales, which is wrong if its last block is shorter."""
     declared, parts = _declared(model.config), parts_of(model)
     weights = {name: layer.weight for name, layer in _linear_layers(model).items() if parts[name][1] == "decoder"}
-    for name, weight in (weights | _expert_stacks(model)).items():
+    for name, weight in (weights | expert_stacks(model)).items():
         sizes = zip(weight.shape[-2:], declared["weight_block_size"] or (), strict=False)
         is_quantized = should_convert_module(name, declared.get("modules_to_not_convert"))
         if is_quantized and any(size > block and size % block for size, block in sizes):
@@ -215,7 +211,7 @@ def _explain(skeleton: Any, config: ModelConfig, found: str | None, held: Collec
     elif config.quantize and getattr(skeleton.config, FROM_4_BITS_KEY, False):
         # Its name may be that of a temporary copy.
         log.warning("An export whose base had 4 bits is not quantized, since they would round its training away.")
-    elif held and (experts := sum(weight.numel() for weight in _expert_stacks(skeleton).values())):
+    elif held and (experts := sum(weight.numel() for weight in expert_stacks(skeleton).values())):
         share = 100 * experts / skeleton.num_parameters()
         log.warning("Routed experts are not quantized, and they are %.0f%% of the weights of %s.", share, config.name)
 

@@ -12,6 +12,7 @@ from rollwright.models.kernels.matmul import weight_matrix
 from rollwright.models.loading import load_skeleton
 from rollwright.models.lora import adapted_weights, base_name, lora_layers
 from rollwright.models.parts import (
+    DELTA_RULE_CHUNK,
     HeadSize,
     decoder_of,
     experts_per_token,
@@ -23,9 +24,6 @@ from rollwright.models.parts import (
     parts_of,
 )
 from rollwright.models.quantization import stored_bytes
-
-_CHUNK = 64
-"""The tokens in a chunk of the gated delta rule."""
 
 
 @dataclass(frozen=True)
@@ -138,7 +136,7 @@ def _is_attention(config: Any, kind: str) -> bool:
 def _layer_size(layer: nn.Module, width: int, experts: int) -> LayerSize:
     """Walk a layer's modules, and count what each keeps as transformers' usual code for it does."""
     products = others = in_float32 = 0
-    modules = {name.replace(".base_layer", ""): each for name, each in layer.named_modules() if ".lora_" not in name}
+    modules = {base_name(name): each for name, each in layer.named_modules() if ".lora_" not in name}
     for name, module in modules.items():
         in_float32 += _recurrence_size(module)
         if (matrix := weight_matrix(module)) is not None:
@@ -170,4 +168,5 @@ def _recurrence_size(module: Any) -> int:
     """transformers' gated delta rule keeps some tensors like its keys and values, its chunks' scores, and states."""
     if not (state := _state_size(module)):
         return 0
-    return int(module.num_v_heads * (4 * (module.head_k_dim + module.head_v_dim + _CHUNK)) + state // _CHUNK)
+    per_head = 4 * (module.head_k_dim + module.head_v_dim + DELTA_RULE_CHUNK)
+    return int(module.num_v_heads * per_head + state // DELTA_RULE_CHUNK)

@@ -26,7 +26,7 @@ from rollwright.models.language_model import PackedModel
 from rollwright.models.loading import load_model, load_skeleton
 from rollwright.models.logprobs import Scores
 from rollwright.models.packing import Context
-from rollwright.models.parts import decoder_of, layer_types, layers_in
+from rollwright.models.parts import decoder_of, expert_stacks, layer_types, layers_in
 from rollwright.models.quantization import require_plain_checkpoint
 from rollwright.models.recompute import recomputed
 from rollwright.models.restriction import Restriction
@@ -84,7 +84,7 @@ def check_parallelism(config: ModelConfig, lora: LoraConfig, sizes: Parallelism)
     text, name, tp, ep, cp = model.config.get_text_config(), model.config.model_type, sizes.tp, sizes.ep, sizes.cp
     heads = text.num_attention_heads
     key_heads = getattr(text, "num_key_value_heads", None) or heads
-    experts = {len(weight) for key, weight in model.named_parameters() if ".experts." in key and weight.ndim == 3}
+    experts = {len(weight) for weight in expert_stacks(model).values()}
     if sizes.ranks > 1:
         require_plain_checkpoint(config.name, "several cluster.learners")
     if sizes.ranks > 1 and torch.__version__ < "2.13":
