@@ -37,7 +37,7 @@ from rollwright.engines.builtin.scheduler import Scheduler
 from rollwright.learner.building import single_learner
 from rollwright.learner.config import LearnerSettings
 from rollwright.learner.stats import StepStats
-from rollwright.memory.advice import as_flags
+from rollwright.memory.advice import describe_remedy
 from rollwright.memory.estimate import Workload
 from rollwright.memory.plan import MemoryPlan, plan_memory
 from rollwright.memory.remedies import remedies
@@ -47,7 +47,7 @@ from rollwright.models.attention import IMPLEMENTATION, VarlenAttention
 from rollwright.models.config import ModelConfig
 from rollwright.models.device import Device
 from rollwright.models.fast_path import wrap_model
-from rollwright.models.kernels.four_bit import BLOCK, Packing, Weight4bit
+from rollwright.models.kernels.four_bit import BLOCK, QuantFormat, Weight4bit
 from rollwright.models.language_model import KeyValueShape, LanguageModel, PackedModel
 from rollwright.models.loading import load_skeleton
 from rollwright.models.packing import Context
@@ -122,7 +122,7 @@ def materialized(model: Any, config: Config, device: torch.device) -> Any:
     """Give a skeleton random values, weight by weight, so that one in 4 bits never exists in 16."""
     in_4_bits = [model.get_submodule(name.removesuffix(".weight")) for name in stored_bytes(model, config.model)]
     for layer in in_4_bits:
-        entries, packing = layer.weight.numel(), Packing(tuple(layer.weight.shape), layer.weight.dtype)
+        entries, packing = layer.weight.numel(), QuantFormat(tuple(layer.weight.shape), layer.weight.dtype)
         packed = torch.randint(256, (entries // 2, 1), dtype=torch.uint8, device=device)
         scales = torch.full((entries // BLOCK,), 0.04, device=device)
         layer.weight = torch.nn.Parameter(Weight4bit(packed, scales, packing), False)
@@ -308,7 +308,12 @@ def main() -> None:
             plan = plan_for(write_config(name, Path(folder)), gigabytes, METHODS[method])
             row = f"| {name} | {method} | {gigabytes:g} |"
             if not plan.fits:
-                print(row, f"refused: {plan.peak / 1e9:.1f} GB;", "; ".join(map(as_flags, remedies(plan))), flush=True)
+                print(
+                    row,
+                    f"refused: {plan.peak / 1e9:.1f} GB;",
+                    "; ".join(map(describe_remedy, remedies(plan))),
+                    flush=True,
+                )
                 continue
             ours, found = planned(plan), (on_cuda if args.device == "cuda" else on_fake_tensors)(plan)
             pairs = (ours.learning, found.learning), (ours.sampling, found.sampling)

@@ -96,13 +96,13 @@ def test_a_users_own_advantage_names_its_arguments_and_its_result_is_checked():
             advantages(group(1.0, 0.0), advantage=wrong)
 
 
-@pytest.mark.parametrize(("gamma", "smoothing"), [(1, 1), (0.9, 1), (0.9, 0.5), (1, 0)])
-def test_gae_is_the_discounted_sum_of_temporal_differences(gamma, smoothing):
+@pytest.mark.parametrize(("gamma", "gae_lambda"), [(1, 1), (0.9, 1), (0.9, 0.5), (1, 0)])
+def test_gae_is_the_discounted_sum_of_temporal_differences(gamma, gae_lambda):
     penalties, values = np.random.default_rng(0).normal(size=(2, 6)).astype(np.float32)
     rewards = [-penalties[t] + 2.0 * (t == 5) for t in range(6)]
     deltas = [rewards[t] + gamma * (values[t + 1] if t < 5 else 0) - values[t] for t in range(6)]
-    expected = [sum((gamma * smoothing) ** (later - t) * deltas[later] for later in range(t, 6)) for t in range(6)]
-    assert gae(2.0, penalties, values, gamma, smoothing) == pytest.approx(expected, abs=1e-5)
+    expected = [sum((gamma * gae_lambda) ** (later - t) * deltas[later] for later in range(t, 6)) for t in range(6)]
+    assert gae(2.0, penalties, values, gamma, gae_lambda) == pytest.approx(expected, abs=1e-5)
 
 
 def test_whitening_makes_no_signal_of_rounding():

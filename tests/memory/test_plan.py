@@ -59,7 +59,7 @@ def test_a_run_fits_or_is_told_the_smallest_change_that_does(shape_of, gigabytes
         assert made.peak <= gigabytes * 1e9
         return
     found = remedies.remedies(made)
-    assert advice.as_flags(found[0]).startswith(expected)
+    assert advice.describe_remedy(found[0]).startswith(expected)
     for remedy in found:
         assert memory_plan.plan_for(shape_of("Qwen3-1.7B"), gigabytes, settings | remedy.settings).fits
 

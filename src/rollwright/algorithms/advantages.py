@@ -83,17 +83,17 @@ BUILTINS: dict[str, Callable[..., list[float]]] = {
 Floats = NDArray[np.float32]
 
 
-def gae(score: float, penalties: Floats, values: Floats, gamma: float, smoothing: float) -> Floats:
-    """Generalised advantage estimation (Schulman et al. 2015, arXiv:1506.02438), with `smoothing` for its lambda.
+def gae(score: float, penalties: Floats, values: Floats, gamma: float, gae_lambda: float) -> Floats:
+    """Generalised advantage estimation (Schulman et al. 2015, arXiv:1506.02438).
 
-    Each token pays its penalty, and the last earns the score. With values of 0 and a smoothing of 1, this is the
+    Each token pays its penalty, and the last earns the score. With values of 0 and a lambda of 1, this is the
     discounted return of REINFORCE++ (Hu 2025, arXiv:2501.03262).
     """
     errors = gamma * np.append(values[1:], 0.0) - values - penalties
     errors[-1] += score
     advantages, later = [], 0.0
     for error in reversed(errors.tolist()):
-        later = error + gamma * smoothing * later
+        later = error + gamma * gae_lambda * later
         advantages.append(later)
     return np.array(advantages[::-1], np.float32)
 

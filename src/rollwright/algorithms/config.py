@@ -37,7 +37,7 @@ PRESETS: dict[str, dict[str, object]] = {
 
 Normalization = Literal["token", "rollout", "constant", "sign"]
 KlEstimator = Literal["k1", "k2", "k3"]
-_BUILTIN_LOSSES = ("clipped", "gspo", "cispo", "oreal")
+_POLICY_GRADIENT_LOSSES = ("clipped", "gspo", "cispo", "oreal")
 
 
 def _check_preset(name: str) -> str:
@@ -93,7 +93,7 @@ class AlgorithmConfig(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.advantage == "none" and self.teacher is None and self.loss in _BUILTIN_LOSSES:
+        if self.advantage == "none" and self.teacher is None and self.loss in _POLICY_GRADIENT_LOSSES:
             raise ValueError("algorithm.advantage is 'none', so there is nothing to learn without algorithm.teacher")
         if self.normalize == "sign" and (self.credits_tokens or self.teacher):
             raise ValueError("algorithm.normalize = 'sign' needs one advantage for a whole rollout, not for each token")
@@ -119,7 +119,7 @@ class AlgorithmConfig(Section):
     def needs_advantage(self) -> bool:
         """A rollout whose advantage is 0 gives no gradient, and need not be computed."""
         other_terms = self.kl_coef or self.entropy_coef or self.teacher or self.credits_tokens
-        return not other_terms and self.loss in _BUILTIN_LOSSES
+        return not other_terms and self.loss in _POLICY_GRADIENT_LOSSES
 
 
 class CorrectionConfig(Section):

@@ -88,7 +88,7 @@ class Objective:
     def credit_tokens(self, batches: Sequence[MicroBatch], gather: Gather) -> None:
         """Give each token an advantage and a return. Advantages are whitened together, so this takes the whole step."""
         algorithm, advantages = self._algorithm, {}
-        smoothing = 1.0 if self.value_head is None else algorithm.gae_lambda
+        gae_lambda = 1.0 if self.value_head is None else algorithm.gae_lambda
         for micro in batches:
             assert micro.old is not None
             zeros = torch.zeros_like(micro.old.logprobs)
@@ -96,7 +96,7 @@ class Objective:
             penalties = zeros if micro.kl_penalty is None else algorithm.kl_coef * micro.kl_penalty
             columns = micro.advantages, penalties.cpu().split(micro.lengths), values.cpu().split(micro.lengths)
             by_segment = [
-                gae(score, penalty.numpy(), value.numpy(), algorithm.gamma, smoothing)
+                gae(score, penalty.numpy(), value.numpy(), algorithm.gamma, gae_lambda)
                 for score, penalty, value in zip(*columns, strict=True)
             ]
             advantages[micro] = np.concatenate(by_segment)

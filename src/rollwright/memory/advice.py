@@ -1,7 +1,7 @@
 """Put a memory plan into words: what it has chosen, or why the run does not fit and what would."""
 
 from rollwright.engines.backends import SERVERS
-from rollwright.engines.servers.backend import as_flags as server_flags
+from rollwright.engines.servers.backend import as_flags
 from rollwright.memory.plan import MemoryPlan
 from rollwright.memory.remedies import Remedy, remedies
 from rollwright.memory.server import ServerEstimate
@@ -22,7 +22,7 @@ def describe(plan: MemoryPlan) -> str:
     if plan.sizes_server and (cache := plan.server_cache) is not None:
         engine = estimate.config.engine
         flags = SERVERS[engine.name].cache_flags(engine, cache)
-        given = server_flags({name: engine.flags.get(name, value) for name, value in flags.items()})
+        given = as_flags({name: engine.flags.get(name, value) for name, value in flags.items()})
         choices.append(f"a cache of {size_text(cache.nbytes)} on each GPU ({' '.join(given)})")
     room = "" if estimate.target.memory is None else f" of {size_text(estimate.target.memory)}"
     return f"up to {size_text(plan.peak)}{room}" + (f", with {' and '.join(choices)}" if choices else "")
@@ -32,7 +32,7 @@ def explain_misfit(plan: MemoryPlan) -> str:
     lines = [_shortfall(plan)]
     if found := remedies(plan):
         lines.append("Any one of these would fit, the smallest change first:")
-        lines += [f"  {as_flags(remedy)}" for remedy in found]
+        lines += [f"  {describe_remedy(remedy)}" for remedy in found]
     else:
         split = ", or a server with engine.tp to split it" if plan.estimate.target.device == "cuda" else ""
         lines.append(f"Neither LoRA, 4 bits nor shorter answers would make it fit. It needs a smaller model{split}.")
@@ -41,7 +41,8 @@ def explain_misfit(plan: MemoryPlan) -> str:
     return "\n".join(lines)
 
 
-def as_flags(remedy: Remedy) -> str:
+def describe_remedy(remedy: Remedy) -> str:
+    """Return the flags that make the change, and the hardware that it takes."""
     settings, cluster = remedy.settings, remedy.plan.estimate.config.cluster
     flags = [f"--{key.replace('_', '-')} {str(value).lower()}" for key, value in settings.items() if value is not None]
     parts = [" ".join(flags)] if flags else []

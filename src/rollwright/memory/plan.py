@@ -10,7 +10,7 @@ from rollwright.config import Config
 from rollwright.core.errors import InputError
 from rollwright.engines.config import CacheSize
 from rollwright.memory.estimate import Estimate, Items, Workload
-from rollwright.memory.server import GRAPH_BYTES, PREFILL_TOKENS, ServerEstimate
+from rollwright.memory.server import GRAPH_BYTES, PREFILL_CHOICES, ServerEstimate
 from rollwright.memory.target import RUNTIME_BYTES, Target
 from rollwright.models.config import LoraConfig, ModelConfig, Recompute
 from rollwright.models.host_memory import available_bytes
@@ -192,7 +192,7 @@ def plan_memory(config: Config, workload: Workload, target: Target, size_of: Mea
     if config.engine.is_server and not config.engine.is_apart and config.has_engine:
         if config.engine.ep > 1 and not (model.experts or model.routes):
             raise InputError(f"engine.ep is {config.engine.ep}, but {config.model.name} has no experts.")
-        servers = [ServerEstimate(estimate, tokens) for tokens in PREFILL_TOKENS]
+        servers = [ServerEstimate(estimate, tokens) for tokens in PREFILL_CHOICES]
         served = [replace(plan, server_cache=_server_cache(plan, server)) for server in servers]
         return next((each for each in served if _is_ample(each)), served[-1])
     if target.memory is None:

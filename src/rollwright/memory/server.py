@@ -15,8 +15,8 @@ _STATES_SHARE = 0.5
 """Recurrent states take at most so much of a cache."""
 _SPARE_TOKENS = 1024
 """Servers keep some blocks back, and round each request up to whole ones."""
-PREFILL_TOKENS = (8192, 2048)
-"""A shorter pass leaves more room for the cache."""
+PREFILL_CHOICES = (8192, 2048)
+"""The tokens of a prefill pass, in the order that is tried. A shorter pass leaves more room for the cache."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class ServerEstimate:
     """Its bytes are for one GPU, and its requests and tokens for one data-parallel rank."""
 
     estimate: Estimate
-    prefill_tokens: int = PREFILL_TOKENS[0]
+    prefill_tokens: int = PREFILL_CHOICES[0]
 
     @property
     def backend(self) -> type[ServerBackend]:

@@ -25,7 +25,7 @@ IMPLEMENTATION = "rollwright"
 
 _WIDEST_FLASH_HEAD = 256
 # Tensors that layers pass along to transformers' attention interface, and that do not change its result.
-_BYSTANDERS = ("position_ids", "cache_position")
+_IGNORED_TENSORS = ("position_ids", "cache_position")
 
 
 class Attend(Protocol):
@@ -170,7 +170,7 @@ def _dispatch(
     """Hand a layer's [1, heads, tokens, dim] tensors to the `attend` that was passed to the model's forward."""
     if attend is None:
         raise NotImplementedError("its layers do not pass their arguments on to their attention")
-    features = [name for name, each in kwargs.items() if isinstance(each, Tensor) and name not in _BYSTANDERS]
+    features = [name for name, each in kwargs.items() if isinstance(each, Tensor) and name not in _IGNORED_TENSORS]
     if attention_mask is not None:
         features.append("a mask of its own")
     if features:

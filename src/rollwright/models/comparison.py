@@ -54,7 +54,7 @@ _ROUNDING_LEAK = 1e-4
 """A token that the loss does not depend on has a gradient of 0 in any type. This share of the others' is let pass."""
 
 
-class Reading(NamedTuple):
+class ProbeResult(NamedTuple):
     """What a model gives for the probe's text."""
 
     logprobs: Tensor
@@ -86,7 +86,7 @@ class Probe:
     @torch.enable_grad()
     def read(
         self, model: PreTrainedModel, score: Callable[[list[Segment]], Tensor], *, jitter: bool = False
-    ) -> Reading:
+    ) -> ProbeResult:
         """`score` gives the model's logprobs. The loss leaves out the short sequence and the end of the last.
 
         `jitter` changes the embeddings in their last bit, which shows how much the model magnifies rounding.
@@ -101,9 +101,11 @@ class Probe:
             (gradient,) = torch.autograd.grad(loss, nudge)
         sizes = gradient.norm(dim=1).cpu().numpy()
         leaks = sizes[~is_read].max(initial=0) > _ROUNDING_LEAK * sizes[is_read].mean()
-        return Reading(logprobs.detach(), gradient, bool(leaks))
+        return ProbeResult(logprobs.detach(), gradient, bool(leaks))
 
-    def tolerance(self, model: PreTrainedModel, score: Callable[[list[Segment]], Tensor], plain: Reading) -> Tolerance:
+    def tolerance(
+        self, model: PreTrainedModel, score: Callable[[list[Segment]], Tensor], plain: ProbeResult
+    ) -> Tolerance:
         """Fit the type's tolerance to a model. A near-uniform one shows less of a fault, and so is allowed less.
 
         In half precision some models magnify rounding greatly, and those are allowed three times what a jitter does.

@@ -25,7 +25,7 @@ from rollwright.models.attention import (
 from rollwright.models.blockwise import Scoring
 from rollwright.models.comparison import (
     Probe,
-    Reading,
+    ProbeResult,
     Tolerance,
     gradient_gap,
     kernel_gap,
@@ -70,7 +70,7 @@ class _Expected:
     """What the plain forward gives for the probe."""
 
     probe: Probe
-    text: Reading
+    text: ProbeResult
     with_image: Tensor | None
     looks_ahead: dict[str, bool]
     """The kinds of layer in which a prompt's tokens see later ones, and whether they do so only within an image."""

@@ -15,7 +15,7 @@ from transformers.utils.quantization_config import BitsAndBytesConfig, FineGrain
 
 from rollwright.core.errors import InputError
 from rollwright.models.config import ModelConfig
-from rollwright.models.kernels.four_bit import Packing, Weight4bit, dequantized, import_bitsandbytes, packed_bytes
+from rollwright.models.kernels.four_bit import QuantFormat, Weight4bit, dequantized, import_bitsandbytes, packed_bytes
 from rollwright.models.kernels.matmul import weight_matrix
 from rollwright.models.lora import base_name
 from rollwright.models.parts import expert_stacks, parts_of
@@ -225,8 +225,8 @@ def _weight_of(layer: Any, dtype: torch.dtype) -> Tensor:
     state, scales = weight.quant_state, weight.quant_state.absmax
     if state.nested:  # the scales are quantized too
         scales = bitsandbytes.functional.dequantize_blockwise(scales, state.state2) + state.offset
-    packing = Packing(tuple(state.shape), dtype, state.quant_type, state.blocksize)
-    return Weight4bit(weight.data.view(torch.uint8), scales.float(), packing)
+    quant_format = QuantFormat(tuple(state.shape), dtype, state.quant_type, state.blocksize)
+    return Weight4bit(weight.data.view(torch.uint8), scales.float(), quant_format)
 
 
 def _trainable(weight: Tensor) -> nn.Parameter:

@@ -48,15 +48,15 @@ class TokenShare:
         def by_head(part: Tensor) -> Tensor:
             """[own tokens, heads, dim] to [all tokens, own heads, dim]. Too few key heads are repeated first."""
             part = part.repeat_interleave(ranks // math.gcd(ranks, part.shape[1]), dim=1)
-            traded = self._trade(part.unflatten(1, (ranks, -1)).transpose(0, 1))
-            return traded.flatten(0, 1)[: self.total]
+            received = self._all_to_all(part.unflatten(1, (ranks, -1)).transpose(0, 1))
+            return received.flatten(0, 1)[: self.total]
 
         def across(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
             if scoring.sinks is not None:
                 scoring = replace(scoring, sinks=scoring.sinks.chunk(ranks)[self.group.rank()])
             output = attend(by_head(query), by_head(key), by_head(value), scoring)
             padded = F.pad(output, (0, 0, 0, 0, 0, ranks * self.size - self.total))
-            return self._trade(padded.unflatten(0, (ranks, -1))).transpose(0, 1).flatten(1, 2)
+            return self._all_to_all(padded.unflatten(0, (ranks, -1))).transpose(0, 1).flatten(1, 2)
 
         return across
 
@@ -67,7 +67,7 @@ class TokenShare:
         dist.all_reduce(total, group=self.group)
         return placed + (total - placed.detach())
 
-    def _trade(self, parts: Tensor) -> Tensor:
+    def _all_to_all(self, parts: Tensor) -> Tensor:
         """Send part i of [ranks, ...] to rank i, and put that rank's part for this one in its place."""
-        traded: Tensor = wait_tensor(all_to_all_single(parts.contiguous(), None, None, self.group))
-        return traded
+        received: Tensor = wait_tensor(all_to_all_single(parts.contiguous(), None, None, self.group))
+        return received

@@ -36,7 +36,7 @@ def packed_bytes(entries: int) -> int:
 
 
 @dataclass(frozen=True)
-class Packing:
+class QuantFormat:
     """How to read the bytes of a `Weight4bit`."""
 
     shape: tuple[int, int]
@@ -56,45 +56,45 @@ class Weight4bit(Tensor):
 
     packed: Tensor
     scales: Tensor
-    packing: Packing
+    quant_format: QuantFormat
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, packed: Tensor, scales: Tensor, packing: Packing) -> Self:
+    def __new__(cls, packed: Tensor, scales: Tensor, quant_format: QuantFormat) -> Self:
         """`packed` is uint8 [entries / 2, 1], and `scales` is float32 [entries / block]."""
-        shape, strides = packing.shape, (packing.shape[1], 1)
-        if packing.is_transposed:
+        shape, strides = quant_format.shape, (quant_format.shape[1], 1)
+        if quant_format.is_transposed:
             shape, strides = shape[::-1], strides[::-1]
-        weight = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=packing.dtype, device=packed.device)
-        weight.packed, weight.scales, weight.packing = packed, scales, packing
+        weight = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=quant_format.dtype, device=packed.device)
+        weight.packed, weight.scales, weight.quant_format = packed, scales, quant_format
         return weight
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         aten, first = torch.ops.aten, args[0]
         if func is aten.detach.default:
-            return cls(first.packed, first.scales, first.packing)
+            return cls(first.packed, first.scales, first.quant_format)
         if func is aten.t.default or (func is aten.permute.default and list(args[1]) == [1, 0]):
-            turned = replace(first.packing, is_transposed=not first.packing.is_transposed)
+            turned = replace(first.quant_format, is_transposed=not first.quant_format.is_transposed)
             return cls(first.packed, first.scales, turned)
         if func._schema.is_mutable and isinstance(first, cls):
             raise TypeError(f"{func} cannot change a weight that is held in 4 bits")
         return func(*tree_map_only(cls, dequantized, args), **tree_map_only(cls, dequantized, kwargs or {}))
 
-    def __tensor_flatten__(self) -> tuple[list[str], Packing]:
+    def __tensor_flatten__(self) -> tuple[list[str], QuantFormat]:
         """This and its inverse tell PyTorch's tools, such as its memory tracker, which tensors it holds."""
-        return ["packed", "scales"], self.packing
+        return ["packed", "scales"], self.quant_format
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], packing: Packing, *_: Any) -> "Weight4bit":
-        return Weight4bit(inner["packed"], inner["scales"], packing)
+    def __tensor_unflatten__(inner: dict[str, Tensor], quant_format: QuantFormat, *_: Any) -> "Weight4bit":
+        return Weight4bit(inner["packed"], inner["scales"], quant_format)
 
 
 def dequantized(weight: Tensor) -> Tensor:
     """Return the matrix that a `Weight4bit` stands for. Any other tensor is returned as it is."""
     if not isinstance(weight, Weight4bit):
         return weight
-    packing = weight.packing
-    form = packing.shape, packing.dtype, packing.kind, packing.block, packing.is_transposed
+    quant_format = weight.quant_format
+    form = quant_format.shape, quant_format.dtype, quant_format.kind, quant_format.block, quant_format.is_transposed
     matrix: Tensor = _dequantize(weight.packed, weight.scales, *form)
     return matrix
 
