@@ -14,7 +14,7 @@ from rollwright.algorithms.config import AlgorithmConfig
 
 
 def all_equal(scores: Sequence[float]) -> bool:
-    """Scores that differ by rounding alone, such as 0.1 + 0.2 and 0.3, say nothing about which rollout is better."""
+    """Whether the scores differ by rounding at most, as 0.1 + 0.2 and 0.3 do."""
     return math.isclose(min(scores), max(scores), rel_tol=1e-12, abs_tol=1e-12)
 
 

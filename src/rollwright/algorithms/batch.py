@@ -15,6 +15,8 @@ ARGUMENTS = ("scores", "accuracies", "lengths", "config")
 
 
 class BatchMaker:
+    """Gives each rollout of a step's groups its advantage, and masks the tokens that are not to be trained."""
+
     def __init__(self, config: AlgorithmConfig, max_token_staleness: int | None = None) -> None:
         self._config, self._max_token_staleness = config, max_token_staleness
         limits = Limits(config.timeout, "algorithm.timeout", holds_up_stop=True)
@@ -67,5 +69,5 @@ class BatchMaker:
 
 
 def _lacks_verdict(rollout: Rollout) -> bool:
-    """A sum says so with a null. Of a single function, a score of 1 or more passes."""
+    """Whether the reward states its accuracy as None. Where it states none at all, a score of 1 or more passes."""
     return rollout.reward is not None and rollout.reward.parts.get("accuracy", 0) is None

@@ -20,7 +20,10 @@ _PROMPT = "YOUR PROMPT"
 
 
 def model_card(name: str, format: str, dtype: str, model: ModelConfig, prompting: Prompting, lineage: Lineage) -> str:
-    """`name` is what the examples load: the repository, or the folder. `model` has an adapter's own base."""
+    """Return the text of an export's README.md.
+
+    `name` is what the examples load: the repository, or the folder. `model` has an adapter's own base.
+    """
     from huggingface_hub import ModelCardData
 
     base = hub_name(model.name) if format == "adapter" else lineage.hub_base

@@ -66,7 +66,7 @@ def write_gguf(
 
 
 def end_token(prompting: Prompting) -> int | None:
-    """A GGUF file names one token that ends a response, which should be the one that ends the template's turn."""
+    """Return the one stop token that a GGUF file can name: the template's end of turn, or else the tokenizer's EOS."""
     chat = prompting.chat
     ending = "" if prompting.is_plain_text else chat.template.markers.end_of_turn
     closers = (token for token in chat.encode(ending).tolist() if token in chat.stop_ids)
@@ -75,7 +75,10 @@ def end_token(prompting: Prompting) -> int | None:
 
 
 def _tokenizer_settings(prompting: Prompting, staging: Path) -> dict[str, Any]:
-    """llama.cpp would otherwise guess whether to add a BOS token, and older converters read no template's file."""
+    """Return the changes to tokenizer_config.json.
+
+    llama.cpp would otherwise guess whether to add a BOS token, and older converters read no template's file.
+    """
     chat, template = prompting.chat, staging / "chat_template.jinja"
     text = "" if prompting.is_plain_text else chat.template.render([{"role": "user", "content": "a"}])
     bos = chat.with_bos("")
@@ -88,8 +91,9 @@ def _tokenizer_settings(prompting: Prompting, staging: Path) -> dict[str, Any]:
 
 
 def _spell_out_rope(file: Path, converter: Path) -> None:
-    """A converter from before transformers 5 misses `rope_parameters`, and writes a wrong model without a word.
+    """Restate the RoPE settings in the keys of transformers 4.
 
+    A converter from before transformers 5 misses `rope_parameters`, and writes a wrong model without a word.
     transformers drops the old keys as it reads a config, but leaves `llm_config`, which the converter lays over it.
     """
     config = json.loads(file.read_bytes())
@@ -105,7 +109,7 @@ def _update(file: Path, changes: Mapping[str, Any]) -> None:
 
 
 def _run(converter: Path, arguments: list[str], seconds: float) -> None:
-    """A program that is no Python file, such as a wrapper with an environment of its own, runs as it is."""
+    """Run the converter. One that is no Python file, such as a wrapper with its own environment, runs as it is."""
     command = [sys.executable, str(converter)] if converter.suffix == ".py" else [str(converter)]
     with tempfile.TemporaryFile() as output:
         child = ChildProcess([*command, *arguments], stdin=subprocess.DEVNULL, stdout=output, stderr=output)

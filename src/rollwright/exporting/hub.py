@@ -8,7 +8,7 @@ from rollwright.core.errors import InputError, RunError
 
 
 def require_new(repository: str) -> None:
-    """One that exists is refused, since its files would be replaced, and it may be public."""
+    """Refuse a repository that exists, since its files would be replaced, and it may be public."""
     from huggingface_hub import HfApi
 
     if not re.fullmatch(r"[\w.-]+/[\w.-]+", repository):
@@ -23,7 +23,7 @@ def require_new(repository: str) -> None:
 
 
 def push(folder: Path, repository: str, *, public: bool) -> str:
-    """Return the repository's address."""
+    """Create the repository, upload the folder to it, and return its address."""
     from huggingface_hub import HfApi
 
     try:

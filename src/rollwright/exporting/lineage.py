@@ -17,6 +17,8 @@ Row = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Lineage:
+    """What a model card tells of the runs that made a model."""
+
     base: str
     """The earliest model that is known: a name on the hub, or a folder."""
     configs: list[Row]
@@ -68,7 +70,7 @@ def _is_from_run(model: ModelSource) -> bool:
 
 
 def _evaluations(source: ModelSource) -> list[tuple[Row | None, Row]]:
-    """`best/` has its own scores, which outlast a resume from an earlier step."""
+    """Return `Lineage.evaluations`. `best/` has its own scores, which outlast a resume from an earlier step."""
     rows = list(source.run.logs.read("eval")) if source.run else []
 
     def first_like(after: Row) -> Row | None:

@@ -31,6 +31,8 @@ _SYSTEM_INTO_QUESTION = r"""{%- set system_text = messages[0]["content"] %}
 
 @dataclass(frozen=True)
 class Prompting:
+    """How a model was prompted and stopped in its run."""
+
     chat: "Chat"
     settings: Mapping[str, Any]
     """The recorded settings by their dotted names, without those in which the run's sources differed."""

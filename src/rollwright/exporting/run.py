@@ -149,7 +149,7 @@ def _new(target: Path) -> Iterator[Path]:
 
 
 def _write_for_transformers(model: ModelConfig, prompting: Prompting, dtype: str, folder: Path) -> str:
-    """Return the weights' type."""
+    """Write the model or the adapter with its tokenizer, and return the weights' type."""
     from rollwright.models.export import copy_model  # imports torch
 
     if model.adapter is None:
@@ -162,7 +162,10 @@ def _write_for_transformers(model: ModelConfig, prompting: Prompting, dtype: str
 
 
 def _copy_adapter(adapter: Path, base: str, folder: Path) -> None:
-    """A base that is a local folder goes unnamed: its path is private, and a model on the hub would be a wrong one."""
+    """Copy an adapter's weights and settings.
+
+    A base that is a local folder goes unnamed: its path is private, and a model on the hub would be a wrong one.
+    """
     for file in (*adapter.glob("adapter_model.*"), *adapter.glob("quantization_config.json")):
         shutil.copyfile(file, folder / file.name)
     settings = json.loads(read_text(adapter / "adapter_config.json")) | {"base_model_name_or_path": hub_name(base)}

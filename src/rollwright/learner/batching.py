@@ -176,12 +176,18 @@ def _split_update(
 
 
 def _duration(batches: Sequence[MicroBatch], shares: int) -> float:
-    """Ranks wait for each other in every layer, so a round takes as long as its heaviest micro-batch."""
+    """Estimate how long the ranks take over these micro-batches, in the unit of `MicroBatch.flops`.
+
+    Ranks wait for each other in every layer, so a round takes as long as its heaviest micro-batch.
+    """
     return sum(sorted((micro.flops for micro in batches), reverse=True)[::shares])
 
 
 def _deal(batches: Sequence[MicroBatch], shares: int) -> list[list[MicroBatch]]:
-    """Micro-batches of like weight run together. The heaviest of a round goes to the share that has had least."""
+    """Give each data-parallel rank as many micro-batches, with fillers where there are too few.
+
+    Micro-batches of like weight run together. The heaviest of a round goes to the share that has had least.
+    """
     dealt: list[list[MicroBatch]] = [[] for _ in range(shares)]
     waiting = sorted(batches, key=lambda micro: micro.flops)
     while waiting:

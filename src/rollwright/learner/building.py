@@ -20,7 +20,10 @@ from rollwright.models.views import as_reference, compiled, for_learning
 
 
 def build_learner(spec: LearnerSpec, device: Device, progress: Progress) -> LocalLearner:
-    """Call it on the device's thread. With several ranks, their process group must exist already."""
+    """Load the models, and return a learner or this rank of one.
+
+    Call it on the device's thread. With several ranks, their process group must exist already.
+    """
     if spec.sizes.ranks > 1:
         learner = _sharded_learner(spec, device, progress)
     else:

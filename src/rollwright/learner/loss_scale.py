@@ -47,6 +47,6 @@ class LossScale:
         return {key: torch.tensor(value) for key, value in values.items() if self._enabled}
 
     def load(self, state: Mapping[str, Tensor]) -> None:
-        """`state` is empty if the checkpoint was written in another compute type."""
+        """Restore what `state` gave. That is empty if the checkpoint was written in another compute type."""
         self._exponent = int(state.get("loss_scale/exponent", _LARGEST))
         self._clean_updates = int(state.get("loss_scale/clean_updates", 0))

@@ -23,6 +23,8 @@ from rollwright.models.logprobs import Scores
 
 
 class Objective:
+    """Scores micro-batches with the policy and the models beside it, and computes their loss."""
+
     def __init__(
         self,
         settings: LearnerSettings,
@@ -108,7 +110,10 @@ class Objective:
 
     @torch.no_grad()
     def compare_with_reference(self, segment: Segment) -> Mismatch | None:
-        """Both replay the segment's routes, or a near tie in a router could pass for a difference in the weights."""
+        """Return how far the policy's logprobs of a segment are from the reference's, if there is a reference.
+
+        Both replay the segment's routes, or a near tie in a router could pass for a difference in the weights.
+        """
         if self._reference is None:
             return None
         own = self._policy.score([segment], self._settings.temperature).logprobs
@@ -116,7 +121,10 @@ class Objective:
         return measure_mismatch(own.cpu().numpy(), reference.cpu().numpy())
 
     def _correction(self, micro: MicroBatch, old: Scores) -> Correction:
-        """Under a grammar, each side's probability is a share of what that side gave to the allowed tokens."""
+        """Return the importance weights.
+
+        Under a grammar, each side's probability is a share of what that side gave to the allowed tokens.
+        """
         learner = old.logprobs.detach()
         sampler = learner.new_tensor(np.concatenate([each.logprobs[each.mask] for each in micro.segments]))
         if old.allowed is not None:
@@ -162,7 +170,7 @@ class Objective:
 
 
 def _value_head(policy: LanguageModel) -> nn.Module:
-    """The head starts at 0, so that no noise reaches the policy before it has learned something."""
+    """Return a head of zeros, so that no noise reaches the policy before the head has learned something."""
     head: nn.Module = nn.utils.skip_init(nn.Linear, policy.width, 1, device=policy.model.device)
     for weight in head.parameters():
         nn.init.zeros_(weight)

@@ -105,7 +105,10 @@ class StepStats:
         return Update(metrics, mismatch, offpolicy, all(finite), self.reference)
 
     def _is_current(self, segment: Segment) -> NDArray[np.bool_]:
-        """A server routes older tokens anew under new weights, so what follows them was not computed as it is here."""
+        """Return for each trained token whether it was sampled as the learner computes it, at the step's version.
+
+        A server routes older tokens anew under new weights, so what follows them was not computed as it is here.
+        """
         is_mixed = ((segment.versions != NOT_SAMPLED) & (segment.versions != self.version)).any()
         is_rerouted = is_mixed and segment.routes is not None and not self.engine_replays_routes
         current: NDArray[np.bool_] = (segment.versions[segment.mask] == self.version) & (not is_rerouted)

@@ -29,6 +29,7 @@ def describe(plan: MemoryPlan) -> str:
 
 
 def explain_misfit(plan: MemoryPlan) -> str:
+    """Return the error for a plan that does not fit, with the changes that would."""
     lines = [_shortfall(plan)]
     if found := remedies(plan):
         lines.append("Any one of these would fit, the smallest change first:")

@@ -65,7 +65,7 @@ class Workload:
         held_out: Sequence[PromptSet],
         count_tokens: Callable[[Prompt], int] | None = None,
     ) -> Self:
-        """It tokenizes only a few prompts of each set, which it picks by their size in characters."""
+        """Measure the data. Only a few prompts of each set are tokenized, picked by their size in characters."""
 
         def count(prompt: Prompt) -> int:
             try:
@@ -84,6 +84,8 @@ class Workload:
 
 @dataclass(frozen=True)
 class Estimate:
+    """The bytes that each part of a run takes on one device, for any micro-batch and any size of cache."""
+
     config: Config
     workload: Workload
     target: Target
@@ -110,7 +112,7 @@ class Estimate:
 
     @property
     def longest_tokens(self) -> int:
-        """Of a prompt and its response, in training or in an evaluation."""
+        """The most tokens in a prompt and its response, in training or in an evaluation."""
         response = max(self.response_tokens(), self._evaluated_tokens if self.workload.evaluated else 0)
         return min(self.prompt_tokens + response, self.workload.context or 1 << 62)
 
@@ -147,7 +149,7 @@ class Estimate:
 
     @property
     def image_cache_bytes(self) -> int:
-        """Of one model, in the host's memory."""
+        """The size of one model's image cache, in the host's memory."""
         model, memory = self.config.model, self.target.memory
         if model.image_cache_gb is None and self.target.device == "cpu" and memory is not None:
             return min(model.image_cache_bytes, memory // 20)
@@ -206,7 +208,10 @@ class Estimate:
         return self.target.device == "cpu" and self.target.dtype != "float16" and is_plain
 
     def _activations(self, tokens: int, recompute: Recompute) -> int:
-        """The peak is at the output head, or else in the backward pass of the last layer, when the logits are gone."""
+        """Count the peak bytes of a micro-batch's activations.
+
+        The peak is at the output head, or else in the backward pass of the last layer, when the logits are gone.
+        """
         model, itemsize, device = self.model, self.target.itemsize, self.target.device
         saved, hidden = [layer.saved_bytes(itemsize) for layer in model.layers], model.width * itemsize
         working = max(layer.products for layer in model.layers) * itemsize
@@ -255,7 +260,7 @@ class Estimate:
 
     @property
     def token_bytes(self) -> int:
-        """Of the built-in engine's cache."""
+        """The size of one token's keys and values in the built-in engine's cache."""
         return max(1, self.model.cached) * stored_itemsize(self.target.device, self.target.itemsize)
 
     def sampling(self, cache_tokens: int, *, merges: bool) -> Items:

@@ -29,6 +29,8 @@ Measure = Callable[[ModelConfig, LoraConfig], ModelSize]
 
 @dataclass(frozen=True)
 class Need:
+    """The memory that one phase takes in one place. `what` names both, for the user."""
+
     what: str
     items: Items
     free: int | None = None
@@ -45,7 +47,7 @@ class Need:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Where nothing fits, it has the settings that come nearest."""
+    """The settings chosen for a run. Where nothing fits, they are those that come nearest."""
 
     estimate: Estimate
     micro_batch_tokens: int
@@ -153,7 +155,10 @@ class MemoryPlan:
         return self._of_engine(ServerEstimate(self.estimate).sampling(cache))
 
     def _of_engine(self, items: Items) -> Need:
-        """A colocated learner keeps its optimizer's state, which does not exist yet when the engine starts."""
+        """Return the need of an engine in a process of its own.
+
+        A colocated learner keeps its optimizer's state, which does not exist yet when the engine starts.
+        """
         shared = self.estimate.resident() if self.estimate.config.is_colocated else {}
         return self._need(f"each {self._unit} of an engine", shared | items)
 
@@ -231,7 +236,10 @@ def _is_ample(plan: MemoryPlan) -> bool:
 
 
 def _server_cache(plan: MemoryPlan, server: ServerEstimate) -> CacheSize:
-    """Beside a learner it gets all the room that is left, less a margin. Elsewhere the plan shows what it can use."""
+    """Size a server's cache.
+
+    Beside a learner it gets all the room that is left, less a margin. Elsewhere the plan shows what it can use.
+    """
     config, target = plan.estimate.config, plan.estimate.target
     if config.engine.cache_gb is not None:
         return server.cache_of(int(config.engine.cache_gb * 1e9))

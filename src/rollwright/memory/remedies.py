@@ -99,7 +99,7 @@ def _changed(config: Config, settings: Settings) -> Config:
 
 
 def _remembering() -> Measure:
-    """Building a large model's skeleton takes seconds, and most changes leave it as it is."""
+    """Return `measure` with a cache, since a large model's skeleton takes seconds and few changes alter it."""
     sizes: dict[tuple[object, ...], ModelSize] = {}
 
     def size_of(config: ModelConfig, lora: LoraConfig) -> ModelSize:

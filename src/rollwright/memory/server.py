@@ -21,7 +21,7 @@ PREFILL_CHOICES = (8192, 2048)
 
 @dataclass(frozen=True)
 class ServerEstimate:
-    """Its bytes are for one GPU, and its requests and tokens for one data-parallel rank."""
+    """What a server holds. Bytes are for one GPU, and requests and tokens for one data-parallel rank."""
 
     estimate: Estimate
     prefill_tokens: int = PREFILL_CHOICES[0]
@@ -32,7 +32,7 @@ class ServerEstimate:
 
     @property
     def weights(self) -> int:
-        """Only the routed experts are split over data-parallel ranks."""
+        """The bytes of the weights on one GPU. Only the routed experts are split over data-parallel ranks."""
         model, config = self.estimate.model, self._config
         held = model.experts // config.server_gpus + (model.weights - model.experts) // config.tp
         itemsize = self.estimate.target.itemsize
@@ -69,7 +69,10 @@ class ServerEstimate:
         return CacheSize(nbytes, tokens, states, running, self.prefill_tokens)
 
     def cache_of_share(self, share: float, memory: int) -> CacheSize:
-        """When the server starts, the learner has no gradients and no moments yet."""
+        """Return the cache that the server would take by itself, given this share of the GPU.
+
+        When the server starts, the learner has no gradients and no moments yet.
+        """
         estimate = self.estimate
         held = estimate.resident()["weights"] if estimate.config.is_colocated else 0
         working = self.working(self.cache_of(self.useful_bytes))
@@ -92,12 +95,15 @@ class ServerEstimate:
         return items
 
     def _probe(self) -> int:
-        """The learner scores a prompt while the server is awake."""
+        """Count the bytes that the learner takes to score a prompt while the server is awake."""
         estimate = self.estimate
         return estimate.gathered_weights() * estimate.target.itemsize + estimate.pass_bytes(estimate.prompt_tokens)
 
     def _transfer(self) -> int:
-        """A bucket ends with a whole layer. The server copies it, and the learner gathers, converts or merges it."""
+        """Count the bytes of one bucket of weights on its way to the server.
+
+        A bucket ends with a whole layer. The server copies it, and the learner gathers, converts or merges it.
+        """
         model, itemsize = self.estimate.model, self.estimate.target.itemsize
         bucket = min(model.weights * itemsize, BUCKET_BYTES + model.largest_part * itemsize)
         return bucket * (3 if self.estimate.config.cluster.sizes.ranks > 1 else 2 if model.adapter else 1)
@@ -114,7 +120,7 @@ class ServerEstimate:
 
     @property
     def _token_bytes(self) -> int:
-        """Tensor parallelism splits the heads of keys, as long as there are enough."""
+        """The cache of one token. Tensor parallelism splits the key heads, as long as there are enough."""
         heads = self.estimate.model.attention
         numbers = sum(math.ceil(each.keys / self._config.tp) * (each.key_dim + each.value_dim) for each in heads)
         return max(1, numbers) * self.estimate.target.itemsize

@@ -31,7 +31,7 @@ class Target:
 
     @classmethod
     def of(cls, device: Device, cap_gb: float | None) -> Self:
-        """A CPU can swap, so there a cap may also be above what is free."""
+        """Describe a device of this process. A CPU can swap, so there a cap may also be above what is free."""
         if device.torch.type != "cuda":
             free = available_bytes() + RUNTIME_BYTES["cpu"]
             return cls("cpu", device.dtype_name, _bytes(cap_gb) or free)
@@ -48,7 +48,10 @@ class Target:
 
     @classmethod
     def to_check(cls, config: Config) -> Self:
-        """A cluster, or a card that this machine lacks, is taken to have GPUs with bfloat16, or CPUs like this one."""
+        """Describe the device that `check` plans for.
+
+        A cluster, or a card that this machine lacks, is taken to have GPUs with bfloat16, or CPUs like this one.
+        """
         model, cpu_bfloat16 = config.model, allows_cpu_bfloat16(config)
         if config.cluster.learners is None and not plans_for_absent_card(config):
             return cls.of(Device(model, cpu_bfloat16=cpu_bfloat16), model.memory_gb)

@@ -21,7 +21,7 @@ _NO_LIMIT = 10**9
 
 
 class Classifier:
-    """It starts with only the config and the tokenizer. `load` adds the weights."""
+    """A reward model. It starts with only the config and the tokenizer, and `load` adds the weights."""
 
     def __init__(self, name: str, label: int | str | None, max_tokens: int | None, special_tokens: bool | None) -> None:
         self._name, self._config = name, _read_classifier_config(name)

@@ -87,9 +87,10 @@ class Probe:
     def read(
         self, model: PreTrainedModel, score: Callable[[list[Segment]], Tensor], *, jitter: bool = False
     ) -> ProbeResult:
-        """`score` gives the model's logprobs. The loss leaves out the short sequence and the end of the last.
+        """Score the probe's text with `score`, which gives the model's logprobs, and take a loss's gradient.
 
-        `jitter` changes the embeddings in their last bit, which shows how much the model magnifies rounding.
+        The loss leaves out the short sequence and the end of the last. `jitter` changes the embeddings in their last
+        bit, which shows how much the model magnifies rounding.
         """
         alone, first, second = (each.ids for each in self.text)
         start, cut = len(alone) - 1, _LENGTH - 3

@@ -79,7 +79,10 @@ def needs_rounded_copy(name: str, dtype: str = "bfloat16") -> bool:
 
 
 def write_rounded_copy(name: str, folder: Path, dtype: str = "bfloat16") -> None:
-    """The same model gives the same copy every time, so a resumed run holds the weights that it began with."""
+    """Copy a model and its tokenizer, with the matrices rounded stochastically to `dtype`.
+
+    The same model gives the same copy every time, so a resumed run holds the weights that it began with.
+    """
     source = _folder_of(name)
     for file in source.iterdir():
         if file.suffix in _DESCRIBING_SUFFIXES and file.name != INDEX_FILE:

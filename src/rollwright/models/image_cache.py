@@ -27,7 +27,7 @@ class _TowerRun(NamedTuple):
 
 
 class ImageCache:
-    """It holds an image's features, or what the projector reads if that trains, in the host's memory.
+    """An LRU cache of images' features, or of the projector's inputs if that trains, in the host's memory.
 
     One model computes all that is kept, so no result depends on who asked first, or on what has been dropped.
     """

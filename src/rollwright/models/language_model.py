@@ -184,7 +184,7 @@ class PackedModel(LanguageModel):
         return LogitScaling.of(self.model.config.get_text_config()).apply(head_of(self.model)(hidden))
 
     def _inputs(self, tokens: Pack, contexts: Sequence[Context], seen: Sequence[Context]) -> PackedInputs:
-        """`seen` has the same contexts, without the images whose features are not needed."""
+        """Flatten the contexts. `seen` has the same ones, without the images whose features are not needed."""
         ids = tokens.flatten([context.ids for context in contexts])
         positions = tokens.flatten([vision.positions_of(self.model, context).T for context in contexts]).T
         is_long = tokens.flatten([np.full(len(context.ids), context.is_long) for context in contexts])

@@ -35,7 +35,10 @@ from rollwright.models.views import for_learning
 def load_policy(
     config: ModelConfig, lora: LoraConfig, device: Device, seed: int, with_image: Segment | None
 ) -> LanguageModel:
-    """Each weight goes from its file straight to the device, so the host never holds the model for a GPU."""
+    """Load a model onto the device, on the fastest path that is right for it.
+
+    Each weight goes from its file straight to the device, so the host never holds the model for a GPU.
+    """
     model, adapter = load_model(config, lora, device, seed, onto=device.torch)
     policy = wrap_model(model.eval(), replay=config.routing_replay, with_image=with_image)
     if isinstance(policy, PackedModel) and with_image is not None and with_image.pixels is not None:
@@ -102,8 +105,11 @@ def _empty_model(config: ModelConfig, dtype: torch.dtype | None = None) -> Any:
 
 
 def _sharded_by_layer(base: Any) -> Any:
-    """Only the decoder's layers are gathered one by one. All else is gathered once for a micro-batch, because the
-    output head and the vision tower run a different number of times on each rank."""
+    """Return a subclass of a model's class in which FSDP shards each decoder layer as a unit.
+
+    Only the decoder's layers are gathered one by one. All else is gathered once for a micro-batch, because the output
+    head and the vision tower run a different number of times on each rank.
+    """
 
     def init_parallel_plans(model: Any) -> None:
         base.init_parallel_plans(model)

@@ -110,7 +110,7 @@ def plain_rank(wrapped: Any) -> int | None:
 
 
 def _import_peft() -> Any:
-    """It takes seconds, which runs without an adapter need not wait for."""
+    """Import peft, which takes seconds that runs without an adapter need not wait for."""
     if importlib.util.find_spec("bitsandbytes"):
         import_bitsandbytes()  # before peft does
     return importlib.import_module("peft")
@@ -187,7 +187,7 @@ def _expert_factors(layer: Any) -> Factors:
 
 
 def _forward_of_experts(layer: Any, hidden: Tensor, chosen: Tensor, gates: Tensor) -> Any:
-    """peft's own forward makes a whole adapted copy of the experts' weights, even for one token."""
+    """A LoRA layer's forward for experts. peft's own makes an adapted copy of all their weights, even for one token."""
     experts = layer.get_base_layer()
     if layer.disable_adapters:
         return experts(hidden, chosen, gates)
@@ -229,7 +229,10 @@ def _traced_product(rows: Tensor, weight: Tensor, down: Tensor, up: Tensor, scal
 
 @contextmanager
 def _seemingly_whole(layers: Sequence[Any]) -> Iterator[None]:
-    """peft would size an adapter by this rank's part of a sharded weight. Every rank is to have the whole adapter."""
+    """Give sharded layers a stand-in weight of the whole shape, for a while.
+
+    peft would size an adapter by this rank's part of a sharded weight. Every rank is to have the whole adapter.
+    """
     sharded = {layer: layer.weight for layer in layers if isinstance(layer.weight, DTensor)}
     for layer, weight in sharded.items():
         layer.weight = nn.Parameter(torch.zeros(1, dtype=weight.dtype, device=weight.device).expand(weight.shape))

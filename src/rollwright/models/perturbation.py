@@ -20,6 +20,8 @@ _ADAPTER_GAIN = 0.3
 
 
 class Perturbation:
+    """Holds one part of a model changed at a time. Setting another part, or None, restores the last."""
+
     def __init__(self, model: Any) -> None:
         self._model = model
         self._part: Perturbed = None
@@ -43,7 +45,7 @@ class Perturbation:
         self._part = part
 
     def _turn_signs(self) -> None:
-        """Of some entries of each weight but the frozen vision part's. That is exact, and its own inverse."""
+        """Negate some entries of each weight but the frozen vision part's. That is exact, and its own inverse."""
         strides = {
             weight: 1 if name in _GATES else _STRIDE
             for module, part in parts_of(self._model).values()

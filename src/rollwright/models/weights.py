@@ -29,12 +29,12 @@ Bucket = Mapping[str, Tensor]
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part, in the same memory."""
+    """Return this rank's part of a tensor that may be sharded, in the same memory."""
     return plain.to_local() if isinstance(plain := tensor.detach(), DTensor) else plain
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """A collective, if the tensor is sharded."""
+    """Return all of a tensor. It is a collective if the tensor is sharded."""
     return plain.full_tensor() if isinstance(plain := tensor.detach(), DTensor) else plain
 
 
@@ -136,7 +136,10 @@ def write_files(folder: Path, buckets: Iterable[Bucket]) -> None:
 
 
 def write_tensors(path: Path, tensors: Bucket) -> None:
-    """A contiguous tensor on the CPU is copied only if it overlaps another, which safetensors refuses."""
+    """Write a safetensors file.
+
+    A contiguous tensor on the CPU is copied only if it overlaps another, which safetensors refuses.
+    """
     on_host, end = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, 0
     for name, tensor in sorted(on_host.items(), key=lambda each: each[1].data_ptr()):
         if tensor.data_ptr() < end:
@@ -166,14 +169,14 @@ def for_engine(name: str, weight: Tensor, layer: Any) -> Tensor:
 
 
 def _by_layer(model: Any, tensors: Iterable[tuple[str, Tensor]], *, checkpoint_layout: bool) -> Iterator[Bucket]:
-    """A layer stays together, since a checkpoint may fuse or split its weights."""
+    """Group tensors by layer, since a checkpoint may fuse or split a layer's weights."""
     for _, members in groupby(tensors, lambda each: re.sub(r"(\.\d+)\..*", r"\1", each[0])):
         layer = dict(members)
         yield revert_weight_conversion(model, layer) if checkpoint_layout else layer
 
 
 def _exhaust(stream: Iterable[object]) -> None:
-    """The other ranks wait for this one's part of each weight."""
+    """Run a stream to its end, since the other ranks wait for this one's part of each weight."""
     for _ in stream:
         pass
 
@@ -200,7 +203,10 @@ def dither_of(name: str, shape: Sequence[int], device: torch.device, dtype: torc
 
 
 def round_with_dither(weight: Tensor, dither: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    """Tabulation hashing: the XOR of one random number for each coordinate is uniform and pairwise independent."""
+    """Round a float32 tensor to a 16-bit type, by the tables of `dither_of`.
+
+    Tabulation hashing: the XOR of one random number for each coordinate is uniform and pairwise independent.
+    """
     bits = weight.view(torch.int32) + reduce(torch.bitwise_xor, dither)
     rounded = bits.bitwise_and_(-_GAPS[dtype]).view(torch.float32).to(dtype)
     return rounded.masked_fill_(weight.isnan(), torch.nan)  # the carry can turn a NaN into a zero

@@ -32,7 +32,10 @@ class ShardedOptimizer(Optimizer):
 
     @torch.no_grad()
     def collect(self) -> None:
-        """The weights keep no gradient, which transformers' tensor parallelism would sum over the ranks again."""
+        """Move a backward pass's gradients to the masters.
+
+        The weights keep no gradient, which transformers' tensor parallelism would sum over the ranks again.
+        """
         for name, weight in self._weights.items():
             if (grad := weight.grad) is not None:
                 if isinstance(grad, DTensor) and isinstance(weight, DTensor) and grad.placements != weight.placements:

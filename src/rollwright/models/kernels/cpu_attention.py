@@ -34,7 +34,7 @@ class TreeAttention(BlockAttention):
 
 @functools.cache
 def has_tree_attention(device: torch.device, dtype: torch.dtype) -> bool:
-    """The kernel is private to PyTorch, so it is used only after it has given a right answer, and a right gradient."""
+    """Whether `TreeAttention` gives a right answer and a right gradient here. Its kernel is private to PyTorch."""
     if device.type != "cpu" or dtype not in (torch.float32, torch.bfloat16):
         return False
     tokens = pack(list(np.array([[1, 2, 3, 4], [1, 2, 5, 6]], np.uint64)))

@@ -15,7 +15,10 @@ BLOCK = 64
 
 
 def import_bitsandbytes() -> Any:
-    """On some CPUs its import asks the hub for an inference kernel, and warns if it gets none. No run uses that."""
+    """Import bitsandbytes without a call to the hub.
+
+    On some CPUs its import asks the hub for an inference kernel, and warns if it gets none. No run uses that.
+    """
     if "bitsandbytes" in sys.modules:
         return sys.modules["bitsandbytes"]
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
@@ -48,7 +51,7 @@ class QuantFormat:
 
 
 class Weight4bit(Tensor):
-    """It has the shape and the type of the matrix that it stands for, and any operator sees that matrix.
+    """A matrix in 4 bits, with the shape and the type of the one that it stands for. Any operator sees that one.
 
     Its transpose is one too, so a product saves only the packed bytes for its backward pass. bitsandbytes' own layer
     picks a kernel by the number of rows and by eval mode, which would set the sampler apart from the learner.

@@ -42,7 +42,7 @@ class PackedProduct:
 
 @functools.cache
 def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
-    """The oneDNN operators are private to PyTorch, so they are used only after they have given a right answer.
+    """Whether oneDNN's operators give a right answer here. They are private to PyTorch.
 
     They are worth it: on AMD processors, the BLAS that PyTorch otherwise uses can run at half their speed.
     """
@@ -102,7 +102,7 @@ class LearningProduct(torch.autograd.Function):
 
 
 def _gradient_of(weight: Tensor) -> Tensor:
-    """The optimizer gives each 16-bit weight that trains a `master`."""
+    """Return the tensor in which a weight's gradient is summed. The optimizer gives 16-bit weights a `master`."""
     master: Tensor = getattr(weight, "master", weight)
     if master.grad is None:
         master.grad = torch.zeros_like(master)
@@ -138,7 +138,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def _fastest_library(weight: Tensor) -> AbstractContextManager[None]:
-    """PyTorch gives bfloat16 products to oneDNN by itself, and float32 ones to its BLAS."""
+    """Send float32 products to oneDNN where the BLAS is slower. PyTorch sends bfloat16 ones there by itself."""
     is_slow = weight.is_cpu and weight.dtype == torch.float32 and cpu.blas_forgoes_avx512()
     return _through_onednn() if is_slow and weight.numel() >= ONEDNN_MIN_SIZE and _onednn_is_exact() else nullcontext()
 
