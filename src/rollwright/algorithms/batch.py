@@ -32,7 +32,7 @@ class BatchMaker:
         return Batch(step, [self._trainable(group, oldest, step) for group in groups], advantages)
 
     def advantages(self, group: Group) -> list[float]:
-        """Of the rollouts that have a reward. Each counts once in the baseline, however many segments it has."""
+        """Return one for each scored rollout, which counts once in the baseline however many segments it has."""
         if self._config.advantage == "pass_at_k" and any(map(_lacks_verdict, group.rollouts)):
             raise RunError(
                 "The advantage pass_at_k must know which responses are right, and no part of the reward is known to "
