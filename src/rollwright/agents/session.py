@@ -10,12 +10,12 @@ from functools import partial
 
 from rollwright.agents.asking import Conversation, callable_tools, check_limits, grammar_for, read_ask
 from rollwright.agents.config import AgentConfig
-from rollwright.agents.messages import Ask, LimitReached, Refused, Reply, ToolCall, as_stored, digest
-from rollwright.agents.streaming import Send, generate_streaming
+from rollwright.agents.messages import Ask, LimitReached, Refused, Reply, as_stored, digest
+from rollwright.agents.parsing import Decoded, ReplyParser, calls_with_ids
+from rollwright.agents.streaming import Send
 from rollwright.agents.turns import History, Turn, TurnInput, digests_of, forks, leaves, replies, segments
 from rollwright.chat.begun import ReplyStart
 from rollwright.chat.dialogue import Dialogue, TooLong
-from rollwright.chat.streaming import ReplyStream, decode_as_streamed
 from rollwright.chat.template import text_of
 from rollwright.chat.tool_use import Parsed
 from rollwright.core.errors import InputError
@@ -78,26 +78,20 @@ class Session:
     async def reply(self, call: ChatCall, send: Send | None = None) -> Reply:
         """`send` gets the reply's reasoning and content as they are sampled."""
         chat, ask, given, begun = self._dialogue.chat, call.ask, call.input, call.conversation.begun
-        tool_use, tools = chat.template.tool_use, callable_tools(ask, call.conversation)
-        start, generate = ReplyStart.of(chat.template, given.passage.text, begun), self._generate
-        if send is not None:
-            stream = ReplyStream(chat.decode, tool_use, start, ask.stop, has_tools=bool(tools), is_json=ask.wants_json)
-            generate = partial(generate_streaming, generate, stream=stream, send=send)
+        tools, start = callable_tools(ask, call.conversation), ReplyStart.of(chat.template, given.passage.text, begun)
+        parser = ReplyParser(chat, ask, tools, start, ask.stop, send)
+        generate = partial(parser.sample, self._generate)
         generation, seed = await self._sample(generate, given, ask, call.digest, call.grammar)
-        text, stop = self._text(generation, ask)
-        whole = tool_use.parse(start.text + _before(stop, text), start.before, tools, is_json=ask.wants_json)
-        reply = self._reply(
-            given, generation, text, stop, start.added_in(replace(whole, calls=whole.calls[: ask.max_calls])), seed
-        )
+        decoded = Decoded.of(chat, generation, self.attempt.sampling.stop_ids, ask.stop)
+        whole = parser.parse(decoded)
+        reply = self._record_reply(given, generation, decoded, start.added_in(whole), seed)
         offered = {tool["function"]["name"] for tool in tools}
         self.counts["malformed_calls"] += sum(each.name not in offered for each in reply.tool_calls)
         turn = Turn(given, generation, replace(reply, content=whole.content, reasoning=whole.reasoning).message)
-        self._history.add_chat(turn, call.digest, text_of(begun) + text if begun else text)
+        self._history.add_chat(turn, call.digest, text_of(begun) + decoded.text if begun else decoded.text)
         if begun:  # the client may also send its beginning and the model's part back as two messages
             self._history.add_alias(turn, digest(digest(call.digest, begun), reply.message))
-        if send is not None:
-            for piece in stream.rest(whole):
-                await send(piece)
+        await parser.send_rest(whole)
         return reply
 
     async def complete(self, text: str, max_tokens: int | None, stop: Sequence[str]) -> Reply:
@@ -107,9 +101,9 @@ class Session:
         with self._refusing():
             given = self._history.plain_input(text)
         generation, seed = await self._sample(self._generate, given, ask, text)
-        written, ended = self._text(generation, ask)
-        self._history.add_plain(Turn(given, generation, {"role": "assistant", "content": written}), text)
-        return self._reply(given, generation, written, ended, Parsed(_before(ended, written), ""), seed)
+        decoded = Decoded.of(self._dialogue.chat, generation, self.attempt.sampling.stop_ids, stop)
+        self._history.add_plain(Turn(given, generation, {"role": "assistant", "content": decoded.text}), text)
+        return self._record_reply(given, generation, decoded, Parsed(decoded.before_stop, ""), seed)
 
     def count_tokens(self, ask: Ask) -> int:
         asked = read_ask(ask, self._dialogue.chat)
@@ -204,23 +198,23 @@ class Session:
             self._reserved_tokens -= granted
             self._tokens_released.set()
 
-    def _text(self, generation: Generation, ask: Ask) -> tuple[str, str | None]:
-        """Return the reply's text, and the first of the call's own stop strings that is in it."""
-        stop_ids = self.attempt.sampling.stop_ids
-        text = decode_as_streamed(
-            self._dialogue.chat.decode, [token for token in generation.ids if token not in stop_ids]
-        )
-        return text, min((each for each in ask.stop if each in text), key=text.index, default=None)
-
-    def _reply(
-        self, given: TurnInput, generation: Generation, text: str, stop: str | None, parsed: Parsed, seed: int
+    def _record_reply(
+        self, given: TurnInput, generation: Generation, decoded: Decoded, parsed: Parsed, seed: int
     ) -> Reply:
-        calls = with_ids(parsed, seed)
+        """Count the reply's tool calls, and keep it as the rollout's latest."""
+        calls = calls_with_ids(parsed, seed)
         malformed = parsed.problem if generation.finish_reason != "length" else None
         self.counts.update(tool_calls=len(calls), malformed_calls=malformed is not None)
-        sizes = len(given.ids), len(generation.ids)
         self._last = Reply(
-            text, parsed.content, parsed.reasoning, calls, malformed, generation.finish_reason, stop, *sizes
+            decoded.text,
+            parsed.content,
+            parsed.reasoning,
+            calls,
+            malformed,
+            generation.finish_reason,
+            decoded.stop,
+            len(given.ids),
+            len(generation.ids),
         )
         return self._last
 
@@ -240,12 +234,3 @@ class Session:
     def _limited(self, message: str, *, of_context: bool = False) -> LimitReached:
         self.limit = LimitReached(message, of_context=of_context)
         return self.limit
-
-
-def with_ids(parsed: Parsed, seed: int) -> tuple[ToolCall, ...]:
-    """Give each of a reply's calls an id. It has nine characters, as Mistral's templates demand."""
-    return tuple(ToolCall(f"{derive_seed(seed, at):016x}"[-9:], *call) for at, call in enumerate(parsed.calls))
-
-
-def _before(stop: str | None, text: str) -> str:
-    return text.partition(stop)[0] if stop else text

@@ -2,16 +2,14 @@
 
 import secrets
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING
 
 from rollwright.agents.asking import callable_tools, check_limits, grammar_for, read_ask
 from rollwright.agents.messages import Ask, LimitReached, Refused, Reply, digest
-from rollwright.agents.session import with_ids
-from rollwright.agents.streaming import Send, generate_streaming
+from rollwright.agents.parsing import Decoded, ReplyParser, calls_with_ids
+from rollwright.agents.streaming import Send
 from rollwright.chat.begun import ReplyStart
 from rollwright.chat.dialogue import pictures_in
-from rollwright.chat.streaming import ReplyStream, decode_as_streamed
 from rollwright.core.errors import InputError
 from rollwright.core.prompts import Content, Prompt, Schemas
 from rollwright.core.protocols import Generate
@@ -97,36 +95,26 @@ class Assistant:
 
     async def reply(self, question: Question, send: Send | None = None) -> Reply:
         """`send` gets the reply's reasoning and content as they are sampled."""
-        chat, ask, request, tool_use = self.chat, question.ask, question.request, self.chat.template.tool_use
+        ask, request = question.ask, question.request
         hidden = (*ask.stop, *question.ends)  # rollout.stop is part of a response, as in training
-        start, generate = question.start, self.generate
-        if send is not None:
-            stream = ReplyStream(
-                chat.decode, tool_use, start, hidden, has_tools=bool(question.tools), is_json=ask.wants_json
-            )
-            generate = partial(generate_streaming, generate, stream=stream, send=send)
+        parser = ReplyParser(self.chat, ask, question.tools, question.start, hidden, send)
         try:
-            generation = await generate(request)
+            generation = await parser.sample(self.generate, request)
         except InputError as error:  # as for a grammar that the engine cannot take
             raise Refused(str(error)) from None
 
-        spoken = [token for token in generation.ids if token not in request.sampling.stop_ids]
-        text = decode_as_streamed(chat.decode, spoken)
-        stop = min((each for each in hidden if each in text), key=text.index, default=None)
-        said = start.text + (text.partition(stop)[0] if stop else text)
-        whole = tool_use.parse(said, start.before, question.tools, is_json=ask.wants_json)
-        if send is not None:
-            for piece in stream.rest(whole):
-                await send(piece)
-        parsed = start.added_in(whole)
+        decoded = Decoded.of(self.chat, generation, request.sampling.stop_ids, hidden)
+        whole = parser.parse(decoded)
+        await parser.send_rest(whole)
+        parsed = question.start.added_in(whole)
         return Reply(
-            text,
+            decoded.text,
             parsed.content,
             parsed.reasoning,
-            with_ids(parsed, derive_seed(request.id))[: ask.max_calls],
+            calls_with_ids(parsed, derive_seed(request.id)),
             parsed.problem,
             generation.finish_reason,
-            stop if stop in ask.stop else None,
+            decoded.stop if decoded.stop in ask.stop else None,
             len(request.ids),
             len(generation.ids),
         )
