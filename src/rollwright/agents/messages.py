@@ -15,6 +15,8 @@ from rollwright.chat.thinking import REASONING_FIELDS
 from rollwright.core.prompts import Message, Picture, Schemas, tool_schema
 from rollwright.core.requests import FinishReason
 
+TOOL_MODES = ("auto", "none", "required")
+"""The values of a tool_choice that names no tool."""
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
 
@@ -124,6 +126,19 @@ def read_tools(given: Sequence[object]) -> Schemas:
         return list(map(tool_schema, given))
     except ValueError as error:
         raise Refused(str(error)) from None
+
+
+def read_tool_choice(
+    mode: object, name: object = None, *, parallel: bool | None = None
+) -> tuple[int | None, bool | str]:
+    """Return an `Ask`'s `max_calls` and `must_call`, for a tool_choice that has this mode or names this tool."""
+    if isinstance(name, str):
+        return 1, name
+    if mode not in (None, *TOOL_MODES):
+        raise Refused(f"tool_choice is {mode!r:.80}. It may be auto or none, require a call, or name one function.")
+    if mode == "none":
+        return 0, False
+    return 1 if parallel is False else None, mode == "required"
 
 
 def digest(previous: str, message: Message) -> str:

@@ -7,20 +7,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rollwright.agents import commands, sandboxed_command
-from rollwright.agents.messages import Ask, Refused, Reply
+from rollwright.agents.messages import TOOL_MODES, Ask, Refused, Reply, read_tool_choice
 from rollwright.agents.sandbox import Ran, Sandbox
 from rollwright.agents.session import Session
 from rollwright.agents.tools import Tool, by_name, use_tools
 from rollwright.runtime.event_loop import start_task
 
 T = TypeVar("T")
-
-_TOOL_CHOICES: dict[str, tuple[int | None, bool | str]] = {
-    "auto": (None, False),
-    "none": (0, False),
-    "required": (None, True),
-}
-"""An `Ask`'s `max_calls` and `must_call`."""
 
 
 class Policy:
@@ -54,7 +47,8 @@ class Policy:
             raise Refused(f"schema must be a JSON schema as a dict, but is {schema!r:.80}.")
         if not isinstance(tool_choice, str):
             raise Refused(f"tool_choice must be auto, none, required or a tool's name, but is {tool_choice!r:.80}.")
-        max_calls, must_call = _TOOL_CHOICES.get(tool_choice, (1, tool_choice))
+        name = None if tool_choice in TOOL_MODES else tool_choice
+        max_calls, must_call = read_tool_choice(tool_choice, name)
         schemas = [Tool(each).schema if callable(each) else each for each in tools]
         ask = Ask(messages, schemas, max_tokens, stop, max_calls, must_call, schema)
         return await self._on_run_loop(self._session.chat(ask))

@@ -14,9 +14,8 @@ from rollwright.agents.endpoint.api import (
     event,
     functions_only,
     schema_in,
-    tool_limits,
 )
-from rollwright.agents.messages import Ask, Reply
+from rollwright.agents.messages import Ask, Reply, read_tool_choice
 from rollwright.chat.streaming import Kind, Piece
 
 _ERRORS = {400: "invalid_request_error", 401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
@@ -48,7 +47,7 @@ class Messages(ApiRequest):
         tools = list(functions_only(self.tools, (None, "custom")))
         choice = self.tool_choice or {}
         mode = "required" if choice.get("type") == "any" else choice.get("type")
-        calls = tool_limits(mode, choice.get("name"), parallel=not choice.get("disable_parallel_tool_use"))
+        calls = read_tool_choice(mode, choice.get("name"), parallel=not choice.get("disable_parallel_tool_use"))
         return Ask(messages, tools, self.max_tokens, self.stop_sequences or (), *calls, schema)
 
     def answer(self, reply: Reply, name: str, histories: Histories) -> Json:

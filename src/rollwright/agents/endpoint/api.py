@@ -130,17 +130,6 @@ class ApiRequest(BaseModel):
         return [name for name, value in self.extra.items() if name not in known and value not in ([], {})]
 
 
-def tool_limits(mode: object, name: object = None, *, parallel: bool | None) -> tuple[int | None, bool | str]:
-    """Return an `Ask`'s `max_calls` and `must_call`, for a tool_choice that has this mode or names this tool."""
-    if isinstance(name, str):
-        return 1, name
-    if mode not in (None, "auto", "none", "required"):
-        raise Refused(f"tool_choice is {mode!r:.80}. It may be auto or none, require a call, or name one function.")
-    if mode == "none":
-        return 0, False
-    return 1 if parallel is False else None, mode == "required"
-
-
 def schema_in(form: object, field: str) -> Json | None:
     """Return the JSON schema that an output format asks for. Chat Completions nests it one level deeper."""
     kind = form.get("type") if isinstance(form, dict) else form

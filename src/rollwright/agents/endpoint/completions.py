@@ -13,9 +13,8 @@ from rollwright.agents.endpoint.api import (
     event,
     functions_only,
     schema_in,
-    tool_limits,
 )
-from rollwright.agents.messages import Ask, Reply
+from rollwright.agents.messages import Ask, Reply, read_tool_choice
 from rollwright.chat.streaming import Piece
 
 
@@ -44,7 +43,7 @@ class Completions(ApiRequest):
         tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         function = self.tool_choice.get("function") if isinstance(self.tool_choice, dict) else None
         name = function.get("name") if isinstance(function, dict) else None
-        calls = tool_limits(self.tool_choice, name, parallel=self.parallel_tool_calls)
+        calls = read_tool_choice(self.tool_choice, name, parallel=self.parallel_tool_calls)
         schema = schema_in(self.response_format, "response_format")
         return Ask(self.messages, functions_only(self.tools), tokens, stop, *calls, schema)
 

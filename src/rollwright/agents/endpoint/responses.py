@@ -13,10 +13,9 @@ from rollwright.agents.endpoint.api import (
     Json,
     event,
     schema_in,
-    tool_limits,
 )
 from rollwright.agents.endpoint.responses_tools import ResponsesTools, call_of, full_name
-from rollwright.agents.messages import Ask, Refused, Reply, read_content
+from rollwright.agents.messages import Ask, Refused, Reply, read_content, read_tool_choice
 from rollwright.chat.streaming import Kind, Piece
 
 _PARTS = {"content": "output_text", "reasoning": "reasoning_text"}
@@ -44,7 +43,7 @@ class Responses(ApiRequest):
         schema = schema_in((self.text or {}).get("format"), "text.format")
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         name = full_name(self.tool_choice) if isinstance(self.tool_choice, dict) else None
-        calls = tool_limits(self.tool_choice, name, parallel=self.parallel_tool_calls)
+        calls = read_tool_choice(self.tool_choice, name, parallel=self.parallel_tool_calls)
         messages = [*system, *_messages(self._items(histories))]
         return Ask(messages, self._tools(histories).functions, self.max_output_tokens, (), *calls, schema)
 
