@@ -38,8 +38,8 @@ async def run_command(command: Sequence[str], added: Mapping[str, str], stdin: s
     with contextlib.ExitStack() as cleanup:
         environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         # A home of its own keeps it from the user's tokens and profile, but not from `pip install --user` packages.
-        environment |= {"HOME": cleanup.enter_context(_empty_folder()), "PYTHONUSERBASE": site.getuserbase(), **added}
-        workdir = folder or cleanup.enter_context(_empty_folder())
+        environment |= {"HOME": cleanup.enter_context(scratch_folder()), "PYTHONUSERBASE": site.getuserbase(), **added}
+        workdir = folder or cleanup.enter_context(scratch_folder())
         given, output, errors = (cleanup.enter_context(tempfile.TemporaryFile()) for _ in range(3))
         given.write(stdin.encode(errors="replace"))
         given.seek(0)
@@ -71,7 +71,14 @@ def endpoint_variables(origin: str, key: str, named: Mapping[str, str]) -> dict[
     }
 
 
-def _empty_folder() -> tempfile.TemporaryDirectory[str]:
+def as_words(command: Sequence[str | os.PathLike[str]]) -> list[str]:
+    """Return a user's command as a list of strings."""
+    if isinstance(command, str) or not command:
+        raise TypeError(f"A command is a list of a program and its arguments, not {command!r:.80}.")
+    return [os.fspath(word) for word in command]
+
+
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="rollwright-", ignore_cleanup_errors=True)
 
 

@@ -73,14 +73,9 @@ class Policy:
 
         It gets a plain environment, the variables of `agent.env`, the endpoint's address and key, and `env`.
         """
-        if isinstance(command, str) or not command:
-            raise TypeError(f"A command is a list of a program and its arguments, not {command!r:.80}.")
-        named = self._session.config.variables()
-        added = named | commands.endpoint_variables(self._origin, self.api_key, named) | dict(env or {})
+        words, variables = commands.as_words(command), self._variables(self._origin, env)
         workdir = None if folder is None else Path(folder)
-        return await self._on_run_loop(
-            commands.run_command([os.fspath(word) for word in command], added, stdin, workdir)
-        )
+        return await self._on_run_loop(commands.run_command(words, variables, stdin, workdir))
 
     async def run_in_sandbox(
         self,
@@ -96,15 +91,18 @@ class Policy:
 
         The result's `files` has those of the paths in `collect` that the program left as regular files.
         """
-        named = self._session.config.variables()
         origin = self._origin if sandbox.unsandboxed else sandboxed_command.inner_origin(self._origin)
-        variables = named | commands.endpoint_variables(origin, self.api_key, named) | dict(env or {})
-        job = sandboxed_command.Job(sandbox, command, files or {}, stdin, variables, collect)
+        job = sandboxed_command.Job(sandbox, command, files or {}, stdin, self._variables(origin, env), collect)
         ran = await self._on_run_loop(sandboxed_command.run(job, self._origin, self._session.tool_limits.is_paused))
         # After a reply the model may be to blame, and a rollout that is left out would spare it a low score.
         if ran.status and not self._session.has_replies:
             raise commands.CommandFailed(f"{command[0]} ended before any reply of the model.\n{str(ran)[-2000:]}")
         return ran
+
+    def _variables(self, origin: str, env: Mapping[str, str] | None) -> dict[str, str]:
+        """Return a program's variables: those of `agent.env`, those that lead to the endpoint, and `env`."""
+        named = self._session.config.variables()
+        return named | commands.endpoint_variables(origin, self.api_key, named) | dict(env or {})
 
     async def _end(self) -> None:
         """Stop whatever the agent has left running."""

@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
+from rollwright.agents.commands import as_words, scratch_folder
 from rollwright.core.errors import InputError
 from rollwright.runtime.dispatcher import dispatcher
 from rollwright.runtime.event_loop import uncancellable
@@ -104,9 +105,7 @@ class Sandbox:
 
 def command_words(command: Sequence[str | os.PathLike[str]]) -> list[str]:
     """Return the command as text, with the run's interpreter for `python`."""
-    if isinstance(command, str) or not command:
-        raise TypeError(f"A command is a list of a program and its arguments, not {command!r:.80}.")
-    program, *arguments = (os.fspath(word) for word in command)
+    program, *arguments = as_words(command)
     return [sys.executable if program == "python" else program, *arguments]
 
 
@@ -114,10 +113,6 @@ def inner_path(name: str) -> PurePosixPath:
     if (path := PurePosixPath(name)).is_absolute() or ".." in path.parts or not path.parts:
         raise ValueError(f"The file name {name!r:.80} leads out of the sandbox's folder.")
     return path
-
-
-def scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="rollwright-", ignore_cleanup_errors=True)
 
 
 def start(

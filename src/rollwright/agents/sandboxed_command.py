@@ -17,8 +17,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
+from rollwright.agents.commands import scratch_folder
 from rollwright.agents.relay import relay
-from rollwright.agents.sandbox import Ran, Sandbox, command_words, inner_path, scratch_folder, start, watch
+from rollwright.agents.sandbox import Ran, Sandbox, command_words, inner_path, start, watch
 from rollwright.runtime.event_loop import uncancellable
 from rollwright.runtime.supervisor import ChildProcess
 
