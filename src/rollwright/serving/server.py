@@ -68,10 +68,7 @@ class Server:
     @asynccontextmanager
     async def listening(self, host: str, port: int) -> AsyncIterator[str]:
         """Yield the origin."""
-        app = web.Application(client_max_size=int(self._max_request_mb * 1e6))
-        app.router.add_route("*", "/{path:.*}", self._serve)
-        # A request whose client has gone is cancelled, which frees its place in the engine.
-        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+        runner = routes.app_runner(self._serve, self._max_request_mb)
         try:
             try:
                 origin = await routes.listen(runner, host, port)

@@ -1,6 +1,7 @@
 """Read HTTP requests for the chat APIs. The training endpoint and `rollwright serve` have these routes in common."""
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from pydantic import ValidationError
 
 from rollwright.agents.endpoint.anthropic import Messages
@@ -18,6 +19,16 @@ APIS: dict[str, type[ApiRequest]] = {
 }
 _DO_NOT_RETRY = "Calls that exceed context limits or a rollout's limits fail on every try."
 """LiteLLM reads "exceed context limit" as a full context, the only status 400 that mini-swe-agent does not retry."""
+
+
+def app_runner(handler: Handler, max_request_mb: float) -> web.AppRunner:
+    """Make a server that gives every request to `handler`, and cancels one whose client has gone.
+
+    That frees the request's place in the engine, and in training it keeps out a reply that nobody saw.
+    """
+    app = web.Application(client_max_size=int(max_request_mb * 1e6))
+    app.router.add_route("*", "/{path:.*}", handler)
+    return web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
 
 
 async def listen(runner: web.AppRunner, host: str, port: int) -> str:

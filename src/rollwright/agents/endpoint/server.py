@@ -16,6 +16,7 @@ from rollwright.agents.endpoint.model_names import ModelNames
 from rollwright.agents.endpoint.routes import (
     APIS,
     COUNT_TOKENS,
+    app_runner,
     as_api_error,
     keys_of,
     listen,
@@ -40,10 +41,7 @@ class _Caller:
 class Endpoint:
     def __init__(self, config: AgentConfig) -> None:
         self._config = config
-        app = web.Application(client_max_size=int(config.max_request_mb * 1e6))
-        app.router.add_route("*", "/{path:.*}", self._serve)
-        # A request whose client has gone is cancelled, so that no reply is trained that nobody saw.
-        self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+        self._runner = app_runner(self._serve, config.max_request_mb)
         self._callers: dict[str, _Caller] = {}
         self._warned: set[str] = set()
         self.origin, self.unknown_keys = "", 0
@@ -103,9 +101,8 @@ class Endpoint:
         call = session.read(body.ask(caller.histories))
         answer = partial(body.answer, name=name, histories=caller.histories)
         report = partial(self._report, session=session)
-        return await Answering(body, name, len(call.input.ids), partial(session.reply, call), answer, report).respond(
-            request
-        )
+        answering = Answering(body, name, len(call.input.ids), partial(session.reply, call), answer, report)
+        return await answering.respond(request)
 
     def _report(self, error: Exception, session: Session) -> ApiError:
         refusal = as_api_error(error)
