@@ -22,7 +22,7 @@ _TEARDOWNS = ("aclose", "close")
 _NO_TOOLS = ("reset", "get_reward", *_TEARDOWNS)
 
 
-class OpenEnvironment:
+class EnvironmentInstance:
     """One instance of a user's class, within an `async with` block. Its methods raise `CallFailed`."""
 
     def __init__(self, factory: Callable[..., Any], config: AgentConfig) -> None:

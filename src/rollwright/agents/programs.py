@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rollwright.agents.config import MCP_PREFIX, OPENENV_PREFIX, AgentConfig, has_prefix
-from rollwright.agents.environments import OpenEnvironment, offered_to_reset
+from rollwright.agents.environments import EnvironmentInstance, offered_to_reset
 from rollwright.agents.mcp_tools import McpServer
 from rollwright.agents.messages import LimitReached
 from rollwright.agents.openenv import OpenEnvProgram
@@ -141,7 +141,7 @@ class _Tools(Program):
         for key, factory in self._environments.items():
             require_signature(factory, "environment", "Environment(**agent.options)", **self._config.options)
             try:
-                async with OpenEnvironment(factory, self._config) as opened:
+                async with EnvironmentInstance(factory, self._config) as opened:
                     self._record(key, opened)
             except CallFailed as error:
                 if isinstance(error.__cause__, InputError):
@@ -175,7 +175,7 @@ class _Tools(Program):
         if not self._environments:
             await use_tools(session, messages, tools)
             return Ending()
-        async with OpenEnvironment(self._environments[self._key(prompt)], self._config) as opened:
+        async with EnvironmentInstance(self._environments[self._key(prompt)], self._config) as opened:
             if observation := await opened.reset(_own_copy(prompt)):
                 messages[-1]["content"] = joined(messages[-1]["content"], observation)
             try:
@@ -188,7 +188,7 @@ class _Tools(Program):
                 reward = {"score": reward}
             return Ending(reward, await opened.state())
 
-    def _record(self, key: str | None, opened: OpenEnvironment) -> None:
+    def _record(self, key: str | None, opened: EnvironmentInstance) -> None:
         opened.require_shape()
         name = type(opened.instance).__name__
         tools = by_name([*self._tools.values(), *opened.tools])
