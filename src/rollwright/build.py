@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rollwright.agents.programs import Program
+from rollwright.agents.program import Program
 from rollwright.agents.runner import AgentRunner
 from rollwright.agents.single_turn import SingleTurn
 from rollwright.algorithms.batch import BatchMaker

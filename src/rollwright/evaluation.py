@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollwright.agents.programs import Program
+from rollwright.agents.program import Program
 from rollwright.build import build_evaluation, start_pipeline
 from rollwright.config import Config
 from rollwright.config.reading import ConfigSource, flatten

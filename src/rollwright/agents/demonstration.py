@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rollwright.agents.messages import Refused, as_stored, read_conversation
-from rollwright.agents.programs import Program
+from rollwright.agents.program import Program
 from rollwright.agents.turns import History, Turn, digests_of, leaves, replies, segments
 from rollwright.chat.chat import Chat
 from rollwright.chat.dialogue import Dialogue, TooLong

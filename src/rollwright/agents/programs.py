@@ -30,8 +30,6 @@ from rollwright.data.equality import TaskColumns
 from rollwright.runtime.executor import Executor, Limits
 from rollwright.runtime.plugins import Parameters, code_fingerprint, load_plugin, name_of, require_signature
 
-__all__ = ["Ending", "Program", "load_program"]
-
 _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts")
 _CLEANUP_SECONDS = 30.0
 """For an agent that is cancelled to run its `finally` blocks."""

@@ -12,7 +12,7 @@ from rollwright.agents.endpoint import Endpoint
 from rollwright.agents.framework_errors import BAD_OUTPUT, LIMITS, find_kind, stems_from
 from rollwright.agents.messages import LimitReached, Refused
 from rollwright.agents.policy import Policy
-from rollwright.agents.programs import Ending, Program
+from rollwright.agents.program import Ending, Program
 from rollwright.agents.session import Session
 from rollwright.agents.tools import shortened
 from rollwright.chat.dialogue import Dialogue

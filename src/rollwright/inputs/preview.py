@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rollwright.agents.programs import Program
+from rollwright.agents.program import Program
 from rollwright.core.errors import safe_excerpt
 from rollwright.core.prompts import Prompt
 from rollwright.core.requests import Generation

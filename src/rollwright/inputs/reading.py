@@ -14,7 +14,8 @@ import numpy as np
 
 from rollwright.agents.asking import UNKNOWN_FORMAT
 from rollwright.agents.config import AgentConfig
-from rollwright.agents.programs import Program, load_program
+from rollwright.agents.program import Program
+from rollwright.agents.programs import load_program
 from rollwright.algorithms.batch import BatchMaker
 from rollwright.config import Config
 from rollwright.config.identity import identity, stored_form

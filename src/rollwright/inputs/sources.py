@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rollwright.agents.programs import Program
+from rollwright.agents.program import Program
 from rollwright.core.errors import InputError, NoAnswerError
 from rollwright.core.prompts import Prompt, as_messages
 from rollwright.data.columns import ABSENT, lookup
