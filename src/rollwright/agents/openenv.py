@@ -158,7 +158,7 @@ class OpenEnvProgram(Program):
     async def __call__(self, prompt: Prompt, policy: Policy, session: Session) -> Ending:
         given = {name: value for name, value in (prompt.columns.get("reset") or {}).items() if value is not None}
         messages = prompt.messages
-        opening = len(messages)
+        prompt_messages = len(messages)
         async with self._episode("reset", self._config.options | given) as (episode, observation):
             if episode.is_done:
                 raise CallFailed(f"The {self._title} ended the episode at its reset.")
@@ -175,13 +175,17 @@ class OpenEnvProgram(Program):
             except LimitReached:
                 if not session.has_replies:
                     raise
-        penalty = session.counts["malformed_calls"] * self._invalid_reward
+        turns = sum(each["role"] == "assistant" for each in messages[prompt_messages:])
+        return Ending(self._reward(episode, turns, session.counts["malformed_calls"]))
+
+    def _reward(self, episode: _Episode, turns: int, invalid_actions: int) -> dict[str, float]:
+        """Return the score, which is the environment's rewards plus the penalties, and the parts to log."""
+        penalty = invalid_actions * self._invalid_reward
         if not self._tools and not episode.is_done:  # or using up the tokens would dodge the later turns' charges
-            turns_left = self._config.max_turns - sum(each["role"] == "assistant" for each in messages[opening:])
-            penalty += turns_left * min(episode.last_turn_reward, 0.0)
+            penalty += (self._config.max_turns - turns) * min(episode.last_turn_reward, 0.0)
         parts = {f"metadata/{name}": each for name, each in episode.metadata.items() if isinstance(each, int | float)}
         parts |= {"environment": episode.total, "steps": episode.steps, "done": float(episode.is_done)}
-        return Ending(parts | {"score": episode.total + penalty})
+        return parts | {"score": episode.total + penalty}
 
     @property
     def _invalid_reward(self) -> float:

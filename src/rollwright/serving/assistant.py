@@ -11,10 +11,10 @@ from rollwright.agents.streaming import Send
 from rollwright.chat.begun import ReplyStart
 from rollwright.chat.dialogue import pictures_in
 from rollwright.core.errors import InputError
-from rollwright.core.prompts import Content, Prompt, Schemas
+from rollwright.core.prompts import Content, Message, Prompt, Schemas
 from rollwright.core.protocols import Generate
 from rollwright.core.requests import Request, Sampling
-from rollwright.core.types import derive_seed
+from rollwright.core.types import Segment, derive_seed
 from rollwright.data.columns import fill
 from rollwright.data.conversations import with_question, with_system_message
 
@@ -55,23 +55,9 @@ class Assistant:
         """Raises `Refused` or `LimitReached` for a conversation that cannot be answered."""
         check_limits(ask)
         conversation = read_ask(ask, self.chat)
-        begun, tools = conversation.begun, conversation.tools
+        begun = conversation.begun
         messages = [*self.chat.template.with_whole_replies(conversation.messages), *filter(None, [begun])]
-        first, content = messages[0], messages[0]["content"]
-        is_text = len(messages) == 1 and first["role"] == "user" and isinstance(content, str) and not tools
-        content = content if is_text else messages
-        prompt = Prompt(
-            "The prompt", content, None, {}, tuple(pictures_in(messages)), self._turns(content), None, tools
-        )
-        try:
-            rendered = self.chat.render(prompt).encode(errors="replace").decode()  # a tokenizer refuses surrogates
-            self._require_room(self.chat.proven_over(rendered, self.context) or 0)
-            tokens = self.chat.read(prompt, rendered)
-        except InputError as error:
-            raise Refused(str(error)) from None
-        if not len(tokens.ids):
-            raise Refused("The prompt is empty.")
-        self._require_room(len(tokens.ids))
+        rendered, tokens = self._tokenize(messages, conversation.tools)
 
         sampling = sampling or self.sampling
         most = min(ask.max_tokens or sampling.max_new_tokens, self.context - len(tokens.ids))
@@ -86,7 +72,7 @@ class Assistant:
             replace(sampling, max_new_tokens=most, stop=stop),
             secrets.randbits(63) if seed is None else derive_seed(seed),
             pixels=tokens.pixels,
-            conversation_id=digest("", first) if goes_on else None,
+            conversation_id=digest("", messages[0]) if goes_on else None,
             is_turn=goes_on,
             grammar=grammar,
         )
@@ -118,6 +104,25 @@ class Assistant:
             len(request.ids),
             len(generation.ids),
         )
+
+    def _tokenize(self, messages: list[Message], tools: Schemas) -> tuple[str, Segment]:
+        """Return the text and the tokens that the model reads. One bare question is read as a row of plain text."""
+        first, content = messages[0], messages[0]["content"]
+        is_text = len(messages) == 1 and first["role"] == "user" and isinstance(content, str) and not tools
+        content = content if is_text else messages
+        prompt = Prompt(
+            "The prompt", content, None, {}, tuple(pictures_in(messages)), self._turns(content), None, tools
+        )
+        try:
+            rendered = self.chat.render(prompt).encode(errors="replace").decode()  # a tokenizer refuses surrogates
+            self._require_room(self.chat.proven_over(rendered, self.context) or 0)
+            tokens = self.chat.read(prompt, rendered)
+        except InputError as error:
+            raise Refused(str(error)) from None
+        if not len(tokens.ids):
+            raise Refused("The prompt is empty.")
+        self._require_room(len(tokens.ids))
+        return rendered, tokens
 
     def _turns(self, content: Content) -> Content:
         """Do what the data's reader does to a row's prompt."""
