@@ -17,6 +17,8 @@ UNKNOWN_FORMAT = (
 
 @dataclass(frozen=True)
 class Conversation:
+    """A call's messages and tools, checked and in the form that chat templates take."""
+
     messages: Sequence[Message]
     tools: Schemas
     begun: Message | None

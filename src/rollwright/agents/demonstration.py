@@ -17,7 +17,7 @@ from rollwright.core.types import NOT_SAMPLED, Episode, Rollout, Segment
 
 
 class Demonstrator:
-    """One turn is read as `SingleTurn` reads it, and several go through an agent's `History`."""
+    """Turns rows into rollouts: one turn as `SingleTurn` tokenizes it, and several through an agent's `History`."""
 
     def __init__(self, chat: Chat, program: Program | None, *, as_sampled: bool) -> None:
         self._chat, self._program, self._dialogue = chat, program, Dialogue(chat)
@@ -25,7 +25,7 @@ class Demonstrator:
         self._last: tuple[Prompt, Rollout] | None = None
 
     def __call__(self, prompt: Prompt) -> Rollout:
-        """Raises `InputError`. A row is measured as it is drawn, so the last one is kept."""
+        """Return the row's rollout, or raise `InputError`. The last is cached, since a row is also measured."""
         if self._last is None or self._last[0] is not prompt:
             try:
                 self._last = prompt, self._demonstrate(prompt)
@@ -92,7 +92,7 @@ class Demonstrator:
 
 
 def _is_taught(messages: Sequence[Message], index: int) -> bool:
-    """A greeting answers nothing, and OpenAI's files mark what is only context with a weight of 0."""
+    """Whether to train a message. Not a greeting, a begun reply, or one that has OpenAI's weight of 0."""
     answers = any(each["role"] not in ("system", "assistant") for each in messages[:index])
     is_begun = index + 1 < len(messages) and messages[index + 1]["role"] == "assistant"
     return messages[index]["role"] == "assistant" and messages[index].get("weight") != 0 and answers and not is_begun

@@ -51,7 +51,7 @@ class EnvironmentInstance:
 
     @property
     def tools(self) -> list[Tool]:
-        """They are looked for on the class, so that no property is evaluated."""
+        """Its public methods, as tools. They are looked up on the class, so that no property is evaluated."""
         methods = inspect.getmembers(type(self.instance), inspect.isfunction)
         names = [name for name, _ in methods if not name.startswith("_") and name not in _NO_TOOLS]
         return [Tool(getattr(self.instance, name), self._thread) for name in names]

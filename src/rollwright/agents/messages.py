@@ -142,7 +142,7 @@ def read_tool_choice(
 
 
 def digest(previous: str, message: Message) -> str:
-    """Extend a conversation's digest by a message. It passes over what clients change as they send a reply back."""
+    """Extend a conversation's digest by a message. It ignores what clients change as they send a reply back."""
     content = message["content"]
     if isinstance(content, list):
         content = [
@@ -212,7 +212,7 @@ def _part(given: object) -> Message:
 
 
 def _picture(given: object) -> Picture:
-    """No path and no address is opened: the text may be the model's."""
+    """Read an image that is given inline. No path or URL is opened, since the model may have written it."""
     if isinstance(given, Picture):
         return given
     if isinstance(given, Image.Image):

@@ -58,7 +58,7 @@ class _Episode:
         self._received: asyncio.Queue[aiohttp.WSMessage | None] = asyncio.Queue(1)
 
     async def listen(self) -> None:
-        """aiohttp answers pings only while it is read, and uvicorn drops a client that is silent for 40 s."""
+        """Keep reading. aiohttp answers pings only then, and uvicorn drops a client that is silent for 40 s."""
         with contextlib.suppress(ConnectionError):
             async for message in self._socket:
                 await self._received.put(message)
@@ -273,7 +273,7 @@ async def _call_tool(episode: _Episode | None, name: str, arguments: Json) -> ob
 
 
 def _without_noise(schema: Any, *, is_top: bool = True) -> Any:
-    """Every token of the schema is read in every rollout. Each action's `metadata` is not for the model to fill."""
+    """Drop the titles, which cost tokens in every rollout, and `metadata`, which is not for the model to fill."""
     if isinstance(schema, list):
         return [_without_noise(each, is_top=False) for each in schema]
     if not isinstance(schema, dict):

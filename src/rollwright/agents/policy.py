@@ -113,7 +113,7 @@ class Policy:
             await asyncio.wait(running)
 
     async def _on_run_loop(self, work: Coroutine[Any, Any, T]) -> T:
-        """Agents run on other threads than the session."""
+        """Run `work` on the session's event loop, since the agent may be on another thread or loop."""
 
         async def tracked() -> T:
             if self._running is None:

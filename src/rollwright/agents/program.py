@@ -1,4 +1,4 @@
-"""What every kind of agent is to the run."""
+"""The interface that every kind of agent implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -13,13 +13,15 @@ from rollwright.data.equality import TaskColumns
 
 @dataclass(frozen=True)
 class Ending:
+    """What an agent hands back when it ends."""
+
     result: object = None
     """None, the response as text, or a reward: a dict with `score`, or a bare number from a user's function."""
     state: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Program(ABC):
-    """What makes one rollout, by calling the policy."""
+    """An agent of any kind. Each call of it plays one rollout."""
 
     description: str
     fingerprint: str
@@ -30,7 +32,7 @@ class Program(ABC):
     takes_begun_turn = False
     """Whether a row that ends in a begun turn of the assistant reaches the model so."""
     task_columns: TaskColumns | None = None
-    """None if it makes no task of a row's columns."""
+    """The columns that decide a row's task, or None if it reads none."""
 
     def check(self, prompt: Prompt) -> None:  # noqa: B027
         """Refuse, before any training, a row that it could never take."""

@@ -32,7 +32,7 @@ from rollwright.runtime.plugins import Parameters, code_fingerprint, load_plugin
 
 _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts")
 _CLEANUP_SECONDS = 30.0
-"""For an agent that is cancelled to run its `finally` blocks."""
+"""How long a cancelled agent has to run its `finally` blocks."""
 
 
 async def load_program(config: AgentConfig) -> Program:
@@ -216,7 +216,7 @@ class _Tools(Program):
 
 
 def _own_copy(prompt: Prompt) -> Prompt:
-    """A group's rollouts share their row, and an environment may well change a list or a dict that it was given."""
+    """Copy a row's lists and dicts, since a group's rollouts share the row and an environment may change it."""
 
     def copied(value: Any) -> Any:
         if type(value) is dict:

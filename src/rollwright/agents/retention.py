@@ -19,7 +19,7 @@ def as_kept(rollout: Rollout) -> Rollout:
 
 
 def as_saved(rollout: Rollout | None) -> Rollout | None:
-    """Leave a rollout out of a checkpoint while its reward still needs either of those. A resume begins it again."""
+    """Return None for a rollout whose reward still needs what `as_kept` drops. A resume begins it again."""
     if rollout is None or rollout.episode is None:
         return rollout
     if rollout.reward is not None or rollout.error is not None:

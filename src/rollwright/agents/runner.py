@@ -31,6 +31,8 @@ _ERROR_CHARS = 8000
 
 
 class AgentRunner:
+    """Makes each rollout by running the agent's `Program` with a new `Session`."""
+
     can_be_interrupted = False
 
     def __init__(

@@ -33,11 +33,13 @@ _ISOLATION = ("--unshare-all", "--die-with-parent", "--new-session", "--cap-drop
 _LAUNCH = 'ulimit -c 0; ulimit -d "$1"; ulimit -f "$2"; ulimit -t "$3"; cp -R "$4/." . && shift 4 && exec "$@"'
 _POLL_SECONDS = 0.05
 _CORES = threading.BoundedSemaphore(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
-"""One for each core, or a crowd of programs would make each other late."""
+"""One program runs for each core. With more, they would slow each other past their time limits."""
 
 
 @dataclass(frozen=True)
 class Ran:
+    """The result of a program that ran in the sandbox."""
+
     status: int
     output: str
     """Standard output and standard error, as they came."""
@@ -53,7 +55,7 @@ class Ran:
 
 @dataclass(frozen=True, kw_only=True)
 class Sandbox:
-    """Making one raises `InputError` if bubblewrap does not work here, unless `unsandboxed` is set."""
+    """Runs programs within these limits. Unless `unsandboxed`, it raises `InputError` without a working bubblewrap."""
 
     seconds: float = 10.0
     memory_mb: int = 1024

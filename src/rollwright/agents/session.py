@@ -32,13 +32,13 @@ class ChatCall:
     ask: Ask
     conversation: Conversation
     digest: str
-    """Stands for its tools and its messages."""
+    """A hash of its tools and its messages."""
     input: TurnInput
     grammar: str | None
 
 
 class Session:
-    """Its methods must be called on the run's event loop."""
+    """Serves one rollout's calls of the model and records them. Call its methods on the run's event loop."""
 
     def __init__(
         self, config: AgentConfig, dialogue: Dialogue, attempt: Attempt, generate: Generate, warned: set[str]
@@ -55,7 +55,7 @@ class Session:
         self.is_open = True
         self.warned = warned
         self.tool_limits = Limits(config.tool_timeout, "agent.tool_timeout", is_paused=lambda: bool(self._calls))
-        """A tool's wait for the model is no fault of its own."""
+        """A tool's deadline, which stands still while the model samples for this rollout."""
         self.counts: Counter[str] = Counter()
         self.limit: LimitReached | None = None
         """The limit that the latest call ran into. An earlier call that ends well afterwards does not undo it."""
@@ -114,7 +114,7 @@ class Session:
             raise Refused(f"The tokens cannot be counted: {error}") from None
 
     def close(self) -> None:
-        """What is still being generated is dropped, since the agent never saw it."""
+        """End the session. Replies that are still being sampled are dropped, since the agent never saw them."""
         self.is_open = False
         for call in self._calls:
             call.cancel()
@@ -142,7 +142,7 @@ class Session:
     async def _sample(
         self, generate: Generate, given: TurnInput, ask: Ask, name: str, grammar: str | None = None
     ) -> tuple[Generation, int]:
-        """The seed goes by what is asked, so that the order in which subagents call does not matter."""
+        """Return a turn's tokens and seed. The seed derives from `name`, so subagents may call in any order."""
         check_limits(ask)
         attempt, ids, context = self.attempt, given.ids, self._dialogue.chat.context
         if context is not None and len(ids) >= context:
@@ -179,7 +179,7 @@ class Session:
 
     @asynccontextmanager
     async def _budget(self, wanted: int) -> AsyncIterator[int]:
-        """A call waits for others that might leave it too few tokens, so that together they never pass the limit."""
+        """Reserve tokens for a call. It waits for others that might leave it too few, so the limit always holds."""
         while self._reserved_tokens and self._reserved_tokens + wanted > self._tokens_left:
             self._tokens_released.clear()
             await self._tokens_released.wait()

@@ -74,5 +74,5 @@ class _Rendered:
 
     @cached_property
     def context(self) -> Segment:
-        """A rollout that goes on from a pause has its own, and does not ask for this."""
+        """The prompt's tokens. They are made on demand, since a rollout that goes on from a pause has them."""
         return self._chat.read(self.prompt, self._text)

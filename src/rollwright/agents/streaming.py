@@ -12,7 +12,10 @@ Send = Callable[[Piece], Awaitable[None]]
 
 
 async def generate_streaming(generate: Generate, request: Request, stream: ReplyStream, send: Send) -> Generation:
-    """A slow `send` holds up no other request. Afterwards, `stream.rest` has the text that is yet to be sent."""
+    """Sample, and `send` the text as it comes. A slow `send` holds up no other request.
+
+    Afterwards, `stream.rest` has the text that is yet to be sent.
+    """
     drawn: asyncio.Queue[Sequence[int]] = asyncio.Queue()
     generating = asyncio.ensure_future(generate(replace(request, on_tokens=drawn.put_nowait)))
     generating.add_done_callback(lambda _: drawn.put_nowait(()))

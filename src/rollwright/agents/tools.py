@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class Tool:
-    """Its schema comes from the function's signature and docstring."""
+    """A user's function as a tool. Its schema comes from the function's signature and docstring."""
 
     def __init__(self, function: Callable[..., Any], thread: PlainThread | None = None) -> None:
         """A method of an environment runs on its instance's `thread`."""
@@ -83,7 +83,10 @@ def by_name(given: Iterable[Tool | ServerTool]) -> dict[str, Tool | ServerTool]:
 
 
 async def use_tools(session: Session, messages: list[Any], tools: Mapping[str, Tool | ServerTool]) -> Reply:
-    """Appends to `messages`. A reply's calls run in order, since one may depend on the state that another left."""
+    """Run the model's calls until a reply has none, and append all to `messages`.
+
+    A reply's calls run in order, since one may depend on the state that another left.
+    """
     schemas = [tool.schema for tool in tools.values()]
     while True:
         reply = await session.chat(Ask(messages, schemas))

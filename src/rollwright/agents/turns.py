@@ -31,7 +31,7 @@ class TurnInput:
     """The messages that the passage holds."""
     tools: Schemas = ()
     cause: ForkCause = "new"
-    """Why it begins a segment, should it turn out to."""
+    """The cause that is counted if this turn begins a new segment."""
 
     @property
     def earlier(self) -> list["Turn"]:
@@ -59,6 +59,8 @@ class TurnInput:
 
 @dataclass(frozen=True, eq=False)
 class Turn:
+    """One call of the model: what it read, the tokens that it sampled, and those as a message."""
+
     input: TurnInput
     generation: Generation
     reply: Message

@@ -40,7 +40,7 @@ class AtLeast(int):
 
 @dataclass(frozen=True)
 class Chat:
-    """All of a model but its weights. `loading.load_chat` makes one."""
+    """A model's tokenizer, chat template, stop tokens and image processor. `loading.load_chat` makes one."""
 
     tokenizer: Any
     template_kwargs: Mapping[str, Any]
@@ -154,7 +154,7 @@ class Chat:
         return opened or self.template.reasoning, opened is not None
 
     def lets_think(self, prompt: Prompt) -> bool:
-        """Plain text that opens no turn does not, and neither does a turn whose answer is begun."""
+        """Whether the prompt leaves room to think. Plain text does not, nor does a turn whose answer is begun."""
         rendered = self.render(prompt)
         turn = self.template.markers.last_turn(rendered)
         return self.reasoning_after(rendered)[1] or (turn is not None and not turn.strip())
@@ -205,7 +205,7 @@ class Chat:
         return None if backend is None else str(backend.to_str())
 
     def has_vocabulary_of(self, tokenizer_json: Path) -> bool:
-        """It is also true where either tokenizer's vocabulary cannot be read."""
+        """Whether that file has this tokenizer's vocabulary. True also where either cannot be read."""
         try:
             own, other = json.loads(self.tokenizer_json() or ""), json.loads(tokenizer_json.read_bytes())
             return bool(own["model"]["vocab"] == other["model"]["vocab"])
@@ -213,7 +213,7 @@ class Chat:
             return True
 
     def save(self, folder: Path, stop_ids: Collection[int] = ()) -> None:
-        """Call it after the weights are written. `generate` then stops at the turn's end, and at `stop_ids`."""
+        """Write its files beside saved weights. `generate` then stops at the turn's end, and at `stop_ids`."""
         self.tokenizer.save_pretrained(folder)
         save_generation_config(folder, self.generation, self.stop_ids.union(stop_ids))
         if self.images is not None:
@@ -231,7 +231,7 @@ class Chat:
 
     @property
     def template_fingerprint(self) -> str:
-        """It is the same wherever the template came from."""
+        """A hash of the template's text, which is the same wherever that came from."""
         source = json.dumps(self.tokenizer.chat_template, sort_keys=True)
         return f"the template with the hash {hashlib.sha256(source.encode()).hexdigest()[:12]}"
 
@@ -269,7 +269,10 @@ class Chat:
 
     @cached_property
     def _decodes_in_rust(self) -> bool:
-        """An image processor may change the tokenizer's padding, which fails while another thread is inside it."""
+        """Whether `decode_batch` may call the Rust tokenizer directly, without the GIL.
+
+        Not for a vision model: its processor may change the padding, which fails while another thread is decoding.
+        """
         from transformers import TokenizersBackend
 
         own = type(self.tokenizer)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from rollwright.chat.chat import Chat
 
 _TOKENS_AT_ONCE = 1_000
-"""So many take under a millisecond, which is less than the wait for another thread."""
+"""Decoding this many takes under a millisecond, which is less than the wait for another thread."""
 
 
 class BatchDecoder:

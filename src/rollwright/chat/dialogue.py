@@ -25,6 +25,8 @@ class Passage:
 
 
 class Dialogue:
+    """Renders and tokenizes the text that the model reads before each of its turns."""
+
     def __init__(self, chat: Chat) -> None:
         self.chat = chat
         self._read = lru_cache(4)(self._read_anew)  # a group's rollouts begin alike, and can share their pixels

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def save_generation_config(folder: Path, fallback: Mapping[str, Any], stop_ids: Collection[int]) -> None:
-    """Stop strings are left out, since with them `generate` raises unless it is given the tokenizer."""
+    """Add the stop ids. Stop strings are left out, since `generate` would then raise without a tokenizer."""
     file = folder / "generation_config.json"
     settings = json.loads(file.read_text(encoding="utf-8")) if file.exists() else dict(fallback)
     own = as_ids(settings.get("eos_token_id"))

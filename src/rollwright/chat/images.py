@@ -25,7 +25,7 @@ _NEVER_DEFERRED = ("image_grid_thw",)
 
 @dataclass(frozen=True)
 class ImageReader:
-    """The processor is loaded when the first image is read, so that a run on text alone needs none."""
+    """Reads images with the model's processor. That is loaded on first use, so a run on text needs none."""
 
     model: str
     options: Mapping[str, Any]
@@ -92,7 +92,7 @@ class ImageReader:
 
 
 def sample_image() -> Picture:
-    """It is small and wide, so that a processor that cuts images into tiles makes few."""
+    """Return a test image. It is small and wide, so that a processor that cuts images into tiles makes few."""
     noise = np.random.default_rng(0).integers(256, size=(32, 160, 3), dtype=np.uint8)
     file = io.BytesIO()
     Image.fromarray(noise).save(file, "PNG")

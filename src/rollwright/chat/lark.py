@@ -9,7 +9,7 @@ from typing import Any
 from rollwright.core.errors import InputError
 
 SPACE = r"/[ \n]{1,4}/?"
-"""It is bounded, as is the whitespace within JSON, because a small model may otherwise write nothing else."""
+"""Optional whitespace. It is bounded, here and within JSON, since a small model may otherwise write nothing else."""
 
 _JSON_OPTIONS = {"whitespace_pattern": r"[ \n\t]{1,40}", "coerce_one_of": True}
 _OPTIONS = '%llguidance {"no_forcing": true}'

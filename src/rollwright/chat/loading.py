@@ -88,7 +88,7 @@ def check_teacher(name: str, student: ModelConfig, chat: Chat, *, with_images: b
 
 
 def _holder_of(file: str, config: ModelConfig) -> str:
-    """An adapter's folder may have a tokenizer or stop tokens of its own, with which it was trained."""
+    """Return the adapter's folder if that has the file, with which it was then trained, and else the model."""
     return config.adapter if config.adapter and Path(config.adapter, file).is_file() else config.name
 
 
@@ -111,7 +111,7 @@ def _require_working_template(chat: Chat) -> None:
 
 
 def _stopping_at_end_of_turn(chat: Chat) -> Chat:
-    """A base model's EOS is often not what its template ends a turn with, and that may be no token at all."""
+    """Add the template's end of turn to the stops. It is often not a base model's EOS, and may be no token."""
     added = chat.tokenizer.get_added_vocab().items()
     special = {token: text for text, token in added if text.strip() and token != chat.tokenizer.unk_token_id}
     if not chat.template.source:  # its prompts may be rendered ones

@@ -67,7 +67,7 @@ class ChatTemplate:
 
     @cached_property
     def reasoning(self) -> ReasoningFormat:
-        """A model with no template shows its format by its tokens."""
+        """How the model marks its reasoning. One with no template shows that by its added tokens."""
         return reasoning_format(self.response_template, str(self.source or " ".join(self.tokenizer.get_added_vocab())))
 
     @cached_property
@@ -77,7 +77,7 @@ class ChatTemplate:
 
     @cached_property
     def takes_system(self) -> bool:
-        """Some templates refuse a system message, and some leave it out."""
+        """Whether it shows a system message. Some templates refuse one, and some leave it out."""
         question = {"role": "user", "content": "probetext"}
         return "probesystem" in self._probe({"role": "system", "content": "probesystem"}, question)
 
@@ -164,7 +164,7 @@ def _joined(role: str, messages: Sequence[Message]) -> Message:
 
 
 def _with_thinking(message: Message) -> Message:
-    """gpt-oss's template reads the reasoning under this name, and refuses it beside both text and calls."""
+    """Copy the reasoning to `thinking` for gpt-oss's template, which refuses it beside both text and calls."""
     if not message.get("reasoning_content") or (message.get("content") and message.get("tool_calls")):
         return message
     return {"thinking": message["reasoning_content"], **message}

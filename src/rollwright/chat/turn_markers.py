@@ -18,7 +18,7 @@ _SYSTEM, _QUESTION, _ANSWER, _FOLLOW_UP = "probesystem", "probequestion", "probe
 
 @dataclass(frozen=True)
 class TurnMarkers:
-    """The examples are Qwen3.5's. A part that the template does not write is empty."""
+    """The text around turns, with Qwen3.5's as examples. A part that the template does not write is empty."""
 
     starts: tuple[str, ...]
     """What comes before the first message's text, for a user's message and for a system message."""

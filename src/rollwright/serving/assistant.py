@@ -37,6 +37,8 @@ class Question:
 
 @dataclass(frozen=True)
 class Assistant:
+    """A model on an engine, with the system prompt and the template that it is prompted with."""
+
     chat: "Chat"
     generate: Generate
     sampling: Sampling
@@ -44,7 +46,7 @@ class Assistant:
     """The most tokens of a prompt and its reply together."""
     system_prompt: str | None = None
     template: str | None = None
-    """It has no other place than `{{prompt}}`."""
+    """`data.template`, whose only placeholder is `{{prompt}}`."""
 
     @property
     def takes_plain_text(self) -> bool:
@@ -125,7 +127,7 @@ class Assistant:
         return rendered, tokens
 
     def _turns(self, content: Content) -> Content:
-        """Do what the data's reader does to a row's prompt."""
+        """Apply the template and the system prompt, as the data's reader does to a row's prompt."""
         template = self.template
         if template and (isinstance(content, str) or any(each["role"] == "user" for each in content)):
             content = with_question(content, lambda question: fill(template, lambda _: question))

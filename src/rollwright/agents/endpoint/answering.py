@@ -18,16 +18,18 @@ KEEP_ALIVE_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class Answering:
+    """The answer to one HTTP request. `sample` makes the reply, `answer` its JSON, and `report` an error's."""
+
     body: ApiRequest
     name: str
-    """It goes into the answer's ids."""
+    """The unique part of the ids in the answer."""
     prompt_tokens: int
     sample: Callable[[Send | None], Coroutine[Any, Any, Reply]]
     answer: Callable[[Reply], Json]
     report: Callable[[Exception], ApiError]
 
     async def respond(self, request: web.Request) -> web.StreamResponse:
-        """The status is held back until there is something to send, and an error before that is raised."""
+        """Send the answer. The status waits until there is something to send, so an earlier error is raised."""
         body, events = self.body, self.body.events(self.name)
         content_type = "text/event-stream" if body.stream else "application/json"
         response = web.StreamResponse(headers={"content-type": content_type, "cache-control": "no-cache"})

@@ -41,7 +41,7 @@ async def listen(runner: web.AppRunner, host: str, port: int) -> str:
 
 
 def route_of(request: web.Request) -> str:
-    """Clients differ in whether they add `/v1` to the base URL, so it does not count."""
+    """Return the path without `/v1`, since clients differ in whether they add that to the base URL."""
     return "/".join(part for part in request.path.split("/") if part not in ("", "v1"))
 
 
@@ -51,7 +51,7 @@ def keys_of(request: web.Request) -> tuple[str, str]:
 
 
 def model_list(name: str) -> Json:
-    """It has the fields of both OpenAI's list and Anthropic's."""
+    """Return the answer to `GET /v1/models`, with the fields of both OpenAI's list and Anthropic's."""
     for_openai = {"object": "model", "created": 0, "owned_by": "rollwright"}
     for_anthropic = {"type": "model", "created_at": "1970-01-01T00:00:00Z", "display_name": name, "lifecycle": "active"}
     return {"object": "list", "data": [{"id": name, **for_openai, **for_anthropic}], "has_more": False}

@@ -39,6 +39,8 @@ class _Caller:
 
 
 class Endpoint:
+    """The HTTP server through which agents call the policy. All the rollouts of a process share it."""
+
     def __init__(self, config: AgentConfig) -> None:
         self._config = config
         self._runner = app_runner(self._serve, config.max_request_mb)

@@ -18,4 +18,4 @@ class Outcome:
 
 
 Play = Callable[[Any, str], Awaitable[Outcome]]
-"""It makes a rollout of a task, with the model at an address."""
+"""A function that plays one task, given the task and the model's base URL."""

@@ -116,7 +116,7 @@ class VerifiersProgram(Program):
         return f"{error.rstrip()} (It was not given {names}. To pass a variable on, name it in agent.env.)"
 
     async def _running_server(self) -> _Server:
-        """One that has died is replaced, unless a replacement has already failed to start."""
+        """Return the server. One that has died is replaced, unless a replacement has already failed to start."""
         async with self._starting:
             if self._server is not None and self._server.process.poll() is not None:
                 await self._stop(self._server)
