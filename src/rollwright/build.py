@@ -109,7 +109,9 @@ async def build(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> AsyncI
             transport=deployed.transport,
             guard=Guard(inputs.mismatch_limit(deployed.dtype), float32=inputs.is_all_float32(deployed.dtype)),
             recorder=recorder,
-            evaluator=Evaluator(evaluations, config.eval, recorder, terminal, exporter.best_model()),
+            evaluator=Evaluator(
+                evaluations, config.eval, recorder, terminal, deployed.engine.metrics, exporter.best_model()
+            ),
             saver=Saver(config.checkpoint, folder.path, inputs.identity, deployed.learner, producer.save),
             exporter=exporter,
             probe=deployed.probe,

@@ -119,3 +119,14 @@ def test_a_higher_mean_reward_does_not_win_by_leaving_failures_out():
 
     assert is_better(row(0.6, 1), row(0.5, 0))
     assert not is_better(row(0.9, 60), row(0.5, 0))
+
+
+def test_a_step_is_not_charged_with_the_evaluation_before_it(run_settings, tmp_path):
+    often, seldom = (
+        rollwright.train(
+            **run_settings | by_step(2, 2, 2) | {"steps": 2, "out": tmp_path / str(every), "eval.every": every}
+        )
+        for every in (1, 0)
+    )
+    assert [len(each.evaluations) for each in (often, seldom)] == [3, 2]
+    assert often.metrics[1]["flops/engine"] == seldom.metrics[1]["flops/engine"] > 0

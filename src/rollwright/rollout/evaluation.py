@@ -1,6 +1,6 @@
 """Score the policy on held-out prompts."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from rollwright.core.errors import RolloutError
@@ -60,6 +60,8 @@ class Evaluator:
     config: EvalConfig
     recorder: Recorder
     progress: Progress
+    engine_metrics: Callable[[], Awaitable[object]]
+    """Reads the engine's counters, which then start from 0."""
     best: BestModel | None = None
 
     def is_due(self, step: int, *, is_last: bool) -> bool:
@@ -71,6 +73,7 @@ class Evaluator:
             return
         with span("evaluate"):
             results = [await each.run(self.progress) for each in self.evaluations]
+        await self.engine_metrics()  # or the next step would be charged with this work
         rows = [self.recorder.evaluation_row(step, each) for each in results]
         if self.best is not None:  # first, since a resume does not repeat an evaluation that is recorded
             await self.best.offer(step, rows)
