@@ -9,6 +9,7 @@ from rollwright.config.identity import stored_form
 from rollwright.inputs.model_source import find_model
 from rollwright.inputs.prompt_setup import FILE as SETUP_FILE
 from rollwright.inputs.reading import Inputs
+from rollwright.models.config import QUANTIZATION_FILE
 from rollwright.runs.advice import explain_no_update
 from rollwright.runs.checkpoints import Checkpoint
 from rollwright.runs.collapse import find_collapse
@@ -67,7 +68,7 @@ def conclude(terminal: Terminal, inputs: Inputs, folder: RunFolder, stop_reason:
 
 def _adapter_lines(config: Config, folder: RunFolder) -> Iterator[str]:
     adapter = f"The adapter is in {folder.adapter}."
-    if (folder.adapter / "quantization_config.json").exists():
+    if (folder.adapter / QUANTIZATION_FILE).exists():
         yield f"{adapter} It belongs on the 4-bit base that its quantization_config.json describes."
     elif config.lora.rank is not None and config.lora.export == "merged":
         rounding = "a cast rounds much of the training away. For bfloat16, use `rollwright export --dtype bfloat16`"

@@ -35,7 +35,7 @@ def missing_gpus(config: Config) -> str | None:
     cluster = config.cluster
     if cluster.learners is None or cluster.address is not None or config.model.device == "cpu":
         return None
-    for_engines = 0 if config.engine.is_apart else cluster.engines * config.engine.gpus
+    for_engines = 0 if config.engine.is_external else cluster.engines * config.engine.gpus
     needed, present = cluster.gpus(for_engines), torch.cuda.device_count()
     return f"The run needs {needed} GPUs, and this machine has {present}." if needed > present else None
 

@@ -53,7 +53,7 @@ async def try_update(inputs: Inputs, deployed: Deployment, seconds: float) -> Up
     is_finite, taken = await timed(rollouts)
 
     # Engines that are the user's own outlive the check, and are not given weights that were trained on nonsense.
-    mismatch = None if config.engine.is_apart else await publish_and_probe(deployed, 1)
+    mismatch = None if config.engine.is_external else await publish_and_probe(deployed, 1)
     peak = int((await deployed.gauges())["memory/peak_bytes"])
     return UpdateTrial(rollouts, full, batches.prompt_tokens, batches.response_tokens, taken, peak, is_finite, mismatch)
 

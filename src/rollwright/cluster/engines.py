@@ -19,7 +19,7 @@ from rollwright.cluster.placement import Place
 from rollwright.core.errors import EngineDown, RoutesLost, RunError
 from rollwright.core.protocols import Post, Progress, Replica, WeightReceiver
 from rollwright.core.requests import ABORTED, Generation, Request
-from rollwright.core.routes import Piece, Routes, RoutesHandle, RouteStore, resolve_routes
+from rollwright.core.routes import Routes, RoutesHandle, RoutesPiece, RouteStore, resolve_routes
 from rollwright.core.types import derive_seed
 from rollwright.engines.backends import SERVERS
 from rollwright.engines.builtin.engine import BuiltinEngine, MemoryBudget
@@ -91,7 +91,7 @@ class RemoteReplica(Replica):
 
     async def generate(self, request: Request) -> Generation:
         reply, key = await self._live_actor().call_and_leave(_split_routes, "generate", request)
-        generation, stored = cast(tuple[Generation, Piece | None], reply)
+        generation, stored = cast(tuple[Generation, RoutesPiece | None], reply)
         self._progress.count_tokens(len(generation.ids))
         routes = None if stored is None else RoutesHandle(self._store, (replace(stored, key=key),))
         return replace(generation, routes=routes)
@@ -129,10 +129,10 @@ class RemoteReplica(Replica):
         return self._actor
 
 
-def _split_routes(generation: Generation) -> tuple[tuple[Generation, Piece | None], Routes | None]:
+def _split_routes(generation: Generation) -> tuple[tuple[Generation, RoutesPiece | None], Routes | None]:
     """Split a generation into the part for the driver, and the routes that stay on the actor's node."""
     routes = resolve_routes(generation.routes)
-    stored = None if routes is None else Piece.of(routes, key=None)
+    stored = None if routes is None else RoutesPiece.of(routes, key=None)
     return (replace(generation, routes=None), stored), routes
 
 

@@ -75,7 +75,7 @@ class Config(Section):
         """Whether engines and learner take turns on the same devices."""
         return (
             (self.cluster.colocate or self.cluster.learners is None)
-            and not self.engine.is_apart
+            and not self.engine.is_external
             and self.batches.is_whole_run
             and self.has_engine
         )

@@ -21,7 +21,7 @@ class RouteStore(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class RoutesPiece:
     """All that can be known of one stored array without fetching it."""
 
     key: object
@@ -41,11 +41,11 @@ class Piece:
 @dataclass(frozen=True, eq=False)
 class RoutesHandle:
     store: RouteStore
-    pieces: tuple[Piece, ...]
+    pieces: tuple[RoutesPiece, ...]
 
     @classmethod
     def of(cls, routes: Routes, store: RouteStore) -> Self:
-        return cls(store, (Piece.of(routes, store.put(routes)),))
+        return cls(store, (RoutesPiece.of(routes, store.put(routes)),))
 
     def __len__(self) -> int:
         return sum(piece.shape[0] for piece in self.pieces)

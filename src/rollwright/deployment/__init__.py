@@ -57,7 +57,7 @@ async def deploy_engines(
     """Start engines on the model as it is, with no learner. They may be paused."""
     config = config.model_copy(update={"batches": BatchesConfig(sample_only=True)})
     deployed = await _take_devices(config, chat, scorer, logs, terminal, cleanup)
-    if not config.engine.is_apart:
+    if not config.engine.is_external:
         await deployed.follow_plan(workload)
     await deployed.start_for_sampling(chat.read_sample_image() if workload.has_images else None)
     return deployed
@@ -73,7 +73,7 @@ async def _take_devices(
         return deployed
     if config.batches.sample_only:  # the one rank that is left takes no place of its own
         cluster = cluster.model_copy(update={"learners": 1, "colocate": True})
-    engines = 0 if config.engine.is_apart or not config.has_engine else cluster.engines
+    engines = 0 if config.engine.is_external or not config.has_engine else cluster.engines
     terminal.begin("starting Ray", 0, "")
     connect(cluster.address, cluster.sizes.ranks + engines * config.engine.gpus, cleanup)
 

@@ -146,7 +146,7 @@ class Deployment:
 
     async def start_for_sampling(self, sample_image: Segment | None) -> None:
         config, model = self._config, self._model
-        if not config.engine.is_apart:
+        if not config.engine.is_external:
             model = await self._rounded(model, self._temporary_folder)
         if config.engine.kind == "builtin" and config.cluster.learners is None:
             policy = await self._off_loop(partial(load_policy, model, LoraConfig(), self._device, 0, sample_image))

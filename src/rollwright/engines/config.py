@@ -94,7 +94,7 @@ class EngineConfig(Section):
         return self.kind in _SERVERS
 
     @property
-    def is_apart(self) -> bool:
+    def is_external(self) -> bool:
         """Whether the engine is external: on devices that the run does not give out. This is not `colocate = false`."""
         return bool(self.urls) or self.is_own
 

@@ -11,7 +11,7 @@ from rollwright.core.redaction import without_credentials
 from rollwright.exporting import gguf
 from rollwright.exporting.lineage import Lineage, Row, hub_name
 from rollwright.exporting.prompting import Prompting
-from rollwright.models.config import ModelConfig
+from rollwright.models.config import QUANTIZATION_FILE, ModelConfig
 
 _LIBRARIES = {"merged": "transformers", "adapter": "peft", "gguf": "gguf"}
 _FORMS = {"merged": "the whole model", "adapter": "a LoRA adapter", "gguf": "a GGUF file"}
@@ -121,7 +121,7 @@ def _python_example(name: str, model: ModelConfig, prompting: Prompting) -> Iter
         if hub_name(model.name) is None:
             yield f"The adapter belongs on {_model(model.name)}, which is not part of this export."
         options = 'dtype="float32"'
-        if (file := Path(model.adapter, "quantization_config.json")).is_file():
+        if (file := Path(model.adapter, QUANTIZATION_FILE)).is_file():
             four_bits = json.loads(file.read_bytes())
             options = f"dtype={four_bits['bnb_4bit_compute_dtype']!r}, quantization_config=four_bits"
             lines[0] += ", BitsAndBytesConfig"

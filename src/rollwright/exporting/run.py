@@ -19,7 +19,7 @@ from rollwright.exporting.prompting import Prompting
 from rollwright.inputs.model_source import ModelSource, Store, find_model, prepare_model
 from rollwright.inputs.opening import temporary_store
 from rollwright.inputs.prompt_setup import write_setup
-from rollwright.models.config import ModelConfig
+from rollwright.models.config import QUANTIZATION_FILE, ModelConfig
 from rollwright.runs.files import draft_folder, sync, sync_all
 from rollwright.runs.terminal import Terminal
 
@@ -166,7 +166,7 @@ def _copy_adapter(adapter: Path, base: str, folder: Path) -> None:
 
     A base that is a local folder goes unnamed: its path is private, and a model on the hub would be a wrong one.
     """
-    for file in (*adapter.glob("adapter_model.*"), *adapter.glob("quantization_config.json")):
+    for file in (*adapter.glob("adapter_model.*"), *adapter.glob(QUANTIZATION_FILE)):
         shutil.copyfile(file, folder / file.name)
     settings = json.loads(read_text(adapter / "adapter_config.json")) | {"base_model_name_or_path": hub_name(base)}
     (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")

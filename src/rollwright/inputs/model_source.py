@@ -14,7 +14,7 @@ from rollwright.config.identity import weights_digest
 from rollwright.core.errors import InputError
 from rollwright.core.text_files import read_text
 from rollwright.inputs.prompt_setup import FILE, setup_of, write_setup
-from rollwright.models.config import LoraConfig, ModelConfig
+from rollwright.models.config import QUANTIZATION_FILE, LoraConfig, ModelConfig
 from rollwright.runs.checkpoints import latest_checkpoint
 from rollwright.runs.files import draft_folder, read_versioned, sync_all
 from rollwright.runs.folder import RunFolder, stored_dtype
@@ -94,7 +94,7 @@ def prepare_model(source: ModelSource, config: ModelConfig, store: Store, *, kee
     if base is None:
         return config.without_adapter(_merged_instead(source))
     config = config.model_copy(update={"name": base, "adapter": source.name})
-    if (Path(source.name) / "quantization_config.json").is_file() and "quantize" not in config.model_fields_set:
+    if (Path(source.name) / QUANTIZATION_FILE).is_file() and "quantize" not in config.model_fields_set:
         config = config.model_copy(update={"quantize": "nf4"})  # it was trained on the base in 4 bits
     if keeps_adapter and adapter_rank(config) is not None:
         return config

@@ -11,6 +11,7 @@ from rollwright.config import Config, read_config
 from rollwright.config.reading import DEFAULT_RANK, ConfigSource, flatten
 from rollwright.core.errors import InputError
 from rollwright.inputs.model_source import ModelSource, Store, find_model, prepare_model, write_loaded_model
+from rollwright.models.config import QUANTIZATION_FILE
 from rollwright.runs.folder import RunFolder
 
 
@@ -39,7 +40,7 @@ class UnopenedConfig:
             model = model.model_copy(update={"name": name, "adapter": adapter or model.adapter})
         source = find_model(model.adapter or model.name)
         is_embedded = config.engine.kind == "builtin" and config.cluster.learners is None
-        if not is_embedded and Path(source.name, "quantization_config.json").is_file():
+        if not is_embedded and Path(source.name, QUANTIZATION_FILE).is_file():
             keeps_adapter = False  # other processes would hold its base without the rounding to 4 bits
         else:
             keeps_adapter = config.lora.rank is not None if learns else is_embedded

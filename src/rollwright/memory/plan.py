@@ -116,7 +116,7 @@ class MemoryPlan:
             needs.append(self.learning())
         if self.server_cache is not None:
             needs.append(self.serving(self.server_cache))
-        elif config.has_engine and not config.engine.is_apart:
+        elif config.has_engine and not config.engine.is_external:
             needs.append(self.sampling(min(self.cache_tokens, self.estimate.useful_cache)))
         return needs
 
@@ -194,7 +194,7 @@ def plan_memory(config: Config, workload: Workload, target: Target, size_of: Mea
     estimate = Estimate(config, workload, target, model, teacher)
     plans = [MemoryPlan(estimate, *choice, estimate.useful_cache) for choice in _learner_choices(estimate)]
     plan = next((each for each in plans if each.learning().fits), plans[-1])
-    if config.engine.is_server and not config.engine.is_apart and config.has_engine:
+    if config.engine.is_server and not config.engine.is_external and config.has_engine:
         if config.engine.ep > 1 and not (model.experts or model.routes):
             raise InputError(f"engine.ep is {config.engine.ep}, but {config.model.name} has no experts.")
         servers = [ServerEstimate(estimate, tokens) for tokens in PREFILL_CHOICES]

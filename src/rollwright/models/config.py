@@ -8,6 +8,9 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from rollwright.core.section import MayChange, Section
 
+QUANTIZATION_FILE = "quantization_config.json"
+"""Beside an adapter, it describes the 4-bit base that the adapter was trained on."""
+
 TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt", ".json")
 """A value that ends in one of these names a file, even if the file is missing."""
 ALL_LINEAR, EXPERTS = "all-linear", "experts"

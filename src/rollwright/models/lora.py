@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from rollwright.core.errors import InputError
-from rollwright.models.config import ALL_LINEAR, EXPERTS, LoraConfig, ModelConfig
+from rollwright.models.config import ALL_LINEAR, EXPERTS, QUANTIZATION_FILE, LoraConfig, ModelConfig
 from rollwright.models.kernels.experts import Factors, grouped_experts, stack_names
 from rollwright.models.kernels.four_bit import import_bitsandbytes
 from rollwright.models.kernels.low_rank import adapted_product
@@ -45,7 +45,7 @@ class Adapter:
         (folder / "README.md").unlink(missing_ok=True)  # an empty form
         if self.base_quantization is not None:
             settings = json.dumps(self.base_quantization, indent=2)
-            (folder / "quantization_config.json").write_text(settings, encoding="utf-8")
+            (folder / QUANTIZATION_FILE).write_text(settings, encoding="utf-8")
 
 
 def choose_trained(model: PreTrainedModel, config: ModelConfig, lora: LoraConfig, seed: int) -> Adapter | None:

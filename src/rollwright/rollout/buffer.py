@@ -42,13 +42,13 @@ class PendingGroup:
             if rollout is None or (rollout.reward is None and rollout.error is None)
         ]
 
-    def rest(self, pass_rate: float) -> None:
+    def skip(self, pass_rate: float) -> None:
         """End the group unsampled, since its prompt gave no gradient when it last had this pass rate."""
         self.status, self.rollouts = "filtered", []
         self.reason = f"skipped, as its last rewards were all equal, with {pass_rate:.0%} right (rollout.skip_epochs)"
 
     @property
-    def is_resting(self) -> bool:
+    def is_skipped(self) -> bool:
         return self.status == "filtered" and not self.rollouts
 
     @property

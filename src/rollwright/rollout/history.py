@@ -37,7 +37,7 @@ class PromptHistory:
         """Return n, where the prompt is to be sampled in this epoch with a chance of 1 in n.
 
         As in GRESO (Zheng et al. 2025, arXiv:2506.02177), the chance falls with the streak. Here it rises again with
-        each epoch skipped, so that a rest is equally likely to last any number of epochs up to its limit.
+        each epoch skipped, so that each number of skipped epochs up to the limit is equally likely.
         """
         last = self.results.get(visit.row)
         if last is None or not last.streak or visit.epoch <= last.epoch:

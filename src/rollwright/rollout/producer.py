@@ -133,7 +133,7 @@ class Producer:
     def commit(self) -> None:
         """The last batch has been learned. Until then, `halt` puts it back."""
         for group, fate in self._handed_out.items():
-            if self._config.selects_prompts and fate.name in ("trained", "filtered") and not group.is_resting:
+            if self._config.selects_prompts and fate.name in ("trained", "filtered") and not group.is_skipped:
                 self._buffer.history.record(self._order.visit(group.position), fate.group)
         self._before_step, self._handed_out = None, {}
 
@@ -235,7 +235,7 @@ class Producer:
             self._tasks.launch(held_over.pop(0) if held_over else self._draw())
 
     def _draw(self) -> PendingGroup:
-        """Draw the next prompt that is not resting. It is screened (Zhang et al. 2025, arXiv:2506.09016), unless it
+        """Draw the next prompt that is not skipped. It is screened (Zhang et al. 2025, arXiv:2506.09016), unless it
         gave a gradient last time or its reward compares a whole group.
         """
         config, history = self._config, self._buffer.history
@@ -248,7 +248,7 @@ class Producer:
                 if not (history.gave_gradient(visit) or self._tasks.scores_whole_group(group)):
                     group.rollouts = group.rollouts[: config.screen_samples]
                 return group
-            group.rest(pass_rate=history.results[visit.row].pass_rate)
+            group.skip(pass_rate=history.results[visit.row].pass_rate)
 
     async def _wait_for_change(self) -> None:
         """Classify groups as they finish, until the batch may be full or a group needs replacing."""
@@ -299,7 +299,7 @@ class Producer:
             raise RolloutError(message)
 
     def _rejected(self) -> list[PendingGroup]:
-        return [group for group in self._buffer.with_status("filtered") if not group.is_resting]
+        return [group for group in self._buffer.with_status("filtered") if not group.is_skipped]
 
     def _stage(self, group: PendingGroup) -> Stage:
         if group.status == "completed":

@@ -21,7 +21,7 @@ from rollwright.agents.retention import as_saved
 from rollwright.core.errors import InputError, RoutesLost
 from rollwright.core.prompts import Pixels, Prompt
 from rollwright.core.reasoning import ReasoningFormat
-from rollwright.core.routes import AnyRoutes, Piece, Routes, RoutesHandle, RouteStore, join_routes
+from rollwright.core.routes import AnyRoutes, Routes, RoutesHandle, RoutesPiece, RouteStore, join_routes
 from rollwright.core.token_sets import Allowed
 from rollwright.core.types import Episode, Fate, Group, Reward, Rollout, RolloutBatch, Segment
 from rollwright.data.order import PromptOrder
@@ -122,7 +122,7 @@ class _Writer:
     def __init__(self) -> None:
         self._arrays: dict[str, NDArray[Any] | LazyArray] = {}
         self._pixels: dict[Pixels, Json] = {}
-        self._pieces: dict[Piece, str] = {}
+        self._pieces: dict[RoutesPiece, str] = {}
         self._token_sets: dict[bytes, str] = {}
         self._lost: set[str] = set()
 
@@ -212,7 +212,7 @@ class _Writer:
         return name
 
 
-def _fetch(store: RouteStore, piece: Piece, name: str, lost: set[str]) -> Routes:
+def _fetch(store: RouteStore, piece: RoutesPiece, name: str, lost: set[str]) -> Routes:
     """The loss of a node is when a checkpoint is most needed, so it must not prevent one.
 
     As a method it would tie its writer into a cycle, which would hold every piece until the next garbage collection.
