@@ -151,7 +151,6 @@ def main() -> None:
 
     config = GRPOConfig(
         output_dir=str(args.out),
-        max_steps=100 * task["steps"],
         max_completion_length=task["rollout"]["max_new_tokens"] + (_RESULT_TOKENS if tools else 0),
         max_tool_calling_iterations=task["agent"]["max_turns"] - 1 if tools else None,
         use_cpu=True,
@@ -160,7 +159,7 @@ def main() -> None:
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **args.settings,
+        **{"max_steps": 100 * task["steps"]} | args.settings,
     )
     callback = TrainerCallback()
     callback.on_step_begin, callback.on_step_end = logs.begin_step, logs.end_step

@@ -18,7 +18,7 @@ from tasks import TASKS
 SEEDS = (10, 11, 12)
 """None of them was used in tuning."""
 MAX_STEPS = 80
-PEER_PATIENCE, RELEASE_PATIENCE = 5, 2
+PEER_PATIENCE, RELEASE_PATIENCE = 5, 1.5
 """A peer is stopped at so many times our median time, and an earlier release at so many times our median tokens."""
 PEER_SETTINGS = {
     "learning_rate": 1e-5,
@@ -44,48 +44,40 @@ def run_task(name: str, args: argparse.Namespace) -> Results:
     task, folder = TASKS[name], args.folder / name
     config, threshold = task.write(folder / "project", args.corpora), task.threshold or 1.0
 
-    def has_reached(curve: Curve) -> bool:
-        return curve.reaches(threshold) is not None
+    def until(unit: str, limit: float) -> Callable[[Curve], bool]:
+        return lambda curve: bool(curve.reaches(threshold)) or getattr(curve.points[-1], unit) >= limit
 
-    def until(unit: str, patience: float) -> tuple[float, Callable[[Curve], bool]]:
-        limit = patience * cost(results["Rollwright"], threshold, unit)[0]
-        return limit, lambda curve: has_reached(curve) or getattr(curve.points[-1], unit) >= limit
+    def train(seed: int) -> list[object]:
+        flags = {"seed": seed, "steps": MAX_STEPS, "eval.every": task.every, "checkpoint.every": 0}
+        return [sys.executable, "-m", "rollwright", "train", config, *as_flags(flags), "--model.dtype", "float32"]
 
-    def ours(seed: int) -> list[object]:
-        flags = [
-            "--seed",
-            seed,
-            "--steps",
-            MAX_STEPS,
-            "--eval.every",
-            task.every,
-            "--checkpoint.every",
-            0,
-            "--model.dtype",
-            "float32",
+    def train_peer(python: str, seed: int, seconds: float) -> list[object]:
+        settings = json.dumps(PEER_SETTINGS | {"seed": seed})
+        flags = {"python": sys.executable, "every": task.every, "seconds": seconds, "settings": settings}
+        return [python, Path(__file__).with_name("peer.py").absolute(), config, *as_flags(flags)]
+
+    ours = [
+        run_once([*train(seed), "--eval.keep_best", "false"], folder / f"rollwright-{seed}", until("step", MAX_STEPS))
+        for seed in SEEDS
+    ]
+    results = {"Rollwright": ours}
+    seconds = PEER_PATIENCE * cost(ours, threshold, "seconds")[0]
+    for peer, python, flags in [("TRL", args.trl, []), ("Unsloth", args.unsloth, ["--unsloth"])]:
+        if python:
+            commands = {f"{peer.lower()}-{seed}": [*train_peer(python, seed, seconds), *flags] for seed in SEEDS}
+            results[peer] = [run_once(each, folder / out, until("seconds", seconds)) for out, each in commands.items()]
+    if args.release:
+        is_enough = until("tokens", RELEASE_PATIENCE * cost(ours, threshold, "tokens")[0])
+        source = {"PYTHONPATH": str(args.release / "src")}
+        results["The release"] = [
+            run_once([*train(seed), "--steps", 10 * MAX_STEPS], folder / f"release-{seed}", is_enough, source)
+            for seed in SEEDS
         ]
-        return [sys.executable, "-m", "rollwright", "train", config, *flags]
-
-    results = {"Rollwright": [run_once(ours(seed), folder / f"rollwright-{seed}", has_reached) for seed in SEEDS]}
-    seconds, has_had_its_time = until("seconds", PEER_PATIENCE)
-    for peer, python in {"TRL": args.trl, "Unsloth": args.unsloth}.items():
-        for seed in SEEDS if python else ():
-            command = [python, Path(__file__).with_name("peer.py").absolute(), config, "--python", sys.executable]
-            command += [
-                "--every",
-                task.every,
-                "--seconds",
-                seconds,
-                "--settings",
-                json.dumps(PEER_SETTINGS | {"seed": seed}),
-            ]
-            command += ["--unsloth"] * (peer == "Unsloth")
-            results.setdefault(peer, []).append(run_once(command, folder / f"{peer.lower()}-{seed}", has_had_its_time))
-    for seed in SEEDS if args.release else ():
-        command, source = [*ours(seed), "--steps", 10 * MAX_STEPS], {"PYTHONPATH": str(args.release / "src")}
-        curve = run_once(command, folder / f"release-{seed}", until("tokens", RELEASE_PATIENCE)[1], source)
-        results.setdefault("The release", []).append(curve)
     return results
+
+
+def as_flags(values: dict[str, object]) -> list[object]:
+    return [word for name, value in values.items() for word in (f"--{name}", value)]
 
 
 def print_table(results: dict[str, Results]) -> None:
