@@ -12,6 +12,7 @@ import tempfile
 import time
 import tomllib
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -76,9 +77,15 @@ class Logs:
         with tempfile.TemporaryDirectory() as folder:
             model.save_pretrained(folder)
             AutoTokenizer.from_pretrained(model.name_or_path).save_pretrained(folder)
-            flags = ["--json", "--model", folder, "--model.dtype", "float32"]
-            row = subprocess.check_output([self._args.python, "-m", "rollwright", "eval", self._args.config, *flags])
-        self._append("eval.jsonl", json.loads(row) | {"step": step})
+            assert self._scorer.stdin and self._scorer.stdout
+            print(folder, file=self._scorer.stdin, flush=True)
+            row = json.loads(self._scorer.stdout.readline())
+        self._append("eval.jsonl", row | {"step": step})
+
+    @cached_property
+    def _scorer(self) -> subprocess.Popen[str]:
+        command = [self._args.python, Path(__file__).with_name("scorer.py"), self._args.config]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def _append(self, log: str, row: dict[str, Any]) -> None:
         with (self._args.out / log).open("a", encoding="utf-8") as file:
