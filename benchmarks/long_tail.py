@@ -21,7 +21,7 @@ from rollwright.recipes.arithmetic import make_data
 MEDIAN, LONGEST = 24, 512
 MODES: dict[str, dict[str, Any]] = {
     "synchronous": {},
-    "partial": {"oversample": 1.0, "partial": True, "max_staleness": 8},
+    "partial": {"oversample": 1.0, "partial": True, "max_staleness": 8, "synchronous_steps": 0},
 }
 
 

@@ -55,8 +55,8 @@ class Parts:
     """Compares engine and learner on a few tokens. A run that has only one of them gets None."""
     gauges: Callable[[], Awaitable[Metrics]]
     """Reads the metrics that belong to no batch, such as memory."""
-    overlaps: bool
-    """Whether the engine goes on generating while the learner updates."""
+    overlapped_steps: range
+    """In these steps the engine goes on generating, for the next one, while the learner updates."""
     samples_batches: bool
     sync_interval: int
     dtype: str
@@ -100,6 +100,7 @@ async def build(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> AsyncI
             for each in held_out
         ]
         exporter = Exporter(inputs, deployed.learner, folder)
+        synchronous_steps = config.rollout.synchronous_steps_of(inputs.steps)
         yield Parts(
             producer=producer,
             make_batch=inputs.make_batch,
@@ -116,7 +117,7 @@ async def build(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> AsyncI
             exporter=exporter,
             probe=deployed.probe,
             gauges=gauges,
-            overlaps=config.overlaps,
+            overlapped_steps=range(synchronous_steps, inputs.steps) if config.overlaps else range(0),
             samples_batches=not config.is_supervised,
             sync_interval=inputs.steps if config.is_supervised else config.rollout.sync_interval,  # or to evaluate
             dtype=deployed.dtype,
@@ -150,6 +151,7 @@ def _build_producer(
         terminal,
         config.algorithm.min_scored,
         overlaps=config.overlaps,
+        synchronous_steps=rollout.synchronous_steps_of(inputs.steps),
         in_waves=config.engine.kind != "builtin",  # the built-in engine must get the same batches on a rerun
         batch_file=folder.batch if config.batches.save or config.batches.sample_only else None,
         bulk=bulk,

@@ -183,8 +183,7 @@ async def run_loop(parts: Parts, stop: Stop, start: int, last: int) -> int:
 
             # The learner updates. An engine with devices of its own works on the next batch meanwhile; another sleeps.
             with watch.time("learn"):
-                overlaps = parts.overlaps and step < last
-                async with _generating_ahead(parts, step) if overlaps else _sleeping(engine):
+                async with _generating_ahead(parts, step) if step in parts.overlapped_steps else _sleeping(engine):
                     await learner.wake()
                     update = await learner.update(parts.make_batch(step, rollouts.groups))
                     producer.commit()

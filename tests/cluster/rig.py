@@ -29,6 +29,7 @@ prompts_per_step = 4
 samples_per_prompt = 4
 max_new_tokens = 16
 oversample = 1.0
+synchronous_steps = 0
 partial = true
 filter = "watch.py:keep"
 """

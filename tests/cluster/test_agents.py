@@ -40,7 +40,7 @@ def test_spread_agents_overlap_learning_and_outlive_a_killed_process_as_the_rewa
         "data": [f"{n}+1=?" for n in range(20)],
         "agent": {"name": agent, "max_turn_tokens": 6},
         "reward": turns,
-        "rollout": {"prompts_per_step": 2, "samples_per_prompt": 3, "retries": 2},
+        "rollout": {"prompts_per_step": 2, "samples_per_prompt": 3, "retries": 2, "synchronous_steps": 0},
         "optim": {"lr": 1e-3},
         "cluster": {"agents": 2, "scorers": 1, "colocate": False},
         "batches": {"save": True},

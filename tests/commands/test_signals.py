@@ -39,6 +39,7 @@ prompts_per_step = 3
 samples_per_prompt = 2
 max_new_tokens = 8
 oversample = 1.0
+synchronous_steps = 0
 partial = true
 max_staleness = 1
 filter = "dapo"

@@ -59,7 +59,7 @@ async def three_turns(prompt, policy):
         messages += [reply.message, {"role": "user", "content": "a"}]
 
 
-PARTIAL = {"oversample": 1.0, "partial": True, "top_p": 0.9, "temperature": 0.8}
+PARTIAL = {"oversample": 1.0, "synchronous_steps": 0, "partial": True, "top_p": 0.9, "temperature": 0.8}
 FEATURES = {
     "experts, images and LoRA": (
         "qwen3_5_moe",

@@ -90,7 +90,13 @@ def test_a_run_traces_each_phase_across_threads_and_processes(tmp_path):
         "data": ["?"] * 8,
         "reward": {"name": f"{tmp_path}/reward.py:score", "workers": 1},
         "agent": {"tools": [look]},
-        "rollout": {"prompts_per_step": 2, "samples_per_prompt": 4, "oversample": 4.0, "max_new_tokens": 40},
+        "rollout": {
+            "prompts_per_step": 2,
+            "samples_per_prompt": 4,
+            "oversample": 4.0,
+            "synchronous_steps": 0,
+            "max_new_tokens": 40,
+        },
         "engine": {"max_running": 2},
         "eval": {"data": ["?"], "allow_overlap": True},
     }

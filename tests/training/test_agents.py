@@ -129,7 +129,13 @@ def test_an_agent_lives_through_weight_updates_and_repeats_nothing(settings, tra
             events["open"] -= 1
 
     settings |= {"steps": 8, "agent": {"name": agent, "max_turn_tokens": 6, "max_open": 12}}
-    settings["rollout"] |= {"prompts_per_step": 2, "samples_per_prompt": 2, "oversample": 2.0, "max_staleness": 2}
+    settings["rollout"] |= {
+        "prompts_per_step": 2,
+        "samples_per_prompt": 2,
+        "oversample": 2.0,
+        "synchronous_steps": 0,
+        "max_staleness": 2,
+    }
     metrics = rollwright.train(**settings).metrics
     assert set(begun.values()) == set(called.values()) == {1}
     assert (events["open"], events["most"]) == (0, 12)
@@ -150,7 +156,13 @@ def test_a_stream_goes_on_across_weight_updates_and_loses_no_token(settings, tra
         return random.Random(policy.seed).random()
 
     settings |= {"steps": 6, "agent": {"name": agent, "max_turn_tokens": 30}}
-    settings["rollout"] = {"prompts_per_step": 2, "samples_per_prompt": 2, "oversample": 2.0, "max_staleness": 3}
+    settings["rollout"] = {
+        "prompts_per_step": 2,
+        "samples_per_prompt": 2,
+        "oversample": 2.0,
+        "synchronous_steps": 0,
+        "max_staleness": 3,
+    }
     rollwright.train(**settings)
     tokenizer = transformers.AutoTokenizer.from_pretrained(settings["model"]["name"])
     paused = [each.ids[each.mask] for each in trained_segments if len(set(each.versions[each.mask])) > 1]
@@ -204,7 +216,7 @@ def test_held_over_environments_leave_room_for_an_evaluation_and_a_resume_goes_o
 
     settings |= {"agent": {"environment": Slow, "max_open": 4}, "reward": state_is_there}
     settings |= {"eval": {"data": settings["data"][:3], "allow_overlap": True, "every": 1}}
-    settings["rollout"] |= {"oversample": 2.0, "samples_per_prompt": 2}
+    settings["rollout"] |= {"oversample": 2.0, "synchronous_steps": 0, "samples_per_prompt": 2}
     rollwright.train(**settings)
     assert (held["now"], held["most"] <= 4) == (0, True)
     result = rollwright.train(**settings | {"steps": 4})
@@ -242,6 +254,7 @@ def test_a_pause_does_not_count_towards_an_agents_deadline(settings):
         "prompts_per_step": 1,
         "samples_per_prompt": 2,
         "oversample": 1.0,
+        "synchronous_steps": 0,
         "max_staleness": 99,
         "timeout": 2,
     }
@@ -288,7 +301,13 @@ def test_no_checkpoint_holds_an_environments_attributes_and_their_rollout_begins
         return len(state["token"])
 
     settings |= {"steps": 1, "agent": {"environment": Connected, "max_turns": 1}, "reward": held_up}
-    settings["rollout"] = {"prompts_per_step": 1, "samples_per_prompt": 2, "max_new_tokens": 2, "oversample": 1.0}
+    settings["rollout"] = {
+        "prompts_per_step": 1,
+        "samples_per_prompt": 2,
+        "max_new_tokens": 2,
+        "oversample": 1.0,
+        "synchronous_steps": 0,
+    }
     out = rollwright.train(**settings).out
     assert [each for each in out.rglob("*") if each.is_file() and b"made-up-secret" in each.read_bytes()] == []
     (tmp_path / "resumed").touch()

@@ -134,10 +134,34 @@ def test_the_recipes_diagrams_have_the_answers_of_their_labels(tmp_path, monkeyp
 
 
 def test_reward_rises_on_stale_partial_rollouts_at_the_default_correction(run_settings):
-    rollout = {"oversample": 1.0, "partial": True}
+    rollout = {"oversample": 1.0, "partial": True, "synchronous_steps": 0}
     rows = rollwright.train(run_settings, steps=16, rollout=rollout, optim={"lr": 5e-3}).metrics
     assert sum(row["reward/mean"] for row in rows[:3]) / 3 < 0.4 < 1 < sum(row["reward/mean"] for row in rows[-3:]) / 3
     assert max(row["mismatch/max_abs"] for row in rows) < 5e-4 < 0.05 < max(row["offpolicy/max_abs"] for row in rows)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param({"rollout.oversample": 1.0}, id="over-sampled"),
+        pytest.param({"cluster.colocate": False}, id="overlapped", marks=pytest.mark.cluster),
+    ],
+)
+def test_the_first_third_of_a_run_is_synchronous(run_settings, settings):
+    rows = rollwright.train(run_settings, steps=6, **settings).metrics
+    held_over = [row["groups/drawn"] > row["groups/trained"] for row in rows]
+    # An overlapped step's ledger is drawn up before the next batch is begun.
+    assert held_over[:3] == [False, False, "rollout.oversample" in settings]
+    assert [row["staleness/max"] > 0 for row in rows[:4]] == [False, False, "cluster.colocate" in settings, True]
+
+
+def test_synchronous_steps_are_those_of_a_synchronous_run(run_settings, tmp_path):
+    asynchronous = {"oversample": 1.0, "synchronous_steps": 3}
+    first, second = (
+        [row["optim/grad_norm"] for row in rollwright.train(run_settings, steps=5, out=out, rollout=rollout).metrics]
+        for out, rollout in [(tmp_path / "a", {}), (tmp_path / "b", asynchronous)]
+    )
+    assert first[:3] == second[:3] and first[4] != second[4]
 
 
 def test_with_a_sync_interval_the_engine_keeps_its_weights_in_between(run_settings, monkeypatch):

@@ -64,7 +64,7 @@ def test_a_run_that_has_stalled_ends_with_its_model_and_stays_ended(run_settings
     assert rollwright.train(**settings | {"eval.patience": 3}).stop_reason is None
 
 
-@pytest.mark.parametrize("rollout", [{}, {"sync_interval": 3, "oversample": 1.0}])
+@pytest.mark.parametrize("rollout", [{}, {"sync_interval": 3, "oversample": 1.0, "synchronous_steps": 0}])
 def test_a_callback_ends_the_run_and_its_last_weights_are_evaluated(run_settings, rollout):
     def enough(step):
         if step == 2:

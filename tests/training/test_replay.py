@@ -29,7 +29,13 @@ def test_a_replay_gives_the_runs_weights_exactly_and_starts_no_engine(
 ):
     settings = run_settings | {"steps": 3, "batches": {"save": True}, "algorithm": {"kl_coef": 0.1}}
     if kind == "stale and filtered":
-        settings["rollout"] |= {"oversample": 1.0, "partial": True, "filter": "dapo", "max_new_tokens": 20}
+        settings["rollout"] |= {
+            "oversample": 1.0,
+            "synchronous_steps": 0,
+            "partial": True,
+            "filter": "dapo",
+            "max_new_tokens": 20,
+        }
         settings["optim"] |= {"updates_per_step": 2, "schedule": "linear"}
     elif kind == "agent":
 

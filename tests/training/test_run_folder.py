@@ -113,7 +113,10 @@ def test_a_failure_saves_the_last_weights_and_the_resume_is_exact(unbroken, tmp_
 
 
 def test_a_batch_that_was_taken_and_not_learned_goes_back_into_the_buffer(run_settings, monkeypatch):
-    settings = run_settings | {"steps": 3, "rollout": run_settings["rollout"] | {"oversample": 1.0, "partial": True}}
+    settings = run_settings | {
+        "steps": 3,
+        "rollout": run_settings["rollout"] | {"oversample": 1.0, "synchronous_steps": 0, "partial": True},
+    }
     with monkeypatch.context() as patch:
         failing_after(patch, 2, Objective, "loss", torch.OutOfMemoryError())
         with pytest.raises(RunError, match="checkpoint of step 2"):

@@ -475,7 +475,12 @@ def oversampled(tmp_path_factory, model_folder):
         return len(set(response))
 
     settings = small_run(tmp_path_factory.mktemp("oversampled"), model_folder) | {"reward": reward}
-    settings["rollout"] |= {"prompts_per_step": 2, "oversample": 3.0, "filter": lambda group: group.id != 1}
+    settings["rollout"] |= {
+        "prompts_per_step": 2,
+        "oversample": 3.0,
+        "synchronous_steps": 0,
+        "filter": lambda group: group.id != 1,
+    }
     return rollwright.train(settings)
 
 

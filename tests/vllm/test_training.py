@@ -27,6 +27,7 @@ def test_smollm2_trains_with_partial_rollouts_and_agrees_with_vllm_at_every_step
             "samples_per_prompt": 4,
             "max_new_tokens": 24,
             "oversample": 1,
+            "synchronous_steps": 0,
             "partial": True,
         },
         optim={"lr": 3e-5},
@@ -79,7 +80,7 @@ def test_a_lora_run_syncs_only_adapters_and_finishes_though_rollouts_reach_the_c
     monkeypatch.setattr(ServerReplica, "load_adapter", recording)
     monkeypatch.setattr(ServerReplica, "load", None)
     settings = settings_for(tmp_path, options={"max_model_len": 56, "max_num_batched_tokens": 256})
-    settings["rollout"] |= {"max_new_tokens": 64, "oversample": 1, "partial": True}
+    settings["rollout"] |= {"max_new_tokens": 64, "oversample": 1, "synchronous_steps": 0, "partial": True}
     rows = rollwright.train(settings, lora={"rank": 8}, optim={"lr": 1e-3}).metrics
     assert_agreed(rows, capsys)
     assert len(sizes) == 3 + 3 and max(sizes) < 11e6

@@ -37,7 +37,7 @@ _MAX_DEPTH = 50
 _ONLY_FOR_RL = re.compile(
     r"(algorithm|correction|batches)\.(?!preset)"
     r"|rollout\.(samples_per_prompt|temperature|oversample|partial|max_\w*staleness|tail_|filter|sync_interval)"
-    r"|rollout\.(screen_samples|skip_epochs)"
+    r"|rollout\.(screen_samples|skip_epochs|synchronous_steps)"
 )
 """Supervised training passes over these keys, so that it can take the config of the run that it is a start for."""
 _ALTERNATIVES = (

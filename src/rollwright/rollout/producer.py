@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -35,7 +36,8 @@ _WAVE = 256
 class Producer:
     """In each step the loop calls `fill`, `pause_engine`, `take` and, once the batch is learned, `commit`.
 
-    Without over-sampling or overlap it is synchronous: after `take`, nothing is in flight and nothing is left over.
+    Without over-sampling or overlap, and in a run's first `synchronous_steps`, it is synchronous: after `take`, nothing
+    is in flight and nothing is left over.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class Producer:
         min_scored: int = 2,
         *,
         overlaps: bool = False,
+        synchronous_steps: int = 0,
         in_waves: bool = False,
         batch_file: Callable[[int], Path] | None = None,
         bulk: BulkLoader | None = None,
@@ -60,7 +63,7 @@ class Producer:
         self._config, self._order, self._tasks = config, order, tasks
         self._keep, self._progress, self._min_scored = keep, progress, min_scored
         self._batch_file, self._bulk = batch_file, bulk or BulkLoader()
-        self._is_synchronous = not (config.oversample or overlaps)
+        self._synchronous_steps = synchronous_steps if config.oversample or overlaps else math.inf
         self._in_waves = in_waves
         self._buffer = Buffer()
         self._before_step: Buffer | None = None
@@ -71,7 +74,7 @@ class Producer:
 
     async def fill(self, version: int) -> None:
         """Generate and score until the buffer holds a batch for the weights of `version`."""
-        self._before_step = self._buffer.snapshot() if self._is_synchronous else None
+        self._before_step = self._buffer.snapshot() if version < self._synchronous_steps else None
         self._progress.begin("generating", self._config.prompts_per_step, "groups")
         self._progress.advance(len(self._buffer.with_status("completed")))
         await self.prefetch(version)
@@ -88,7 +91,7 @@ class Producer:
         while not self._is_ready():
             self._warn_if_cut_off()
             self._check_budgets()
-            await self._top_up(held_over)
+            await self._top_up(held_over, is_synchronous=version < self._synchronous_steps)
             await self._wait_for_change()
 
     async def pause_engine(self) -> None:
@@ -216,17 +219,18 @@ class Producer:
         enough = len(self._buffer.with_status("completed")) >= self._config.prompts_per_step
         return enough and all(group.status == "completed" for group in self._tail_batch())
 
-    async def _top_up(self, held_over: list[PendingGroup]) -> None:
+    async def _top_up(self, held_over: list[PendingGroup], *, is_synchronous: bool) -> None:
         """Launch groups until enough are active: first those in `held_over`, which they leave, and then new ones."""
         # A synchronous run replaces groups in rounds, so that what shares a batch does not depend on timing.
-        if self._is_synchronous and len(self._tasks):
+        if is_synchronous and len(self._tasks):
             return
         held_over[:] = [group for group in held_over if group.status == "pending"]
         waiting = set(held_over)
         for group in self._buffer.with_status("pending") if self._config.screen_samples else ():
             if group not in self._tasks and group not in waiting:  # it has passed its screening
                 self._tasks.launch(group)
-        wanted = self._config.prompts_per_step if self._tail_batch() else self._config.groups_in_flight
+        oversamples = not (is_synchronous or self._tail_batch())
+        wanted = self._config.groups_in_flight if oversamples else self._config.prompts_per_step
         active = len(self._buffer.with_status("pending", "completed")) - len(held_over)
         wave = max(1, _WAVE // self._config.samples_per_prompt)
         for launched in range(max(wanted - active, sum(group.tail for group in held_over))):
