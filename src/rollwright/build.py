@@ -100,7 +100,6 @@ async def build(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> AsyncI
             for each in held_out
         ]
         exporter = Exporter(inputs, deployed.learner, folder)
-        synchronous_steps = config.rollout.synchronous_steps_of(inputs.steps)
         yield Parts(
             producer=producer,
             make_batch=inputs.make_batch,
@@ -117,7 +116,7 @@ async def build(inputs: Inputs, folder: RunFolder, terminal: Terminal) -> AsyncI
             exporter=exporter,
             probe=deployed.probe,
             gauges=gauges,
-            overlapped_steps=range(synchronous_steps, inputs.steps) if config.overlaps else range(0),
+            overlapped_steps=range(inputs.synchronous_steps, inputs.steps) if config.overlaps else range(0),
             samples_batches=not config.is_supervised,
             sync_interval=inputs.steps if config.is_supervised else config.rollout.sync_interval,  # or to evaluate
             dtype=deployed.dtype,
@@ -151,7 +150,7 @@ def _build_producer(
         terminal,
         config.algorithm.min_scored,
         overlaps=config.overlaps,
-        synchronous_steps=rollout.synchronous_steps_of(inputs.steps),
+        synchronous_steps=inputs.synchronous_steps,
         in_waves=config.engine.kind != "builtin",  # the built-in engine must get the same batches on a rerun
         batch_file=folder.batch if config.batches.save or config.batches.sample_only else None,
         bulk=bulk,

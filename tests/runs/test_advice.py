@@ -58,3 +58,11 @@ def test_nothing_is_said_without_cause():
     assert advice({"response/truncated": 1}, {"rollout": {"max_new_tokens": 1}}) == {}
     assert advice({"response/truncated": 0.6}, steps=1) == {}
     assert advise([dict.fromkeys(WELL)] * 5, {}) == {}
+
+
+def test_an_asynchronous_run_is_not_judged_by_its_synchronous_steps():
+    waits, config = WELL | {"time/rollout": 9, "time/generate": 1}, {"rollout": {"oversample": 1.0}}
+    fresh, stale = waits | {"staleness/max": 0}, waits | {"staleness/max": 1}
+    assert "waiting" in advise([fresh] * 5, {})
+    assert "waiting" not in advise([fresh] * 3 + [stale] * 2, config)
+    assert "waiting" in advise([fresh] * 2 + [stale, fresh, stale], config)

@@ -136,6 +136,12 @@ class Inputs:
             known_by["model.chat_template"] = self.chat.template_fingerprint
         self.identity = identity(config, known_by)
 
+    @property
+    def synchronous_steps(self) -> int:
+        """Adam's first updates are its largest, until its mean spans the usual 1 / (1 - 0.9) gradients."""
+        usual = 0 if self.config.batches.sample_only else min(self.steps // 3, 10)
+        return usual if (chosen := self.config.rollout.synchronous_steps) is None else chosen
+
     def set_clock(self, now: datetime) -> None:
         """Set the clock that a chat template may read."""
         self.chat = replace(self.chat, now=now)
@@ -276,6 +282,8 @@ class Inputs:
                 f"         {rollout.groups_in_flight} groups in flight, up to {rollout.staleness_limit} versions "
                 f"stale; an interrupted rollout {'goes on' if rollout.partial or self.program else 'starts again'}"
             )
+        if (rollout.oversample or self.config.overlaps) and self.synchronous_steps:
+            yield f"         synchronous for the first {counted(self.synchronous_steps, 'step')}"
 
 
 def read_program(config: AgentConfig, *, must_reward: bool) -> Program | None:

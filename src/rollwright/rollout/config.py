@@ -40,7 +40,7 @@ class RolloutConfig(Section):
     """Extra groups in flight, as a share of `prompts_per_step`: 1.0 doubles them. A step ends once enough are
     complete, and the rest are held over. 0 is synchronous."""
     synchronous_steps: Annotated[int | None, MayChange] = Field(default=None, ge=0)
-    """So many of the run's first steps neither over-sample nor overlap, since that is where
+    """So many of the run's first batches are neither over-sampled nor sampled ahead, since that is where
     [stale batches](learning.md#stale-batches) cost most. Unset: a third of the run, up to 10."""
     partial: bool = False
     """An interrupted rollout goes on from its last token, and does not start again."""
@@ -109,10 +109,6 @@ class RolloutConfig(Section):
     @property
     def filter_budget(self) -> int:
         return self.max_filtered or 16 * self.prompts_per_step
-
-    def synchronous_steps_of(self, steps: int) -> int:
-        """Adam's first updates are its largest, until its mean spans the usual 1 / (1 - 0.9) gradients."""
-        return min(steps // 3, 10) if self.synchronous_steps is None else self.synchronous_steps
 
     def overlapped(self) -> Self:
         """The settings under overlap, where each publication interrupts rollouts and each batch is a version older."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import dropwhile
 from statistics import fmean
 from typing import Any
 
@@ -67,7 +68,7 @@ def advise(rows: Sequence[Mapping[str, Any]], config: Mapping[str, Any], thinkin
         "entropy": _entropy_collapse(steps),
         "failures": _failing(steps),
         "expiry": _expiring(steps),
-        "waiting": _waiting(steps),
+        "waiting": _waiting(_after_synchronous_start(steps)),
     }
     return {topic: text for topic, text in found.items() if text}
 
@@ -146,6 +147,15 @@ def _expiring(steps: _Steps) -> str | None:
         return None
     remedy = "Raise rollout.max_staleness, or lower rollout.oversample."
     return f"{share:.0%} of the groups expire before they are trained, and their tokens are wasted. {remedy}"
+
+
+def _after_synchronous_start(steps: _Steps) -> _Steps:
+    """Leave out the steps in which an asynchronous run has not yet begun to over-sample or to overlap."""
+    is_asynchronous = steps.setting("rollout.oversample") or steps.setting("cluster.colocate") is False
+    if not is_asynchronous or steps.setting("rollout.max_staleness") == 0 or steps.setting("batches.sample_only"):
+        return steps
+    later = list(dropwhile(lambda row: row.get("staleness/max") == 0, steps.rows))
+    return _Steps(later if len(later) >= MIN_STEPS else [], steps.config)
 
 
 def _waiting(steps: _Steps) -> str | None:
