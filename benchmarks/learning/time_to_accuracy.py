@@ -24,7 +24,7 @@ PEER_SETTINGS = {
     "learning_rate": 1e-5,
     "lr_scheduler_type": "constant",
     "num_generations": 4,
-    "per_device_train_batch_size": 8,  # not tuned yet
+    "per_device_train_batch_size": 8,
     "gradient_accumulation_steps": 4,
     "cache_implementation": "static",
 }
@@ -94,7 +94,7 @@ def print_table(results: dict[str, Results]) -> None:
 
 def draw(results: dict[str, Results], picture: Path) -> None:
     """Each seed is a line of its own, since the seeds are evaluated at different times."""
-    figure = Figure((1.6 + 3.4 * len(results), 3.2), layout="constrained")
+    figure = Figure((2.8 + 3.4 * len(results), 3.2), layout="constrained")
     panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
     for axes, (name, by_trainer) in zip(panels, results.items(), strict=True):
         for colour, (trainer, curves) in enumerate(by_trainer.items()):
@@ -110,7 +110,7 @@ def draw(results: dict[str, Results], picture: Path) -> None:
         axes.set(title=name, xlabel="Minutes", xlim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set(ylabel="Held-out accuracy (%)")
-    panels[0].legend(loc="lower right", frameon=False)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
     figure.savefig(picture, dpi=110)
 
 
