@@ -190,12 +190,12 @@ def test_a_real_run_shows_its_curves_groups_ledger_and_timeline(page, run_settin
         expect(page.locator("h2")).to_contain_text("16 rollouts")
         for name in ("prefill", "decode", "reward", "learn", "publish", "forward and backward", "optimizer"):
             expect(page.locator(".panel")).to_contain_text(name)
-        lanes = page.locator("canvas").last
-        assert has_color(lanes, "2f6fdd")
-        drag_across(page, lanes)
+        canvas = page.locator("canvas").last
+        assert has_color(canvas, "2f6fdd")
+        drag_across(page, canvas)
         expect(page.locator("#unzoom")).to_be_enabled()
         settle(page)
-        lanes.click(position={"x": 300, "y": lanes.bounding_box()["height"] - 8})
+        canvas.click(position={"x": 300, "y": canvas.bounding_box()["height"] - 8})
         expect(page.locator(".item.chosen")).to_have_id("group-11")
 
 
@@ -217,7 +217,7 @@ def test_a_vision_run_shows_its_images_served_with_a_token_and_exported(page, ru
     expect(page.locator(".item")).to_have_count(1)
     page.click("#follow")
     expect(page.locator(".card h3 button")).to_have_text("Step 1")
-    for view, drawn in (("curves", ".chart canvas"), ("ledger", ".tile"), ("timeline", ".lanes")):
+    for view, drawn in (("curves", ".chart canvas"), ("ledger", ".tile"), ("timeline", ".tracks")):
         show(page, view)
         expect(page.locator(drawn).first).to_be_visible()
 
@@ -497,6 +497,26 @@ def test_a_steps_spans_add_up_to_its_time_with_the_engines_probe(page, oversampl
     assert seconds_in(page.locator(".legend", has_text="After the step")).keys() == {"save"}
 
 
+def test_a_headline_counts_every_failure_where_a_point_stands_for_several_steps(page, tmp_path):
+    run = begin(tmp_path / "run")
+    for step in range(1, 2002):
+        row = {"reward/mean": 0, "reward/failures": {1990: 1, 2001: 2}.get(step, 0), "loss/teacher_kl": 0.5}
+        append(run / "metrics.jsonl", {"step": step, **row})
+    with viewing(run) as viewer:
+        visit(page, viewer.address)
+        expect(page.locator(".figure")).to_have_text(["Reward0 → 03 rollouts not scored", "KL to the teacher0.5 → 0.5"])
+
+
+def test_a_group_has_no_signal_if_its_scores_differ_by_rounding_but_not_if_it_has_none(page, tmp_path):
+    add_step(run := begin(tmp_path / "run"), 1)
+    rounded = [rollout(4, at, reward={"score": score}) for at, score in enumerate([0.1 + 0.2, 0.3])]
+    append(run / "rollouts/train_rollout_1.jsonl", *rounded, rollout(5, 0, reward=None))
+    with viewing(run) as viewer:
+        for name, groups in (("signal", ["group-2", "group-3"]), ("flat", ["group-4"])):
+            visit(page, f"{viewer.address}#view=groups&filter={name}")
+            assert [item.get_attribute("id") for item in page.locator(".item").all()] == groups
+
+
 def test_time_that_no_span_covers_is_shown_and_a_nested_span_is_not_counted_twice(page, tmp_path):
     add_step(run := begin(tmp_path / "run"), 1, {"time/step": 5})
     spans = [("rollout", 0, 2), ("my filter", 1, 2), ("learn", 2, 3), ("evaluate", 6, 9)]
@@ -527,9 +547,9 @@ def test_dropped_and_held_over_groups_open_where_they_ended_served_and_exported(
             )
             for group, kind, step in ((held_over, "train", 2), (1, "dropped", dropped["step"])):
                 visit(page, f"{address}#view=timeline&step=1")
-                lanes = page.locator("canvas").last
+                canvas = page.locator("canvas").last
                 share = (tracks.index(f"rollout {group}.0") + 0.5) / len(tracks)
-                lanes.click(position={"x": 300, "y": share * lanes.bounding_box()["height"]})
+                canvas.click(position={"x": 300, "y": share * canvas.bounding_box()["height"]})
                 expect(page.locator(".item.chosen")).to_have_id(f"group-{group}")
                 assert (page.input_value("#kind"), page.input_value("#step")) == (kind, str(step))
 

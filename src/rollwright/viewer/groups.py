@@ -49,7 +49,7 @@ def summarize(group: Sequence[Row], search: str = "", *, only_written: bool = Fa
         "key": group_key(group[0]),
         "dataset": group[0].get("dataset"),
         "prompt_id": group[0]["prompt_id"],
-        "opening": _last_text(group[0]["prompt"])[:160],
+        "preview": _last_text(group[0]["prompt"])[:160],
         "is_demonstration": _is_demonstration(group[0]),
         "rollouts": rollouts,
     }

@@ -16,7 +16,7 @@ const POLL_MILLISECONDS = 2000;
 let statuses = [];
 let current = {};
 let renders = 0;
-let trouble = null;
+let pollError = null;
 
 const inAddress = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 const runNamed = (name) => statuses.findIndex((each) => each.name === name);
@@ -91,7 +91,7 @@ function drawFrame() {
   if (named && runNamed(named) < 0 && state.view !== "curves") {
     notes.push(h("p.note", `The address names the run ${named}, which is not open. This is ${statuses[0].name}.`));
   }
-  const lost = trouble ? [h("p.warning", `This page is no longer live, and keeps trying. ${trouble}`)] : [];
+  const lost = pollError ? [h("p.warning", `This page is no longer live, and keeps trying. ${pollError}`)] : [];
   document.title = visible(`${statuses.map((each) => each.name).join(", ")} – Rollwright`);
   keepingPlace(() => {
     document
@@ -120,19 +120,19 @@ async function render() {
 }
 
 async function poll() {
-  const before = JSON.stringify([statuses, trouble]);
+  const before = JSON.stringify([statuses, pollError]);
   try {
     const news = await source.statuses();
     // Drawing anew would close a list that is open, or swallow a click or a drag, so the news waits.
     const isChoosing = CSS.supports("selector(:open)") && document.querySelector("select:open");
     const isBusy = isChoosing || document.body.matches(":active");
-    if (!isBusy || !statuses.length) [statuses, trouble] = [news, null];
-    if (JSON.stringify([statuses, trouble]) !== before) {
+    if (!isBusy || !statuses.length) [statuses, pollError] = [news, null];
+    if (JSON.stringify([statuses, pollError]) !== before) {
       drawFrame();
       await (current.refresh?.(statuses) ?? render());
     }
   } catch (error) {
-    trouble = error.message;
+    pollError = error.message;
     drawFrame();
   }
   if (!EXPORTED) setTimeout(poll, POLL_MILLISECONDS);

@@ -7,6 +7,7 @@ const HELD_OUT = "held-out ";
 const PANELS = [
   ["Loss", /^loss$|^held-out loss /],
   ["Reward", /^reward\/mean$|^held-out reward\/mean /],
+  ["KL to the teacher", /^loss\/teacher_kl$/],
   ["Held-out accuracy", /^held-out accuracy /, { format: percent }],
   ["Accuracy in training", /^accuracy$|^source\/.*\/accuracy$/, { format: percent }],
   ["Parts of the reward", /^reward\/parts\//],
@@ -33,9 +34,11 @@ function metricsOf({ train, held_out }) {
   return new Map([...of(train), ...Object.entries(held_out).flatMap(([set, table]) => of(table, set))]);
 }
 
-function formatOf(name) {
-  if (name.startsWith("memory/")) return bytes;
-  return name.startsWith("time/") ? seconds : name === "flops/utilisation" ? percent : plain;
+/** A metric that is added by itself is drawn as in its panel, if it has one. */
+function chartOptions(name) {
+  const { mode, ...options } = PANELS.find(([, pattern]) => pattern.test(name))?.[2] ?? {};
+  if (name.startsWith("memory/")) return { format: bytes, ...options };
+  return { format: name.startsWith("time/") ? seconds : name === "flops/utilisation" ? percent : plain, ...options };
 }
 
 /** What is left to say under a standard panel's title. */
@@ -62,6 +65,12 @@ function linesOf(runs, names, nameOf) {
 const valuesOf = (run, name) => run.metrics.get(name)?.values.filter(isNumber) ?? [];
 const unscored = (count) => count > 0 && h("span", `${counted(Math.round(count), "rollout")} not scored`);
 
+/** A count's total over the last few points. Each point is a mean, over the steps since the point before it. */
+function recentTotal(run, name, points) {
+  const { steps = [], values = [] } = run.metrics.get(name) ?? {};
+  return sum(values.map((each, at) => (each ?? 0) * (steps[at] - (steps[at - 1] ?? 0))).slice(-points));
+}
+
 /** From the mean of a run's first few points to that of its last few. `failures` names a metric that counts them. */
 function trainingFigure(run, title, name, failures) {
   const values = valuesOf(run, name);
@@ -74,7 +83,7 @@ function trainingFigure(run, title, name, failures) {
       { title: `The mean of the first and of the last ${counted(reach, "point")}` },
       title,
       h("b", values.length > 1 ? `${first} → ${last}` : last),
-      unscored(sum(valuesOf(run, failures).slice(-reach))),
+      unscored(recentTotal(run, failures, reach)),
     )
   );
 }
@@ -107,6 +116,7 @@ function headlines(run, alone) {
     !alone && h("div.figure", "Run", h("b", swatch(colorAt(run.index)), run.name)),
     trainingFigure(run, "Loss", "loss"),
     trainingFigure(run, "Reward", "reward/mean", "reward/failures"),
+    trainingFigure(run, "KL to the teacher", "loss/teacher_kl"),
     Object.entries(run.heldOut).map(([set, { latest }]) => heldOutFigure(run, set, latest)),
     trainingFigure(run, "Length in tokens", "response/mean_length"),
     spent("step") > 0 && [
@@ -135,7 +145,7 @@ async function curvesView(state, statuses) {
     .filter((name) => names.includes(name))
     .map((name) => {
       const remove = button("Remove", () => setAdded(added.filter((each) => each !== name)));
-      return draw([name, remove], [name], { format: formatOf(name), nameOf: () => "value" });
+      return draw([name, remove], [name], { ...chartOptions(name), nameOf: () => "value" });
     });
   const standard = PANELS.map(([title, pattern, { mode, ...options } = {}]) => {
     const own = names.filter((name) => pattern.test(name));

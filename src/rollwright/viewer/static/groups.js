@@ -9,12 +9,14 @@ const LISTED = 300;
 
 const scoresOf = (group) => group.rollouts.map((each) => each.score).filter(isNumber);
 const spreadOf = (group) => (scoresOf(group).length ? Math.max(...scoresOf(group)) - Math.min(...scoresOf(group)) : 0);
+/** As in the advantages, a spread that is only rounding gives no signal. */
+const hasSignal = (group) => spreadOf(group) > 1e-12 * Math.max(1, ...scoresOf(group).map(Math.abs));
 
 /** Each is a name, and a test of a rollout in its group. */
 const FILTERS = {
   "": ["all", () => true],
-  signal: ["groups with a signal", (_, group) => spreadOf(group) > 0],
-  flat: ["groups with no signal", (_, group) => spreadOf(group) === 0],
+  signal: ["groups with a signal", (_, group) => hasSignal(group)],
+  flat: ["groups with no signal", (_, group) => scoresOf(group).length > 0 && !hasSignal(group)],
   best: ["each group's best", (each, group) => each.score === Math.max(...scoresOf(group))],
   worst: ["each group's worst", (each, group) => each.score === Math.min(...scoresOf(group))],
   truncated: ["truncated", (each) => each.truncated],
@@ -57,7 +59,7 @@ function groupList(groups, chosen, total) {
       group.is_demonstration
         ? h("b", counted(group.rollouts[0].length, "token"))
         : h("span.top", dots(group), h("b", plain(mean(scoresOf(group))))),
-      h("span.opening", group.opening || group.prompt_id),
+      h("span.preview", group.preview || group.prompt_id),
     );
   const more = groups.length > LISTED ? `; the first ${LISTED} are listed` : "";
   return h(

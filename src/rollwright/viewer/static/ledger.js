@@ -81,7 +81,7 @@ async function ledgerView(state, statuses, run) {
   if (!steps.length) return { node: empty("No step has ended yet. The ledger will appear here.") };
   const step = nearest(steps, state.step);
   const [curves, reasons, stored, fates] = await Promise.all([
-    ...["curves", "reasons", "steps"].map((question) => source.ask(run, question)),
+    ...["curves", "reasons", "steps"].map((route) => source.ask(run, route)),
     source.ask(run, "fates", { step }),
   ]);
   const controls = h(

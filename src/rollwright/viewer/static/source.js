@@ -4,9 +4,9 @@ const EXPORTED = JSON.parse(document.getElementById("answers").textContent);
 
 function serverSource() {
   const token = new URLSearchParams(location.search).get("token");
-  const address = (question, query) => `api/${question}?${new URLSearchParams({ ...query, ...(token && { token }) })}`;
-  async function get(question, query) {
-    const response = await fetch(address(question, query)).catch(() => {
+  const address = (route, query) => `api/${route}?${new URLSearchParams({ ...query, ...(token && { token }) })}`;
+  async function get(route, query) {
+    const response = await fetch(address(route, query)).catch(() => {
       throw new Error("The viewer does not answer.");
     });
     if (!response.ok) throw new Error(await response.text());
@@ -14,17 +14,17 @@ function serverSource() {
   }
   return {
     statuses: () => get("runs"),
-    ask: (run, question, query) => get(question, { run, ...query }),
+    ask: (run, route, query) => get(route, { run, ...query }),
     image: (run, name) => address("image", { run, name }),
   };
 }
 
 function exportSource() {
   const stored = (run, ...words) => EXPORTED.runs[run][words.join(" ").trimEnd()];
-  async function ask(run, question, { search, scope, tokens, ...query } = {}) {
-    if (question === "place") return stored(run, "place", query.group) ?? {};
-    const answer = stored(run, question, ...Object.values(query));
-    if (question === "follow") return answer ?? { visits: [] };
+  async function ask(run, route, { search, scope, tokens, ...query } = {}) {
+    if (route === "place") return stored(run, "place", query.group) ?? {};
+    const answer = stored(run, route, ...Object.values(query));
+    if (route === "follow") return answer ?? { visits: [] };
     if (!search) return answer;
     return answer.map((group) => {
       const rows = stored(run, "group", query.kind, query.step, group.key);

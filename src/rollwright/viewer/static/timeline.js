@@ -74,9 +74,9 @@ function paintAxis(pen, [from, to], x, height, labelled) {
 }
 
 /** A canvas of rows. `shown` is the pair of times at its edges, and a drag gives another to `zoom`. */
-function lanes(rows, { rowHeight, top = 0, shown, zoom, onPick }) {
+function drawTracks(rows, { rowHeight, top = 0, shown, zoom, onPick }) {
   const height = top + Math.ceil(rows.length * rowHeight);
-  const canvas = h("canvas.lanes", { style: { height: `${height}px`, cursor: onPick ? "pointer" : "" } });
+  const canvas = h("canvas.tracks", { style: { height: `${height}px`, cursor: onPick ? "pointer" : "" } });
   const timeAt = (left) => shown[0] + ((left - GUTTER) / (canvas.clientWidth - GUTTER)) * (shown[1] - shown[0]);
   const rowAt = (event) => rows[Math.floor((event.offsetY - top) / rowHeight)];
   const groupOf = (track) => track.replace(/\.\d+/, "");
@@ -165,13 +165,14 @@ function timelinePanel({ step_seconds, phases, rollouts, rollouts_left_out }, ru
     1,
     Math.min(16, Math.max(3, Math.floor(620 / rollouts.length)), Math.floor(6000 / rollouts.length)),
   );
-  const upper = lanes(phases, { rowHeight: PHASE_HEIGHT, top: AXIS_HEIGHT, shown, zoom });
-  const lower = lanes(rollouts, { rowHeight, shown, zoom, onPick });
+  const upper = drawTracks(phases, { rowHeight: PHASE_HEIGHT, top: AXIS_HEIGHT, shown, zoom });
+  const lower = drawTracks(rollouts, { rowHeight, shown, zoom, onPick });
   const [training, heldOut] = [rollouts.filter((row) => !isHeldOut(row)), rollouts.filter(isHeldOut)];
   const learners = phases.filter((row) => row.track.startsWith("learner"));
   const publishers = phases.filter((row) => row.track === "publisher");
   const left = rollouts_left_out ? `, and ${rollouts_left_out} more that are left out` : "";
-  const count = rollouts.length ? `, ${counted(rollouts.length, "rollout")}${left}` : "";
+  const countOf = (rows, noun) => (rows.length ? `, ${counted(rows.length, noun)}` : "");
+  const count = countOf(training, "rollout") + countOf(heldOut, "held-out rollout") + left;
   const [during, after] = splitLoop(phases.find((row) => row.track === "loop")?.spans ?? [], step_seconds ?? 0);
   return panel(
     [`${step ? `Step ${step}` : "The start"}: ${seconds(step_seconds ?? end)}${count}`, whole],
