@@ -135,6 +135,7 @@ def test_a_run_keeps_each_skipped_prompt_in_its_ledger_and_its_saved_batches(run
     ledger = rows_of(whole.out / "ledger.jsonl")
     assert [row["group_id"] for row in ledger] == list(range(whole.metrics[-1]["groups/drawn"]))
     assert sum("skipped" in (row["reason"] or "") for row in ledger) == whole.metrics[-1]["groups/filtered"] > 0
+    assert not list(whole.out.glob("rollouts/dropped_*"))  # a skipped prompt has no rollouts to store
 
     rollwright.train(**settings | {"steps": 3, "out": tmp_path / "resumed"})
     resumed = rollwright.train(**settings | {"out": tmp_path / "resumed"})

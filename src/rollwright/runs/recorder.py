@@ -108,7 +108,7 @@ class Recorder:
             drafts: Drafts = {}
             if is_due(step, self._config.rollouts_every):
                 drafts |= logs.draft_rollouts("train", step, ((group, {}) for group in batch.groups))
-                dropped = [fate for fate in batch.fates if fate.name != "trained"]
+                dropped = [fate for fate in batch.fates if fate.name != "trained" and fate.group.rollouts]
                 if dropped:
                     with_fates = ((fate.group, {"fate": fate.name, "reason": fate.reason}) for fate in dropped)
                     drafts |= logs.draft_rollouts("dropped", step, with_fates)
