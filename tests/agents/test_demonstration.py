@@ -14,6 +14,7 @@ from tests.agents import rig
 
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 QUESTION = {"role": "user", "content": "Why?"}
+JSON = '{"tag": "</think>"}'
 
 
 def demonstrated(chat, *messages):
@@ -52,6 +53,10 @@ async def test_a_conversation_with_a_tool_is_tokenized_as_the_agent_sampled_it(t
         ("qwen3_5_think", "<|im_end|>", answer("<think>\nHm.\n</think>\n\nSo."), "Hm.\n</think>\n\nSo."),
         ("qwen3_5_think", "<|im_end|>", answer("So.", thinking="Hm."), "Hm.\n</think>\n\nSo."),
         ("qwen3_5_nothink", "<|im_end|>", answer("So."), "So."),
+        ("qwen3", "<|im_end|>", answer(JSON), f"<think>\n\n</think>\n\n{JSON}"),
+        ("qwen3_5_think", "<|im_end|>", answer(JSON, thinking="Hm."), f"Hm.\n</think>\n\n{JSON}"),
+        ("qwen3_5_nothink", "<|im_end|>", answer(JSON), JSON),
+        ("gptoss", "<|return|>", answer(JSON), f"<|channel|>final<|message|>{JSON}"),
         ("llama3", "<|eot_id|>", answer("So."), "So."),
         ("gemma3", "<end_of_turn>", answer("So."), "So."),
         ("gptoss", "<|return|>", answer("<think>Hm.</think>So."), f"{ANALYSIS}<|channel|>final<|message|>So."),

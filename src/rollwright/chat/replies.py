@@ -12,15 +12,18 @@ from rollwright.core.reasoning import THINK_TAGS
 from rollwright.core.requests import Ids
 
 _ANCHOR_CHARS = 32
+_PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}response"
 
 
 def reply_text(chat: Chat, prompt: str, before: Sequence[Message], reply: Message, tools: Schemas) -> str:
     """`prompt` is the text that the template made of the messages `before`."""
     form, is_open = chat.reasoning_after(prompt)
     text = _without_end(chat, text_of(reply))
-    if form != THINK_TAGS and THINK_TAGS.closes_in(text):  # the model has markers of its own
+    if form != THINK_TAGS and THINK_TAGS.has_reasoning(text):  # the model has markers of its own
         reasoning, text = THINK_TAGS.split(text)
         reply = {**reply, "reasoning_content": reasoning}
+    if form.closes_in(text) and not form.has_reasoning(text):  # JSON, which a template would cut at the marker
+        return reply_text(chat, prompt, before, {**reply, "content": _PLACEHOLDER}, tools).replace(_PLACEHOLDER, text)
     if not reply.get("tool_calls") and form.closes_in(text):  # templates drop or refuse reasoning within the content
         written = text
     else:

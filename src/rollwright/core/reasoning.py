@@ -35,6 +35,10 @@ class ReasoningFormat(NamedTuple):
     def closes_in(self, text: str) -> bool:
         return _last(self.close, text) is not None
 
+    def has_reasoning(self, response: str) -> bool:
+        """Whether a closing marker stands in it, other than within the strings of a response that is JSON."""
+        return self.closes_in(response) and not _is_json(response)
+
     def is_open_after(self, text: str) -> bool:
         opening = _last(self.open, text)
         return opening is not None and not self.closes_in(text[opening.end() :])
