@@ -52,7 +52,8 @@ _LAST_NUMBER = r"""import re
 
 
 def score(response, label):
-    return float(re.findall(r"-?\d+", response)[-1:] == [label])
+    numbers = re.findall(r"-?\d+(?:\.\d+)?", response)
+    return float(bool(numbers) and float(numbers[-1]) == float(label))
 """
 
 

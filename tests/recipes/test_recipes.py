@@ -1,6 +1,7 @@
 """What `rollwright init` writes."""
 
 import hashlib
+import runpy
 
 import pytest
 
@@ -33,3 +34,9 @@ def test_a_recipe_joins_a_project_and_leaves_its_readme(tmp_path):
     assert write_recipe("slurm", tmp_path) == tmp_path / "job.sbatch"
     write_recipe("arithmetic", tmp_path)
     assert (tmp_path / "README.md").read_text() == "mine"
+
+
+@pytest.mark.parametrize(("response", "score"), [("2 + 3 = 5.", 1), ("5.0", 1), ("2.5", 0), ("-5", 0), ("five", 0)])
+def test_the_arithmetic_reward_reads_the_last_number_whole(tmp_path, response, score):
+    write_recipe("arithmetic", tmp_path)
+    assert runpy.run_path(tmp_path / "reward.py")["score"](response, 5) == score

@@ -5,5 +5,5 @@ import re
 
 def score(response: str, label: int) -> float:
     """1 if the last number in the response is the right one."""
-    numbers = re.findall(r"-?\d+", response)
-    return float(bool(numbers) and int(numbers[-1]) == label)
+    numbers = re.findall(r"-?\d+(?:\.\d+)?", response)
+    return float(bool(numbers) and float(numbers[-1]) == label)
