@@ -28,6 +28,7 @@ PEER_SETTINGS = {
     "gradient_accumulation_steps": 4,
     "cache_implementation": "static",
 }
+RELEASE = "The release"
 
 Results = dict[str, list[Curve]]
 
@@ -69,7 +70,7 @@ def run_task(name: str, args: argparse.Namespace) -> Results:
     if args.release:
         is_enough = until("tokens", RELEASE_PATIENCE * cost(ours, threshold, "tokens")[0])
         source = {"PYTHONPATH": str(args.release / "src")}
-        results["The release"] = [
+        results[RELEASE] = [
             run_once([*train(seed), "--steps", 10 * MAX_STEPS], folder / f"release-{seed}", is_enough, source)
             for seed in SEEDS
         ]
@@ -92,33 +93,27 @@ def print_table(results: dict[str, Results]) -> None:
             print(f"| `{name}`, to {threshold:.0%} | {trainer} | {' | '.join(cells)} |")
 
 
-def draw(results: dict[str, Results], picture: Path) -> None:
-    """Each seed is a line of its own, since the seeds are evaluated at different times."""
-    figure = Figure((2.8 + 3.4 * len(results), 3.2), layout="constrained")
-    panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
-    for axes, (name, by_trainer) in zip(panels, results.items(), strict=True):
-        for colour, (trainer, curves) in enumerate(by_trainer.items()):
-            for index, curve in enumerate(curves):
-                minutes, accuracy = (
-                    [each.seconds / 60 for each in curve.points],
-                    [100 * each.accuracy for each in curve.points],
-                )
-                axes.plot(
-                    minutes, accuracy, f"C{colour}.-", linewidth=1, markersize=3, label=None if index else trainer
-                )
-        axes.axhline(100 * (TASKS[name].threshold or 1.0), color="grey", linestyle=":", linewidth=1)
-        axes.set(title=name, xlabel="Minutes", xlim=(0, None))
-        axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set(ylabel="Held-out accuracy (%)")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
-    figure.savefig(picture, dpi=110)
+def draw(name: str, results: Results, folder: Path) -> None:
+    """Draw a line for each seed, since the seeds are evaluated at different times. A release is compared by tokens."""
+    figure = Figure((6.2, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for colour, (trainer, curves) in enumerate(results.items()):
+        for index, curve in enumerate(curves if trainer != RELEASE else []):
+            minutes = [each.seconds / 60 for each in curve.points]
+            accuracy = [100 * each.accuracy for each in curve.points]
+            axes.plot(minutes, accuracy, f"C{colour}.-", linewidth=1, markersize=3, label=None if index else trainer)
+    axes.axhline(100 * (TASKS[name].threshold or 1.0), color="grey", linestyle=":", linewidth=1)
+    axes.set(title=name, xlabel="Minutes", xlim=(0, None), ylabel="Held-out accuracy (%)")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(folder / f"curves-{name}.png", dpi=110)
 
 
 def main() -> None:
     timed = [name for name, task in TASKS.items() if task.threshold]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpora", type=absolute, help="the folder `corpora` of NLTK's data, with `qc` in it")
-    parser.add_argument("folder", type=absolute, help="for the runs and for curves.png")
+    parser.add_argument("folder", type=absolute, help="for the runs, and a picture of each task's curves")
     parser.add_argument("--tasks", nargs="+", choices=timed, default=timed)
     parser.add_argument("--trl", default=sys.executable, metavar="PYTHON", help="one that has TRL, or '' for none")
     parser.add_argument("--unsloth", metavar="PYTHON", help="one that has Unsloth")
@@ -126,7 +121,8 @@ def main() -> None:
     args = parser.parse_args()
     results = {name: run_task(name, args) for name in args.tasks}
     print_table(results)
-    draw(results, args.folder / "curves.png")
+    for name, by_trainer in results.items():
+        draw(name, by_trainer, args.folder)
 
 
 def absolute(path: str) -> Path:
