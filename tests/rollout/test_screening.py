@@ -51,6 +51,20 @@ async def test_with_a_filter_a_prompt_that_fails_its_screening_is_replaced():
     assert list(fates(batch).values()) == ["filtered", "trained", "filtered", "filtered", "trained"]
 
 
+@pytest.mark.parametrize(("name", "size", "is_skipped"), [("dapo", 2, True), ("none", 6, False)])
+async def test_a_length_penalty_alone_is_a_signal_only_if_the_filter_keeps_it(name, size, is_skipped):
+    async def score(prompt, rollout):
+        penalty = -0.1 * int(rollout.id[-1])
+        right = prompt.content == "1" and rollout.id.endswith("0")
+        return replace(rollout, reward=Reward(right + penalty, {"overlong": penalty}))
+
+    engine, settings = by_group(), {"samples_per_prompt": 6, "screen_samples": 2, "skip_epochs": 2, "filter": name}
+    producer = make_producer(engine, score, prompts=PROMPTS[:2], prompts_per_step=1, **settings)
+    ended = [each for version in range(12) for each in sizes(await take(producer, engine, version))]
+    assert ended[:2] == [(0, size), (1, 6)]
+    assert ((0, 0) in ended) == is_skipped
+
+
 async def test_a_failed_sample_does_not_count_as_an_equal_one():
     async def score(prompt, rollout):
         return replace(rollout, **{"error": "broke"} if rollout.id == "0.0" else {"reward": Reward(0.0)})

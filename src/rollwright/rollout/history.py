@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from rollwright.algorithms.advantages import all_equal
+from rollwright.core.section import Function
 from rollwright.core.types import Group
 from rollwright.data.order import Visit
+from rollwright.rollout.filters import has_signal
 
 
 @dataclass(frozen=True)
@@ -23,11 +25,11 @@ class PromptHistory:
     results: dict[int, LastResult] = field(default_factory=dict)
     """By the number of the row."""
 
-    def record(self, visit: Visit, group: Group) -> None:
+    def record(self, visit: Visit, group: Group, group_filter: Function | None) -> None:
         before = self.results.get(visit.row)
         if before is not None and before.epoch > visit.epoch:  # a group that was held over
             return
-        streak = (before.streak if before else 0) + 1 if gives_no_gradient(group) else 0
+        streak = (before.streak if before else 0) + 1 if gives_no_gradient(group, group_filter) else 0
         self.results[visit.row] = LastResult(visit.epoch, fmean(group.accuracies), streak)
 
     def gave_gradient(self, visit: Visit) -> bool:
@@ -46,6 +48,10 @@ class PromptHistory:
         return max(1, min(1 << last.streak, max_epochs) - skipped + 1)
 
 
-def gives_no_gradient(group: Group) -> bool:
-    """A rollout that failed might have scored otherwise, so it leaves the question open."""
-    return len(group.scores) == len(group.rollouts) > 1 and all_equal(group.scores)
+def gives_no_gradient(group: Group, group_filter: Function | None) -> bool:
+    """Whether the rewards are all equal, by the rule of the `dapo` filter if that is in use.
+
+    A rollout that failed might have scored otherwise, so it leaves the question open.
+    """
+    is_scored = len(group.scores) == len(group.rollouts) > 1
+    return is_scored and (not has_signal(group) if group_filter == "dapo" else all_equal(group.scores))

@@ -137,7 +137,7 @@ class Producer:
         """The last batch has been learned. Until then, `halt` puts it back."""
         for group, fate in self._handed_out.items():
             if self._config.selects_prompts and fate.name in ("trained", "filtered") and not group.is_skipped:
-                self._buffer.history.record(self._order.visit(group.position), fate.group)
+                self._buffer.history.record(self._order.visit(group.position), fate.group, self._config.filter)
         self._before_step, self._handed_out = None, {}
 
     async def halt(self) -> None:
@@ -188,7 +188,7 @@ class Producer:
             if pending.status != "pending" or pending in self._tasks or pending.unfinished:
                 continue
             group, missing = pending.to_group(), self._config.samples_per_prompt - len(pending.rollouts)
-            if missing > 0 and not gives_no_gradient(group):
+            if missing > 0 and not gives_no_gradient(group, self._config.filter):
                 pending.rollouts += [None] * missing
                 continue
             self._failure_rate.count(group)
