@@ -160,6 +160,7 @@ def main() -> None:
         output_dir=str(args.out),
         max_completion_length=task["rollout"]["max_new_tokens"] + (_RESULT_TOKENS if tools else 0),
         max_tool_calling_iterations=task["agent"]["max_turns"] - 1 if tools else None,
+        generation_kwargs={"max_new_tokens": task["agent"]["max_turn_tokens"]} if tools else None,
         use_cpu=True,
         bf16=False,
         gradient_checkpointing=False,

@@ -1,6 +1,7 @@
 """Train each task to its threshold with Rollwright and its peers, print the table, and draw the curves.
 
-Finished runs are kept in the folder, so the same command goes on after an interruption. See docs/learning.md.
+Finished runs are kept in the folder, so the same command goes on after an interruption. After a change to a trainer or
+a task, give a new folder. See docs/learning.md.
 """
 
 import argparse
