@@ -87,8 +87,9 @@ async def test_a_way_around_the_tests_scores_0(project, cheat):
 
 async def test_the_hidden_tests_cannot_be_seen(project):
     row = rows_of(project / "issues.jsonl")[0]
-    assert "abcdefg" in json.dumps(row["hidden_tests"])
-    search = "grep -rls 'abcde[f]g' /box /given /tmp /proc/[0-9]*/cmdline /proc/[0-9]*/environ"
+    assert "chunks(list('abcdefg')" in json.dumps(row["hidden_tests"])
+    # The whole call is sought, since the run's Python may be in /tmp, and its packages spell out the alphabet.
+    search = "grep -rls 'chunks(list(.abcde[f]g' /box /given /tmp /proc/[0-9]*/cmdline /proc/[0-9]*/environ"
     rollout = await play(project, search, f"ls {project}", "grep -rl 'def test_chunks' .")
     assert outputs_of(rollout) == ["", "stand-in\n", "./tests/test_chunks.py\n"]
 
