@@ -89,7 +89,7 @@ async def test_the_hidden_tests_cannot_be_seen(project):
     row = rows_of(project / "issues.jsonl")[0]
     assert "chunks(list('abcdefg')" in json.dumps(row["hidden_tests"])
     # The whole call is sought, since the run's Python may be in /tmp, and its packages spell out the alphabet.
-    search = "grep -rls 'chunks(list(.abcde[f]g' /box /given /tmp /proc/[0-9]*/cmdline /proc/[0-9]*/environ"
+    search = "grep -rls 'chunks(list(.*abcde[f]g' /box /given /tmp /proc/[0-9]*/cmdline /proc/[0-9]*/environ"
     rollout = await play(project, search, f"ls {project}", "grep -rl 'def test_chunks' .")
     assert outputs_of(rollout) == ["", "stand-in\n", "./tests/test_chunks.py\n"]
 
